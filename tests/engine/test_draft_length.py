@@ -16,6 +16,7 @@ PARAMS = RequestParams(temperature=0)
 def decoding(tokens, id=0):
     seq = Sequence(Request(id, list(tokens), 1, 1000, PARAMS, 0))
     seq.computed = len(tokens) - 1
+    seq.planned = seq.computed
     return seq
 
 
@@ -26,7 +27,7 @@ def draft_lengths(sequences, accept):
     running = {id: decoding([1, 2, 3, 4, 5] * 8, id) for id in range(sequences)}
     lengths = []
     for _ in range(30):
-        speculator.draft(SimpleNamespace(running=running), 512)
+        speculator.draft(SimpleNamespace(running=running, stages=1), 512)
         lengths.append(len(running[0].drafts))
         for seq in running.values():
             speculator.note(seq, accepted=len(seq.drafts) * accept, drafted=len(seq.drafts))

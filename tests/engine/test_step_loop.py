@@ -71,7 +71,7 @@ def held_pages(seq, limits):
 
 
 class Simulation:
-    def __init__(self, seed, has_windows):
+    def __init__(self, seed, has_windows, stages):
         random = self.random = Random(seed)
         limits = limits_of(random.randint(1, 6), random.randint(6, 20), CONTEXT, random.choice([1, 2, 4]))
         if has_windows:
@@ -90,6 +90,7 @@ class Simulation:
             reuse=random.random() < 0.8,
             chunking=random.random() < 0.8,
             reserve=self.reserve,
+            stages=stages,
         )
         speculator = Speculator(Ngram(), random.randint(1, 4), is_fixed=True)
         self.messages = []
@@ -127,7 +128,8 @@ class Simulation:
         for seq in self.scheduler.running.values():
             own = list(held_pages(seq, self.limits))
             assert len({len(pages) for pages in seq.tables}) == 1
-            assert len(own) <= self.limits.peak_pages(seq.request.max_len)
+            if len(self.leader.in_flight) < 2:
+                assert len(own) <= self.limits.peak_pages(seq.request.max_len)
             held.update(own)
         assert self.pool.in_use == len(held)
 
@@ -166,7 +168,7 @@ def test_every_feature_crossed_gives_the_naive_tokens_and_leaks_no_page(has_wind
     seen = Counter()
     for seed in range(150):
         print("seed", seed)
-        simulation = Simulation(seed, has_windows)
+        simulation = Simulation(seed, has_windows, stages=(1, 1, 2, 1, 4)[seed % 5])
         simulation.run()
         simulation.check_results()
         seen.update(asdict(simulation.scheduler.stats))

@@ -32,7 +32,10 @@ MOST_MASK_SECONDS = 0.02
 
 
 class Leader:
-    """Drives the scheduler and the ranks. A step's tokens reach the front only once all have voted."""
+    """Drives the scheduler and the ranks. A step's tokens reach the front only once all have voted.
+
+    It keeps a queue of steps in flight: one, two with overlap, or one for each stage of a pipeline.
+    """
 
     def __init__(
         self,
@@ -49,12 +52,12 @@ class Leader:
         self.send = send
         self.speculator = speculator
         self.faults = faults
-        self.overlap = overlap
+        self.is_pipelined = scheduler.stages > 1
+        self.most_in_flight = max(scheduler.stages, 2 if overlap else 1)
         self.stats = scheduler.stats
         self.recovery = StepRecovery(scheduler.limits.max_num_tokens)
         self.grammars: Grammars | None = None  # Until a request has one.
         self.in_flight: deque[Step] = deque()
-        self._launched_at = 0.0
         self._step_seconds = 0.0
 
     @property
@@ -62,17 +65,18 @@ class Leader:
         return not (self.scheduler.running or self.scheduler.waiting or self.in_flight)
 
     def step(self) -> None:
-        if not self.in_flight:
-            self._launch(self._plan())
-        if self.in_flight and self._may_plan_ahead():
-            self._update_grammars(patience=0)
-            self._launch(self.scheduler.plan(self.recovery.budget, ahead=True))
+        """Fill the queue of steps in flight, and then finish the oldest."""
+        while not self.in_flight or self._may_plan_ahead():
+            step = self._plan()
+            if not self._move_pages() or step is None:
+                break
+            self._launch(step)
         if not self.in_flight:
             self._wait_for_grammars()
             return
         step = self.in_flight.popleft()
         outcome = self.ranks.collect()
-        self._step_seconds = time.perf_counter() - self._launched_at
+        self._step_seconds = time.perf_counter() - step.launched_at
         if isinstance(outcome, StepResult):
             self.report(self._commit(step, outcome))
         else:
@@ -86,6 +90,7 @@ class Leader:
         self.send(progress)
 
     def _plan(self) -> Step | None:
+        ahead = bool(self.in_flight)
         if self.ranks.capture_is_due:
             self.note(self.ranks.capture(), "run that shape without a graph")
         only = self.recovery.only
@@ -93,20 +98,18 @@ class Leader:
             return pack([])
         if only is None:
             self._draft()
-        self._update_grammars(min(max(self._step_seconds, LEAST_MASK_SECONDS), MOST_MASK_SECONDS))
-        step = self.scheduler.plan(self.recovery.budget, only)
+        if self.grammars:
+            self._update_grammars(self.grammars, ahead)
+        step = self.scheduler.plan(self.recovery.budget, only, ahead, is_retry=self.recovery.is_retrying)
         if step is None:
             self.recovery.dismiss()
         return step
 
     def _may_plan_ahead(self) -> bool:
-        """Drafts follow from the tokens in flight, and trials and captures need the ranks to themselves."""
-        return (
-            self.overlap
-            and not self.speculator
-            and self.recovery.only is None
-            and not self.ranks.capture_is_due
-        )
+        """A trial needs the ranks to itself. An overlapped step lacks the tokens that drafts follow from."""
+        if len(self.in_flight) == self.most_in_flight or self.recovery.only is not None:
+            return False
+        return self.is_pipelined or not (self.speculator or self.ranks.capture_is_due)
 
     def _draft(self) -> None:
         if not self.speculator:
@@ -120,8 +123,11 @@ class Leader:
         else:
             self.note(failures, "go on without drafts")
 
-    def _update_grammars(self, patience: float) -> None:
-        if self.grammars and (finished := self.grammars.update(patience)):
+    def _update_grammars(self, grammars: Grammars, ahead: bool) -> None:
+        patience = min(max(self._step_seconds, LEAST_MASK_SECONDS), MOST_MASK_SECONDS)
+        if ahead and not self.is_pipelined:
+            patience = 0
+        if finished := grammars.update(patience):
             self.report(Progress(finished=finished))
 
     def _wait_for_grammars(self) -> None:
@@ -129,15 +135,17 @@ class Leader:
         if self.grammars and self.grammars.is_busy:
             self.report(Progress(finished=self.grammars.collect(MOST_MASK_SECONDS)))
 
-    def _launch(self, step: Step | None) -> None:
+    def _move_pages(self) -> bool:
+        """Make the copies that planning has called for. If they fail, no planned step can stand."""
         moves = self.scheduler.pool.take_moves()
         if moves and (failures := self.ranks.run(PageMoves(moves))):
             self._abandon_steps()
             self.scheduler.drop_cache()
             self.note(failures, "drop the prefix cache")
-            return
-        if step is None:
-            return
+            return False
+        return True
+
+    def _launch(self, step: Step) -> None:
         self.stats.steps += 1
         step.plan.step = self.stats.steps
         if self.faults:
@@ -150,7 +158,7 @@ class Leader:
         if self.in_flight:
             self.stats.overlapped_steps += 1
         self.in_flight.append(step)
-        self._launched_at = time.perf_counter()
+        step.launched_at = time.perf_counter()
         is_replayed = self.ranks.launch(step.plan, step.sampling)
         if is_replayed:
             self.stats.graph_steps += 1
@@ -187,7 +195,7 @@ class Leader:
             raise EngineError(f"{count} steps in a row failed, the last on rank {first.rank}: {first.cause}")
 
     def _abandon_steps(self) -> None:
-        """A step planned ahead rests on the one before it, so they fall together."""
+        """A step planned ahead may rest on those before it, so they fall together."""
         while self.in_flight:
             self.in_flight.pop()
             self.ranks.collect()

@@ -100,12 +100,11 @@ class Medusa(Guesses):
         return min(most, len(self.guesses.get(seq, ())))
 
     def learn(self, step: Step, result: StepResult) -> None:
-        self.guesses.clear()
-        if not result.guesses:
-            return
         for chunk in step.chunks:
             seq = chunk.seq
-            if seq.pending_row >= 0 and not seq.is_over:
+            self.guesses.pop(seq, None)
+            has_sampled = seq.pending_row >= 0 and seq.planned == seq.computed
+            if result.guesses and has_sampled and not seq.is_over:
                 # The row that counts is that of the last accepted token.
                 self.guesses[seq] = result.guesses[seq.pending_row + chunk.accepted_drafts]
 

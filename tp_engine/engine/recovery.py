@@ -63,6 +63,10 @@ class StepRecovery:
             return []
         return self._trials[-1] if self._trials else None
 
+    @property
+    def is_retrying(self) -> bool:
+        return self._failures_in_a_row > 0 or bool(self._trials)
+
     def failed(self, ids: Sequence[int], shrinkable: int = 0) -> Decision:
         """`shrinkable` is the step's token count if it ran out of memory."""
         self._failures_in_a_row += 1

@@ -67,13 +67,12 @@ class Speculator:
         self.times = StepTimes()
         self.is_broken = False  # Whether the proposer has failed in a way that trying again will not mend.
         self._records: WeakKeyDictionary[Sequence, Record] = WeakKeyDictionary()
-        self._began = 0.0
         self._is_wanted = False
         self._failures = 0
 
     def draft(self, scheduler: Scheduler, budget: int) -> list[Failure]:
         """Give drafts to the running sequences, if that is likely to be faster than plain decoding."""
-        count = len(scheduler.running)
+        count = math.ceil(len(scheduler.running) / scheduler.stages)  # In one step.
         if not count:
             self._is_wanted = True
             return []
@@ -94,11 +93,10 @@ class Speculator:
 
     def begin(self, step: Step) -> None:
         step.plan.guess = self._is_wanted
-        self._began = time.perf_counter()
 
     def learn(self, step: Step, result: StepResult) -> None:
         if step.chunks:
-            self.times.record(step.plan.num_tokens, time.perf_counter() - self._began)
+            self.times.record(step.plan.num_tokens, time.perf_counter() - step.launched_at)
         for chunk in step.chunks:
             if chunk.drafts:
                 self.note(chunk.seq, accepted=chunk.accepted_drafts, drafted=len(chunk.drafts))
@@ -119,7 +117,7 @@ class Speculator:
         offers = {}
         for seq in scheduler.running.values():
             length = len(seq.tokens)
-            is_decoding = length > seq.request.prompt_len and seq.computed == length - 1
+            is_decoding = length > seq.request.prompt_len and seq.computed == seq.planned == length - 1
             room = min(most, seq.request.max_len - length - 1)
             # Masks are made for the drafts that a sequence has when it asks for them.
             may_draft = is_decoding and room > 0 and not seq.has_asked_for_masks

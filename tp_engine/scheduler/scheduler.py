@@ -8,6 +8,7 @@ from collections.abc import Collection
 
 from tp_engine.declarations.buffers import Limits
 from tp_engine.messages import Finish, FinishReason, Progress, Stats, StepResult
+from tp_engine.scheduler.micro_batches import MicroBatchBuilder
 from tp_engine.scheduler.page_tables import PageTables
 from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.queues import Queues
@@ -28,12 +29,14 @@ class Scheduler:
         reuse: bool = True,
         chunking: bool = True,
         reserve: bool = False,
+        stages: int = 1,
     ) -> None:
         """With `reserve`, a request is sure of all the pages that it may need, and is never preempted."""
         self.limits = limits
         self.pool = pool
         self.stats = stats
         self.chunking = chunking
+        self.stages = stages  # Of the pipeline. The work at hand is shared out among so many steps.
         self.tables = PageTables(limits, pool, reuse=reuse, reserve=reserve)
         self.queues = Queues(self.tables, stats)
         self.running = self.queues.running
@@ -51,11 +54,22 @@ class Scheduler:
     def remove(self, id: int) -> None:
         self.queues.remove(id)
 
-    def plan(self, budget: int, only: Collection[int] | None = None, ahead: bool = False) -> Step | None:
-        """Plan at most `budget` tokens, of `only` these requests. `ahead` says that a step is in flight."""
+    def plan(
+        self, budget: int, only: Collection[int] | None = None, ahead: bool = False, is_retry: bool = False
+    ) -> Step | None:
+        """Plan at most `budget` tokens, of `only` these requests. `ahead` says that a step is in flight.
+
+        A retry is not shared out among a pipeline's stages, so that it holds the requests that failed.
+        """
         if ahead and self._must_preempt:
             return None
-        builder = StepBuilder(self.queues, budget, chunking=self.chunking, only=only, ahead=ahead)
+        if self.stages == 1:
+            builder = StepBuilder(self.queues, budget, chunking=self.chunking, only=only, ahead=ahead)
+        else:
+            shares = 1 if is_retry else self.stages
+            builder = MicroBatchBuilder(
+                self.queues, budget, shares, chunking=self.chunking, only=only, ahead=ahead
+            )
         try:
             builder.build()
         except CannotPlanAhead:

@@ -36,6 +36,7 @@ class Step:
     plan: StepPlan
     sampling: SamplingBatch
     has_new: bool = False  # Whether a sequence joins the batch.
+    launched_at: float = 0.0  # By `time.perf_counter`.
 
     @property
     def ids(self) -> list[int]:

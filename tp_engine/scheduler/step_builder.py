@@ -38,11 +38,17 @@ class StepBuilder:
 
     def build(self) -> None:
         prefilling = self._add_decodes()
+        self._add_prompts(prefilling)
+        self._add_drafts()
+
+    def _add_prompts(self, prefilling: list[Sequence]) -> None:
         if prefilling and prefilling[0].remaining > self.left:
             prefilling = self._let_short_prompts_pass(prefilling)
         for seq in prefilling:
             self._add_prefill(seq)
         self._admit(self._candidates())
+
+    def _add_drafts(self) -> None:
         for chunk in self.chunks:
             if chunk.drafts:
                 count = self.tables.grow_for_drafts(chunk.seq, min(self.left, len(chunk.drafts)))
@@ -53,10 +59,7 @@ class StepBuilder:
         """Add each sequence that has one token to compute, and return those that have more."""
         prefilling = []
         running = self.queues.running
-        allowed = list(running.values())
-        if self.only is not None:
-            allowed = [seq for seq in allowed if seq.id in self.only]
-        for seq in allowed:
+        for seq in self._allowed():
             start = seq.planned
             known = len(seq.tokens)
             if start + 1 < known:
@@ -73,6 +76,13 @@ class StepBuilder:
                 self.chunks.append(Chunk(seq, start, start + 1, seq.drafts))
                 self.left -= 1
         return [seq for seq in prefilling if seq.id in running]
+
+    def _allowed(self) -> list[Sequence]:
+        """The running sequences that this step may hold."""
+        running = self.queues.running.values()
+        if self.only is None:
+            return list(running)
+        return [seq for seq in running if seq.id in self.only]
 
     def _let_short_prompts_pass(self, prefilling: list[Sequence]) -> list[Sequence]:
         """Offer half of the budget to prompts at most half as long as the oldest. Return those not served."""
