@@ -7,6 +7,7 @@ row stride. They are float32 on the Numba back end and the model's type on the T
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from tp_engine.declarations.formats import WeightFormat
 from tp_engine.declarations.routing import Routing
+from tp_engine.kernels.sizes import LatentShape
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -119,6 +121,32 @@ class Attention:
     # [heads] float32: one more logit in each softmax, neither scaled nor capped, which has no value.
     sinks: Tensor | None = None
     writes_cache: bool = True  # If not, `qkv` holds only queries, and an earlier layer wrote these pages.
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """One layer's latent attention on one rank. What `Attention` says of slots and pages holds here too.
+
+    A head's key is latent @ key_weights and then the rotary key, and its value is latent @ value_weights.T.
+    """
+
+    pages: Tensor  # [pages, page_size, latent_dim + rotary_dim]
+    key_weights: Matrix  # An unquantized stack of [latent_dim, plain_dim], one for each head.
+    value_weights: Matrix  # And of [value_dim, latent_dim].
+    norm: Tensor  # [latent_dim] float32: an RMSNorm of the latent
+    norm_eps: float
+    scale: float
+    pairs_neighbours: bool  # RoPE's pairs. Otherwise i pairs with i + rotary_dim / 2.
+
+    @cached_property
+    def shape(self) -> LatentShape:
+        return LatentShape(
+            heads=len(self.key_weights.data),
+            latent_dim=self.key_weights.rows,
+            plain_dim=self.key_weights.columns,
+            rotary_dim=self.pages.shape[2] - self.key_weights.rows,
+            value_dim=self.value_weights.rows,
+        )
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from tp_engine.declarations.blocks import LatentAttentionSpec
 from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.formats import WeightFormat
 from tp_engine.declarations.shard import Shard
@@ -28,6 +29,24 @@ class ExpertsShape(NamedTuple):
     down: MatrixShape
 
 
+class LatentShape(NamedTuple):
+    """One `LatentAttention` of ops.py."""
+
+    heads: int
+    latent_dim: int
+    plain_dim: int
+    rotary_dim: int
+    value_dim: int
+
+    @property
+    def query_dim(self) -> int:
+        return self.plain_dim + self.rotary_dim
+
+    @property
+    def cached_dim(self) -> int:
+        return self.latent_dim + self.rotary_dim
+
+
 @dataclass(frozen=True)
 class Extents:
     """The largest inputs that one rank's kernels will see."""
@@ -44,6 +63,7 @@ class Extents:
     matrices: frozenset[MatrixShape]  # Those that `linear` and `gated_linear` read.
     gated_rows: int = 0  # Of the largest gated matrix among them.
     experts: frozenset[ExpertsShape] = frozenset()
+    latents: frozenset[LatentShape] = frozenset()
 
     @classmethod
     def of(cls, shard: Shard, limits: Limits) -> "Extents":
@@ -79,15 +99,28 @@ def _of_the_model(shard: Shard) -> Extents:
         tokens=1,
         sequences=1,
         context=1,
-        heads=max(len(share.queries) for share in shares),
-        kv_heads=min(len(share.kv) for share in shares),
-        head_dim=max(attention.head_dim for attention in attentions),
+        heads=max((len(share.queries) for share in shares), default=1),
+        kv_heads=min((len(share.kv) for share in shares), default=1),
+        head_dim=max((attention.head_dim for attention in attentions), default=1),
         vocab=shard.arch.vocab_size,
         logit_rows=1,
         dtype=shard.precision.dtype,
-        matrices=frozenset(map(_shape_of, dense)),
+        matrices=frozenset(
+            MatrixShape(weight.format, it.rows, it.columns) for weight in dense for it in weight.packed_shapes
+        ),
         gated_rows=max((weight.rows for weight in dense if weight.is_gated), default=0),
         experts=experts,
+        latents=frozenset(_latent_shape(attention, shard) for attention in shard.arch.latent_attentions),
+    )
+
+
+def _latent_shape(attention: LatentAttentionSpec, shard: Shard) -> LatentShape:
+    return LatentShape(
+        heads=len(attention.own_heads(shard.tp_size, shard.rank)),
+        latent_dim=attention.latent_dim,
+        plain_dim=attention.plain_dim,
+        rotary_dim=attention.rotary_dim,
+        value_dim=attention.value_dim,
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tp_engine.declarations.blocks import AnyBlockSpec, AttentionSpec
+from tp_engine.declarations.blocks import AnyBlockSpec, AttentionSpec, LatentAttentionSpec
 from tp_engine.declarations.blocks.base import ExpertSplit
 
 
@@ -45,6 +45,7 @@ class Architecture:
     medusa_heads: int = 0
     medusa_depth: int = 0  # Residual blocks in each Medusa head.
     unused_tensors: tuple[str, ...] = ()  # Patterns for what published files hold beside the text model.
+    length_limit_reason: str = ""  # Why `max_positions` is less than the model was trained for, if it is.
 
     def blocks(self) -> Iterator[AnyBlockSpec]:
         yield from self.input_blocks
@@ -57,13 +58,21 @@ class Architecture:
         return [block for block in self.blocks() if isinstance(block, AttentionSpec)]
 
     @property
+    def latent_attentions(self) -> list[LatentAttentionSpec]:
+        return [block for block in self.blocks() if isinstance(block, LatentAttentionSpec)]
+
+    @property
+    def all_attentions(self) -> list[AttentionSpec | LatentAttentionSpec]:
+        return [*self.attentions, *self.latent_attentions]
+
+    @property
     def max_tp_size(self) -> int:
         return min(self.vocab_size, *(block.max_tp_size for block in self.blocks()))
 
     @property
     def long_rope_after(self) -> int:
         """The length above which a sequence takes longrope's long factors, or 0."""
-        return max(attention.rope.long_after for attention in self.attentions)
+        return max(attention.rope.long_after for attention in self.all_attentions)
 
     def with_expert_split(self, split: ExpertSplit | None, tp_size: int) -> "Architecture":
         """The same model with its experts split as given, or else as suits `tp_size` ranks."""

@@ -14,6 +14,27 @@ class PagedKV(NamedTuple):
     head_dim: int
     window: int = 0
 
+    @property
+    def planes(self) -> int:
+        """Keys, and values."""
+        return 2
+
+    @property
+    def token_items(self) -> int:
+        """In each plane."""
+        return self.kv_heads * self.head_dim
+
+
+class PagedLatent(NamedTuple):
+    """The cache kind of latent attention: one vector for a token, which serves as its keys and its values."""
+
+    token_items: int
+    window: int = 0
+    planes: int = 1
+
+
+Paged = PagedKV | PagedLatent
+
 
 class CachePlace(NamedTuple):
     """Where a layer's keys and values lie."""
@@ -33,9 +54,10 @@ class CacheLayout:
     places: dict[int, CachePlace]  # By layer.
     slots: int
     token_items: int  # Of the widest layer's keys, for one token.
+    planes: int  # 1 if all the layers keep latents.
 
     @classmethod
-    def of(cls, caches: Mapping[int, PagedKV], max_positions: int, frees_pages: bool) -> "CacheLayout":
+    def of(cls, caches: Mapping[int, Paged], max_positions: int, frees_pages: bool) -> "CacheLayout":
         """`caches` is by layer. The tables depend only on the windows, so they are the same on every rank."""
         layers_by_window: dict[int, list[int]] = {}
         for layer, cache in caches.items():
@@ -50,12 +72,13 @@ class CacheLayout:
                 for slot, layer in enumerate(layers[first : first + slots]):
                     places[layer] = CachePlace(len(windows), slot)
                 windows.append(window)
-        token_items = max(cache.kv_heads * cache.head_dim for cache in caches.values())
-        return cls(tuple(windows), places, slots, token_items)
+        token_items = max(cache.token_items for cache in caches.values())
+        planes = max(cache.planes for cache in caches.values())
+        return cls(tuple(windows), places, slots, token_items, planes)
 
     def pool_shape(self, pages: int, page_size: int) -> tuple[int, int, int, int]:
-        """[slots, keys then values, pages, the items of a block]"""
-        return self.slots, 2, pages, page_size * self.token_items
+        """[slots, planes, pages, the items of a block]"""
+        return self.slots, self.planes, pages, page_size * self.token_items
 
 
 def _best_slots(layer_counts: dict[int, int], max_positions: int) -> int:

@@ -7,12 +7,12 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from tp_engine.declarations.adapters import Adapter, factor_source, update_name
-from tp_engine.declarations.cache import PagedKV
+from tp_engine.declarations.cache import Paged
 from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.formats import FORMATS, WeightFormat
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.sharding import tiled_share
-from tp_engine.declarations.weights import EXPERT, Columns, Part, Precision, Role, Sparsity, Weight
+from tp_engine.declarations.weights import EXPERT, Columns, HeadRows, Part, Precision, Role, Sparsity, Weight
 
 
 class Buffer(NamedTuple):
@@ -43,7 +43,7 @@ class Declarations:
     weights: list[Weight] = field(default_factory=list)
     buffers: dict[str, Buffer] = field(default_factory=dict)
     collectives: list[Collective] = field(default_factory=list)
-    caches: dict[int, PagedKV] = field(default_factory=dict)  # By layer.
+    caches: dict[int, Paged] = field(default_factory=dict)  # By layer.
     ropes: set[Rope] = field(default_factory=set)
 
 
@@ -129,11 +129,25 @@ class Scope:
 
     def projection(self, name: str, module: str, columns: Columns, bias: bool = False) -> None:
         """A matmul back to the hidden size, from a buffer of its own. Split columns give partial sums."""
-        modules = [self.whole(module, self.hidden_size)]
-        format = self._format(modules, Role.MATRIX)
-        weight = self._matrix(name, modules, bias, role=Role.MATRIX, columns=columns, format=format)
+        self.projection_to(name, self.whole(module, self.hidden_size), columns, bias)
+
+    def projection_to(self, name: str, module: Part, columns: Columns, bias: bool = False) -> None:
+        """A matmul by any rows of a module, from a buffer of its own."""
+        format = self._format([module], Role.MATRIX)
+        weight = self._matrix(name, [module], bias, role=Role.MATRIX, columns=columns, format=format)
         self._add_buffer(
             input_buffer(weight), Buffer.for_matmul(len(columns.used), len(weight.stored_columns))
+        )
+
+    def head_matrices(self, name: str, module: Part, width: int, head_rows: HeadRows) -> None:
+        """What makes each head's keys and values of a latent, loaded as `NAME.keys` and `NAME.values`."""
+        self._add(
+            name,
+            _tensors([module], "weight"),
+            role=Role.BY_HEAD,
+            columns=Columns.whole(width),
+            format=self._format([module], Role.BY_HEAD),
+            head_rows=head_rows,
         )
 
     def expert_stacks(self, name: str, module: str, held: HeldExperts, bias: bool) -> None:
@@ -181,7 +195,7 @@ class Scope:
         """The buffer is summed whole, so every block that declares it must give the same width."""
         self.declared.collectives.append(Collective(Exchange.ALL_REDUCE, buffer, self.layer))
 
-    def cache(self, kind: PagedKV) -> None:
+    def cache(self, kind: Paged) -> None:
         assert self.layer is not None
         self.declared.caches[self.layer] = kind
 

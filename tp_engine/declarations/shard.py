@@ -15,7 +15,7 @@ MEDUSA_PREFIX = "medusa."
 
 def check_tp_size(arch: Architecture, tp_size: int) -> None:
     if not 1 <= tp_size <= arch.max_tp_size:
-        heads = min(attention.heads for attention in arch.attentions)
+        heads = min(attention.heads for attention in arch.all_attentions)
         raise InputError(
             f"tp_size {tp_size} is impossible: this model has {heads} query heads "
             f"and each rank needs one. Choose a tp_size from 1 to {arch.max_tp_size}."

@@ -17,6 +17,7 @@ class Role(Enum):
     HEAD = auto()  # A row for each token id. A tied embedding is one.
     LOOKUP = auto()  # A row for each token id, which is never multiplied.
     ROUTER = auto()  # Small and sensitive, so the engine never quantizes it.
+    BY_HEAD = auto()  # Half of it is used transposed, which no group of scales survives. It is kept expanded.
     ADAPTER = auto()  # A stack of LoRA's A or B, in which each adapter is an expert.
     SCALE = auto()  # A vector that multiplies.
     BIAS = auto()  # A vector that is added.
@@ -45,6 +46,8 @@ class Precision:
         return self.published or self.quantization or self.dtype
 
     def format_of(self, source: str, role: Role, expert: int | None = None) -> WeightFormat:
+        if role is Role.BY_HEAD:
+            return FORMATS[self.dtype]
         if expert is not None and expert in self.odd_experts.get(source, ()):
             return self.odd_experts[source][expert] or FORMATS[self.dtype]
         if source in self.formats:
@@ -94,6 +97,21 @@ class Sparsity(NamedTuple):
 DENSE = Sparsity(top_k=1, experts=1)
 
 
+class HeadRows(NamedTuple):
+    """In latent attention's expansion, each head has the rows of its keys and then those of its values."""
+
+    keys: int
+    values: int
+
+
+class PackedShape(NamedTuple):
+    """Some matrices that a back end packs into one stack."""
+
+    matrices: int
+    rows: int
+    columns: int
+
+
 @dataclass(frozen=True)
 class Weight:
     """A matrix, a stack with a matrix for each of `experts`, or with no `columns` a float32 vector.
@@ -110,6 +128,7 @@ class Weight:
     is_gated: bool = False  # The parts are the gates and the ups.
     experts: tuple[int, ...] = ()
     sparsity: Sparsity = DENSE
+    head_rows: HeadRows | None = None
     # A vector is used as (stored + offset) * factor.
     offset: float = 0.0
     factor: float = 1.0
@@ -134,6 +153,18 @@ class Weight:
         used = self.columns.used if self.columns else range(1)
         first = used.start - self.stored_columns.start
         return slice(first, first + len(used))
+
+    @property
+    def packed_shapes(self) -> list[PackedShape]:
+        """With `head_rows`, a stack of each head's keys, transposed, and one of its values."""
+        columns = len(self.stored_columns)
+        if self.head_rows is None:
+            return [PackedShape(self.count, self.rows, columns)]
+        heads = self.rows // sum(self.head_rows)
+        return [
+            PackedShape(heads, rows=columns, columns=self.head_rows.keys),
+            PackedShape(heads, rows=self.head_rows.values, columns=columns),
+        ]
 
     def each(self) -> Iterator["Weight"]:
         """The weight itself, or a weight for each expert of a stack. These are what files hold."""

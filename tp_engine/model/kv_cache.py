@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tp_engine.declarations.cache import CacheLayout, PagedKV
+from tp_engine.declarations.cache import CacheLayout, Paged, PagedKV
 from tp_engine.messages import PageMove
 from tp_engine.model.pinned import pinned_empty
 
@@ -13,20 +13,27 @@ class KVCache:
 
     def __init__(self, layout: CacheLayout, pool: Tensor, host_pages: int) -> None:
         self.layout = layout
-        self.pool = pool  # [slots, keys then values, pages, the items of a block]
+        self.pool = pool  # [slots, planes, pages, the items of a block]
+        self.page_size = pool.shape[3] // layout.token_items
         self._pages = pool.view(torch.uint8).movedim(2, 0)
         shape = (host_pages, *self._pages.shape[1:])
         self._host = (
             pinned_empty(shape, torch.uint8) if pool.is_cuda else torch.empty(shape, dtype=torch.uint8)
         )
 
-    def keys_and_values(self, layer: int, kind: PagedKV) -> tuple[Tensor, Tensor]:
+    def keys_and_values(self, layer: int, kind: Paged) -> tuple[Tensor, Tensor]:
         """Each is [pages, kv_heads, page_size, head_dim]. A narrow layer uses the start of its blocks."""
-        page_size = self.pool.shape[3] // self.layout.token_items
+        assert isinstance(kind, PagedKV)
+        page_size = self.page_size
         blocks = self.pool[self.layout.places[layer].slot]
         used = blocks.narrow(2, 0, kind.kv_heads * page_size * kind.head_dim)
         keys, values = used.unflatten(2, (kind.kv_heads, page_size, kind.head_dim))
         return keys, values
+
+    def latents(self, layer: int, width: int) -> Tensor:
+        """[pages, page_size, width]"""
+        blocks = self.pool[self.layout.places[layer].slot, 0]
+        return blocks.narrow(1, 0, self.page_size * width).view(-1, self.page_size, width)
 
     def move(self, moves: list[PageMove]) -> None:
         for to_host, page, host_page in moves:

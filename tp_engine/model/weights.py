@@ -37,14 +37,14 @@ class Weights:
         staged: dict[int, dict[str, Matrix]] = {}
         for weight in matrices:
             residence = offload.residence(weight)
-            matrix = reader.packed(weight)
+            packed = reader.head_stacks(weight) if weight.head_rows else {weight.name: reader.packed(weight)}
             if residence is not Residence.DEVICE:
-                matrix = matrix.with_planes(to_host)
+                packed = {name: matrix.with_planes(to_host) for name, matrix in packed.items()}
             if residence is Residence.STAGED:
                 assert weight.layer is not None
-                staged.setdefault(weight.layer, {})[weight.name] = matrix
+                staged.setdefault(weight.layer, {}).update(packed)
             else:
-                self.matrices[weight.name] = matrix
+                self.matrices |= packed
         self.staging = LayerStaging(staged, ops)
         self.matrices |= self.staging.matrices
 
@@ -72,6 +72,18 @@ class _Reader:
             for expert in weight.experts
         )
         return self._ops.pack_stack(experts, len(weight.experts))
+
+    def head_stacks(self, weight: Weight) -> dict[str, Matrix]:
+        """As `Weight.packed_shapes` lists them."""
+        assert weight.head_rows is not None
+        (plain,) = self._read(weight, self._shard).values()
+        by_head = plain.view(-1, sum(weight.head_rows), plain.shape[1])
+        keys, values = by_head.split_with_sizes(list(weight.head_rows), dim=1)
+        stacks = {f"{weight.name}.keys": keys.mT, f"{weight.name}.values": values}
+        return {
+            name: self._ops.pack_stack((Matrix.of(weight.format, [head]) for head in heads), len(heads))
+            for name, heads in stacks.items()
+        }
 
     def _read_matrix(self, weight: Weight, bias: Weight | None) -> Matrix:
         planes = list(self._read(weight, self._shard).values())

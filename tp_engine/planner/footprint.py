@@ -110,7 +110,8 @@ class Footprint:
         if weight.columns is None:
             self.all_weights += weight.count * total_bytes(weight.tensors())
             return
-        size = weight.count * self._packed_bytes(weight.format, weight.rows, len(weight.stored_columns))
+        shapes = weight.packed_shapes
+        size = sum(it.matrices * self._packed_bytes(weight.format, it.rows, it.columns) for it in shapes)
         places = 4 * weight.sparsity.experts if weight.experts else 0  # Each expert's place in the stack.
         if weight.role is Role.ADAPTER:
             self.adapters += size + places
@@ -122,7 +123,7 @@ class Footprint:
             self.lookup_tables += size
         else:
             self.layer_matrices[weight.layer] += size
-            self._staged[weight.layer] += size + len(weight.format.planes) * SLOT_ALIGNMENT
+            self._staged[weight.layer] += size + len(shapes) * len(weight.format.planes) * SLOT_ALIGNMENT
 
 
 def draft_limits(limits: Limits, draft: ModelSpec, triton: bool) -> Limits:

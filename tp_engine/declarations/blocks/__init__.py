@@ -5,15 +5,25 @@ A block reads the normed hidden state, and leaves its whole output in the buffer
 
 from tp_engine.declarations.blocks.attention import AttentionSpec
 from tp_engine.declarations.blocks.experts import ExpertsSpec, MlpAndExpertsSpec
+from tp_engine.declarations.blocks.latent_attention import LatentAttentionSpec
 from tp_engine.declarations.blocks.layer_inputs import LayerEmbeddingSpec, LayerInputSpec
 from tp_engine.declarations.blocks.mlp import MlpSpec
 
-AnyBlockSpec = AttentionSpec | MlpSpec | ExpertsSpec | MlpAndExpertsSpec | LayerEmbeddingSpec | LayerInputSpec
+AnyBlockSpec = (
+    AttentionSpec
+    | LatentAttentionSpec
+    | MlpSpec
+    | ExpertsSpec
+    | MlpAndExpertsSpec
+    | LayerEmbeddingSpec
+    | LayerInputSpec
+)
 
 __all__ = [
     "AnyBlockSpec",
     "AttentionSpec",
     "ExpertsSpec",
+    "LatentAttentionSpec",
     "LayerEmbeddingSpec",
     "LayerInputSpec",
     "MlpAndExpertsSpec",

@@ -7,12 +7,14 @@ from tp_engine.declarations import blocks
 from tp_engine.declarations.blocks.base import BlockSpec
 from tp_engine.model.blocks.attention import AttentionBlock
 from tp_engine.model.blocks.experts import ExpertsBlock, MlpAndExpertsBlock
+from tp_engine.model.blocks.latent_attention import LatentAttentionBlock
 from tp_engine.model.blocks.layer_inputs import LayerEmbeddingBlock, LayerInputBlock
 from tp_engine.model.blocks.mlp import MlpBlock
 from tp_engine.model.context import Block, Context
 
 BLOCKS: dict[type[BlockSpec], Callable[[Any, Context], Block]] = {
     blocks.AttentionSpec: AttentionBlock,
+    blocks.LatentAttentionSpec: LatentAttentionBlock,
     blocks.MlpSpec: MlpBlock,
     blocks.ExpertsSpec: ExpertsBlock,
     blocks.MlpAndExpertsSpec: MlpAndExpertsBlock,
