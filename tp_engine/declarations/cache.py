@@ -1,7 +1,7 @@
 """What a layer keeps for each token, and how the layers of a model share one pool of pages."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 MOST_TABLES = 8  # Each table costs the scheduler a list of pages for every sequence.
@@ -75,6 +75,19 @@ class CacheLayout:
         token_items = max(cache.token_items for cache in caches.values())
         planes = max(cache.planes for cache in caches.values())
         return cls(tuple(windows), places, slots, token_items, planes)
+
+    def held_by(self, layers: Collection[int]) -> "CacheLayout":
+        """For a stage that has only these layers. It has the same tables, with as few slots as will do."""
+        layers_by_window: dict[int, list[int]] = {}
+        for layer in sorted(layers):
+            layers_by_window.setdefault(self.windows[self.places[layer].table], []).append(layer)
+        places = {}
+        for window, alike in layers_by_window.items():
+            for index, layer in enumerate(alike):
+                slot, table = divmod(index, self.windows.count(window))
+                places[layer] = CachePlace(self.windows.index(window) + table, slot)
+        slots = 1 + max((place.slot for place in places.values()), default=0)
+        return replace(self, places=places, slots=slots)
 
     def pool_shape(self, pages: int, page_size: int) -> tuple[int, int, int, int]:
         """[slots, planes, pages, the items of a block]"""

@@ -10,10 +10,12 @@ class Exchange(Enum):
     ALL_REDUCE = auto()
     ALL_GATHER = auto()
     BROADCAST = auto()
+    RECEIVE = auto()  # From the like rank of the stage before.
+    SEND = auto()  # To the like rank of the next stage.
 
 
 class Collective(NamedTuple):
-    """One exchange among all the ranks. Its size follows from the step's plan alone."""
+    """One exchange within a stage or between two. Its size follows from the step's plan alone."""
 
     kind: Exchange
     buffer: str

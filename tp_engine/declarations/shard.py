@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from tp_engine.declarations.adapters import Adapter
 from tp_engine.declarations.architecture import Architecture, LayerSpec
 from tp_engine.declarations.cache import CacheLayout
+from tp_engine.declarations.hand_over import declare_hand_over
 from tp_engine.declarations.scope import Buffer, Declarations, Scope
 from tp_engine.declarations.sharding import tiled_share
+from tp_engine.declarations.stages import Stage
 from tp_engine.declarations.weights import Columns, Part, Precision, Role, Weight
 from tp_engine.errors import InputError
 
@@ -23,7 +25,10 @@ def check_tp_size(arch: Architecture, tp_size: int) -> None:
 
 
 class Shard:
-    """What a model's blocks declare for one rank, together with the embedding, the norms and the heads."""
+    """What a model's blocks declare for one rank, together with the embedding, the norms and the heads.
+
+    In a pipeline it has only its `stage`'s part of them, and `rank` counts within that stage.
+    """
 
     def __init__(
         self,
@@ -32,6 +37,7 @@ class Shard:
         tp_size: int = 1,
         rank: int = 0,
         adapters: Sequence[Adapter] = (),
+        stage: Stage | None = None,
     ) -> None:
         check_tp_size(arch, tp_size)
         self.arch = arch
@@ -41,27 +47,34 @@ class Shard:
         self.adapters = adapters
         self.vocab_spans = [tiled_share(arch.vocab_size, tp_size, peer) for peer in range(tp_size)]
 
-        declared = Declarations()
-        _declare_model(
-            arch, Scope(declared, precision, tp_size, rank, arch.hidden_size, arch.norm_offset, adapters)
-        )
+        only_stage = Stage(depths=(len(arch.layers),))
+        self.stage = stage or only_stage
+        self.world_rank = self.stage.number * tp_size + rank
+        whole = self._declare(only_stage)
+        declared = whole if self.stage == only_stage else self._declare(self.stage)
+        self.receives, self.sends = declare_hand_over(arch, self.stage, declared, whole)
         self.weights = declared.weights
-        self.collectives = tuple(declared.collectives)  # Of one forward.
+        self.collectives = tuple(declared.collectives)  # Of one forward, between the receives and the sends.
         self.caches = declared.caches
         self.ropes = declared.ropes
         self.buffers = declared.buffers
         self.buffers["normed"] = Buffer.for_matmul(arch.hidden_size, self._padded_hidden_size())
         self._cache_layouts = {
-            frees_pages: CacheLayout.of(self.caches, arch.max_positions, frees_pages)
+            frees_pages: CacheLayout.of(whole.caches, arch.max_positions, frees_pages).held_by(self.caches)
             for frees_pages in (False, True)
         }
 
     @classmethod
     def all_ranks(
-        cls, arch: Architecture, precision: Precision, tp_size: int, adapters: Sequence[Adapter] = ()
+        cls,
+        arch: Architecture,
+        precision: Precision,
+        tp_size: int,
+        adapters: Sequence[Adapter] = (),
+        stage: Stage | None = None,
     ) -> list["Shard"]:
         check_tp_size(arch, tp_size)
-        return [cls(arch, precision, tp_size, rank, adapters) for rank in range(tp_size)]
+        return [cls(arch, precision, tp_size, rank, adapters, stage) for rank in range(tp_size)]
 
     @property
     def widest_vocab(self) -> int:
@@ -77,24 +90,47 @@ class Shard:
         """Unless it `frees_pages` behind windows, all the layers are in one page table."""
         return self._cache_layouts[frees_pages]
 
+    def _declare(self, stage: Stage) -> Declarations:
+        arch = self.arch
+        declared = Declarations()
+        scope = Scope(
+            declared,
+            self.precision,
+            self.tp_size,
+            self.rank,
+            arch.hidden_size,
+            arch.norm_offset,
+            self.adapters,
+        )
+        _declare_stage(arch, stage, scope)
+        return declared
+
     def _padded_hidden_size(self) -> int:
         """The most columns that a matrix reads of a hidden state. Its last group may be padded."""
         hidden = Columns.whole(self.arch.hidden_size)
         return max(len(weight.stored_columns) for weight in self.weights if weight.columns == hidden)
 
 
-def _declare_model(arch: Architecture, scope: Scope) -> None:
-    table_shape = arch.vocab_size, arch.hidden_size
+def _declare_stage(arch: Architecture, stage: Stage, scope: Scope) -> None:
     scope.buffer("residual", arch.hidden_size)
     scope.buffer("update", arch.hidden_size)
     if scope.adapters:
         scope.adapter_choices()
-    scope.table("embedding", "model.embed_tokens", table_shape, Role.HEAD if arch.tied else Role.LOOKUP)
-    scope.all_reduce("residual")
-    for block in arch.input_blocks:
-        block.declare(scope)
-    for index, layer in enumerate(arch.layers):
-        _declare_layer(layer, scope.in_layer(index))
+    if stage.is_first or (stage.is_last and arch.tied):
+        role = Role.HEAD if arch.tied else Role.LOOKUP
+        scope.table("embedding", "model.embed_tokens", (arch.vocab_size, arch.hidden_size), role)
+    if stage.is_first:
+        scope.all_reduce("residual")
+        for block in arch.input_blocks:
+            block.declare(scope)
+    for index in stage.layers:
+        _declare_layer(arch.layers[index], scope.in_layer(index))
+    if stage.is_last:
+        _declare_heads(arch, scope)
+
+
+def _declare_heads(arch: Architecture, scope: Scope) -> None:
+    table_shape = arch.vocab_size, arch.hidden_size
     scope.norm("final_norm", "model.norm")
     if not arch.tied:
         scope.table("head", "lm_head", table_shape, Role.HEAD)

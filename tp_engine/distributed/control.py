@@ -10,6 +10,11 @@ WAKE_TAG = 1
 POLL_SECONDS = 0.002
 
 
+def sleep_until_message(comm: MPI.Intracomm, source: int, tag: int) -> None:
+    while not comm.iprobe(source, tag):
+        time.sleep(POLL_SECONDS)
+
+
 class Control:
     """Carries Python objects between the ranks. The leader sends, and the followers receive.
 
@@ -63,7 +68,6 @@ class Control:
         return self.comm.allgather(value)
 
     def _sleep_until_woken(self) -> None:
-        while not self.comm.iprobe(LEADER, WAKE_TAG):
-            time.sleep(POLL_SECONDS)
+        sleep_until_message(self.comm, LEADER, WAKE_TAG)
         self.comm.recv(source=LEADER, tag=WAKE_TAG)
         self._followers_sleep = False

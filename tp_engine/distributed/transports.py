@@ -1,4 +1,4 @@
-"""The three collectives of a step, over MPI and over torch.distributed.
+"""A step's collectives, sends and receives, over MPI and over torch.distributed.
 
 Each method returns a call that performs the collective, so a replay pays for the set-up only once.
 """
@@ -6,8 +6,9 @@ Each method returns a call that performs the collective, so a replay pays for th
 import os
 import socket
 from collections.abc import Callable
+from copy import copy
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from tp_engine.declarations.buffers import REDUCE_PIECE
 
 Call = Callable[[], object]
 LOOPBACK = "127.0.0.1"
+TENSOR_TAG = 2  # The control plane has the same communicator, and the tags below this.
 # torch 2.11 has only the older name, and newer releases warn of it.
 _all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
@@ -38,6 +40,15 @@ class Transport(Protocol):
 
     def broadcast(self, x: Tensor) -> Call:
         """Replace x with the leader's."""
+
+    def send(self, x: Tensor, peer: int) -> Call:
+        """It may wait until the peer receives. Only the two take part."""
+
+    def receive(self, x: Tensor, peer: int) -> Call:
+        """Replace x with what the peer sends."""
+
+    def split(self, size: int) -> Self:
+        """A transport for this rank's run of `size` neighbours. Every rank calls this at once."""
 
     def close(self) -> None: ...
 
@@ -62,6 +73,15 @@ class MpiTransport:
 
     def broadcast(self, x: Tensor) -> Call:
         return partial(self.comm.Bcast, x.numpy())
+
+    def send(self, x: Tensor, peer: int) -> Call:
+        return partial(self.comm.Send, [x.numpy(), MPI.BYTE], peer, TENSOR_TAG)
+
+    def receive(self, x: Tensor, peer: int) -> Call:
+        return partial(self.comm.Recv, [x.numpy(), MPI.BYTE], peer, TENSOR_TAG)
+
+    def split(self, size: int) -> Self:
+        return type(self)(MPI.Intracomm(self.comm.Split(self.comm.rank // size)))
 
     def close(self) -> None:
         """The communicator belongs to the control plane."""
@@ -92,6 +112,12 @@ class StagedTransport(MpiTransport):
     def broadcast(self, x: Tensor) -> Call:
         return partial(self._staged, super().broadcast, x)
 
+    def send(self, x: Tensor, peer: int) -> Call:
+        return partial(self._staged, partial(super().send, peer=peer), x)
+
+    def receive(self, x: Tensor, peer: int) -> Call:
+        return partial(self._staged, partial(super().receive, peer=peer), x)
+
     @staticmethod
     def _staged(collective: Callable[..., Call], *tensors: Tensor) -> None:
         """The last tensor takes the result."""
@@ -104,7 +130,11 @@ class StagedTransport(MpiTransport):
 
 
 class TorchTransport:
-    """NCCL on GPUs. On CPUs it is gloo, which is slow and serves to test this class."""
+    """NCCL on GPUs. On CPUs it is gloo, which is slow and serves to test this class.
+
+    A pipeline's rank has two communicators, which NCCL allows only if their kernels run in one order on all
+    ranks. They do: each call is ordered on the current stream, and a step goes down the stages in turn.
+    """
 
     capturable = True
 
@@ -116,6 +146,9 @@ class TorchTransport:
         if gpus_are_shared:
             # NCCL refuses two ranks on one GPU of one host. As hosts of their own, they talk over sockets.
             os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-rank-{comm.rank}"
+        # With a `device_id`, torch warns that sends and receives run one after another. That is intended.
+        os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
+        self.group: dist.ProcessGroup | None = None  # The world.
         on_gpu = device.type == "cuda"
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
@@ -126,16 +159,27 @@ class TorchTransport:
         )
 
     def all_reduce(self, x: Tensor) -> Call:
-        return partial(dist.all_reduce, x)
+        return partial(dist.all_reduce, x, group=self.group)
 
     def all_gather(self, x: Tensor, out: Tensor) -> Call:
-        return partial(_all_gather_flat, out.view(-1), x.view(-1))
+        return partial(_all_gather_flat, out.view(-1), x.view(-1), group=self.group)
 
     def broadcast(self, x: Tensor) -> Call:
-        return partial(dist.broadcast, x, src=0)
+        return partial(dist.broadcast, x, group=self.group, group_src=0)
+
+    def send(self, x: Tensor, peer: int) -> Call:
+        return partial(dist.send, x, group=self.group, group_dst=peer)
+
+    def receive(self, x: Tensor, peer: int) -> Call:
+        return partial(dist.recv, x, group=self.group, group_src=peer)
+
+    def split(self, size: int) -> Self:
+        part = copy(self)
+        part.group, _ = dist.new_subgroups(size, self.group)  # type: ignore[no-untyped-call]
+        return part
 
     def close(self) -> None:
-        dist.destroy_process_group()
+        dist.destroy_process_group(self.group)
 
 
 def _rendezvous(comm: MPI.Intracomm, on_one_host: bool) -> TCPStore:

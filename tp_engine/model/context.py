@@ -31,6 +31,11 @@ class StepInputs(NamedTuple):
     def token_ids(self) -> Tensor:
         return self.batches[0].token_ids
 
+    def rope_batch(self, table: int) -> Batch:
+        """A table's batch, with `rope_rows` as its positions."""
+        batch = self.batches[table]
+        return batch if self.rope_rows is batch.positions else replace(batch, positions=self.rope_rows)
+
 
 class Block(Protocol):
     """Runs what a `BlockSpec` declares, on one rank."""

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from tp_engine.declarations.architecture import LayerSpec
+from tp_engine.declarations.hand_over import borrowed_caches
 from tp_engine.declarations.rope import Rope
 from tp_engine.model.blocks import build_block
+from tp_engine.model.blocks.borrowed_kv import BorrowedKV
 from tp_engine.model.context import Block, Context, StepInputs
 
 
@@ -66,32 +68,40 @@ class ResidualStream:
 
 
 class Decoder:
-    """Runs a model's blocks in order. It allocates nothing and never waits, so a graph can replay it."""
+    """Runs a stage's blocks in order. It allocates nothing and never waits, so a graph can replay it."""
 
     def __init__(self, context: Context) -> None:
         arch = context.shard.arch
         self.context = context
-        self.input_blocks = [build_block(block, context) for block in arch.input_blocks]
-        self.layers = [_build_layer(layer, context.in_layer(i)) for i, layer in enumerate(arch.layers)]
-        self.final_norm = context.vector("final_norm")
+        self.stage = context.shard.stage
+        input_blocks = arch.input_blocks if self.stage.is_first else ()
+        self.input_blocks = [build_block(block, context) for block in input_blocks]
+        self.layers = {i: _build_layer(arch.layers[i], context.in_layer(i)) for i in self.stage.layers}
+        borrowed = borrowed_caches(arch, self.stage.layers)
+        self.borrowed = [BorrowedKV(spec, context.in_layer(i)) for i, spec in borrowed.items()]
+        self.final_norm = context.optional_vector("final_norm")
 
     def forward(self, step: StepInputs, embeddings: Sequence[tuple[int, Tensor]] = ()) -> None:
         """Write the step's keys and values, and leave each token's final state in `states`.
 
-        `embeddings` are (first token, rows) that replace those of the token ids.
+        `embeddings` are (first token, rows) that replace those of the token ids. Between the stages of a
+        pipeline, the states are in the buffer `residual`.
         """
         context = self.context
         stream = ResidualStream(context, len(step.token_ids))
-        context.embed("embedding", step, context.shard.arch.embedding_scale, stream.residual)
-        context.collectives.run("residual")
-        for first, rows in embeddings:
-            stream.residual[first : first + len(rows)].copy_(rows, non_blocking=True)
+        if self.stage.is_first:
+            context.embed("embedding", step, context.shard.arch.embedding_scale, stream.residual)
+            context.collectives.run("residual")
+            for first, rows in embeddings:
+                stream.residual[first : first + len(rows)].copy_(rows, non_blocking=True)
         for table, attention in context.table_layers.items():
             context.ops.prepare(step.batches[table], attention)
         for block in self.input_blocks:
             block.forward(stream.read(None), step)
+        for borrowed in self.borrowed:
+            borrowed.store(step)
 
-        for index in context.weights.staging.in_turn(len(self.layers)):
+        for index in context.weights.staging.in_turn(self.stage.layers):
             layer = self.layers[index]
             for branch in layer.branches:
                 x = stream.read(branch.input_norm)
@@ -99,7 +109,10 @@ class Decoder:
                 stream.write(branch.output_norm)
             if layer.output_scale is not None:
                 stream.add_update(then_scale=layer.output_scale)
-        stream.read(self.final_norm)
+        if self.stage.is_last:
+            stream.read(self.final_norm)
+        elif stream.has_update:
+            stream.add_update()
 
     def states(self, tokens: int) -> Tensor:
         """[tokens, hidden], of the last forward."""

@@ -33,11 +33,11 @@ class LayerStaging:
         for turn, layer in enumerate(self._layers):
             self._lay_out(layer, on_host[layer], slots[turn % STAGING_SLOTS])
 
-    def in_turn(self, layers: int) -> Iterator[int]:
+    def in_turn(self, layers: range) -> Iterator[int]:
         """Each layer's number, once its weights are on the device. They stay until the next is asked for."""
         fetching = {layer: self._fetch(layer) for layer in self._layers[:STAGING_SLOTS]}
         waiting = iter(self._layers[STAGING_SLOTS:])
-        for layer in range(layers):
+        for layer in layers:
             copied = fetching.pop(layer, None)
             if copied is None:
                 yield layer

@@ -1,44 +1,50 @@
 """Grouped-query attention on this rank's heads."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
 from tp_engine.declarations.blocks import AttentionSpec
+from tp_engine.declarations.hand_over import lent_buffer
 from tp_engine.kernels.ops import Attention
 from tp_engine.model.context import Context, StepInputs
+
+
+def paged_attention(spec: AttentionSpec, context: Context) -> tuple[Attention, int]:
+    """A layer as the kernels know it, and the number of its page table."""
+    cache_layer = context.layer if spec.reads_cache_of is None else spec.reads_cache_of
+    assert cache_layer is not None
+    keys, values = context.cache.keys_and_values(cache_layer, context.shard.caches[cache_layer])
+    norms_each_head = spec.qk_norm == "each head"
+    attention = Attention(
+        keys=keys,
+        values=values,
+        heads=len(spec.head_share(context.shard.tp_size, context.shard.rank).queries),
+        scale=spec.scale,
+        window=spec.window,
+        softcap=spec.softcap,
+        q_norm=context.vector("q_norm") if norms_each_head else None,
+        k_norm=context.optional_vector("k_norm") if norms_each_head else None,
+        norm_eps=context.shard.arch.norm_eps,
+        normalizes_values=spec.normalizes_values,
+        sinks=context.optional_vector("sinks"),
+        writes_cache=spec.reads_cache_of is None,
+    )
+    table = context.cache.layout.places[cache_layer].table
+    context.table_layers.setdefault(table, attention)
+    return attention, table
 
 
 class AttentionBlock:
     """Projects Q, K and V, writes K and V to the layer's pages, attends, and sums the ranks' outputs."""
 
     def __init__(self, spec: AttentionSpec, context: Context) -> None:
+        assert context.layer is not None
         self.context = context
         self.qkv = context.linear("qkv")
         self.out = context.projection("out")
         self.cos_sin = context.rope_tables[spec.rope]
         self.wide_norm = WideQKNorm(spec, context) if spec.qk_norm == "all heads" else None
-
-        cache_layer = context.layer if spec.reads_cache_of is None else spec.reads_cache_of
-        assert cache_layer is not None
-        keys, values = context.cache.keys_and_values(cache_layer, context.shard.caches[cache_layer])
-        norms_each_head = spec.qk_norm == "each head"
-        self.attention = Attention(
-            keys=keys,
-            values=values,
-            heads=len(spec.head_share(context.shard.tp_size, context.shard.rank).queries),
-            scale=spec.scale,
-            window=spec.window,
-            softcap=spec.softcap,
-            q_norm=context.vector("q_norm") if norms_each_head else None,
-            k_norm=context.optional_vector("k_norm") if norms_each_head else None,
-            norm_eps=context.shard.arch.norm_eps,
-            normalizes_values=spec.normalizes_values,
-            sinks=context.optional_vector("sinks"),
-            writes_cache=spec.reads_cache_of is None,
-        )
-        self.table = context.cache.layout.places[cache_layer].table
-        context.table_layers.setdefault(self.table, self.attention)
+        self.attention, self.table = paged_attention(spec, context)
+        self.lent = context.buffers.get(lent_buffer(context.layer))  # If a later stage reads this cache.
 
     def forward(self, x: Tensor, step: StepInputs) -> None:
         context = self.context
@@ -50,8 +56,9 @@ class AttentionBlock:
         self.qkv(x, qkv)
         if self.wide_norm:
             self.wide_norm(qkv)
-        rope_batch = batch if step.rope_rows is batch.positions else replace(batch, positions=step.rope_rows)
-        context.ops.rope_and_store(qkv, self.cos_sin, rope_batch, self.attention)
+        if self.lent is not None:
+            context.copy(qkv[:, attended.shape[1] :], self.lent[:tokens])
+        context.ops.rope_and_store(qkv, self.cos_sin, step.rope_batch(self.table), self.attention)
         context.ops.attend(qkv[:, : attended.shape[1]], batch, self.attention, attended)
         self.out(context.buffers["update"][:tokens])
         context.collectives.run("update")

@@ -1,0 +1,59 @@
+"""What one stage of a pipeline hands to the next: buffers with a row for each token, from rank to like rank.
+
+Most models hand over only the residual stream. Gemma 4 adds its per-layer inputs, and the new keys and values
+of each layer whose cache a later stage reads. That stage keeps a copy of the cache.
+"""
+
+from tp_engine.declarations.architecture import Architecture
+from tp_engine.declarations.blocks import AttentionSpec, LayerEmbeddingSpec
+from tp_engine.declarations.cache import PagedKV
+from tp_engine.declarations.collectives import Collective, Exchange
+from tp_engine.declarations.scope import Buffer, Declarations
+from tp_engine.declarations.stages import Stage
+
+
+def lent_buffer(layer: int) -> str:
+    """[tokens, 2 * kv_heads * head_dim]: the layer's keys and then its values, before any norm or RoPE."""
+    return f"lent_kv.{layer}"
+
+
+def borrowed_caches(arch: Architecture, layers: range) -> dict[int, AttentionSpec]:
+    """The attention of each layer before these whose cache one of them reads."""
+    owners = {attention.reads_cache_of for layer in layers for attention in _attentions(arch, layer)}
+    earlier = sorted(owner for owner in owners if owner is not None and owner < layers.start)
+    return {owner: attention for owner in earlier for attention in _attentions(arch, owner)}
+
+
+def declare_hand_over(
+    arch: Architecture, stage: Stage, own: Declarations, whole: Declarations
+) -> tuple[tuple[Collective, ...], tuple[Collective, ...]]:
+    """Add what a stage needs of the `whole` model beyond its layers. Return its receives and sends."""
+    received = {} if stage.is_first else _crossing(arch, stage.layers.start, whole)
+    sent = {} if stage.is_last else _crossing(arch, stage.layers.stop, whole)
+    own.buffers |= received | sent
+    for layer, attention in borrowed_caches(arch, stage.layers).items():
+        norms = (f"layers.{layer}.q_norm", f"layers.{layer}.k_norm")
+        own.weights += [weight for weight in whole.weights if weight.name in norms]
+        own.caches[layer] = whole.caches[layer]
+        own.ropes.add(attention.rope)
+        own.buffers["qkv"] = whole.buffers["qkv"]
+    receives = tuple(Collective(Exchange.RECEIVE, name) for name in received)
+    sends = tuple(Collective(Exchange.SEND, name) for name in sent)
+    return receives, sends
+
+
+def _crossing(arch: Architecture, cut: int, whole: Declarations) -> dict[str, Buffer]:
+    """The buffers that are written before the layer `cut`, and read from there on."""
+    buffers = {"residual": whole.buffers["residual"]}
+    if any(isinstance(block, LayerEmbeddingSpec) for block in arch.input_blocks):
+        buffers["layer_inputs"] = whole.buffers["layer_inputs"]
+    for layer in borrowed_caches(arch, range(cut, len(arch.layers))):
+        cache = whole.caches[layer]
+        assert isinstance(cache, PagedKV)
+        buffers[lent_buffer(layer)] = Buffer(2 * cache.kv_heads * cache.head_dim)
+    return buffers
+
+
+def _attentions(arch: Architecture, layer: int) -> list[AttentionSpec]:
+    blocks = (branch.block for branch in arch.layers[layer].branches)
+    return [block for block in blocks if isinstance(block, AttentionSpec)]

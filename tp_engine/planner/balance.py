@@ -1,0 +1,73 @@
+"""Deal the layers out among the stages. The slowest stage sets the pace, and the fullest the pool."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
+
+from tp_engine.declarations.formats import ITEM_BYTES, total_bytes
+from tp_engine.declarations.model import ModelSpec
+from tp_engine.declarations.shard import Shard
+from tp_engine.declarations.weights import Role, Weight
+
+Depths = tuple[int, ...]  # The number of layers in each stage.
+
+TYPICAL_STEP_TOKENS = 32  # It decides how many of a layer's experts a step reads.
+HEAD_USE = 0.5  # Each decoded token goes through the head, and hardly any of a prompt's.
+
+
+class Balancer:
+    """Weighs each layer of a model, and what the first and last stages hold beside their layers."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.whole = Shard(spec.arch, spec.precision)
+        self.layers = len(spec.arch.layers)
+        self._outside_layers = [weight for weight in self.whole.weights if weight.layer is None]
+        self._heads = sum(_bytes(weight) for weight in self._outside_layers if weight.role is Role.HEAD)
+
+    def by_time(self, stages: int) -> Depths:
+        """A stage takes as long as reading the weights that a step uses."""
+        reads = self._by_layer(lambda it: _bytes(it) * it.sparsity.share_read(TYPICAL_STEP_TOKENS))
+        reads[-1] += HEAD_USE * self._heads
+        return _most_even(reads, [1] * stages)
+
+    def by_memory(self, budgets: Sequence[int], context: int) -> Depths:
+        """`budgets` has each stage's bytes, which hold its weights and a sequence of `context` tokens."""
+        sizes = self._by_layer(_bytes)
+        item_bytes = ITEM_BYTES[self.whole.precision.dtype]
+        for layer, kind in self.whole.caches.items():
+            sizes[layer] += min(context, kind.window or context) * kind.planes * kind.token_items * item_bytes
+        is_tied = self.whole.arch.tied  # Both ends then hold the table.
+        sizes[0] += sum(map(_bytes, self._outside_layers)) - (0 if is_tied else self._heads)
+        sizes[-1] += self._heads
+        return _most_even(sizes, budgets)
+
+    def _by_layer(self, cost: Callable[[Weight], float]) -> list[float]:
+        costs = [0.0] * self.layers
+        for weight in self.whole.weights:
+            if weight.layer is not None:
+                costs[weight.layer] += cost(weight)
+        return costs
+
+
+def _bytes(weight: Weight) -> int:
+    return weight.count * total_bytes(weight.tensors())
+
+
+def _most_even(costs: Sequence[float], capacities: Sequence[int]) -> Depths:
+    """Runs of the costs, one for each capacity, such that the greatest load is least, and then the next."""
+    before = [0.0, *accumulate(costs)]
+
+    @cache
+    def best(stage: int, first: int) -> tuple[list[float], Depths]:
+        """For the stages from this one on: their loads, the greatest first, and their depths."""
+        later_stages = len(capacities) - stage - 1
+        stops = range(first + 1, len(costs) - later_stages + 1) if later_stages else [len(costs)]
+        choices = []
+        for stop in stops:
+            loads, depths = best(stage + 1, stop) if later_stages else ([], ())
+            load = (before[stop] - before[first]) / max(1, capacities[stage])
+            choices.append((sorted([load, *loads], reverse=True), (stop - first, *depths)))
+        return min(choices)
+
+    _, depths = best(0, 0)
+    return depths
