@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tp_engine.kernels.ops import Attention, Choices, Matrix, Router
+from tp_engine.kernels.ops import Attention, Choices, LatentAttention, Matrix, Router
 from tp_engine.kernels.planes import unpack_bits
 
 E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -145,13 +145,16 @@ def rope(qkv: Tensor, cos_sin: Tensor, attention: Attention) -> tuple[Tensor, Te
         first, second, rest = x.tensor_split([half, 2 * half], dim=2)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
 
-    def stored(x: Tensor) -> Tensor:
-        limit = torch.finfo(attention.keys.dtype).max
-        return x.clamp(-limit, limit).to(attention.keys.dtype).double()
-
     if attention.normalizes_values:
         values = norm(values, 1.0, attention.norm_eps)
-    return rotate(queries, attention.q_norm), stored(rotate(keys, attention.k_norm)), stored(values)
+    keys = as_stored(rotate(keys, attention.k_norm), attention.keys.dtype)
+    return rotate(queries, attention.q_norm), keys, as_stored(values, attention.keys.dtype)
+
+
+def as_stored(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounded and saturated as a cache of this type holds it."""
+    limit = torch.finfo(dtype).max
+    return x.clamp(-limit, limit).to(dtype).double()
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
@@ -169,6 +172,44 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) 
         scores = torch.cat([scores, sinks.expand(-1, -1, len(queries), 1)], dim=-1)
     chances = scores.softmax(dim=-1)[..., : len(keys)]
     return torch.einsum("kgtp,pkd->tkgd", chances, values).flatten(1)
+
+
+def store_latents(
+    queries: Tensor, latents: Tensor, cos_sin: Tensor, attention: LatentAttention
+) -> tuple[Tensor, Tensor]:
+    """Queries [tokens, heads, plain_dim + rotary_dim], and what the cache holds for each token.
+
+    `cos_sin` has a row for each token.
+    """
+    shape = attention.shape
+    cos, sin = cos_sin.double()[:, None].chunk(2, dim=2)
+
+    def rotate(x: Tensor) -> Tensor:
+        first, second = (x[..., 0::2], x[..., 1::2]) if attention.pairs_neighbours else x.chunk(2, dim=2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+
+    plain, rotary = queries.double().unflatten(1, (shape.heads, -1)).tensor_split([shape.plain_dim], dim=2)
+    latent, key = latents.double().tensor_split([shape.latent_dim], dim=1)
+    cached = torch.cat([norm(latent, attention.norm, attention.norm_eps), rotate(key[:, None])[:, 0]], dim=1)
+    return torch.cat([plain, rotate(rotary)], dim=2), as_stored(cached, attention.pages.dtype)
+
+
+def attend_to_latents(
+    queries: Tensor, cached: Tensor, key_weights: Tensor, value_weights: Tensor, scale: float
+) -> Tensor:
+    """[tokens, heads * value_dim] for one sequence, whose queries are its last tokens.
+
+    The weights are the plain stacks of `LatentAttention`. This is the expanded form.
+    """
+    heads, latent_dim, _ = key_weights.shape
+    latents, rotary_keys = cached.tensor_split([latent_dim], dim=1)
+    plain_keys = torch.einsum("pl,hld->phd", latents, key_weights.double())
+    keys = torch.cat([plain_keys, rotary_keys[:, None].expand(-1, heads, -1)], dim=2)
+    values = torch.einsum("pl,hdl->phd", latents, value_weights.double())
+    scores = torch.einsum("thd,phd->htp", queries, keys) * scale
+    positions = torch.arange(len(keys), device=keys.device)
+    scores = scores.masked_fill(positions[-len(queries) :, None] < positions, -torch.inf)
+    return torch.einsum("htp,phd->thd", scores.softmax(dim=-1), values).flatten(1)
 
 
 def log_normalizer(logits: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Cases for RoPE, the KV write and attention together, since the layout in a page is the back end's own."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -73,11 +74,11 @@ class AttentionCases(Inputs):
             kv_heads=layer.kv_heads,
             head_dim=layer.head_dim,
         )
-        tables, pool_size = _page_tables(spans, layer.page_size)
+        tables, pool_size = page_tables(spans, layer.page_size)
         attention = self.empty_layer(layer, pool_size)
         angles = self.random(longest, (layer.rotary_dim or layer.head_dim) // 2) * 3
         cos_sin = self.put(torch.cat([angles.cos(), angles.sin()], dim=1))
-        histories = self._histories(layer, spans)
+        histories = self.histories(spans, (layer.heads + 2 * layer.kv_heads) * layer.head_dim)
         query_width = layer.heads * layer.head_dim
 
         def rotate(batch: Batch, ranges: list[range], attention: Attention) -> Tensor:
@@ -136,13 +137,7 @@ class AttentionCases(Inputs):
     def empty_layer(self, layer: Layer, pages: int) -> Attention:
         """A layer whose pages hold NaN."""
         page_shape = (layer.kv_heads, layer.page_size, layer.head_dim)
-        page_items = layer.kv_heads * layer.page_size * layer.head_dim
-
-        def pool() -> Tensor:
-            shape = (pages, page_items + layer.page_gap)
-            whole = self.ops.empty(shape, torch_dtype(layer.cache or self.dtype))
-            whole.view(torch.uint8).fill_(0xFF)  # NaN in every type.
-            return whole[:, :page_items].view(pages, *page_shape)
+        pool = partial(self.pages_of_nan, pages, page_shape, layer.cache, layer.page_gap)
 
         def head_norm() -> Tensor | None:
             return self.put(self.random(layer.head_dim) / 4 + 1) if layer.qk_norm else None
@@ -161,9 +156,14 @@ class AttentionCases(Inputs):
             sinks=self.put(self.random(layer.heads) * 2 + 1) if layer.sinks else None,
         )
 
-    def _histories(self, layer: Layer, spans: Sequence[Span]) -> list[Tensor]:
-        """Each sequence's queries, keys and values before RoPE: [length, all heads * head_dim]."""
-        width = (layer.heads + 2 * layer.kv_heads) * layer.head_dim
+    def pages_of_nan(self, pages: int, page_shape: tuple[int, ...], dtype: str | None, gap: int) -> Tensor:
+        page_items = math.prod(page_shape)
+        whole = self.ops.empty((pages, page_items + gap), torch_dtype(dtype or self.dtype))
+        whole.view(torch.uint8).fill_(0xFF)  # NaN in every type.
+        return whole[:, :page_items].view(pages, *page_shape)
+
+    def histories(self, spans: Sequence[Span], width: int) -> list[Tensor]:
+        """Each sequence's queries, keys and values before RoPE: [length, width]."""
         histories: list[Tensor] = []
         for span in spans:
             own = self.random(span.length - span.shared, width).to(torch_dtype(self.dtype))
@@ -171,7 +171,7 @@ class AttentionCases(Inputs):
         return histories
 
 
-def _page_tables(spans: Sequence[Span], page_size: int) -> tuple[list[list[int]], int]:
+def page_tables(spans: Sequence[Span], page_size: int) -> tuple[list[list[int]], int]:
     """Each sequence's pages, and the size of a pool that holds them. Page 0 is left unused."""
     needs = [-(-(span.length - span.shared) // page_size) for span in spans]
     free = (torch.randperm(sum(needs), generator=torch.Generator().manual_seed(0)) + 1).tolist()

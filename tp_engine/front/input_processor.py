@@ -174,6 +174,8 @@ class InputProcessor:
         if self.spec.token_limit is not None:
             wanted = min(wanted, self.spec.token_limit)
         if problem := why_it_cannot_fit(prompt_len, prompt_len + wanted, limits, self.options):
+            if prompt_len + wanted > self.spec.arch.max_positions:
+                problem = f"{problem} {self.spec.arch.length_limit_reason}".rstrip()
             raise TooLong(problem, "prompt" if prompt_len >= limits.max_seq_len else "max_tokens")
         return prompt_len + wanted
 

@@ -97,7 +97,8 @@ class Fitter:
         most = self.spec.arch.max_positions
         context = self.options.max_seq_len or most
         if context > most:
-            raise InputError(f"max_seq_len {context} is more than the model's {most}.")
+            reason = self.spec.arch.length_limit_reason
+            raise InputError(f"max_seq_len {context} is more than the model's {most}. {reason}".rstrip())
         cap = self.options.max_tokens_in_paged_kvcache
         if cap is None:
             return context
