@@ -200,6 +200,14 @@ class Sampling:
     noise: Tensor  # int64: a hash of (seed, choice index, position), from which each id's noise is drawn
 
 
+@dataclass(frozen=True)
+class Draws:
+    """What sampling gives for each row of logits. Both tensors are [rows]."""
+
+    ids: Tensor  # int32
+    scores: Tensor  # float64: the drawn id's. It is +inf if the row has a NaN or +inf.
+
+
 class Ops(Protocol):
     """What a back end provides. Calls take effect in order, and may return before they are done."""
 
@@ -284,9 +292,16 @@ class Ops(Protocol):
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         """out = logsumexp of each float32 row. It is not finite if the row has a NaN or +inf."""
 
-    def sample(self, logits: Tensor, sampling: Sampling, out: Tensor) -> None:
-        """out (int32) = argmax(logits / temperature + Gumbel noise) over the ids that the filters keep.
+    def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        """In each of these rows (int32), make a logit -inf unless its bit is set in the row's mask.
 
+        `masks` is uint8 [len(rows), at least vocab / 8], with the lowest id in the lowest bit.
+        """
+
+    def sample(self, logits: Tensor, sampling: Sampling, out: Draws, first_id: int = 0) -> None:
+        """Draw the id with the highest score, logit + temperature * Gumbel noise, that the filters keep.
+
+        Column 0 is `first_id`. No score depends on the other ids, so slices of a row can be drawn from apart.
         The filters apply after the temperature, in the order top-k, top-p, min-p, and keep ties.
         Logits may be -inf. Whatever they hold, the result is a valid id, and they are left unchanged.
         """

@@ -214,10 +214,13 @@ class StepPlan(Struct):
     pages: bytes  # Table 0's lists for all sequences, then table 1's, and so on. `page_counts` fits each.
     rows: bytes  # [rows]: the places in `token_ids` that need logits.
     carries_tokens: bool = False  # Whether any id is negative.
+    samples_later: bool = False  # Whether the step stops after its forward, until it is told to sample.
     guess: bool = False  # Run the Medusa heads too.
     embeddings: list[tuple[int, NDArray[np.float32]]] = field(default_factory=list)  # (first token, rows)
     long_rope: list[int] = field(default_factory=list)  # The sequences past `Limits.long_rope_after`.
     adapters: list[int] = field(default_factory=list)  # For each sequence. Empty means none at all.
+    # `SamplingBatch.settings`, if each rank is to draw from its own slice of the logits.
+    plain_settings: bytes = b""
     injection: Injection | None = None
     step: int = 0
 
@@ -262,7 +265,7 @@ class Failure(Struct):
         self.traceback = printable(self.traceback)
 
 
-# Between the scheduler and the leader's own model runner, which does all the sampling.
+# Between the scheduler and the leader's own model runner, which chooses every token.
 
 ROW_SETTINGS = np.dtype(
     [("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4"), ("seed", "u8")]
@@ -291,6 +294,15 @@ class SamplingBatch(Struct):
 
     settings: bytes  # ROW_SETTINGS [rows]
     extras: dict[int, RowExtras]  # By row.
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no row needs all of its logits in one place."""
+        if self.extras:
+            return False
+        rows = np.frombuffer(self.settings, ROW_SETTINGS)
+        rows = rows[rows["temperature"] > 0]
+        return not ((rows["top_k"] > 0) | (rows["top_p"] < 1) | (rows["min_p"] > 0)).any()
 
 
 class StepResult(Struct):

@@ -57,8 +57,10 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
         "attention, fp8 cache": partial(cases.attention, replace(layer, cache="fp8"), [Span(30, 2)]),
         "attention, window and sinks": partial(cases.attention, windowed, [Span(70, 1), Span(50, 20)]),
         "log normalizer": partial(cases.log_normalizer, 2, 5000),
+        "mask logits": partial(cases.mask_logits, 3, 5003),
         "sample, greedy": partial(cases.sample, 2, 5000, 0.0),
         "sample, top-k and top-p": partial(cases.sample, 2, 5000, 2.0, 20, 0.8),
+        "sample, in slices": partial(cases.sample_in_slices, 4, 5000),
         "sample, frequencies under top-k": partial(cases.frequencies, top_k=3),
         "sample, frequencies under top-p": partial(cases.frequencies, top_p=0.45),
     }

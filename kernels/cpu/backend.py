@@ -18,7 +18,7 @@ from tp_engine.kernels.cpu.launch import Launch
 from tp_engine.kernels.cpu.packing import Packer, pick
 from tp_engine.kernels.cpu.team import team
 from tp_engine.kernels.cpu.workspace import expert_buffers, parked_shape, scratch_floats
-from tp_engine.kernels.ops import Attention, Batch, Choices, Experts, Matrix, Router, Sampling
+from tp_engine.kernels.ops import Attention, Batch, Choices, Draws, Experts, Matrix, Router, Sampling
 from tp_engine.kernels.sizes import Extents
 
 ARENA_BYTES = 64 * 2**20
@@ -112,8 +112,11 @@ class NumbaOps:
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         self._run(sampling_kernels.log_normalizer(logits, out))
 
-    def sample(self, logits: Tensor, sampling: Sampling, out: Tensor) -> None:
-        self._run(sampling_kernels.sample(logits, sampling, out))
+    def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        self._run(sampling_kernels.mask_logits(logits, rows, masks))
+
+    def sample(self, logits: Tensor, sampling: Sampling, out: Draws, first_id: int = 0) -> None:
+        self._run(sampling_kernels.sample(logits, first_id, sampling, out))
 
     def enqueue(self, call: Callable[[], None]) -> None:
         if self._recording is None:

@@ -1,12 +1,13 @@
-"""The softmax normaliser and the sampler, a task for each row of logits [rows, vocab]. Nothing is sorted."""
+"""The softmax normaliser, masks and the sampler: a task for each row of logits [rows, vocab], and no sort."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 from torch import Tensor
 
-from tp_engine.kernels.cpu.intrinsics import LANES, Floats, Ints, Longs, Rows, row_of, subroutine
+from tp_engine.kernels.cpu.intrinsics import LANES, Bytes, Floats, Ints, Longs, Rows, row_of, subroutine
 from tp_engine.kernels.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.cpu.simd import (
     EXP_BLOCK,
@@ -24,7 +25,10 @@ from tp_engine.kernels.cpu.simd import (
     where,
 )
 from tp_engine.kernels.cpu.softmax import LOWEST, largest_of
-from tp_engine.kernels.ops import Sampling
+from tp_engine.kernels.ops import Draws, Sampling
+
+Doubles: Any = types.CPointer(types.float64)
+SLACK = 0.999  # Far more than a weight's rounding error.
 
 
 class Settings(NamedTuple):
@@ -37,12 +41,20 @@ class Settings(NamedTuple):
     noise: Longs
 
 
+class Results(NamedTuple):
+    """A `Draws`."""
+
+    ids: Ints
+    scores: Doubles
+
+
 class Candidates(NamedTuple):
     """One row's ids."""
 
     logits: Floats
     weights: Floats  # exp((logit - largest) / temperature), once they are worked out.
     vocab: int
+    first_id: int  # That of the first logit.
 
 
 @Kernel
@@ -60,6 +72,38 @@ def _log_normalizer(row: int, scratch: Floats, all_logits: Rows, vocab: int, out
 
 def log_normalizer(logits: Tensor, out: Tensor) -> Launch:
     return _log_normalizer(len(logits), all_logits=rows(logits), vocab=logits.shape[1], out=out)
+
+
+@Kernel
+def _mask_logits(
+    index: int, scratch: Floats, all_logits: Rows, vocab: int, masked: Ints, masks: Bytes, mask_stride: int
+) -> None:
+    logits = row_of(all_logits, masked[index])
+    mask = masks + index * mask_stride
+    for token in range(vocab):
+        is_allowed = (mask[token >> 3] >> (token & 7)) & 1 == 1
+        logits[token] = logits[token] if is_allowed else np.float32(-math.inf)
+
+
+def mask_logits(logits: Tensor, masked: Tensor, masks: Tensor) -> Launch:
+    return _mask_logits(
+        len(masks),
+        all_logits=rows(logits),
+        vocab=logits.shape[1],
+        masked=masked,
+        masks=masks,
+        mask_stride=masks.stride(0),
+    )
+
+
+@subroutine
+def _peak(ids: Candidates) -> float:
+    """The largest logit, with NaN as +inf."""
+    largest = splat(-math.inf)
+    for i in range(0, ids.vocab, LANES):
+        logit = load_logits(ids.logits, i, ids.vocab)
+        largest = maximum(where(logit >= -math.inf, logit, math.inf), largest)
+    return lane_max(largest)  # type: ignore[no-any-return]
 
 
 @subroutine
@@ -110,33 +154,40 @@ def _uniform(noise: int, token: int) -> float:
 
 
 @subroutine
-def _draw(ids: Candidates, floor: float, min_p: float, noise: int) -> int:
-    """The id of the largest logit plus Gumbel noise, which is the largest weight / -log(1 - u).
+def _draw(ids: Candidates, floor: float, min_p: float, temperature: float, noise: int) -> tuple[int, float]:
+    """The id with the highest score, and that score. It is the id with the largest weight / -log(1 - u).
 
-    As -log(1 - u) >= u, most ids are ruled out with no logarithm.
+    As -log(1 - u) >= u, weights rule out most ids with no logarithm. Only scores decide among the rest, since
+    they are the same in any slice of the row.
     """
     best = 0
-    best_score = 0.0
+    best_score = -math.inf
+    bar = 0.0
     for i in range(0, ids.vocab, LANES):
         if lane_max(load_logits(ids.logits, i, ids.vocab)) >= floor:
             for token in range(i, min(i + LANES, ids.vocab)):
-                u = _uniform(noise, token)
+                u = _uniform(noise, ids.first_id + token)
                 weight = ids.weights[token]
-                if weight > best_score * u and ids.logits[token] >= floor and weight >= min_p:
-                    score = weight / -math.log1p(-u)
+                if weight > bar * u and ids.logits[token] >= floor and weight >= min_p:
+                    exponential = -math.log1p(-u)
+                    score = ids.logits[token] - temperature * math.log(exponential)
                     if score > best_score:
                         best = token
                         best_score = score
-    return best
+                        bar = SLACK * weight / exponential
+    return best, best_score
 
 
 @Kernel
-def _sample(row: int, scratch: Floats, logits: Rows, vocab: int, settings: Settings, out: Ints) -> None:
-    ids = Candidates(logits=row_of(logits, row), weights=scratch, vocab=vocab)
-    largest = largest_of(ids.logits, vocab)
+def _sample(
+    row: int, scratch: Floats, logits: Rows, vocab: int, first_id: int, settings: Settings, out: Results
+) -> None:
+    ids = Candidates(logits=row_of(logits, row), weights=scratch, vocab=vocab, first_id=first_id)
+    largest = _peak(ids)
     temperature = settings.temperature[row]
-    if temperature == 0:
-        out[row] = _first_id_with(ids, largest)
+    if temperature == 0 or math.isinf(largest):
+        out.ids[row] = first_id + _first_id_with(ids, largest)
+        out.scores[row] = largest
         return
 
     floor = np.float32(max(largest - 88 * temperature, LOWEST))  # Below this, a weight is 0.
@@ -150,9 +201,18 @@ def _sample(row: int, scratch: Floats, logits: Rows, vocab: int, settings: Setti
         total = total + weight
     if settings.top_p[row] < 1:
         floor = _cutoff(ids, floor, largest, settings.top_p[row] * lane_sum(total), by_weight=True)
-    out[row] = _draw(ids, floor, settings.min_p[row], settings.noise[row])
+    best, score = _draw(ids, floor, settings.min_p[row], temperature, settings.noise[row])
+    out.ids[row] = first_id + best
+    out.scores[row] = score
 
 
-def sample(logits: Tensor, sampling: Sampling, out: Tensor) -> Launch:
+def sample(logits: Tensor, first_id: int, sampling: Sampling, out: Draws) -> Launch:
     settings = Settings(sampling.temperature, sampling.top_p, sampling.min_p, sampling.top_k, sampling.noise)
-    return _sample(len(logits), logits=rows(logits), vocab=logits.shape[1], settings=settings, out=out)
+    return _sample(
+        len(logits),
+        logits=rows(logits),
+        vocab=logits.shape[1],
+        first_id=first_id,
+        settings=settings,
+        out=Results(out.ids, out.scores),
+    )

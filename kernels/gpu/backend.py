@@ -17,6 +17,7 @@ from tp_engine.kernels.gpu.gate import gate
 from tp_engine.kernels.gpu.graphs import GraphRecorder
 from tp_engine.kernels.gpu.linear import Linear
 from tp_engine.kernels.gpu.log_normalizer import log_normalizer
+from tp_engine.kernels.gpu.mask_logits import mask_logits
 from tp_engine.kernels.gpu.norm import norm
 from tp_engine.kernels.gpu.norm_by import norm_by
 from tp_engine.kernels.gpu.rope import rope_and_store
@@ -24,7 +25,17 @@ from tp_engine.kernels.gpu.route import route
 from tp_engine.kernels.gpu.sample import sample
 from tp_engine.kernels.gpu.square_sums import square_sums
 from tp_engine.kernels.gpu.target import IS_INTERPRETED, LARGEST_HEAD, Target
-from tp_engine.kernels.ops import Attention, Batch, Choices, Experts, Matrix, Router, Sampling, torch_dtype
+from tp_engine.kernels.ops import (
+    Attention,
+    Batch,
+    Choices,
+    Draws,
+    Experts,
+    Matrix,
+    Router,
+    Sampling,
+    torch_dtype,
+)
 from tp_engine.kernels.sizes import Extents
 
 
@@ -116,8 +127,11 @@ class TritonOps:
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         log_normalizer(logits, out)
 
-    def sample(self, logits: Tensor, sampling: Sampling, out: Tensor) -> None:
-        sample(logits, sampling, out)
+    def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        mask_logits(logits, rows, masks)
+
+    def sample(self, logits: Tensor, sampling: Sampling, out: Draws, first_id: int = 0) -> None:
+        sample(logits, first_id, sampling, out, scratch=self.scratch)
 
     def enqueue(self, call: Callable[[], None]) -> None:
         call()  # NCCL orders itself against the current stream, and a graph records that.

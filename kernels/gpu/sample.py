@@ -1,113 +1,179 @@
-"""Sample each row of logits [rows, vocab] with no sort. Every filter is a floor under the logits.
+"""Sample each row of logits [rows, vocab] with no sort, from what `scan_logits.py` has found in it.
 
-Top-k's floor is found by bisection. Top-p's is never needed exactly: the Gumbel winner stands if the mass
-above it is under top_p, and otherwise the floor rises past it and the same noise is raced again. That
-picks the id that filtering first would, usually in one round. In each pass over a row, a lane keeps its own
-result until the end.
+Every filter is a floor under the logits. The winner of the race with no filter stands if it is above them
+all. Otherwise the same noise is raced again among the higher logits, which picks the id that filtering first
+would. So only groups with a high enough peak are read again: with top-k, about k of them.
+
+Top-k's floor is found by bisection. Top-p's is never needed: a logit is kept if the mass above it is under
+top_p. In each pass, a lane keeps its own result until the end.
 """
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_engine.kernels.gpu.host import next_power_of_2
-from tp_engine.kernels.ops import Sampling
+from tp_engine.kernels.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.gpu.scan_logits import (
+    GROUP,
+    HUGE,
+    INF,
+    Scratch,
+    Summary,
+    bounded,
+    bounded_temperature,
+    gumbel,
+    scan_logits,
+    summary_of,
+)
+from tp_engine.kernels.gpu.workspace import LOGIT_TILE
+from tp_engine.kernels.ops import Draws, Sampling
 
 MOST_LANES = 4096
-INF = tl.constexpr(float("inf"))
-HUGE = tl.constexpr(1e38)  # Differences of logits within this bound do not overflow.
 
 
 class Row(NamedTuple):
-    """One program's logits."""
+    """The part of a row that a pass reads."""
 
     logits: tl.tensor  # The address of the first.
     vocab: tl.tensor
-    lanes: tl.tensor  # 0, 1, 2 and so on: the ids that a pass takes at once.
+    groups: tl.tensor  # The address of a list of groups, in rising order.
+    size: tl.tensor  # The ids in those groups.
+    lanes: tl.tensor  # 0, 1, 2 and so on: the places among them that a pass takes at once.
 
 
-class Filtered(NamedTuple):
-    """The distribution that top-k leaves. An id's score is (logit - peak) * inverse_temperature."""
+class Filters(NamedTuple):
+    """What decides whether a logit is kept. Its log weight is (logit - peak) / temperature."""
 
     peak: tl.tensor
-    inverse_temperature: tl.tensor
-    floor: tl.tensor  # The lowest logit that is kept.
+    temperature: tl.tensor
+    floor: tl.tensor  # The lowest logit that top-k keeps.
+    lowest_log_weight: tl.tensor  # That min-p keeps.
 
 
-@triton.jit(do_not_specialize=["temperatures", "top_ps", "min_ps", "top_ks", "noises", "out"])
+@triton.jit(
+    do_not_specialize=["first_id", "temperatures", "top_ps", "min_ps", "top_ks", "noises", "ids", "scores"]
+)
 def sample_kernel(
     logits: tl.tensor,
     stride: tl.tensor,
     vocab: tl.tensor,
+    first_id: tl.tensor,
     temperatures: tl.tensor,
     top_ps: tl.tensor,
     min_ps: tl.tensor,
     top_ks: tl.tensor,
     noises: tl.tensor,
-    out: tl.tensor,
+    scratch: Scratch,
+    ids: tl.tensor,
+    scores: tl.tensor,
+    TILES: tl.constexpr,
+    PADDED_TILES: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     index = tl.program_id(0)
-    row = Row(logits + index.to(tl.int64) * stride, vocab, tl.arange(0, LANES))
-    floor, peak, choice = _extremes(row)
+    summary = summary_of(scratch, index, TILES)
+    given_temperature = tl.load(temperatures + index)
+    temperature = bounded_temperature(given_temperature)
+    choice, score, peak, mass = _join_tiles(summary, temperature, vocab, TILES, PADDED_TILES)
 
-    temperature = tl.load(temperatures + index)
-    if (temperature > 0) & (peak > -INF):
-        top_k = tl.load(top_ks + index)
-        top_p = tl.load(top_ps + index)
-        min_p = tl.load(min_ps + index)
+    top_k = tl.load(top_ks + index)
+    top_p = tl.load(top_ps + index)
+    min_p = tl.load(min_ps + index)
+    has_top_k = (top_k > 0) & (top_k < vocab)
+    has_filters = has_top_k | (top_p < 1) | (min_p > 0)
+    if (given_temperature > 0) & has_filters & (score > -INF) & (mass < INF):
+        row_logits = logits + index.to(tl.int64) * stride
+        lanes = tl.arange(0, LANES)
+        groups = tl.cdiv(vocab, GROUP)
+        drawn = bounded(tl.load(row_logits + choice))
+
+        lowest_peak = drawn
+        if has_top_k:  # At least k logits reach the kth highest of the groups' peaks.
+            peaks = Row(summary.group_peaks, groups, summary.listed_groups, groups, lanes)
+            lowest_peak = _kth_largest(peaks, top_k, tl.full([], -HUGE, tl.float32), peak, False)
+        listed = _list_groups(summary, groups, lowest_peak, lanes)
+        row = Row(row_logits, vocab, summary.listed_groups, listed * GROUP, lanes)
+
+        floor = tl.full([], -HUGE, tl.float32)
+        if has_top_k:
+            floor = _kth_largest(row, top_k, lowest_peak, peak, True)
+        lowest_log_weight = tl.where(min_p > 0, tl.log(tl.minimum(tl.maximum(min_p, 1e-37), 1.0)), -INF)
+        filters = Filters(peak, temperature, floor, lowest_log_weight)
+        if has_top_k:
+            mass = _mass_above(row, filters, -INF)
+        top_mass = tl.where(top_p < 1, top_p * mass, INF)
+
         noise = tl.load(noises + index)
-        if (top_k > 0) & (top_k < vocab):
-            floor = _kth_largest(row, top_k, floor, peak)
-        filtered = Filtered(peak, 1 / tl.minimum(tl.maximum(temperature, 1e-30), 1e30), floor)
-        lowest_score = tl.where(min_p > 0, tl.log(tl.minimum(tl.maximum(min_p, 1e-37), 1.0)), -INF)
-
-        rejected = tl.full([], -INF, tl.float32)  # The highest logit that top-p is known to drop.
-        while rejected < peak:
-            choice = _race(row, filtered, rejected, lowest_score, noise)
-            rejected = peak
-            if top_p < 1:
-                drawn = tl.load(row.logits + choice)
-                rejected = tl.where(_is_outside_top_p(row, filtered, drawn, top_p), drawn, peak)
-    tl.store(out + index, choice)
+        is_dropped = _is_dropped(row, filters, drawn, top_mass)
+        while is_dropped:
+            choice, score = _race(row, filters, drawn, noise, first_id)
+            drawn = bounded(tl.load(row_logits + choice))
+            is_dropped = _is_dropped(row, filters, drawn, top_mass)
+    tl.store(ids + index, first_id + choice)
+    tl.store(scores + index, tl.where(mass < INF, score, INF).to(tl.float64))
 
 
 @triton.jit
-def _load(row: Row, ids: tl.tensor) -> tl.tensor:
-    """Logits with NaN as -inf and +inf as HUGE, so that every search ends."""
-    logits = tl.load(row.logits + ids, ids < row.vocab, other=-INF)
-    return tl.where(logits >= -HUGE, tl.minimum(logits, HUGE), -INF)
+def _join_tiles(
+    summary: Summary,
+    temperature: tl.tensor,
+    vocab: tl.tensor,
+    TILES: tl.constexpr,
+    PADDED_TILES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The whole row's winner and its score, and the row's peak and mass."""
+    tiles = tl.arange(0, PADDED_TILES)
+    exists = tiles < TILES
+    scores = tl.load(summary.scores + tiles, exists, other=-INF)
+    winners = tl.load(summary.winners + tiles, exists, other=0)
+    peaks = tl.load(summary.peaks + tiles, exists, other=-INF)
+    masses = tl.load(summary.masses + tiles, exists, other=0.0)
+    score = tl.max(scores)
+    peak = tl.max(peaks)
+    choice = tl.min(tl.where(exists & (scores == score), winners, vocab))
+    return choice, score, peak, tl.sum(masses * tl.exp((peaks - peak) * (1 / temperature)))
 
 
 @triton.jit
-def _extremes(row: Row) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The lowest finite logit, the highest, and the first id that has the highest."""
-    lowest = tl.full(row.lanes.shape, INF, tl.float32)
-    highest = tl.full(row.lanes.shape, -INF, tl.float32)
-    best_ids = tl.full(row.lanes.shape, 0, tl.int32)
-    for start in range(0, row.vocab, row.lanes.shape[0]):
-        ids = start + row.lanes
-        logits = _load(row, ids)
-        best_ids = tl.where(logits > highest, ids, best_ids)
-        highest = tl.maximum(highest, logits)
-        lowest = tl.minimum(lowest, tl.where(logits > -INF, logits, INF))
-    peak = tl.max(highest)
-    return tl.min(lowest), peak, tl.min(tl.where(highest == peak, best_ids, row.vocab))
+def _list_groups(summary: Summary, groups: tl.tensor, lowest_peak: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """List the groups that reach `lowest_peak`, and return their number."""
+    count = tl.full([], 0, tl.int32)
+    for start in range(0, groups, lanes.shape[0]):
+        group = start + lanes
+        is_listed = tl.load(summary.group_peaks + group, group < groups, other=-INF) >= lowest_peak
+        ones = tl.where(is_listed, 1, 0)
+        tl.store(summary.listed_groups + count + tl.cumsum(ones, 0) - 1, group, is_listed)
+        count += tl.sum(ones)
+    tl.debug_barrier()  # Each thread goes on to read what others have listed.
+    return count
 
 
 @triton.jit
-def _kth_largest(row: Row, k: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Both bounds move to logits that exist, so ties and outliers cost no extra passes."""
+def _load(row: Row, start: tl.tensor, IS_LISTED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The ids and logits from this place on. Unless the row `IS_LISTED`, a place is an id."""
+    ids = start + row.lanes
+    exists = ids < row.size
+    if IS_LISTED:
+        ids = tl.load(row.groups + ids // GROUP, exists, other=0) * GROUP + ids % GROUP
+    return ids, bounded(tl.load(row.logits + ids, exists & (ids < row.vocab), other=-INF))
+
+
+@triton.jit
+def _kth_largest(
+    row: Row, k: tl.tensor, low: tl.tensor, high: tl.tensor, IS_LISTED: tl.constexpr
+) -> tl.tensor:
+    """Or `low`, if fewer reach it. Both bounds move to logits that exist, so ties cost no extra passes."""
     while low < high:
         middle = (low + high) / 2
         middle = tl.where(middle > low, middle, high)
         counts = tl.full(row.lanes.shape, 0, tl.int32)
         nearest_above = tl.full(row.lanes.shape, INF, tl.float32)
         nearest_below = tl.full(row.lanes.shape, -INF, tl.float32)
-        for start in range(0, row.vocab, row.lanes.shape[0]):
-            logits = _load(row, start + row.lanes)
+        for start in range(0, row.size, row.lanes.shape[0]):
+            _ids, logits = _load(row, start, IS_LISTED)
             is_above = logits >= middle
             counts += tl.where(is_above, 1, 0)
             nearest_above = tl.minimum(nearest_above, tl.where(is_above, logits, INF))
@@ -121,59 +187,68 @@ def _kth_largest(row: Row, k: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.
 
 @triton.jit
 def _race(
-    row: Row, filtered: Filtered, rejected: tl.tensor, lowest_score: tl.tensor, noise: tl.tensor
-) -> tl.tensor:
-    """The id with the highest score plus noise, among those that are still kept."""
+    row: Row, filters: Filters, dropped: tl.tensor, noise: tl.tensor, first_id: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The winner and its score, among the logits above `dropped` that top-k and min-p keep."""
     best = tl.full(row.lanes.shape, -INF, tl.float32)
     best_ids = tl.full(row.lanes.shape, 0, tl.int32)
-    for start in range(0, row.vocab, row.lanes.shape[0]):
-        ids = start + row.lanes
-        logits = _load(row, ids)
-        scores = (logits - filtered.peak) * filtered.inverse_temperature
-        kept = (logits >= filtered.floor) & (logits > rejected) & (scores >= lowest_score)
-        scores = tl.where(kept, scores + _gumbel(noise, ids), -INF)
+    for start in range(0, row.size, row.lanes.shape[0]):
+        ids, logits = _load(row, start, True)
+        scores = logits + filters.temperature * gumbel(noise, first_id + ids)
+        scores = tl.where((logits > dropped) & _reaches_floors(filters, logits), scores, -INF)
         best_ids = tl.where(scores > best, ids, best_ids)
         best = tl.maximum(best, scores)
-    return tl.min(tl.where(best == tl.max(best), best_ids, row.vocab))
+    score = tl.max(best)
+    return tl.min(tl.where(best == score, best_ids, row.vocab)), score
 
 
 @triton.jit
-def _gumbel(noise: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    """Output ids + 1 of the SplitMix64 stream that `noise` seeds, as Gumbel noise."""
-    bits = noise.to(tl.uint64) + (ids + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
-    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
-    uniform = ((bits >> 33).to(tl.int32).to(tl.float32) + 0.5) / 2147483648.0
-    uniform = tl.minimum(uniform, 0.99999994)
-    # Winners come from tiny values, where 1 - uniform would round away the digits that rank them.
-    series = uniform * (1 + uniform * (0.5 + uniform / 3))
-    return -tl.log(tl.where(uniform < 0.01, series, -tl.log(1 - uniform)))
+def _is_dropped(row: Row, filters: Filters, drawn: tl.tensor, top_mass: tl.tensor) -> tl.tensor:
+    is_kept = _reaches_floors(filters, drawn) & (_mass_above(row, filters, drawn) < top_mass)
+    return tl.where(is_kept, filters.peak, drawn) < filters.peak  # No filter drops the peak.
 
 
 @triton.jit
-def _is_outside_top_p(row: Row, filtered: Filtered, drawn: tl.tensor, top_p: tl.tensor) -> tl.tensor:
-    """Whether the logits above `drawn` hold top_p of the mass or more."""
-    excess = tl.full(row.lanes.shape, 0.0, tl.float32)  # The mass above it, less top_p of all.
-    for start in range(0, row.vocab, row.lanes.shape[0]):
-        logits = _load(row, start + row.lanes)
-        mass = tl.exp((logits - filtered.peak) * filtered.inverse_temperature)
-        mass = tl.where(logits >= filtered.floor, mass, 0.0)
-        excess += mass * (tl.where(logits > drawn, 1.0, 0.0) - top_p)
-    return tl.sum(excess) >= 0
+def _reaches_floors(filters: Filters, logits: tl.tensor) -> tl.tensor:
+    return (logits >= filters.floor) & (_log_weights(filters, logits) >= filters.lowest_log_weight)
 
 
-def sample(logits: Tensor, sampling: Sampling, out: Tensor) -> None:
+@triton.jit
+def _log_weights(filters: Filters, logits: tl.tensor) -> tl.tensor:
+    return (logits - filters.peak) * (1 / filters.temperature)
+
+
+@triton.jit
+def _mass_above(row: Row, filters: Filters, bound: tl.tensor) -> tl.tensor:
+    """The weights of the logits above `bound` that top-k keeps."""
+    masses = tl.full(row.lanes.shape, 0.0, tl.float32)
+    for start in range(0, row.size, row.lanes.shape[0]):
+        _ids, logits = _load(row, start, True)
+        is_counted = (logits > bound) & (logits >= filters.floor)
+        masses += tl.where(is_counted, tl.exp(_log_weights(filters, logits)), 0.0)
+    return tl.sum(masses)
+
+
+def sample(logits: Tensor, first_id: int, sampling: Sampling, out: Draws, *, scratch: Tensor) -> None:
     rows, vocab = logits.shape
+    tiles = cdiv(vocab, LOGIT_TILE)
+    summaries = Scratch(scratch.view(torch.float32), scratch.view(torch.int32))
+    scan_logits(logits, first_id, sampling, summaries)
     sample_kernel[(rows,)](
         logits=logits,
         stride=logits.stride(0),
         vocab=vocab,
+        first_id=first_id,
         temperatures=sampling.temperature,
         top_ps=sampling.top_p,
         min_ps=sampling.min_p,
         top_ks=sampling.top_k,
         noises=sampling.noise,
-        out=out,
+        scratch=summaries,
+        ids=out.ids,
+        scores=out.scores,
+        TILES=tiles,
+        PADDED_TILES=next_power_of_2(tiles),
         LANES=min(MOST_LANES, next_power_of_2(vocab)),
         num_warps=16,
     )

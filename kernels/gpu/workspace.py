@@ -1,7 +1,7 @@
 """The device memory that the Triton back end takes. No torch: the planner reads this.
 
 Kernels run one after another, so they all borrow one scratch buffer. Attention and the dense matmuls cut
-their work to fit it. Experts cannot, so it is as large as they need.
+their work to fit it. Experts and the sampler cannot, so it is as large as they need.
 """
 
 import math
@@ -19,6 +19,9 @@ SMALL_BATCH = 64  # Tokens up to which a matmul is bound by reading its weights.
 K_SPLITS = 8  # Parts of a matmul's depth, at most.
 PAIR_TILES = (16, 32, 64, 128)  # The numbers of (token, choice) pairs that a tile of an expert may have.
 PAGE_TABLES = 64  # Of one model, at most.
+LOGIT_TILE = 2048  # Logits that one program of the sampler scans.
+LOGIT_GROUP = 32  # Logits whose peak it keeps.
+LOGIT_TILE_WORDS = 2 * LOGIT_TILE // LOGIT_GROUP + 4  # A tile's share of `scan_logits.Summary`.
 FLOAT32_BYTES = ITEM_BYTES["float32"]
 INT32_BYTES = ITEM_BYTES["int32"]
 
@@ -41,7 +44,7 @@ def scratch_bytes(extents: Extents) -> int:
         _attention_bytes(extents),
         *(_matmul_bytes(extents, _packed(each)) for each in extents.matrices),
     ]
-    needed = [_experts_bytes(extents, each) for each in extents.experts]
+    needed = [_sampling_bytes(extents), *(_experts_bytes(extents, each) for each in extents.experts)]
     return round_up(max([min(SCRATCH_LIMIT, max(wanted)), *needed]), ALIGNMENT)
 
 
@@ -79,6 +82,10 @@ def _attention_bytes(extents: Extents) -> int:
     queries = min(extents.tokens, extents.sequences * SHORT_QUERY) * extents.heads
     parts = 2 * most_kv_splits(extents.context)
     return parts * queries * (extents.head_dim + 1) * FLOAT32_BYTES
+
+
+def _sampling_bytes(extents: Extents) -> int:
+    return extents.logit_rows * math.ceil(extents.vocab / LOGIT_TILE) * LOGIT_TILE_WORDS * FLOAT32_BYTES
 
 
 def _matmul_bytes(extents: Extents, matrix: MatrixShape) -> int:

@@ -18,7 +18,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.kernels.launches import Launch, Pointer, record_launches
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.architecture import Architecture
-from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.families import FAMILIES, read_architecture
 from tp_engine.declarations.formats import FORMATS, WeightFormat
 from tp_engine.declarations.model import ModelSpec
@@ -28,7 +27,7 @@ from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
 from tp_engine.kernels.checks import GROUPED_FORMATS
 from tp_engine.kernels.gpu.target import Target
-from tp_engine.kernels.ops import Sampling, torch_dtype
+from tp_engine.kernels.ops import Draws, Sampling, torch_dtype
 from tp_engine.planner.fit import Fitter
 from tp_engine.planner.footprint import Device
 from tp_engine.worker.build import Backend, build_model_runner
@@ -146,11 +145,14 @@ def _read(weight: Weight, shard: Shard) -> dict[str, torch.Tensor]:
 def _step(runner: ModelRunner, shape: Shape) -> None:
     buffers = runner.buffers
     rows = min(shape.tokens, runner.limits.logit_rows)
-    gather = Collective(Exchange.ALL_GATHER, "logits", rows=rows)
-    runner.collectives.begin([*runner.shard.collectives, gather], shape.tokens)
+    runner.collectives.begin(runner.shard.collectives, shape.tokens)
     runner.decoder.forward(runner.inputs.step(shape))
-    logits = runner.head.logits(buffers["row_indices"][:rows])
-    floats = buffers["checks"][:rows]
-    ids = buffers["sampled"][0, :rows]
+    own_logits = runner.head.logits(buffers["row_indices"][:rows])
+    logits = buffers["logits"][:rows, : runner.shard.arch.vocab_size]
+    floats = buffers["normalizers"][:rows]
+    draws = Draws(buffers["sampled"][0, :rows], buffers["checks"][:rows])
+    sampling = Sampling(floats, floats, floats, draws.ids, noise=buffers["row_indices"][:rows])
     runner.ops.log_normalizer(logits, floats)
-    runner.ops.sample(logits, Sampling(floats, floats, floats, ids, noise=buffers["row_indices"][:rows]), ids)
+    runner.ops.mask_logits(logits, draws.ids, buffers["logits"][:rows].view(torch.uint8))
+    runner.ops.sample(logits, sampling, draws)
+    runner.ops.sample(own_logits, sampling, draws)

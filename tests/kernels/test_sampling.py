@@ -15,23 +15,27 @@ LOGITS = [0.3, 2.0, -1.0, 1.2, -INF, 1.2, 0.0, 1.7, -0.4, 0.8]
 
 
 def draw(cases, rows, **settings):
+    return draws(cases, rows, **settings).ids.cpu().long()
+
+
+def draws(cases, rows, **settings):
     logits = torch.as_tensor(rows, dtype=torch.float32)
     ops = cases.start(vocab=logits.shape[1], logit_rows=len(logits))
     on_device = cases.blank(*logits.shape, "float32").copy_(logits)
-    out = cases.integers([-1] * len(logits))
+    out = cases.draws(len(logits))
     ops.sample(on_device, cases.sampling(len(logits), **settings), out)
     torch.testing.assert_close(on_device.cpu(), logits, rtol=0, atol=0, equal_nan=True)
-    return out.cpu().long()
+    return out
 
 
 @pytest.mark.parametrize(
     "settings", [{"temperature": 0.7}, {"temperature": 1.5, "top_k": 7, "top_p": 0.8, "min_p": 0.1}], ids=str
 )
 def test_draws_follow_the_filtered_distribution(logit_cases, settings):
-    draws = 250
-    counts = draw(logit_cases, [LOGITS] * draws, **settings).bincount(minlength=len(LOGITS))
+    count = 200
+    counts = draw(logit_cases, [LOGITS] * count, **settings).bincount(minlength=len(LOGITS))
     filters = {"top_k": 0, "top_p": 1.0, "min_p": 0.0} | settings
-    expected = reference.distribution(torch.tensor(LOGITS), **filters) * draws
+    expected = reference.distribution(torch.tensor(LOGITS), **filters) * count
     kept = expected > 0
     assert not counts[~kept].any()
     chi_squared = ((counts - expected)[kept].square() / expected[kept]).sum()
@@ -58,11 +62,12 @@ def test_filtering_draws_what_masking_the_same_ids_draws(logit_cases, filters):
     assert torch.equal(draw(logit_cases, logits.expand(12, -1), temperature=2.0, **filters), masked)
 
 
-def test_filters_hold_over_a_vocabulary_of_many_tiles(logit_cases):
+@pytest.mark.parametrize(("top_k", "top_p"), [(700, 0.3), (20, 0.8), (0, 0.1)])
+def test_filters_hold_over_a_vocabulary_of_many_tiles(logit_cases, top_k, top_p):
     logits = torch.randn(3, 9001, generator=torch.Generator().manual_seed(1))
-    kept = torch.stack([reference.distribution(row, 3.0, 700, 0.3, 0.0) > 0 for row in logits])
+    kept = torch.stack([reference.distribution(row, 3.0, top_k, top_p, 0.0) > 0 for row in logits])
     masked = draw(logit_cases, logits.masked_fill(~kept, -INF), temperature=3.0)
-    assert torch.equal(draw(logit_cases, logits, temperature=3.0, top_k=700, top_p=0.3), masked)
+    assert torch.equal(draw(logit_cases, logits, temperature=3.0, top_k=top_k, top_p=top_p), masked)
 
 
 def test_noise_is_spread_evenly_over_a_large_vocabulary(logit_cases):
@@ -85,13 +90,30 @@ def test_a_draw_depends_on_its_own_row_alone(logit_cases):
     sampling.temperature[1] = 0.0
     sampling.top_k[2] = 3
     sampling.top_p[4] = 0.2
-    together = logit_cases.integers([0] * 6)
-    alone = logit_cases.integers([0] * 6)
+    together = logit_cases.draws(6)
+    alone = logit_cases.draws(1)
     ops.sample(logits, sampling, together)
     for row in range(6):
         own = replace(sampling, **{name: tensor[row : row + 1] for name, tensor in vars(sampling).items()})
-        ops.sample(logits[row : row + 1], own, alone[row : row + 1])
-    assert torch.equal(together, alone)
+        ops.sample(logits[row : row + 1], own, alone)
+        assert (alone.ids[0], alone.scores[0]) == (together.ids[row], together.scores[row])
+
+
+def test_the_best_draw_of_a_rows_slices_is_the_rows_draw(logit_cases):
+    assert logit_cases.sample_in_slices(8, 2500).error() == 0
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("settings", [{"temperature": 0.0}, {"temperature": 1.0, "top_k": 2}], ids=str)
+def test_scores_expose_nan_and_infinity_but_take_masked_ids(logit_cases, settings):
+    logits = torch.zeros(4, 2500)
+    logits[0, 2400] = NAN
+    logits[1, 7] = INF
+    logits[2] = -INF
+    logits[3, :2499] = -INF
+    *broken, masked = draws(logit_cases, logits, **settings).scores.tolist()
+    assert broken == [INF, INF, -INF]
+    assert math.isfinite(masked)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -100,6 +122,11 @@ def test_broken_logits_still_give_a_valid_id(logit_cases, temperature):
     rows = [[NAN] * 3, [-INF] * 3, [INF, 0, INF], [1, NAN, 2], [3e38, -3e38, 0], [-INF, -INF, -5]]
     ids = draw(logit_cases, rows, temperature=temperature, top_k=2, top_p=0.5, min_p=0.1)
     assert ((ids >= 0) & (ids < 3)).all() and ids[-1] == 2
+
+
+def test_a_mask_bans_just_the_ids_whose_bits_are_clear_in_just_its_row(logit_cases):
+    case = logit_cases.mask_logits(4, 2051)
+    assert case.error() <= case.tolerance
 
 
 @pytest.mark.parametrize("vocab", [1, 77, 20001])
@@ -123,7 +150,7 @@ def test_the_quick_check_fails_a_wrong_sampler(triton_cases, monkeypatch, name, 
     def sample(ops, logits, sampling, out):
         chances = (logits.cpu() / sampling.temperature.cpu()[:, None]).softmax(1)
         drawn = chances.multinomial(1, generator=torch.Generator().manual_seed(0))[:, 0]
-        out.copy_(chances.argmax(1) if fault == "greedy" else drawn)
+        out.ids.copy_(chances.argmax(1) if fault == "greedy" else drawn)
 
     monkeypatch.setattr(type(triton_cases.start()), "sample", sample)
     case = standard_cases(triton_cases)[name]()

@@ -93,18 +93,27 @@ def rope_bytes(shard: Shard, limits: Limits) -> int:
     return sum(4 * math.prod(rope.table_shape(limits.max_seq_len)) for rope in shard.ropes)
 
 
+def logit_stride(columns: int) -> int:
+    """torch treats rows that do not touch all alike, so an elementwise result cannot depend on the batch."""
+    return round_up(columns + 1, 16)
+
+
 def sampling_buffers(shard: Shard, limits: Limits) -> Layout:
     tokens = limits.max_num_tokens
     rows = limits.logit_rows
-    # torch treats rows that do not touch all alike, so an elementwise result cannot depend on the batch.
-    stride = round_up(shard.arch.vocab_size + 1, 16)
+    stride = logit_stride(shard.arch.vocab_size)
     return {
         "logits": ((rows, stride), "float32"),
-        "spare_logits": ((rows * max(stride, shard.tp_size * shard.widest_vocab),), "float32"),
+        "spare_logits": ((rows * max(stride, shard.tp_size * logit_stride(shard.widest_vocab)),), "float32"),
         "row_indices": ((tokens,), "int64"),
         "row_settings": ((6 * round_up(rows, ALIGNED_WORDS),), "int32"),
         "sampled": ((1 + shard.arch.medusa_heads, tokens), "int32"),
-        "checks": ((2 * tokens,), "float32"),
+        "checks": ((2 * tokens,), "float64"),
+        "guess_scores": ((rows,), "float64"),
+        "normalizers": ((rows,), "float32"),
+        "candidates": ((rows, 2), "float64"),  # Room for a score and an id.
+        "all_candidates": ((shard.tp_size * rows, 2), "float64"),
+        "winning_ranks": ((rows,), "int64"),
     }
 
 
@@ -113,12 +122,18 @@ def edit_piece(logit_rows: int, vocab_size: int) -> int:
     return max(256, vocab_size // 4, logit_rows * vocab_size // 512)
 
 
+def mask_bytes(vocab_size: int) -> int:
+    """A grammar's mask has a bit for each token id."""
+    return math.ceil(vocab_size / 8)
+
+
 def temporary_bytes(shard: Shard, limits: Limits) -> int:
-    """A bound on what a step allocates as it goes: edits, one grammar mask, top logprobs, carried tokens."""
+    """A bound on what a step allocates as it goes: edits, grammars' masks, top logprobs, carried tokens."""
     edits = 24 * edit_piece(limits.logit_rows, shard.arch.vocab_size)
     # Each slice's top logprobs are found on the device, and then copied to where the whole step's are kept.
     logprobs = (limits.logit_rows + limits.max_num_tokens) * 12 * (MAX_TOP_LOGPROBS + 4)
-    return edits + shard.arch.vocab_size + logprobs
+    masks = limits.logit_rows * (4 + mask_bytes(shard.arch.vocab_size))
+    return edits + masks + logprobs
 
 
 def cache_layout(shard: Shard, limits: Limits) -> CacheLayout:

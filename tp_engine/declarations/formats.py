@@ -19,6 +19,7 @@ ITEM_BYTES = {
     "float32": 4,
     "int32": 4,
     "int64": 8,
+    "float64": 8,
 }
 CODE_BITS = {
     "float32": 32,

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
+from tp_engine.declarations.buffers import logit_stride
 from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.shard import Shard
 from tp_engine.distributed.transports import Call, Transport
@@ -26,7 +28,7 @@ class Collectives:
         self.done = 0  # Of this step's list.
         self.before: Callable[[int, Tensor], None] | None = None  # Given each one's index and tensor.
         self._tp_size = shard.tp_size
-        self._widest_vocab = shard.widest_vocab
+        self._logit_stride = logit_stride(shard.widest_vocab)
         self._buffers = buffers
         self._enqueue = enqueue
         self._list: Sequence[Collective] = ()
@@ -77,16 +79,23 @@ class Collectives:
 
     def drain(self, stop: int | None = None) -> None:
         """Play out those that the other ranks are waiting in. What they carry no longer matters."""
+        self.before = None
         self._next = self.done
         for collective in self._list[self.done : stop]:
             self.run(collective.buffer)
 
     def logit_exchange(self, rows: int) -> tuple[Tensor, Tensor]:
-        """Where this rank's logits go, [rows, widest shard], and where every rank's are gathered."""
-        size = rows * self._widest_vocab
+        """Where this rank's logits go, [rows, room], and where every rank's are gathered."""
+        size = rows * self._logit_stride
         mine = self._buffers["logits"].view(-1)[:size].view(rows, -1)
         gathered = self._buffers["spare_logits"][: self._tp_size * size].view(self._tp_size, rows, -1)
         return mine, gathered
+
+    def candidate_exchange(self, rows: int) -> tuple[Tensor, Tensor]:
+        """The same for draws from those logits. They are int32 words, which every transport leaves alone."""
+        mine = self._buffers["candidates"][:rows].view(-1)
+        gathered = self._buffers["all_candidates"][: self._tp_size * rows].view(self._tp_size, -1)
+        return mine.view(torch.int32), gathered.view(torch.int32)
 
     def _tensor(self, collective: Collective) -> Tensor:
         return self._buffers[collective.buffer][: collective.rows or self._tokens]
@@ -98,7 +107,8 @@ class Collectives:
             case Exchange.BROADCAST:
                 return transport.broadcast(self._tensor(collective))
             case Exchange.ALL_GATHER:
-                return transport.all_gather(*self.logit_exchange(collective.rows or self._tokens))
+                exchange = self.logit_exchange if collective.buffer == "logits" else self.candidate_exchange
+                return transport.all_gather(*exchange(collective.rows or self._tokens))
 
     def _counted(self, call: Call) -> Callable[[], None]:
         def counted() -> None:

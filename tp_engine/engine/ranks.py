@@ -8,6 +8,10 @@ from tp_engine.messages import Failure, FailureKind, PageMoves, SamplingBatch, S
 from tp_engine.worker.model_runner import ModelRunner, failure_of
 
 
+class SampleNow(NamedTuple):
+    """Finish the latest step, which stopped after its forward."""
+
+
 class Collect(NamedTuple):
     """Vote on the oldest launched step."""
 
@@ -50,6 +54,8 @@ def follow(control: Control, runner: ModelRunner) -> None:
         match command:
             case StepPlan():
                 runner.launch(command)
+            case SampleNow():
+                runner.sample()
             case Collect():
                 outcome = runner.collect()
                 control.vote(outcome if isinstance(outcome, Failure) else None)
@@ -68,8 +74,15 @@ class Ranks:
 
     def launch(self, plan: StepPlan, sampling: SamplingBatch) -> bool:
         """Start a step, and say whether a graph replays it."""
+        if self.runner.shard.tp_size > 1 and sampling.is_plain:
+            plan.plain_settings = sampling.settings
         self.control.send(plan)
         return self.runner.launch(plan, sampling)
+
+    def sample(self, sampling: SamplingBatch) -> None:
+        """Finish the latest step, which `samples_later`. One that is abandoned may be collected without."""
+        self.control.send(SampleNow())
+        self.runner.sample(sampling)
 
     def collect(self) -> StepResult | list[Failure]:
         """The oldest launched step's result, or the votes against it."""

@@ -31,6 +31,8 @@ def warm_up(control: Control, runner: ModelRunner, every_variant: bool) -> None:
     shapes = dict.fromkeys([*warm_up_shapes(runner.limits), *runner.graphs.ladder])
     for shape, rows in zip_longest(shapes, doublings(runner.limits.logit_rows)):
         _run_step(control, runner, shape, rows or 1, with_extras=True)
+        if rows and runner.shard.tp_size > 1:  # A slice of the logits takes other variants.
+            _run_step(control, runner, ONE_TOKEN, rows)
 
 
 def capture_ladders(control: Control, runner: ModelRunner, drafter: ModelRunner | None) -> list[Failure]:
@@ -90,10 +92,13 @@ def _run_step(
         rows=zero * rows,
         guess=True,
     )
+    settings = bytes(rows * ROW_SETTINGS.itemsize)
+    if runner.shard.tp_size > 1 and not with_extras:
+        plan.plain_settings = settings
     sampling = None
     if runner.rank == 0:
         extras = {0: _every_extra(runner.shard.arch.vocab_size)} if with_extras else {}
-        sampling = SamplingBatch(bytes(rows * ROW_SETTINGS.itemsize), extras)
+        sampling = SamplingBatch(settings, extras)
     runner.launch(plan, sampling, shape)
     outcome = runner.collect()
 

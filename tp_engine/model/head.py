@@ -1,4 +1,6 @@
-"""From final states to logits. Each rank computes its rows of the vocabulary, and the leader joins them."""
+"""From final states to logits. Each rank computes its rows of the vocabulary: its slice."""
+
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from tp_engine.model.linear import Linear
 
 
 class LogitsHead:
-    """The model's head and any Medusa heads. Only the leader's logits are whole."""
+    """The model's head and any Medusa heads. Logits are float32."""
 
     def __init__(self, context: Context) -> None:
         arch = context.shard.arch
@@ -18,16 +20,17 @@ class LogitsHead:
         medusa = [context.within(f"{MEDUSA_PREFIX}{head}.") for head in range(arch.medusa_heads)]
         self.medusa_blocks = [[it.linear(str(depth)) for depth in range(arch.medusa_depth)] for it in medusa]
         self.medusa_heads = [it.linear("head") for it in medusa]
+        self._own_logits = cache(self._view_own_logits)
 
     def logits(self, indices: Tensor) -> Tensor:
-        """[len(indices), vocabulary] float32, for these tokens of the last forward."""
-        shard = self.context.shard
-        picked = self.context.buffers["picked"][: len(indices)]
+        """[len(indices), this rank's slice], for these tokens of the last forward."""
+        arch = self.context.shard.arch
+        picked = self.context.buffers["picked"][: indices.shape[0]]
         torch.index_select(self.context.buffers["normed"], 0, indices, out=picked)
         logits = self._project(picked, self.head)
-        if shard.rank == 0 and shard.arch.logit_divisor != 1:
-            logits.div_(shard.arch.logit_divisor)
-        if shard.rank == 0 and (cap := shard.arch.logit_softcap):
+        if arch.logit_divisor != 1:
+            logits.div_(arch.logit_divisor)
+        if cap := arch.logit_softcap:
             logits.div_(cap).tanh_().mul_(cap)
         return logits
 
@@ -43,13 +46,11 @@ class LogitsHead:
         return self._project(padded, self.medusa_heads[head])
 
     def _project(self, x: Tensor, head: Linear) -> Tensor:
-        shard = self.context.shard
-        collectives = self.context.collectives
-        logits = self.context.buffers["logits"][: len(x), : shard.arch.vocab_size]
-        mine, gathered = collectives.logit_exchange(len(x))
-        head(x, logits if shard.tp_size == 1 else mine)
-        collectives.run("logits")
-        if shard.tp_size > 1 and shard.rank == 0:
-            for span, part in zip(shard.vocab_spans, gathered, strict=True):
-                logits[:, span.start : span.stop] = part[:, : len(span)]
+        logits = self._own_logits(x.shape[0])
+        head(x, logits)
         return logits
+
+    def _view_own_logits(self, rows: int) -> Tensor:
+        shard = self.context.shard
+        mine, _ = self.context.collectives.logit_exchange(rows)
+        return mine[:, : len(shard.vocab_spans[shard.rank])]

@@ -5,9 +5,11 @@ import traceback
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tp_engine.declarations.adapters import BASE_MODEL
@@ -49,6 +51,7 @@ class Launched:
     shape: Shape
     graph: Graph | None
     failure: Failure | None = None
+    positions: NDArray[Any] | None = None  # [tokens]
     sample: Sample | None = None
     downloads: tuple[Tensor, Tensor] | None = None  # Sampled tokens, and values that must be finite.
     done: torch.Event | None = None
@@ -71,7 +74,7 @@ class ModelRunner:
         self.decoder = Decoder(context)
         self.head = LogitsHead(context)
         self.inputs = Inputs(self.buffers["inputs"], limits)
-        self.sampler = Sampler(self.buffers, self.ops)
+        self.sampler = Sampler(context)
         self.runtime = torch.get_device_module(self.ops.device)
         self.graphs = graphs
 
@@ -86,13 +89,13 @@ class ModelRunner:
 
     def collectives_of(self, plan: StepPlan) -> tuple[Collective, ...]:
         """A step's one list of collectives. It follows from the plan alone, so all ranks agree on it."""
-        carried = (CARRIED_TOKENS,) if plan.carries_tokens else ()
+        gathered = "candidates" if plan.plain_settings else "logits"
         gathers = tuple(
-            Collective(Exchange.ALL_GATHER, "logits", rows=len(rows))
+            Collective(Exchange.ALL_GATHER, gathered, rows=len(rows))
             for rows in self._logit_slices(plan)
             for _ in range(1 + self._medusa_heads(plan))
         )
-        return carried + self.shard.collectives + gathers
+        return self._forward_collectives(plan) + gathers
 
     def launch(
         self, plan: StepPlan, sampling: SamplingBatch | None = None, shape: Shape | None = None
@@ -111,16 +114,30 @@ class ModelRunner:
         launched = Launched(plan, replayable or shape, graph)
         self.collectives.begin(self.collectives_of(plan), launched.shape.tokens)
         try:
-            self._run(launched, sampling)
+            self._forward(launched)
         except Exception as error:
             launched.failure = failure_of(error, self.rank)
-            self._drain(launched)
+            self._drain_forward(launched)
         if replayable and not launched.graph and not launched.failure:
             self.graphs.note_eager_run(replayable)
-        launched.done = self.runtime.Event()
-        launched.done.record()
         self._launched.append(launched)
+        if plan.samples_later:
+            self._mark_end(launched)
+        else:
+            self.sample(sampling)
         return graph is not None
+
+    def sample(self, sampling: SamplingBatch | None = None) -> None:
+        """The rest of the latest step, from its final states on."""
+        launched = self._launched[-1]
+        if launched.failure is None:
+            try:
+                self._sample(launched, sampling)
+            except Exception as error:
+                launched.failure = failure_of(error, self.rank)
+        if launched.failure is not None:
+            self.collectives.drain()
+        self._mark_end(launched)
 
     def collect(self) -> StepResult | Failure:
         """Wait for the oldest launched step. An error here means that the device is lost, and is fatal."""
@@ -144,18 +161,26 @@ class ModelRunner:
         if self.collectives.transport:
             self.collectives.transport.close()
 
+    def _forward_collectives(self, plan: StepPlan) -> tuple[Collective, ...]:
+        carried = (CARRIED_TOKENS,) if plan.carries_tokens else ()
+        return carried + self.shard.collectives
+
+    def _mark_end(self, launched: Launched) -> None:
+        launched.done = self.runtime.Event()
+        launched.done.record()
+
     def _forward_alone(self, shape: Shape) -> None:
         """What a graph holds. Where a back end replays by calling this, the step's list is set aside."""
         with self.collectives.only(self.shard.collectives, shape.tokens):
             self.decoder.forward(self.inputs.step(shape))
 
-    def _run(self, launched: Launched, sampling: SamplingBatch | None) -> None:
+    def _forward(self, launched: Launched) -> None:
         plan = launched.plan
         is_target = plan.injection is not None and plan.injection.rank == self.rank
         reach = partial(self._reach, plan)
         self.collectives.before = reach if is_target else None
         reach(-1)
-        positions = self.inputs.load(plan, launched.shape)
+        launched.positions = self.inputs.load(plan, launched.shape)
         if self.shard.adapters:
             self._load_adapters(plan)
         if plan.carries_tokens:
@@ -166,24 +191,29 @@ class ModelRunner:
             embeddings = [(first, torch.tensor(rows)) for first, rows in plan.embeddings]
             self.decoder.forward(self.inputs.step(launched.shape), embeddings)
 
+    def _sample(self, launched: Launched, sampling: SamplingBatch | None) -> None:
+        plan = launched.plan
+        assert launched.positions is not None
         indices = words(plan.rows)
+        if plan.plain_settings:
+            sampling = SamplingBatch(plan.plain_settings, {})
         if sampling is not None:
-            launched.sample = Sample(sampling, positions[indices])
+            launched.sample = Sample(
+                sampling, launched.positions[indices], is_plain=bool(plan.plain_settings)
+            )
         upload_into(indices.astype(np.int64), self.buffers["row_indices"])
         for rows in self._logit_slices(plan):
-            self._sample(launched, rows)
-        reach(self.collectives.finish())
-        if launched.sample:
+            self._sample_rows(launched, rows)
+        self._reach(plan, self.collectives.finish())
+        if launched.sample and self.shard.rank == 0:
             launched.downloads = self._download(plan)
 
-    def _sample(self, launched: Launched, rows: range) -> None:
+    def _sample_rows(self, launched: Launched, rows: range) -> None:
         logits = self.head.logits(self.buffers["row_indices"][rows.start : rows.stop])
-        if launched.sample:
-            self.sampler.sample(logits, launched.sample, rows)
+        self.sampler.sample(logits, launched.sample, rows)
         for head in range(self._medusa_heads(launched.plan)):
             logits = self.head.medusa_logits(head, len(rows))
-            if launched.sample:
-                self.sampler.guess(logits, launched.sample, rows, head)
+            self.sampler.sample(logits, launched.sample, rows, ahead=1 + head)
 
     def _download(self, plan: StepPlan) -> tuple[Tensor, Tensor]:
         rows = plan.num_rows
@@ -233,9 +263,8 @@ class ModelRunner:
     def _medusa_heads(self, plan: StepPlan) -> int:
         return min(self.shard.arch.medusa_heads, self.limits.draft_tokens) if plan.guess else 0
 
-    def _drain(self, launched: Launched) -> None:
+    def _drain_forward(self, launched: Launched) -> None:
         collectives = self.collectives
-        collectives.before = None
         if collectives.transport is None:
             return
         forward_start = 1 if launched.plan.carries_tokens else 0
@@ -244,7 +273,7 @@ class ModelRunner:
             collectives.drain(stop=forward_start)
             self.inputs.clear(launched.shape)
             collectives.replay(launched.graph, len(self.shard.collectives))
-        collectives.drain()
+        collectives.drain(stop=len(self._forward_collectives(launched.plan)))
 
     def _reach(self, plan: StepPlan, point: int, partial_sums: Tensor | None = None) -> None:
         """Inject the plan's fault if this is its rank and its point."""

@@ -1,6 +1,7 @@
-"""From logits to tokens and logprobs, on the leader. Nothing here waits for the device."""
+"""From each rank's slice of the logits to tokens and logprobs on rank 0. Nothing waits for the device."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tp_engine.declarations.buffers import edit_piece
+from tp_engine.declarations.buffers import edit_piece, mask_bytes
 from tp_engine.declarations.sharding import round_up
-from tp_engine.kernels.ops import Ops, Sampling
+from tp_engine.kernels.ops import Draws, Sampling
 from tp_engine.messages import ROW_SETTINGS, LogitEdits, Logprob, RowExtras, SamplingBatch
+from tp_engine.model.context import Context
 from tp_engine.worker.transfer import download, upload, upload_into
 
 LOWEST_LOGPROB = float(np.finfo(np.float32).min)  # JSON has no -inf.
@@ -41,6 +43,7 @@ class Sample:
 
     batch: SamplingBatch
     positions: NDArray[Any]  # [rows]: of each row's token.
+    is_plain: bool = False  # Whether each rank draws from its slice, and only the draws are gathered.
     scores: list[Scores] = field(default_factory=list)
 
     def extras(self, rows: range) -> dict[int, RowExtras]:
@@ -68,16 +71,66 @@ class Sample:
 
 
 class Sampler:
-    """Draws tokens into the `sampled` buffer, a slice of rows at a time. Logits are [rows, vocab]."""
+    """Draws tokens into rank 0's `sampled` buffer, some rows at a time. Every rank makes the same calls.
 
-    def __init__(self, buffers: dict[str, Tensor], ops: Ops) -> None:
-        self.buffers = buffers
-        self.ops = ops
-        self._views: dict[int, Sampling] = {}  # Of the `row_settings` buffer, by the number of rows.
+    A token's row of `checks` is finite only if its logits were. With logprobs, it is their log normalizer.
+    """
 
-    def sample(self, logits: Tensor, sample: Sample, rows: range) -> None:
-        tokens = self.buffers["sampled"][0, rows.start : rows.stop]
-        self.ops.log_normalizer(logits, self.buffers["checks"][rows.start : rows.stop])
+    def __init__(self, context: Context) -> None:
+        self.shard = context.shard
+        self.buffers = context.buffers
+        self.ops = context.ops
+        self.collectives = context.collectives
+        self._uploaded = b""  # The settings that `row_settings` holds, if they use no noise.
+        self._sampling = lru_cache(1024)(self._view_settings)
+        self._draws = lru_cache(1024)(self._view_draws)
+        self._candidates = lru_cache(1024)(self._view_candidates)
+
+    def sample(self, own_logits: Tensor, sample: Sample | None, rows: range, ahead: int = 0) -> None:
+        """Unless it is plain, only rank 0 has a `sample`.
+
+        A Medusa head guesses a token `ahead`, with the noise that the model will meet at that position.
+        """
+        out = self._draws(rows, ahead)
+        if sample is not None and sample.is_plain:
+            self._draw_in_slices(own_logits, self._settings(sample, rows, ahead), out)
+            return
+        logits = self._gather(own_logits)
+        if sample is None:
+            return
+        settings = self._settings(sample, rows, ahead)
+        if ahead == 0 and sample.extras(rows):
+            self._draw_with_extras(logits, settings, sample, rows)
+        else:
+            self.ops.sample(logits, settings, out)
+
+    def _draw_in_slices(self, own_logits: Tensor, settings: Sampling, out: Draws) -> None:
+        """The slices' best draw is the row's. A tie goes to the lowest rank, and so to the lowest id."""
+        rows = own_logits.shape[0]
+        mine, all_ranks = self._candidates(rows)
+        self.ops.sample(own_logits, settings, mine, first_id=self.shard.vocab_spans[self.shard.rank].start)
+        self.collectives.run("candidates")
+        if self.shard.rank == 0:
+            winners = self.buffers["winning_ranks"][:rows]
+            torch.max(all_ranks.scores, 0, out=(out.scores, winners))
+            torch.gather(all_ranks.ids, 0, winners[None], out=out.ids[None])
+
+    def _gather(self, own_logits: Tensor) -> Tensor:
+        """[rows, vocabulary], on rank 0."""
+        self.collectives.run("logits")
+        if self.shard.tp_size == 1 or self.shard.rank != 0:
+            return own_logits
+        rows = own_logits.shape[0]
+        logits = self.buffers["logits"][:rows, : self.shard.arch.vocab_size]
+        _, gathered = self.collectives.logit_exchange(rows)
+        for span, part in zip(self.shard.vocab_spans, gathered, strict=True):
+            logits[:, span.start : span.stop] = part[:, : len(span)]
+        return logits
+
+    def _draw_with_extras(self, logits: Tensor, settings: Sampling, sample: Sample, rows: range) -> None:
+        out = self._draws(rows, 0)
+        normalizers = self.buffers["normalizers"][: len(rows)]
+        self.ops.log_normalizer(logits, normalizers)  # Before a mask can hide a NaN.
         extras = sample.extras(rows)
         top_counts = [extra.top_logprobs for extra in extras.values() if extra.top_logprobs is not None]
         edits = {index: extra.edits for index, extra in extras.items() if extra.edits is not None}
@@ -88,35 +141,59 @@ class Sampler:
             edited = self.buffers["spare_logits"][: logits.numel()].view(logits.shape).copy_(logits)
         if edits:
             self._apply_edits(edited, edits)
-        for index, allowed in masks.items():
-            _apply_mask(edited[index], allowed)
-        self.ops.sample(edited, self._settings(sample, rows, ahead=0), tokens)
+        if masks:
+            self._apply_masks(edited, masks)
+        self.ops.sample(edited, settings, out)
+        out.scores.copy_(normalizers)
         if top_counts:
-            sample.scores.append(_score(logits, tokens, rows, extras, top_count=max(top_counts)))
-
-    def guess(self, logits: Tensor, sample: Sample, rows: range, head: int) -> None:
-        """Draw a Medusa head's token with the noise that the model will meet at that position."""
-        out = self.buffers["sampled"][1 + head, rows.start : rows.stop]
-        self.ops.sample(logits, self._settings(sample, rows, ahead=1 + head), out)
+            sample.scores.append(_score(logits, out.ids, rows, extras, top_count=max(top_counts)))
 
     def _settings(self, sample: Sample, rows: range, ahead: int) -> Sampling:
         """Upload the rows' settings in one copy: four columns of 32 bits, and then the noise's of 64."""
-        settings = np.frombuffer(sample.batch.settings, ROW_SETTINGS)[rows.start : rows.stop]
         count = len(rows)
-        width = round_up(count, 4)
-        staged = np.zeros((6, width), np.int32)
+        packed = sample.batch.settings[rows.start * ROW_SETTINGS.itemsize : rows.stop * ROW_SETTINGS.itemsize]
+        if packed == self._uploaded:
+            return self._sampling(count)
+        self._uploaded = b""
+        settings = np.frombuffer(packed, ROW_SETTINGS)
+        staged = np.zeros((6, round_up(count, 4)), np.int32)
         staged[:4, :count] = settings.view(np.int32).reshape(count, 6).T[:4]
-        if staged[0].any():  # Greedy rows, whose temperature is 0, use no noise.
+        is_greedy = not staged[0].any()  # The temperatures.
+        if not is_greedy:
             noise = noise_of(settings["seed"], sample.positions[rows.start : rows.stop] + ahead)
             staged[4:].reshape(-1).view(np.uint64)[:count] = noise
-        buffer = self.buffers["row_settings"]
-        upload_into(staged.reshape(-1), buffer)
-        if count not in self._views:
-            columns = buffer[: 6 * width].view(6, width)
-            temperature, top_p, min_p = columns[:3].view(torch.float32)[:, :count]
-            noises = columns[4:].view(-1).view(torch.int64)[:count]
-            self._views[count] = Sampling(temperature, top_p, min_p, columns[3, :count], noises)
-        return self._views[count]
+        upload_into(staged.reshape(-1), self.buffers["row_settings"])
+        if is_greedy:
+            self._uploaded = packed
+        return self._sampling(count)
+
+    def _view_settings(self, count: int) -> Sampling:
+        width = round_up(count, 4)
+        columns = self.buffers["row_settings"][: 6 * width].view(6, width)
+        temperature, top_p, min_p = columns[:3].view(torch.float32)[:, :count]
+        noises = columns[4:].view(-1).view(torch.int64)[:count]
+        return Sampling(temperature, top_p, min_p, columns[3, :count], noises)
+
+    def _view_draws(self, rows: range, ahead: int) -> Draws:
+        ids = self.buffers["sampled"][ahead, rows.start : rows.stop]
+        if ahead == 0:
+            return Draws(ids, self.buffers["checks"][rows.start : rows.stop])
+        return Draws(ids, self.buffers["guess_scores"][: len(rows)])
+
+    def _view_candidates(self, rows: int) -> tuple[Draws, Draws]:
+        """This rank's draws, and every rank's: [ranks, rows]."""
+
+        def draws_in(words: Tensor) -> Draws:
+            return Draws(ids=words[..., 2 * rows : 3 * rows], scores=words.view(torch.float64)[..., :rows])
+
+        mine, gathered = self.collectives.candidate_exchange(rows)
+        return draws_in(mine), draws_in(gathered)
+
+    def _apply_masks(self, logits: Tensor, masks: dict[int, bytes]) -> None:
+        width = mask_bytes(logits.shape[1])
+        bits = np.stack([np.frombuffer(allowed, np.uint8, width) for allowed in masks.values()])
+        rows = np.fromiter(masks, np.int32)
+        self.ops.mask_logits(logits, upload(rows, logits.device), upload(bits, logits.device))
 
     def _apply_edits(self, logits: Tensor, edits: dict[int, LogitEdits]) -> None:
         """All rows at once, through flat indices, in pieces whose temporaries the memory plan allows for."""
@@ -139,11 +216,6 @@ def _edit(flat_logits: Tensor, edits: LogitEdits) -> None:
     positive_part = values.clamp(min=0).div_(penalties)
     values.clamp_(max=0).mul_(penalties).add_(positive_part)
     flat_logits.scatter_(0, places, values.add_(addends))
-
-
-def _apply_mask(row: Tensor, allowed: bytes) -> None:
-    bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(row), bitorder="little")
-    row.masked_fill_(upload(bits == 0, row.device), -torch.inf)
 
 
 def _score(
