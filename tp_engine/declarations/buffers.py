@@ -99,6 +99,8 @@ def logit_stride(columns: int) -> int:
 
 
 def sampling_buffers(shard: Shard, limits: Limits) -> Layout:
+    if not shard.stage.is_last:
+        return {}
     tokens = limits.max_num_tokens
     rows = limits.logit_rows
     stride = logit_stride(shard.arch.vocab_size)
@@ -129,6 +131,8 @@ def mask_bytes(vocab_size: int) -> int:
 
 def temporary_bytes(shard: Shard, limits: Limits) -> int:
     """A bound on what a step allocates as it goes: edits, grammars' masks, top logprobs, carried tokens."""
+    if not shard.stage.is_last:
+        return 0
     edits = 24 * edit_piece(limits.logit_rows, shard.arch.vocab_size)
     # Each slice's top logprobs are found on the device, and then copied to where the whole step's are kept.
     logprobs = (limits.logit_rows + limits.max_num_tokens) * 12 * (MAX_TOP_LOGPROBS + 4)

@@ -9,7 +9,10 @@ from torch import Tensor
 from tp_engine.declarations.buffers import logit_stride
 from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.shard import Shard
+from tp_engine.distributed.links import Links
 from tp_engine.distributed.transports import Call, Transport
+
+BETWEEN_STAGES = (Exchange.SEND, Exchange.RECEIVE)
 
 
 class Collectives:
@@ -21,9 +24,11 @@ class Collectives:
         buffers: dict[str, Tensor],
         transport: Transport | None,
         enqueue: Callable[[Callable[[], None]], None],
+        links: Links | None = None,
     ) -> None:
-        """A rank that is alone has no transport. `enqueue` runs a call in its place among the kernels."""
+        """A stage's only rank has no transport. `enqueue` runs a call in its place among the kernels."""
         self.transport = transport
+        self.links = links
         self.entered = 0  # Ever. The watchdog reads it.
         self.done = 0  # Of this step's list.
         self.before: Callable[[int, Tensor], None] | None = None  # Given each one's index and tensor.
@@ -67,7 +72,9 @@ class Collectives:
         if self.before:
             self.before(self._next, self._tensor(collective))
         self._next += 1
-        if self.transport is not None:
+        if collective.kind in BETWEEN_STAGES:
+            self._hand_over(collective)
+        elif self.transport is not None:
             self._enqueue(self._counted(self._call(self.transport, collective)))
 
     def replay(self, graph: Callable[[], None], count: int) -> None:
@@ -97,6 +104,19 @@ class Collectives:
         gathered = self._buffers["all_candidates"][: self._tp_size * rows].view(self._tp_size, -1)
         return mine.view(torch.int32), gathered.view(torch.int32)
 
+    def _hand_over(self, collective: Collective) -> None:
+        """No graph holds this, so two stages need not agree on what they replay, or on their padding."""
+        assert self.links is not None and collective.rows is not None
+        self.entered += 1
+        if collective.kind is Exchange.SEND:
+            self.links.send(self._tensor(collective))
+        else:
+            self.links.receive(self._tensor(collective))
+        self.done = self._next
+        if collective.kind is Exchange.RECEIVE and collective.rows < self._tokens:
+            # Otherwise the padding would go through the layers again and again, until it overflowed.
+            self._buffers[collective.buffer][collective.rows : self._tokens].zero_()
+
     def _tensor(self, collective: Collective) -> Tensor:
         return self._buffers[collective.buffer][: collective.rows or self._tokens]
 
@@ -109,6 +129,7 @@ class Collectives:
             case Exchange.ALL_GATHER:
                 exchange = self.logit_exchange if collective.buffer == "logits" else self.candidate_exchange
                 return transport.all_gather(*exchange(collective.rows or self._tokens))
+        raise ValueError(f"{collective.kind} is not within a stage.")
 
     def _counted(self, call: Call) -> Callable[[], None]:
         def counted() -> None:

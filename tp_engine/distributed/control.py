@@ -28,6 +28,10 @@ class Control:
         self.size = comm.size
         self._followers_sleep = True
 
+    def split(self, size: int) -> "Control":
+        """For this rank's run of `size` neighbours, led by the first. Every rank calls this at once."""
+        return Control(MPI.Intracomm(self.comm.Split(self.rank // size)))
+
     def send(self, command: object) -> None:
         """Broadcast a command, which is anything but None."""
         if self.size == 1:

@@ -39,6 +39,13 @@ class Links:
     def receive(self, x: Tensor) -> None:
         self.transport.receive(x, self._previous)()
 
+    def relay(self, x: Tensor) -> None:
+        """Pass x down the whole chain, outside any step."""
+        if self._previous >= 0:
+            self.transport.receive(x, self._previous)()
+        if self._next < self._world.size:
+            self.transport.send(x, self._next)()
+
     def pass_on(self, command: object) -> None:
         """Give a command to the next stage, if there is one. That may be busy, so this does not wait."""
         if self._next < self._world.size:

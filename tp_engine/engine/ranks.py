@@ -66,7 +66,7 @@ def follow(control: Control, runner: ModelRunner) -> None:
 
 
 class Ranks:
-    """All the ranks, as the leader drives them. Each command goes out before the leader does its own part."""
+    """A stage's ranks, as its first drives them. Each command goes out before that rank does its own part."""
 
     def __init__(self, control: Control, runner: ModelRunner) -> None:
         self.control = control
@@ -99,6 +99,13 @@ class Ranks:
     def run(self, command: Capture | Discard | PageMoves) -> list[Failure]:
         self.control.send(command)
         return self._failures(own=carry_out(command, self.runner))
+
+    def rest(self) -> None:
+        """Let the others sleep until the next command."""
+        self.control.rest()
+
+    def stop(self) -> None:
+        self.control.send(Stop())
 
     @property
     def capture_is_due(self) -> bool:

@@ -96,7 +96,7 @@ def _run_step(
     if runner.shard.tp_size > 1 and not with_extras:
         plan.plain_settings = settings
     sampling = None
-    if runner.rank == 0:
+    if runner.shard.rank == 0:
         extras = {0: _every_extra(runner.shard.arch.vocab_size)} if with_extras else {}
         sampling = SamplingBatch(settings, extras)
     runner.launch(plan, sampling, shape)

@@ -66,21 +66,26 @@ class Footprint:
     def tensors(self, limits: Limits, offload: Offload) -> dict[str, int]:
         """Everything but the KV pool and the runtime's reserves."""
         slot = max((self._staged[layer] for layer in offload.layers), default=0)
+        staged_layers = offload.layers.intersection(self.shard.stage.layers)
         return {
             "weights": self.all_weights - self.offloaded(offload),
             "adapters": self.adapters,
-            "offload staging": min(STAGING_SLOTS, len(offload.layers)) * slot,
+            "offload staging": min(STAGING_SLOTS, len(staged_layers)) * slot,
             **self._buffers(limits),
         }
 
     def reserves(self, limits: Limits, has_graphs: bool) -> dict[str, int]:
         has_peers = self.shard.tp_size > 1
+        has_stages = len(self.shard.stage.depths) > 1
         if self.device.kind == "cpu":
             piece = min(buffers.REDUCE_PIECE, limits.max_num_tokens * self.shard.arch.hidden_size)
             return {"collectives": self.shard.tp_size * 4 * piece if has_peers else 0}
-        communicator = NCCL_ESTIMATE if self.device.collectives is None else self.device.collectives
+        communicators = [has_peers, has_stages].count(True)
+        measured = self.device.collectives
         return {
-            "collectives": communicator if has_peers else 0,
+            "collectives": measured
+            if communicators and measured is not None
+            else communicators * NCCL_ESTIMATE,
             "CUDA graphs": CAPTURE_RESERVE + self.graph_bytes(limits) if has_graphs else 0,
             "runtime reserve": CUDA_RESERVE,
         }
@@ -89,7 +94,7 @@ class Footprint:
         """The graphs hold no tensors: a forward runs in the buffers that `tensors` counts."""
         if self.device.kind == "cpu":
             return 0
-        return len(graph_ladder(limits)) * len(self.shard.arch.layers) * GRAPH_BYTES_A_LAYER
+        return len(graph_ladder(limits)) * len(self.shard.stage.layers) * GRAPH_BYTES_A_LAYER
 
     def _add_up_buffers(self, limits: Limits) -> dict[str, int]:
         shard = self.shard

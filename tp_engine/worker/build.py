@@ -8,6 +8,7 @@ import torch
 from tp_engine.declarations.buffers import activation_buffers, cache_layout, kv_pool, sampling_buffers
 from tp_engine.declarations.shard import Shard
 from tp_engine.distributed.collectives import Collectives
+from tp_engine.distributed.links import Links
 from tp_engine.distributed.transports import Transport
 from tp_engine.kernels.ops import Ops, torch_dtype
 from tp_engine.kernels.sizes import Extents
@@ -46,8 +47,14 @@ def make_ops(device: torch.device, triton: bool, extents: Extents, threads: int)
 
 
 def build_model_runner(
-    read: Read, shard: Shard, plan: MemoryPlan, backend: Backend, transport: Transport | None = None
+    read: Read,
+    shard: Shard,
+    plan: MemoryPlan,
+    backend: Backend,
+    transport: Transport | None = None,
+    links: Links | None = None,
 ) -> ModelRunner:
+    """`transport` spans the shard's stage, and `links` lead to the other stages."""
     limits = plan.limits
     ops = make_ops(backend.device, backend.triton, Extents.of(shard, limits), backend.threads)
     weights = Weights(shard, read, ops, plan.offload)
@@ -65,7 +72,7 @@ def build_model_runner(
         weights=weights,
         cache=KVCache(cache_layout(shard, limits), buffers.pop("kv"), plan.host_pages),
         buffers=buffers,
-        collectives=Collectives(shard, buffers, transport, ops.enqueue),
+        collectives=Collectives(shard, buffers, transport, ops.enqueue, links),
         rope_tables={rope: cos_sin_table(rope, limits.max_seq_len).to(ops.device) for rope in shard.ropes},
         table_layers={},
     )

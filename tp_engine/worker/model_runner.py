@@ -43,6 +43,11 @@ def _exact_shape(plan: StepPlan) -> Shape:
     return Shape(max(1, plan.num_tokens), max(1, len(query_lens)), max(query_lens, default=1))
 
 
+def _sized(hand_overs: tuple[Collective, ...], plan: StepPlan) -> tuple[Collective, ...]:
+    """Stages hand over only the real tokens, or the one token of an empty step."""
+    return tuple(it._replace(rows=max(1, plan.num_tokens)) for it in hand_overs)
+
+
 @dataclass
 class Launched:
     """A step from its launch until it is collected."""
@@ -65,14 +70,14 @@ class ModelRunner:
 
     def __init__(self, context: Context, limits: Limits, graphs: Graphs) -> None:
         self.shard = context.shard
-        self.rank = context.shard.rank
+        self.rank = context.shard.world_rank
         self.limits = limits
         self.ops = context.ops
         self.buffers = context.buffers
         self.cache = context.cache
         self.collectives = context.collectives
         self.decoder = Decoder(context)
-        self.head = LogitsHead(context)
+        self.head = LogitsHead(context) if self.shard.stage.is_last else None
         self.inputs = Inputs(self.buffers["inputs"], limits)
         self.sampler = Sampler(context)
         self.runtime = torch.get_device_module(self.ops.device)
@@ -87,8 +92,18 @@ class ModelRunner:
         """Votes included. In a hang, the rank to blame has fewest."""
         return self.collectives.entered + self._collected
 
+    @property
+    def stages_passed(self) -> int:
+        """By all the steps together, before this rank's next work. A step has passed once it is sent on."""
+        stage = self.shard.stage
+        links = self.collectives.links
+        steps = links.sent // len(self.shard.sends) if links and not stage.is_last else self._collected
+        return steps * len(stage.depths) + stage.number
+
     def collectives_of(self, plan: StepPlan) -> tuple[Collective, ...]:
         """A step's one list of collectives. It follows from the plan alone, so all ranks agree on it."""
+        if self.shard.sends:
+            return self._forward_collectives(plan) + _sized(self.shard.sends, plan)
         gathered = "candidates" if plan.plain_settings else "logits"
         gathers = tuple(
             Collective(Exchange.ALL_GATHER, gathered, rows=len(rows))
@@ -102,7 +117,7 @@ class ModelRunner:
     ) -> bool:
         """Start a step, and say whether a graph replays it.
 
-        Only the leader is given `sampling`. With a `shape`, the step is padded to it and runs eagerly.
+        Only a stage's first rank has `sampling`. With a `shape`, the step is padded to it and runs eagerly.
         """
         self.step = plan.step
         replayable = None
@@ -128,11 +143,14 @@ class ModelRunner:
         return graph is not None
 
     def sample(self, sampling: SamplingBatch | None = None) -> None:
-        """The rest of the latest step, from its final states on."""
+        """The rest of the latest step, from its final states on. All stages but the last only send them."""
         launched = self._launched[-1]
         if launched.failure is None:
             try:
-                self._sample(launched, sampling)
+                if self.head is None:
+                    self._send_on()
+                else:
+                    self._sample(self.head, launched, sampling)
             except Exception as error:
                 launched.failure = failure_of(error, self.rank)
         if launched.failure is not None:
@@ -160,8 +178,12 @@ class ModelRunner:
         self.graphs.captured.clear()  # NCCL cannot shut down while a graph holds its communicator.
         if self.collectives.transport:
             self.collectives.transport.close()
+        if self.collectives.links:
+            self.collectives.links.close()
 
     def _forward_collectives(self, plan: StepPlan) -> tuple[Collective, ...]:
+        if self.shard.receives:
+            return _sized(self.shard.receives, plan) + self.shard.collectives
         carried = (CARRIED_TOKENS,) if plan.carries_tokens else ()
         return carried + self.shard.collectives
 
@@ -185,13 +207,20 @@ class ModelRunner:
             self._load_adapters(plan)
         if plan.carries_tokens:
             self._carry_tokens(plan, launched.shape)
+        for receive in self.shard.receives:
+            self.collectives.run(receive.buffer)
         if launched.graph:
             self.collectives.replay(launched.graph, len(self.shard.collectives))
         else:
             embeddings = [(first, torch.tensor(rows)) for first, rows in plan.embeddings]
             self.decoder.forward(self.inputs.step(launched.shape), embeddings)
 
-    def _sample(self, launched: Launched, sampling: SamplingBatch | None) -> None:
+    def _send_on(self) -> None:
+        for send in self.shard.sends:
+            self.collectives.run(send.buffer)
+        self.collectives.finish()
+
+    def _sample(self, heads: LogitsHead, launched: Launched, sampling: SamplingBatch | None) -> None:
         plan = launched.plan
         assert launched.positions is not None
         indices = words(plan.rows)
@@ -203,16 +232,16 @@ class ModelRunner:
             )
         upload_into(indices.astype(np.int64), self.buffers["row_indices"])
         for rows in self._logit_slices(plan):
-            self._sample_rows(launched, rows)
+            self._sample_rows(heads, launched, rows)
         self._reach(plan, self.collectives.finish())
         if launched.sample and self.shard.rank == 0:
             launched.downloads = self._download(plan)
 
-    def _sample_rows(self, launched: Launched, rows: range) -> None:
-        logits = self.head.logits(self.buffers["row_indices"][rows.start : rows.stop])
+    def _sample_rows(self, heads: LogitsHead, launched: Launched, rows: range) -> None:
+        logits = heads.logits(self.buffers["row_indices"][rows.start : rows.stop])
         self.sampler.sample(logits, launched.sample, rows)
         for head in range(self._medusa_heads(launched.plan)):
-            logits = self.head.medusa_logits(head, len(rows))
+            logits = heads.medusa_logits(head, len(rows))
             self.sampler.sample(logits, launched.sample, rows, ahead=1 + head)
 
     def _download(self, plan: StepPlan) -> tuple[Tensor, Tensor]:
@@ -265,15 +294,14 @@ class ModelRunner:
 
     def _drain_forward(self, launched: Launched) -> None:
         collectives = self.collectives
-        if collectives.transport is None:
-            return
-        forward_start = 1 if launched.plan.carries_tokens else 0
-        if launched.graph and collectives.done <= forward_start:
+        forward_end = len(self._forward_collectives(launched.plan))
+        forward_start = forward_end - len(self.shard.collectives)
+        if launched.graph and collectives.transport and collectives.done <= forward_start:
             # NCCL wants a captured collective met by a captured one. Padding writes to no page.
             collectives.drain(stop=forward_start)
             self.inputs.clear(launched.shape)
             collectives.replay(launched.graph, len(self.shard.collectives))
-        collectives.drain(stop=len(self._forward_collectives(launched.plan)))
+        collectives.drain(stop=forward_end)
 
     def _reach(self, plan: StepPlan, point: int, partial_sums: Tensor | None = None) -> None:
         """Inject the plan's fault if this is its rank and its point."""
