@@ -16,7 +16,7 @@ from tp_engine.errors import InputError
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 PUBLISHED = (
     *VOCABULARIES,
     "merges.txt",
@@ -82,7 +82,11 @@ def _files_in(folder: Path, family: str) -> dict[str, str]:
     # transformers picks the tokenizer's class by the model's type too.
     files["config.json"] = json.dumps({"model_type": family}).encode()
     inputs = [part for name, content in files.items() for part in (name.encode(), content)]
-    return cached(inputs, [Path(__file__)], lambda: _convert(files, folder))
+    return cached(
+        inputs,
+        [Path(__file__), Path(__file__).with_name("tiktoken_file.py")],
+        lambda: _convert(files, folder),
+    )
 
 
 def _read_converted(folder: Path) -> dict[str, str]:
@@ -102,6 +106,7 @@ def _convert(files: dict[str, bytes], origin: Path) -> dict[str, str]:
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content.removeprefix(codecs.BOM_UTF8))
         try:
+            _replace_tiktoken(folder)
             spacing = _sentencepiece_spacing(folder)
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **spacing)
             converted = {"tokenizer.json": tokenizer.backend_tokenizer.to_str()}
@@ -121,6 +126,18 @@ def _convert(files: dict[str, bytes], origin: Path) -> dict[str, str]:
     if not isinstance(templates, dict):
         templates = {"default": templates}
     return converted | {file: templates[use] for use, file in TEMPLATES.items() if templates.get(use)}
+
+
+def _replace_tiktoken(folder: Path) -> None:
+    ranks = folder / "tiktoken.model"
+    if not ranks.exists() or (folder / "tokenizer.json").exists():
+        return
+    from tp_engine.checkpoints.tiktoken_file import converted_tiktoken
+
+    config = (folder / "tokenizer_config.json").read_bytes()
+    for name, content in converted_tiktoken(ranks.read_bytes(), config).items():
+        (folder / name).write_bytes(content)
+    ranks.unlink()
 
 
 def _sentencepiece_spacing(folder: Path) -> dict[str, bool]:
