@@ -16,9 +16,9 @@ from tp_engine.declarations.buffers import Limits
 from tp_engine.engine.channel import decode_from_leader, encode
 from tp_engine.engine.leader import Leader
 from tp_engine.front.input_processor import InputProcessor
-from tp_engine.front.journal import Journal
 from tp_engine.front.models import resolve
-from tp_engine.front.supervisor import Supervisor
+from tp_engine.front.open_requests import OpenRequests
+from tp_engine.front.restart_policy import RestartPolicy
 from tp_engine.messages import Progress, SamplingBatch, Stats, StepPlan, StepResult
 from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.scheduler import Scheduler
@@ -62,14 +62,14 @@ def measure(model: str, context: int, queued: int) -> tuple[float, float]:
     )
     scheduler = Scheduler(limits, PagePool(BATCH * limits.peak_pages(limits.max_seq_len)), Stats())
     inputs = InputProcessor(spec, load_tokenizer(spec), options)
-    front = Supervisor(options, 1, None, Journal())
+    front = OpenRequests(options, RestartPolicy("exit"), tokenizer_json=str)
     random = Random(0)
     vocab = range(spec.arch.vocab_size)
     for _ in range(BATCH + queued):
         (choice,) = inputs.prepare(
             random.choices(vocab, k=context), SamplingParams(ignore_eos=True), limits
         ).choices
-        front.open[choice.id] = choice
+        front.choices[choice.id] = choice
         scheduler.add(Sequence(choice.request))
 
     ranks: Any = InstantRanks(random.choices(vocab, k=BATCH))

@@ -6,9 +6,11 @@ import signal
 from pathlib import Path
 
 from tp_engine.config import EngineOptions
+from tp_engine.errors import InputError
 from tp_engine.launch import mpirun
 from tp_engine.launch.watchdog import RANK_MODULE
 
+GENTLY = "--gently"  # Tells a rank that its world begins as a spare.
 MAX_OUTPUT_LINE_BYTES = 2**24
 # In place of what mpirun would set. With no peer, it needs neither a port nor a file in /dev/shm.
 ONLY_RANK = {
@@ -33,6 +35,10 @@ class Launcher:
         if self.uses_mpirun(size):
             self._mpirun = mpirun.Mpirun(options.hostfile, options.mpirun_args)
 
+    @property
+    def spans_hosts(self) -> bool:
+        return self._mpirun is not None and not self._mpirun.on_one_host
+
     def uses_mpirun(self, size: int) -> bool:
         return size > 1 or self._user_wants_mpirun
 
@@ -40,9 +46,9 @@ class Launcher:
         if self._mpirun:
             self._mpirun.warn_if_exposed()
 
-    async def start(self, size: int, folder: Path) -> asyncio.subprocess.Process:
+    async def start(self, size: int, folder: Path, is_spare: bool) -> asyncio.subprocess.Process:
         """mpirun, or the only rank. `folder` is the world's own, where the leader finds the front."""
-        module = [RANK_MODULE, str(folder), str(size)]
+        module = [RANK_MODULE, str(folder), str(size), *([GENTLY] if is_spare else [])]
         environment = self._environment
         if self.uses_mpirun(size):
             command = self._mpirun_command(size, module, folder)
@@ -60,7 +66,10 @@ class Launcher:
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the front, which ends the ranks itself.
+            # Ctrl-C is for the front, which ends the ranks itself. Linux gives each session a fair share of
+            # the cores, so a spare yields only to ranks in its own. ssh must have no terminal to ask on.
+            start_new_session=self.spans_hosts,
+            process_group=None if self.spans_hosts else 0,
             limit=MAX_OUTPUT_LINE_BYTES,
         )
 
@@ -71,6 +80,14 @@ class Launcher:
         hostfile = folder / "hostfile"
         hostfile.write_text(self._mpirun.hosts)
         return self._mpirun.command(size, module, str(hostfile))
+
+
+def launchers_of_replicas(options: EngineOptions, size: int) -> list[Launcher]:
+    """One for each replica. Replicas on the same host have the same one."""
+    launcher = Launcher(options, size)
+    if options.dp_size > 1 and launcher.spans_hosts:
+        raise InputError("Replicas run on the front's own host. Start a server on each host.")
+    return [launcher] * options.dp_size
 
 
 def _working_folder() -> Path:

@@ -70,6 +70,7 @@ class Mpirun:
             raise InputError(f"mpirun_args cannot be read: {error}.") from error
         self.hosts = _read_hostfile(hostfile) if hostfile else None  # The hostfile's text.
         on_one_host = all(map(_is_this_host, _hosts(self.hosts or "", given))) and not _job_spans_hosts()
+        self.on_one_host = on_one_host
         self._words = [find_mpirun(), *_default_arguments(given, on_one_host), *given]
         self._why_exposed = None
         if on_one_host and os.environ.get(HOST_NETWORK_VARIABLE) != "1":

@@ -10,28 +10,39 @@ from mpi4py import MPI
 
 from tp_engine.config import EngineOptions
 from tp_engine.distributed.control import Control
+from tp_engine.engine.handshake import Seat
 from tp_engine.engine.startup import Placement, together
 from tp_engine.errors import InputError
 from tp_engine.launch.host import cpu_quota, host_memory
 from tp_engine.planner.footprint import Device
 
+WHOLE_HOST = Seat()
+
 
 def place(
-    control: Control, options: EngineOptions, avoid: Collection[str] = (), may_share: bool = True
+    control: Control,
+    options: EngineOptions,
+    avoid: Collection[str] = (),
+    may_share: bool = True,
+    seat: Seat = WHOLE_HOST,
 ) -> Placement:
     """Every rank calls this at once. `avoid` holds the UUIDs of GPUs that must not be used."""
-    gpus = together(control, lambda: _usable_gpus(options.device, avoid))
+    gpus = together(control, lambda: _usable_gpus(options.device, avoid, seat))
+    if not gpus and seat.count > 1:  # The kernels' threads, which start later, inherit this.
+        os.sched_setaffinity(0, cores_of(seat, os.sched_getaffinity(0)))
     host = control.comm.Split_type(MPI.COMM_TYPE_SHARED)
     local_rank = host.rank
     core_masks = host.allgather(os.sched_getaffinity(0))
     gpus_of_ranks = host.allgather(list(gpus))
     host.Free()
 
-    threads = _thread_count(local_rank, core_masks)
+    threads = _thread_count(local_rank, core_masks, seat.count, is_pinned=not gpus)
     # On a CPU the kernels have threads of their own, which torch's would compete with.
     torch.set_num_threads(threads if gpus else 1)
-    names = together(control, lambda: assign_gpus(gpus_of_ranks, may_share))
-    name = names[local_rank]
+    # Replicas that start together each work out the whole host's assignment, and take their part of it.
+    index, count = (seat.index, seat.count) if seat.memory is None else (0, 1)
+    names = together(control, lambda: assign_gpus(gpus_of_ranks * count, may_share))
+    name = names[index * len(gpus_of_ranks) + local_rank]
     device = torch.device("cuda", gpus[name]) if gpus else torch.device("cpu")
     sharers = names.count(name)
 
@@ -39,10 +50,14 @@ def place(
     together(control, lambda: _create_context(device))
     total, free = together(control, lambda: _memory(device))
     limit = options.device_memory or total
+    total = min(total, limit) // sharers
+    free = min(free, limit) // sharers
+    if seat.memory is not None:
+        free = min(free, seat.memory // control.size)
     share = Device(
         kind=device.type,
-        total=min(total, limit) // sharers,
-        free=min(free, limit) // sharers,
+        total=total,
+        free=free,
         threads=1 if gpus else threads,
     )
     return Placement(device, name, share)
@@ -65,14 +80,25 @@ def assign_gpus(gpus_of_ranks: Sequence[Sequence[str]], may_share: bool) -> list
     return names
 
 
-def _usable_gpus(device_option: str, avoid: Collection[str]) -> dict[str, int]:
+def cores_of(seat: Seat, cpus: Collection[int]) -> set[int]:
+    """Neighbouring cores, each with all its hyperthreads. With too few, replicas share them."""
+    cores: dict[str, set[int]] = {}
+    for cpu in sorted(cpus):
+        cores.setdefault(_physical_core(cpu), set()).add(cpu)
+    ordered = list(cores.values())
+    first = len(ordered) * seat.index // seat.count
+    end = len(ordered) * (seat.index + 1) // seat.count
+    return set().union(*ordered[first : max(end, first + 1)])
+
+
+def _usable_gpus(device_option: str, avoid: Collection[str], seat: Seat) -> dict[str, int]:
     """This process's index for each GPU, by UUID. It is empty if the rank is to run on the CPU."""
     if device_option == "cpu" or (device_option == "auto" and not torch.cuda.is_available()):
         return {}
     gpus = {}
     for index in range(torch.cuda.device_count()):
         uuid = str(torch.cuda.get_device_properties(index).uuid)
-        if uuid not in avoid:
+        if uuid not in avoid and (seat.gpus is None or uuid in seat.gpus):
             gpus[uuid] = index
     if not gpus:
         raise InputError(
@@ -96,7 +122,7 @@ def _memory(device: torch.device) -> tuple[int, int]:
     return total, free
 
 
-def _thread_count(local_rank: int, core_masks: list[set[int]]) -> int:
+def _thread_count(local_rank: int, core_masks: list[set[int]], replicas: int, is_pinned: bool) -> int:
     """One for each physical core of this rank's share, unless OMP_NUM_THREADS says otherwise."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdigit():
@@ -104,7 +130,9 @@ def _thread_count(local_rank: int, core_masks: list[set[int]]) -> int:
     mask = core_masks[local_rank]
     sharers = [other for other in core_masks if other & mask]
     by_cores = len({_physical_core(cpu) for cpu in mask}) // len(sharers)
-    by_quota = int(cpu_quota() / len(core_masks))
+    if not is_pinned:
+        by_cores //= replicas
+    by_quota = int(cpu_quota() / (len(core_masks) * replicas))
     return max(1, min(by_cores, by_quota))
 
 

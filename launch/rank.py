@@ -1,4 +1,4 @@
-"""A rank's entry point: `python -m tp_engine.launch.rank FOLDER SIZE`, as the front launches it.
+"""A rank's entry point: `python -m tp_engine.launch.rank FOLDER SIZE [--gently]`, as the front launches it.
 
 Importing mpi4py joins the world, and torch takes seconds to import. So both wait until they are needed.
 """
@@ -8,6 +8,7 @@ import gc
 import os
 import signal
 import sys
+import time
 import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -17,12 +18,15 @@ import psutil
 from tp_engine.engine.channel import Channel
 from tp_engine.engine.handshake import Fatal, Ready, Start, Status
 from tp_engine.errors import InputError, TpEngineError
-from tp_engine.launch import rendezvous
+from tp_engine.launch import preload, rendezvous
+from tp_engine.launch.launcher import GENTLY
 from tp_engine.launch.mpirun import RANK_VARIABLE
 from tp_engine.launch.watchdog import Position, Watchdog, kill_own_mpirun
 
 if TYPE_CHECKING:
     from tp_engine.distributed.control import Control
+
+SPARE_POLL_SECONDS = 0.02
 
 
 def join_world(expected_size: int) -> "Control":
@@ -52,7 +56,7 @@ def serve(control: "Control", start: Start, watchdog: Watchdog, channel: Channel
                 channel.send(message)
 
     try:
-        loaded, digests = loading.load(control, start, lambda text: tell_front(Status(text)))
+        loaded, ready = loading.load(control, start, lambda text: tell_front(Status(text)))
     except TpEngineError as error:
         tell_front(Fatal.of(error))
         return
@@ -60,7 +64,7 @@ def serve(control: "Control", start: Start, watchdog: Watchdog, channel: Channel
     watchdog.position = lambda: Position(runner.step, runner.collectives_entered)
     gc.enable()
     if channel:
-        tell_front(Ready(loaded.plan, loaded.devices, digests))
+        tell_front(ready)
         try:
             service.Service(control, start, loaded, channel).run()
         except TpEngineError as error:
@@ -101,10 +105,22 @@ def _connect_to_front(folder: Path, watchdog: Watchdog) -> Channel:
     return Channel(connection)
 
 
-def _run(rank: int, size: int, folder: Path) -> None:
+def _become_spare(control: "Control", channel: Channel | None) -> None:
+    preload.load_gently(control.comm.bcast(channel.receive_preload() if channel else None))
+    control.agree(None)
+    if channel:
+        channel.send(Status("asleep"))
+        return
+    while not control.comm.iprobe():  # `Control.receive` would look ten times as often.
+        time.sleep(SPARE_POLL_SECONDS)
+
+
+def _run(rank: int, size: int, folder: Path, is_spare: bool) -> None:
     watchdog = Watchdog(rank, prints_heartbeats=True)
     channel = _connect_to_front(folder, watchdog) if rank == 0 else None
     control = join_world(size)
+    if is_spare:
+        _become_spare(control, channel)
     import tp_engine.launch.loading  # noqa: F401  (torch loads while the front resolves the model)
 
     if channel:
@@ -119,13 +135,13 @@ def _run(rank: int, size: int, folder: Path) -> None:
     MPI.Finalize()
 
 
-def main(folder: Path, size: int) -> NoReturn:
+def main(folder: Path, size: int, is_spare: bool) -> NoReturn:
     # systemd sends it to every process of a service. The front drains first, and then ends the ranks.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     gc.disable()  # Until the imports and the load are done; they make little garbage.
     rank = int(os.environ[RANK_VARIABLE])
     try:
-        _run(rank, size, folder)
+        _run(rank, size, folder, is_spare)
     except (EOFError, ConnectionError):  # The front has gone.
         kill_own_mpirun()
         os._exit(1)
@@ -138,4 +154,4 @@ def main(folder: Path, size: int) -> NoReturn:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), is_spare=GENTLY in sys.argv[3:])

@@ -84,6 +84,12 @@ class Cancel(Message):
     id: int
 
 
+class Withdraw(Message):
+    """Cancel these sequences, which another replica is to run, and answer with `Withdrawn`."""
+
+    ids: list[int]
+
+
 class Vocabulary(Message):
     """Precedes a world's first request that has a grammar."""
 
@@ -94,7 +100,7 @@ class ClearCache(Message):
     """Forget every cached prefix that no request holds."""
 
 
-Command = Request | Cancel | Vocabulary | ClearCache
+Command = Request | Cancel | Withdraw | Vocabulary | ClearCache
 
 
 # From the leader to the front.
@@ -154,6 +160,7 @@ class FailureRecord:
     requests: list[int]
     action: str
     seconds_to_recover: float | None = None
+    replica: int = 0
 
 
 class Logprob(NamedTuple):
@@ -189,6 +196,12 @@ class Began(Message):
     """Sent ahead of a step with new requests or an injected fault, so the front knows whom a world held."""
 
     step: int
+    ids: list[int]
+
+
+class Withdrawn(Message):
+    """No token of these sequences follows."""
+
     ids: list[int]
 
 

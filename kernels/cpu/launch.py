@@ -65,9 +65,15 @@ class Kernel:
 
     def reading(self, stored: Any) -> "Kernel":
         """The variant whose `Stored` pointers have this type."""
+        if stored == self._stored:
+            return self
         if stored not in self._variants:
             self._variants[stored] = Kernel(self._function, stored)
         return self._variants[stored]
+
+    def compiled_for(self) -> list[Any]:
+        """The `stored` of each variant that this process has used."""
+        return [it._stored for it in (self, *self._variants.values()) if "compiled" in vars(it)]
 
     @cached_property
     def compiled(self) -> Any:

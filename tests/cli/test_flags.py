@@ -82,6 +82,8 @@ def test_vllms_command_lines_are_taken(model, tmp_path, monkeypatch, line):
             {"speculative": "ngram", "num_draft_tokens": 2},
         ),
         ("--rope-theta 5 --hf-overrides.a.b 1", {"hf_overrides": {"rope_theta": 5, "a": {"b": 1}}}),
+        ("-dp 2", {"dp_size": 2}),
+        ("--data-parallel-size 3", {"dp_size": 3}),
     ],
 )
 def test_vllms_flags_set_our_options(flags, expected):
@@ -93,7 +95,6 @@ def test_vllms_flags_set_our_options(flags, expected):
     ("flags", "reason"),
     [
         ("-pp 2", "no pipeline stages"),
-        ("--data-parallel-size 2", "no replicas"),
         ("--quantization bitsandbytes", "must be one of"),
         ("--kv-cache-dtype fp8_e5m2", "must be one of"),
         ("--load-format tensorizer", "safetensors"),

@@ -101,6 +101,7 @@ def serving(
 ) -> Iterator[Server]:
     """The server is listening, but may still be loading."""
     fixed = ["serve", "--model", str(model), "--served_model_name", MODEL, "--port", "0", "--device", "cpu"]
+    fixed.append("--no_spare_world")  # Its imports would cost as much again.
     with log.open("w") as stream:
         process = subprocess.Popen(
             [*launcher, *COMMAND, *fixed, "--tp_size", "2", "--tokens_per_block", "4", *flags.split()],

@@ -12,6 +12,7 @@ from tp_engine.front.models import resolve
 from tp_engine.launch.host import host_memory
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device
+from tp_engine.planner.spare import with_spare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,11 @@ def run(args: argparse.Namespace) -> int:
     options = engine_options(args)
     size = options.tp_size or stored_tp_size(options.model)
     options, spec, draft = resolve(options, size, config_only=True)
-    plan = plan_memory(spec, draft, options, [_device(options, size)] * size)
+    ranks = size * options.dp_size
+    device = _device(options, ranks)
+    plan = plan_memory(spec, draft, options, [device] * size)
+    _, host_free = host_memory()
+    plan = with_spare(plan, options, device.kind == "cpu", [host_free // ranks] * size, options.dp_size)
     print(json.dumps(plan.to_json(), indent=1) if args.json else plan.table())
     return 0
 

@@ -6,13 +6,13 @@ import os
 from dataclasses import fields
 from typing import Any
 
-from tp_engine.cli.options import add_engine_options, add_vllm_options, engine_options
+from tp_engine.cli.options import add_engine_options, add_vllm_options, given_options
 from tp_engine.cli.parser import add_flag
 from tp_engine.config import EngineOptions, check_number, parse_bytes
 from tp_engine.config.vllm_names import SERVER_TABLE
 from tp_engine.errors import InputError
 from tp_engine.front.adapters import parse_module
-from tp_engine.front.models import check_files
+from tp_engine.front.models import check_files, make_options
 from tp_engine.packages import require
 from tp_engine.server.settings import LOG_FORMATS, UVICORN_LOG_LEVELS, ServerSettings
 
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     from tp_engine.server.lifecycle import serve
     from tp_engine.server.logs import configure_logging
 
-    options = engine_options(args)
+    options = make_options(given_options(args), defaults={"spare_world": True})
     settings = server_settings(args, options)
     check_number("port", args.port, 0, 65535, whole=True)
     check_files(options, reads=[args.config, *(getattr(args, name) for name in TLS_FILES)])

@@ -46,6 +46,7 @@ QUANTIZATIONS: dict[str, tuple[str | None, str]] = {
     **{name: (name, "auto") for name in PUBLISHED_QUANTIZATIONS},
 }
 MAX_DRAFT_TOKENS = 15
+MAX_REPLICAS = 256
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,12 @@ class Fault:
     step: int | None = None
     rate: float | None = None
     token: int | None = None
+    replica: int | None = None
 
     @classmethod
     def parse(cls, spec: str) -> "Fault":
         kinds: dict[str, Any] = {"kind": str, "rate": float}
-        kinds |= dict.fromkeys(("rank", "layer", "collective", "step", "token"), int)
+        kinds |= dict.fromkeys(("rank", "layer", "collective", "step", "token", "replica"), int)
         try:
             pairs = (item.split("=") for item in re.split(r"[,\s]+", spec.strip()))
             fault = cls(**{key: kinds[key](value) for key, value in pairs})
@@ -73,12 +75,18 @@ class Fault:
         if fault.kind not in ("error", "oom", "nan", "hang", "kill") or triggers.count(None) != 2:
             raise InputError(
                 f"inject_fault {spec!r} is not valid. Give kind=error|oom|nan|hang|kill, rank=N, optionally "
-                "layer=N or collective=N, and one of step=N, rate=P or token=ID, "
+                "replica=N and layer=N or collective=N, and one of step=N, rate=P or token=ID, "
                 "such as kind=error,rank=1,step=5."
             )
-        for name in ("rank", "layer", "collective", "step", "rate", "token"):
+        for name in ("rank", "layer", "collective", "step", "rate", "token", "replica"):
             check_number(f"inject_fault's {name}", getattr(fault, name), 0, 1 if name == "rate" else math.inf)
         return fault
+
+    def applies_to(self, replica: int) -> bool:
+        """A fault at a numbered step happens once in a job, so in the first replica unless it names one."""
+        if self.replica is None:
+            return self.step is None or replica == 0
+        return self.replica == replica
 
 
 def option(default: Any, help: str, **details: Any) -> Any:
@@ -111,6 +119,13 @@ class EngineOptions:
     tp_size: int | None = count_option(
         "number of ranks (default: mpirun's world size, else the checkpoint's, else 1)",
         aliases=["tensor_parallel_size", "tensor_parallel_shards", "tp"],
+    )
+    dp_size: int = option(
+        1,
+        "replicas of the model behind one front, each with ranks of its own",
+        type=int,
+        range=(1, MAX_REPLICAS),
+        aliases=["data_parallel_size", "dp"],
     )
     expert_parallel: bool | None = option(
         None,
@@ -181,6 +196,9 @@ class EngineOptions:
     on_rank_loss: str = option(
         "restart", "what to do when a rank dies", choices=("restart", "shrink", "exit")
     )
+    spare_world: bool | None = option(
+        None, "keep ranks asleep that take over from lost ones (default: in serve)", type=bool
+    )
     hostfile: str | None = option(None, "passed to mpirun")
     mpirun_args: str = option("", "more arguments for mpirun")
     stats: str | None = option(None, "write statistics to this JSON file at exit")
@@ -198,6 +216,8 @@ class EngineOptions:
         if self.tokens_per_block and self.tokens_per_block.bit_count() != 1:
             raise InputError(f"tokens_per_block must be a power of two, not {self.tokens_per_block}.")
         self.faults = [Fault.parse(spec) for spec in self.inject_fault]
+        if any((fault.replica or 0) >= self.dp_size for fault in self.faults):
+            raise InputError(f"inject_fault needs a replica below dp_size, which is {self.dp_size}.")
         self.quantization, self.dtype = resolve_quantization(self.quantization, self.dtype)
         if self.draft_model and self.speculative is None:
             self.speculative = "draft"

@@ -9,12 +9,12 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from tp_engine.engine.handshake import Fatal, Ready, Start, Status
-from tp_engine.messages import Began, Command, Progress, Request, Sibling
+from tp_engine.engine.handshake import Fatal, Preload, Ready, Start, Status
+from tp_engine.messages import Began, Command, Progress, Request, Sibling, Withdrawn
 
-ToLeader = Start | list[Command]
-OnWire = Start | list[Command | Sibling]
-ToFront = Status | Ready | Fatal | Began | Progress
+ToLeader = Preload | Start | list[Command]
+OnWire = Preload | Start | list[Command | Sibling]
+ToFront = Status | Ready | Fatal | Began | Progress | Withdrawn
 
 MAX_LINE_BYTES = 2**40  # For the front's `asyncio.StreamReader`, whose own limit is 64 KiB.
 READ_BYTES = 2**16
@@ -88,6 +88,11 @@ class Channel:
 
     def has_message(self, wait: float = 0) -> bool:
         return bool(self._messages or self._poll.poll(1000 * wait))
+
+    def receive_preload(self) -> Preload:
+        preload = self._receive()
+        assert isinstance(preload, Preload)
+        return preload
 
     def receive_start(self) -> Start:
         start = self._receive()

@@ -3,11 +3,30 @@
 from pathlib import Path
 from typing import Self
 
+from msgspec import Struct, field
+
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import EngineError, InputError, TpEngineError
 from tp_engine.messages import Message, Stats, printable
 from tp_engine.planner.plan import MemoryPlan
+
+
+class Seat(Struct, frozen=True):
+    """A replica's part of its host, which has `count` of them."""
+
+    index: int = 0
+    count: int = 1
+    # What its first world had. Later ones cannot divide the host afresh, since the others are using it.
+    gpus: frozenset[str] | None = None
+    memory: int | None = None  # Over all its ranks.
+
+
+class Preload(Message):
+    """The code that a world has loaded. It is a spare's first message, and `Start` is then the second."""
+
+    modules: frozenset[str] = frozenset()
+    kernels: frozenset[tuple[str, str, bytes]] = frozenset()  # (module, name, a variant's pickled type)
 
 
 class Start(Message):
@@ -19,6 +38,8 @@ class Start(Message):
     stats: Stats  # Of the worlds before this one.
     avoid: frozenset[str] = frozenset()  # GPUs not to use, by UUID.
     may_share: bool = True  # Whether ranks may share a GPU if there are too few.
+    seat: Seat = Seat()
+    needs: int = 0  # Free bytes for each rank. With fewer, the world ends with NoRoom before it loads.
 
 
 class Status(Message):
@@ -33,6 +54,11 @@ class Ready(Message):
     plan: MemoryPlan
     devices: list[str]  # For each rank: its GPU's UUID, or "cpu".
     digests: dict[Path, str]  # Of the files that the weights came from.
+    preload: Preload = field(default_factory=Preload)
+
+
+class NoRoom(EngineError):
+    """Every rank has its device, but another world holds the memory."""
 
 
 class Fatal(Message):
@@ -40,11 +66,14 @@ class Fatal(Message):
 
     cause: str
     is_bad_input: bool
+    lacks_room: bool = False
 
     @classmethod
     def of(cls, error: TpEngineError) -> Self:
-        return cls(printable(str(error)), isinstance(error, InputError))
+        return cls(printable(str(error)), isinstance(error, InputError), isinstance(error, NoRoom))
 
     @property
     def error(self) -> TpEngineError:
+        if self.lacks_room:
+            return NoRoom(self.cause)
         return InputError(self.cause) if self.is_bad_input else EngineError(self.cause)

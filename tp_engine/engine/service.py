@@ -13,7 +13,7 @@ from tp_engine.engine.proposers import DraftModel, Medusa, Ngram, Proposer
 from tp_engine.engine.ranks import Ranks
 from tp_engine.engine.speculation import Speculator
 from tp_engine.engine.startup import Loaded
-from tp_engine.messages import Cancel, ClearCache, Command, Progress, Request, Vocabulary
+from tp_engine.messages import Cancel, ClearCache, Command, Progress, Request, Vocabulary, Withdraw, Withdrawn
 from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence, SharedPrompt
@@ -76,6 +76,10 @@ class Service:
                     self.scheduler.add(Sequence(command, self._shared_prompt(command)))
                 case Cancel(id):
                     self.scheduler.remove(id)
+                case Withdraw(ids):
+                    for id in ids:
+                        self.scheduler.remove(id)
+                    self.channel.send(Withdrawn(ids))
                 case Vocabulary(tokenizer_json):
                     setup = Setup(tokenizer_json, self.spec.arch.vocab_size, self.spec.eos_ids)
                     self.leader.grammars = Grammars(setup, self.scheduler)

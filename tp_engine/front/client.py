@@ -22,8 +22,8 @@ from tp_engine.front.models import check_files, resolve, stats_output
 from tp_engine.front.outputs import CompletionOutput
 from tp_engine.front.supervisor import State, Supervisor
 from tp_engine.launch import external_mpirun
-from tp_engine.launch.launcher import Launcher
-from tp_engine.messages import ClearCache
+from tp_engine.launch.launcher import Launcher, launchers_of_replicas
+from tp_engine.messages import Stats
 from tp_engine.planner.plan import MemoryPlan
 from tp_engine.text import load_tokenizer
 
@@ -41,12 +41,16 @@ class EngineClient:
             raise InputError(
                 f"tp_size is {options.tp_size}, but mpirun started {external_size} ranks. Make them agree."
             )
+        if external_size and options.dp_size > 1:
+            raise InputError("Each replica needs an mpirun of its own. With dp_size, leave out mpirun.")
         check_files(options)
         size = external_size or options.tp_size or stored_tp_size(options.model)
-        launcher = None if external_size else Launcher(options, size)
+        launchers: list[Launcher | None] = [None]
+        if not external_size:
+            launchers = list(launchers_of_replicas(options, size))
 
         self.options = options
-        self.journal = Journal()
+        self.journal = Journal(options.dp_size)
         self._stats_path = Path(options.stats).expanduser().absolute() if options.stats else None
         self._pid = os.getpid()
         self._lock = threading.RLock()  # So that nothing reaches the loop after `close`.
@@ -54,22 +58,22 @@ class EngineClient:
         self._unstarted: WeakSet[Choice] = WeakSet()  # The first choice of each prepared job.
         self._model: Future[Start] = Future()
         self._has_started = threading.Event()  # Also set if it never will.
-        self._supervisor = Supervisor(options, size, launcher, self.journal)
+        self._supervisor = Supervisor(options, size, launchers, self.journal)
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._supervise())
         self._thread = threading.Thread(target=self._loop.run_forever, name="supervisor", daemon=True)
         atexit.register(self.close)
         try:
-            if size <= MAX_EAGER_RANKS:
+            is_eager = size * options.dp_size <= MAX_EAGER_RANKS
+            if is_eager:
                 self._thread.start()
             self.options, self.spec, draft = resolve(options, size)
-            self._supervisor.options = self.options
-            self._model.set_result(Start(self.options, self.spec, draft, self.journal.stats))
-            if size > MAX_EAGER_RANKS:
+            self._model.set_result(Start(self.options, self.spec, draft, Stats()))
+            if not is_eager:
                 self._thread.start()
             self.tokenizer = load_tokenizer(self.spec)
             self._inputs = InputProcessor(self.spec, self.tokenizer, self.options)
-            self._supervisor.tokenizer_json = lambda: self._inputs.tokenizer("grammar").to_json()
+            self._supervisor.read_tokenizer = lambda: self._inputs.tokenizer("grammar").to_json()
         except BaseException:
             self.close()
             raise
@@ -85,18 +89,25 @@ class EngineClient:
 
     @property
     def open_sequences(self) -> int:
-        return len(self._supervisor.open)
+        return self._supervisor.open_sequences
+
+    @property
+    def serving_replicas(self) -> int:
+        return len({it.starter.number for it in self._supervisor.replicas if it.state.is_serving})
+
+    @property
+    def ready_spares(self) -> int:
+        return self._supervisor.ready_spares
 
     @property
     def plan(self) -> MemoryPlan:
         self.wait_until_ready()
-        assert self._supervisor.plan is not None
         return self._supervisor.plan
 
     def wait_until_ready(self) -> None:
         self._refuse_forked_child()
         self._has_started.wait()
-        if self._supervisor.plan is None:
+        if not self._supervisor.has_started:
             raise self._supervisor.error or EngineError("The engine was closed before it was ready.")
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None = None, cache_salt: str = "") -> Job:
@@ -140,12 +151,12 @@ class EngineClient:
             self._loop.call_soon_threadsafe(self._supervisor.submit, jobs)
 
     def cancel(self, jobs: Iterable[Job]) -> None:
-        unfinished = [choice for job in jobs for choice in job.choices if not choice.output.finish_reason]
+        unfinished = [choice for job in jobs for choice in job.open_choices]
         if unfinished:
             self._call_unless_closed(self._supervisor.cancel, unfinished)
 
     def clear_prefix_cache(self) -> None:
-        self._call_unless_closed(self._supervisor.send, [ClearCache()])
+        self._call_unless_closed(self._supervisor.clear_prefix_cache)
 
     def close(self) -> None:
         """End the ranks, fail any open request, and write the statistics. In a forked child, do nothing."""
@@ -164,7 +175,7 @@ class EngineClient:
             self._task.cancel()
             self._loop.run_until_complete(asyncio.wait([self._task]))
         self._loop.close()
-        if self._stats_path and self._supervisor.plan:
+        if self._stats_path and self._supervisor.has_started:
             stats_output(str(self._stats_path)).write(json.dumps(self.journal.to_json(), indent=1) + "\n")
 
     def _is_in_forked_child(self) -> bool:

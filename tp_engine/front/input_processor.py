@@ -36,6 +36,10 @@ class Job:
     request_id: str
     reply_format: ReplyFormat | None = None  # A chat's.
 
+    @property
+    def open_choices(self) -> list[Choice]:
+        return [choice for choice in self.choices if not choice.output.finish_reason]
+
     def result(self) -> RequestOutput:
         outputs = [choice.output for choice in self.choices]
         if self.reply_format is not None:

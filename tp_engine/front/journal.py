@@ -1,10 +1,11 @@
-"""The job's statistics and failure records, across all its worlds."""
+"""The job's statistics and failure records, across all its replicas and their worlds."""
 
 import logging
 import time
 from collections import deque
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from typing import Any, NamedTuple
 
 from tp_engine.engine.handshake import Ready
 from tp_engine.engine.recovery import Action
@@ -23,73 +24,63 @@ ACTIONS_AFTER_LOSS = {
     Action.FAIL: "restart and fail",
     Action.GIVE_UP: "give up",
 }
+SIZES = ("tp_size",)  # The fields of Stats that do not add up over replicas.
+
+
+class Outage(NamedTuple):
+    """A failure that no token has followed yet."""
+
+    record: FailureRecord
+    noticed_at: float
+    moving: frozenset[int]  # The requests of a lost world, whose next token may come from any replica.
 
 
 class Journal:
     """The supervisor's thread writes it, and any thread may read it. Each failure is also logged."""
 
-    def __init__(self) -> None:
-        self.stats = Stats()
+    def __init__(self, dp_size: int = 1) -> None:
+        self.dp_size = dp_size
         self.failures: deque[FailureRecord] = deque(maxlen=MAX_RECORDS)
-        # Failures that no token has followed yet, each with the time at which it was noticed.
-        self._unrecovered: deque[tuple[FailureRecord, float]] = deque(maxlen=MAX_RECORDS)
-        self._noticed_at = 0.0
+        self.outages: deque[Outage] = deque(maxlen=MAX_RECORDS)
+        self._replicas: list[ReplicaJournal] = []  # A replica that has grown back has more than one.
         self._last_traceback = ""
 
-    def begin_world(self, ready: Ready) -> None:
-        self.stats.tp_size = len(ready.devices)
-        self.stats.pages = ready.plan.pages
-        self.stats.pages_in_use = 0
-        self.stats.running = 0
-        self.stats.waiting = 0
+    @property
+    def stats(self) -> Stats:
+        return _sum(list(self._replicas))
 
-        gpus = set(ready.devices) - {"cpu"}
-        where = f"{len(gpus)} GPUs" if gpus else "the CPU"
-        log.info("ready at tp_size %d on %s: %s", self.stats.tp_size, where, ready.plan.summary())
-        for advice in ready.plan.advice:
-            log.warning("%s", advice)
-        if 0 < len(gpus) < self.stats.tp_size:
-            log.warning("Ranks share a GPU, so their collectives go through the host, which is slow.")
+    @property
+    def stats_by_replica(self) -> list[Stats]:
+        replicas = list(self._replicas)
+        return [_sum([it for it in replicas if it.number == number]) for number in range(self.dp_size)]
 
-    def record(self, progress: Progress) -> None:
-        progress.stats.tp_size = self.stats.tp_size
-        progress.stats.pages = self.stats.pages
-        self.stats = progress.stats
-        steps_log.debug("%s", self.stats)
-        if progress.failure:
-            self.note_trouble()
-            self._add(progress.failure)
-        elif progress.tokens and self.stats.recovered_steps == self.stats.failed_steps:
-            while self._unrecovered:
-                record, noticed_at = self._unrecovered.pop()
-                record.seconds_to_recover = round(time.monotonic() - noticed_at, 4)
-
-    def note_trouble(self) -> None:
-        """Start the clock for the next record. Finding a loss's cause is part of the time to recover."""
-        self._noticed_at = time.monotonic()
-
-    def lose_world(self, loss: Loss, blame: Blame) -> None:
-        if loss.kind is not FailureKind.ERROR:
-            self.stats.ranks_lost += len(loss.ranks) or 1
-        record = FailureRecord(
-            step=self.stats.steps,
-            kind=loss.kind,
-            ranks=loss.ranks,
-            cause=loss.cause,
-            traceback=loss.details,
-            batch={"sequences": len(blame.requests)},
-            requests=blame.requests,
-            action=ACTIONS_AFTER_LOSS[blame.action],
-        )
-        self._add(record)
+    def add_replica(self, number: int) -> "ReplicaJournal":
+        self._replicas.append(ReplicaJournal(self, number))
+        return self._replicas[-1]
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self.stats) | {"failures": [asdict(record) for record in list(self.failures)]}
+        whole = asdict(self.stats) | {"failures": [asdict(record) for record in list(self.failures)]}
+        if self.dp_size > 1:
+            whole["replicas"] = [asdict(stats) for stats in self.stats_by_replica]
+        return whole
 
-    def _add(self, record: FailureRecord) -> None:
+    def add(self, record: FailureRecord, moving: frozenset[int] = frozenset()) -> None:
         self.failures.append(record)
-        self._unrecovered.append((record, self._noticed_at))
+        self.outages.append(Outage(record, time.monotonic(), moving))
+
+    def end_outages(self, replica: int, ids: list[int]) -> None:
+        """That replica has given these requests a token."""
+        for _ in range(len(self.outages)):
+            outage = self.outages.popleft()
+            if outage.record.replica == replica or not outage.moving.isdisjoint(ids):
+                outage.record.seconds_to_recover = round(time.monotonic() - outage.noticed_at, 4)
+            else:
+                self.outages.append(outage)
+
+    def log(self, record: FailureRecord) -> None:
         where = f" on rank {', '.join(map(str, record.ranks))}" if record.ranks else ""
+        if self.dp_size > 1:
+            where += f" in replica {record.replica}"
         requests = str(record.requests[:MAX_LOGGED_REQUESTS])
         if len(record.requests) > MAX_LOGGED_REQUESTS:
             requests += "..."
@@ -106,3 +97,80 @@ class Journal:
         if record.traceback != self._last_traceback:
             log.debug("%s", record.traceback)
             self._last_traceback = record.traceback
+
+
+class ReplicaJournal:
+    """One replica's part. Its counters go to each new world, which counts on from them."""
+
+    def __init__(self, journal: Journal, number: int) -> None:
+        self.number = number
+        self.stats = Stats()
+        self._journal = journal
+
+    def begin_world(self, ready: Ready) -> None:
+        self.stats.tp_size = len(ready.devices)
+        self.stats.pages = ready.plan.pages
+
+        gpus = set(ready.devices) - {"cpu"}
+        who = f"replica {self.number} is " if self._journal.dp_size > 1 else ""
+        where = f"{len(gpus)} GPUs" if gpus else "the CPU"
+        log.info("%sready at tp_size %d on %s: %s", who, self.stats.tp_size, where, ready.plan.summary())
+        for advice in ready.plan.advice:
+            log.warning("%s", advice)
+        if 0 < len(gpus) < len(ready.devices):
+            log.warning("Ranks share a GPU, so their collectives go through the host, which is slow.")
+
+    def end_world(self) -> None:
+        self.stats.pages_in_use = 0
+        self.stats.running = 0
+        self.stats.waiting = 0
+
+    def retire(self) -> None:
+        """Only its counters still count."""
+        self.stats.pages = 0
+        for name in SIZES:
+            setattr(self.stats, name, 0)
+
+    def record(self, progress: Progress) -> None:
+        progress.stats.tp_size = self.stats.tp_size
+        progress.stats.pages = self.stats.pages
+        self.stats = progress.stats
+        steps_log.debug("%s", self.stats)
+        if progress.failure:
+            progress.failure.replica = self.number
+            self._journal.add(progress.failure)
+            self._journal.log(progress.failure)
+        elif progress.tokens and self.stats.recovered_steps == self.stats.failed_steps:
+            self._journal.end_outages(self.number, progress.ids)
+
+    def lose_world(self, loss: Loss, blame: Blame) -> FailureRecord:
+        """From the first account of it. The record is logged once `explain` has the last."""
+        if loss.kind is not FailureKind.ERROR:
+            self.stats.ranks_lost += len(loss.ranks) or 1
+        record = FailureRecord(
+            step=self.stats.steps,
+            kind=loss.kind,
+            ranks=loss.ranks,
+            cause=loss.cause,
+            traceback=loss.details,
+            batch={"sequences": len(blame.requests)},
+            requests=blame.requests,
+            action=ACTIONS_AFTER_LOSS[blame.action],
+            replica=self.number,
+        )
+        self._journal.add(record, moving=frozenset(blame.requests))
+        return record
+
+    def explain(self, record: FailureRecord, loss: Loss) -> None:
+        record.ranks = loss.ranks
+        record.cause = loss.cause
+        record.traceback = loss.details
+        self._journal.log(record)
+
+
+def _sum(replicas: Sequence[ReplicaJournal]) -> Stats:
+    total = Stats()
+    for field in fields(Stats):
+        values = [getattr(replica.stats, field.name) for replica in replicas]
+        setattr(total, field.name, max(values, default=0) if field.name in SIZES else sum(values))
+    return total

@@ -1,31 +1,26 @@
 """Ranks that the front has started itself, and can therefore watch, end and replace."""
 
 import asyncio
-import logging
 import os
 import shutil
 import signal
+import socket
 import sys
-import time
 from collections import deque
 from contextlib import ExitStack, suppress
 
-import psutil
-
 from tp_engine.engine.channel import MAX_LINE_BYTES, ToFront
 from tp_engine.front.hang_detector import TICK_SECONDS, HangDetector
+from tp_engine.front.local_ranks import LocalRanks
 from tp_engine.front.world import Loss, World
 from tp_engine.launch import mpirun, rendezvous
 from tp_engine.launch.launcher import Launcher
-from tp_engine.launch.watchdog import HEARTBEAT_PATTERN, is_alive
+from tp_engine.launch.watchdog import HEARTBEAT_PATTERN
 from tp_engine.messages import FailureKind
-
-log = logging.getLogger("tp_engine")
 
 LAST_WORDS_LINES = 60
 LAST_WORDS_SECONDS = 10  # At most. mpirun names the lost rank as it exits, which takes under a second.
 EXIT_SECONDS = 2  # For mpirun, after each signal.
-DYING_SECONDS = 30  # For a killed rank to end. One that is stuck in a driver never may.
 SPARE_DESCRIPTORS = 16  # More than ending a world and launching the next needs.
 NOTICE_EDGE = "-" * 40  # mpirun's own notices are between two such lines.
 # torch looks up a name for each address that it logs, and a private network has no name server.
@@ -35,13 +30,15 @@ HARMLESS_WARNING = "[c10d] The hostname of the client socket cannot be retrieved
 class LaunchedWorld(World):
     """Owns a process (mpirun, or the only rank), and reads its output for heartbeats and last words."""
 
-    def __init__(self, size: int, launcher: Launcher, step_timeout: float) -> None:
+    def __init__(self, size: int, launcher: Launcher, step_timeout: float, is_spare: bool = False) -> None:
         super().__init__(size)
+        self._is_spare = is_spare
         self._launcher = launcher
         self._hang_detector = HangDetector(size, step_timeout)
         self._hang: Loss | None = None
         self._process: asyncio.subprocess.Process | None = None
-        self._ranks: set[psutil.Process] = set()  # Those on this host.
+        self._ranks = LocalRanks(on_exit=self._stop_reading)
+        self._has_spoken = False
         self._last_words: deque[str] = deque(maxlen=LAST_WORDS_LINES)
         self._readers: list[asyncio.Task[None]] = []
         self._watcher: asyncio.Task[None] | None = None
@@ -56,7 +53,7 @@ class LaunchedWorld(World):
         server = await asyncio.start_unix_server(self._accept, sock=listener, limit=MAX_LINE_BYTES)
         self._rendezvous.callback(server.close)
 
-        self._process = await self._launcher.start(self.size, folder)
+        self._process = await self._launcher.start(self.size, folder, self._is_spare)
         assert self._process.stdout and self._process.stderr
         self._readers.append(asyncio.create_task(self._read_heartbeats(self._process.stdout)))
         self._readers.append(asyncio.create_task(self._read_errors(self._process.stderr)))
@@ -65,7 +62,6 @@ class LaunchedWorld(World):
     def mark_ready(self) -> None:
         """Set descriptors aside for the next world, in case this process uses up all the others."""
         super().mark_ready()
-        self._find_ranks()
         with suppress(OSError):  # It has done so already, and fewer must do.
             for _ in range(SPARE_DESCRIPTORS):
                 self._spare_descriptors.callback(os.close, os.open(os.devnull, os.O_RDONLY))
@@ -73,7 +69,30 @@ class LaunchedWorld(World):
     async def receive(self) -> ToFront:
         message = await super().receive()
         self._hang_detector.heard_leader()
+        if not self._has_spoken:  # So every rank has joined.
+            self._has_spoken = True
+            self._find_ranks()
+            self._ranks.watch()
         return message
+
+    def first_account(self) -> Loss:
+        if self._hang:
+            return self._hang
+        rank = self._ranks.first_to_exit or 0
+        return Loss(FailureKind.LOST, [rank], f"rank {rank} died")
+
+    async def kill_survivors(self) -> bool:
+        """mpirun would take half a second over it."""
+        self._spare_descriptors.close()
+        if self._hang or len(self._ranks) < self.size:
+            return False
+        process = self._process
+        assert process is not None
+        # mpirun blames the first rank that it reaps.
+        await self._ranks.wait_until_one_is_reaped(unless=lambda: process.returncode is not None)
+        self._ranks.kill()
+        await self._ranks.wait_until_dead()
+        return True
 
     async def why_lost(self) -> Loss:
         if self._hang:
@@ -92,14 +111,12 @@ class LaunchedWorld(World):
         self._is_ending = True
         self._spare_descriptors.close()
         self._rendezvous.close()
-        self._hang_up()
+        self.hang_up()
         if self._process is None or self._watcher is None:
             return
         self._watcher.cancel()
         self._find_ranks()
-        for rank in self._ranks:
-            with suppress(psutil.Error, OSError):
-                rank.kill()
+        self._ranks.kill()
         # mpirun now exits by itself, after it has ended the ranks on other hosts and tidied up.
         for nudge in (signal.SIGCONT, signal.SIGINT, signal.SIGKILL):
             with suppress(ProcessLookupError, TimeoutError):
@@ -107,30 +124,18 @@ class LaunchedWorld(World):
                 await asyncio.wait_for(self._process.wait(), EXIT_SECONDS)
         for reader in self._readers:
             reader.cancel()
-        await self._wait_for_ranks()
-
-    async def _wait_for_ranks(self) -> None:
-        """mpirun does not always wait for them, and the next world needs their memory."""
-        deadline = time.monotonic() + DYING_SECONDS
-        with suppress(OSError):  # With no descriptor to look with, the next launch fails and waits too.
-            while any(map(is_alive, self._ranks)) and time.monotonic() < deadline:
-                await asyncio.sleep(0.01)
-            for rank in filter(is_alive, self._ranks):
-                log.warning("process %d, a rank, was killed but has not ended", rank.pid)
+        await self._ranks.wait_until_dead()  # mpirun does not always wait for them.
 
     def _find_ranks(self) -> None:
-        """Remember the ranks on this host, which cannot be found once mpirun has gone."""
-        if self._process is None or self._process.returncode is not None:
-            return
-        with suppress(psutil.Error, OSError):
-            process = psutil.Process(self._process.pid)
-            if not self._launcher.uses_mpirun(self.size):
-                self._ranks.add(process)
-                return
-            for child in process.children():
-                with suppress(psutil.Error):
-                    if mpirun.RANK_VARIABLE in child.environ():
-                        self._ranks.add(child)
+        if self._process and self._process.returncode is None:
+            self._ranks.find(self._process.pid, self._launcher.uses_mpirun(self.size))
+
+    def _stop_reading(self) -> None:
+        """A rank has ended. `receive` gives what the leader has sent so far, and then raises WorldLost."""
+        self.is_lost.set()
+        _, writer = self._streams.result()
+        with suppress(OSError):  # The leader has closed it already.
+            writer.get_extra_info("socket").shutdown(socket.SHUT_RD)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if self._streams.done():
@@ -146,7 +151,7 @@ class LaunchedWorld(World):
                 self._hang_detector.heard_heartbeat(rank=int(beat[1]), collectives_entered=int(beat[2]))
             else:
                 self._pass_on(line)
-        self._hang_up()
+        self.hang_up()
 
     async def _read_errors(self, errors: asyncio.StreamReader) -> None:
         """mpirun's notices go only into the record of a loss. What the ranks print is passed on too."""
@@ -167,10 +172,10 @@ class LaunchedWorld(World):
     async def _watch_for_hang(self) -> None:
         while self._hang is None:
             await asyncio.sleep(TICK_SECONDS)
-            if not self.is_ready:
+            if not self._has_spoken:
                 self._find_ranks()
             self._hang = self._hang_detector.tick(self.is_ready, self.owes_progress)
-        self._hang_up()
+        self.hang_up()
 
 
 def _explain_only_rank(status: int | None, output: str) -> str:

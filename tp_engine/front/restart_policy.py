@@ -74,6 +74,10 @@ class RestartPolicy:
             return Blame(Action.GIVE_UP, blame.requests)
         return blame
 
+    def grow(self, size: int, whole_size: int) -> None:
+        """A world of `size` has ended to make room. If the whole one fails, another like it comes next."""
+        self._attempts = deque([Attempt(whole_size), Attempt(size), *self._attempts_after_loss(size)])
+
     def start_failed(self) -> None:
         """The ranks were launched, but did not become ready."""
         self._fruitless_worlds += 1

@@ -40,6 +40,7 @@ class Suspects:
         self.in_world: set[int] = set()
         self.tokens: Counter[int] = Counter()  # What each request has gained in this world.
         self.canary_tokens = MIN_TRIAL_TOKENS
+        self._canary_survived = False  # The last one did, so the machine is sound.
         self._begun: set[int] = set()  # The requests that have been in a step of this world.
         self._steps = 0  # Of this world, less the canary's.
         self._scores: Counter[int] = Counter()
@@ -48,10 +49,33 @@ class Suspects:
         self._on_trial: set[int] = set()
         self._trial_tokens = MIN_TRIAL_TOKENS  # A request on trial is cleared once it has gained these.
 
-    def add(self, id: int) -> None:
+    @property
+    def has_trials(self) -> bool:
+        return bool(self._on_trial or self._trials)
+
+    def score(self, id: int) -> int:
+        return self._scores[id]
+
+    def may_move(self, id: int) -> bool:
+        """Whether another replica may have it: it was in one lost world at most, and not as a newcomer."""
+        return self._scores[id] <= LIGHT
+
+    def is_queued(self, id: int) -> bool:
+        return id in self.in_world and id not in self._begun and self.may_move(id)
+
+    def likely_culprits(self) -> list[int]:
+        """For a replica that gives up. There are none if the fault may be the machine's."""
+        return [id for id in self.held if self._canary_survived and not self.may_move(id)]
+
+    def add(self, id: int, score: int = 0) -> None:
+        """`score` is what another replica had against it."""
         self.held.add(id)
+        if score:
+            self._scores[id] = score
 
     def remove(self, id: int) -> None:
+        if id == CANARY:
+            self._canary_survived = True
         for group in (self.held, self.in_world, self._begun):
             group.discard(id)
         del self.tokens[id]
@@ -151,6 +175,7 @@ class Suspects:
 
     def _clear_all(self) -> None:
         self.remove(CANARY)
+        self._canary_survived = False
         self._trials.clear()
         self._scores.clear()
         self._scores_alone.clear()

@@ -31,6 +31,7 @@ class World(ABC):
         self.size = size
         self.is_ready = False
         self.owes_progress = False  # Whether it has requests to work on.
+        self.is_lost = asyncio.Event()
         self._streams: asyncio.Future[Streams] = asyncio.get_running_loop().create_future()
 
     @abstractmethod
@@ -42,6 +43,14 @@ class World(ABC):
     @abstractmethod
     async def end(self) -> None:
         """Returns once the ranks have given up their memory."""
+
+    def first_account(self) -> Loss:
+        """What is known at the moment of the loss. `why_lost` may correct it."""
+        return Loss(FailureKind.LOST, [0], "rank 0 died")
+
+    async def kill_survivors(self) -> bool:
+        """Free a lost world's memory, and leave `why_lost` its evidence. False says that only `end` can."""
+        return False
 
     async def connected(self) -> None:
         await self._streams
@@ -62,8 +71,9 @@ class World(ABC):
             raise WorldLost from error
         return decode_from_leader(line)
 
-    def _hang_up(self) -> bool:
+    def hang_up(self) -> bool:
         """Make `connected` and `receive` raise WorldLost. Says whether the leader had ever connected."""
+        self.is_lost.set()
         if not self._streams.done():
             self._streams.set_exception(WorldLost())
         if self._streams.cancelled() or self._streams.exception():
@@ -84,6 +94,6 @@ class ExternalWorld(World):
         return Loss(FailureKind.LOST, [0], "the leader ended")
 
     async def end(self) -> None:
-        if self._hang_up():
+        if self.hang_up():
             await asyncio.sleep(0)  # The socket closes on the loop's next turn.
             external_mpirun.first_rank().wait_for_leader()

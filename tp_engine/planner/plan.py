@@ -53,6 +53,7 @@ class MemoryPlan:
     advice: tuple[str, ...] = ()
     parameters: ParameterCount = UNCOUNTED
     enforce_eager: bool = False  # No CUDA graphs are counted, so none may be captured.
+    spare_bytes: int = 0  # Of host memory, over all the ranks of a spare world. 0 says that there is none.
 
     @property
     def tightest(self) -> RankPlan:
@@ -98,6 +99,7 @@ class MemoryPlan:
             "kv_tokens": self.kv_tokens,
             "offloaded_layers": len(self.offload.layers),
             "offloaded_expert_layers": len(self.offload.expert_layers),
+            "spare_world_bytes": self.spare_bytes,
             "advice": list(self.advice),
             "ranks": [
                 {
@@ -134,6 +136,8 @@ class MemoryPlan:
     def _model_lines(self) -> Iterator[str]:
         total, active = self.parameters
         yield f"Parameters: {show_count(total)} in total, {show_count(active)} active for a token"
+        if self.spare_bytes:
+            yield f"A spare world takes {show_bytes(self.spare_bytes)} of host memory"
         limits = self.limits
         unfreed = len(limits.windows) * limits.pages_for(limits.max_seq_len)
         if self.sequence_pages < unfreed:

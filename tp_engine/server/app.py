@@ -188,8 +188,17 @@ class Service:
         return PromptTokenizer(self._serving().engine, self.settings)
 
     def _snapshot(self) -> Snapshot:
-        stats = self.llm.engine.journal.stats if self.llm else Stats()
-        return Snapshot(self.state, self.open_sequences, stats)
+        if self.llm is None:
+            return Snapshot(self.state, self.open_sequences, Stats(), by_replica=[Stats()])
+        engine = self.llm.engine
+        return Snapshot(
+            self.state,
+            self.open_sequences,
+            engine.journal.stats,
+            by_replica=engine.journal.stats_by_replica,
+            serving_replicas=engine.serving_replicas,
+            spare_worlds=engine.ready_spares,
+        )
 
     def _model_names(self) -> list[str]:
         return [*self.settings.served_model_name, *self.settings.adapter_names]

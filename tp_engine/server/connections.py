@@ -27,6 +27,7 @@ log = logging.getLogger("tp_engine")
 
 WANTED_DESCRIPTORS = 2**16
 RESERVED_DESCRIPTORS = 96  # For the engine, its restarts, and the connections that are being refused.
+DESCRIPTORS_A_REPLICA = 48  # For each after the first.
 MAX_LINGERING = 32
 MAX_REFUSALS_A_TURN = 256  # Of the event loop, which has streams to serve too.
 IDLE_SECONDS = 75  # Longer than clients keep an idle connection, so that they close it first.
@@ -35,12 +36,13 @@ SWEEP_SECONDS = 0.25  # Between two looks at every connection, when there is no 
 TIDY_SECONDS = 5  # And when there is.
 
 
-def claim_descriptors() -> int:
+def claim_descriptors(replicas: int) -> int:
     """Raise this process's limit as far as it may go, and say how many connections then fit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     limit = max(soft, min(hard, WANTED_DESCRIPTORS))
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-    capacity = limit - psutil.Process().num_fds() - RESERVED_DESCRIPTORS
+    reserved = RESERVED_DESCRIPTORS + DESCRIPTORS_A_REPLICA * (replicas - 1)
+    capacity = limit - psutil.Process().num_fds() - reserved
     if capacity < 1:
         raise InputError(f"A limit of {limit} open files leaves none for clients. Raise it with ulimit -n.")
     return capacity

@@ -34,7 +34,7 @@ def serve(service: Service, listener: socket.socket, options: EngineOptions) -> 
     host, port = listener.getsockname()[:2]
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     url = f"{service.settings.scheme}://{address}"
-    capacity = claim_descriptors()
+    capacity = claim_descriptors(options.dp_size)
     log.info("listening on %s; loading the model", url)
     with _http(service, Listener(listener, capacity)) as thread, AsyncLLM(options) as llm:
         llm.engine.wait_until_ready()

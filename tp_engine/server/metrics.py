@@ -56,6 +56,9 @@ class Snapshot(NamedTuple):
     state: str
     open_sequences: int
     stats: Stats
+    by_replica: list[Stats]
+    serving_replicas: int = 0
+    spare_worlds: int = 0
 
 
 class Metrics(Collector):
@@ -63,7 +66,8 @@ class Metrics(Collector):
 
     def __init__(self, model_name: str, snapshot: Callable[[], Snapshot]) -> None:
         self._snapshot = snapshot
-        self._vllm_labels = [model_name, "0"]
+        self._model_name = model_name
+        self._vllm_labels = [model_name, "0"]  # For what belongs to no one replica.
         self._prompt_tokens = 0
         self.registry = CollectorRegistry()
         self.registry.register(self)
@@ -115,27 +119,30 @@ class Metrics(Collector):
                 self._record_choice(choice, len(job.prompt_token_ids), arrived_at)
 
     def collect(self) -> Iterator[Metric]:
-        state, open_sequences, stats = self._snapshot()
+        now = self._snapshot()
         states = GaugeMetricFamily(f"{PREFIX}_state", "1 for the state that /health gives", labels=["state"])
         for name in STATES:
-            states.add_metric([name], 1 if name == state else 0)
+            states.add_metric([name], 1 if name == now.state else 0)
         yield states
         yield GaugeMetricFamily(
-            f"{PREFIX}_open_sequences", "Sequences that count toward max_queue", open_sequences
+            f"{PREFIX}_open_sequences", "Sequences that count toward max_queue", now.open_sequences
         )
+        yield GaugeMetricFamily(f"{PREFIX}_replicas", "Replicas serving", now.serving_replicas)
+        yield GaugeMetricFamily(f"{PREFIX}_spare_worlds", "Spare worlds that are ready", now.spare_worlds)
         for family, helps in ((CounterMetricFamily, COUNTERS), (GaugeMetricFamily, GAUGES)):
             for name, help in helps.items():
-                yield family(f"{PREFIX}_{name}", help, getattr(stats, name))
+                yield family(f"{PREFIX}_{name}", help, getattr(now.stats, name))
                 if name in VLLM_NAMES:
-                    yield self._as_vllm(family, VLLM_NAMES[name], help, getattr(stats, name))
+                    values = [getattr(stats, name) for stats in now.by_replica]
+                    yield self._as_vllm(family, VLLM_NAMES[name], help, values)
 
         help = "Prompt tokens, for each choice"
         yield CounterMetricFamily(f"{PREFIX}_prompt_tokens", help, self._prompt_tokens)
         for name in ("prompt_tokens", "prefix_cache_queries"):
-            yield self._as_vllm(CounterMetricFamily, name, help, self._prompt_tokens)
-        share = stats.pages_in_use / stats.pages if stats.pages else 0
+            yield self._as_vllm(CounterMetricFamily, name, help, [self._prompt_tokens])
+        shares = [stats.pages_in_use / stats.pages if stats.pages else 0 for stats in now.by_replica]
         for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
-            yield self._as_vllm(GaugeMetricFamily, name, "The share of KV pages in use, from 0 to 1", share)
+            yield self._as_vllm(GaugeMetricFamily, name, "The share of KV pages in use, from 0 to 1", shares)
 
     def _record_choice(self, choice: Choice, prompt_tokens: int, arrived_at: float) -> None:
         tokens = len(choice.output.token_ids)
@@ -172,8 +179,14 @@ class Metrics(Collector):
         return observe
 
     def _as_vllm(
-        self, family: type[CounterMetricFamily | GaugeMetricFamily], name: str, help: str, value: float
+        self,
+        family: type[CounterMetricFamily | GaugeMetricFamily],
+        name: str,
+        help: str,
+        values: Sequence[float],
     ) -> Metric:
+        """vLLM calls a replica an engine."""
         metric = family(f"vllm:{name}", help, labels=VLLM_LABELS)
-        metric.add_metric(self._vllm_labels, value)
+        for replica, value in enumerate(values):
+            metric.add_metric([self._model_name, str(replica)], value)
         return metric
