@@ -7,6 +7,7 @@ A tensor that holds several of them becomes a view for each, so nothing is read 
 import re
 from collections.abc import Iterator, Mapping
 
+from tp_engine.checkpoints import hybrid_names
 from tp_engine.checkpoints.entry import AnyEntry, Entry
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.declarations.families.reading import MAX_EXPERTS
@@ -67,6 +68,7 @@ def published_names(module: str) -> set[str]:
 
 def first_part(name: str) -> str:
     """The declared name of a tensor, or of its top rows if it is fused."""
+    name = hybrid_names.first_part(name)
     return name.replace(".qkv_proj.", ".q_proj.").replace(".gate_up_proj.", ".gate_proj.")
 
 
@@ -84,7 +86,7 @@ def renamed(tensors: Mapping[str, AnyEntry], arch: Architecture) -> dict[str, An
 def unfused(tensors: Mapping[str, AnyEntry], arch: Architecture) -> dict[str, AnyEntry]:
     result: dict[str, AnyEntry] = {}
     for name, entry in tensors.items():
-        result |= _parts(name, entry, arch)
+        result |= hybrid_names.parts(name, entry, arch) or _parts(name, entry, arch)
     return result
 
 

@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections.abc import Iterable
 
+from tp_engine.checkpoints.hybrid_names import fused_names
 from tp_engine.checkpoints.names import declared_name, published_names
 from tp_engine.errors import InputError
 
@@ -30,6 +31,8 @@ class Modules:
 
     def __contains__(self, module: str) -> bool:
         """`module` is a declared name."""
+        if any(fused in self for fused in fused_names(module)):
+            return True
         parts = module.split(".")
         runs = (".".join(parts[start:stop]) for stop in range(len(parts) + 1) for start in range(stop))
         if self._names and not self._names.isdisjoint(runs):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tp_engine.declarations.blocks import AnyBlockSpec, AttentionSpec, LatentAttentionSpec
+from tp_engine.declarations.blocks import AnyBlockSpec, AttentionSpec, DeltaNetSpec, LatentAttentionSpec
 from tp_engine.declarations.blocks.base import ExpertSplit
 
 
@@ -64,6 +64,10 @@ class Architecture:
     @property
     def all_attentions(self) -> list[AttentionSpec | LatentAttentionSpec]:
         return [*self.attentions, *self.latent_attentions]
+
+    @property
+    def delta_nets(self) -> list[DeltaNetSpec]:
+        return [block for block in self.blocks() if isinstance(block, DeltaNetSpec)]
 
     @property
     def max_tp_size(self) -> int:

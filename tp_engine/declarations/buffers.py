@@ -30,6 +30,7 @@ class Limits:
     kv_dtype: str
     windows: tuple[int, ...] = (0,)  # Of each page table, in tokens. 0 is full attention.
     long_rope_after: int = 0  # A sequence of more tokens than this uses longrope's long factors. 0 is never.
+    state_slots: int = 0  # For recurrent states. 0 if the model has none.
 
     @property
     def logit_rows(self) -> int:
@@ -67,6 +68,9 @@ def input_sections(limits: Limits, tokens: int, sequences: int) -> dict[str, int
         sections[f"page_starts.{table}"] = sequences
     if limits.long_rope_after:
         sections["rope_rows"] = tokens
+    if limits.state_slots:
+        sections["state_sources"] = sequences
+        sections["state_saves"] = tokens
     return sections
 
 
@@ -146,3 +150,7 @@ def cache_layout(shard: Shard, limits: Limits) -> CacheLayout:
 
 def kv_pool(shard: Shard, limits: Limits, pages: int) -> Layout:
     return {"kv": (cache_layout(shard, limits).pool_shape(pages, limits.page_size), limits.kv_dtype)}
+
+
+def state_pool(shard: Shard, slots: int) -> Layout:
+    return {"states": ((slots, sum(state.floats for state in shard.states.values())), "float32")}

@@ -12,6 +12,7 @@ from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.formats import FORMATS, WeightFormat
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.sharding import tiled_share
+from tp_engine.declarations.states import RecurrentState
 from tp_engine.declarations.weights import EXPERT, Columns, HeadRows, Part, Precision, Role, Sparsity, Weight
 
 
@@ -44,6 +45,7 @@ class Declarations:
     buffers: dict[str, Buffer] = field(default_factory=dict)
     collectives: list[Collective] = field(default_factory=list)
     caches: dict[int, Paged] = field(default_factory=dict)  # By layer.
+    states: dict[int, RecurrentState] = field(default_factory=dict)  # By layer.
     ropes: set[Rope] = field(default_factory=set)
 
 
@@ -90,6 +92,9 @@ class Scope:
 
     def vector(self, name: str, part: Part, role: Role, factor: float = 1.0) -> None:
         self._add(name, [part], role=role, factor=factor)
+
+    def joined_vector(self, name: str, parts: Sequence[Part], role: Role) -> None:
+        self._add(name, parts, role=role)
 
     def norm(self, name: str, module: str, size: int | None = None, rows: range | None = None) -> None:
         """An RMSNorm's weight: all of it unless `rows` is given, and of the hidden size unless `size` is."""
@@ -198,6 +203,10 @@ class Scope:
     def cache(self, kind: Paged) -> None:
         assert self.layer is not None
         self.declared.caches[self.layer] = kind
+
+    def state(self, kind: RecurrentState) -> None:
+        assert self.layer is not None
+        self.declared.states[self.layer] = kind
 
     def rope(self, rope: Rope) -> None:
         self.declared.ropes.add(rope)

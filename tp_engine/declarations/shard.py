@@ -56,6 +56,7 @@ class Shard:
         self.weights = declared.weights
         self.collectives = tuple(declared.collectives)  # Of one forward, between the receives and the sends.
         self.caches = declared.caches
+        self.states = declared.states
         self.ropes = declared.ropes
         self.buffers = declared.buffers
         self.buffers["normed"] = Buffer.for_matmul(arch.hidden_size, self._padded_hidden_size())

@@ -99,6 +99,11 @@ def resolve(
         config_only=config_only,
         overrides=Overrides(download_dir=options.download_dir),
     )
+    if draft.arch.delta_nets:
+        raise InputError(
+            f"{draft.name} cannot be a draft model, since it has delta nets. "
+            "Choose another method with --speculative."
+        )
     if not config_only and not _same_tokens(spec, draft):
         raise InputError(f"{draft.name} cannot draft for {spec.name}: they have different tokenizers.")
     return options, spec, draft

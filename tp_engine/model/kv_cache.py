@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tp_engine.declarations.cache import CacheLayout, Paged, PagedKV
 from tp_engine.messages import PageMove
-from tp_engine.model.pinned import pinned_empty
+from tp_engine.model.host_cache import HostCache
 
 
 class KVCache:
@@ -15,11 +15,7 @@ class KVCache:
         self.layout = layout
         self.pool = pool  # [slots, planes, pages, the items of a block]
         self.page_size = pool.shape[3] // layout.token_items
-        self._pages = pool.view(torch.uint8).movedim(2, 0)
-        shape = (host_pages, *self._pages.shape[1:])
-        self._host = (
-            pinned_empty(shape, torch.uint8) if pool.is_cuda else torch.empty(shape, dtype=torch.uint8)
-        )
+        self._host = HostCache(pool.view(torch.uint8).movedim(2, 0), host_pages)
 
     def keys_and_values(self, layer: int, kind: Paged) -> tuple[Tensor, Tensor]:
         """Each is [pages, kv_heads, page_size, head_dim]. A narrow layer uses the start of its blocks."""
@@ -36,8 +32,4 @@ class KVCache:
         return blocks.narrow(1, 0, self.page_size * width).view(-1, self.page_size, width)
 
     def move(self, moves: list[PageMove]) -> None:
-        for to_host, page, host_page in moves:
-            if to_host:
-                self._host[host_page].copy_(self._pages[page], non_blocking=True)
-            else:
-                self._pages[page].copy_(self._host[host_page], non_blocking=True)
+        self._host.move(moves)

@@ -63,6 +63,9 @@ class Footprint:
     def page_bytes(self, limits: Limits) -> int:
         return total_bytes(buffers.kv_pool(self.shard, limits, pages=1))
 
+    def state_bytes(self, slots: int) -> int:
+        return total_bytes(buffers.state_pool(self.shard, slots))
+
     def tensors(self, limits: Limits, offload: Offload) -> dict[str, int]:
         """Everything but the KV pool and the runtime's reserves."""
         slot = max((self._staged[layer] for layer in offload.layers), default=0)
@@ -72,6 +75,7 @@ class Footprint:
             "adapters": self.adapters,
             "offload staging": min(STAGING_SLOTS, len(staged_layers)) * slot,
             **self._buffers(limits),
+            "recurrent states": self.state_bytes(limits.state_slots),
         }
 
     def reserves(self, limits: Limits, has_graphs: bool) -> dict[str, int]:
@@ -136,5 +140,10 @@ def draft_limits(limits: Limits, draft: ModelSpec, triton: bool) -> Limits:
     dtype = draft.precision.dtype
     activation_dtype = dtype if triton else "float32"
     return replace(
-        limits, draft_tokens=0, long_rope_after=0, activation_dtype=activation_dtype, kv_dtype=dtype
+        limits,
+        draft_tokens=0,
+        state_slots=0,
+        long_rope_after=0,
+        activation_dtype=activation_dtype,
+        kv_dtype=dtype,
     )

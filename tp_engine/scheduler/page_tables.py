@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from itertools import chain
 
 from tp_engine.declarations.buffers import Limits
+from tp_engine.messages import PageMove
 from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.sequence import Sequence
 
@@ -32,6 +33,14 @@ class PageTables:
         self.full_tables = [table for table, window in enumerate(limits.windows) if not window]
         self.windows = {table: window for table, window in enumerate(limits.windows) if window}
         self._window_holders: Counter[int] = Counter()  # By page.
+
+    def take_moves(self) -> list[PageMove]:
+        """The copies to and from the host's cache that are due before the next step."""
+        return self.pool.take_moves()
+
+    def forget(self) -> None:
+        """Empty the prefix cache."""
+        self.pool.forget()
 
     def find_hit(self, seq: Sequence) -> tuple[int, bytes | None]:
         """The longest hit, and the hash of the page after it if that could have been part of one.

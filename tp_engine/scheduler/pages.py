@@ -28,6 +28,11 @@ class PagePool:
     def available(self) -> int:
         return self.size - len(self._holders)
 
+    @property
+    def has_blank(self) -> bool:
+        """Whether the next allocation will evict nothing."""
+        return bool(self._blank) or self._untouched < self.size
+
     def is_cached(self, key: bytes) -> bool:
         return key in self._page_of or key in self._on_host
 
@@ -88,6 +93,17 @@ class PagePool:
             if page in self._key_of:
                 self._evictable[page] = None
             else:
+                self._blank.append(page)
+
+    def withdraw(self, key: bytes) -> None:
+        """Take one page out of the prefix cache, if it is still there."""
+        if key in self._on_host:
+            self._host_blank.append(self._on_host.pop(key))
+        elif key in self._page_of:
+            page = self._page_of.pop(key)
+            del self._key_of[page]
+            if page in self._evictable:
+                del self._evictable[page]
                 self._blank.append(page)
 
     def forget(self) -> None:

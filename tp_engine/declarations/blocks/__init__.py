@@ -4,6 +4,7 @@ A block reads the normed hidden state, and leaves its whole output in the buffer
 """
 
 from tp_engine.declarations.blocks.attention import AttentionSpec
+from tp_engine.declarations.blocks.delta_net import DeltaNetSpec
 from tp_engine.declarations.blocks.experts import ExpertsSpec, MlpAndExpertsSpec
 from tp_engine.declarations.blocks.latent_attention import LatentAttentionSpec
 from tp_engine.declarations.blocks.layer_inputs import LayerEmbeddingSpec, LayerInputSpec
@@ -12,6 +13,7 @@ from tp_engine.declarations.blocks.mlp import MlpSpec
 AnyBlockSpec = (
     AttentionSpec
     | LatentAttentionSpec
+    | DeltaNetSpec
     | MlpSpec
     | ExpertsSpec
     | MlpAndExpertsSpec
@@ -22,6 +24,7 @@ AnyBlockSpec = (
 __all__ = [
     "AnyBlockSpec",
     "AttentionSpec",
+    "DeltaNetSpec",
     "ExpertsSpec",
     "LatentAttentionSpec",
     "LayerEmbeddingSpec",

@@ -25,6 +25,7 @@ class AttentionSpec(BlockSpec, frozen=True):
     qk_norm: Literal["each head", "all heads"] | None = None  # What an RMSNorm of Q and of K spans.
     normalizes_values: bool = False
     has_sinks: bool = False
+    has_output_gate: bool = False  # Each output is multiplied by the sigmoid of a projection of its own.
     values_from_keys: bool = False  # There is no v_proj: V starts as K does, before its norm and RoPE.
     reads_cache_of: int | None = None  # An earlier layer. This one then has no keys or values of its own.
 
@@ -49,6 +50,8 @@ class AttentionSpec(BlockSpec, frozen=True):
         else:
             modules = [queries]
             normed = {"q_norm": queries}
+        if self.has_output_gate:
+            modules.append(queries.named("gate_proj"))
         scope.linear("qkv", modules, self.qkv_bias)
         scope.buffer("qkv", sum(len(module.rows) for module in modules))
         scope.rope(self.rope)

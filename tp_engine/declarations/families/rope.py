@@ -28,6 +28,7 @@ SCALINGS = {
 COMMON = ("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings")
 NOT_NUMBERS = ("rope_type", "type", "truncate", "finetuned")
 MAY_BE_ZERO = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+FOR_IMAGES = ("mrope_section", "mrope_interleaved")  # Text has the same position on all of their axes.
 NEEDS_FACTOR = ("linear", "dynamic", "llama3")
 
 Settings = dict[str, Any]
@@ -80,6 +81,8 @@ def read_rope(config: Any, layer_type: str, head_dim: int) -> Rope:
     settings = dict(config.rope_parameters[layer_type] if is_by_type else config.rope_parameters)
     kind = settings["rope_type"]
     rotated_share = settings.pop("partial_rotary_factor", 1.0)
+    if config.model_type.startswith("qwen3_5"):
+        settings = {key: value for key, value in settings.items() if key not in FOR_IMAGES}
     if kind not in SCALINGS:
         raise InputError(f"RoPE scaling {kind!r} is not supported. These are: {', '.join(SCALINGS)}.")
     if unknown := sorted(settings.keys() - {*COMMON, *SCALINGS[kind]}):
