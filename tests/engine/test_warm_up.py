@@ -47,6 +47,7 @@ STYLES = [
     RequestParams(temperature=0.8, top_p=0.9, top_k=20),
     RequestParams(temperature=1, logprobs=3, logit_bias={5: 1.0}),
     RequestParams(temperature=0, prompt_logprobs=1),
+    RequestParams(temperature=1, frequency_penalty=0.5),
 ]
 
 
@@ -110,7 +111,7 @@ def assert_traffic_meets_nothing_new(engine, steps=500):
     assert not capture.called
     assert tuple(runner.graphs.captured) == graph_ladder(engine.plan.limits)
     assert stats.failed_steps == 0
-    assert steps / 4 < stats.graph_steps < steps
+    assert stats.graph_steps == stats.steps
     return stats
 
 
@@ -174,12 +175,22 @@ def test_a_failed_capture_that_breaks_the_device_names_the_way_out(one_real_laye
 )
 def test_a_small_ladder_holds_every_step_that_decodes_or_verifies(batch, tokens, drafts):
     ladder = graph_ladder(replace(limits_of(batch, tokens), draft_tokens=drafts))
-    assert len(ladder) <= 33
+    assert len(ladder) <= 58
     assert all(Shape(tokens, batch, tokens).holds(shape) for shape in ladder)
     for sequences, query in product(range(1, batch + 1), range(1, drafts + 2)):
         for total in (sequences - 1 + query, sequences * query):
             if total <= min(tokens, MAX_GRAPH_TOKENS):
                 assert any(shape.holds(Shape(total, sequences, query)) for shape in ladder)
+
+
+def test_a_step_with_prompts_has_a_graph_up_to_1024_tokens_and_little_padding():
+    ladder = graph_ladder(replace(limits_of(1024, 8192), draft_tokens=0))
+    for tokens, sequences in product(range(2, 1025), (1, 32, 33, 256)):
+        if tokens > sequences:
+            exact = Shape(tokens, sequences, max_query=tokens - sequences + 1)
+            padded = next(shape for shape in ladder if shape.holds(exact))
+            assert padded.tokens - tokens < max(64, tokens / 4)
+            assert padded.sequences <= 32 or sequences > 32
 
 
 def test_the_plan_counts_the_ladder():
@@ -191,6 +202,6 @@ def test_the_plan_counts_the_ladder():
 
     graphs, size = graphs_and_bytes()
     more_graphs, larger_size = graphs_and_bytes(speculative="ngram")
-    assert (graphs, more_graphs) == (13, 31)
+    assert (graphs, more_graphs) == (38, 56)
     assert larger_size - size == (more_graphs - graphs) * len(spec.arch.layers) * GRAPH_BYTES_A_LAYER
     assert graphs_and_bytes(enforce_eager=True)[1] == 0

@@ -1,12 +1,16 @@
 """The shapes that steps run at on a GPU: the ladder of graphs, and the steps that warm the kernels up."""
 
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 from tp_engine.declarations.buffers import Limits
 
 MAX_GRAPH_TOKENS = 512
 DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, MAX_GRAPH_TOKENS)
+# Of steps that hold prompts. In a larger one, the device takes longer than Python does to launch its kernels.
+MIXED_SIZES = (32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
+MIXED_SEQUENCES = (32, 256)  # Attention launches programs for padding sequences too, so few have a shape.
 TOKENS_A_DRAFTER = 4  # What a sequence is taken to verify, in the shapes for steps where most have drafts.
 
 
@@ -28,16 +32,32 @@ class Shape(NamedTuple):
 @lru_cache
 def graph_ladder(limits: Limits) -> tuple[Shape, ...]:
     """Every shape that gets a CUDA graph, cheapest first. A step takes the first that holds it."""
-    decoding = {min(size, limits.max_batch_size) for size in DECODE_SIZES}
-    shapes = [Shape(size, size, 1) for size in sorted(decoding)]
+    kinds = (_decoding_shapes(limits), _verifying_shapes(limits), _mixed_shapes(limits))
+    return tuple(dict.fromkeys(shape for shapes in kinds for shape in sorted(shapes)))
 
+
+def _decoding_shapes(limits: Limits) -> set[Shape]:
+    sizes = (min(size, limits.max_batch_size) for size in DECODE_SIZES)
+    return {Shape(size, size, 1) for size in sizes}
+
+
+def _verifying_shapes(limits: Limits) -> set[Shape]:
     longest_query = 1 + limits.draft_tokens
     most_tokens = min(MAX_GRAPH_TOKENS, limits.max_num_tokens, limits.max_batch_size * longest_query)
     verifying = set()
     for tokens in doublings(most_tokens)[1:] if limits.draft_tokens else ():
         for sequences in (max(1, tokens // TOKENS_A_DRAFTER), tokens):
             verifying.add(Shape(tokens, min(sequences, limits.max_batch_size), min(tokens, longest_query)))
-    return (*shapes, *sorted(verifying))
+    return verifying
+
+
+def _mixed_shapes(limits: Limits) -> set[Shape]:
+    """Any sequence may have any share of the tokens."""
+    sizes = (min(size, limits.max_num_tokens) for size in MIXED_SIZES)
+    return {
+        Shape(tokens, min(sequences, tokens, limits.max_batch_size), tokens)
+        for tokens, sequences in product(sizes, MIXED_SEQUENCES)
+    }
 
 
 def warm_up_shapes(limits: Limits) -> list[Shape]:
