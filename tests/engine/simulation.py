@@ -95,12 +95,22 @@ class PagedRanks:
         fails = self.random.random() < self.failure_rate
         places = self._write(plan, fails)
         views = [self._read(*places[row]) for row in words(plan.rows)]
+        self._forwarded = views, fails
+        self.outcomes.append(None)
+        if not plan.samples_later:
+            self.sample(sampling)
+
+    def sample(self, sampling):
+        views, fails = self._forwarded
         seeds = np.frombuffer(sampling.settings, ROW_SETTINGS)["seed"].tolist()
+        for row, extras in sampling.extras.items():
+            if extras.edits is not None:  # What penalties subtract in all tells how much output they saw.
+                seeds[row] -= round(extras.edits.addends.sum())
         self.sampled = [next_token(view, seed) for view, seed in zip(views, seeds, strict=True)]
         logprobs = {row: Logprob(score(views[row]), []) for row in sampling.extras}
         self.scored_rows += sum(extras.target is not None for extras in sampling.extras.values())
         failure = Failure(self.random.choice([FailureKind.ERROR, FailureKind.OOM]), 1, "injected")
-        self.outcomes.append([failure] if fails else StepResult(self.sampled, logprobs, []))
+        self.outcomes[-1] = [failure] if fails else StepResult(self.sampled, logprobs, [])
 
     def collect(self):
         return self.outcomes.popleft()

@@ -20,11 +20,61 @@ def setup(tmp_path):
 
 
 @pytest.fixture
-def world(setup):
-    world = World(limits_of(), pages=100)
+def world(setup, request):
+    world = World(limits_of(windows=(0, 5)), pages=200, overlap=getattr(request, "param", False))
     world.leader.grammars = Grammars(setup, world.scheduler)
     yield world
     world.leader.grammars.close()
+
+
+def set_patience(monkeypatch, seconds):
+    monkeypatch.setattr("tp_engine.engine.leader.LEAST_MASK_SECONDS", seconds)
+    monkeypatch.setattr("tp_engine.engine.leader.MOST_MASK_SECONDS", seconds)
+
+
+def tokens_with_no_grammar(prompt, new):
+    world = World(limits_of(windows=(0, 5)), pages=200)
+    (id,) = world.submit(prompt, new=new, stop_ids=frozenset([EOS]))
+    seq = world.scheduler.waiting[id]
+    world.run()
+    return seq.tokens
+
+
+@pytest.mark.parametrize("world", [True], indirect=True)
+def test_steps_with_a_grammar_overlap_and_each_row_has_its_mask(world, monkeypatch):
+    set_patience(monkeypatch, 60)
+    masks = []
+    sample = world.ranks.sample
+    world.ranks.sample = lambda sampling: masks.append(sampling.extras[0].allowed) or sample(sampling)
+    (id,) = world.submit([1], new=12, grammar=ANYTHING, stop_ids=frozenset([EOS]))
+    world.run()
+    assert len(world.token_steps[id]) == world.stats.steps == 12
+    assert world.stats.overlapped_steps == 11
+    assert len(masks) == 12 and None not in masks
+
+
+@pytest.mark.parametrize("world", [True], indirect=True)
+def test_a_mask_that_misses_its_launched_step_delays_only_its_own_token(world, monkeypatch):
+    set_patience(monkeypatch, 60)
+    (constrained,) = world.submit([1], new=12, grammar=ANYTHING, stop_ids=frozenset([EOS]))
+    seq = world.scheduler.waiting[constrained]
+    while len(world.token_steps[constrained]) < 3:
+        world.run(steps=1)
+    grammars = world.leader.grammars
+    grammars.process.process.send_signal(signal.SIGSTOP)
+    update = grammars.update
+    monkeypatch.setattr(grammars, "update", lambda patience, may_wait: update(patience, may_wait=False))
+    (free,) = world.submit([2], new=10)
+    world.run(steps=1)
+    assert [chunk.is_void for chunk in world.leader.in_flight[0].late_chunks] == [True]
+    world.run(steps=10)
+    assert world.finished == [free]
+    assert len(world.token_steps[constrained]) == 4
+    grammars.process.process.send_signal(signal.SIGCONT)
+    monkeypatch.setattr(grammars, "update", update)
+    world.run()
+    assert seq.tokens == tokens_with_no_grammar([1], new=12)
+    assert world.pool.in_use == 0
 
 
 def test_others_get_a_token_in_every_step_while_a_mask_does_not_come(world):

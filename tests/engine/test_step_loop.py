@@ -25,7 +25,9 @@ def is_long(tokens, limits):
 def naive_output(request, limits):
     tokens = list(request.tokens)
     while len(tokens) < request.max_len and (len(tokens) == request.prompt_len or tokens[-1] != EOS):
-        tokens.append(next_token(naive_view(tokens, limits, is_long(tokens, limits)), request.seed))
+        penalised = round(request.params.frequency_penalty) * (len(tokens) - request.prompt_len)
+        view = naive_view(tokens, limits, is_long(tokens, limits))
+        tokens.append(next_token(view, request.seed + penalised))
     return tokens[request.prompt_len :]
 
 
@@ -47,7 +49,9 @@ def random_requests(random):
             "prompt_len": len(prompt),
             "max_len": random.randint(len(prompt) + (0 if is_scored else 1), CONTEXT),
             "params": RequestParams(
-                prompt_logprobs=0 if is_scored else None, priority=random.choice([0, 0, 1])
+                prompt_logprobs=0 if is_scored else None,
+                frequency_penalty=1 if random.random() < 0.1 else 0,
+                priority=random.choice([0, 0, 1]),
             ),
             "stop_ids": frozenset([EOS]),
             "score_from": 1 if is_scored else None,

@@ -1,7 +1,7 @@
 """The leader's side of constrained output: ask the grammar process for masks, and never wait long for them.
 
-A sequence whose mask has not come sits out the step. Its grammar sees only committed tokens, so it needs no
-roll-back.
+With overlap, a step's masks are built while its forward runs. A sequence whose mask has not come sits out the
+step. Its grammar sees only committed tokens, so it needs no roll-back.
 """
 
 import socket
@@ -88,14 +88,16 @@ class Grammars:
     def is_busy(self) -> bool:
         return bool(self._unanswered)
 
-    def update(self, patience: float) -> list[Finish]:
+    def update(self, patience: float, may_wait: bool) -> list[Finish]:
         """Ask for the masks that are due. Wait up to `patience` seconds for those that were so quick."""
         asked = self._ask()
-        expected = {follower.seq.id for follower in asked if follower.seconds < patience}
+        expected = {follower.seq.id for follower in asked if may_wait and follower.seconds < patience}
         deadline = time.perf_counter() + patience
         finished = self.collect(0)
         while not expected.isdisjoint(self._unanswered) and (left := deadline - time.perf_counter()) > 0:
             finished += self.collect(left)
+        for follower in self._followers.values():
+            follower.seq.has_slow_masks = follower.seconds >= patience
         return finished
 
     def collect(self, wait: float) -> list[Finish]:

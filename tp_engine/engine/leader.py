@@ -79,6 +79,8 @@ class Leader:
         self._step_seconds = time.perf_counter() - step.launched_at
         if isinstance(outcome, StepResult):
             self.report(self._commit(step, outcome))
+            if self.in_flight and self.in_flight[0].plan.samples_later:
+                self._sample_late(self.in_flight[0])
         else:
             self._recover(step, outcome)
 
@@ -98,8 +100,7 @@ class Leader:
             return pack([])
         if only is None:
             self._draft()
-        if self.grammars:
-            self._update_grammars(self.grammars, ahead)
+        self._update_grammars(may_wait=self.is_pipelined or not ahead)
         step = self.scheduler.plan(self.recovery.budget, only, ahead, is_retry=self.recovery.is_retrying)
         if step is None:
             self.recovery.dismiss()
@@ -123,11 +124,11 @@ class Leader:
         else:
             self.note(failures, "go on without drafts")
 
-    def _update_grammars(self, grammars: Grammars, ahead: bool) -> None:
+    def _update_grammars(self, may_wait: bool) -> None:
+        if not self.grammars:
+            return
         patience = min(max(self._step_seconds, LEAST_MASK_SECONDS), MOST_MASK_SECONDS)
-        if ahead and not self.is_pipelined:
-            patience = 0
-        if finished := grammars.update(patience):
+        if finished := self.grammars.update(patience, may_wait):
             self.report(Progress(finished=finished))
 
     def _wait_for_grammars(self) -> None:
@@ -162,6 +163,12 @@ class Leader:
         is_replayed = self.ranks.launch(step.plan, step.sampling)
         if is_replayed:
             self.stats.graph_steps += 1
+
+    def _sample_late(self, step: Step) -> None:
+        """Its forward is running, and the tokens that its penalties and masks follow from have just come."""
+        self._update_grammars(may_wait=True)
+        self.scheduler.add_late_extras(step)
+        self.ranks.sample(step.sampling)
 
     def _commit(self, step: Step, result: StepResult) -> Progress:
         progress = self.scheduler.commit(step, result)

@@ -83,6 +83,18 @@ class Scheduler:
         self._has_new = False
         return step
 
+    def add_late_extras(self, step: Step) -> None:
+        """For a step that `samples_later`, once the one before it has committed."""
+        for chunk in step.late_chunks:
+            seq = chunk.seq
+            if seq.is_over:
+                continue
+            if seq.has_grammar and not seq.masks:
+                chunk.is_void = True
+                self._roll_back(seq)
+            else:
+                step.sampling.extras[chunk.first_row] = seq.extras([], chunk.end)
+
     def commit(self, step: Step, result: StepResult) -> Progress:
         progress = Progress(cached_tokens=self._first_hits)
         self._first_hits = {}
@@ -92,7 +104,7 @@ class Scheduler:
         sampling_steps = 0
         for chunk in step.chunks:
             seq = chunk.seq
-            if seq.is_over:
+            if seq.is_over or chunk.is_void:
                 continue
             seq.computed = chunk.end
             row = chunk.first_row
@@ -121,16 +133,19 @@ class Scheduler:
     def roll_back(self) -> None:
         """Forget every step in flight. What they wrote lies past `computed`, where no one reads."""
         for seq in self.running.values():
-            seq.planned = seq.computed
-            seq.drafted = min(seq.drafted, seq.computed)
-            seq.drafts = []
-            self.tables.roll_back(seq)
+            self._roll_back(seq)
 
     def drop_cache(self) -> None:
         """Trust no page: every running sequence starts over."""
         self.pool.forget()
         for seq in reversed(list(self.running.values())):
             self.queues.preempt(seq)
+
+    def _roll_back(self, seq: Sequence) -> None:
+        seq.planned = seq.computed
+        seq.drafted = min(seq.drafted, seq.computed)
+        seq.drafts = []
+        self.tables.roll_back(seq)
 
     def _has_outgrown_short_rope(self, seq: Sequence) -> bool:
         return not seq.is_long and 0 < self.limits.long_rope_after < len(seq.tokens)

@@ -66,6 +66,7 @@ class Sequence:
         self.has_grammar = request.grammar is not None
         self.masks: list[bytes] = []
         self.has_asked_for_masks = False
+        self.has_slow_masks = False  # If so, no step is launched that would have to wait for one.
 
         temperature = params.temperature if params.temperature > GREEDY_BELOW else 0
         self.settings = struct.pack(  # As in ROW_SETTINGS.

@@ -21,6 +21,7 @@ class Chunk(Struct, gc=False):
     end: int
     drafts: list[int]
     first_row: int = 0  # Its prompt's rows come first, then those that sample.
+    is_void: bool = False  # Its mask came too late, so it is computed again in another step.
 
     @property
     def accepted_drafts(self) -> int:
@@ -35,6 +36,7 @@ class Step:
     chunks: list[Chunk]
     plan: StepPlan
     sampling: SamplingBatch
+    late_chunks: list[Chunk]  # Those whose extras follow from the token that the step before samples.
     has_new: bool = False  # Whether a sequence joins the batch.
     launched_at: float = 0.0  # By `time.perf_counter`.
 
@@ -64,11 +66,12 @@ def pack(chunks: list[Chunk]) -> Step:
         pages=page_lists(sequences),
         rows=as_int32(layout.rows),
         carries_tokens=min(layout.token_ids, default=0) < 0,
+        samples_later=bool(layout.late_chunks),
         embeddings=layout.embeddings,
         long_rope=[index for index, seq in enumerate(sequences) if seq.is_long],
         adapters=[seq.request.adapter for seq in sequences],
     )
-    return Step(chunks, plan, SamplingBatch(b"".join(layout.settings), layout.extras))
+    return Step(chunks, plan, SamplingBatch(b"".join(layout.settings), layout.extras), layout.late_chunks)
 
 
 def as_int32(values: list[int]) -> bytes:
@@ -93,6 +96,7 @@ class _Layout:
         self.rows: list[int] = []  # Places in `token_ids`.
         self.settings: list[bytes] = []  # For each row.
         self.extras: dict[int, RowExtras] = {}  # By row.
+        self.late_chunks: list[Chunk] = []
 
     def add(self, chunks: list[Chunk]) -> None:
         token_ids = self.token_ids
@@ -138,6 +142,9 @@ class _Layout:
             self.rows.append(len(self.token_ids))
             self.settings.append(seq.settings)
             self.token_ids.append(draft)
-        if seq.has_extras:
+        if seq.needs_history and chunk.end > len(seq.tokens):
+            self.extras[seq.pending_row] = RowExtras()
+            self.late_chunks.append(chunk)
+        elif seq.has_extras:
             for count in range(1 + len(chunk.drafts)):
                 self.extras[seq.pending_row + count] = seq.extras(chunk.drafts[:count], chunk.end + count)

@@ -66,8 +66,8 @@ class StepBuilder:
                 prefilling.append(seq)
                 continue
             if start == known:  # Its next token is being sampled.
-                if seq.needs_history:
-                    raise CannotPlanAhead
+                if seq.has_slow_masks:
+                    continue
                 if known + 1 >= seq.request.max_len or known == self.limits.long_rope_after:
                     continue
             if not self.left or (seq.has_grammar and not seq.masks):
