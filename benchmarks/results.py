@@ -50,6 +50,7 @@ class Row:
     lower_is_better: bool = False
     target: str = ""
     limit: float | None = None
+    against_float32: float | None = None  # The model's matmul operations a second, over torch's in float32.
     error: float | None = None  # A kernel's, against its reference.
     cells: dict[str, Cell] = field(default_factory=dict)  # By column.
 
@@ -137,6 +138,7 @@ def _record(row: Row, columns: list[str]) -> dict[str, str]:
         "Against the best": f"{min(speedups.values()):.2f}x" if speedups else "",
         "Limit": spell(row.limit) if row.limit else "",
         "Share of limit": f"{row.share_of_limit:.0%}" if row.share_of_limit else "",
+        "Matmuls against torch's float32": f"{row.against_float32:.2f}x" if row.against_float32 else "",
         "Error": "" if row.error is None else f"{row.error:.1e}",
         "Target": row.target,
     }

@@ -1,5 +1,6 @@
 """What the engines race on, and the figure that the hardware allows for it."""
 
+import re
 import zlib
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -7,14 +8,19 @@ from typing import Literal
 import numpy as np
 
 from tp_engine.benchmarks.datasets import synthesize
+from tp_engine.config import check_number
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.declarations.formats import ITEM_BYTES, total_bytes
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
+from tp_engine.errors import InputError
 
 Prompts = list[list[int]]
 UNITS = {"output": "tokens/s", "decode": "tokens/s", "prefill": "prompt tokens/s", "launch": "seconds"}
+MOST_SEQUENCES = 4096
+COUNT = r"([1-9][0-9]{0,6})"
+SIZES = re.compile(rf"{COUNT}x(?:{COUNT}\+)?{COUNT}/{COUNT}")
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,20 @@ class Workload:
         common = f"{self.prefix_len} common + " if self.prefix_len else ""
         return f"{self.name}: {self.sequences} x ({common}{self.input_len} in, {self.output_len} out)"
 
+    def resized(self, sizes: str) -> "Workload":
+        """As in 8x96/32, or 8x512+16/32 with a common prefix."""
+        found = SIZES.fullmatch(sizes)
+        if not found:
+            raise InputError(
+                f"{sizes!r} is not the sizes of a workload. Write SEQUENCESxINPUT/OUTPUT, such as 8x96/32, "
+                "or 8x512+16/32 for 512 common tokens before each input."
+            )
+        sequences, prefix_len, input_len, output_len = map(int, found.groups(default="0"))
+        check_number("sequences", sequences, 1, MOST_SEQUENCES, whole=True)
+        return replace(
+            self, sequences=sequences, prefix_len=prefix_len, input_len=input_len, output_len=output_len
+        )
+
     def shrunk(self) -> "Workload":
         return replace(
             self,
@@ -50,7 +70,7 @@ class Workload:
 
     def prompts(self, spec: ModelSpec, draw: int) -> Prompts:
         """The same for every engine. Other draws and other workloads share no prefix with these."""
-        rng = np.random.default_rng([zlib.crc32(self.name.encode()), draw])
+        rng = np.random.default_rng([zlib.crc32(str(self).encode()), draw])
         lengths = [(self.input_len, self.output_len)] * self.sequences
         samples = synthesize(
             rng, spec.arch.vocab_size, lengths, prefix_len=self.prefix_len, avoid=spec.eos_ids
@@ -63,15 +83,21 @@ class Workload:
         counted = self.input_len if self.kind == "prefill" else self.output_len
         return self.sequences * counted / seconds
 
-    def limit(self, spec: ModelSpec, kv_dtype: str, bandwidth: float, matmul_rate: float) -> float | None:
+    def limit(self, spec: ModelSpec, kv_dtype: str, bandwidth: float, matmul_rate: float) -> float:
         """The figure if reading and arithmetic overlapped fully, and a common prefix were handled once."""
-        if self.kind == "launch":
-            return None
-        weights = Shard(spec.arch, spec.precision).weights
-        multiplied = [weight for weight in weights if weight.role is not Role.LOOKUP]
-        read_bytes = self._weight_bytes(multiplied) + self._kv_bytes(spec.arch, kv_dtype)
-        flops = self._matmul_flops(spec.arch, multiplied) + self._attention_flops(spec.arch)
+        read_bytes = self._weight_bytes(_multiplied(spec)) + self._kv_bytes(spec.arch, kv_dtype)
+        flops = self.matmul_flops(spec) + self._attention_flops(spec.arch)
         return self.figure(max(flops / matmul_rate, read_bytes / bandwidth))
+
+    def matmul_flops(self, spec: ModelSpec) -> float:
+        """Of the products with weights. Attention is not among them."""
+        active_layer_weights = sum(
+            weight.count * weight.rows * len(weight.stored_columns) * weight.sparsity.share_read(tokens=1)
+            for weight in _multiplied(spec)
+            if weight.layer is not None
+        )
+        logits = self.sequences * self.output_len * spec.arch.vocab_size
+        return 2 * (self._computed_tokens * active_layer_weights + logits * spec.arch.hidden_size)
 
     @property
     def _prompt_len(self) -> int:
@@ -115,15 +141,6 @@ class Workload:
             total += positions * 2 * layer.kv_heads * layer.head_dim * ITEM_BYTES[kv_dtype]
         return total
 
-    def _matmul_flops(self, arch: Architecture, weights: list[Weight]) -> float:
-        active_layer_weights = sum(
-            weight.count * weight.rows * len(weight.stored_columns) * weight.sparsity.share_read(tokens=1)
-            for weight in weights
-            if weight.layer is not None
-        )
-        logits = self.sequences * self.output_len * arch.vocab_size
-        return 2 * (self._computed_tokens * active_layer_weights + logits * arch.hidden_size)
-
     def _attention_flops(self, arch: Architecture) -> int:
         total = 0
         for layer in arch.attentions:
@@ -131,6 +148,10 @@ class Workload:
             pairs += self.sequences * _attended(layer.window, self._own_positions)
             total += 4 * pairs * layer.heads * layer.head_dim
         return total
+
+
+def _multiplied(spec: ModelSpec) -> list[Weight]:
+    return [weight for weight in Shard(spec.arch, spec.precision).weights if weight.role is not Role.LOOKUP]
 
 
 def _attended(window: int, positions: range) -> int:

@@ -1,72 +1,117 @@
-"""llama.cpp, timed by its own llama-batched-bench, which draws random tokens and does not sample."""
+"""llama.cpp and its fork ik_llama.cpp, each timed by its own llama-batched-bench.
+
+That program draws its own tokens and does not sample.
+"""
 
 import re
-import subprocess
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from tp_engine.benchmarks.peers.process import BATCH_TIMEOUT, last_error
+from tp_engine.benchmarks.peers.model_files import ModelFiles, run_program
+from tp_engine.benchmarks.peers.process import last_error
 from tp_engine.benchmarks.workloads import Prompts, Workload
-from tp_engine.checkpoints.identity import model_digest
-from tp_engine.declarations.formats import FORMATS
-from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.sharding import round_up
 from tp_engine.errors import EngineError
 
-PROGRAMS = ("llama-batched-bench", "llama-quantize")
+BENCH = "llama-batched-bench"
+QUANTIZE = "llama-quantize"
 PLAIN_TYPES = ("F16", "BF16")
-QUANTIZED_BITS = {"Q4_0": 4.5, "Q8_0": 8.5}  # For each weight, with its share of a scale.
+QUANTIZED_TYPES = {8: "Q8_0", 4: "Q4_0"}  # By bits.
 ATTEMPTS = 4  # It does not flush its log as it exits, so it sometimes loses its result.
 CONTEXT_STEP = 256  # llama.cpp sizes each sequence's cache in these.
 STILL_IN_THE_RUNNING = 1.2  # A setting this much slower than the best is not tried in later rounds.
+# A row of the table that it prints. The seventh and ninth columns are seconds.
+RESULT = re.compile(r"\| *\d+ (\|[^|]*){5}\| *(?P<decoding>[\d.]+) \|[^|]*\| *(?P<all>[\d.]+) \|")
+
+
+class Fork(NamedTuple):
+    """What tells one llama-batched-bench from another."""
+
+    name: str
+    stream_choices: tuple[str, ...]  # Each is flags that may be the fastest for one sequence.
+    batch_choices: tuple[str, ...]  # For several.
+    sharing: str  # The flags that have the sequences share their prompt.
+
+
+LLAMA_CPP = Fork(
+    "llama.cpp",
+    stream_choices=("-fa on", "-fa off"),
+    batch_choices=("-fa on", "-fa off"),
+    sharing="-pps -kvu",
+)
+# -rtr repacks the weights. Its flash attention takes a batch for one sequence, so it skips keys or aborts.
+IK_LLAMA_CPP = Fork(
+    "ik_llama.cpp",
+    stream_choices=("-fa on -rtr", "-fa off -rtr"),
+    batch_choices=("-fa off -rtr",),
+    sharing="-pps",
+)
 
 
 class Setting(NamedTuple):
-    """One way to run llama.cpp."""
+    """One way to run a fork."""
 
     file_type: str
-    flash_attention: str  # on or off
+    flags: str
+
+    def __str__(self) -> str:
+        return f"{self.file_type} with {self.flags}"
+
+
+@dataclass(frozen=True)
+class GgufFiles:
+    """The model as both forks read it."""
+
+    files: ModelFiles
+    quantizer: Path
+    plain_types: Sequence[str] = PLAIN_TYPES
+
+    @property
+    def types(self) -> Sequence[str]:
+        """Those with as many bits as the engine's format."""
+        return self.plain_types if self.files.bits == 16 else [QUANTIZED_TYPES[self.files.bits]]
+
+    def path(self, file_type: str) -> Path:
+        return self.files.path(f"{file_type}.gguf", partial(self._write, file_type))
+
+    def _write(self, file_type: str, path: Path) -> None:
+        spec = self.files.spec
+        if file_type in PLAIN_TYPES:
+            from tp_engine.benchmarks.peers.gguf_file import write_gguf  # gguf is an extra.
+
+            write_gguf(spec, path, file_type)
+            return
+        # It gets 8 bits for the matrices that have them in our int4, and no more anywhere else.
+        embedding = "q8_0" if spec.arch.tied else file_type.lower()
+        types = ["--pure", "--token-embedding-type", embedding, "--output-tensor-type", "q8_0"]
+        types += ["--tensor-type", "attn_v=q8_0"]
+        run_program(self.quantizer, [*types, self.path("F16"), path, file_type])
 
 
 class LlamaCpp:
-    """A contender whose time is that of its best setting. Its model files stay in `gguf_dir`, if given."""
+    """A contender whose time is that of its best setting."""
 
-    def __init__(
-        self,
-        folder: Path,
-        spec: ModelSpec,
-        threads: int,
-        *,
-        plain_types: Sequence[str] = PLAIN_TYPES,
-        gguf_dir: Path | None = None,
-    ) -> None:
-        self._folder = folder
-        self._spec = spec
+    def __init__(self, fork: Fork, folder: Path, gguf: GgufFiles, threads: int) -> None:
+        self._fork = fork
+        self._program = folder / BENCH
+        self._gguf = gguf
         self._threads = threads
-        quantization = spec.precision.quantization
-        self._file_types = [_nearest_in_size(quantization)] if quantization else plain_types
-        self.label = f"llama.cpp {self._file_types[0] if quantization else '16-bit'}"
-        if gguf_dir:
-            gguf_dir.mkdir(parents=True, exist_ok=True)
-        self._scratch = TemporaryDirectory(prefix="tp-engine-gguf-", dir=gguf_dir)
-        self._gguf_dir = gguf_dir or Path(self._scratch.name)
-        self._settings: dict[str, list[Setting]] = {}  # By workload, the best first.
+        self.label = f"{fork.name} {QUANTIZED_TYPES.get(gguf.files.bits, '16-bit')}"
+        self._settings: dict[Workload, list[Setting]] = {}  # The best first.
 
     def skips(self, workload: Workload) -> bool:
         return False
 
     def seconds(self, workload: Workload, prompts: Prompts, decoys: Prompts) -> float:
-        every_setting = [Setting(*values) for values in product(self._file_types, ("on", "off"))]
-        settings = self._settings.get(workload.name, every_setting)
-        times = sorted((self._time(workload, setting), setting) for setting in settings)
-        best, _ = times[0]
-        self._settings[workload.name] = [
-            setting for seconds, setting in times if seconds <= STILL_IN_THE_RUNNING * best
-        ]
+        settings = self._settings.get(workload) or self._every_setting(workload)
+        times = {setting: self._time(workload, setting) for setting in settings}
+        best = min(times.values())
+        in_the_running = [setting for setting in times if times[setting] <= STILL_IN_THE_RUNNING * best]
+        self._settings[workload] = sorted(in_the_running, key=times.__getitem__)
         return best
 
     def cpu_seconds(self) -> float:
@@ -74,80 +119,41 @@ class LlamaCpp:
 
     def remarks(self) -> list[str]:
         return [
-            f"{self.label} was fastest on {name} as {best.file_type} "
-            f"with flash attention {best.flash_attention}."
-            for name, (best, *_) in self._settings.items()
+            f"{self.label} was fastest on {workload} as {best}."
+            for workload, (best, *_) in self._settings.items()
         ]
 
     def close(self) -> None:
-        self._scratch.cleanup()
+        """It holds nothing."""
 
-    def model_file(self, file_type: str) -> Path:
-        """It is written on first use. Its name tells it from any other model's."""
-        path = self._gguf_dir / self._model_digest / f"{file_type}.gguf"
-        if path.exists():
-            return path
-        partial = Path(self._scratch.name, f"{file_type}.partial")
-        if file_type in PLAIN_TYPES:
-            from tp_engine.benchmarks.peers.gguf_file import write_gguf  # gguf is an extra.
-
-            write_gguf(self._spec, partial, file_type)
-        else:
-            # It gets 8 bits for the matrices that have them in our int4, and no more anywhere else.
-            embedding = "q8_0" if self._spec.arch.tied else file_type.lower()
-            types = ["--pure", "--token-embedding-type", embedding, "--output-tensor-type", "q8_0"]
-            types += ["--tensor-type", "attn_v=q8_0"]
-            self._run("llama-quantize", [*types, self.model_file("F16"), partial, file_type])
-        path.parent.mkdir(exist_ok=True)
-        return partial.rename(path)
-
-    @cached_property
-    def _model_digest(self) -> str:
-        return model_digest(self._spec)
+    def _every_setting(self, workload: Workload) -> list[Setting]:
+        choices = self._fork.stream_choices if workload.sequences == 1 else self._fork.batch_choices
+        return [Setting(*values) for values in product(self._gguf.types, choices)]
 
     def _time(self, workload: Workload, setting: Setting) -> float:
-        steps = workload.output_len - 1  # The prompt's own forward gives the first token.
+        flags = setting.flags
+        only_decodes = workload.kind == "decode"
+        # Otherwise the prompt's own forward gives the first token.
+        steps = workload.output_len if only_decodes else workload.output_len - 1
         if workload.prefix_len:
             # It shares a whole prompt or nothing, so it is spared the tokens that follow a common prefix.
             prompt_len = workload.prefix_len
             context = round_up(prompt_len + workload.sequences * steps + 1, CONTEXT_STEP)
-            sharing = ["-pps", "-kvu"]
+            flags = f"{flags} {self._fork.sharing}"
         else:
             prompt_len = workload.input_len
             context = workload.sequences * round_up(prompt_len + steps + 1, CONTEXT_STEP)
-            sharing = []
-        flags = {
-            "-m": self.model_file(setting.file_type),
+        values = {
+            "-m": self._gguf.path(setting.file_type),
             "-c": context,
+            "-t": self._threads,
             "-npp": prompt_len,
             "-ntg": steps,
             "-npl": workload.sequences,
-            "-fa": setting.flash_attention,
-            "-t": self._threads,
-            "--output-format": "jsonl",
         }
-        arguments = [word for flag in flags.items() for word in flag]
+        arguments = [word for flag in values.items() for word in flag]
         for _ in range(ATTEMPTS):
-            output = self._run("llama-batched-bench", [*arguments, *sharing])
-            if found := re.search(r'"t": ([\d.]+)', output):  # With no steps, the JSON holds a bare nan.
-                return float(found[1])
-        raise EngineError(f"llama-batched-bench gave no time: {last_error(output)}")
-
-    def _run(self, program: str, arguments: Sequence[object]) -> str:
-        done = subprocess.run(
-            [self._folder / program, *map(str, arguments)],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            timeout=BATCH_TIMEOUT,
-        )
-        if done.returncode:
-            raise EngineError(f"{program} exited with {done.returncode}: {last_error(done.stdout)}")
-        return done.stdout
-
-
-def _nearest_in_size(quantization: str) -> str:
-    columns = 4096
-    bits = 8 * FORMATS[quantization].size(1, columns) / columns
-    return min(QUANTIZED_BITS, key=lambda file_type: abs(QUANTIZED_BITS[file_type] - bits))
+            output = run_program(self._program, [*arguments, *flags.split()])
+            if found := RESULT.search(output):
+                return float(found["decoding" if only_decodes else "all"])
+        raise EngineError(f"{BENCH} gave no time: {last_error(output)}")

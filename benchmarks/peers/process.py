@@ -43,22 +43,22 @@ class Process:
 
     def __post_init__(self) -> None:
         self._child: subprocess.Popen[str] | None = None
-        self._warm: set[str] = set()
+        self._warm: set[Workload] = set()
         self._cannot_load: str | None = None
         self._has_answered = False
 
     def skips(self, workload: Workload) -> bool:
         """transformers has no prefix cache."""
-        return self.engine == "transformers" and workload.prefix_len > 0
+        return self.engine == "transformers" and (workload.prefix_len > 0 or workload.kind == "decode")
 
     def seconds(self, workload: Workload, prompts: Prompts, decoys: Prompts) -> float:
         if workload.kind == "launch":
             return self._time_launch(prompts, decoys)
-        if workload.name not in self._warm:
+        if workload not in self._warm:
             # A static cache is compiled for one length, so it must warm up at that length.
             longest = workload.output_len if self.settings.get("compiler") else WARM_UP_TOKENS
             self._time(decoys, min(workload.output_len, longest))
-            self._warm.add(workload.name)
+            self._warm.add(workload)
         if workload.kind == "decode":
             self._time(prompts, 1)
         return self._time(prompts, workload.output_len)

@@ -1,6 +1,6 @@
 """Loads one engine, then times a batch for each JSON line on standard input.
 
-It runs as a script, under vLLM's own Python too, so at the top it imports only the standard library.
+It runs as a script, under a peer's own Python too, so at the top it imports only the standard library.
 """
 
 import json
@@ -14,6 +14,8 @@ from typing import Any
 
 # From the prompts and the output length to the number of tokens made for each. Greedy, past the end of text.
 Generate = Callable[[list[list[int]], int], list[int]]
+OPENVINO_CACHE_GIB = 2
+OPENVINO_STEP_TOKENS = 512
 
 
 def load_tp_engine(**options: Any) -> Generate:
@@ -73,10 +75,30 @@ def load_vllm(**options: Any) -> Generate:
     return generate
 
 
+def load_openvino(model: str, threads: int) -> Generate:
+    numpy = import_module("numpy")
+    openvino = import_module("openvino")
+    genai = import_module("openvino_genai")
+    scheduler = genai.SchedulerConfig()
+    scheduler.cache_size = OPENVINO_CACHE_GIB
+    scheduler.max_num_batched_tokens = OPENVINO_STEP_TOKENS
+    scheduler.enable_prefix_caching = True
+    pipeline = genai.ContinuousBatchingPipeline(model, scheduler, "CPU", {"INFERENCE_NUM_THREADS": threads})
+
+    def generate(prompts: list[list[int]], length: int) -> list[int]:
+        config = genai.GenerationConfig(max_new_tokens=length, ignore_eos=True)
+        inputs = [openvino.Tensor(numpy.array([ids], dtype=numpy.int64)) for ids in prompts]
+        results = pipeline.generate(inputs, [config] * len(inputs))
+        return [len(result.m_generation_ids[0]) for result in results]
+
+    return generate
+
+
 LOADERS: dict[str, Callable[..., Generate]] = {
     "tp-engine": load_tp_engine,
     "transformers": load_transformers,
     "vllm": load_vllm,
+    "openvino": load_openvino,
 }
 
 

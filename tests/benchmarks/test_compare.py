@@ -3,8 +3,9 @@ import json
 import sys
 import time
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import gguf
@@ -15,8 +16,10 @@ from transformers import AutoModelForCausalLM
 from tests.tiny import FAMILIES, tiny_model
 from tp_engine.benchmarks import leader, quality, race
 from tp_engine.benchmarks.chart import to_svg
-from tp_engine.benchmarks.machine import Machine
-from tp_engine.benchmarks.peers.llama_cpp import LlamaCpp
+from tp_engine.benchmarks.machine import Machine, measure
+from tp_engine.benchmarks.peers.llama_cpp import IK_LLAMA_CPP, LLAMA_CPP, GgufFiles, LlamaCpp
+from tp_engine.benchmarks.peers.model_files import ModelFiles
+from tp_engine.benchmarks.peers.openvino import OpenVino
 from tp_engine.benchmarks.peers.process import Process
 from tp_engine.benchmarks.results import OURS, Results
 from tp_engine.benchmarks.workloads import Prompts, Workload
@@ -95,6 +98,38 @@ def test_a_peer_that_spins_while_idle_is_reported(monkeypatch: pytest.MonkeyPatc
     assert note.startswith("busy used the CPU while idle")
 
 
+def test_each_workload_is_judged_by_the_rates_measured_next_to_it() -> None:
+    # The machine doubles its speed during the second workload, and so does the engine.
+    speeds = iter([1, 1, 1, 2])
+
+    def read() -> Machine:
+        speed = next(speeds)
+        return Machine("CPU", speed * 3e12, speed * 8e14, {"float32": speed * 3e12})
+
+    gauge = SimpleNamespace(read=read)
+    track = race.Track(Results(""), "cpu", 1, Machine("CPU", 1e9, 1e9, {"float32": 1e9}), gauge)
+    workloads = [STREAM, replace(STREAM, name="later")]
+    spec = resolve_model(SHAPE, config_only=True)
+    track.race([Scripted(OURS, [1, 0.5], [])], workloads, spec, EngineOptions(model=SHAPE))
+    flops = 2 * (6.98e9 * 115 + 0.525e9 * 100)
+    for row in track.results.rows.values():
+        assert row.share_of_limit == pytest.approx(0.5, rel=0.01)
+        assert row.against_float32 == pytest.approx(flops / 3e12, rel=0.01)
+
+
+@pytest.mark.parametrize("weights", ["bfloat16", "int4"])
+def test_the_machine_is_measured_with_the_engines_kernels(weights: str) -> None:
+    threads = torch.get_num_threads()
+    machine = measure("cpu", tiny=True, weights=weights)
+    torch.set_num_threads(threads)
+    assert min(machine.bandwidth, machine.matmul_rate, machine.other_rates["float32"]) > 0
+
+
+def test_a_workload_takes_other_sizes() -> None:
+    assert STREAM.resized("8x96/32") == Workload("single", 8, 96, 32)
+    assert STREAM.resized("8x512+16/1") == Workload("single", 8, 16, 1, prefix_len=512)
+
+
 def test_the_limit_counts_a_common_prefix_once() -> None:
     spec, layers, head = resolve_model(SHAPE, config_only=True), 6.98e9, 0.525e9
     shared = Workload("shared", 32, 16, 64, prefix_len=1024)
@@ -107,36 +142,59 @@ def test_the_limit_counts_a_common_prefix_once() -> None:
     [("exec sleep 60", "out of time"), ("echo 'Error: no vllm' >&2", "Error: no vllm")],
 )
 def test_a_peer_that_hangs_or_dies_fails_with_the_cause(tmp_path: Path, program: str, message: str) -> None:
-    (python := tmp_path / "python").write_text(f"#!/bin/sh\n{program}\n")
-    python.chmod(0o755)
+    python = script(tmp_path / "python", program)
     allowed = 0.2 if "sleep" in program else 60
     peer = Process("peer", "vllm", {}, str(python), deadline=time.monotonic() + allowed)
     with pytest.raises(EngineError, match=message):
         peer.seconds(STREAM, [[1]], [[2]])
 
 
+def script(path: Path, text: str) -> Path:
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def bench_row(seconds: float) -> str:
+    return f"echo '|    16 |  99 |  1 | 115 | 0.250 | 64.00 | {seconds - 0.25} | nan | {seconds} | 76.67 |'"
+
+
 def test_llama_cpp_gets_every_weight_and_keeps_its_best_setting(model: Path, tmp_path: Path) -> None:
-    (program := tmp_path / "llama-batched-bench").write_text(
-        f'#!/bin/sh\ncp "$2" {tmp_path}\n'
-        """case "$*" in *BF16*"-ntg 99 -npl 1 -fa off"*) echo '{"t": 1.5}';; *) echo '{"t": 3.0}';; esac\n"""
-    )
-    program.chmod(0o755)
-    peer = LlamaCpp(tmp_path, resolve_model(str(model)), threads=1)
-    assert peer.seconds(STREAM, [], []) == 1.5
-    assert "BF16 with flash attention off" in peer.remarks()[0]
-    peer.close()
+    cases = f'*BF16*"-npl 1 -fa off") {bench_row(1.5)};; *) {bench_row(3.0)};;'
+    script(tmp_path / "llama-batched-bench", f'cp "$2" {tmp_path}\ncase "$*" in {cases} esac')
+    with closing(ModelFiles(resolve_model(str(model)))) as files:
+        peer = LlamaCpp(LLAMA_CPP, tmp_path, GgufFiles(files, tmp_path / "none"), threads=1)
+        assert peer.seconds(STREAM, [], []) == 1.5
+        assert peer.seconds(replace(STREAM, kind="decode"), [], []) == 1.25
+    assert "BF16 with -fa off" in peer.remarks()[0]
     shapes = {tensor.name: tensor.shape.tolist() for tensor in gguf.GGUFReader(tmp_path / "F16.gguf").tensors}
     assert len(shapes) == 3 + 2 * 9 and shapes["blk.1.attn_k.weight"] == [96, 32]
+
+
+def test_ik_llama_cpp_has_equal_bits_and_no_flash_attention_on_a_batch(model: Path, tmp_path: Path) -> None:
+    quantizer = script(tmp_path / "llama-quantize", 'shift 7; echo "$3" > "$2"')
+    script(tmp_path / "llama-batched-bench", f'echo $(cat "$2") "$*" >> {tmp_path}/calls; {bench_row(1)}')
+    with closing(ModelFiles(resolve_model(str(model), quantization="int4"))) as files:
+        peer = LlamaCpp(IK_LLAMA_CPP, tmp_path, GgufFiles(files, quantizer), threads=1)
+        assert peer.seconds(Workload("shared", 4, 16, 8, prefix_len=64), [], []) == 1
+    (call,) = (tmp_path / "calls").read_text().splitlines()
+    assert call.startswith("Q4_0 ") and call.endswith("-npp 64 -ntg 7 -npl 4 -fa off -rtr -pps")
+
+
+def test_a_failed_export_is_reported_and_leaves_no_model(model: Path, tmp_path: Path) -> None:
+    python = script(tmp_path / "python", 'mkdir "$4"; [ $5 = fp16 ] || { echo "Error: no nncf"; exit 1; }')
+    files = ModelFiles(resolve_model(str(model), quantization="int8"), tmp_path / "kept")
+    with closing(files), pytest.raises(EngineError, match="no nncf"):
+        OpenVino(python, files, threads=1).seconds(STREAM, [[1]], [[2]])
+    assert [path.name for path in tmp_path.glob("kept/*/*")] == ["openvino-fp16"]
 
 
 def test_experts_are_written_as_stacks_and_the_file_is_kept_for_that_model(
     experts: Path, tmp_path: Path
 ) -> None:
     def model_file(**settings) -> Path:
-        with closing(
-            LlamaCpp(tmp_path, resolve_model(str(experts), **settings), 1, gguf_dir=tmp_path)
-        ) as peer:
-            return peer.model_file("F16")
+        with closing(ModelFiles(resolve_model(str(experts), **settings), tmp_path)) as files:
+            return GgufFiles(files, tmp_path / "none").path("F16")
 
     path = model_file()
     file = gguf.GGUFReader(path)
@@ -196,9 +254,13 @@ def test_the_quality_suite_agrees_with_the_engine(experts: Path, tmp_path: Path)
         ("MODEL --hf_overrides.rms_norm_eps 0.1", "Peers read config.json as it is"),
         ("--model MODEL --peers vllm", "needs --vllm_python"),
         ("--model MODEL --llama_cpp MODEL", "a folder with llama-batched-bench"),
+        ("--model MODEL --peers ik_llama.cpp", "needs --ik_llama_cpp"),
+        ("--model MODEL --peers openvino", "needs --openvino_python"),
+        ("--model MODEL --workloads bach", "Choose from single"),
+        ("--model MODEL --workloads batch=0x4/4", "Write SEQUENCESxINPUT/OUTPUT"),
         (f"--model MODEL --output_dir {sys.executable}", "Choose another --output_dir"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_bad_flags_are_refused_before_anything_runs(model: Path, capsys, flags: str, message: str) -> None:
     assert main(["compare", *flags.replace("MODEL", str(model)).split()]) == 2

@@ -16,7 +16,7 @@ from tp_engine.benchmarks.harness import NO_SPECULATION
 from tp_engine.benchmarks.peers.llama_cpp import PLAIN_TYPES
 from tp_engine.benchmarks.race import Track
 from tp_engine.benchmarks.results import JSON, MARKDOWN, Results
-from tp_engine.benchmarks.workloads import Workload
+from tp_engine.benchmarks.workloads import MOST_SEQUENCES, Workload
 from tp_engine.cli.options import add_engine_options, given_options
 from tp_engine.cli.parser import add_flag
 from tp_engine.config import check_number
@@ -26,7 +26,18 @@ from tp_engine.launch.mpirun import users_launch
 from tp_engine.user_files.replacing import Output, check_outputs
 
 REPORT_KINDS = {"md": MARKDOWN, "json": JSON, "svg": SVG}  # By suffix.
-PEER_FLAGS = ("workloads", "peers", "llama_cpp", "vllm_python", "gguf_types", "gguf_dir", "sequences")
+WORKLOADS = {workload.name: workload for workload in (*peers_suite.WORKLOADS, peers_suite.DECODE)}
+PEER_FLAGS = (
+    "workloads",
+    "peers",
+    "llama_cpp",
+    "ik_llama_cpp",
+    "openvino_python",
+    "vllm_python",
+    "gguf_types",
+    "peer_models",
+    "sequences",
+)
 # The flags that each suite decides for itself, or has no use for.
 REFUSED = {
     "peers": ("formats", "time_limit"),
@@ -44,14 +55,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, ["output_dir"], Path, "write SUITE.md, SUITE.json and SUITE.svg here", metavar="DIR")
     add_flag(parser, ["overwrite"], bool, "replace files of those names that are not earlier reports")
     peers = ["none", "transformers", "vllm", "compiled", *peers_suite.PEERS, *peers_suite.COMPILED_PEERS]
-    _add_names(parser, "workloads", [workload.name for workload in peers_suite.WORKLOADS], "default: all")
+    workloads = f"{', '.join(WORKLOADS)} (default: all but decode); batch=8x96/32 gives one other sizes"
+    parser.add_argument("--workloads", nargs="+", metavar="NAME", help=workloads)
     add_flag(parser, ["sequences"], int, "of the batch and shared workloads (default: 32)")
     _add_names(parser, "peers", peers, "default: those installed")
     _add_names(parser, "formats", list(quality.FORMATS), "of the quality suite; default: all")
     add_flag(parser, ["llama_cpp"], Path, "the folder of llama.cpp's programs", metavar="DIR")
     _add_names(parser, "gguf_types", list(PLAIN_TYPES), "16-bit files for llama.cpp to try; default: both")
-    add_flag(parser, ["gguf_dir"], Path, "keep llama.cpp's model files here for later runs", metavar="DIR")
+    add_flag(parser, ["ik_llama_cpp"], Path, "the folder of ik_llama.cpp's programs", metavar="DIR")
+    add_flag(parser, ["openvino_python"], Path, "a Python that has OpenVINO GenAI")
     add_flag(parser, ["vllm_python"], Path, "a Python that has vLLM")
+    keep = "keep the peers' model files here for later runs"
+    add_flag(parser, ["peer_models", "gguf_dir"], Path, keep, metavar="DIR")
     add_engine_options(parser)
 
 
@@ -105,21 +120,21 @@ def _run_on_model(
         track.results.title += ", random weights"
     peers = peers_suite.Peers(
         args.peers,
-        args.llama_cpp,
-        args.vllm_python,
+        llama_cpp=args.llama_cpp,
+        ik_llama_cpp=args.ik_llama_cpp,
+        openvino_python=args.openvino_python,
+        vllm_python=args.vllm_python,
         gguf_types=args.gguf_types or PLAIN_TYPES,
-        gguf_dir=args.gguf_dir,
+        models_dir=args.peer_models,
     )
-    peers.chosen(spec)  # A peer that cannot run is refused before anything is timed.
-    track.measure_machine(args.tiny)
-    peers_suite.run(track, options, spec, workloads, peers)
+    peers_suite.run(track, options, spec, workloads, peers, args.tiny)
 
 
 def _check(args: argparse.Namespace, given: dict[str, Any]) -> None:
     if users_launch():
         raise InputError("compare starts its own ranks. Run it without mpirun, and give --tp_size.")
     check_number("runs", args.runs, 1, 1000, whole=True)
-    check_number("sequences", args.sequences, 1, 4096, whole=True)
+    check_number("sequences", args.sequences, 1, MOST_SEQUENCES, whole=True)
     check_number("time_limit", args.time_limit, 1, 1e6)
     for name in REFUSED[args.suite]:
         if name in given or getattr(args, name) is not None:
@@ -135,10 +150,23 @@ def _device(args: argparse.Namespace) -> str:
 
 
 def _workloads(args: argparse.Namespace) -> list[Workload]:
-    chosen = [each for each in peers_suite.WORKLOADS if not args.workloads or each.name in args.workloads]
-    if args.sequences:
-        chosen = [replace(each, sequences=args.sequences) if each.sequences > 1 else each for each in chosen]
-    return [workload.shrunk() for workload in chosen] if args.tiny else chosen
+    texts = args.workloads or [workload.name for workload in peers_suite.WORKLOADS]
+    chosen = [_workload(text, args.sequences) for text in texts]
+    if args.tiny:
+        chosen = [workload.shrunk() for workload in chosen]
+    return list(dict.fromkeys(chosen))
+
+
+def _workload(text: str, sequences: int | None) -> Workload:
+    name, equals, sizes = text.partition("=")
+    if name not in WORKLOADS:
+        raise InputError(f"--workloads has no {name!r}. Choose from {', '.join(WORKLOADS)}.")
+    workload = WORKLOADS[name]
+    if equals:
+        return workload.resized(sizes)
+    if sequences and workload.sequences > 1:
+        return replace(workload, sequences=sequences)
+    return workload
 
 
 def _reports(args: argparse.Namespace) -> dict[str, Output]:
