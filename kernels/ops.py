@@ -289,6 +289,14 @@ class Ops(Protocol):
         What a padding token's row of `out` holds afterwards is unspecified.
         """
 
+    def rope_and_attend(
+        self, qkv: Tensor, cos_sin: Tensor, rope_rows: Tensor, batch: Batch, attention: Attention, out: Tensor
+    ) -> None:
+        """`rope_and_store`, with `rope_rows` as the positions, and then `attend`.
+
+        A back end may do both in one launch, and then leaves the queries in `qkv` as they were.
+        """
+
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         """out = logsumexp of each float32 row. It is not finite if the row has a NaN or +inf."""
 

@@ -60,10 +60,12 @@ class AttentionCase(Case):
 class AttentionCases(Inputs):
     """Builds paged caches and the steps that read them."""
 
-    def attention(self, layer: Layer, spans: Sequence[Span], padding: int = 0) -> AttentionCase:
+    def attention(
+        self, layer: Layer, spans: Sequence[Span], padding: int = 0, with_rope: bool = False
+    ) -> AttentionCase:
         """Write the cached tokens and then a step's into shuffled pages of NaN; the case attends.
 
-        `padding` counts both tokens and sequences.
+        `padding` counts both tokens and sequences. `with_rope` leaves the step's RoPE and writes to the case.
         """
         longest = max(span.length for span in spans)
         ops = self.start(
@@ -81,41 +83,44 @@ class AttentionCases(Inputs):
         histories = self.histories(spans, (layer.heads + 2 * layer.kv_heads) * layer.head_dim)
         query_width = layer.heads * layer.head_dim
 
-        def rotate(batch: Batch, ranges: list[range], attention: Attention) -> Tensor:
-            """Call `rope_and_store` on these positions of each sequence, and return the queries."""
+        def qkv_of(batch: Batch, ranges: list[range], attention: Attention) -> Tensor:
+            """For these positions of each sequence."""
             parts = [history[part.start : part.stop] for history, part in zip(histories, ranges, strict=True)]
             rows = torch.cat(parts) if attention.writes_cache else torch.cat(parts)[:, :query_width]
             qkv = self.blank(len(batch.slots), rows.shape[1])
             qkv[: len(rows)] = rows
-            ops.rope_and_store(qkv, cos_sin, batch, attention)
-            return qkv[:, :query_width]
+            return qkv
+
+        def store(ranges: list[range]) -> None:
+            batch = self.batch(ranges, tables, layer.page_size)
+            ops.rope_and_store(qkv_of(batch, ranges, attention), cos_sin, batch, attention)
 
         cached = [range(span.shared, span.cached) for span in spans]
         if any(cached):
-            rotate(self.batch(cached, tables, layer.page_size), cached, attention)
-        if layer.window and layer.frees_pages:
-            for span, table in zip(spans, tables, strict=True):
-                behind = max(0, span.cached - layer.window + 1) // layer.page_size
-                table[:behind] = [0] * behind
+            store(cached)
+        _free_pages_behind_the_window(layer, spans, tables)
         new = [range(span.cached, span.length) for span in spans]
         batch = self.batch(new, tables, layer.page_size, padding)
-        queries = rotate(batch, new, attention)
         if not layer.writes_cache:
+            store(new)
             attention = replace(attention, writes_cache=False)
-            queries = rotate(batch, new, attention)
+        unrotated = qkv_of(batch, new, attention)
+        qkv = qkv_of(batch, new, attention)
+        queries = qkv[:, :query_width]
+        if not with_rope:
+            ops.rope_and_store(qkv, cos_sin, batch, attention)
         out = self.blank(*queries.shape)
         ops.prepare(batch, attention)
 
-        def expected() -> Tensor:
-            results = []
-            for span, history in zip(spans, histories, strict=True):
-                rotated, keys, values = reference.rope(history, cos_sin[: len(history)], attention)
-                results.append(reference.attend(rotated[span.cached :], keys, values, attention))
-            return torch.cat(results)
-
         # A key on the edge between two 16-bit values may round the other way in float64.
         tolerance = max(self.tolerance, TOLERANCE.get(layer.cache or self.dtype, 0.0) / 4)
-        run = partial(ops.attend, queries, batch, attention, out)
+
+        def rope_and_attend() -> None:
+            qkv.copy_(unrotated)
+            ops.rope_and_attend(qkv, cos_sin, batch.positions, batch, attention, out)
+
+        run = rope_and_attend if with_rope else partial(ops.attend, queries, batch, attention, out)
+        expected = partial(_expected, spans, histories, cos_sin, attention)
         return AttentionCase(ops, run, out, expected, tolerance, batch, attention, queries)
 
     def batch(self, ranges: list[range], tables: list[list[int]], page_size: int, padding: int = 0) -> Batch:
@@ -169,6 +174,24 @@ class AttentionCases(Inputs):
             own = self.random(span.length - span.shared, width).to(torch_dtype(self.dtype))
             histories.append(torch.cat([histories[-1][: span.shared], own]) if span.shared else own)
         return histories
+
+
+def _expected(
+    spans: Sequence[Span], histories: list[Tensor], cos_sin: Tensor, attention: Attention
+) -> Tensor:
+    results = []
+    for span, history in zip(spans, histories, strict=True):
+        rotated, keys, values = reference.rope(history, cos_sin[: len(history)], attention)
+        results.append(reference.attend(rotated[span.cached :], keys, values, attention))
+    return torch.cat(results)
+
+
+def _free_pages_behind_the_window(layer: Layer, spans: Sequence[Span], tables: list[list[int]]) -> None:
+    if not (layer.window and layer.frees_pages):
+        return
+    for span, table in zip(spans, tables, strict=True):
+        behind = max(0, span.cached - layer.window + 1) // layer.page_size
+        table[:behind] = [0] * behind
 
 
 def page_tables(spans: Sequence[Span], page_size: int) -> tuple[list[list[int]], int]:

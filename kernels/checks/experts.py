@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tp_engine.declarations.formats import WeightFormat
+from tp_engine.declarations.formats import FP8, WeightFormat
 from tp_engine.declarations.routing import Routing
 from tp_engine.kernels import reference
 from tp_engine.kernels.checks.case import Case
-from tp_engine.kernels.checks.matrices import MatrixCases, format_for, on_host
+from tp_engine.kernels.checks.matrices import FP8_TOLERANCE, MatrixCases, format_for, on_host
 from tp_engine.kernels.ops import Choices, Experts, Router
 from tp_engine.kernels.sizes import ExpertsShape, MatrixShape
 
@@ -118,7 +118,12 @@ class ExpertCases(MatrixCases):
             )
             return sums + before if accumulate else sums
 
-        return ExpertsCase(ops, run, out, expected, 3 * self.tolerance, x, choices, experts)
+        even_share = tokens * mixture.top_k / mixture.experts
+        may_round_inputs = (
+            FP8 in (gate_up.format, down.format) and even_share > 16 and self.dtype != "float32"
+        )
+        tolerance = 2 * FP8_TOLERANCE if may_round_inputs else 3 * self.tolerance
+        return ExpertsCase(ops, run, out, expected, tolerance, x, choices, experts)
 
 
 def _shape(format: WeightFormat | str, rows: int, columns: int) -> MatrixShape:

@@ -54,6 +54,8 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
         "experts, mxfp4, clamped": partial(cases.experts, clamped, 5),
         "attention, prefill and decode": partial(cases.attention, layer, [Span(20, 40), Span(150, 1)], 1),
         "attention, shared prefix": partial(cases.attention, layer, sharing),
+        "attention, decode with RoPE": partial(cases.attention, layer, [Span(300, 1)], with_rope=True),
+        "attention, shared prefix with RoPE": partial(cases.attention, layer, sharing, with_rope=True),
         "attention, fp8 cache": partial(cases.attention, replace(layer, cache="fp8"), [Span(30, 2)]),
         "attention, window and sinks": partial(cases.attention, windowed, [Span(70, 1), Span(50, 20)]),
         "log normalizer": partial(cases.log_normalizer, 2, 5000),

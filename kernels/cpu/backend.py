@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -90,6 +91,12 @@ class NumbaOps:
 
     def attend(self, queries: Tensor, batch: Batch, attention: Attention, out: Tensor) -> None:
         self._run(self._attention.launch(queries, batch, attention, out))
+
+    def rope_and_attend(
+        self, qkv: Tensor, cos_sin: Tensor, rope_rows: Tensor, batch: Batch, attention: Attention, out: Tensor
+    ) -> None:
+        self.rope_and_store(qkv, cos_sin, replace(batch, positions=rope_rows), attention)
+        self.attend(qkv[:, : out.shape[1]], batch, attention, out)
 
     def route(self, logits: Tensor, router: Router, out: Choices) -> None:
         self._run(routing.route(logits, router, out))

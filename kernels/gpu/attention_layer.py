@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from tp_engine.kernels.gpu.host import next_power_of_2
-from tp_engine.kernels.gpu.target import AttentionTile, Target
+from tp_engine.kernels.gpu.target import Target
+from tp_engine.kernels.gpu.tiles import AttentionTile
 from tp_engine.kernels.ops import Attention
 
 # The fields of a `Batch` that attention reads. No kernel depends on their alignment, which may vary.

@@ -12,7 +12,7 @@ from tp_engine.kernels.gpu.attention import PagedAttention
 from tp_engine.kernels.gpu.decode_plan import DecodePlanner
 from tp_engine.kernels.gpu.embed import embed
 from tp_engine.kernels.gpu.epilogue import Activation
-from tp_engine.kernels.gpu.experts import Scratch, run_experts
+from tp_engine.kernels.gpu.experts import run_experts
 from tp_engine.kernels.gpu.gate import gate
 from tp_engine.kernels.gpu.graphs import GraphRecorder
 from tp_engine.kernels.gpu.linear import Linear
@@ -20,9 +20,10 @@ from tp_engine.kernels.gpu.log_normalizer import log_normalizer
 from tp_engine.kernels.gpu.mask_logits import mask_logits
 from tp_engine.kernels.gpu.norm import norm
 from tp_engine.kernels.gpu.norm_by import norm_by
-from tp_engine.kernels.gpu.rope import rope_and_store
+from tp_engine.kernels.gpu.rope import Rotation, rope_and_store
 from tp_engine.kernels.gpu.route import route
 from tp_engine.kernels.gpu.sample import sample
+from tp_engine.kernels.gpu.scratch import Scratch
 from tp_engine.kernels.gpu.square_sums import square_sums
 from tp_engine.kernels.gpu.target import IS_INTERPRETED, LARGEST_HEAD, Target
 from tp_engine.kernels.ops import (
@@ -55,9 +56,11 @@ class TritonOps:
             torch.cuda.set_device(device)
         self.dtype = torch_dtype(extents.dtype)
         self.scratch = self.empty((workspace.scratch_bytes(extents),), torch.uint8)
+        self.counters = self.empty((workspace.COUNTERS,), torch.int32).zero_()
         self.matmuls = Linear(
             target=self.target,
             scratch=self.scratch,
+            counters=self.counters,
             gate_up=self.empty((extents.tokens, extents.gated_rows), self.dtype),
             gathered=self.empty((extents.tokens, workspace.gathered_columns(extents)), self.dtype),
         )
@@ -65,9 +68,14 @@ class TritonOps:
             target=self.target,
             dtype=self.dtype,
             scratch=self.scratch.view(torch.float32),
+            counters=self.counters,
             most_splits=workspace.most_kv_splits(extents.context),
         )
-        self.attention = PagedAttention(planner, self.empty(workspace.groups_shape(extents), torch.int32))
+        self.attention = PagedAttention(
+            planner,
+            group_buffers=self.empty(workspace.groups_shape(extents), torch.int32),
+            split_buffers=self.empty(workspace.splits_shape(extents), torch.int32),
+        )
         self._graphs = GraphRecorder()
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -116,13 +124,19 @@ class TritonOps:
         run_experts(self.target, Scratch(self.scratch), x, choices, experts, out, accumulate=accumulate)
 
     def rope_and_store(self, qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention) -> None:
-        rope_and_store(qkv, cos_sin, batch, attention)
+        rope_and_store(Rotation(qkv, cos_sin, batch.positions, batch.slots), attention)
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         self.attention.prepare(batch, attention)
 
     def attend(self, queries: Tensor, batch: Batch, attention: Attention, out: Tensor) -> None:
         self.attention.attend(queries, batch, attention, out)
+
+    def rope_and_attend(
+        self, qkv: Tensor, cos_sin: Tensor, rope_rows: Tensor, batch: Batch, attention: Attention, out: Tensor
+    ) -> None:
+        rotation = Rotation(qkv, cos_sin, rope_rows, batch.slots)
+        self.attention.attend(qkv[:, : out.shape[1]], batch, attention, out, rotation)
 
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         log_normalizer(logits, out)

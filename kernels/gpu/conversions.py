@@ -19,7 +19,8 @@ def widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         # Moved into a float16's fields, the value is short by the difference of the biases, 2^8.
         value = (sign | magnitude).to(tl.float16, bitcast=True) * 256.0
     elif stored.dtype == tl.int8:
-        value = (stored.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0  # 1.5 * 2^23
+        bits = stored.to(tl.uint8, bitcast=True).to(tl.int32) ^ 0x4B000080  # Flipping the sign bit adds 128.
+        value = bits.to(tl.float32, bitcast=True) - (2.0**23 + 128)
     elif stored.dtype == tl.float8e4nv:
         value = stored.to(tl.float16)
     else:

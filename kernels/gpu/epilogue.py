@@ -1,7 +1,7 @@
 """The end of every matmul: row scales, bias and gated activation, on sums [tokens, rows].
 
 A gated tile takes gate and up rows in turn, so that one accumulator holds both halves of each output.
-The matmul kernels call `finish` themselves. The kernel here does it after split-K and after cuBLAS.
+The matmul kernels call `finish` themselves. The kernel here does it after cuBLAS.
 """
 
 from typing import NamedTuple
@@ -101,14 +101,12 @@ def store_tile(out: Output, results: tl.tensor, tile: tl.tensor, token: tl.tenso
     tl.store(place, results, live[:, None] & (column < out.width))
 
 
-@triton.jit(do_not_specialize=["parts", "tokens"])
+@triton.jit(do_not_specialize=["tokens"])
 def epilogue_kernel(
-    sums: tl.tensor,
-    sum_stride: tl.tensor,
-    row_scales: tl.tensor,
+    product: tl.tensor,
+    product_stride: tl.tensor,
     bias: tl.tensor,
     out: Output,
-    parts: tl.tensor,
     tokens: tl.tensor,
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -118,34 +116,22 @@ def epilogue_kernel(
     tile = tl.program_id(1)
     column = tile * WIDTH + tl.arange(0, WIDTH)[None, :]
     live = (token[:, None] < tokens) & (column < out.width)
-    total = tl.full([TOKENS, ROWS], 0.0, tl.float32)
-    for part in range(parts):
-        source = sums + (part * tokens + token)[:, None].to(tl.int64) * sum_stride + column
-        partial = tl.load(source, live, other=0.0)
-        if out.ACTIVATION is not None:
-            partial = tl.interleave(partial, tl.load(source + out.width, live, other=0.0))
-        total += partial.to(tl.float32)
-    results = finish(total, tile_rows(tile, out, ROWS), row_scales, bias, out)
+    source = product + token[:, None].to(tl.int64) * product_stride + column
+    sums = tl.load(source, live, other=0.0)
+    if out.ACTIVATION is not None:
+        sums = tl.interleave(sums, tl.load(source + out.width, live, other=0.0))
+    results = finish(sums.to(tl.float32), tile_rows(tile, out, ROWS), None, bias, out)
     store_tile(out, results, tile, token, token < tokens)
 
 
-def epilogue(
-    sums: Tensor,  # [parts * tokens, rows]
-    out: Tensor,
-    *,
-    row_scales: Tensor | None = None,
-    bias: Tensor | None = None,
-    activation: Activation | None = None,
-) -> None:
-    """With one part and no activation, `out` may be `sums`."""
+def epilogue(product: Tensor, out: Tensor, *, bias: Tensor | None, activation: Activation | None) -> None:
+    """With no activation, `out` may be `product`."""
     tokens, width = out.shape
     epilogue_kernel[cdiv(tokens, TILE_TOKENS), cdiv(width, TILE_WIDTH)](
-        sums=sums,
-        sum_stride=sums.stride(0),
-        row_scales=row_scales,
+        product=product,
+        product_stride=product.stride(0),
         bias=bias,
         out=output_of(out, activation),
-        parts=sums.shape[0] // tokens,
         tokens=tokens,
         TOKENS=TILE_TOKENS,
         WIDTH=TILE_WIDTH,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tp_engine.kernels.gpu.epilogue import Activation, Output, finish, output_of, store_tile, tile_rows
 from tp_engine.kernels.gpu.formats import Weights, weights_of
-from tp_engine.kernels.gpu.gemv import WARPS, gemv_tile, multiply_rows
+from tp_engine.kernels.gpu.gemv import gemv_tile, multiply_rows
 from tp_engine.kernels.gpu.host import cdiv
 from tp_engine.kernels.gpu.target import Target
 from tp_engine.kernels.ops import Matrix
@@ -49,7 +49,7 @@ def expert_gemv(
     places: Tensor,
 ) -> None:
     top_k = out.shape[0]
-    tile = gemv_tile(stack)
+    tile = gemv_tile(target, stack)
     expert_gemv_kernel[cdiv(stack.rows, tile.rows), top_k](
         x=x,
         x_stride=x.stride(0) if x.shape[0] > 1 else 0,
@@ -59,5 +59,5 @@ def expert_gemv(
         places=places,
         out=output_of(out, activation),
         TILE=tile,
-        num_warps=WARPS,
+        num_warps=tile.warps,
     )

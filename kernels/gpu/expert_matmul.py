@@ -14,13 +14,15 @@ from tp_engine.kernels.gpu.host import cdiv
 from tp_engine.kernels.gpu.matmul import multiply_tiles
 from tp_engine.kernels.gpu.row_tiles import Rows, rows_of
 from tp_engine.kernels.gpu.sort_by_expert import SortedPairs
-from tp_engine.kernels.gpu.target import MatmulTile, Target
+from tp_engine.kernels.gpu.target import Target
+from tp_engine.kernels.gpu.tiles import MatmulTile
 from tp_engine.kernels.ops import Matrix
 
 
 @triton.jit
 def expert_matmul_kernel(
     x: Rows,
+    x_scales: tl.tensor,
     stack: Weights,
     expert_rows: tl.tensor,
     sorted_pairs: SortedPairs,
@@ -41,6 +43,8 @@ def expert_matmul_kernel(
     rows = place * expert_rows + tile_rows(row_tile, out, TILE.rows)
     x_rows = x.base + (pair // PAIRS_PER_INPUT).to(tl.int64) * x.stride
     sums = multiply_tiles(x_rows, live, stack, rows, split=0, splits=1, TILE=TILE)
+    if x_scales is not None:
+        sums *= tl.load(x_scales + pair // PAIRS_PER_INPUT, live, other=0.0)[:, None]
     store_tile(out, finish(sums, rows, stack.row_scales, stack.bias, out), row_tile, pair, live)
 
 
@@ -53,10 +57,13 @@ def expert_matmul(
     *,
     sorted_pairs: SortedPairs,
     tile: MatmulTile,
+    x_scales: Tensor | None = None,
 ) -> None:
+    """`x_scales` go with an fp8 `x`, one for each of its rows."""
     pair_tiles = sorted_pairs.pairs.shape[0]
     expert_matmul_kernel[(pair_tiles * cdiv(stack.rows, tile.rows),)](
         x=rows_of(x),
+        x_scales=x_scales,
         stack=weights_of(stack, target),
         expert_rows=stack.rows,
         sorted_pairs=sorted_pairs,

@@ -3,7 +3,6 @@
 Between the steps, each (token, choice) pair has a row in the scratch buffer, held or not.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -13,29 +12,20 @@ from torch import Tensor
 from tp_engine.kernels.gpu.epilogue import Activation
 from tp_engine.kernels.gpu.expert_gemv import expert_gemv
 from tp_engine.kernels.gpu.expert_matmul import expert_matmul
+from tp_engine.kernels.gpu.formats import suits_fp8_instructions
 from tp_engine.kernels.gpu.gather_inputs import gather_inputs
 from tp_engine.kernels.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.gpu.quantize import quantize
+from tp_engine.kernels.gpu.scratch import Scratch
 from tp_engine.kernels.gpu.sort_by_expert import SortedPairs, sort_by_expert
 from tp_engine.kernels.gpu.sum_choices import sum_choices
-from tp_engine.kernels.gpu.target import Target
-from tp_engine.kernels.gpu.workspace import ALIGNMENT, most_pair_tiles
+from tp_engine.kernels.gpu.target import FLOAT32_MATMUL, Target
+from tp_engine.kernels.gpu.tiles import MatmulTile
+from tp_engine.kernels.gpu.workspace import SMALL_BATCH, most_pair_tiles
 from tp_engine.kernels.ops import Choices, Experts, Matrix
 
 # Multiplies (x, stack, activation, out), taking each pair to its expert.
 Multiply = Callable[[Tensor, Matrix, Activation | None, Tensor], None]
-
-
-class Scratch:
-    """Hands out aligned tensors from the front of a buffer of bytes."""
-
-    def __init__(self, buffer: Tensor) -> None:
-        self.rest = buffer
-
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        taken = self.rest[:size].view(dtype).view(shape)
-        self.rest = self.rest[cdiv(size, ALIGNMENT) * ALIGNMENT :]
-        return taken
 
 
 def run_experts(
@@ -81,10 +71,26 @@ def _sort(target: Target, scratch: Scratch, x: Tensor, choices: Choices, experts
     # A tile holds twice an expert's even share, so that most experts are read once. Rounding the tokens
     # up means that a warm-up at powers of two meets every tile.
     share = cdiv(next_power_of_2(tokens) * top_k, experts.places.shape[0])
-    tile = target.matmul_tile(2 * share, x.dtype, experts.gate_up.data.dtype, experts.down.data.dtype)
-    tiles = most_pair_tiles(tokens * min(top_k, held), held, tile.tokens)
+    has_float32 = torch.float32 in (x.dtype, experts.gate_up.data.dtype, experts.down.data.dtype)
+
+    def tile_for(stack: Matrix) -> MatmulTile:
+        """Both stacks' tiles hold equally many pairs."""
+        return FLOAT32_MATMUL if has_float32 else target.matmul_tiles(2 * share, x.dtype, stack.format)[0]
+
+    tile_pairs = tile_for(experts.gate_up).tokens
+    tiles = most_pair_tiles(tokens * min(top_k, held), held, tile_pairs)
     sorted_pairs = SortedPairs(
-        places=scratch.take((tiles,), torch.int32), pairs=scratch.take((tiles, tile.tokens), torch.int32)
+        places=scratch.take((tiles,), torch.int32), pairs=scratch.take((tiles, tile_pairs), torch.int32)
     )
     sort_by_expert(choices.experts, experts.places, held, sorted_pairs)
-    return partial(expert_matmul, target, sorted_pairs=sorted_pairs, tile=tile)
+    launch = partial(expert_matmul, target, sorted_pairs=sorted_pairs)
+
+    def multiply(inputs: Tensor, stack: Matrix, activation: Activation | None, out: Tensor) -> None:
+        if tile_pairs > SMALL_BATCH and suits_fp8_instructions(target, stack, inputs.dtype):
+            rounded, scales = quantize(inputs, Scratch(scratch.rest))
+            tile = target.matmul_tiles(tile_pairs, rounded.dtype, stack.format)[0]
+            launch(rounded, stack, activation, out, tile=tile, x_scales=scales)
+        else:
+            launch(inputs, stack, activation, out, tile=tile_for(stack))
+
+    return multiply

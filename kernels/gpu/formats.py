@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tp_engine.declarations.formats import FP8
-from tp_engine.kernels.gpu.codes import unpack_words
+from tp_engine.kernels.gpu.codes import code_biases, has_biases, unpack_words
 from tp_engine.kernels.gpu.conversions import widen
 from tp_engine.kernels.gpu.host import constant
 from tp_engine.kernels.gpu.target import Target
@@ -83,9 +83,9 @@ def codes_per_load(matrix: Matrix) -> int:
     return LOAD_BITS // (4 if bits < 8 else bits)
 
 
-def suits_fp8_instructions(matrix: Matrix) -> bool:
-    """Whether they can multiply by the codes as they are."""
-    return matrix.format == FP8
+def suits_fp8_instructions(target: Target, matrix: Matrix, dtype: torch.dtype) -> bool:
+    """Whether they can multiply by the codes as they are, once inputs of this type are rounded to fp8."""
+    return target.has_fp8 and matrix.format == FP8 and dtype != torch.float32
 
 
 @triton.constexpr_function
@@ -102,7 +102,9 @@ def load_weights(weights: Weights, rows: tl.tensor, start: tl.tensor, DEPTH: tl.
         RUN: tl.constexpr = scaled_run(weights.GROUP, DEPTH)
         scales, shifts = load_groups(weights, rows, start, DEPTH, RUN)
         runs = tl.reshape(widen(tile, tl.float32), [rows.shape[0], DEPTH // RUN, RUN]) * scales[:, :, None]
-        if weights.groups.HAVE_SHIFTS:
+        if has_biases(weights.CODES):
+            runs += shifts[:, :, None] - code_biases(weights.CODES, RUN) * scales[:, :, None]
+        elif weights.groups.HAVE_SHIFTS:
             runs += shifts[:, :, None]
         tile = tl.reshape(runs, [rows.shape[0], DEPTH])
     return tile
@@ -110,7 +112,7 @@ def load_weights(weights: Weights, rows: tl.tensor, start: tl.tensor, DEPTH: tl.
 
 @triton.jit
 def load_codes(weights: Weights, rows: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """[rows, DEPTH] codes from column `start`, for `widen`. Past the last column they are finite."""
+    """[rows, DEPTH] codes from column `start`, with any biases, for `widen`. Past the end they are finite."""
     rows = rows[:, None].to(tl.int64)
     if weights.codes.dtype.element_ty == tl.int32:
         word = start // 32 * 4 + tl.arange(0, DEPTH // 8)[None, :]

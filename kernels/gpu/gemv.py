@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tp_engine.kernels.gpu.codes import code_biases, has_biases
 from tp_engine.kernels.gpu.conversions import widen
 from tp_engine.kernels.gpu.epilogue import Activation, Output, finish, output_of, store_tile, tile_rows
 from tp_engine.kernels.gpu.formats import (
@@ -24,9 +25,6 @@ from tp_engine.kernels.gpu.host import cdiv, next_power_of_2
 from tp_engine.kernels.gpu.target import Target
 from tp_engine.kernels.ops import Matrix
 
-WARPS = 2
-TILE_LOADS = 256  # Of 16 bytes each.
-
 
 class GemvTile(NamedTuple):
     """One program's share of a matrix, in each step of its loop."""
@@ -34,12 +32,14 @@ class GemvTile(NamedTuple):
     rows: int
     lanes: int
     run: int  # Weights in one lane's load.
+    warps: int
 
 
-def gemv_tile(matrix: Matrix) -> GemvTile:
+def gemv_tile(target: Target, matrix: Matrix) -> GemvTile:
+    size = target.gemv_size(matrix.format)
     run = codes_per_load(matrix)
-    lanes = min(32 * WARPS, next_power_of_2(cdiv(matrix.columns, run)))
-    return GemvTile(rows=TILE_LOADS // lanes, lanes=lanes, run=run)
+    lanes = min(32 * size.warps, next_power_of_2(cdiv(matrix.columns, run)))
+    return GemvTile(rows=size.loads // lanes, lanes=lanes, run=run, warps=size.warps)
 
 
 @triton.jit
@@ -54,6 +54,8 @@ def multiply_rows(x: tl.tensor, weights: Weights, rows: tl.tensor, TILE: tl.cons
         inputs = _load_runs(x, start + tl.arange(0, TILE.lanes) * TILE.run, weights.columns, TILE.run)
         inputs = tl.reshape(inputs, [1, DEPTH // RUN, RUN])
         sums = tl.sum(tl.reshape(codes, [TILE.rows, DEPTH // RUN, RUN]) * inputs, 2)
+        if has_biases(weights.CODES):
+            sums -= tl.sum(code_biases(weights.CODES, RUN) * inputs, 2)
         if weights.GROUP > 0:
             scales, shifts = load_groups(weights, rows, start, DEPTH, RUN)
             sums *= scales
@@ -90,7 +92,11 @@ def gemv_kernel(x: tl.tensor, weights: Weights, out: Output, TILE: tl.constexpr)
 
 
 def gemv(target: Target, x: Tensor, matrix: Matrix, activation: Activation | None, out: Tensor) -> None:
-    tile = gemv_tile(matrix)
+    tile = gemv_tile(target, matrix)
     gemv_kernel[(cdiv(matrix.rows, tile.rows),)](
-        x=x, weights=weights_of(matrix, target), out=output_of(out, activation), TILE=tile, num_warps=WARPS
+        x=x,
+        weights=weights_of(matrix, target),
+        out=output_of(out, activation),
+        TILE=tile,
+        num_warps=tile.warps,
     )

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from tp_engine.kernels.gpu.conversions import narrow
 from tp_engine.kernels.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.gpu.scratch import Scratch
 
 TILE_ELEMENTS = 4096
 
 
-@triton.jit(do_not_specialize=["scales", "tokens"])
+@triton.jit(do_not_specialize=["tokens"])
 def quantize_kernel(
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -39,11 +40,11 @@ def quantize_kernel(
         tl.store(out + token * columns + column, narrow(inputs * (1 / scale), tl.uint8), live)
 
 
-def quantize(x: Tensor, scratch: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the rounded values and their scales, which take the two ends of `scratch`."""
+def quantize(x: Tensor, scratch: Scratch) -> tuple[Tensor, Tensor]:
+    """Return the rounded values and their scales."""
     tokens, columns = x.shape
-    out = scratch[: tokens * columns].view(tokens, columns)
-    scales = scratch.view(torch.float32)[-tokens:]
+    out = scratch.take((tokens, columns), torch.uint8)
+    scales = scratch.take((tokens,), torch.float32)
     tile_width = min(TILE_ELEMENTS, next_power_of_2(columns))
     tile_tokens = TILE_ELEMENTS // tile_width
     quantize_kernel[(cdiv(tokens, tile_tokens),)](

@@ -2,9 +2,10 @@
 
 A row of a tile is one head of one token, held as three pieces: the two halves that rotate into each
 other, and the rest. Queries go back in place; keys and values go to [page, kv_head, offset, :].
+In a small decode step the attention kernels call `rotate_heads` themselves.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,12 +14,22 @@ from torch import Tensor
 
 from tp_engine.kernels.gpu.attention_layer import Cache, layer_of
 from tp_engine.kernels.gpu.conversions import narrow
-from tp_engine.kernels.gpu.host import cdiv, constant, next_power_of_2
+from tp_engine.kernels.gpu.host import cdiv, constant
 from tp_engine.kernels.gpu.row_tiles import Rows, rows_of
 from tp_engine.kernels.gpu.target import ROW_KERNEL_REGISTERS
-from tp_engine.kernels.ops import Attention, Batch
+from tp_engine.kernels.ops import Attention
 
 TILE_PAIRS = 1024
+ROPE_TABLES = ["positions", "slots"]  # As `BATCH_TABLES`.
+
+
+class Rotation(NamedTuple):
+    """One layer's RoPE and KV write in one step, as `Ops.rope_and_store` describes them."""
+
+    qkv: Tensor
+    cos_sin: Tensor
+    positions: Tensor  # [tokens] rows of `cos_sin`
+    slots: Tensor
 
 
 class HeadNorms(NamedTuple):
@@ -30,61 +41,84 @@ class HeadNorms(NamedTuple):
     OF_VALUES: tl.constexpr
 
 
-@triton.jit(do_not_specialize=["positions", "slots", "tokens"])
+class Rope(NamedTuple):
+    """The part of a `Rotation` that a kernel may be specialised on."""
+
+    qkv: Rows
+    cos_sin: tl.tensor
+    norms: HeadNorms
+    cache: Cache
+    WRITES_CACHE: tl.constexpr  # If not, qkv holds only queries.
+    HALF: tl.constexpr  # Of the elements that rotate.
+
+
+@triton.jit(do_not_specialize=[*ROPE_TABLES, "tokens"])
 def rope_kernel(
-    qkv: Rows,
-    cos_sin: tl.tensor,
-    norms: HeadNorms,
-    cache: Cache,  # None if qkv holds only queries.
+    rope: Rope,
     positions: tl.tensor,
     slots: tl.tensor,
     tokens: tl.tensor,
     LAYER: tl.constexpr,
-    HALF: tl.constexpr,  # Of the elements that rotate.
     ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
 ) -> None:
-    ALL_HEADS: tl.constexpr = LAYER.heads if cache is None else LAYER.heads + 2 * LAYER.kv_heads
+    ALL_HEADS: tl.constexpr = LAYER.heads + 2 * LAYER.kv_heads if rope.WRITES_CACHE else LAYER.heads
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     token = row // ALL_HEADS
-    head = row % ALL_HEADS
-    live = token < tokens
+    rotate_heads(rope, positions, slots, rope.qkv, token, row % ALL_HEADS, token < tokens, LAYER)
+
+
+@triton.jit
+def rotate_heads(
+    rope: Rope,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    queries: Rows,  # Where the rotated ones go.
+    token: tl.tensor,  # [rows, 1]
+    head: tl.tensor,  # [rows, 1] among all of qkv's
+    live: tl.tensor,  # [rows, 1]
+    LAYER: tl.constexpr,
+    QUERIES_ONLY: tl.constexpr = False,
+) -> None:
+    HALF: tl.constexpr = rope.HALF
+    WIDTH: tl.constexpr = LAYER.padded_dim // 2
     is_query = head < LAYER.heads
     is_value = head >= LAYER.heads + LAYER.kv_heads
 
     pair = tl.arange(0, WIDTH)[None, :]
-    tail = 2 * HALF + tl.arange(0, 2 * WIDTH)[None, :]
+    tail = tl.arange(0, 2 * WIDTH)[None, :] + 2 * HALF
     in_pairs = live & (pair < HALF)
     in_tail = live & (tail < LAYER.head_dim)
-    source = qkv.base + token.to(tl.int64) * qkv.stride + head * LAYER.head_dim
+    source = rope.qkv.base + token.to(tl.int64) * rope.qkv.stride + head * LAYER.head_dim
     first = tl.load(source + pair, in_pairs, other=0.0).to(tl.float32)
     second = tl.load(source + HALF + pair, in_pairs, other=0.0).to(tl.float32)
     rest = tl.load(source + tail, in_tail, other=0.0).to(tl.float32)
 
-    if norms.q_weight is not None or norms.k_weight is not None or norms.OF_VALUES:
+    if rope.norms.q_weight is not None or rope.norms.k_weight is not None or rope.norms.OF_VALUES:
         is_key = ~is_query & ~is_value
         squares = tl.sum(first * first + second * second, 1) + tl.sum(rest * rest, 1)
-        factor = _norm_factors(norms, squares[:, None] / LAYER.head_dim, is_query, is_key)
-        first *= factor * _norm_weights(norms, pair, pair < HALF, is_query, is_key)
-        second *= factor * _norm_weights(norms, HALF + pair, pair < HALF, is_query, is_key)
-        rest *= factor * _norm_weights(norms, tail, tail < LAYER.head_dim, is_query, is_key)
+        factor = _norm_factors(rope.norms, squares[:, None] / LAYER.head_dim, is_query, is_key)
+        first *= factor * _norm_weights(rope.norms, pair, pair < HALF, is_query, is_key)
+        second *= factor * _norm_weights(rope.norms, pair + HALF, pair < HALF, is_query, is_key)
+        rest *= factor * _norm_weights(rope.norms, tail, tail < LAYER.head_dim, is_query, is_key)
 
-    angles = cos_sin + tl.load(positions + token, live, other=0) * (2 * HALF) + pair
+    angles = rope.cos_sin + tl.load(positions + token, live, other=0) * (2 * HALF) + pair
     cos = tl.load(angles, in_pairs & ~is_value, other=1.0)
     sin = tl.load(angles + HALF, in_pairs & ~is_value, other=0.0)
     rotated_first = first * cos - second * sin
     rotated_second = second * cos + first * sin
-    tl.store(source + pair, rotated_first, in_pairs & is_query)
-    tl.store(source + HALF + pair, rotated_second, in_pairs & is_query)
-    tl.store(source + tail, rest, in_tail & is_query)
+    query = queries.base + token.to(tl.int64) * queries.stride + head * LAYER.head_dim
+    tl.store(query + pair, rotated_first, in_pairs & is_query)
+    tl.store(query + HALF + pair, rotated_second, in_pairs & is_query)
+    tl.store(query + tail, rest, in_tail & is_query)
 
-    if cache is not None:
-        STORED: tl.constexpr = cache.k.dtype.element_ty
+    if rope.WRITES_CACHE and not QUERIES_ONLY:
+        STORED: tl.constexpr = rope.cache.k.dtype.element_ty
         slot = tl.load(slots + token, live, other=-1).to(tl.int64)
         is_cached = (slot >= 0) & ~is_query
         kv_head = (head - LAYER.heads) % LAYER.kv_heads
         in_page = (kv_head * LAYER.page_size + slot % LAYER.page_size) * LAYER.head_dim
-        place = tl.where(is_value, cache.v, cache.k) + slot // LAYER.page_size * LAYER.page_stride + in_page
+        pool = tl.where(is_value, rope.cache.v, rope.cache.k)
+        place = pool + slot // LAYER.page_size * LAYER.page_stride + in_page
         tl.store(place + pair, narrow(rotated_first, STORED), in_pairs & is_cached)
         tl.store(place + HALF + pair, narrow(rotated_second, STORED), in_pairs & is_cached)
         tl.store(place + tail, narrow(rest, STORED), in_tail & is_cached)
@@ -118,39 +152,43 @@ def _norm_weights(
     return weights
 
 
-def rope_and_store(qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention) -> None:
+def rope_and_store(rotation: Rotation, attention: Attention) -> None:
     layer = layer_of(attention)._replace(scale=0.0, softcap=0.0, window=0)  # Layers then share a variant.
-    tokens = qkv.shape[0]
+    tokens = rotation.qkv.shape[0]
     all_heads = layer.heads + 2 * layer.kv_heads if attention.writes_cache else layer.heads
-    width = next_power_of_2(cdiv(layer.head_dim, 2))
-    rows = TILE_PAIRS // width
+    rows = 2 * TILE_PAIRS // layer.padded_dim
+    rope_kernel[(cdiv(tokens * all_heads, rows),)](
+        tokens=tokens,
+        LAYER=layer,
+        ROWS=rows,
+        maxnreg=ROW_KERNEL_REGISTERS,
+        **rope_arguments(rotation, attention),
+    )
+
+
+def rope_arguments(rotation: Rotation | None, attention: Attention) -> dict[str, Any]:
+    """What a kernel needs in order to call `rotate_heads`."""
+    if rotation is None:
+        return {"rope": None, "positions": None, "slots": None}
     norms = HeadNorms(
         q_weight=attention.q_norm,
         k_weight=attention.k_norm,
         eps=float(attention.norm_eps),
         OF_VALUES=constant(attention.normalizes_values),
     )
-    rope_kernel[(cdiv(tokens * all_heads, rows),)](
-        qkv=rows_of(qkv),
-        cos_sin=cos_sin,
+    rope = Rope(
+        qkv=rows_of(rotation.qkv),
+        cos_sin=rotation.cos_sin,
         norms=norms,
         cache=_writable_cache(attention),
-        positions=batch.positions,
-        slots=batch.slots,
-        tokens=tokens,
-        LAYER=layer,
-        HALF=cos_sin.shape[1] // 2,
-        ROWS=rows,
-        WIDTH=width,
-        maxnreg=ROW_KERNEL_REGISTERS,
+        WRITES_CACHE=constant(attention.writes_cache),
+        HALF=constant(rotation.cos_sin.shape[1] // 2),
     )
+    return {"rope": rope, "positions": rotation.positions, "slots": rotation.slots}
 
 
-def _writable_cache(attention: Attention) -> Cache | None:
-    if not attention.writes_cache:
-        return None
-    if (
-        attention.keys.dtype == torch.float8_e4m3fn
-    ):  # Encoded by arithmetic, so every card writes the same bits.
+def _writable_cache(attention: Attention) -> Cache:
+    """fp8 is encoded by arithmetic, so that every card writes the same bits."""
+    if attention.keys.dtype == torch.float8_e4m3fn:
         return Cache(k=attention.keys.view(torch.uint8), v=attention.values.view(torch.uint8))
     return Cache(k=attention.keys, v=attention.values)

@@ -6,7 +6,7 @@ their work to fit it. Experts and the sampler cannot, so it is as large as they 
 
 import math
 
-from tp_engine.declarations.formats import ITEM_BYTES, WeightFormat
+from tp_engine.declarations.formats import FP8, ITEM_BYTES, WeightFormat
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kernels.sizes import ExpertsShape, Extents, MatrixShape
 
@@ -15,6 +15,8 @@ ALIGNMENT = 16  # Bytes.
 SHORT_QUERY = 16  # A sequence with more tokens in a step is never split and shares no prefix pass.
 KV_SPLITS = 32  # At most, for a sequence's own pages and again for a shared prefix.
 KV_PER_SPLIT = 64  # Positions, at least.
+MOST_SPARES = 512  # Programs for each KV head that decode attention may share out among sequences.
+COUNTERS = 4096  # Those of arrivals.py: more than the programs of any launch that is split.
 SMALL_BATCH = 64  # Tokens up to which a matmul is bound by reading its weights.
 K_SPLITS = 8  # Parts of a matmul's depth, at most.
 PAIR_TILES = (16, 32, 64, 128)  # The numbers of (token, choice) pairs that a tile of an expert may have.
@@ -30,7 +32,8 @@ def workspace_bytes(extents: Extents) -> int:
     """What `TritonOps` allocates when it is constructed."""
     columns = extents.gated_rows + gathered_columns(extents)
     activations = extents.tokens * columns * ITEM_BYTES[extents.dtype]
-    return scratch_bytes(extents) + activations + math.prod(groups_shape(extents)) * INT32_BYTES
+    integers = math.prod(groups_shape(extents)) + math.prod(splits_shape(extents)) + COUNTERS
+    return scratch_bytes(extents) + activations + integers * INT32_BYTES
 
 
 def packed_bytes(format: WeightFormat, rows: int, columns: int) -> int:
@@ -58,6 +61,12 @@ def groups_shape(extents: Extents) -> tuple[int, int, int]:
     return PAGE_TABLES, 3, round_up(extents.sequences, ALIGNMENT // INT32_BYTES)
 
 
+def splits_shape(extents: Extents) -> tuple[int, int, int]:
+    """The same, of `decode_splits.Splits`."""
+    spares = min(MOST_SPARES, extents.sequences * most_kv_splits(extents.context))
+    return PAGE_TABLES, 3, round_up(max(extents.sequences, spares), ALIGNMENT // INT32_BYTES)
+
+
 def most_kv_splits(context: int) -> int:
     return max(1, min(KV_SPLITS, context // KV_PER_SPLIT))
 
@@ -80,7 +89,7 @@ def _gathered_columns(matrix: MatrixShape) -> int:
 
 def _attention_bytes(extents: Extents) -> int:
     queries = min(extents.tokens, extents.sequences * SHORT_QUERY) * extents.heads
-    parts = 2 * most_kv_splits(extents.context)
+    parts = 2 * most_kv_splits(extents.context) + 1
     return parts * queries * (extents.head_dim + 1) * FLOAT32_BYTES
 
 
@@ -94,8 +103,12 @@ def _matmul_bytes(extents: Extents, matrix: MatrixShape) -> int:
     if is_plain or extents.tokens <= SMALL_BATCH:
         return split_sums
     expanded_weights = matrix.rows * matrix.columns * ITEM_BYTES[extents.dtype]
-    fp8_inputs = round_up(extents.tokens, 16) * (matrix.columns + FLOAT32_BYTES)
-    return max(split_sums, expanded_weights, fp8_inputs)
+    return max(expanded_weights, split_sums + _fp8_input_bytes(extents.tokens, matrix))
+
+
+def _fp8_input_bytes(tokens: int, matrix: MatrixShape) -> int:
+    """Inputs that are rounded for a matrix, with their scales."""
+    return tokens * (matrix.columns + FLOAT32_BYTES) + 2 * ALIGNMENT if matrix.format == FP8 else 0
 
 
 def _experts_bytes(extents: Extents, experts: ExpertsShape) -> int:
@@ -108,4 +121,5 @@ def _experts_bytes(extents: Extents, experts: ExpertsShape) -> int:
     ]
     activations = sum(round_up(pairs * width * ITEM_BYTES[extents.dtype], ALIGNMENT) for width in widths)
     sorted_pairs = max(most_pair_tiles(pairs, experts.held, size) * (size + 1) for size in PAIR_TILES)
-    return activations + sorted_pairs * INT32_BYTES + ALIGNMENT
+    rounded = max(_fp8_input_bytes(extents.tokens, experts.gate_up), _fp8_input_bytes(pairs, experts.down))
+    return activations + sorted_pairs * INT32_BYTES + 2 * ALIGNMENT + rounded

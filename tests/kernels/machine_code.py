@@ -17,10 +17,15 @@ from tp_engine.kernels.gpu.target import Target
 SHARED_BYTES = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # sm_86 runs sm_80's tiles.
 MATRIX_INSTRUCTION = {80: "mma.sync", 89: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg\.shared\.global.*0x10")
+# As in arrivals.py, with no store of a part after the first barrier, and no load of one before the second.
+ARRIVAL = re.compile(
+    r"bar\.sync(?:(?!st\.global).)*atom\.global\.gpu\.acq_rel(?:(?!ld\.global).)*bar\.sync", re.S
+)
 # These read only tables or scattered elements, so they need no wide load.
 NARROW_KERNELS = {
     "link_kernel",
     "group_kernel",
+    "split_kernel",
     "route_kernel",
     "sort_by_expert_kernel",
     "gather_inputs_kernel",
@@ -68,7 +73,28 @@ def inspect(launch: Launch, target: Target) -> Findings:
         problems.append("has no 16-byte load")
     if "wgmma" in ptx and (hazards := find_hazards(_dump(kernel, "-sass"))):
         problems.append(f"overwrites the registers of a wgmma in flight, first at {hazards[0]}")
+    if "wgmma" in ptx and is_serialized(ptx):
+        problems.append("has its wgmma serialized by ptxas")
+    if "atom." in ptx and ".cg" in ptx and not ARRIVAL.search(ptx):
+        problems.append("counts its arrival outside a pair of barriers")
     return Findings(int(usage[1]), kernel.metadata.shared, problems)
+
+
+def is_serialized(ptx: str) -> bool:
+    """Whether ptxas warns that each `wgmma` will wait for the one before. Triton does not keep its log."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "kernel.ptx")
+        source.write_text(ptx)
+        command = [
+            triton.knobs.nvidia.ptxas.path,
+            "-v",
+            "--gpu-name=sm_90a",
+            source,
+            "-o",
+            Path(folder, "cubin"),
+        ]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return "instructions are serialized" in log
 
 
 def _matrix_instruction(launch: Launch, target: Target) -> str | None:

@@ -188,3 +188,24 @@ def test_an_fp8_cache_rounds_to_even_and_saturates(cases):
     case.run()
     expected = qkv[:, 4 * 256 :].float().clamp(-448, 448).to(torch.float8_e4m3fn).float()
     torch.testing.assert_close(case.out.float(), expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(heads=6, kv_heads=2, page_size=16, qk_norm=True, rotary_dim=8, sinks=True),
+        Layer(
+            heads=1, kv_heads=1, head_dim=24, page_size=16, cache="fp8", normalizes_values=True, window=150
+        ),
+        Layer(heads=2, kv_heads=1, page_size=16, writes_cache=False),
+    ],
+    ids=["grouped", "windowed", "borrowed"],
+)
+@pytest.mark.parametrize(
+    "spans",
+    [[Span(400, 1), Span(0, 1)], [Span(330, 1), *[Span(66, 1, shared=64)] * 5, Span(9, 1)], [Span(9, 3)]],
+    ids=["split", "sharing", "drafts"],
+)
+def test_rope_and_attention_in_one_call_match_the_reference(each_back_end, layer, spans):
+    case = each_back_end.attention(layer, spans, padding=1, with_rope=True)
+    assert case.error() <= case.tolerance

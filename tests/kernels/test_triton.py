@@ -12,11 +12,14 @@ import torch
 
 from tp_engine.declarations.formats import FORMATS
 from tp_engine.errors import InputError
-from tp_engine.kernels.checks import GROUPED_FORMATS, Cases, Layer, Span
+from tp_engine.kernels import reference
+from tp_engine.kernels.checks import GROUPED_FORMATS, Cases, Layer, Mixture, Span
 from tp_engine.kernels.gpu import workspace
 from tp_engine.kernels.gpu.backend import TritonOps
+from tp_engine.kernels.gpu.libraries import scaled_mm
 from tp_engine.kernels.gpu.sort_by_expert import SortedPairs, sort_by_expert
 from tp_engine.kernels.gpu.target import Target
+from tp_engine.kernels.gpu.tiles import FOLDER, Crossover, file_for, read_tiles
 from tp_engine.kernels.sizes import Extents, MatrixShape
 
 ONE_HEAD = Layer(heads=1, kv_heads=1, page_size=16)
@@ -51,6 +54,23 @@ def run_python(*arguments):
     )
 
 
+@pytest.fixture
+def expanding_cases(triton_cases):
+    """On a card that gives quantized weights to cuBLAS from 65 tokens on."""
+    device = triton_cases.start().device
+    target = Target.of(device)
+    target.tiles["fused dequantization"] = Crossover(most_tokens=64)
+    return Cases(partial(TritonOps, device, target=target), "float16")
+
+
+def split_counts(cases, spans, layer=ONE_HEAD, padding=0):
+    """On a card with 16 spare programs."""
+    card = Cases(partial(TritonOps, cases.start().device, target=Target(80, 8)), "float16")
+    case = card.attention(layer, spans, padding)
+    assert case.error() <= case.tolerance
+    return case.ops.attention.prepared[0].splits.counts[: len(spans)].tolist()
+
+
 def shared_lens(cases, spans):
     groups = cases.attention(ONE_HEAD, spans).ops.attention.prepared[0].groups
     return groups.shared_lens[: len(spans)].tolist()
@@ -74,6 +94,7 @@ def test_the_planner_can_size_the_workspace_without_torch():
 def test_the_workspace_is_exactly_what_the_planner_is_told(triton_cases, extents):
     ops = triton_cases.make_ops(extents)
     buffers = (ops.scratch, ops.matmuls.gate_up, ops.matmuls.gathered, ops.attention.group_buffers)
+    buffers += (ops.attention.split_buffers, ops.counters)
     held = sum(buffer.untyped_storage().nbytes() for buffer in buffers)
     assert held == workspace.workspace_bytes(extents) < 70e6
 
@@ -86,10 +107,55 @@ def test_packed_weights_take_exactly_what_the_planner_is_told(triton_cases, name
     assert held == workspace.packed_bytes(plain.format, 7, 256)
 
 
-def test_a_matrix_larger_than_the_scratch_is_expanded_in_slices(triton_cases, monkeypatch):
-    monkeypatch.setattr(workspace, "SCRATCH_LIMIT", 30 * 64 * 2)
-    case = triton_cases.linear("int4", 70, 100, 64, "silu", bias=True)
+@pytest.mark.parametrize("format", ["int4", "int8", "q5_k", "act-order"])
+def test_a_matrix_larger_than_the_scratch_is_expanded_in_slices(expanding_cases, monkeypatch, format):
+    monkeypatch.setattr(workspace, "SCRATCH_LIMIT", 30 * 256 * 2)
+    case = expanding_cases.linear(format, 70, 100, 256, "silu", bias=True)
     assert case.error() <= case.tolerance
+
+
+@pytest.mark.parametrize(("tokens", "activation"), [(3, None), (70, "silu")])
+def test_a_split_matmul_leaves_its_counters_ready_for_the_next(triton_cases, tokens, activation):
+    case = triton_cases.linear("int4", tokens, 70, 768, activation, bias=True)
+    case.ops.scratch.fill_(0xFF)
+    assert case.error() <= case.tolerance
+    assert not case.ops.scratch.view(torch.float32)[0].isnan()  # It was split.
+    assert not case.ops.counters.any()
+
+
+def test_a_long_context_among_short_ones_gets_the_spare_programs(triton_cases):
+    assert split_counts(triton_cases, [Span(40, 1), Span(700, 1), Span(200, 1), Span(5, 40)]) == [1, 10, 3, 1]
+
+
+def test_padding_takes_no_share_of_the_splits(triton_cases):
+    assert split_counts(triton_cases, [Span(400, 1)], padding=20) == [6]
+
+
+def test_splits_go_by_the_positions_that_a_sequence_reads_itself(triton_cases):
+    assert split_counts(triton_cases, [Span(600, 1)], replace(ONE_HEAD, window=130)) == [2]
+    sharing = [Span(400, 1), *[Span(260, 1, shared=256)] * 7]
+    assert split_counts(triton_cases, sharing) == [2] + [1] * 7
+
+
+def test_each_card_has_a_file_with_every_tile_that_it_can_ask_for():
+    names = {path.stem: set(read_tiles(path)) for path in FOLDER.iterdir()}
+    assert names["sm_89"] == names["sm_90"] == names["sm_100"]
+    assert names["sm_80"] == {name for name in names["sm_89"] if "fp8" not in name}
+    assert [file_for(card).stem for card in (86, 90, 103, 120)] == ["sm_80", "sm_90", "sm_100", "sm_89"]
+
+
+def test_torchs_fp8_matmul_is_given_each_scale_in_its_place(triton_cases):
+    triton_cases.start()
+    if triton_cases.ops.device.type == "cuda" and not triton_cases.ops.target.has_fp8:
+        pytest.skip("needs fp8 instructions")
+    matrix = triton_cases.plain_matrix("fp8", 32, 48, bias=True)
+    matrix = replace(matrix, bias=matrix.bias.bfloat16())
+    x = triton_cases.random(32, 48).to(torch.float8_e4m3fn)
+    scales = triton_cases.random(32).abs()
+    out = triton_cases.ops.empty((32, 32), torch.bfloat16)
+    scaled_mm(x, scales, matrix, out)
+    expected = reference.linear(x.double() * scales[:, None], matrix)
+    assert (out - expected).abs().max() < 0.01 * expected.abs().max()
 
 
 def test_attention_gives_up_splitting_and_sharing_when_the_scratch_is_full(triton_cases, monkeypatch):
@@ -110,6 +176,8 @@ def test_hoppers_tiles_and_fp8_instructions_match_the_reference(monkeypatch):
     for activation in (None, "silu"):
         case = cases.linear("fp8", 70, 80, 96, activation, bias=True)
         assert cases.tolerance < case.error() <= case.tolerance  # The activations were rounded to fp8.
+    case = cases.experts(Mixture("fp8", experts=3, held=(2, 0), bias=True), 70)
+    assert 3 * cases.tolerance < case.error() <= case.tolerance
 
 
 def test_each_run_of_sequences_shares_its_shortest_common_prefix(triton_cases):
@@ -151,12 +219,12 @@ def test_a_card_older_than_ampere_is_refused_by_name(triton_cases):
 
 @pytest.mark.parametrize("format", ["float16", "int4"])
 @pytest.mark.parametrize("activation", [None, "silu"])
-def test_cublas_is_never_given_a_bias_of_another_type(triton_cases, monkeypatch, format, activation):
+def test_cublas_is_never_given_a_bias_of_another_type(expanding_cases, monkeypatch, format, activation):
     pack = TritonOps.pack
     monkeypatch.setattr(
         TritonOps, "pack", lambda ops, matrix: replace(pack(ops, matrix), bias=matrix.bias.to(ops.device))
     )
-    case = triton_cases.linear(format, 70, 16, 32, activation, bias=True)
+    case = expanding_cases.linear(format, 70, 16, 32, activation, bias=True)
     assert case.error() <= case.tolerance
 
 

@@ -103,7 +103,7 @@ def test_a_real_allocation_failure_counts_as_out_of_memory_and_the_step_runs_aga
 
     clean = run()
     with monkeypatch.context() as patch:
-        patch.setattr(runner.ops, "attend", lambda *_: torch.empty(2**50, device=DEVICE))
+        patch.setattr(runner.ops, "rope_and_attend", lambda *_: torch.empty(2**50, device=DEVICE))
         assert run().kind == "oom"
     assert run() == clean
 

@@ -58,8 +58,7 @@ class AttentionBlock:
             self.wide_norm(qkv)
         if self.lent is not None:
             context.copy(qkv[:, attended.shape[1] :], self.lent[:tokens])
-        context.ops.rope_and_store(qkv, self.cos_sin, step.rope_batch(self.table), self.attention)
-        context.ops.attend(qkv[:, : attended.shape[1]], batch, self.attention, attended)
+        context.ops.rope_and_attend(qkv, self.cos_sin, step.rope_rows, batch, self.attention, attended)
         self.out(context.buffers["update"][:tokens])
         context.collectives.run("update")
 
