@@ -13,6 +13,7 @@ from tp_engine.declarations.sharding import round_up
 
 MAX_LOGIT_ROWS = 256
 REDUCE_PIECE = 2**16  # An all-reduce over MPI adds this many elements at a time.
+ONE_SHOT_BYTES = 2**18  # The largest all-reduce in which each GPU reads all of its peers' parts.
 ALIGNED_WORDS = 4  # Arrays that share a buffer each start on 16 bytes.
 ROW_GAP = 16  # Floats. Rows a power of two apart would all fall in the same sets of a CPU's cache.
 

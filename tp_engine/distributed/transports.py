@@ -19,6 +19,8 @@ from torch import Tensor
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from tp_engine.declarations.buffers import REDUCE_PIECE
+from tp_engine.distributed.control import Control
+from tp_engine.distributed.one_shot import OneShot, describe_choice, objection_to
 
 Call = Callable[[], object]
 LOOPBACK = "127.0.0.1"
@@ -149,6 +151,7 @@ class TorchTransport:
         # With a `device_id`, torch warns that sends and receives run one after another. That is intended.
         os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
         self.group: dist.ProcessGroup | None = None  # The world.
+        self._one_shot: OneShot | None = None
         on_gpu = device.type == "cuda"
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
@@ -158,7 +161,17 @@ class TorchTransport:
             device_id=device if on_gpu else None,
         )
 
+    def try_one_shot(self, control: Control, device: torch.device) -> str:
+        """Use it for small sums if it works on every rank of `control`. Return a line for the log."""
+        one_shot = OneShot(device, self.group)
+        objection = objection_to(one_shot, control, plain=self.all_reduce)
+        if objection is None:
+            self._one_shot = one_shot
+        return describe_choice(objection)
+
     def all_reduce(self, x: Tensor) -> Call:
+        if self._one_shot is not None and self._one_shot.takes(x):
+            return self._one_shot.all_reduce(x)
         return partial(dist.all_reduce, x, group=self.group)
 
     def all_gather(self, x: Tensor, out: Tensor) -> Call:

@@ -20,6 +20,7 @@ MIB = 2**20
 # Allowances for what is not a tensor on a GPU.
 CUDA_RESERVE = 640 * MIB  # The context, loaded kernels, cuBLAS's workspace and the allocator's rounding.
 NCCL_ESTIMATE = 672 * MIB  # For a plan that is made with no communicator to measure.
+ONE_SHOT_ESTIMATE = 2 * MIB  # Likewise: its buffer, in the least that the driver shares between GPUs.
 CAPTURE_RESERVE = 64 * MIB  # Graphs are captured on a stream of their own, which cuBLAS needs workspaces for.
 GRAPH_BYTES_A_LAYER = MIB // 8  # The driver's record of a layer's launches, in one graph.
 
@@ -85,11 +86,11 @@ class Footprint:
             piece = min(buffers.REDUCE_PIECE, limits.max_num_tokens * self.shard.arch.hidden_size)
             return {"collectives": self.shard.tp_size * 4 * piece if has_peers else 0}
         communicators = [has_peers, has_stages].count(True)
-        measured = self.device.collectives
+        collectives = communicators * NCCL_ESTIMATE + (ONE_SHOT_ESTIMATE if has_peers else 0)
+        if communicators and self.device.collectives is not None:
+            collectives = self.device.collectives
         return {
-            "collectives": measured
-            if communicators and measured is not None
-            else communicators * NCCL_ESTIMATE,
+            "collectives": collectives,
             "CUDA graphs": CAPTURE_RESERVE + self.graph_bytes(limits) if has_graphs else 0,
             "runtime reserve": CUDA_RESERVE,
         }

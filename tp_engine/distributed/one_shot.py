@@ -1,0 +1,153 @@
+"""Small all-reduces in one shot: each GPU reads its peers' parts over NVLink, and adds them in rank order.
+
+The kernel is torch's, on its symmetric memory. Only hardware can prove it, so it is used only where it has
+just given NCCL's sums on every rank.
+"""
+
+import socket
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import permutations, product
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tp_engine.declarations.buffers import ONE_SHOT_BYTES
+from tp_engine.distributed.control import POLL_SECONDS, Control
+from tp_engine.errors import EngineError
+
+DTYPES = (torch.bfloat16, torch.float32)  # torch's kernel has no others.
+WORD_BYTES = 4  # It takes whole words.
+TRIAL_BYTES = (WORD_BYTES, 8 * 1024, ONE_SHOT_BYTES)
+TRIAL_ROUNDS = 4  # Back to back, each with new numbers, so that a stale read shows.
+TRIAL_SECONDS = 30
+
+AllReduce = Callable[[Tensor], Callable[[], object]]
+
+
+class OneShot:
+    """Owns a buffer on this rank's GPU that its peers can read.
+
+    A tensor's size and type alone decide whether it goes this way, so all ranks agree, in a drain too.
+    """
+
+    buffer: Tensor  # uint8
+
+    def __init__(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
+        """With no `group`, the peers are the whole world."""
+        self.device = device
+        self._group: Any = group or dist.group.WORLD
+
+    def takes(self, x: Tensor) -> bool:
+        return x.dtype in DTYPES and x.nbytes <= ONE_SHOT_BYTES and x.nbytes % WORD_BYTES == 0
+
+    def all_reduce(self, x: Tensor) -> Callable[[], None]:
+        part = self.buffer[: x.nbytes].view(x.dtype).view(x.shape)
+
+        def call() -> None:
+            # torch has an operator that also copies, but it may signal its peers before the copy is whole.
+            part.copy_(x)
+            self.add_up(part, x)
+
+        return call
+
+    def check_links(self, places: Sequence[tuple[str, int]]) -> None:
+        """`places` has the world's hosts and device numbers. Over PCIe, peers' reads are slow, or wrong."""
+        places = [places[rank] for rank in dist.get_process_group_ranks(self._group)]
+        if len({host for host, _ in places}) > 1:
+            raise RuntimeError("the ranks are on several hosts")
+        c10d: Any = torch._C._distributed_c10d
+        links = c10d._detect_dma_connectivity(torch._C._autograd.DeviceType.CUDA, "nvlink").matrix
+        if not all(links[one][other] for (_, one), (_, other) in permutations(places, 2)):
+            raise RuntimeError("torch finds no NVLink between some of the GPUs")
+
+    def allocate(self) -> None:
+        from torch.distributed import _symmetric_memory
+
+        self.buffer = _symmetric_memory.empty(ONE_SHOT_BYTES, dtype=torch.uint8, device=self.device)
+
+    def share(self) -> None:
+        """Every rank calls this at once."""
+        from torch.distributed import _symmetric_memory
+
+        _symmetric_memory.rendezvous(self.buffer, self._group)
+
+    def add_up(self, part: Tensor, out: Tensor) -> None:
+        """out = the sum of every rank's `part`, a view of `buffer`. It ends once no peer reads that."""
+        torch.ops.symm_mem.one_shot_all_reduce_out(part, "sum", self._group.group_name, out)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the work queued so far ends in time. The kernel spins for its peers with no deadline."""
+        deadline = time.monotonic() + seconds
+        while not torch.cuda.current_stream(self.device).query():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(POLL_SECONDS)
+        return True
+
+
+def objection_to(one_shot: OneShot, control: Control, plain: AllReduce) -> str | None:
+    """Set it up and try it. Every rank calls this at once, and gets the same answer: None if it works."""
+    places = control.agree((socket.gethostname(), one_shot.device.index))
+    trial = _Trial(one_shot, plain, seed=control.rank)
+    stages = [partial(one_shot.check_links, places), one_shot.allocate, one_shot.share]
+    for stage in [*stages, trial.add_plainly, trial.add_in_one_shot]:
+        if objection := _first_error(control, stage):
+            break
+    if not all(control.agree(one_shot.wait(TRIAL_SECONDS))):
+        raise EngineError(
+            f"A trial of the one-shot all-reduce did not end in {TRIAL_SECONDS} s. "
+            "Run with --collectives torch, which uses NCCL alone."
+        )
+    return objection or _first_error(control, trial.compare)
+
+
+def describe_choice(objection: str | None) -> str:
+    if objection:
+        return f"all-reduces use NCCL, and never one shot: {objection}"
+    sums = f"bfloat16 and float32 all-reduces of up to {ONE_SHOT_BYTES // 1024} KiB"
+    return f"{sums} take one shot, which has matched NCCL on every rank"
+
+
+def _first_error(control: Control, stage: Callable[[], None]) -> str | None:
+    """Run a stage on every rank, and give all of them the first rank's error."""
+    own = None
+    try:
+        stage()
+    except Exception as error:
+        first_line, _, _ = str(error).partition("\n")
+        own = f"{first_line or type(error).__name__} (rank {control.rank})"
+    return next(filter(None, control.agree(own)), None)
+
+
+class _Trial:
+    """The same sums by both paths. They are of small whole numbers, so no order of adding rounds them."""
+
+    def __init__(self, one_shot: OneShot, plain: AllReduce, seed: int) -> None:
+        self._one_shot = one_shot
+        self._plain = plain
+        self._generator = torch.Generator().manual_seed(seed)
+        self._sums: list[Tensor] = []
+        self._expected: list[Tensor] = []
+
+    def add_plainly(self) -> None:
+        for dtype, size, _ in product(DTYPES, TRIAL_BYTES, range(TRIAL_ROUNDS)):
+            part = torch.randint(-8, 9, (size // dtype.itemsize,), generator=self._generator)
+            self._sums.append(part.to(self._one_shot.device, dtype))
+            self._expected.append(self._sums[-1].clone())
+            self._plain(self._expected[-1])()
+
+    def add_in_one_shot(self) -> None:
+        """Loading another variant of the kernel waits for the device, so none follows one that is stuck."""
+        for start in range(0, len(self._sums), TRIAL_ROUNDS):
+            for x in self._sums[start : start + TRIAL_ROUNDS]:
+                self._one_shot.all_reduce(x)()
+            if not self._one_shot.wait(TRIAL_SECONDS):
+                raise RuntimeError("its trial took too long")
+
+    def compare(self) -> None:
+        if not all(map(torch.equal, self._sums, self._expected)):
+            raise RuntimeError("its sums differ from NCCL's")
