@@ -297,6 +297,23 @@ class Ops(Protocol):
         A back end may do both in one launch, and then leaves the queries in `qkv` as they were.
         """
 
+    def store_latents(
+        self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: LatentAttention
+    ) -> None:
+        """Rotate the queries in place, and write each token's normed latent and rotated key to its slot.
+
+        queries is [tokens, heads * (plain_dim + rotary_dim)]. latents is [tokens, latent_dim + rotary_dim],
+        and may be overwritten. cos_sin is as for `rope_and_store`.
+        """
+
+    def attend_to_latents(
+        self, queries: Tensor, batch: Batch, attention: LatentAttention, out: Tensor
+    ) -> None:
+        """Causal attention over the paged latents. out is [tokens, heads * value_dim]. It needs no `prepare`.
+
+        What a padding token's row of `out` holds afterwards is unspecified.
+        """
+
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         """out = logsumexp of each float32 row. It is not finite if the row has a NaN or +inf."""
 

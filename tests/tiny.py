@@ -74,6 +74,25 @@ _GEMMA4 = _GEMMA | {
         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1000.0},
     },
 }
+_LATENT = {
+    "hidden_size": 80,
+    "num_attention_heads": 5,
+    "num_key_value_heads": 5,
+    "head_dim": 8,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 44,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "rms_norm_eps": 1e-3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 7,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 20,
+}
+_INDEXER = {"index_n_heads": 3, "index_head_dim": 16, "index_topk": 256}
 # What a multimodal wrapper has beside its text model.
 WRAPPERS = {
     "gemma3": {
@@ -194,6 +213,23 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "use_qk_norm": True,
         **_rope("default", partial_rotary_factor=0.5),
     },
+    "deepseek_v3": {
+        "family": "deepseek_v3",
+        **_LATENT,
+        "n_routed_experts": 15,
+        "n_group": 5,
+        "topk_group": 2,
+        **_rope("yarn", factor=32.0, mscale=1.0, mscale_all_dim=0.7, **_ORIGINAL),
+    },
+    "deepseek_v3-plain-queries": {
+        "family": "deepseek_v3",
+        **_LATENT,
+        "q_lora_rank": None,
+        "rope_interleave": False,
+        "attention_bias": True,
+    },
+    "deepseek_v32": {"family": "deepseek_v32", **_LATENT, **_INDEXER, "attention_bias": True},
+    "glm_moe_dsa": {"family": "glm_moe_dsa", **_LATENT, **_INDEXER, "indexer_types": ["full", "shared"]},
 }
 ONE_PLUS_NORMS = ("gemma2", "gemma3", "gemma3_text")
 RANDOM_BUFFERS = ("e_score_correction_bias", "layer_scalar")

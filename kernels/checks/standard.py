@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from tp_engine.declarations.routing import Routing
-from tp_engine.kernels.checks.attention import AttentionCases, Layer, Span
+from tp_engine.kernels.checks.attention import Layer, Span
 from tp_engine.kernels.checks.case import Case
 from tp_engine.kernels.checks.experts import ExpertCases, Mixture
+from tp_engine.kernels.checks.latent_attention import LatentCases, LatentLayer
 from tp_engine.kernels.checks.rows import RowCases
 from tp_engine.kernels.checks.sampling import SamplingCases
 
@@ -15,7 +16,7 @@ from tp_engine.kernels.checks.sampling import SamplingCases
 PUBLISHED_SAMPLE = ("fp8-block", "mxfp4", "nvfp4", "q5_k", "q6_k", "gptq-8", "act-order")
 
 
-class Cases(AttentionCases, ExpertCases, RowCases, SamplingCases):
+class Cases(LatentCases, ExpertCases, RowCases, SamplingCases):
     """Builds any case, for one back end and activation type."""
 
 
@@ -58,6 +59,9 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
         "attention, shared prefix with RoPE": partial(cases.attention, layer, sharing, with_rope=True),
         "attention, fp8 cache": partial(cases.attention, replace(layer, cache="fp8"), [Span(30, 2)]),
         "attention, window and sinks": partial(cases.attention, windowed, [Span(70, 1), Span(50, 20)]),
+        "latent attention, prompt and decode": partial(
+            cases.latent_attention, LatentLayer(), [Span(0, 17), Span(20, 1)]
+        ),
         "log normalizer": partial(cases.log_normalizer, 2, 5000),
         "mask logits": partial(cases.mask_logits, 3, 5003),
         "sample, greedy": partial(cases.sample, 2, 5000, 0.0),

@@ -15,11 +15,24 @@ from tp_engine.kernels.cpu import embed, matmul, rope, routing, rowwise
 from tp_engine.kernels.cpu import sampling as sampling_kernels
 from tp_engine.kernels.cpu.attention import AttentionRunner
 from tp_engine.kernels.cpu.experts import ExpertRunner
+from tp_engine.kernels.cpu.latent_attention import LatentRunner
+from tp_engine.kernels.cpu.latent_store import store_latents
+from tp_engine.kernels.cpu.latent_workspace import folded_floats
 from tp_engine.kernels.cpu.launch import Launch
 from tp_engine.kernels.cpu.packing import Packer, pick
 from tp_engine.kernels.cpu.team import team
 from tp_engine.kernels.cpu.workspace import expert_buffers, parked_shape, scratch_floats
-from tp_engine.kernels.ops import Attention, Batch, Choices, Draws, Experts, Matrix, Router, Sampling
+from tp_engine.kernels.ops import (
+    Attention,
+    Batch,
+    Choices,
+    Draws,
+    Experts,
+    LatentAttention,
+    Matrix,
+    Router,
+    Sampling,
+)
 from tp_engine.kernels.sizes import Extents
 
 ARENA_BYTES = 64 * 2**20
@@ -43,6 +56,7 @@ class NumbaOps:
         self._scratch = self.empty((threads, scratch_floats(extents)), torch.float32).numpy()
         parked = self.empty(parked_shape(extents, threads), torch.float32)
         self._attention = AttentionRunner(self.empty((len(parked),), torch.int64), parked, threads)
+        self._latents = LatentRunner(self.empty((folded_floats(extents),), torch.float32))
         integers, floats = expert_buffers(extents)
         self._experts = ExpertRunner(
             self.empty((integers,), torch.int32), self.empty((floats,), torch.float32), threads
@@ -115,6 +129,16 @@ class NumbaOps:
 
     def norm_by(self, x: Tensor, square_sums: Tensor, width: int, weight: Tensor, eps: float) -> None:
         self._run(rowwise.norm_by(x, square_sums, width, weight, eps))
+
+    def store_latents(
+        self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: LatentAttention
+    ) -> None:
+        self._run(store_latents(queries, latents, cos_sin, batch, attention))
+
+    def attend_to_latents(
+        self, queries: Tensor, batch: Batch, attention: LatentAttention, out: Tensor
+    ) -> None:
+        self._run(*self._latents.launches(queries, batch, attention, out))
 
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         self._run(sampling_kernels.log_normalizer(logits, out))

@@ -15,6 +15,8 @@ from tp_engine.kernels.gpu.epilogue import Activation
 from tp_engine.kernels.gpu.experts import run_experts
 from tp_engine.kernels.gpu.gate import gate
 from tp_engine.kernels.gpu.graphs import GraphRecorder
+from tp_engine.kernels.gpu.latent_attention import LatentPasses
+from tp_engine.kernels.gpu.latent_store import store_latents
 from tp_engine.kernels.gpu.linear import Linear
 from tp_engine.kernels.gpu.log_normalizer import log_normalizer
 from tp_engine.kernels.gpu.mask_logits import mask_logits
@@ -32,6 +34,7 @@ from tp_engine.kernels.ops import (
     Choices,
     Draws,
     Experts,
+    LatentAttention,
     Matrix,
     Router,
     Sampling,
@@ -76,6 +79,7 @@ class TritonOps:
             group_buffers=self.empty(workspace.groups_shape(extents), torch.int32),
             split_buffers=self.empty(workspace.splits_shape(extents), torch.int32),
         )
+        self.latent_attention = LatentPasses(self.target, extents, self.scratch) if extents.latents else None
         self._graphs = GraphRecorder()
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -137,6 +141,17 @@ class TritonOps:
     ) -> None:
         rotation = Rotation(qkv, cos_sin, rope_rows, batch.slots)
         self.attention.attend(qkv[:, : out.shape[1]], batch, attention, out, rotation)
+
+    def store_latents(
+        self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: LatentAttention
+    ) -> None:
+        store_latents(queries, latents, cos_sin, batch, attention)
+
+    def attend_to_latents(
+        self, queries: Tensor, batch: Batch, attention: LatentAttention, out: Tensor
+    ) -> None:
+        assert self.latent_attention is not None
+        self.latent_attention.attend(queries, batch, attention, out)
 
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         log_normalizer(logits, out)

@@ -8,6 +8,7 @@ import math
 
 from tp_engine.declarations.formats import FP8, ITEM_BYTES, WeightFormat
 from tp_engine.declarations.sharding import round_up
+from tp_engine.kernels.gpu.latent_workspace import latent_scratch_bytes
 from tp_engine.kernels.sizes import ExpertsShape, Extents, MatrixShape
 
 SCRATCH_LIMIT = 64 << 20  # Bytes, for the kernels that can do with less.
@@ -48,6 +49,7 @@ def scratch_bytes(extents: Extents) -> int:
         *(_matmul_bytes(extents, _packed(each)) for each in extents.matrices),
     ]
     needed = [_sampling_bytes(extents), *(_experts_bytes(extents, each) for each in extents.experts)]
+    needed += [latent_scratch_bytes(extents, each) for each in extents.latents]
     return round_up(max([min(SCRATCH_LIMIT, max(wanted)), *needed]), ALIGNMENT)
 
 

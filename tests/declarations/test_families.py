@@ -7,6 +7,7 @@ import transformers
 
 from tests.tiny import FAMILIES, RANDOM_BUFFERS, SIZES, tiny_model
 from tp_engine.checkpoints.resolve import resolve_model
+from tp_engine.declarations.blocks import LatentAttentionSpec
 from tp_engine.declarations.families import read_architecture
 from tp_engine.declarations.families.table import FAMILIES as TEXT_MODELS
 from tp_engine.declarations.families.table import WRAPPERS
@@ -29,8 +30,11 @@ def test_the_architecture_is_that_of_the_modules_that_transformers_builds(tmp_pa
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     reference = getattr(model.model, "language_model", model.model)
     config = reference.config
-    for index, (ours, layer) in enumerate(zip(spec.arch.attentions, reference.layers, strict=True)):
+    for index, (ours, layer) in enumerate(zip(spec.arch.all_attentions, reference.layers, strict=True)):
         theirs = layer.self_attn
+        if isinstance(ours, LatentAttentionSpec):
+            assert ours.scale == pytest.approx(theirs.scaling)
+            continue
         assert ours.window == (
             getattr(theirs, "sliding_window", getattr(config, "sliding_window", 0)) or 0
         ) or (config.layer_types[index] == "full_attention" and not ours.window)
@@ -42,7 +46,8 @@ def test_the_architecture_is_that_of_the_modules_that_transformers_builds(tmp_pa
             pairs = len(ours.rope.frequencies)
             expected = torch.cat([cos[0, :, :pairs], sin[0, :, :pairs]], dim=1)
             torch.testing.assert_close(cos_sin_table(ours.rope, length)[-length:], expected)
-    tables = {id(it): it.numel() for it in [*reference.parameters(), model.lm_head.weight]}
+    used = [it for name, it in reference.named_parameters() if ".indexer." not in name]
+    tables = {id(it): it.numel() for it in [*used, model.lm_head.weight]}
     buffers = sum(it.numel() for name, it in reference.named_buffers() if name.endswith(RANDOM_BUFFERS))
     assert count_parameters(Shard(spec.arch, spec.precision)).total == sum(tables.values()) + buffers
 
@@ -98,6 +103,11 @@ def test_yarn_extends_the_context_and_dynamic_stops_at_the_original(scaling, len
         ({"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 3}, "3 of 2 experts"),
         ({"model_type": "mixtral", "num_local_experts": 10**9}, "num_local_experts"),
         ({"model_type": "glm4_moe", "n_routed_experts": 7, "n_group": 2}, "n_group 2"),
+        ({"model_type": "deepseek_v4"}, "'deepseek_v4' is not supported"),
+        ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func 'softmax'"),
+        ({"model_type": "deepseek_v3", "moe_layer_freq": 2}, "moe_layer_freq"),
+        ({"model_type": "deepseek_v3", "qk_rope_head_dim": 7}, "qk_rope_head_dim"),
+        ({"model_type": "kimi_k2", "kv_lora_rank": 0}, "kv_lora_rank"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"num_hidden_layers": "two"}, "num_hidden_layers"),
@@ -119,6 +129,12 @@ def test_a_published_config_takes_its_familys_defaults():
     assert (arch.tied, arch.logit_softcap, arch.norm_offset) == (True, 30, 1)
     assert arch.layers[0].branches[1].block.activation == "gelu_tanh"
     assert [attention.window for attention in arch.attentions] == [4096, 0] * 21
+
+
+def test_kimi_k2_is_read_as_deepseek_v3():
+    config = json.loads((SHAPES / "deepseek-v3" / "config.json").read_text())
+    kimi = config | {"model_type": "kimi_k2", "aux_loss_alpha": 0.001, "seq_aux": True}
+    assert read_architecture(kimi) == read_architecture(config)
 
 
 def test_a_model_with_dual_chunk_attention_runs_up_to_its_original_length():

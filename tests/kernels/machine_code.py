@@ -29,6 +29,15 @@ NARROW_KERNELS = {
     "route_kernel",
     "sort_by_expert_kernel",
     "gather_inputs_kernel",
+    "choose_prompts_kernel",
+}
+
+# Those of latent attention that multiply, and an argument of each that has the activations' type.
+LATENT_KERNELS = {
+    "head_matmul_kernel": "x",
+    "folded_attention_kernel": "folded",
+    "expand_latents_kernel": "expanded",
+    "expanded_attention_kernel": "expanded",
 }
 
 
@@ -108,6 +117,10 @@ def _matrix_instruction(launch: Launch, target: Target) -> str | None:
     elif "SPAN" in arguments:
         operands = (arguments["queries"].base, arguments["cache"].k)
         rows = arguments["ROWS"] if launch.name == "context_attention_kernel" else 0
+    elif launch.name in LATENT_KERNELS:
+        operand = arguments[LATENT_KERNELS[launch.name]]
+        operands = (getattr(operand, "base", operand),)
+        rows = 0
     else:
         return None
     if any(operand.dtype == torch.float32 for operand in operands):

@@ -69,8 +69,12 @@ def qwen3_moe(config: Config, layer: int) -> LayerSpec:
 
 def glm4_moe(config: Config, layer: int) -> LayerSpec:
     mixer = attention(config, layer, out_bias=False, qk_norm="each head" if config.use_qk_norm else None)
-    if layer < config.first_k_dense_replace:
-        return pre_normed(mixer, mlp(config))
+    is_sparse = layer >= config.first_k_dense_replace
+    return pre_normed(mixer, grouped_sigmoid_experts(config) if is_sparse else mlp(config))
+
+
+def grouped_sigmoid_experts(config: Config) -> ExpertsSpec:
+    """DeepSeek's, which GLM has too."""
     routing = Routing(
         config.num_experts_per_tok,
         scoring="sigmoid",
@@ -81,12 +85,9 @@ def glm4_moe(config: Config, layer: int) -> LayerSpec:
     )
     width = config.moe_intermediate_size
     shared = mlp(config, width * config.n_shared_experts) if config.n_shared_experts else None
-    feed_forward = experts(
-        config, config.n_routed_experts, width, routing, has_choice_bias=True, shared=shared
-    )
-    return pre_normed(mixer, feed_forward)
+    return experts(config, config.n_routed_experts, width, routing, has_choice_bias=True, shared=shared)
 
 
-def glm4_moe_settings(config: Config) -> dict[str, Any]:
+def deepseek_settings(config: Config) -> dict[str, Any]:
     """The layer after the last is a draft layer."""
     return {"unused_tensors": (rf"model\.layers\.{config.num_hidden_layers}\..*",)}

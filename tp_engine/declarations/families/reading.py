@@ -9,7 +9,7 @@ from tp_engine.config import check_number
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.declarations.families.layers import Config
 from tp_engine.declarations.families.rope import check_partial_rotary, check_rope_numbers, max_positions
-from tp_engine.declarations.families.table import FAMILIES, TOWERS, WRAPPERS, Family
+from tp_engine.declarations.families.table import ALIASES, FAMILIES, NEW_DESIGNS, TOWERS, WRAPPERS, Family
 from tp_engine.errors import InputError
 
 Settings = dict[str, Any]  # The contents of a config.json.
@@ -36,6 +36,8 @@ ROPE_SPELLINGS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
 
 def read_architecture(settings: Settings) -> Architecture:
     """Interpret a config.json. transformers supplies the defaults and reconciles the spellings."""
+    if alias := ALIASES.get(str(settings.get("model_type"))):
+        settings = settings | {"model_type": alias}
     _check_supported(settings)
     wrapper = WRAPPERS.get(settings["model_type"])
     if wrapper is None:
@@ -52,6 +54,8 @@ def read_architecture(settings: Settings) -> Architecture:
 
 def _check_supported(settings: Settings) -> None:
     model_type = settings.get("model_type")
+    if reason := NEW_DESIGNS.get(str(model_type)):
+        raise InputError(f"The model_type {model_type!r} is not supported: {reason}.")
     classes = settings.get("architectures")
     model_class = str(classes[0]) if classes and isinstance(classes, list) else ""
     supported = {name: it.model_class for table in (FAMILIES, WRAPPERS) for name, it in table.items()}
@@ -120,7 +124,7 @@ def _refuse_unknown_maths(settings: Settings, known: set[str]) -> None:
 def _describe(config: Config, family: Family) -> Architecture:
     if not family.partial_rotary:
         check_partial_rotary(config)
-    return Architecture(
+    arch = Architecture(
         family=config.model_type,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -128,5 +132,5 @@ def _describe(config: Config, family: Family) -> Architecture:
         norm_eps=config.rms_norm_eps,
         layers=tuple(family.layer(config, layer) for layer in range(config.num_hidden_layers)),
         tied=config.tie_word_embeddings,
-        **family.settings(config),
     )
+    return replace(arch, **family.settings(config))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tp_engine.declarations.architecture import LayerSpec
-from tp_engine.declarations.families import dense, gemma, mixtures
+from tp_engine.declarations.families import dense, gemma, latent, mixtures
 from tp_engine.declarations.families.layers import Config
 
 
@@ -29,6 +29,7 @@ class Wrapper:
 
 
 LONG_QWEN = ("dual_chunk_attention_config",)
+INDEXER_ROPE = ("rope_interleave", "indexer_rope_interleave")
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", dense.llama),
     "mistral": Family("MistralForCausalLM", dense.llama),
@@ -62,9 +63,18 @@ FAMILIES = {
     "granitemoe": Family("GraniteMoeForCausalLM", mixtures.granitemoe, dense.granite_settings),
     "gpt_oss": Family("GptOssForCausalLM", mixtures.gpt_oss, also_known=("experts_per_token",)),
     "glm4_moe": Family(
-        "Glm4MoeForCausalLM", mixtures.glm4_moe, mixtures.glm4_moe_settings, partial_rotary=True
+        "Glm4MoeForCausalLM", mixtures.glm4_moe, mixtures.deepseek_settings, partial_rotary=True
+    ),
+    "deepseek_v3": Family("DeepseekV3ForCausalLM", latent.deepseek_v3, mixtures.deepseek_settings),
+    "deepseek_v32": Family(
+        "DeepseekV32ForCausalLM", latent.deepseek_v3, latent.indexer_settings, also_known=INDEXER_ROPE
+    ),
+    "glm_moe_dsa": Family(
+        "GlmMoeDsaForCausalLM", latent.deepseek_v3, latent.indexer_settings, also_known=INDEXER_ROPE
     ),
 }
+ALIASES = {"kimi_k2": "deepseek_v3"}  # Types that transformers does not know, and that are another's model.
+NEW_DESIGNS = {"deepseek_v4": "its pooled attention and its mixed residual streams have no kernels here"}
 WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text"),
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text"),
