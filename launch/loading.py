@@ -6,6 +6,7 @@ from collections.abc import Callable
 from mpi4py import MPI
 
 from tp_engine.checkpoints import fingerprints
+from tp_engine.declarations.stages import WorldShape
 from tp_engine.distributed.control import Control
 from tp_engine.engine import startup
 from tp_engine.engine.handshake import NoRoom, Preload, Ready, Start
@@ -49,8 +50,10 @@ def _loaded_by_any_rank(control: Control) -> Preload:
 
 
 def _watch_files(start: Start, size: int, hosts_ranks: list[int]) -> fingerprints.WatchedFiles:
-    # At the size that a checkpoint was converted for, a rank reads only its own shard.
-    paths = fingerprints.files_of(start.spec, hosts_ranks if size == start.spec.tp_size else None)
+    # At the tp_size that a checkpoint was converted for, a rank reads only its own shard.
+    tp_size = WorldShape.of(size, start.options.pp_size).tp_size
+    shards = sorted({rank % tp_size for rank in hosts_ranks})
+    paths = fingerprints.files_of(start.spec, shards if tp_size == start.spec.tp_size else None)
     if start.draft and 0 in hosts_ranks:  # Only the leader runs it.
         paths += fingerprints.files_of(start.draft)
     return fingerprints.WatchedFiles(paths)

@@ -47,7 +47,7 @@ def join_world(expected_size: int) -> "Control":
 
 def serve(control: "Control", start: Start, watchdog: Watchdog, channel: Channel | None) -> None:
     """Load the model, then lead (with a channel) or follow, until the front is done with it."""
-    from tp_engine.engine import ranks, service
+    from tp_engine.engine import pipeline, service
     from tp_engine.launch import loading
 
     def tell_front(message: Status | Ready | Fatal) -> None:
@@ -61,18 +61,19 @@ def serve(control: "Control", start: Start, watchdog: Watchdog, channel: Channel
         tell_front(Fatal.of(error))
         return
     runner = loaded.runner
-    watchdog.position = lambda: Position(runner.step, runner.collectives_entered)
+    watchdog.position = lambda: Position(runner.step, runner.collectives_entered, runner.stages_passed)
     gc.enable()
     if channel:
         tell_front(ready)
+        leader = service.Service(start, loaded, channel)
         try:
-            service.Service(control, start, loaded, channel).run()
+            leader.run()
         except TpEngineError as error:
             tell_front(Fatal.of(error))
-        control.send(ranks.Stop())
+        leader.ranks.stop()
     else:
         gc.freeze()
-        ranks.follow(control, runner)
+        pipeline.take_commands(loaded.control, runner)
     watchdog.position = Position
     runner.close()
 

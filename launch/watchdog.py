@@ -22,17 +22,24 @@ from tp_engine.launch import rendezvous
 
 RANK_MODULE = "tp_engine.launch.rank"
 BEAT_SECONDS = 0.5
-HEARTBEAT = "tp-engine heartbeat {rank} {collectives_entered}\n"
+HEARTBEAT = "tp-engine heartbeat {rank} {progress}\n"
 HEARTBEAT_PATTERN = re.compile(r"tp-engine heartbeat (\d+) (\d+)$")
+MOST_COLLECTIVES = 10**15
 GRACE_SECONDS = 2  # Once the front has gone, for a leader that is not stuck to end the world in good order.
 HOW_TO_SURVIVE = "To outlive the loss of a rank, run the command without mpirun and give it --tp_size."
 
 
 class Position(NamedTuple):
-    """How far a rank has come. In a hang, the one that has entered the fewest collectives is the cause."""
+    """How far a rank has come. In a hang, the one that has made the least progress is the cause."""
 
     step: int | None = None  # None between steps.
     collectives_entered: int = 0  # Votes count too.
+    stages_passed: int = 0  # By all the steps together, before this rank's next work.
+
+    @property
+    def progress(self) -> int:
+        """A number that orders the ranks of all stages. Collectives order only those of one."""
+        return self.stages_passed * MOST_COLLECTIVES + self.collectives_entered
 
 
 class Watchdog:
@@ -71,7 +78,7 @@ class Watchdog:
             last_position = position
 
             if self._prints_heartbeats:
-                beat = HEARTBEAT.format(rank=self.rank, collectives_entered=position.collectives_entered)
+                beat = HEARTBEAT.format(rank=self.rank, progress=position.progress)
                 os.write(sys.stdout.fileno(), beat.encode())
             if stuck_seconds > self.step_timeout:
                 self._report_hang(position)

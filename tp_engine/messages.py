@@ -8,6 +8,8 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
+from tp_engine.config import Fault
+
 INT32_BYTES = 4
 
 
@@ -141,6 +143,7 @@ class Stats:
     accepted_draft_tokens: int = 0
     ranks_lost: int = 0
     tp_size: int = 0
+    pp_size: int = 0
     pages: int = 0
     pages_in_use: int = 0  # Held by requests.
     running: int = 0
@@ -211,10 +214,8 @@ class Withdrawn(Message):
 class Injection(Struct, frozen=True):
     """A fault for one rank to inject into a step."""
 
-    kind: str
-    rank: int
-    # -1 is before the inputs. Then come the step's collectives, and last the end of its sampling.
-    point: int
+    fault: Fault
+    draw: float  # From 0 up to 1. It chooses among the points in the step that the fault allows.
 
 
 class StepPlan(Struct):

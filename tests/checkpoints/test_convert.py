@@ -42,7 +42,7 @@ def checkpoint(model, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "precision"),
     [
-        ("--dtype float16 --workers 2 --pp_size 1 --use_parallel_embedding", Precision("float16")),
+        ("--dtype float16 --workers 2 --pp_size 2 --use_parallel_embedding", Precision("float16")),
         ("--use_weight_only", Precision("float32", "int8")),
         ("--use_weight_only --weight_only_precision int4", Precision("float32", "int4")),
         ("--use_fp8 --dtype bfloat16", Precision("bfloat16", "fp8")),
@@ -65,7 +65,7 @@ def test_the_command_writes_shards_that_the_safetensors_library_reads(
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--pp_size 2", "--pp_size 2 is not supported"),
+        ("--cp_size 2", "--cp_size 2 is not supported"),
         ("--smoothquant 0.5", "--smoothquant is not supported"),
         ("--use_weight_only --weight_only_precision int4_gptq", "int4_gptq is not supported"),
         ("--weight_only_precision int4", "needs --use_weight_only"),

@@ -60,7 +60,7 @@ def test_vllms_command_lines_are_taken(model, tmp_path, monkeypatch, line):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("-tp 2 -pp 1 -dp 1 --enforce-eager", {"tp_size": 2}),
+        ("-tp 2 -pp 3 -dp 1 --enforce-eager", {"tp_size": 2, "pp_size": 3}),
         ("--max-model-len 32k", {"max_seq_len": 32_000}),
         (
             "--max-model-len=32K --max-num-batched-tokens 1.1k",
@@ -94,7 +94,6 @@ def test_vllms_flags_set_our_options(flags, expected):
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ("-pp 2", "no pipeline stages"),
         ("--quantization bitsandbytes", "must be one of"),
         ("--kv-cache-dtype fp8_e5m2", "must be one of"),
         ("--load-format tensorizer", "safetensors"),
@@ -114,8 +113,8 @@ def test_what_the_engine_cannot_do_is_refused_with_the_reason(refusal, flags, re
 def test_python_takes_the_same_names():
     given = {"max_model_len": "2k", "dtype": "half", "trust_remote_code": True, "block_size": 16}
     assert own_options(given) == {"max_seq_len": 2000, "dtype": "float16", "tokens_per_block": 16}
-    with pytest.raises(InputError, match="no pipeline stages"):
-        LLM("m", pipeline_parallel_size=2)
+    with pytest.raises(InputError, match="only generates text"):
+        LLM("m", runner="pooling")
     with pytest.raises(InputError, match="no option beam_width"):
         LLM("m", beam_width=2)
 

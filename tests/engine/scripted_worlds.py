@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
 from tp_engine.config import EngineOptions
+from tp_engine.declarations.stages import WorldShape
 from tp_engine.engine.handshake import Preload, Ready, Start, Status
 from tp_engine.front import growth, restart_policy, spare, world_starter
 from tp_engine.front.choice import Choice
@@ -57,7 +58,7 @@ class ScriptedWorld(World):
 
     def ready(self):
         limits = SimpleNamespace(max_seq_len=self.context, max_batch_size=self.batch, page_size=PAGE)
-        plan = Mock(limits=limits, pages=1000, host_pages=0, advice=[])
+        plan = Mock(limits=limits, pages=1000, host_pages=0, advice=[], shape=WorldShape(self.size, 1))
         plan.ranks = [SimpleNamespace(budget=10, total=4, terms={"KV pool": 1})]
         plan.spare_bytes = 1 if self.start.options.spare_world else 0
         return Ready(plan, [self.device] * self.size, {})

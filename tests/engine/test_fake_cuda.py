@@ -24,12 +24,13 @@ from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.offload import Offload
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.shard import Shard
+from tp_engine.declarations.stages import WorldShape
 from tp_engine.declarations.weights import Precision
 from tp_engine.engine import startup
 from tp_engine.kernels.gpu import packing
 from tp_engine.kernels.gpu.graphs import GraphRecorder
 from tp_engine.kernels.ops import torch_dtype
-from tp_engine.messages import Request, RequestParams, Stats
+from tp_engine.messages import PageMove, Request, RequestParams, Stats
 from tp_engine.model.pinned import pinned_empty
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device
@@ -153,7 +154,7 @@ def test_steps_keep_to_the_device_and_never_wait_for_it(monkeypatch, cuda_runtim
             read_blank, shard, plan, build.Backend(CUDA, triton=True), transport
         )
         with NoWaiting() as watch:
-            runner.cache.move([(True, 0, 0), (False, 1, 0)])
+            runner.cache.move([PageMove(True, 0, 0), PageMove(False, 1, 0)])
             for step in steps:
                 runner.launch(step.plan, step.sampling)
     assert [launched.failure for launched in runner._launched] == [None, None]
@@ -186,7 +187,7 @@ def test_the_plan_counts_what_the_communicator_took_once_it_had_been_used(monkey
     control = Mock(size=2, agree=lambda own: [own, own])
     with FakeTensorMode():
         _, share = startup.connect_and_measure(
-            control, "auto", startup.Placement(CUDA, "a", CARD), ["a", "b"]
+            control, "auto", startup.Placement(CUDA, "a", CARD), ["a", "b"], WorldShape(2, 1)
         )
     assert plan_memory(SPEC, None, OPTIONS, [share, share]).ranks[0].terms["collectives"] == 900 * MIB
 

@@ -29,6 +29,8 @@ FIXED = {"max_beam_width": "1", "kv_cache_type": "paged"}
 # What an engine folder records. The other options describe one run, and apply only to the check made here.
 RECORDED = (
     "tp_size",
+    "pp_size",
+    "pp_partition",
     "kv_cache_dtype",
     "max_batch_size",
     "max_num_tokens",

@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 # TensorRT-LLM's flags that ask for something else unless they have this value, and what to do instead.
 FIXED = {
-    "pp_size": (1, "Split the model with --tp_size."),
     "cp_size": (1, "Split the model with --tp_size."),
     "moe_tp_size": (-1, "Experts are split over all ranks: see --expert_parallel."),
     "moe_ep_size": (-1, "Experts are split over all ranks: see --expert_parallel."),
@@ -40,6 +39,7 @@ ALWAYS_ON = ("use_parallel_embedding", "load_by_shard", "load_model_on_cpu")
 WEIGHT_ONLY_PRECISIONS = ("int8", "int4")  # The first is the default.
 ENGINE_OPTIONS = (
     "tp_size",
+    "pp_size",
     "dtype",
     "quantization",
     "random_weights",
@@ -97,6 +97,8 @@ def run(args: argparse.Namespace) -> int:
     )
     megabytes = sum(manifest.files.values()) / 1e6
     print(f"Wrote {args.output_dir}: tp_size {tp_size}, {formats}, {megabytes:,.1f} MB")
+    if (options.pp_size or 1) > 1:
+        log.warning("A checkpoint serves any number of stages. Give --pp_size to build, or when you run it.")
     return 0
 
 

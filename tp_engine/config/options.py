@@ -117,7 +117,7 @@ class EngineOptions:
     )
 
     tp_size: int | None = count_option(
-        "number of ranks (default: mpirun's world size, else the checkpoint's, else 1)",
+        "ranks in each stage (default: from mpirun, else the checkpoint's, else 1)",
         aliases=["tensor_parallel_size", "tensor_parallel_shards", "tp"],
     )
     dp_size: int = option(
@@ -127,6 +127,11 @@ class EngineOptions:
         range=(1, MAX_REPLICAS),
         aliases=["data_parallel_size", "dp"],
     )
+    pp_size: int | None = count_option(
+        "pipeline stages, each with tp_size ranks (default: 1)",
+        aliases=["pipeline_parallel_size", "pipeline_parallel_stages", "pp"],
+    )
+    pp_partition: str | None = option(None, "the layers in each stage, such as 17,15 (default: balanced)")
     expert_parallel: bool | None = option(
         None,
         "give each rank whole experts, and not a slice of each (default: whichever balances the ranks)",
@@ -218,6 +223,13 @@ class EngineOptions:
         self.faults = [Fault.parse(spec) for spec in self.inject_fault]
         if any((fault.replica or 0) >= self.dp_size for fault in self.faults):
             raise InputError(f"inject_fault needs a replica below dp_size, which is {self.dp_size}.")
+        self.depths = _parse_partition(self.pp_partition) if self.pp_partition else ()
+        if self.depths:
+            if self.pp_size not in (None, len(self.depths)):
+                raise InputError(
+                    f"pp_partition has {len(self.depths)} stages, but pp_size is {self.pp_size}."
+                )
+            self.pp_size = len(self.depths)
         self.quantization, self.dtype = resolve_quantization(self.quantization, self.dtype)
         if self.draft_model and self.speculative is None:
             self.speculative = "draft"
@@ -225,6 +237,15 @@ class EngineOptions:
             raise InputError("speculative draft needs a draft_model.")
         if self.draft_model and self.speculative not in ("draft", "medusa"):
             raise InputError(f"speculative {self.speculative} has no use for a draft_model.")
+
+
+def _parse_partition(text: str) -> tuple[int, ...]:
+    counts = re.split(r"[,\s]+", text.strip("[], \t\r\n"))
+    if not all(re.fullmatch(r"[1-9][0-9]{0,5}", count) for count in counts):
+        raise InputError(
+            f"pp_partition must give each stage 1 or more layers, as in 17,15, not {text!r:.60}."
+        )
+    return tuple(map(int, counts))
 
 
 def _plain_option(name: str, value: Any, details: Mapping[str, Any]) -> Any:

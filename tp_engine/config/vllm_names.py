@@ -125,7 +125,6 @@ TABLE = (
     *_accepted(
         "limit_mm_per_prompt mm_encoder_tp_mode mm_processor_cache_type", str, "only the text model is loaded"
     ),
-    _only("pipeline_parallel_size pp_size pp", (1,), "There are no pipeline stages: raise tp_size instead"),
     _only("distributed_executor_backend", ("mp", "ray", "uni"), "Ranks are started by mpirun"),
     _only("scheduling_policy", ("fcfs", "priority"), "Requests go by their priority, and then in order"),
     _only("task runner", ("auto", "generate"), "The engine only generates text"),

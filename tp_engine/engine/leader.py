@@ -150,8 +150,7 @@ class Leader:
         self.stats.steps += 1
         step.plan.step = self.stats.steps
         if self.faults:
-            collectives = self.ranks.runner.collectives_of(step.plan)
-            step.plan.injection = choose_injection(self.faults, step, collectives)
+            step.plan.injection = choose_injection(self.faults, step)
         if step.has_new or step.plan.injection:
             self.send(Began(step.plan.step, step.ids))
         if self.speculator:

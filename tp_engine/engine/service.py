@@ -3,14 +3,13 @@
 import gc
 from weakref import WeakValueDictionary
 
-from tp_engine.distributed.control import Control
 from tp_engine.engine.channel import Channel
 from tp_engine.engine.grammar_process import Setup
 from tp_engine.engine.grammars import Grammars
 from tp_engine.engine.handshake import Start
 from tp_engine.engine.leader import Leader
+from tp_engine.engine.pipeline import all_ranks
 from tp_engine.engine.proposers import DraftModel, Medusa, Ngram, Proposer
-from tp_engine.engine.ranks import Ranks
 from tp_engine.engine.speculation import Speculator
 from tp_engine.engine.startup import Loaded
 from tp_engine.messages import Cancel, ClearCache, Command, Progress, Request, Vocabulary, Withdraw, Withdrawn
@@ -24,10 +23,10 @@ LINGER_SECONDS = 0.005  # The next request often follows the last at once.
 class Service:
     """Connects the socket to the step loop. Commands take effect only between steps."""
 
-    def __init__(self, control: Control, start: Start, loaded: Loaded, channel: Channel) -> None:
+    def __init__(self, start: Start, loaded: Loaded, channel: Channel) -> None:
         options = start.options
         plan = loaded.plan
-        self.control = control
+        self.ranks = all_ranks(loaded.control, loaded.runner)
         self.spec = start.spec
         self.channel = channel
         self.scheduler = Scheduler(
@@ -37,11 +36,12 @@ class Service:
             reuse=options.enable_kv_cache_reuse,
             chunking=options.enable_chunked_context,
             reserve=options.scheduler_policy == "guaranteed_no_evict",
+            stages=plan.shape.pp_size,
         )
         on_gpu = loaded.runner.ops.device.type == "cuda"
         self.leader = Leader(
             self.scheduler,
-            Ranks(control, loaded.runner),
+            self.ranks,
             channel.send,
             speculator=_speculator(start, loaded),
             faults=options.faults,
@@ -57,7 +57,7 @@ class Service:
             self.leader.note(self._capture_failures, "run every step without a graph")
             while True:
                 if self.leader.is_idle and not self.channel.has_message(LINGER_SECONDS):
-                    self.control.rest()
+                    self.ranks.rest()
                     self._take(self.channel.receive_commands())
                 while self.channel.has_message():
                     self._take(self.channel.receive_commands())

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from mpi4py import MPI
@@ -13,7 +13,9 @@ from tp_engine.config import EngineOptions
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.offload import Offload
 from tp_engine.declarations.shard import Shard
+from tp_engine.declarations.stages import WorldShape
 from tp_engine.distributed.control import Control
+from tp_engine.distributed.links import Links
 from tp_engine.distributed.transports import MpiTransport, StagedTransport, TorchTransport, Transport
 from tp_engine.engine.handshake import Start
 from tp_engine.engine.warm_up import capture_ladders, warm_up
@@ -38,10 +40,18 @@ class Placement:
     share: Device
 
 
+class Connections(NamedTuple):
+    """How a rank's tensors reach the others."""
+
+    transport: Transport | None  # Within its stage, unless it is alone there.
+    links: Links | None  # To the other stages, if there are any.
+
+
 @dataclass(frozen=True)
 class Loaded:
     """A rank that is ready for its first request."""
 
+    control: Control  # Of its stage.
     runner: ModelRunner
     draft: ModelRunner | None  # On the leader.
     plan: MemoryPlan
@@ -77,17 +87,22 @@ def load(control: Control, start: Start, placement: Placement, status: Callable[
     draft = _runnable(start.draft, backend, options) if start.draft else None
 
     with ExitStack() as on_failure:
-        transport, share = connect_and_measure(control, options.collectives, placement, names)
-        if transport is not None:
-            on_failure.callback(transport.close)
+        shape = WorldShape.of(control.size, options.pp_size)
+        connections, share = connect_and_measure(control, options.collectives, placement, names, shape)
+        for connection in filter(None, (connections.links, connections.transport)):
+            on_failure.callback(connection.close)
         plan = plan_memory(spec, draft, options, control.agree(share))
         if not plan.fits:
             raise InputError(f"{spec.name} does not fit. {' '.join(plan.advice)}")
         source = together(control, lambda: open_source(spec))
 
         status("loading weights")
-        shard = Shard(spec.arch, spec.precision, control.size, control.rank, spec.adapters)
-        runner = together(control, lambda: build_model_runner(source.read, shard, plan, backend, transport))
+        stage = plan.stage_of(control.rank)
+        stage_control = control if shape.pp_size == 1 else control.split(shape.tp_size)
+        shard = Shard(spec.arch, spec.precision, shape.tp_size, stage_control.rank, spec.adapters, stage)
+        runner = together(
+            control, lambda: build_model_runner(source.read, shard, plan, backend, *connections)
+        )
 
         status("preparing kernels (the first run compiles them)")
         drafter = None
@@ -96,7 +111,7 @@ def load(control: Control, start: Start, placement: Placement, status: Callable[
         warm_up(control, runner, every_variant=on_gpu)
         capture_failures = capture_ladders(control, runner, drafter)
         on_failure.pop_all()
-    return Loaded(runner, drafter, plan, names, capture_failures)
+    return Loaded(stage_control, runner, drafter, plan, names, capture_failures)
 
 
 def connect(control: Control, choice: str, device: torch.device, names: list[str]) -> Transport | None:
@@ -111,19 +126,26 @@ def connect(control: Control, choice: str, device: torch.device, names: list[str
 
 
 def connect_and_measure(
-    control: Control, choice: str, placement: Placement, names: list[str]
-) -> tuple[Transport | None, Device]:
-    """The transport, and this rank's share with what the transport really takes of a GPU."""
+    control: Control, choice: str, placement: Placement, names: list[str], shape: WorldShape
+) -> tuple[Connections, Device]:
+    """The connections, and this rank's share with what they really take of a GPU."""
     device = placement.device
+
+    def connect_stages() -> Connections:
+        world = connect(control, choice, device, names)
+        if world is None or shape.pp_size == 1:
+            return Connections(world, links=None)
+        within_stage = world.split(shape.tp_size) if shape.tp_size > 1 else None
+        return Connections(within_stage, Links(control.comm, world, shape.tp_size))
+
     if device.type == "cpu" or control.size == 1:
-        return together(control, lambda: connect(control, choice, device, names)), placement.share
+        return together(control, connect_stages), placement.share
 
     free_before = _free_bytes(control, device)
-    transport = together(control, lambda: connect(control, choice, device, names))
-    assert transport is not None
-    together(control, lambda: _try_each_collective(transport, device, control.size))
+    connections = together(control, connect_stages)
+    together(control, lambda: _try_each_collective(connections, device, shape.tp_size))
     taken = max(0, free_before - _free_bytes(control, device))
-    return transport, replace(placement.share, collectives=taken // names.count(placement.name))
+    return connections, replace(placement.share, collectives=taken // names.count(placement.name))
 
 
 def _free_bytes(control: Control, device: torch.device) -> int:
@@ -133,13 +155,17 @@ def _free_bytes(control: Control, device: torch.device) -> int:
     return free
 
 
-def _try_each_collective(transport: Transport, device: torch.device, world_size: int) -> None:
-    """NCCL allocates an algorithm's buffers when that is first used."""
+def _try_each_collective(connections: Connections, device: torch.device, tp_size: int) -> None:
+    """NCCL allocates the buffers of an algorithm, or of a pair of ranks, when they are first used."""
+    transport, links = connections
     for size in TRIAL_SIZES:
         x = torch.zeros(size, device=device)
-        transport.all_reduce(x)()
-        transport.broadcast(x)()
-        transport.all_gather(x, x.new_empty((world_size, size)))()
+        if transport is not None:
+            transport.all_reduce(x)()
+            transport.broadcast(x)()
+            transport.all_gather(x, x.new_empty((tp_size, size)))()
+        if links is not None:
+            links.relay(x)
     torch.cuda.synchronize(device)
 
 

@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
-from tp_engine.checkpoints.resolve import stored_tp_size
 from tp_engine.config import EngineOptions, SamplingParams
 from tp_engine.engine.handshake import Start
 from tp_engine.errors import EngineError, InputError
 from tp_engine.front.choice import Choice
 from tp_engine.front.input_processor import InputProcessor, Job, Prompt
 from tp_engine.front.journal import Journal
-from tp_engine.front.models import check_files, resolve, stats_output
+from tp_engine.front.models import check_files, resolve, stats_output, world_size
 from tp_engine.front.outputs import CompletionOutput
 from tp_engine.front.supervisor import State, Supervisor
 from tp_engine.launch import external_mpirun
@@ -37,14 +36,10 @@ class EngineClient:
     def __init__(self, options: EngineOptions) -> None:
         """Check the options and the model. The ranks go on loading; `wait_until_ready` waits for them."""
         external_size = external_mpirun.take_place()
-        if external_size and options.tp_size not in (None, external_size):
-            raise InputError(
-                f"tp_size is {options.tp_size}, but mpirun started {external_size} ranks. Make them agree."
-            )
+        size = world_size(options, external_size)
         if external_size and options.dp_size > 1:
             raise InputError("Each replica needs an mpirun of its own. With dp_size, leave out mpirun.")
         check_files(options)
-        size = external_size or options.tp_size or stored_tp_size(options.model)
         launchers: list[Launcher | None] = [None]
         if not external_size:
             launchers = list(launchers_of_replicas(options, size))

@@ -18,14 +18,14 @@ class HangDetector:
         self._step_timeout = step_timeout
         self._seconds_without_progress = 0.0
         self._seconds_silent = [0.0] * size  # For each rank.
-        self._collectives_entered = [0] * size
+        self._progress = [0] * size
 
     def heard_leader(self) -> None:
         self._seconds_without_progress = 0
 
-    def heard_heartbeat(self, rank: int, collectives_entered: int) -> None:
+    def heard_heartbeat(self, rank: int, progress: int) -> None:
         self._seconds_silent[rank] = 0
-        self._collectives_entered[rank] = collectives_entered
+        self._progress[rank] = progress
 
     def tick(self, is_ready: bool, owes_progress: bool) -> Loss | None:
         """Call it every TICK_SECONDS."""
@@ -41,9 +41,10 @@ class HangDetector:
         return self._blame() if is_silent or is_stuck else None
 
     def _blame(self) -> Loss:
-        furthest = max(self._collectives_entered)
+        least = min(self._progress)
+        furthest = max(self._progress)
         silent = [rank for rank, seconds in enumerate(self._seconds_silent) if seconds > 2 * BEAT_SECONDS]
-        behind = [rank for rank, count in enumerate(self._collectives_entered) if count < furthest]
+        behind = [rank for rank, progress in enumerate(self._progress) if progress == least < furthest]
         names = ", ".join(f"rank {rank}" for rank in silent or behind)
         if silent:
             finding = f"{names} stopped answering"

@@ -24,7 +24,7 @@ ACTIONS_AFTER_LOSS = {
     Action.FAIL: "restart and fail",
     Action.GIVE_UP: "give up",
 }
-SIZES = ("tp_size",)  # The fields of Stats that do not add up over replicas.
+SIZES = ("tp_size", "pp_size")  # The fields of Stats that do not add up over replicas.
 
 
 class Outage(NamedTuple):
@@ -108,13 +108,13 @@ class ReplicaJournal:
         self._journal = journal
 
     def begin_world(self, ready: Ready) -> None:
-        self.stats.tp_size = len(ready.devices)
+        self.stats.tp_size, self.stats.pp_size = ready.plan.shape
         self.stats.pages = ready.plan.pages
 
         gpus = set(ready.devices) - {"cpu"}
         who = f"replica {self.number} is " if self._journal.dp_size > 1 else ""
         where = f"{len(gpus)} GPUs" if gpus else "the CPU"
-        log.info("%sready at tp_size %d on %s: %s", who, self.stats.tp_size, where, ready.plan.summary())
+        log.info("%sready at %s on %s: %s", who, ready.plan.shape, where, ready.plan.summary())
         for advice in ready.plan.advice:
             log.warning("%s", advice)
         if 0 < len(gpus) < len(ready.devices):
@@ -133,6 +133,7 @@ class ReplicaJournal:
 
     def record(self, progress: Progress) -> None:
         progress.stats.tp_size = self.stats.tp_size
+        progress.stats.pp_size = self.stats.pp_size
         progress.stats.pages = self.stats.pages
         self.stats = progress.stats
         steps_log.debug("%s", self.stats)

@@ -148,7 +148,7 @@ class LaunchedWorld(World):
         async for raw_line in output:
             line = raw_line.decode(errors="replace")
             if beat := HEARTBEAT_PATTERN.search(line):
-                self._hang_detector.heard_heartbeat(rank=int(beat[1]), collectives_entered=int(beat[2]))
+                self._hang_detector.heard_heartbeat(rank=int(beat[1]), progress=int(beat[2]))
             else:
                 self._pass_on(line)
         self.hang_up()

@@ -8,11 +8,12 @@ from typing import Any
 from tp_engine.checkpoints.built_engine import BuiltEngine, is_built_engine
 from tp_engine.checkpoints.generation_config import with_generation_config
 from tp_engine.checkpoints.overrides import Overrides
-from tp_engine.checkpoints.resolve import resolve_model
+from tp_engine.checkpoints.resolve import resolve_model, stored_tp_size
 from tp_engine.config import QUANTIZATIONS, EngineOptions
 from tp_engine.declarations.blocks.base import ExpertSplit
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.shard import check_tp_size
+from tp_engine.declarations.stages import WorldShape, check_pp_size
 from tp_engine.errors import InputError
 from tp_engine.front.adapters import resolve_adapters
 from tp_engine.text import load_tokenizer
@@ -68,10 +69,23 @@ def check_files(
     check_outputs([*outputs, *own_outputs], [*reads, *own_reads])
 
 
+def world_size(options: EngineOptions, external_size: int | None = None) -> int:
+    """The ranks in one world. `external_size` is how many the user's own mpirun has started."""
+    pp_size = options.pp_size or 1
+    if not external_size:
+        return (options.tp_size or stored_tp_size(options.model)) * pp_size
+    if (options.tp_size or external_size // pp_size) * pp_size != external_size:
+        sizes = {"tp_size": options.tp_size, "pp_size": options.pp_size}
+        given = " and ".join(f"{name} is {size}" for name, size in sizes.items() if size)
+        raise InputError(f"{given}, but mpirun started {external_size} ranks. Make them agree.")
+    return external_size
+
+
 def resolve(
-    options: EngineOptions, tp_size: int, config_only: bool = False
+    options: EngineOptions, ranks: int, config_only: bool = False
 ) -> tuple[EngineOptions, ModelSpec, ModelSpec | None]:
-    """The options, the model, and its draft model if it has one."""
+    """The options, the model, and its draft model if it has one, for a world of so many ranks."""
+    shape = WorldShape.of(ranks, options.pp_size)
     spec = resolve_model(
         options.model,
         dtype=options.dtype,
@@ -82,11 +96,11 @@ def resolve(
         overrides=Overrides.of(options),
     )
     spec = with_generation_config(spec, options.generation_config, options.override_generation_config or {})
-    _check_against_model(options, spec, tp_size)
+    _check_against_model(options, spec, shape)
     spec = replace(spec, adapters=resolve_adapters(options, spec.arch))
     if options.expert_parallel is not None:
         split: ExpertSplit = "expert" if options.expert_parallel else "tensor"
-        spec = replace(spec, arch=spec.arch.with_expert_split(split, tp_size))
+        spec = replace(spec, arch=spec.arch.with_expert_split(split, shape.tp_size))
     if not config_only:
         spec = _with_tokenizers_eos(spec)
     if options.speculative != "medusa":  # Heads that came with the model are neither loaded nor planned for.
@@ -109,12 +123,16 @@ def resolve(
     return options, spec, draft
 
 
-def _check_against_model(options: EngineOptions, spec: ModelSpec, tp_size: int) -> None:
-    check_tp_size(spec.arch, tp_size)
+def _check_against_model(options: EngineOptions, spec: ModelSpec, shape: WorldShape) -> None:
     layers = len(spec.arch.layers)
+    check_tp_size(spec.arch, shape.tp_size)
+    check_pp_size(layers, shape.pp_size)
+    if options.depths and sum(options.depths) != layers:
+        raise InputError(f"pp_partition adds up to {sum(options.depths)} layers, but the model has {layers}.")
+    ranks = shape.tp_size * shape.pp_size
     for fault in options.faults:
-        if fault.rank >= tp_size or (fault.layer or 0) >= layers:
-            raise InputError(f"inject_fault needs a rank below {tp_size} and a layer below {layers}.")
+        if fault.rank >= ranks or (fault.layer or 0) >= layers:
+            raise InputError(f"inject_fault needs a rank below {ranks} and a layer below {layers}.")
     if options.kv_cache_dtype == "fp8" and spec.precision.has_kv_scales:
         raise InputError(
             f"{spec.name} comes with KV-cache scales (k_scale, v_scale), which the fp8 cache cannot apply. "

@@ -11,7 +11,7 @@ from tp_engine.declarations.parameters import count_parameters
 from tp_engine.declarations.rounding import rounded_precision
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Precision
-from tp_engine.planner.fit import Fitter
+from tp_engine.planner.fit import Fitter, balanced_fitter
 from tp_engine.planner.footprint import Device
 from tp_engine.planner.plan import MemoryPlan, show_bytes
 
@@ -30,7 +30,7 @@ def plan_memory(
     spec: ModelSpec, draft: ModelSpec | None, options: EngineOptions, devices: Sequence[Device]
 ) -> MemoryPlan:
     """Plan for one rank on each device."""
-    fitter = Fitter(spec, draft, options, devices)
+    fitter = balanced_fitter(spec, draft, options, devices)
     plan = fitter.fit()
     advice = list(_what_was_given_up(plan, spec, options))
     if not plan.fits or plan.offload.has_layers:
@@ -97,7 +97,7 @@ def _alternatives(asked: Fitter) -> Iterator[tuple[str, MemoryPlan]]:
     flags = ", ".join(f"--{name}" for name in given)
 
     def attempt(change: str, spec: ModelSpec, devices: Sequence[Device]) -> tuple[str, MemoryPlan]:
-        fitter = Fitter(spec, asked.draft, options, devices)
+        fitter = balanced_fitter(spec, asked.draft, options, devices)
         plan = fitter.fit()
         if plan.fits or not given:
             return change, plan
@@ -116,9 +116,10 @@ def _alternatives(asked: Fitter) -> Iterator[tuple[str, MemoryPlan]]:
     if devices[0].kind != "cuda":
         return
     smallest = min(devices, key=lambda device: device.free)
+    stages = len(asked.depths)
     for size in SUGGESTED_TP_SIZES:
-        if len(devices) < size <= spec.arch.max_tp_size:
-            change, plan = attempt(f"--tp_size {size}", spec, [smallest] * size)
+        if len(devices) < size * stages and size <= spec.arch.max_tp_size:
+            change, plan = attempt(f"--tp_size {size}", spec, [smallest] * size * stages)
             if plan.fits and not plan.offload.has_layers:
                 yield change, plan
                 return

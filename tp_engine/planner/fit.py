@@ -11,7 +11,9 @@ from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.offload import Offload, spread
 from tp_engine.declarations.shard import Shard
+from tp_engine.declarations.stages import Stage, WorldShape, check_pp_size
 from tp_engine.errors import InputError
+from tp_engine.planner.balance import Balancer, Depths
 from tp_engine.planner.footprint import Device, Footprint, draft_limits
 from tp_engine.planner.plan import MemoryPlan, RankPlan
 
@@ -40,15 +42,26 @@ class Fitter:
     """Searches for the plan that gives up the least, for one rank on each device."""
 
     def __init__(
-        self, spec: ModelSpec, draft: ModelSpec | None, options: EngineOptions, devices: Sequence[Device]
+        self,
+        spec: ModelSpec,
+        draft: ModelSpec | None,
+        options: EngineOptions,
+        devices: Sequence[Device],
+        depths: Depths | None = None,
     ) -> None:
+        """Without `depths`, all the ranks form one stage."""
+        self.depths = depths or (len(spec.arch.layers),)
         self.spec = spec
         self.draft = draft
         self.devices = devices
         self.long_rope_after = spec.arch.long_rope_after
         self.kind = devices[0].kind
         self.triton = self.kind == "cuda" or options.kernels == "triton"
-        shards = Shard.all_ranks(spec.arch, spec.precision, len(devices), spec.adapters)
+        tp_size = len(devices) // len(self.depths)
+        shards = []
+        for number in range(len(self.depths)):
+            stage = Stage(self.depths, number)
+            shards += Shard.all_ranks(spec.arch, spec.precision, tp_size, spec.adapters, stage)
         self.ranks = [Footprint(it, device, self.triton) for it, device in zip(shards, devices, strict=True)]
         self.drafter = None
         if draft is not None:
@@ -82,7 +95,7 @@ class Fitter:
         offloads = self._offloads()
         offload = next((it for it in offloads if self._holds(smallest, useful, it)), None)
         if offload is None:
-            offload = min(offloads, key=lambda it: sum(self._terms(0, least_limits, it).values()))
+            offload = min(offloads, key=lambda it: self._most_needed(least_limits, it))
         if not self._holds(smallest, least, offload):
             return self._plan(least_limits, offload, least_limits.peak_pages(least))
 
@@ -111,7 +124,7 @@ class Fitter:
         if self.kind == "cpu" and self.options.device_memory is None:
             return [Offload()]  # A CPU's host memory is its device memory, unless the user drew a line.
         layers = list(range(len(self.spec.arch.layers)))
-        sparse = [layer for layer in layers if self.ranks[0].layer_experts[layer]]
+        sparse = [layer for layer in layers if any(it.layer_experts[layer] for it in self.ranks)]
         offloads = [Offload(), Offload(embedding=self.ranks[0].lookup_tables > 0)]
         for count in range(1, len(sparse) + 1):
             offloads.append(replace(offloads[-1], expert_layers=spread(count, sparse)))
@@ -157,6 +170,9 @@ class Fitter:
             terms["draft model"] = tensors + graphs + pages * self.drafter.page_bytes(own)
         return terms | footprint.reserves(limits, has_graphs=not is_eager and not offload.layers)
 
+    def _most_needed(self, limits: Limits, offload: Offload) -> int:
+        return max(sum(self._terms(rank, limits, offload).values()) for rank in range(len(self.ranks)))
+
     def _spare_pages(self, limits: Limits, offload: Offload) -> Iterator[int]:
         """The pages that each rank has room for, within the user's share of what is left."""
         fraction = self.options.kv_cache_free_gpu_mem_fraction or 1
@@ -198,7 +214,35 @@ class Fitter:
         host_pages = 0
         if self.options.enable_kv_cache_reuse:
             host_pages = self.options.kv_host_cache_bytes // max(it.page_bytes(limits) for it in self.ranks)
-        return MemoryPlan(limits, pages, host_pages, offload, ranks, enforce_eager=self.options.enforce_eager)
+        return MemoryPlan(
+            limits, pages, host_pages, offload, ranks, self.depths, enforce_eager=self.options.enforce_eager
+        )
+
+
+def balanced_fitter(
+    spec: ModelSpec, draft: ModelSpec | None, options: EngineOptions, devices: Sequence[Device]
+) -> Fitter:
+    """Its stages take equal time, unless equal memory would give up less."""
+    tp_size, pp_size = WorldShape.of(len(devices), options.pp_size)
+    check_pp_size(len(spec.arch.layers), pp_size)
+    if pp_size == 1:
+        return Fitter(spec, draft, options, devices)
+    if len(options.depths) == pp_size:
+        return Fitter(spec, draft, options, devices, options.depths)
+    balancer = Balancer(spec)
+    fastest = Fitter(spec, draft, options, devices, balancer.by_time(pp_size))
+    budgets = [tp_size * min(fastest.budgets[it : it + tp_size]) for it in range(0, len(devices), tp_size)]
+    depths = balancer.by_memory(budgets, fastest.wanted_context)
+    if depths == fastest.depths:
+        return fastest
+    roomiest = Fitter(spec, draft, options, devices, depths)
+    return min(fastest, roomiest, key=lambda fitter: _given_up(fitter.fit()))
+
+
+def _given_up(plan: MemoryPlan) -> tuple[int, ...]:
+    """For ranking plans: the bytes that are lacking, then the offloaded layers, then the context."""
+    lacking = max(0, plan.tightest.total - plan.tightest.budget)
+    return lacking, len(plan.offload.layers), len(plan.offload.expert_layers), -plan.limits.max_seq_len
 
 
 def _less_what_is_kept_free(rank: RankPlan, fraction: float) -> RankPlan:

@@ -7,6 +7,7 @@ from typing import Any
 from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.offload import Offload
 from tp_engine.declarations.parameters import ParameterCount
+from tp_engine.declarations.stages import Stage, WorldShape
 
 TEMPORARY = ("activations", "logits and sampling", "kernel workspace", "offload staging")
 BAR = 40
@@ -50,10 +51,18 @@ class MemoryPlan:
     host_pages: int
     offload: Offload
     ranks: tuple[RankPlan, ...]
+    depths: tuple[int, ...]  # The number of layers in each stage.
     advice: tuple[str, ...] = ()
     parameters: ParameterCount = UNCOUNTED
     enforce_eager: bool = False  # No CUDA graphs are counted, so none may be captured.
     spare_bytes: int = 0  # Of host memory, over all the ranks of a spare world. 0 says that there is none.
+
+    @property
+    def shape(self) -> WorldShape:
+        return WorldShape(len(self.ranks) // len(self.depths), len(self.depths))
+
+    def stage_of(self, rank: int) -> Stage:
+        return Stage(self.depths, rank // self.shape.tp_size)
 
     @property
     def tightest(self) -> RankPlan:
@@ -91,6 +100,9 @@ class MemoryPlan:
     def to_json(self) -> dict[str, Any]:
         return {
             "fits": self.fits,
+            "tp_size": self.shape.tp_size,
+            "pp_size": self.shape.pp_size,
+            "stage_layers": list(self.depths),
             "total_parameters": self.parameters.total,
             "active_parameters": self.parameters.active,
             "max_seq_len": self.limits.max_seq_len,
@@ -138,6 +150,8 @@ class MemoryPlan:
         yield f"Parameters: {show_count(total)} in total, {show_count(active)} active for a token"
         if self.spare_bytes:
             yield f"A spare world takes {show_bytes(self.spare_bytes)} of host memory"
+        if len(self.depths) > 1:
+            yield f"Layers in each stage: {', '.join(map(str, self.depths))}"
         limits = self.limits
         unfreed = len(limits.windows) * limits.pages_for(limits.max_seq_len)
         if self.sequence_pages < unfreed:

@@ -36,7 +36,8 @@ GAUGES = {
     "waiting": "Sequences waiting for a place in the batch",
     "pages": "Pages in the KV pool",
     "pages_in_use": "KV pages held by requests",
-    "tp_size": "Ranks serving",
+    "tp_size": "Ranks serving in each pipeline stage",
+    "pp_size": "Pipeline stages",
 }
 VLLM_NAMES = {
     "preemptions": "num_preemptions",

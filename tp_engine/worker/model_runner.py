@@ -20,7 +20,7 @@ from tp_engine.messages import Failure, FailureKind, SamplingBatch, StepPlan, St
 from tp_engine.model.context import Context
 from tp_engine.model.decoder import Decoder
 from tp_engine.model.head import LogitsHead
-from tp_engine.worker.fault_injection import inject_fault
+from tp_engine.worker.fault_injection import inject_fault, injection_point
 from tp_engine.worker.graphs import Graph, Graphs
 from tp_engine.worker.inputs import Inputs, words
 from tp_engine.worker.sampler import Sample, Sampler
@@ -198,7 +198,7 @@ class ModelRunner:
 
     def _forward(self, launched: Launched) -> None:
         plan = launched.plan
-        is_target = plan.injection is not None and plan.injection.rank == self.rank
+        is_target = plan.injection is not None and plan.injection.fault.rank == self.rank
         reach = partial(self._reach, plan)
         self.collectives.before = reach if is_target else None
         reach(-1)
@@ -306,5 +306,7 @@ class ModelRunner:
     def _reach(self, plan: StepPlan, point: int, partial_sums: Tensor | None = None) -> None:
         """Inject the plan's fault if this is its rank and its point."""
         injection = plan.injection
-        if injection and injection.rank == self.rank and injection.point == point:
-            inject_fault(injection.kind, partial_sums)
+        if injection is None or injection.fault.rank != self.rank:
+            return
+        if injection_point(injection, self.collectives_of(plan)) == point:
+            inject_fault(injection.fault.kind, partial_sums)
