@@ -236,14 +236,14 @@ def test_the_leader_benchmark_drives_the_real_step_loop(model: Path) -> None:
     assert min(leader.measure(str(model), context=4, queued=3)) > 0
 
 
-def test_the_quality_suite_agrees_with_the_engine(experts: Path, tmp_path: Path) -> None:
+def test_the_quality_suite_scores_the_engines_own_logits(experts: Path, tmp_path: Path) -> None:
     flags = f"--suite quality --tiny --runs 1 --formats int4 Q4_0 --model {experts} --output_dir {tmp_path}"
     assert main(["compare", *flags.split(), "--max_tokens_in_paged_kvcache", "1024"]) == 0
     rows = json.loads((tmp_path / "quality.json").read_text())["rows"]
-    size, divergence, gap, speed = (row["medians"] for row in rows)
+    size, divergence, speed = (row["medians"] for row in rows)
     assert size["int4"] > size["Q4_0"]
     assert speed.keys() == {"int4"}
-    assert gap["int4"] < 0.005 < min(divergence.values())
+    assert 0.1 * divergence["Q4_0"] < divergence["int4"] < divergence["Q4_0"]
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,11 @@ from tests.checkpoints.gguf_models import write_mixtral
 from tests.checkpoints.quantized_models import MODELS, RECIPES, write_quantized
 from tests.checkpoints.reference import reference_model
 from tests.gpu_check.adapter import write_and_merge_adapter
+from tests.gpu_check.rounded_cache import logprobs_with_rounded_cache
 from tests.gpu_check.variants import ADAPTER, GGUF, from_arguments
 from tests.interpreter import use_interpreter
 from tests.tiny import FAMILIES, tiny_model
 from tp_engine import LLM, SamplingParams
-from tp_engine.benchmarks.quality import logprobs_with_rounded_cache
 from tp_engine.kernels.gpu.workspace import SMALL_BATCH
 from tp_engine.kernels.verdict import Check, describe
 from tp_engine.launch import external_mpirun
