@@ -15,7 +15,7 @@ def _names(requirements):
 
 
 def absent_on_a_gpu_machine():
-    """Our dependencies, less those that torch, transformers and `make gpu-wheels` bring."""
+    """Our dependencies, less those that torch, transformers and the wheels that every job needs bring."""
     ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     present = _names(["torch", "transformers", *requires("torch"), *requires("transformers"), *WHEELS])
     present |= _names(requires("huggingface_hub"))
