@@ -15,7 +15,10 @@ from torch import Tensor
 
 from tp_engine.declarations.formats import WeightFormat
 from tp_engine.declarations.routing import Routing
+from tp_engine.declarations.states import RecurrentState
 from tp_engine.kernels.sizes import LatentShape
+
+L2_NORM_EPS = 1e-6  # Of a delta net's queries and keys.
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -147,6 +150,40 @@ class LatentAttention:
             rotary_dim=self.pages.shape[2] - self.key_weights.rows,
             value_dim=self.value_weights.rows,
         )
+
+
+@dataclass(frozen=True)
+class StateBatch:
+    """A step's tokens as a recurrence reads them, laid out and padded as in `Batch`. All tensors are int32.
+
+    No slot is both read and written in a step, or written twice. Several sequences may read the same one.
+    """
+
+    sequence_of: Tensor  # [tokens]
+    query_starts: Tensor  # [sequences + 1]
+    sources: Tensor  # [sequences] the slot with the state before its first token, or -1 for zeros
+    saves: Tensor  # [tokens] the slot for the state after this token, or -1
+    max_query: int
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """One layer's gated delta net on one rank. The weights are float32. Unwritten slots may hold anything."""
+
+    shape: RecurrentState
+    states: Tensor  # [slots, shape.floats] float32, with any row stride
+    taps: Tensor  # [taps, channels]: the convolution's weights, the last being the token's own
+    log_rates: Tensor  # [value_heads]
+    time_bias: Tensor  # [value_heads]
+    norm: Tensor  # [value_dim]
+    norm_eps: float
+    # The back end's to use within a call.
+    convolved: Tensor  # [at least tokens, channels], in the activations' type
+    work: Tensor  # [at least tokens, WORK_FLOATS * value_heads] float32
+
+    @property
+    def recent_inputs(self) -> Tensor:
+        return self.states[:, self.shape.matrix_floats :]
 
 
 @dataclass(frozen=True)
@@ -312,6 +349,12 @@ class Ops(Protocol):
         """Causal attention over the paged latents. out is [tokens, heads * value_dim]. It needs no `prepare`.
 
         What a padding token's row of `out` holds afterwards is unspecified.
+        """
+
+    def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
+        """Advance each sequence's state through its tokens, as `reference.delta_net` spells out.
+
+        A row of x is q, k, v and z for all heads, and then b and a. out is [tokens, value_heads * value_dim].
         """
 
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tp_engine.kernels.ops import Attention, Choices, LatentAttention, Matrix, Router
+from tp_engine.kernels.ops import L2_NORM_EPS, Attention, Choices, DeltaNet, LatentAttention, Matrix, Router
 from tp_engine.kernels.planes import unpack_bits
 
 E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -228,3 +228,35 @@ def distribution(logits: Tensor, temperature: float, top_k: int, top_p: float, m
         last_kept = (ranked.softmax(dim=0).cumsum(dim=0) < top_p).sum().clamp(max=len(scores) - 1)
         scores = scores.masked_fill(scores < ranked[last_kept], -torch.inf)
     return scores.masked_fill((scores - scores.max()).exp() < min_p, -torch.inf).softmax(dim=0)
+
+
+def delta_net(x: Tensor, net: DeltaNet) -> Tensor:
+    """[tokens, value_heads * value_dim], for one whole sequence."""
+    shape = net.shape
+    heads = shape.value_heads
+    key_width = shape.key_heads * shape.key_dim
+    value_width = heads * shape.value_dim
+    inputs, z, b, a = x.double().split_with_sizes([shape.channels, value_width, heads, heads], dim=1)
+
+    padded = functional.pad(inputs, (0, 0, shape.taps - 1, 0))
+    convolved = functional.silu((padded.unfold(0, shape.taps, 1) * net.taps.T).sum(2))
+    q, k, v = convolved.split_with_sizes([key_width, key_width, value_width], dim=1)
+
+    def unit_heads(flat: Tensor) -> Tensor:
+        by_head = flat.unflatten(1, (shape.key_heads, -1)).repeat_interleave(heads // shape.key_heads, dim=1)
+        return by_head * (by_head.square().sum(2, keepdim=True) + L2_NORM_EPS).rsqrt()
+
+    queries = unit_heads(q) * shape.key_dim**-0.5
+    keys = unit_heads(k)
+    values = v.unflatten(1, (heads, -1))
+    decays = torch.exp(-net.log_rates.double().exp() * functional.softplus(a + net.time_bias))
+    strengths = b.sigmoid()
+
+    state = values.new_zeros(heads, shape.key_dim, shape.value_dim)
+    outputs = torch.empty_like(values)
+    for token in range(len(x)):
+        state = state * decays[token, :, None, None]
+        error = values[token] - torch.einsum("hk,hkv->hv", keys[token], state)
+        state = state + torch.einsum("hk,hv->hkv", keys[token], strengths[token, :, None] * error)
+        outputs[token] = torch.einsum("hk,hkv->hv", queries[token], state)
+    return norm(outputs, net.norm, net.norm_eps).flatten(1) * functional.silu(z)

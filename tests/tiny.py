@@ -93,6 +93,39 @@ _LATENT = {
     "moe_intermediate_size": 20,
 }
 _INDEXER = {"index_n_heads": 3, "index_head_dim": 16, "index_topk": 256}
+_HYBRID = _ODD | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 5,
+    "linear_num_value_heads": 10,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    **_rope("default", partial_rotary_factor=0.25),
+}
+_QWEN3_5 = _HYBRID | _rope(
+    "default", partial_rotary_factor=0.5, mrope_section=[2, 1, 1], mrope_interleaved=True
+)
+_HYBRID_EXPERTS = {
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 52,
+    "shared_expert_intermediate_size": 70,
+}
+_QWEN_VISION = {
+    "vision_config": {
+        "depth": 1,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_heads": 2,
+        "out_hidden_size": 100,
+        "num_position_embeddings": 4,
+        "patch_size": 2,
+    },
+    "image_token_id": 297,
+    "video_token_id": 298,
+    "vision_start_token_id": 299,
+    "vision_end_token_id": 300,
+}
 # What a multimodal wrapper has beside its text model.
 WRAPPERS = {
     "gemma3": {
@@ -111,6 +144,8 @@ WRAPPERS = {
         "image_token_index": 300,
     },
     "gemma4": {"vision_config": None, "audio_config": None},
+    "qwen3_5": _QWEN_VISION,
+    "qwen3_5_moe": _QWEN_VISION,
 }
 
 # Keywords for tiny_model. Windows and original RoPE lengths are at most 16 tokens.
@@ -230,6 +265,12 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
     "deepseek_v32": {"family": "deepseek_v32", **_LATENT, **_INDEXER, "attention_bias": True},
     "glm_moe_dsa": {"family": "glm_moe_dsa", **_LATENT, **_INDEXER, "indexer_types": ["full", "shared"]},
+    "qwen3_next": {"family": "qwen3_next", **_HYBRID, **_HYBRID_EXPERTS, "mlp_only_layers": [2]},
+    "qwen3_5": {"family": "qwen3_5", **_QWEN3_5},
+    # Its one key head is copied to every rank.
+    "qwen3_5_text": {"family": "qwen3_5_text", **_QWEN3_5, "linear_num_key_heads": 1, "attention_bias": True},
+    "qwen3_5_moe": {"family": "qwen3_5_moe", **_QWEN3_5, **_HYBRID_EXPERTS},
+    "qwen3_5_moe_text": {"family": "qwen3_5_moe_text", **_QWEN3_5, **_HYBRID_EXPERTS},
 }
 ONE_PLUS_NORMS = ("gemma2", "gemma3", "gemma3_text")
 RANDOM_BUFFERS = ("e_score_correction_bias", "layer_scalar")
@@ -253,7 +294,10 @@ def tiny_model(
 
     transformers.logging.disable_progress_bar()
     settings = tiny_config(family, **config)
-    model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
+    # For these, the class for text would leave the wrapper out.
+    is_qwen_wrapper = WRAPPERS.get(family) is _QWEN_VISION
+    auto = transformers.AutoModelForImageTextToText if is_qwen_wrapper else transformers.AutoModelForCausalLM
+    model = auto.from_config(settings, dtype=torch.float32)
     buffers = [(name, it) for name, it in model.named_buffers() if name.endswith(RANDOM_BUFFERS)]
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in [*model.named_parameters(), *buffers]:
@@ -263,6 +307,8 @@ def tiny_model(
             tensor.data.copy_(noise * gain * tensor.shape[-1] ** -0.5)
         elif name.endswith(("scale", "scalar")) or ("norm" in name and family not in ONE_PLUS_NORMS):
             tensor.data.copy_(0.3 * noise + 1)
+        elif name.endswith("A_log"):  # Some heads remember for hundreds of tokens.
+            tensor.data.copy_(2 * noise - 3)
         else:
             tensor.data.copy_(0.3 * noise)
     model.save_pretrained(path)

@@ -146,6 +146,7 @@ class Stats:
     pp_size: int = 0
     pages: int = 0
     pages_in_use: int = 0  # Held by requests.
+    states_in_use: int = 0  # Likewise, of the slots for recurrent states.
     running: int = 0
     waiting: int = 0
 
@@ -235,6 +236,9 @@ class StepPlan(Struct):
     adapters: list[int] = field(default_factory=list)  # For each sequence. Empty means none at all.
     # `SamplingBatch.settings`, if each rank is to draw from its own slice of the logits.
     plain_settings: bytes = b""
+    # For a model with recurrent states. Empty starts every sequence anew, and saves nothing.
+    state_sources: bytes = b""  # [sequences]: the slot that each goes on from, or -1 at its start.
+    state_saves: bytes = b""  # [saves, 2]: a place in `token_ids`, and the slot for the state after it.
     injection: Injection | None = None
     step: int = 0
 
@@ -257,6 +261,7 @@ class PageMove(NamedTuple):
     to_host: bool
     page: int
     host_page: int
+    is_state: bool = False  # The two numbers are those of slots for recurrent states.
 
 
 class PageMoves(Struct):

@@ -5,8 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from tp_engine.declarations.routing import Routing
+from tp_engine.declarations.states import RecurrentState
 from tp_engine.kernels.checks.attention import Layer, Span
 from tp_engine.kernels.checks.case import Case
+from tp_engine.kernels.checks.delta_net import DeltaNetCases
 from tp_engine.kernels.checks.experts import ExpertCases, Mixture
 from tp_engine.kernels.checks.latent_attention import LatentCases, LatentLayer
 from tp_engine.kernels.checks.rows import RowCases
@@ -16,7 +18,7 @@ from tp_engine.kernels.checks.sampling import SamplingCases
 PUBLISHED_SAMPLE = ("fp8-block", "mxfp4", "nvfp4", "q5_k", "q6_k", "gptq-8", "act-order")
 
 
-class Cases(LatentCases, ExpertCases, RowCases, SamplingCases):
+class Cases(LatentCases, DeltaNetCases, ExpertCases, RowCases, SamplingCases):
     """Builds any case, for one back end and activation type."""
 
 
@@ -27,6 +29,7 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
     windowed = replace(layer, window=24, sinks=True, normalizes_values=True, page_gap=64)
     grouped_rule = Routing(top_k=4, scoring="sigmoid", scale=2.5, groups=4, top_groups=2)
     clamped = Mixture("mxfp4", activation="clamped_swiglu", limit=1.0, bias=True)
+    state = RecurrentState(key_heads=1, value_heads=2, key_dim=32, value_dim=32, taps=4)
     return {
         "embed": partial(cases.embed, cases.dtype, 5, 48, 64),
         "norm": partial(cases.norm, 5, 192),
@@ -62,6 +65,7 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
         "latent attention, prompt and decode": partial(
             cases.latent_attention, LatentLayer(), [Span(0, 17), Span(20, 1)]
         ),
+        "delta net, prefill and decode": partial(cases.delta_net, state, [Span(5, 1), Span(20, 50)], 1),
         "log normalizer": partial(cases.log_normalizer, 2, 5000),
         "mask logits": partial(cases.mask_logits, 3, 5003),
         "sample, greedy": partial(cases.sample, 2, 5000, 0.0),

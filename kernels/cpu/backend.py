@@ -14,6 +14,7 @@ from tp_engine.declarations.sharding import round_up
 from tp_engine.kernels.cpu import embed, matmul, rope, routing, rowwise
 from tp_engine.kernels.cpu import sampling as sampling_kernels
 from tp_engine.kernels.cpu.attention import AttentionRunner
+from tp_engine.kernels.cpu.delta_net import delta_net
 from tp_engine.kernels.cpu.experts import ExpertRunner
 from tp_engine.kernels.cpu.latent_attention import LatentRunner
 from tp_engine.kernels.cpu.latent_store import store_latents
@@ -26,12 +27,14 @@ from tp_engine.kernels.ops import (
     Attention,
     Batch,
     Choices,
+    DeltaNet,
     Draws,
     Experts,
     LatentAttention,
     Matrix,
     Router,
     Sampling,
+    StateBatch,
 )
 from tp_engine.kernels.sizes import Extents
 
@@ -111,6 +114,9 @@ class NumbaOps:
     ) -> None:
         self.rope_and_store(qkv, cos_sin, replace(batch, positions=rope_rows), attention)
         self.attend(qkv[:, : out.shape[1]], batch, attention, out)
+
+    def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
+        self._run(*delta_net(x, batch, net, out))
 
     def route(self, logits: Tensor, router: Router, out: Choices) -> None:
         self._run(routing.route(logits, router, out))

@@ -10,6 +10,7 @@ from tp_engine.kernels.gpu import packing, workspace
 from tp_engine.kernels.gpu.add import add
 from tp_engine.kernels.gpu.attention import PagedAttention
 from tp_engine.kernels.gpu.decode_plan import DecodePlanner
+from tp_engine.kernels.gpu.delta_net import delta_net
 from tp_engine.kernels.gpu.embed import embed
 from tp_engine.kernels.gpu.epilogue import Activation
 from tp_engine.kernels.gpu.experts import run_experts
@@ -32,12 +33,14 @@ from tp_engine.kernels.ops import (
     Attention,
     Batch,
     Choices,
+    DeltaNet,
     Draws,
     Experts,
     LatentAttention,
     Matrix,
     Router,
     Sampling,
+    StateBatch,
     torch_dtype,
 )
 from tp_engine.kernels.sizes import Extents
@@ -152,6 +155,9 @@ class TritonOps:
     ) -> None:
         assert self.latent_attention is not None
         self.latent_attention.attend(queries, batch, attention, out)
+
+    def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
+        delta_net(x, batch, net, out)
 
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         log_normalizer(logits, out)

@@ -7,7 +7,7 @@ import transformers
 
 from tests.tiny import FAMILIES, RANDOM_BUFFERS, SIZES, tiny_model
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.declarations.blocks import LatentAttentionSpec
+from tp_engine.declarations.blocks import DeltaNetSpec, LatentAttentionSpec
 from tp_engine.declarations.families import read_architecture
 from tp_engine.declarations.families.table import FAMILIES as TEXT_MODELS
 from tp_engine.declarations.families.table import WRAPPERS
@@ -30,7 +30,11 @@ def test_the_architecture_is_that_of_the_modules_that_transformers_builds(tmp_pa
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     reference = getattr(model.model, "language_model", model.model)
     config = reference.config
-    for index, (ours, layer) in enumerate(zip(spec.arch.all_attentions, reference.layers, strict=True)):
+    for index, (own_layer, layer) in enumerate(zip(spec.arch.layers, reference.layers, strict=True)):
+        ours = own_layer.branches[0].block
+        if isinstance(ours, DeltaNetSpec):
+            assert ours.value_heads == layer.linear_attn.num_v_heads
+            continue
         theirs = layer.self_attn
         if isinstance(ours, LatentAttentionSpec):
             assert ours.scale == pytest.approx(theirs.scaling)
@@ -42,7 +46,10 @@ def test_the_architecture_is_that_of_the_modules_that_transformers_builds(tmp_pa
         assert ours.softcap == (getattr(theirs, "attn_logit_softcapping", 0) or 0)
         kind = [config.layer_types[index]] if "full_attention" in config.rope_parameters else []
         for length in (16, 300) if getattr(theirs, "use_rope", True) else ():
-            cos, sin = reference.rotary_emb(torch.ones(1), torch.arange(length)[None], *kind)
+            positions = torch.arange(length)[None]
+            if "mrope_section" in config.rope_parameters:
+                positions = positions.expand(3, 1, length)
+            cos, sin = reference.rotary_emb(torch.ones(1), positions, *kind)
             pairs = len(ours.rope.frequencies)
             expected = torch.cat([cos[0, :, :pairs], sin[0, :, :pairs]], dim=1)
             torch.testing.assert_close(cos_sin_table(ours.rope, length)[-length:], expected)

@@ -1,10 +1,12 @@
 """Stand-in ranks for the leader and scheduler, with tiny pages and a tiny vocabulary.
 
 They keep a real paged cache of token ids, and sample a hash of whatever a row reads through its page tables.
-So a wrong, stale or shared page changes the output.
+A recurrent state is all the tokens that it has seen. So a wrong, stale or shared page or slot changes the
+output.
 """
 
 from collections import defaultdict, deque
+from copy import copy
 from random import Random
 
 import numpy as np
@@ -50,7 +52,8 @@ def attended(window, length):
 
 def naive_view(tokens, limits, is_long):
     """What the last token reads, with no pages."""
-    return tuple(
+    state = tuple(tokens) if limits.state_slots else ()
+    return state + tuple(
         (table, position, tokens[position], is_long)
         for table, window in enumerate(limits.windows)
         for position in attended(window, len(tokens))
@@ -77,24 +80,28 @@ class PagedRanks:
         self.failure_rate = failure_rate
         self.pool = defaultdict(dict)
         self.host = {}
+        self.states = {}
+        self.host_states = {}
         self.outcomes = deque()
         self.sampled = []
         self.scored_rows = 0
 
     def run(self, command):
-        for to_host, page, host_page in command.moves:
+        for to_host, page, host_page, is_state in command.moves:
             if self.random.random() < self.failure_rate / 8:
                 return [Failure(FailureKind.ERROR, 0, "a copy failed")]
+            pool, host = (self.states, self.host_states) if is_state else (self.pool, self.host)
             if to_host:
-                self.host[host_page] = dict(self.pool[page])
+                host[host_page] = copy(pool[page])
             else:
-                self.pool[page] = dict(self.host[host_page])
+                pool[page] = copy(host[host_page])
         return []
 
     def launch(self, plan, sampling):
         fails = self.random.random() < self.failure_rate
         places = self._write(plan, fails)
-        views = [self._read(*places[row]) for row in words(plan.rows)]
+        states = self._recur(plan, fails)
+        views = [states[row] + self._read(*places[row]) for row in words(plan.rows)]
         self._forwarded = views, fails
         self.outcomes.append(None)
         if not plan.samples_later:
@@ -139,6 +146,26 @@ class PagedRanks:
                     self.pool[pages[entry]][offset] = value
                 places.append((tables, position))
         return places
+
+    def _recur(self, plan, fails):
+        """Return the state after each token, and save those that the plan asks for."""
+        if not self.limits.state_slots:
+            return [()] * plan.num_tokens
+        token_ids = (self.sampled[-1 - token] if token < 0 else token for token in words(plan.token_ids))
+        sources = words(plan.state_sources)
+        states = []
+        for source, length in zip(sources, words(plan.query_lens), strict=True):
+            state = self.states[source] if source >= 0 else ()
+            for _ in range(length):
+                state += (next(token_ids),)
+                states.append(state)
+        saves = words(plan.state_saves)
+        slots = saves[1::2]
+        assert len(set(slots) - set(sources)) == len(slots)
+        for place, slot in zip(saves[::2], slots, strict=True):
+            assert 0 <= slot < self.limits.state_slots
+            self.states[slot] = (SPOILED,) if fails else states[place]
+        return states
 
     def _read(self, tables, last):
         size = self.limits.page_size

@@ -7,6 +7,8 @@ from random import Random
 import pytest
 
 from tests.engine.simulation import EOS, PagedRanks, limits_of, naive_view, next_token, score
+from tp_engine.declarations.cache import CacheLayout, PagedKV, PagedLatent
+from tp_engine.declarations.states import LEAST_SLOTS
 from tp_engine.engine.leader import Leader
 from tp_engine.engine.proposers import Ngram
 from tp_engine.engine.speculation import Speculator
@@ -74,14 +76,25 @@ def held_pages(seq, limits):
             yield from pages
 
 
+def with_caches(limits, kinds, random):
+    """A few layers of each kind, in page tables as the planner would lay them out."""
+    layers = []
+    for kind in kinds:
+        for _ in range(random.randint(1, 2)):
+            if kind == "latent":
+                layers.append(PagedLatent(1))
+            elif kind != "recurrent":
+                layers.append(PagedKV(1, 1, window=random.randint(1, 12) if kind == "window" else 0))
+    windows = CacheLayout.of(dict(enumerate(layers)), CONTEXT, frees_pages=True).windows
+    slots = LEAST_SLOTS + random.choice([0, 3, 10, 40]) if "recurrent" in kinds else 0
+    return replace(limits, windows=tuple(random.sample(windows, len(windows))), state_slots=slots)
+
+
 class Simulation:
-    def __init__(self, seed, has_windows, stages):
+    def __init__(self, seed, kinds, stages):
         random = self.random = Random(seed)
         limits = limits_of(random.randint(1, 6), random.randint(6, 20), CONTEXT, random.choice([1, 2, 4]))
-        if has_windows:
-            windows = [random.choice([0, random.randint(1, 12)]) for _ in range(random.randint(0, 2))]
-            windows.insert(random.randint(0, len(windows)), random.randint(1, 12))
-            limits = replace(limits, windows=tuple(windows))
+        limits = with_caches(limits, kinds, random)
         self.limits = replace(limits, long_rope_after=random.choice([0, 0, random.randint(1, 30)]))
         self.pool = PagePool(
             limits.peak_pages(CONTEXT) + random.choice([0, 3, 40]), random.choice([0, 0, 2, 30])
@@ -95,6 +108,7 @@ class Simulation:
             chunking=random.random() < 0.8,
             reserve=self.reserve,
             stages=stages,
+            host_state_slots=random.choice([0, 0, 1, 8]),
         )
         speculator = Speculator(Ngram(), random.randint(1, 4), is_fixed=True)
         self.messages = []
@@ -132,10 +146,16 @@ class Simulation:
         for seq in self.scheduler.running.values():
             own = list(held_pages(seq, self.limits))
             assert len({len(pages) for pages in seq.tables}) == 1
-            if len(self.leader.in_flight) < 2:
+            if len(self.leader.in_flight) < (1 if self.scheduler.states else 2):
                 assert len(own) <= self.limits.peak_pages(seq.request.max_len)
             held.update(own)
         assert self.pool.in_use == len(held)
+        if tables := self.scheduler.states:
+            assert tables.states.keys() == set(self.scheduler.running.values())
+            slots = {slot for states in tables.states.values() for slot in states.slots.values()}
+            assert tables.slots.in_use == len(slots)
+            for seq, states in tables.states.items():
+                assert self.leader.in_flight or {0, *states.slots} == {0, seq.computed}
 
     def check_results(self):
         reports = [message for message in self.messages if isinstance(message, Progress)]
@@ -161,20 +181,23 @@ class Simulation:
             assert tokens[id] == (expected[: len(tokens[id])] if id in self.cancelled else expected)
             if request.score_from and id not in self.cancelled:
                 assert scores[request.prompt_id] == naive_scores(request.tokens, self.limits)
-        assert sorted(self.pool.allocate() for _ in range(self.pool.size)) == list(range(self.pool.size))
+        for pool in [self.pool, self.scheduler.states.slots] if self.scheduler.states else [self.pool]:
+            assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
         has_dropped_cache = any(report.failure and "drop" in report.failure.action for report in reports)
         if self.reserve and not has_dropped_cache:
             assert self.scheduler.stats.preemptions == 0
 
 
-@pytest.mark.parametrize("has_windows", [False, True])
-def test_every_feature_crossed_gives_the_naive_tokens_and_leaks_no_page(has_windows):
+@pytest.mark.parametrize(
+    "kinds", ["full", "window", "latent window", "full recurrent", "full window latent recurrent"]
+)
+def test_every_feature_crossed_gives_the_naive_tokens_and_leaks_no_page_or_state(kinds):
     seen = Counter()
-    for seed in range(150):
+    for seed in range(60):
         print("seed", seed)
-        simulation = Simulation(seed, has_windows, stages=(1, 1, 2, 1, 4)[seed % 5])
+        simulation = Simulation(seed, kinds.split(), stages=(1, 1, 2, 1, 4)[seed % 5])
         simulation.run()
         simulation.check_results()
         seen.update(asdict(simulation.scheduler.stats))
     for name in ("preemptions", "cached_tokens", "failed_steps", "accepted_draft_tokens"):
-        assert seen[name] > 100
+        assert seen[name] > 30

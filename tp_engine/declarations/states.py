@@ -45,6 +45,11 @@ class RecurrentState(NamedTuple):
         return round_up(self.matrix_floats + (self.taps - 1) * self.channels, LINE_FLOATS)
 
 
+def slots_for(sequences: int) -> int:
+    """The fewest with which so many can run at once."""
+    return SLOTS_A_SEQUENCE * sequences + SPARE_SLOTS
+
+
 def most_sequences(slots: int) -> int:
     """How many can run at once."""
     return (slots - SPARE_SLOTS) // SLOTS_A_SEQUENCE

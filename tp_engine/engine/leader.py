@@ -86,6 +86,8 @@ class Leader:
 
     def report(self, progress: Progress) -> None:
         self.stats.pages_in_use = self.scheduler.pool.in_use
+        if self.scheduler.states:
+            self.stats.states_in_use = self.scheduler.states.slots.in_use
         self.stats.running = len(self.scheduler.running)
         self.stats.waiting = len(self.scheduler.waiting)
         progress.stats = self.stats
@@ -138,7 +140,7 @@ class Leader:
 
     def _move_pages(self) -> bool:
         """Make the copies that planning has called for. If they fail, no planned step can stand."""
-        moves = self.scheduler.pool.take_moves()
+        moves = self.scheduler.tables.take_moves()
         if moves and (failures := self.ranks.run(PageMoves(moves))):
             self._abandon_steps()
             self.scheduler.drop_cache()

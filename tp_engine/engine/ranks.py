@@ -41,7 +41,8 @@ def carry_out(command: Capture | Discard | PageMoves, runner: ModelRunner) -> Fa
             case Discard(shape):
                 runner.graphs.captured.pop(shape, None)
             case PageMoves(moves):
-                runner.cache.move(moves)
+                runner.cache.move([move for move in moves if not move.is_state])
+                runner.states.move([move for move in moves if move.is_state])
     except Exception as error:
         return failure_of(error, runner.rank)
     return None

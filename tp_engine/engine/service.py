@@ -33,6 +33,7 @@ class Service:
             plan.limits,
             PagePool(plan.pages, plan.host_pages),
             start.stats,
+            host_state_slots=plan.host_state_slots,
             reuse=options.enable_kv_cache_reuse,
             chunking=options.enable_chunked_context,
             reserve=options.scheduler_policy == "guaranteed_no_evict",
@@ -84,7 +85,7 @@ class Service:
                     setup = Setup(tokenizer_json, self.spec.arch.vocab_size, self.spec.eos_ids)
                     self.leader.grammars = Grammars(setup, self.scheduler)
                 case ClearCache():
-                    self.scheduler.pool.forget()
+                    self.scheduler.tables.forget()
         if self.leader.is_idle:  # No step will tell the front that the pages have returned.
             self.leader.report(Progress())
 

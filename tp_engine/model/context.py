@@ -14,10 +14,11 @@ from tp_engine.declarations.scope import input_buffer, piece_name
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Weight
 from tp_engine.distributed.collectives import Collectives
-from tp_engine.kernels.ops import Attention, Batch, Choices, Experts, Ops
+from tp_engine.kernels.ops import Attention, Batch, Choices, Experts, Ops, StateBatch
 from tp_engine.model.kv_cache import KVCache
 from tp_engine.model.linear import Linear, Projection
 from tp_engine.model.lora import LowRankUpdate
+from tp_engine.model.state_pool import StatePool
 from tp_engine.model.weights import Weights
 
 
@@ -26,6 +27,7 @@ class StepInputs(NamedTuple):
 
     batches: tuple[Batch, ...]  # One for each page table.
     rope_rows: Tensor  # [tokens] int32: each token's row in the tables of cosines and sines
+    states: StateBatch | None = None  # If the model has recurrent states.
 
     @property
     def token_ids(self) -> Tensor:
@@ -54,6 +56,7 @@ class Context:
     buffers: dict[str, Tensor]
     collectives: Collectives
     cache: KVCache
+    states: StatePool
     rope_tables: dict[Rope, Tensor]
     table_layers: dict[int, Attention]  # For each page table, one layer that has been built on it.
     prefix: str = ""

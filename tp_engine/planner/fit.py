@@ -12,6 +12,7 @@ from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.offload import Offload, spread
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.stages import Stage, WorldShape, check_pp_size
+from tp_engine.declarations.states import LEAST_SLOTS, slots_for, useful_slots
 from tp_engine.errors import InputError
 from tp_engine.planner.balance import Balancer, Depths
 from tp_engine.planner.footprint import Device, Footprint, draft_limits
@@ -23,6 +24,7 @@ class StepSize(NamedTuple):
 
     tokens: int
     sequences: int
+    state_slots: int = LEAST_SLOTS  # The fewest that go with it, if the model has recurrent states.
 
 
 # Best first. A CPU gains nothing from steps of more than 512 tokens.
@@ -33,6 +35,7 @@ STEP_SIZES = {
 PAGE_SIZE = 32
 USEFUL_CONTEXT = 2048  # Weights are offloaded sooner than go below this.
 LEAST_CONTEXT = 128
+SMALL_BATCH = 8  # Sequences.
 CPU_POOL_BYTES = 4 * 2**30  # Over all ranks, unless one context needs more.
 DRAFT_TOKENS = {"ngram": 15, "draft": 8}
 MAX_SLOTS = 2**31 - 1  # A token's place in the pool is an int32.
@@ -99,11 +102,19 @@ class Fitter:
         if not self._holds(smallest, least, offload):
             return self._plan(least_limits, offload, least_limits.peak_pages(least))
 
+        if least_limits.state_slots:  # The context must not take the room that a small batch needs.
+            small = self._limits(smallest, useful)
+            slots = min(self._state_slots(small, offload), slots_for(min(small.max_batch_size, SMALL_BATCH)))
+            steps = [step._replace(state_slots=slots) for step in steps]
+            smallest = steps[-1]
+
         # A larger step may cost a tenth of a context that is already cut, but none of a whole one.
         longest = self._longest_context(smallest, offload)
         enough = wanted if longest == wanted else max(min(useful, longest), longest * 9 // 10)
         step = next(step for step in steps if self._holds(step, enough, offload))
         limits = self._limits(step, self._longest_context(step, offload))
+        if limits.state_slots:
+            limits = replace(limits, state_slots=self._state_slots(limits, offload))
         return self._plan(limits, offload, self._pool_pages(limits, offload))
 
     def _wanted_context(self) -> int:
@@ -149,6 +160,7 @@ class Fitter:
             kv_dtype=dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype,
             windows=self.windows,
             long_rope_after=long_rope_after if long_rope_after < context else 0,
+            state_slots=step.state_slots if self.spec.arch.delta_nets else 0,
         )
 
     def _draft_tokens(self) -> int:
@@ -179,7 +191,8 @@ class Fitter:
         for rank, budget in enumerate(self.budgets):
             fixed = sum(self._terms(rank, limits, offload).values())
             page = sum(self._terms(rank, limits, offload, pages=1).values()) - fixed
-            yield int((budget - fixed) * fraction) // page
+            states = self.ranks[rank].state_bytes(limits.state_slots)  # They count against that share.
+            yield (int((budget - fixed + states) * fraction) - states) // page
 
     def _holds(self, step: StepSize, context: int, offload: Offload) -> bool:
         limits = self._limits(step, context)
@@ -191,6 +204,28 @@ class Fitter:
             return self.wanted_context
         contexts = range(1, self.wanted_context)
         return bisect_left(contexts, True, key=lambda context: not self._holds(step, context, offload))
+
+    def _state_slots(self, limits: Limits, offload: Offload) -> int:
+        """Recurrent states get up to half of the room that is left once one context has its pages."""
+        options = self.options
+        most = useful_slots(limits.max_batch_size)
+        is_sized_by_user = options.kv_cache_free_gpu_mem_fraction or options.gpu_memory_utilization
+        is_modest = self.kind == "cpu" and not is_sized_by_user
+        if is_modest:
+            most = min(most, CPU_POOL_BYTES // sum(rank.state_bytes(1) for rank in self.ranks))
+        needed = limits.peak_pages(limits.max_seq_len)
+        for rank, pages in zip(self.ranks, self._spare_pages(limits, offload), strict=True):
+            if rank.state_bytes(1):
+                room = (pages - needed) * rank.page_bytes(limits) // (4 if is_modest else 2)
+                most = min(most, limits.state_slots + room // rank.state_bytes(1))
+        return max(limits.state_slots, most)
+
+    def _host_cache(self, limits: Limits) -> tuple[int, int]:
+        """The pages and the recurrent states that it holds. States get up to half of it."""
+        size = self.options.kv_host_cache_bytes if self.options.enable_kv_cache_reuse else 0
+        state_bytes = max(rank.state_bytes(1) for rank in self.ranks)
+        slots = size // 2 // state_bytes if state_bytes else 0
+        return (size - slots * state_bytes) // max(rank.page_bytes(limits) for rank in self.ranks), slots
 
     def _pool_pages(self, limits: Limits, offload: Offload) -> int:
         options = self.options
@@ -211,11 +246,16 @@ class Fitter:
         fraction = self.options.kv_cache_free_gpu_mem_fraction
         if fraction and min(self._spare_pages(limits, offload)) < pages:
             ranks = tuple(_less_what_is_kept_free(rank, fraction) for rank in ranks)
-        host_pages = 0
-        if self.options.enable_kv_cache_reuse:
-            host_pages = self.options.kv_host_cache_bytes // max(it.page_bytes(limits) for it in self.ranks)
+        host_pages, host_state_slots = self._host_cache(limits)
         return MemoryPlan(
-            limits, pages, host_pages, offload, ranks, self.depths, enforce_eager=self.options.enforce_eager
+            limits,
+            pages,
+            host_pages,
+            offload,
+            ranks,
+            self.depths,
+            enforce_eager=self.options.enforce_eager,
+            host_state_slots=host_state_slots,
         )
 
 

@@ -8,6 +8,7 @@ from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.offload import Offload
 from tp_engine.declarations.parameters import ParameterCount
 from tp_engine.declarations.stages import Stage, WorldShape
+from tp_engine.declarations.states import most_sequences
 
 TEMPORARY = ("activations", "logits and sampling", "kernel workspace", "offload staging")
 BAR = 40
@@ -55,6 +56,7 @@ class MemoryPlan:
     advice: tuple[str, ...] = ()
     parameters: ParameterCount = UNCOUNTED
     enforce_eager: bool = False  # No CUDA graphs are counted, so none may be captured.
+    host_state_slots: int = 0
     spare_bytes: int = 0  # Of host memory, over all the ranks of a spare world. 0 says that there is none.
 
     @property
@@ -109,6 +111,7 @@ class MemoryPlan:
             "max_num_tokens": self.limits.max_num_tokens,
             "max_batch_size": self.limits.max_batch_size,
             "kv_tokens": self.kv_tokens,
+            "state_slots": self.limits.state_slots,
             "offloaded_layers": len(self.offload.layers),
             "offloaded_expert_layers": len(self.offload.expert_layers),
             "spare_world_bytes": self.spare_bytes,
@@ -153,6 +156,12 @@ class MemoryPlan:
         if len(self.depths) > 1:
             yield f"Layers in each stage: {', '.join(map(str, self.depths))}"
         limits = self.limits
+        if slots := limits.state_slots:
+            slot_bytes = max(rank.terms["recurrent states"] for rank in self.ranks) / slots
+            yield (
+                f"Recurrent states: {slots} slots of {show_bytes(slot_bytes)} a rank, for "
+                f"{min(most_sequences(slots), limits.max_batch_size)} sequences at once and for snapshots"
+            )
         unfreed = len(limits.windows) * limits.pages_for(limits.max_seq_len)
         if self.sequence_pages < unfreed:
             yield (

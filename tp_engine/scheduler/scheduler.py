@@ -13,6 +13,7 @@ from tp_engine.scheduler.page_tables import PageTables
 from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.queues import Queues
 from tp_engine.scheduler.sequence import Sequence
+from tp_engine.scheduler.states import StateTables
 from tp_engine.scheduler.step import Chunk, Step, pack
 from tp_engine.scheduler.step_builder import CannotPlanAhead, StepBuilder
 
@@ -30,6 +31,7 @@ class Scheduler:
         chunking: bool = True,
         reserve: bool = False,
         stages: int = 1,
+        host_state_slots: int = 0,
     ) -> None:
         """With `reserve`, a request is sure of all the pages that it may need, and is never preempted."""
         self.limits = limits
@@ -37,7 +39,10 @@ class Scheduler:
         self.stats = stats
         self.chunking = chunking
         self.stages = stages  # Of the pipeline. The work at hand is shared out among so many steps.
-        self.tables = PageTables(limits, pool, reuse=reuse, reserve=reserve)
+        self.states = None
+        if limits.state_slots:
+            self.states = StateTables(limits, pool, reuse=reuse, reserve=reserve, host_slots=host_state_slots)
+        self.tables = self.states or PageTables(limits, pool, reuse=reuse, reserve=reserve)
         self.queues = Queues(self.tables, stats)
         self.running = self.queues.running
         self.waiting = self.queues.waiting
@@ -72,6 +77,8 @@ class Scheduler:
             )
         try:
             builder.build()
+            if self.states:
+                self.states.place(builder.chunks, self.waiting.values())
         except CannotPlanAhead:
             return None
         finally:
@@ -116,6 +123,8 @@ class Scheduler:
                 reason = self._append(seq, row, result, progress)
                 if chunk.drafts:
                     reason = self._accept_drafts(seq, row, result, progress, reason)
+            if self.states:
+                self.states.commit(chunk)
             if seq.computed // page_size > seq.published:
                 self.tables.publish(seq)
             if reason:
@@ -137,7 +146,7 @@ class Scheduler:
 
     def drop_cache(self) -> None:
         """Trust no page: every running sequence starts over."""
-        self.pool.forget()
+        self.tables.forget()
         for seq in reversed(list(self.running.values())):
             self.queues.preempt(seq)
 

@@ -21,6 +21,9 @@ class Chunk(Struct, gc=False):
     end: int
     drafts: list[int]
     first_row: int = 0  # Its prompt's rows come first, then those that sample.
+    # With recurrent states: the slot that it goes on from, and (position, slot) for each that it saves.
+    state_source: int = -1
+    state_saves: tuple[tuple[int, int], ...] = ()
     is_void: bool = False  # Its mask came too late, so it is computed again in another step.
 
     @property
@@ -71,6 +74,9 @@ def pack(chunks: list[Chunk]) -> Step:
         long_rope=[index for index, seq in enumerate(sequences) if seq.is_long],
         adapters=[seq.request.adapter for seq in sequences],
     )
+    if chunks and chunks[0].state_saves:
+        plan.state_sources = as_int32([chunk.state_source for chunk in chunks])
+        plan.state_saves = _state_saves(chunks)
     return Step(chunks, plan, SamplingBatch(b"".join(layout.settings), layout.extras), layout.late_chunks)
 
 
@@ -85,6 +91,16 @@ def page_counts(sequences: list[Sequence]) -> bytes:
 def page_lists(sequences: list[Sequence]) -> bytes:
     tables = range(len(sequences[0].tables) if sequences else 0)
     return b"".join([seq.tables[table] for table in tables for seq in sequences])
+
+
+def _state_saves(chunks: list[Chunk]) -> bytes:
+    places_and_slots = []
+    first_place = 0
+    for chunk in chunks:
+        for position, slot in chunk.state_saves:
+            places_and_slots += [first_place + position - 1 - chunk.start, slot]
+        first_place += chunk.end - chunk.start + len(chunk.drafts)
+    return as_int32(places_and_slots)
 
 
 class _Layout:

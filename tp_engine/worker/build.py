@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from tp_engine.declarations.buffers import activation_buffers, cache_layout, kv_pool, sampling_buffers
+from tp_engine.declarations.buffers import (
+    activation_buffers,
+    cache_layout,
+    kv_pool,
+    sampling_buffers,
+    state_pool,
+)
 from tp_engine.declarations.shard import Shard
 from tp_engine.distributed.collectives import Collectives
 from tp_engine.distributed.links import Links
@@ -15,6 +21,7 @@ from tp_engine.kernels.sizes import Extents
 from tp_engine.model.context import Context
 from tp_engine.model.decoder import cos_sin_table
 from tp_engine.model.kv_cache import KVCache
+from tp_engine.model.state_pool import StatePool
 from tp_engine.model.weights import Read, Weights
 from tp_engine.packages import require
 from tp_engine.planner.plan import MemoryPlan
@@ -59,7 +66,7 @@ def build_model_runner(
     ops = make_ops(backend.device, backend.triton, Extents.of(shard, limits), backend.threads)
     weights = Weights(shard, read, ops, plan.offload)
     layout = activation_buffers(shard, limits) | sampling_buffers(shard, limits)
-    layout |= kv_pool(shard, limits, plan.pages)
+    layout |= kv_pool(shard, limits, plan.pages) | state_pool(shard, limits.state_slots)
     buffers = {name: ops.empty(shape, torch_dtype(dtype)) for name, (shape, dtype) in layout.items()}
     for name, buffer in shard.buffers.items():
         if buffer.has_padding:
@@ -71,6 +78,7 @@ def build_model_runner(
         ops=ops,
         weights=weights,
         cache=KVCache(cache_layout(shard, limits), buffers.pop("kv"), plan.host_pages),
+        states=StatePool(shard.states, buffers.pop("states"), plan.host_state_slots),
         buffers=buffers,
         collectives=Collectives(shard, buffers, transport, ops.enqueue, links),
         rope_tables={rope: cos_sin_table(rope, limits.max_seq_len).to(ops.device) for rope in shard.ropes},

@@ -10,7 +10,7 @@ from torch import Tensor
 from tp_engine.declarations.buffers import ALIGNED_WORDS, Limits, input_sections
 from tp_engine.declarations.shapes import Shape
 from tp_engine.declarations.sharding import round_up
-from tp_engine.kernels.ops import Batch
+from tp_engine.kernels.ops import Batch, StateBatch
 from tp_engine.messages import StepPlan
 from tp_engine.model.context import StepInputs
 from tp_engine.worker.transfer import upload_into
@@ -58,6 +58,11 @@ class Inputs:
             is_long = np.isin(sequence_of, plan.long_rope)
             arrays["rope_rows"][:tokens] = np.where(is_long, self.limits.long_rope_after, 0) + positions
 
+        if plan.state_sources:
+            arrays["state_sources"][:sequences] = words(plan.state_sources)
+            places, slots = words(plan.state_saves).reshape(-1, 2).T
+            arrays["state_saves"][places] = slots
+
         page_size = self.limits.page_size
         page_index, offset = np.divmod(positions, page_size)
         page_starts = page_counts.cumsum() - page_counts
@@ -96,7 +101,16 @@ class Inputs:
             )
             for table in range(len(self.limits.windows))
         )
-        return StepInputs(batches, rope_rows=arrays.get("rope_rows", arrays["positions"]))
+        states = None
+        if self.limits.state_slots:
+            states = StateBatch(
+                sequence_of=arrays["sequence_of"],
+                query_starts=arrays["query_starts"],
+                sources=arrays["state_sources"],
+                saves=arrays["state_saves"],
+                max_query=shape.max_query,
+            )
+        return StepInputs(batches, rope_rows=arrays.get("rope_rows", arrays["positions"]), states=states)
 
     def _blank(self, shape: Shape, page_count: int) -> tuple[NDArray[np.int32], dict[str, NDArray[Any]]]:
         """A host copy of the buffer that holds only padding, and a view of each array in it."""
@@ -106,4 +120,7 @@ class Inputs:
         arrays["sequence_of"].fill(-1)
         for table in range(len(self.limits.windows)):
             arrays[f"slots.{table}"].fill(-1)
+        if self.limits.state_slots:
+            arrays["state_sources"].fill(-1)
+            arrays["state_saves"].fill(-1)
         return staged, arrays

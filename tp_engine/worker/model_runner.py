@@ -75,6 +75,7 @@ class ModelRunner:
         self.ops = context.ops
         self.buffers = context.buffers
         self.cache = context.cache
+        self.states = context.states
         self.collectives = context.collectives
         self.decoder = Decoder(context)
         self.head = LogitsHead(context) if self.shard.stage.is_last else None

@@ -49,7 +49,7 @@ def gpt_oss(config: Config, layer: int) -> LayerSpec:
     return pre_normed(attention(config, layer, has_sinks=True), feed_forward)
 
 
-def _qwen_feed_forward(config: Config, layer: int, **differences: Any) -> ExpertsSpec | MlpSpec:
+def qwen_feed_forward(config: Config, layer: int, **differences: Any) -> ExpertsSpec | MlpSpec:
     is_sparse = layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
     if not is_sparse or not config.num_experts:
         return mlp(config)
@@ -59,12 +59,12 @@ def _qwen_feed_forward(config: Config, layer: int, **differences: Any) -> Expert
 
 def qwen2_moe(config: Config, layer: int) -> LayerSpec:
     shared = mlp(config, config.shared_expert_intermediate_size)
-    feed_forward = _qwen_feed_forward(config, layer, shared=shared, has_shared_gate=True)
+    feed_forward = qwen_feed_forward(config, layer, shared=shared, has_shared_gate=True)
     return pre_normed(attention(config, layer, qkv_bias=config.qkv_bias), feed_forward)
 
 
 def qwen3_moe(config: Config, layer: int) -> LayerSpec:
-    return pre_normed(attention(config, layer, qk_norm="each head"), _qwen_feed_forward(config, layer))
+    return pre_normed(attention(config, layer, qk_norm="each head"), qwen_feed_forward(config, layer))
 
 
 def glm4_moe(config: Config, layer: int) -> LayerSpec:

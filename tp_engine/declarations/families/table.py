@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tp_engine.declarations.architecture import LayerSpec
-from tp_engine.declarations.families import dense, gemma, latent, mixtures
+from tp_engine.declarations.families import dense, gemma, hybrids, latent, mixtures
 from tp_engine.declarations.families.layers import Config
 
 
@@ -26,6 +26,10 @@ class Wrapper:
 
     model_class: str
     text_type: str
+
+
+def _hybrid(model_class: str) -> Family:
+    return Family(model_class, hybrids.hybrid, hybrids.hybrid_settings, partial_rotary=True)
 
 
 LONG_QWEN = ("dual_chunk_attention_config",)
@@ -72,12 +76,17 @@ FAMILIES = {
     "glm_moe_dsa": Family(
         "GlmMoeDsaForCausalLM", latent.deepseek_v3, latent.indexer_settings, also_known=INDEXER_ROPE
     ),
+    "qwen3_next": _hybrid("Qwen3NextForCausalLM"),
+    "qwen3_5_text": _hybrid("Qwen3_5ForCausalLM"),
+    "qwen3_5_moe_text": _hybrid("Qwen3_5MoeForCausalLM"),
 }
 ALIASES = {"kimi_k2": "deepseek_v3"}  # Types that transformers does not know, and that are another's model.
 NEW_DESIGNS = {"deepseek_v4": "its pooled attention and its mixed residual streams have no kernels here"}
 WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text"),
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text"),
+    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
 }
 # What a wrapper's files hold for images and sound.
-TOWERS = r"(model\.)?(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\..*"
+TOWERS = r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\..*"

@@ -6,6 +6,7 @@ from typing import Any
 from tp_engine.declarations import blocks
 from tp_engine.declarations.blocks.base import BlockSpec
 from tp_engine.model.blocks.attention import AttentionBlock
+from tp_engine.model.blocks.delta_net import DeltaNetBlock
 from tp_engine.model.blocks.experts import ExpertsBlock, MlpAndExpertsBlock
 from tp_engine.model.blocks.latent_attention import LatentAttentionBlock
 from tp_engine.model.blocks.layer_inputs import LayerEmbeddingBlock, LayerInputBlock
@@ -15,6 +16,7 @@ from tp_engine.model.context import Block, Context
 BLOCKS: dict[type[BlockSpec], Callable[[Any, Context], Block]] = {
     blocks.AttentionSpec: AttentionBlock,
     blocks.LatentAttentionSpec: LatentAttentionBlock,
+    blocks.DeltaNetSpec: DeltaNetBlock,
     blocks.MlpSpec: MlpBlock,
     blocks.ExpertsSpec: ExpertsBlock,
     blocks.MlpAndExpertsSpec: MlpAndExpertsBlock,

@@ -41,6 +41,7 @@ class AttentionBlock:
         self.context = context
         self.qkv = context.linear("qkv")
         self.out = context.projection("out")
+        self.has_output_gate = spec.has_output_gate
         self.cos_sin = context.rope_tables[spec.rope]
         self.wide_norm = WideQKNorm(spec, context) if spec.qk_norm == "all heads" else None
         self.attention, self.table = paged_attention(spec, context)
@@ -54,11 +55,17 @@ class AttentionBlock:
         attended = self.out.input(tokens)  # [tokens, heads * head_dim]
 
         self.qkv(x, qkv)
+        gates = None
+        if self.has_output_gate:
+            gates = qkv[:, -attended.shape[1] :]
+            qkv = qkv[:, : -attended.shape[1]]
         if self.wide_norm:
             self.wide_norm(qkv)
         if self.lent is not None:
             context.copy(qkv[:, attended.shape[1] :], self.lent[:tokens])
         context.ops.rope_and_attend(qkv, self.cos_sin, step.rope_rows, batch, self.attention, attended)
+        if gates is not None:
+            context.ops.gate(gates, "sigmoid", attended)
         self.out(context.buffers["update"][:tokens])
         context.collectives.run("update")
 
