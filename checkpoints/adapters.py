@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -67,7 +68,7 @@ def adaptable_matrices(arch: Architecture) -> dict[str, tuple[int, int]]:
     """The outputs and inputs of each, by declared name."""
     return {
         part.source: (part.height, weight.columns.width)
-        for weight in Shard(arch, Precision("float32")).weights
+        for weight in Shard(replace(arch, draft_layer=None), Precision("float32")).weights
         if weight.columns and weight.role in (Role.MATRIX, Role.ROUTER) and not weight.experts
         for part in weight.parts
     }

@@ -37,7 +37,9 @@ def adapter_digests(spec: ModelSpec) -> dict[str, str]:
 def architecture_digest(spec: ModelSpec) -> str:
     """Of the arithmetic, and not of how it is spread over ranks."""
     arch = replace(spec.arch, medusa_heads=0, medusa_depth=0).with_expert_split("tensor", tp_size=1)
-    text = msgspec.json.encode(arch)
+    fields = msgspec.to_builtins(arch)
+    del fields["draft_layer"], fields["length_limit_reason"]  # Neither changes a result.
+    text = msgspec.json.encode(fields)
     return digest(json.loads(text, parse_float=lambda number: f"{float(number):.{SIGNIFICANT_DIGITS}g}"))
 
 

@@ -75,10 +75,11 @@ def first_part(name: str) -> str:
 def renamed(tensors: Mapping[str, AnyEntry], arch: Architecture) -> dict[str, AnyEntry]:
     """With a tensor for each expert, and without those that the text model has no use for."""
     unused = re.compile("|".join((ROTARY_TABLES, *arch.unused_tensors)))
+    drafts = re.compile(arch.draft_layer.modules.tensors if arch.draft_layer else "")
     result: dict[str, AnyEntry] = {}
     for published, entry in tensors.items():
         name = declared_name(published)
-        if not unused.fullmatch(name):
+        if drafts.fullmatch(name) or not unused.fullmatch(name):
             result.update(_unstacked(name, entry, arch))
     return result
 

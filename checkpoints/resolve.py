@@ -20,6 +20,7 @@ from tp_engine.checkpoints.gguf import files as gguf_files
 from tp_engine.checkpoints.hub import locate, locate_gguf
 from tp_engine.checkpoints.json_files import read_json
 from tp_engine.checkpoints.manifest import is_checkpoint, read_manifest, shard_name
+from tp_engine.checkpoints.names import declared_name
 from tp_engine.checkpoints.overrides import NO_OVERRIDES, Overrides, override_config, read_chat_template
 from tp_engine.checkpoints.precision import configured_precision, stored_precision, with_quantization
 from tp_engine.checkpoints.quantized.modules import has_kv_scales
@@ -42,12 +43,14 @@ def resolve_model(
     quantization: str | None = None,
     random_weights: bool = False,
     medusa: str | None = None,
+    draft_layer: bool = False,
     config_only: bool = False,
     overrides: Overrides = NO_OVERRIDES,
 ) -> ModelSpec:
     """Describe a hub id, Hugging Face folder, GGUF file or checkpoint, or the one behind a built engine.
 
-    With `config_only` or `random_weights`, a config.json is enough and no weights are downloaded.
+    With `config_only` or `random_weights`, a config.json is enough and no weights are downloaded. A model's
+    own draft layer is left out, unless `draft_layer` asks for any that it has.
     """
     weightless = config_only or random_weights
     path = locate_gguf(
@@ -70,7 +73,7 @@ def resolve_model(
     if gguf_files.is_gguf(path):
         spec = _gguf(model, path, overrides)
     elif not is_checkpoint(path):
-        spec = _published(model, path, dtype, weightless, overrides)
+        spec = _published(model, path, dtype, overrides, weightless=weightless, draft_layer=draft_layer)
     elif overrides.hf_overrides:
         raise InputError(
             f"{model} is converted, so it has no config.json for hf_overrides to change. "
@@ -78,6 +81,8 @@ def resolve_model(
         )
     else:
         spec = _converted(model, path, weightless)
+    if not draft_layer:
+        spec = replace(spec, arch=replace(spec.arch, draft_layer=None))
     if not config_only:
         spec = _with_tokenizer(spec, overrides)
     if dtype != "auto":
@@ -117,7 +122,9 @@ def _converted(name: str, folder: Path, weightless: bool) -> ModelSpec:
     )
 
 
-def _published(name: str, path: Path, dtype: str, weightless: bool, overrides: Overrides) -> ModelSpec:
+def _published(
+    name: str, path: Path, dtype: str, overrides: Overrides, *, weightless: bool, draft_layer: bool
+) -> ModelSpec:
     config_path = path / "config.json" if path.is_dir() else path
     folder = config_path.parent
     if config_path.suffix != ".json" or not config_path.exists():
@@ -127,6 +134,8 @@ def _published(name: str, path: Path, dtype: str, weightless: bool, overrides: O
         )
     config = override_config(read_json(config_path), overrides.hf_overrides)
     arch = _architecture(config, config_path)
+    if not draft_layer:  # Then nothing about its tensors can keep the model from loading.
+        arch = replace(arch, draft_layer=None)
     config = (config.get("text_config") or {}) | {key: it for key, it in config.items() if it is not None}
     scheme = read_scheme(folder, config)
     encodings = scheme.encodings if scheme else ()
@@ -177,7 +186,7 @@ def _gguf(name: str, path: Path, overrides: Overrides) -> ModelSpec:
     with _blaming(file.path):
         config = override_config(gguf_config.read_config(file), overrides.hf_overrides)
         generation = gguf_config.read_generation_settings(file) | {"eos_token_id": end_of_text_ids(file)}
-    arch = _architecture(config, file.path)
+    arch = replace(_architecture(config, file.path), draft_layer=None)
     with _blaming(file.path):
         arch = gguf_config.as_the_tensors_have_it(arch, file)
     dtype = gguf_config.natural_dtype(file, arch.family)
@@ -206,7 +215,7 @@ def _architecture(config: dict[str, Any], path: Path) -> Architecture:
 
 
 def _as_the_files_have_it(arch: Architecture, tensors: dict[str, Entry], folder: Path) -> Architecture:
-    """Configs get the Medusa heads wrong, and sometimes the tying."""
+    """Configs get the Medusa heads wrong, and sometimes the tying. Many copies drop the draft layer."""
     if arch.tied and published.has_own_head(tensors, folder):
         log.warning(
             "%s ties its embeddings, but holds an %s that differs. That head is used, as in transformers.",
@@ -214,6 +223,9 @@ def _as_the_files_have_it(arch: Architecture, tensors: dict[str, Entry], folder:
             published.HEAD,
         )
         arch = replace(arch, tied=False)
+    draft = arch.draft_layer
+    if draft and not any(declared_name(name).startswith(draft.modules.projection) for name in tensors):
+        arch = replace(arch, draft_layer=None)
     heads, depth = published.count_medusa(tensors)
     return replace(arch, medusa_heads=heads, medusa_depth=depth)
 

@@ -81,6 +81,8 @@ def test_vllms_command_lines_are_taken(model, tmp_path, monkeypatch, line):
             "--speculative-config.method ngram --speculative-config.num_speculative_tokens=2",
             {"speculative": "ngram", "num_draft_tokens": 2},
         ),
+        ("--speculative-config.method qwen3_next_mtp", {"speculative": "mtp"}),
+        ("--speculative-config.num_speculative_tokens 1", {"speculative": "mtp", "num_draft_tokens": 1}),
         ("--rope-theta 5 --hf-overrides.a.b 1", {"hf_overrides": {"rope_theta": 5, "a": {"b": 1}}}),
         ("-dp 2", {"dp_size": 2}),
         ("--data-parallel-size 3", {"dp_size": 3}),

@@ -84,6 +84,7 @@ def run(args: argparse.Namespace) -> int:
         quantization=_quantization(args, options),
         random_weights=options.random_weights,
         medusa=args.medusa_model_dir,
+        draft_layer=True,
         overrides=Overrides.of(options),
     )
     if _holds_source(args.output_dir, spec) and not _only_reshards(spec):

@@ -192,7 +192,9 @@ class EngineOptions:
     )
 
     speculative: str | None = option(
-        None, "how to draft tokens (default: ngram on a CPU)", choices=("none", "ngram", "draft", "medusa")
+        None,
+        "how to draft tokens (default: ngram on a CPU)",
+        choices=("none", "ngram", "draft", "medusa", "mtp"),
     )
     draft_model: str | None = option(None, "the draft model, or a folder of Medusa heads")
     num_draft_tokens: int | None = count_option("fix the draft length (default: adapt)", MAX_DRAFT_TOKENS)

@@ -26,6 +26,7 @@ DTYPE_SPELLINGS = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
 # A small letter is a power of 1,000, and a capital a power of 1,024.
 COUNT_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 SPECULATIVE_METHODS = {"ngram": "ngram", "[ngram]": "ngram", "draft_model": "draft", "medusa": "medusa"}
+MTP_METHOD = re.compile(r"(\w+_)?mtp")  # vLLM also takes one name for each family, such as deepseek_mtp.
 # How vLLM finds or places its drafts, which changes no output.
 SPECULATIVE_TUNING = {"prompt_lookup_max", "prompt_lookup_min", "draft_tensor_parallel_size", "enforce_eager"}
 
@@ -54,10 +55,12 @@ def _speculation(value: Any) -> Options:
     if model in ("ngram", "[ngram]"):
         settings.setdefault("method", model)
         model = None
-    method = str(settings.pop("method", None) or "draft_model")
-    if method not in SPECULATIVE_METHODS:
+    method = str(settings.pop("method", None) or ("draft_model" if model else "mtp"))
+    speculative = "mtp" if MTP_METHOD.fullmatch(method) else SPECULATIVE_METHODS.get(method)
+    if speculative is None:
         raise InputError(
-            f"speculative_config's method {method!r:.60} is not supported. Use ngram, draft_model or medusa."
+            f"speculative_config's method {method!r:.60} is not supported. "
+            "Use ngram, draft_model, medusa or mtp."
         )
     length = settings.pop("num_speculative_tokens", None)
     if unknown := settings.keys() - SPECULATIVE_TUNING:
@@ -65,7 +68,7 @@ def _speculation(value: Any) -> Options:
             f"speculative_config's {min(unknown)!r:.60} is not supported. "
             "It takes method, model and num_speculative_tokens."
         )
-    options = {"speculative": SPECULATIVE_METHODS[method], "draft_model": model, "num_draft_tokens": length}
+    options = {"speculative": speculative, "draft_model": model, "num_draft_tokens": length}
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -88,7 +91,7 @@ TABLE = (
     VllmOption(
         ("speculative_config",),
         dict,
-        "Sets `speculative`, `draft_model` and `num_draft_tokens`. Methods: ngram, draft_model and medusa",
+        "Sets `speculative`, `draft_model` and `num_draft_tokens`. Methods: ngram, draft_model, medusa, mtp",
         translate=_speculation,
     ),
     VllmOption(

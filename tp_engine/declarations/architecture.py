@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from tp_engine.declarations.blocks import AnyBlockSpec, AttentionSpec, DeltaNetSpec, LatentAttentionSpec
 from tp_engine.declarations.blocks.base import ExpertSplit
+from tp_engine.declarations.draft_layer import DraftModules
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,14 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
+class DraftLayerSpec:
+    """One more layer, which only guesses tokens. Its number is the count of the model's own."""
+
+    layer: LayerSpec
+    modules: DraftModules
+
+
+@dataclass(frozen=True)
 class Architecture:
     """Everything about a model's arithmetic but its weights. The layers need not be alike."""
 
@@ -44,6 +53,7 @@ class Architecture:
     logit_softcap: float = 0.0
     medusa_heads: int = 0
     medusa_depth: int = 0  # Residual blocks in each Medusa head.
+    draft_layer: DraftLayerSpec | None = None
     unused_tensors: tuple[str, ...] = ()  # Patterns for what published files hold beside the text model.
     length_limit_reason: str = ""  # Why `max_positions` is less than the model was trained for, if it is.
 
@@ -84,5 +94,10 @@ class Architecture:
         def changed(branch: Branch) -> Branch:
             return replace(branch, block=branch.block.with_expert_split(split, tp_size))
 
-        layers = (replace(layer, branches=tuple(map(changed, layer.branches))) for layer in self.layers)
-        return replace(self, layers=tuple(layers))
+        def changed_layer(layer: LayerSpec) -> LayerSpec:
+            return replace(layer, branches=tuple(map(changed, layer.branches)))
+
+        draft = self.draft_layer
+        if draft is not None:
+            draft = replace(draft, layer=changed_layer(draft.layer))
+        return replace(self, layers=tuple(map(changed_layer, self.layers)), draft_layer=draft)

@@ -32,6 +32,7 @@ class Limits:
     windows: tuple[int, ...] = (0,)  # Of each page table, in tokens. 0 is full attention.
     long_rope_after: int = 0  # A sequence of more tokens than this uses longrope's long factors. 0 is never.
     state_slots: int = 0  # For recurrent states. 0 if the model has none.
+    has_draft_layer: bool = False
 
     @property
     def logit_rows(self) -> int:
@@ -91,6 +92,8 @@ def activation_buffers(shard: Shard, limits: Limits) -> Layout:
     layout["picked"] = tensor(shard.buffers["normed"], limits.logit_rows)
     if shard.arch.medusa_heads:
         layout["medusa_states"] = layout["picked"]
+    if shard.arch.draft_layer:
+        layout["draft_states"] = layout["normed"]
     return layout
 
 

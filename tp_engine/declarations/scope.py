@@ -44,6 +44,7 @@ class Declarations:
     weights: list[Weight] = field(default_factory=list)
     buffers: dict[str, Buffer] = field(default_factory=dict)
     collectives: list[Collective] = field(default_factory=list)
+    draft_collectives: list[Collective] = field(default_factory=list)
     caches: dict[int, Paged] = field(default_factory=dict)  # By layer.
     states: dict[int, RecurrentState] = field(default_factory=dict)  # By layer.
     ropes: set[Rope] = field(default_factory=set)

@@ -1,5 +1,6 @@
 """The shapes that steps run at on a GPU: the ladder of graphs, and the steps that warm the kernels up."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
@@ -20,12 +21,14 @@ class Shape(NamedTuple):
     tokens: int
     sequences: int
     max_query: int  # No sequence has more tokens than this.
+    is_draft: bool = False  # Only the model's draft layer runs.
 
     def holds(self, other: "Shape") -> bool:
         return (
             self.tokens >= other.tokens
             and self.sequences >= other.sequences
             and self.max_query >= other.max_query
+            and self.is_draft == other.is_draft
         )
 
 
@@ -33,7 +36,14 @@ class Shape(NamedTuple):
 def graph_ladder(limits: Limits) -> tuple[Shape, ...]:
     """Every shape that gets a CUDA graph, cheapest first. A step takes the first that holds it."""
     kinds = (_decoding_shapes(limits), _verifying_shapes(limits), _mixed_shapes(limits))
-    return tuple(dict.fromkeys(shape for shapes in kinds for shape in sorted(shapes)))
+    return tuple(_for_each_forward((shape for shapes in kinds for shape in sorted(shapes)), limits))
+
+
+def _for_each_forward(shapes: Iterable[Shape], limits: Limits) -> list[Shape]:
+    """Each shape once for the model, and once for any draft layer."""
+    own = list(dict.fromkeys(shapes))
+    drafts = [shape._replace(is_draft=True) for shape in own] if limits.has_draft_layer else []
+    return own + drafts
 
 
 def _decoding_shapes(limits: Limits) -> set[Shape]:
@@ -68,7 +78,7 @@ def warm_up_shapes(limits: Limits) -> list[Shape]:
     """
     decoding = [Shape(size, size, 1) for size in doublings(limits.max_batch_size)]
     prompts = [Shape(tokens, 1, tokens) for tokens in doublings(limits.max_num_tokens)]
-    return list(dict.fromkeys([*decoding, *prompts]))
+    return _for_each_forward([*decoding, *prompts], limits)
 
 
 def doublings(most: int) -> list[int]:

@@ -1,9 +1,10 @@
 """One rank's part of a model. The converter, the planner, the loader and the drain all read it from here."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tp_engine.declarations.adapters import Adapter
-from tp_engine.declarations.architecture import Architecture, LayerSpec
+from tp_engine.declarations.architecture import Architecture, DraftLayerSpec, LayerSpec
 from tp_engine.declarations.cache import CacheLayout
 from tp_engine.declarations.hand_over import declare_hand_over
 from tp_engine.declarations.scope import Buffer, Declarations, Scope
@@ -55,6 +56,7 @@ class Shard:
         self.receives, self.sends = declare_hand_over(arch, self.stage, declared, whole)
         self.weights = declared.weights
         self.collectives = tuple(declared.collectives)  # Of one forward, between the receives and the sends.
+        self.draft_collectives = tuple(declared.draft_collectives)  # Of one pass of the draft layer.
         self.caches = declared.caches
         self.states = declared.states
         self.ropes = declared.ropes
@@ -128,6 +130,15 @@ def _declare_stage(arch: Architecture, stage: Stage, scope: Scope) -> None:
         _declare_layer(arch.layers[index], scope.in_layer(index))
     if stage.is_last:
         _declare_heads(arch, scope)
+    if arch.draft_layer and stage.is_first and stage.is_last:
+        _declare_draft_layer(arch.draft_layer, len(arch.layers), scope)
+
+
+def _declare_draft_layer(spec: DraftLayerSpec, number: int, scope: Scope) -> None:
+    """It shares everything with the model's layers but its list of collectives."""
+    scope = replace(scope, declared=replace(scope.declared, collectives=scope.declared.draft_collectives))
+    spec.modules.declare(scope)
+    _declare_layer(spec.layer, replace(scope.in_layer(number), source_prefix=spec.modules.layer))
 
 
 def _declare_heads(arch: Architecture, scope: Scope) -> None:

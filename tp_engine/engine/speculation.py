@@ -94,6 +94,10 @@ class Speculator:
     def begin(self, step: Step) -> None:
         step.plan.guess = self._is_wanted
 
+    def follow(self, step: Step, result: StepResult) -> list[Failure]:
+        """Do what must be done before a step that has worked may commit. Only a draft layer has any."""
+        return []
+
     def learn(self, step: Step, result: StepResult) -> None:
         if step.chunks:
             self.times.record(step.plan.num_tokens, time.perf_counter() - step.launched_at)

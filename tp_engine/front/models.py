@@ -92,6 +92,7 @@ def resolve(
         quantization=options.quantization,
         random_weights=options.random_weights,
         medusa=options.draft_model if options.speculative == "medusa" else None,
+        draft_layer=options.speculative == "mtp",
         config_only=config_only,
         overrides=Overrides.of(options),
     )
@@ -130,6 +131,8 @@ def _check_against_model(options: EngineOptions, spec: ModelSpec, shape: WorldSh
     if options.depths and sum(options.depths) != layers:
         raise InputError(f"pp_partition adds up to {sum(options.depths)} layers, but the model has {layers}.")
     ranks = shape.tp_size * shape.pp_size
+    if spec.arch.draft_layer:
+        layers += 1
     for fault in options.faults:
         if fault.rank >= ranks or (fault.layer or 0) >= layers:
             raise InputError(f"inject_fault needs a rank below {ranks} and a layer below {layers}.")
@@ -140,8 +143,21 @@ def _check_against_model(options: EngineOptions, spec: ModelSpec, shape: WorldSh
         )
     if options.speculative == "medusa" and not spec.arch.medusa_heads:
         raise InputError(f"{spec.name} has no Medusa heads. Give their folder as --draft_model.")
+    if options.speculative == "mtp":
+        _check_draft_layer(spec, shape)
     if options.num_draft_tokens and options.speculative == "none":
         raise InputError("num_draft_tokens has no effect with speculative none.")
+
+
+def _check_draft_layer(spec: ModelSpec, shape: WorldShape) -> None:
+    if spec.arch.draft_layer is None:
+        raise InputError(
+            f"{spec.name} has no draft layer, which --speculative mtp needs. The original files of "
+            "DeepSeek V3, GLM-4.5, Qwen3-Next and Qwen3.5 have one, and converting them again keeps it. "
+            "Or choose --speculative ngram."
+        )
+    if shape.pp_size > 1:
+        raise InputError("--speculative mtp does not work with pp_size above 1. Choose --speculative ngram.")
 
 
 def _with_tokenizers_eos(spec: ModelSpec) -> ModelSpec:

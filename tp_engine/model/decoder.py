@@ -40,6 +40,14 @@ class ResidualStream:
         self.normed = self.padded[:, : self.residual.shape[1]]
         self.has_update = False
 
+    def pass_through(self, layer: BuiltLayer, step: StepInputs) -> None:
+        for branch in layer.branches:
+            x = self.read(branch.input_norm)
+            branch.block.forward(x, step)
+            self.write(branch.output_norm)
+        if layer.output_scale is not None:
+            self.add_update(then_scale=layer.output_scale)
+
     def read(self, norm: Tensor | None) -> Tensor:
         """A block's input: the stream, through a norm if there is one."""
         context = self.context
@@ -76,7 +84,7 @@ class Decoder:
         self.stage = context.shard.stage
         input_blocks = arch.input_blocks if self.stage.is_first else ()
         self.input_blocks = [build_block(block, context) for block in input_blocks]
-        self.layers = {i: _build_layer(arch.layers[i], context.in_layer(i)) for i in self.stage.layers}
+        self.layers = {i: build_layer(arch.layers[i], context.in_layer(i)) for i in self.stage.layers}
         borrowed = borrowed_caches(arch, self.stage.layers)
         self.borrowed = [BorrowedKV(spec, context.in_layer(i)) for i, spec in borrowed.items()]
         self.final_norm = context.optional_vector("final_norm")
@@ -102,13 +110,7 @@ class Decoder:
             borrowed.store(step)
 
         for index in context.weights.staging.in_turn(self.stage.layers):
-            layer = self.layers[index]
-            for branch in layer.branches:
-                x = stream.read(branch.input_norm)
-                branch.block.forward(x, step)
-                stream.write(branch.output_norm)
-            if layer.output_scale is not None:
-                stream.add_update(then_scale=layer.output_scale)
+            stream.pass_through(self.layers[index], step)
         if self.stage.is_last:
             stream.read(self.final_norm)
         elif stream.has_update:
@@ -119,7 +121,7 @@ class Decoder:
         return self.context.buffers["normed"][:tokens, : self.context.shard.arch.hidden_size]
 
 
-def _build_layer(spec: LayerSpec, context: Context) -> BuiltLayer:
+def build_layer(spec: LayerSpec, context: Context) -> BuiltLayer:
     branches = [
         BuiltBranch(
             input_norm=context.optional_vector(f"{branch.name}_norm"),

@@ -58,7 +58,7 @@ class RecurringGraphs(Graphs):
         tokens = exact.tokens
         if tokens > MAX_GRAPH_TOKENS:
             return None
-        return Shape(tokens, sequences=min(tokens, self._max_batch_size), max_query=tokens)
+        return exact._replace(sequences=min(tokens, self._max_batch_size), max_query=tokens)
 
     def note_eager_run(self, shape: Shape) -> None:
         self._eager_runs[shape] += 1
