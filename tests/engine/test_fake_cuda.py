@@ -7,7 +7,8 @@ import gc
 import weakref
 from dataclasses import is_dataclass, replace
 from functools import partial
-from unittest.mock import Mock
+from types import SimpleNamespace
+from unittest.mock import MagicMock, Mock
 
 import numpy as np
 import pytest
@@ -26,11 +27,13 @@ from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.stages import WorldShape
 from tp_engine.declarations.weights import Precision
+from tp_engine.distributed.transports import TorchTransport
 from tp_engine.engine import startup
+from tp_engine.engine.ranks import Ranks
 from tp_engine.kernels.gpu import packing
 from tp_engine.kernels.gpu.graphs import GraphRecorder
 from tp_engine.kernels.ops import torch_dtype
-from tp_engine.messages import PageMove, Request, RequestParams, Stats
+from tp_engine.messages import PageMove, Request, RequestParams, Stats, StepResult
 from tp_engine.model.pinned import pinned_empty
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device
@@ -104,8 +107,8 @@ class DeviceOnlyOps:
         return assert_on_device
 
 
-def assert_on_device(*arguments):
-    for argument in arguments:
+def assert_on_device(*arguments, **named):
+    for argument in (*arguments, *named.values()):
         values = vars(argument).values() if is_dataclass(argument) else [argument]
         assert all(value.is_cuda for value in values if isinstance(value, torch.Tensor))
 
@@ -129,6 +132,22 @@ def two_overlapped_steps(plan):
     return first, second
 
 
+def decoding(plan, params):
+    scheduler = Scheduler(plan.limits, PagePool(plan.pages), Stats())
+    for id in range(2):
+        scheduler.add(Sequence(Request(id, [5], 1, 30, params, 0)))
+    first = scheduler.plan(32)
+    second = scheduler.plan(32, ahead=True)
+    scheduler.commit(first, StepResult([6, 7], {}, []))
+    scheduler.add_late_extras(second)
+    assert second.plan.samples_later == params.has_penalties
+    return first, second
+
+
+plain_decoding = partial(decoding, params=RequestParams(temperature=0.7))
+penalised_decoding = partial(decoding, params=RequestParams(repetition_penalty=1.1, frequency_penalty=1))
+
+
 @pytest.fixture
 def cuda_runtime(monkeypatch):
     runtime = Mock()
@@ -137,28 +156,82 @@ def cuda_runtime(monkeypatch):
     return runtime
 
 
-@pytest.mark.parametrize(
-    ("tp_size", "offload"), [(1, Offload()), (2, Offload()), (1, Offload(True, frozenset({0, 2, 3})))]
-)
-def test_steps_keep_to_the_device_and_never_wait_for_it(monkeypatch, cuda_runtime, tp_size, offload):
-    plan = replace(plan_memory(SPEC, None, OPTIONS, [CARD] * tp_size), offload=offload, pages=8)
-    steps = two_overlapped_steps(plan)
-
+@pytest.fixture
+def run_on_fake_cuda(monkeypatch, cuda_runtime):
+    """Launches steps as the leader does. It gives their failures, the waits, and the sizes of the gathers."""
     monkeypatch.setattr(build, "make_ops", lambda *_: DeviceOnlyOps())
-    monkeypatch.setattr(torch, "get_device_module", lambda _: torch.cpu)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        shard = Shard(ARCH, SPEC.precision, tp_size)
-        transport = Mock() if tp_size > 1 else None
-        runner = build.build_model_runner(
-            read_blank, shard, plan, build.Backend(CUDA, triton=True), transport
+
+    def run(make_steps, tp_size=1, offload=None, arch=ARCH):
+        plan = plan_memory(replace(SPEC, arch=arch), None, OPTIONS, [CARD] * tp_size)
+        plan = replace(plan, offload=offload or Offload(), pages=8)
+        steps = make_steps(plan)
+        watch = NoWaiting()
+        runtime = MagicMock()
+        runtime.synchronize = runtime.Event().synchronize = lambda *_: watch.waits.append("synchronize")
+        runtime.current_stream().synchronize = runtime.synchronize
+        monkeypatch.setattr(torch, "get_device_module", lambda _: runtime)
+        transport = Mock()
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            shard = Shard(arch, SPEC.precision, tp_size)
+            backend = build.Backend(CUDA, triton=True)
+            runner = build.build_model_runner(
+                read_blank, shard, plan, backend, transport if tp_size > 1 else None
+            )
+            ranks = Ranks(Mock(), runner)
+            with watch:
+                runner.cache.move([PageMove(True, 0, 0), PageMove(False, 1, 0)])
+                for step in steps:
+                    ranks.launch(step.plan, step.sampling)
+                    if step.plan.samples_later:
+                        ranks.sample(step.sampling)
+        return SimpleNamespace(
+            failures=[launched.failure for launched in runner._launched if launched.failure],
+            waits=watch.waits,
+            gathered_bytes=[call.args[0].nbytes for call in transport.all_gather.call_args_list],
         )
-        with NoWaiting() as watch:
-            runner.cache.move([PageMove(True, 0, 0), PageMove(False, 1, 0)])
-            for step in steps:
-                runner.launch(step.plan, step.sampling)
-    assert [launched.failure for launched in runner._launched] == [None, None]
-    assert watch.waits == []
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("make_steps", "tp_size", "offload"),
+    [
+        (two_overlapped_steps, 1, None),
+        (two_overlapped_steps, 2, None),
+        (two_overlapped_steps, 1, Offload(True, frozenset({0, 2, 3}))),
+        (plain_decoding, 2, None),
+        (penalised_decoding, 1, None),
+    ],
+)
+def test_steps_keep_to_the_device_and_never_wait_for_it(run_on_fake_cuda, make_steps, tp_size, offload):
+    outcome = run_on_fake_cuda(make_steps, tp_size, offload)
+    assert (outcome.failures, outcome.waits) == ([], [])
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda ids: ids.cpu(),
+        lambda ids: ids[0].item(),
+        lambda ids: ids[ids > 0],
+        lambda ids: torch.get_device_module(ids.device).synchronize(),
+    ],
+    ids=["copy", "item", "mask", "synchronize"],
+)
+def test_a_decode_step_that_waits_for_the_device_is_caught(run_on_fake_cuda, monkeypatch, wait):
+    monkeypatch.setattr(
+        DeviceOnlyOps, "sample", lambda _, logits, settings, out: wait(out.ids), raising=False
+    )
+    outcome = run_on_fake_cuda(plain_decoding)
+    assert len(outcome.failures + outcome.waits) == 2
+    assert all("TypeError" not in failure.cause for failure in outcome.failures)
+
+
+@pytest.mark.parametrize("vocab_size", [VOCAB, 50 * VOCAB])
+def test_plain_sampling_exchanges_16_bytes_a_row_at_any_vocabulary(run_on_fake_cuda, vocab_size):
+    outcome = run_on_fake_cuda(plain_decoding, tp_size=2, arch=replace(ARCH, vocab_size=vocab_size))
+    assert outcome.gathered_bytes == [2 * 16] * 2
 
 
 def test_pinned_memory_is_not_rounded_up_and_stays_locked_while_any_view_lives(cuda_runtime):
@@ -174,11 +247,12 @@ def test_pinned_memory_is_not_rounded_up_and_stays_locked_while_any_view_lives(c
     cuda_runtime.cudaHostUnregister.assert_called_once_with(address)
 
 
-def test_the_plan_counts_what_the_communicator_took_once_it_had_been_used(monkeypatch):
-    transport = Mock()
+def test_the_plan_counts_what_the_communicator_and_the_one_shot_buffer_took(monkeypatch):
+    transport = Mock(TorchTransport)
 
     def free_and_total(device):
         taken = 900 * MIB if transport.all_reduce.called else 0
+        taken += 6 * MIB if transport.try_one_shot.called else 0
         return CARD.free - taken, CARD.total
 
     monkeypatch.setattr(startup, "connect", lambda *_: transport)
@@ -186,10 +260,11 @@ def test_the_plan_counts_what_the_communicator_took_once_it_had_been_used(monkey
     monkeypatch.setattr(torch.cuda, "synchronize", Mock())
     control = Mock(size=2, agree=lambda own: [own, own])
     with FakeTensorMode():
-        _, share = startup.connect_and_measure(
+        connections, share = startup.connect_and_measure(
             control, "auto", startup.Placement(CUDA, "a", CARD), ["a", "b"], WorldShape(2, 1)
         )
-    assert plan_memory(SPEC, None, OPTIONS, [share, share]).ranks[0].terms["collectives"] == 900 * MIB
+    assert connections.note == transport.try_one_shot.return_value
+    assert plan_memory(SPEC, None, OPTIONS, [share, share]).ranks[0].terms["collectives"] == 906 * MIB
 
 
 def test_an_invalidated_capture_leaves_the_stream_as_it_was_and_its_graph_alive(monkeypatch):

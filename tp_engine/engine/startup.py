@@ -45,6 +45,7 @@ class Connections(NamedTuple):
 
     transport: Transport | None  # Within its stage, unless it is alone there.
     links: Links | None  # To the other stages, if there are any.
+    note: str | None = None  # For the log: which all-reduce was chosen, if there was a choice.
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ def load(control: Control, start: Start, placement: Placement, status: Callable[
     with ExitStack() as on_failure:
         shape = WorldShape.of(control.size, options.pp_size)
         connections, share = connect_and_measure(control, options.collectives, placement, names, shape)
+        if connections.note:
+            status(connections.note)
         for connection in filter(None, (connections.links, connections.transport)):
             on_failure.callback(connection.close)
         plan = plan_memory(spec, draft, options, control.agree(share))
@@ -101,7 +104,10 @@ def load(control: Control, start: Start, placement: Placement, status: Callable[
         stage_control = control if shape.pp_size == 1 else control.split(shape.tp_size)
         shard = Shard(spec.arch, spec.precision, shape.tp_size, stage_control.rank, spec.adapters, stage)
         runner = together(
-            control, lambda: build_model_runner(source.read, shard, plan, backend, *connections)
+            control,
+            lambda: build_model_runner(
+                source.read, shard, plan, backend, connections.transport, connections.links
+            ),
         )
 
         status("preparing kernels (the first run compiles them)")
@@ -144,6 +150,8 @@ def connect_and_measure(
     free_before = _free_bytes(control, device)
     connections = together(control, connect_stages)
     together(control, lambda: _try_each_collective(connections, device, shape.tp_size))
+    if choice == "auto" and isinstance(connections.transport, TorchTransport):
+        connections = connections._replace(note=connections.transport.try_one_shot(control, device))
     taken = max(0, free_before - _free_bytes(control, device))
     return connections, replace(placement.share, collectives=taken // names.count(placement.name))
 
@@ -157,7 +165,7 @@ def _free_bytes(control: Control, device: torch.device) -> int:
 
 def _try_each_collective(connections: Connections, device: torch.device, tp_size: int) -> None:
     """NCCL allocates the buffers of an algorithm, or of a pair of ranks, when they are first used."""
-    transport, links = connections
+    transport, links, _ = connections
     for size in TRIAL_SIZES:
         x = torch.zeros(size, device=device)
         if transport is not None:
