@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, NoReturn
 
@@ -14,7 +15,8 @@ from tp_engine.engine.handshake import Start
 from tp_engine.errors import InputError
 from tp_engine.launch.mpirun import SHARED_MEMORY_ONLY, WorldPosition, users_launch
 from tp_engine.launch.rank import crash, join_world, serve
-from tp_engine.launch.watchdog import HOW_TO_SURVIVE, Watchdog
+from tp_engine.launch.termination import Drain, Termination
+from tp_engine.launch.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from tp_engine.distributed.control import Control
@@ -33,6 +35,12 @@ def take_place() -> int | None:
     return position.size
 
 
+def draining_on_sigterm(drain: Drain) -> AbstractContextManager[None]:
+    """Without the user's mpirun there is nothing to arrange."""
+    termination = first_rank().termination if users_launch() else None
+    return termination.draining(drain) if termination else nullcontext()
+
+
 class FirstRank:
     """Rank 0, which runs the leader of one engine at a time on a thread."""
 
@@ -41,8 +49,10 @@ class FirstRank:
         self._watchdog = Watchdog(0, prints_heartbeats=False)
         self._leader: threading.Thread | None = None
         atexit.register(self._dismiss_followers)
+        pids = _local_pids(self._control)
+        self.termination: Termination | None = None
         if threading.current_thread() is threading.main_thread():
-            _explain_termination(0)
+            self.termination = Termination(0, size, pids)
 
     def start_leader(self) -> socket.socket:
         """Returns the front's end of the leader's socket."""
@@ -88,7 +98,7 @@ def _follow(position: WorldPosition) -> NoReturn:
     control = _join(position.size)
     watchdog = Watchdog(position.rank, prints_heartbeats=False)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Rank 0 decides when to stop.
-    _explain_termination(position.rank)
+    Termination(position.rank, position.size, _local_pids(control))
     try:
         while isinstance(start := control.receive(), Start):
             watchdog.step_timeout = start.options.step_timeout
@@ -105,17 +115,11 @@ def _join(size: int) -> "Control":
     return join_world(size)
 
 
-def _explain_termination(rank: int) -> None:
-    """mpirun ends the survivors with SIGTERM. They are inside MPI, so another thread speaks for them."""
-    reader, writer = socket.socketpair()
-    writer.setblocking(False)
-    signal.set_wakeup_fd(writer.detach())
-    signal.signal(signal.SIGTERM, lambda *_: None)
+def _local_pids(control: "Control") -> list[int]:
+    """Of the ranks on this host. Every rank calls this at once."""
+    from mpi4py import MPI
 
-    def explain() -> None:
-        while reader.recv(1)[0] != signal.SIGTERM:
-            pass
-        print(f"tp-engine: mpirun is ending rank {rank}. {HOW_TO_SURVIVE}", file=sys.stderr, flush=True)
-        os._exit(1)
-
-    threading.Thread(target=explain, name="termination", daemon=True).start()
+    host = control.comm.Split_type(MPI.COMM_TYPE_SHARED)
+    pids: list[int] = host.allgather(os.getpid())
+    host.Free()
+    return pids

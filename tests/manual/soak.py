@@ -1,155 +1,193 @@
-"""Every feature under every kind of fault, for a long time: python -m tests.manual.soak [MINUTES] [SEED]
+"""A server that loses a rank every minute: python -m tests.manual.soak [MINUTES] [SEED] [FLAGS OF SERVE]
 
-Each phase holds one engine under random load, and checks every output against a clean engine's, bit for bit.
-Ranks are lost early and late in a phase, so that in between one world lives long enough to show a leak.
+Two replicas of two ranks serve a tiny model with experts and adapters, under a light load of streams. Some
+have grammars, and some clients leave. Every answer must be the one from before the first kill. At the end
+the front itself is killed.
 """
 
 import argparse
-import logging
-import signal
+import json
 import tempfile
 import time
 from collections import Counter
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from queue import SimpleQueue
 from random import Random
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 import torch
-from safetensors.torch import save_file
 
-from tests.tiny import FAMILIES, SIZES, tiny_model
-from tests.worlds.jobs import SMALL, mixed_requests
-from tests.worlds.processes import newest_world, ranks_of, wait_until
-from tp_engine import LLM
+from tests.tiny import FAMILIES, tiny_model
+from tests.worlds.processes import is_gone, wait_until
+from tp_engine.benchmarks.adapters import write_random_adapter
+from tp_engine.benchmarks.own_server import own_server
+from tp_engine.benchmarks.recovery import idle_share
+from tp_engine.checkpoints.resolve import resolve_model
 
-POISON = 295
-HIDDEN = SIZES["hidden_size"]
-VOCAB = SIZES["vocab_size"]
-DRILLS = [
-    *(f"kind={kind},rank={rank},rate=0.01" for kind in ("error", "oom", "nan") for rank in (0, 1)),
-    f"kind=nan,rank=1,token={POISON}",
-    "kind=kill,rank=1,step=200",
-    "kind=hang,rank=0,step=400",
+ADAPTERS = ("first", "second")
+GRAMMARS = [
+    {"regex": "[a-z]{40,80}"},
+    {"json": {"type": "array", "items": {"type": "integer"}, "minItems": 6, "maxItems": 9}},
+    {"choice": ["the first of them", "the second of them"]},
 ]
-SIGNALS = [signal.SIGKILL, signal.SIGSTOP, signal.SIGKILL]
-ALLOWED_GROWTH = 8 * 2**20
+FLAGS = (
+    "--device cpu --tp_size 2 --dp_size 2 --served_model_name tiny --no_access_log "
+    "--tokens_per_block 4 --max_batch_size 4 --max_num_tokens 64 --max_tokens_in_paged_kvcache 1024"
+)
+BUSY_SHARE = 0.15  # Of the time.
+ALLOWED_GROWTH = 8 * 2**20  # Of the front. All the processes together are allowed four times as much.
+MAX_IDLE_SHARE = 0.05
 
 
-def phases(folder):
-    """(model, options that fix the output, options that must not change it)"""
-    models = {name: tiny_model(folder / name, **FAMILIES[name]) for name in ("llama", "gemma2", "qwen3")}
-    (folder / "medusa").mkdir()
-    shapes = {"0.linear.weight": (HIDDEN, HIDDEN), "0.linear.bias": (HIDDEN,), "1.weight": (VOCAB, HIDDEN)}
-    heads = {f"{head}.{name}": torch.randn(shape) / 10 for head in (0, 1) for name, shape in shapes.items()}
-    save_file(heads, folder / "medusa" / "medusa_lm_head.safetensors")
-    medusa = {"speculative": "medusa", "draft_model": folder / "medusa", "num_draft_tokens": 2}
-    return [
-        (models["gemma2"], {"tp_size": 2}, {"speculative": "none", "overlap_steps": True}),
-        (models["qwen3"], {"tp_size": 3, "quantization": "int4"}, {"speculative": "ngram"}),
-        (
-            models["llama"],
-            {"tp_size": 2, "kv_cache_dtype": "fp8"},
-            {"draft_model": models["llama"], "num_draft_tokens": 3},
-        ),
-        (
-            models["llama"],
-            {"tp_size": 2, "quantization": "int8"},
-            medusa | {"scheduler_policy": "guaranteed_no_evict"},
-        ),
-    ]
+class Usage(NamedTuple):
+    """Of a server at rest, with its spare ready."""
+
+    front_bytes: int
+    all_bytes: int
+    descriptors: int
+    processes: int
 
 
-def make_requests(seed, hidden):
-    requests = mixed_requests(120, 80, seed)
-    schema = {"type": "array", "items": {"type": "integer"}, "maxItems": 4}
-    extras = [
-        {"n": 3},
-        {"stop": ["e", " t"]},
-        {"json_schema": schema},
-        {"logit_bias": {7: 5.0}},
-        {"ignore_eos": False},
-    ]
-    requests += [
-        (prompt, replace(params, **extras[i % 5])) for i, (prompt, params) in enumerate(requests[:60])
-    ]
-    embeddings = np.random.default_rng(seed).normal(0, 0.1, (20, hidden))
-    return [*requests, ({"prompt_embeds": embeddings}, requests[1][1]), ("Some text", requests[1][1])]
+def make_requests(random):
+    stems = [random.choices(range(3, 250), k=length) for length in (0, 17, 60)]
+    requests = []
+    for index in range(48):
+        request = {
+            "model": random.choice(["tiny", *ADAPTERS]),
+            "prompt": random.choice(stems) + random.choices(range(3, 250), k=random.randint(1, 40)),
+            "max_tokens": random.randint(40, 120),
+        }
+        if index % 4 == 0:
+            request["structured_outputs"] = GRAMMARS[index % len(GRAMMARS)]
+        if index % 5 == 0:
+            request |= {"temperature": 0.9, "seed": index}
+        requests.append(request)
+    return requests
 
 
-def bits(output):
-    return output.token_ids, output.text, output.logprobs, output.prompt_logprobs, output.finish_reason
+class Soak:
+    def __init__(self, server, random):
+        self.server = server
+        self.random = random
+        self.counts = Counter()
+        self.requests = make_requests(random)
+        with ThreadPoolExecutor(8) as pool:
+            self.answers = list(pool.map(lambda it: "".join(server.stream(**it)), self.requests))
+
+    def ask(self, pick, leaves_after, on_first_piece):
+        pieces = []
+        stream = self.server.stream(**self.requests[pick])
+        for piece in stream:
+            with suppress(IndexError):
+                on_first_piece.pop()()
+            pieces.append(piece)
+            if len(pieces) == leaves_after:
+                stream.close()
+                assert self.answers[pick].startswith("".join(pieces)), pick
+                return "left"
+        assert "".join(pieces) == self.answers[pick], pick
+        return "answered"
+
+    def wave(self, size, meanwhile=()):
+        picks = self.random.choices(range(len(self.requests)), k=size)
+        departures = [self.random.randint(1, 20) if self.random.random() < 0.2 else None for _ in picks]
+        on_first_piece = [list(meanwhile)] * size
+        with ThreadPoolExecutor(size) as pool:
+            self.counts.update(pool.map(self.ask, picks, departures, on_first_piece))
+
+    def round(self, seconds):
+        """A kill in the midst of streams, and then a paced load."""
+        end = time.monotonic() + seconds
+        self.wave(24, meanwhile=[self.choose_kill()])
+        while (began := time.monotonic()) < end:
+            self.wave(self.random.randint(1, 16))
+            now = time.monotonic()
+            time.sleep(max(0, min((now - began) * (1 / BUSY_SHARE - 1), end - now)))
+
+    def choose_kill(self):
+        *serving, spare = self.server.worlds()
+        rank = self.random.choice(list(self.random.choice(serving).values()))
+        victims = {
+            "a rank": [rank],
+            "a rank of each replica": [world[1] for world in serving],
+            "a rank, and then the spare": [rank, spare[1]],
+            "mpirun": [rank.parent()],
+        }
+        (name,) = self.random.choices(list(victims), weights=[5, 1, 1, 1])
+        self.counts[f"killed {name}"] += 1
+
+        def kill():
+            for victim in victims[name]:
+                victim.kill()
+                time.sleep(self.random.uniform(0, 0.2))
+
+        return kill
+
+    def usage(self):
+        server = self.server
+
+        def is_at_rest():
+            busy = server.metric("open_sequences") + server.metric("pages_in_use")
+            return not busy and server.metric("spare_worlds") and server.state() == "ready"
+
+        server.wait_for(is_at_rest, poll_seconds=0.2)
+        time.sleep(1)
+        family = [server.process, *server.process.children(recursive=True)]
+        private = [info.rss - info.shared for info in map(psutil.Process.memory_info, family)]
+        return Usage(private[0], sum(private), server.process.num_fds(), len(family))
 
 
-def serve_a_wave(llm, random, requests, expected, counts):
-    picks = random.choices(range(len(requests)), k=random.randint(1, 40))
-    jobs = [llm.engine.prepare(*requests[pick]) for pick in picks]
-    poisoned = []
-    if random.random() < 0.1:
-        poisoned.append(llm.engine.prepare([5, POISON, 6], requests[0][1]))
-    everything = [*jobs, *poisoned]
-    finished = SimpleQueue()
-    llm.engine.submit(everything, on_finish=finished.put)
-    for _ in range(sum(len(job.choices) for job in everything)):
-        finished.get(timeout=120)
-        if random.random() < 0.05:
-            llm.engine.cancel([random.choice(jobs)])
-    for pick, job in zip(picks, jobs, strict=True):
-        for output, right in zip(job.result().outputs, expected[pick], strict=True):
-            counts[output.finish_reason] += 1
-            if output.finish_reason == "cancelled":
-                assert output.token_ids == right.token_ids[: len(output.token_ids)]
-            else:
-                assert bits(output) == bits(right), (pick, output.error)
-    assert all(job.result().outputs[0].finish_reason == "error" for job in poisoned)
-    counts["poisoned"] += len(poisoned)
-    wait_until(lambda: llm.engine.journal.stats.pages_in_use == 0)
+def growth(history):
+    """From the second quarter to the last. The first is for warming up."""
+    quarter = max(1, len(history) // 4)
+    early = history[quarter : 2 * quarter]
+    late = history[-quarter:]
+    return Usage(*(np.median(late, axis=0) - np.median(early, axis=0)).astype(int).tolist())
 
 
-def memory():
-    """Private bytes. Mapped files come and go with the pressure on the machine."""
-    processes = [psutil.Process(), *ranks_of(newest_world()).values()]
-    return np.array([info.rss - info.shared for info in map(psutil.Process.memory_info, processes)])
+def shared_memory_of(processes):
+    return {Path(it.path) for process in processes for it in process.memory_maps() if "/dev/shm/" in it.path}
 
 
-def soak(model, fixed, free, seconds, seed):
-    random = Random(seed)
-    counts = Counter()
-    with LLM(model, device="cpu", speculative="none", **fixed) as llm:
-        requests = make_requests(seed, llm.engine.spec.arch.hidden_size)
-        expected = [result.outputs for result in llm.generate(*zip(*requests, strict=True), use_tqdm=False)]
-    harsh = SMALL | {"inject_fault": DRILLS, "step_timeout": 3, "kv_host_cache_bytes": 10**5}
-    with LLM(model, device="cpu", **harsh, **fixed, **free) as llm:
+def main(folder, args, flags):
+    model = tiny_model(folder / "model", **FAMILIES["qwen3_moe"])
+    arch = resolve_model(str(model)).arch
+    adapters = [f"{name}={write_random_adapter(folder / name, arch)}" for name in ADAPTERS]
+    with own_server(str(model), [*FLAGS.split(), "--lora_modules", *adapters, *flags]) as server:
+        soak = Soak(server, Random(args.seed))
+        soak.usage()
+        history = []
+        end = time.monotonic() + 60 * args.minutes
+        while time.monotonic() < end:
+            soak.round(args.kill_every - 1)
+            history.append(soak.usage())
+            print(time.strftime("%X"), history[-1], json.dumps(soak.counts), flush=True)
 
-        def serve_for(share):
-            end = time.monotonic() + share * seconds
-            while time.monotonic() < end:
-                serve_a_wave(llm, random, requests, expected, counts)
-
-        serve_for(0.3)
-        before = memory()
-        serve_for(0.55)
-        growth = memory() - before
-        for fault in SIGNALS:
-            ranks_of(newest_world())[random.randrange(fixed["tp_size"])].send_signal(fault)
-            serve_for(0.05)
-        stats = {name: value for name, value in llm.stats().items() if value and name != "failures"}
-    print(model.name, fixed, dict(counts), stats, "growth in MiB:", (growth / 2**20).round(1), flush=True)
-    assert stats["ranks_lost"] == 2 + len(SIGNALS)
-    assert growth.max() < ALLOWED_GROWTH
+        grown = growth(history)
+        idle = idle_share(server)
+        lost = server.metric("ranks_lost_total")
+        print(f"ranks lost: {lost:.0f}; growth: {grown}; idle: {idle:.1%} of a core", flush=True)
+        assert lost >= len(history)
+        family = server.process.children(recursive=True)
+        shared = shared_memory_of(family)
+        server.process.kill()
+        wait_until(lambda: all(map(is_gone, family)), seconds=30)
+        assert not any(path.exists() for path in shared)
+    assert grown.front_bytes < ALLOWED_GROWTH and grown.all_bytes < 4 * ALLOWED_GROWTH
+    assert grown.descriptors <= 0 and grown.processes <= 0
+    assert idle < MAX_IDLE_SHARE
+    print("No request lost, no answer changed, no growth, little use when idle, and no process left.")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("minutes", nargs="?", type=float, default=20)
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("minutes", nargs="?", type=float, default=30)
     parser.add_argument("seed", nargs="?", type=int, default=0)
-    args = parser.parse_args()
-    logging.getLogger("tp_engine").setLevel(logging.ERROR)
-    torch.manual_seed(args.seed)
-    with tempfile.TemporaryDirectory() as folder:
-        plan = phases(Path(folder))
-        for index, phase in enumerate(plan):
-            soak(*phase, 60 * args.minutes / len(plan), args.seed + index)
-    print("No wrong token, no lost request, no leaked page, and flat memory.")
+    parser.add_argument("--kill_every", type=float, default=60, metavar="SECONDS")
+    arguments, serve_flags = parser.parse_known_args()
+    torch.manual_seed(arguments.seed)
+    with tempfile.TemporaryDirectory() as name:
+        main(Path(name), arguments, serve_flags)

@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.worlds.processes import PATIENCE, ranks_of
 from tests.worlds.processes import wait_until as wait_for
+from tp_engine.launch.mpirun import find_mpirun
 
 MODEL = "tiny"
 COMMAND = [sys.executable, "-m", "tp_engine.cli"]
@@ -95,13 +96,19 @@ class Server:
         )
 
 
+def users_mpirun() -> tuple[str, ...]:
+    polite = ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
+    return (find_mpirun(), "-n", "2", "--allow-run-as-root", *polite)
+
+
 @contextmanager
 def serving(
     model: Path, log: Path, flags: str, key: str = "none", launcher: tuple[str, ...] = (), **environment: str
 ) -> Iterator[Server]:
     """The server is listening, but may still be loading."""
     fixed = ["serve", "--model", str(model), "--served_model_name", MODEL, "--port", "0", "--device", "cpu"]
-    fixed.append("--no_spare_world")  # Its imports would cost as much again.
+    if "--spare_world" not in flags:  # Its imports would cost as much again.
+        fixed.append("--no_spare_world")
     with log.open("w") as stream:
         process = subprocess.Popen(
             [*launcher, *COMMAND, *fixed, "--tp_size", "2", "--tokens_per_block", "4", *flags.split()],

@@ -6,16 +6,16 @@ import os
 import random
 import socket
 from contextlib import suppress
+from pathlib import Path
 
 import openai
 import psutil
 import pytest
 
-from tests.server.running import MODEL, PATIENCE, serving, wait_for
+from tests.server.running import MODEL, PATIENCE, serving, users_mpirun, wait_for
 from tests.server.streams import open_streams
 from tests.worlds.processes import exposed_listeners, is_gone
 from tp_engine.cli.main import main
-from tp_engine.launch.mpirun import find_mpirun
 
 STREAMS = 256
 TOKENS = 20
@@ -129,15 +129,24 @@ def test_a_failed_engine_tells_its_clients_and_exits_with_status_1(model, tmp_pa
         assert doomed.process.wait(PATIENCE) == 1
 
 
-def test_it_serves_under_the_users_mpirun(server, model, tmp_path):
-    polite = ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
-    launcher = (find_mpirun(), "-n", "2", "--allow-run-as-root", *polite)
-    with serving(model, tmp_path / "log", SMALL_POOL, launcher=launcher) as external:
+def test_under_the_users_mpirun_it_serves_drains_and_leaves_no_shared_memory(server, model, tmp_path):
+    flags = f"{SMALL_POOL} --drain_timeout {PATIENCE}"
+    with serving(model, tmp_path / "log", flags, launcher=users_mpirun()) as external:
         external.logged("serving tiny")
+        leader, follower = ranks = external.ranks()
         assert external.complete("hello").choices == server.complete("hello").choices
-        assert [exposed_listeners(rank) for rank in external.ranks()] == [[], []]
-        external.ranks()[0].terminate()  # As mpirun does when another rank dies.
-        external.logged("mpirun is ending rank 0. To outlive the loss of a rank, run the command without")
+        assert [exposed_listeners(rank) for rank in ranks] == [[], []]
+        shared = [Path(it.path) for rank in ranks for it in rank.memory_maps() if "/dev/shm/" in it.path]
+        assert shared and not any(path.exists() for path in shared)  # So a kill leaves none behind.
+
+        follower.suspend()  # So that the drain lasts until it is resumed.
+        last = external.send("/v1/completions", {"prompt": "drain", "max_tokens": 100, "ignore_eos": True})
+        wait_for(lambda: external.metrics()["open_sequences"] == 1)
+        leader.terminate()
+        external.logged("draining")
+        follower.resume()
+        assert json.load(last.getresponse())["usage"]["completion_tokens"] == 100
+        assert external.process.wait(PATIENCE) == 0
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ from tp_engine.errors import EngineError
 from tp_engine.front.client import EngineClient
 from tp_engine.front.llm import AsyncLLM
 from tp_engine.front.supervisor import State
+from tp_engine.launch.external_mpirun import draining_on_sigterm
+from tp_engine.launch.termination import Drain
 from tp_engine.server.app import Service
 from tp_engine.server.connections import IDLE_SECONDS, Connection, Listener, claim_descriptors
 
@@ -36,7 +38,14 @@ def serve(service: Service, listener: socket.socket, options: EngineOptions) -> 
     url = f"{service.settings.scheme}://{address}"
     capacity = claim_descriptors(options.dp_size)
     log.info("listening on %s; loading the model", url)
-    with _http(service, Listener(listener, capacity)) as thread, AsyncLLM(options) as llm:
+    drain = Drain(
+        lambda: service.open_sequences > 0, service.settings.drain_timeout + 2 * LAST_WRITES_SECONDS
+    )
+    with (
+        draining_on_sigterm(drain),
+        _http(service, Listener(listener, capacity)) as thread,
+        AsyncLLM(options) as llm,
+    ):
         llm.engine.wait_until_ready()
         try:
             service.llm = llm
