@@ -8,7 +8,7 @@ PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 GPU_PYTHON ?= 3.12
 GPU_PROCESSOR ?= x86_64
 
-.PHONY: setup run test compile-gate compile-gate-oldest parity gpu-wheels gpu-check
+.PHONY: setup run test compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
 
 setup: .venv/installed
 
@@ -40,12 +40,18 @@ compile-gate-oldest: setup $(OLDEST_TRITON)
 $(OLDEST_TRITON): | setup
 	$(BIN)/pip install --quiet --no-deps --target $@ 'triton==3.6.*'
 
+launch-report: setup
+	$(BIN)/python -m tests.kernels.launch_report $(ARGS)
+
 parity: setup
 	$(BIN)/python -m tests.gpu_check.matrix $(ARGS)
 
-# These two install nothing in .venv: the GPU machine may have no network. See docs/first-gpu.md.
+# These three install nothing in .venv: the GPU machine may have no network. See docs/first-gpu.md.
 gpu-wheels:
 	$(PYTHON) tests/gpu_check/environment.py fetch $(GPU_PYTHON) $(GPU_PROCESSOR) $(ARGS)
 
 gpu-check:
-	$(PYTHON) tests/gpu_check/environment.py run $(ARGS)
+	$(PYTHON) tests/gpu_check/environment.py run tests.gpu_check $(ARGS)
+
+gpu-tune:
+	$(PYTHON) tests/gpu_check/environment.py run tests.gpu_tune $(ARGS)

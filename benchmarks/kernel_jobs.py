@@ -10,6 +10,14 @@ from torch.nn.attention import SDPBackend
 from tp_engine.benchmarks.kernel_peers import Call, Peers
 from tp_engine.declarations.formats import FORMATS, FP8, INT4, INT8
 from tp_engine.kernels.checks import Case, Cases, Layer, Span
+from tp_engine.kernels.ops import torch_dtype
+
+
+class ContiguousCases(Cases):
+    """Activations have no margins, as most of a model's have none. Only then is torch's fp8 matmul used."""
+
+    def blank(self, rows: int, columns: int, dtype: str | None = None) -> torch.Tensor:
+        return self.ops.empty((rows, columns), torch_dtype(dtype or self.dtype)).fill_(torch.nan)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +39,7 @@ LLAMA_8B = Sizes(
     mlp=14336,
     vocab=128256,
     layer=Layer(heads=32, kv_heads=8, head_dim=128, page_size=16),
-    matmul_tokens=(1, 16, 64, 2048),
+    matmul_tokens=(1, 16, 64, 256, 2048),
     prompt=4096,
     context=2048,
     sequences=256,
@@ -57,6 +65,7 @@ class Job:
     peers: dict[str, Callable[[], Call]]  # Each makes its inputs and returns the call to time.
     bytes: int  # The least that must be read or written.
     flops: int = 0
+    has_fp8_operands: bool = False  # On a card that multiplies fp8, and then at that rate.
 
 
 def kernel_jobs(cases: Cases, peers: Peers, sizes: Sizes) -> Iterator[Job]:
@@ -115,6 +124,7 @@ def _matmul_jobs(cases: Cases, peers: Peers, sizes: Sizes) -> Iterator[Job]:
                     peers={peer: partial(make, tokens, rows, columns) for peer, make in makers.items()},
                     bytes=format.size(rows, columns),
                     flops=2 * tokens * rows * columns,
+                    has_fp8_operands=format == FP8,
                 )
 
 

@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from tp_engine.benchmarks.kernel_jobs import LLAMA_8B, TINY, Job, kernel_jobs
+from tp_engine.benchmarks.kernel_jobs import LLAMA_8B, TINY, ContiguousCases, Job, kernel_jobs
 from tp_engine.benchmarks.kernel_peers import Call, Peers
 from tp_engine.benchmarks.machine import Machine
 from tp_engine.benchmarks.results import OURS, Cell, Row
 from tp_engine.errors import EngineError
-from tp_engine.kernels.checks import Cases
 from tp_engine.kernels.ops import Ops, torch_dtype
 from tp_engine.kernels.sizes import Extents
 
@@ -57,12 +56,11 @@ def kernel_rows(
 ) -> Iterator[Row]:
     """A row for each kernel and peer, at Llama-3.1-8B's shapes unless `tiny`."""
     clock = Clock(device, repeats=1 if tiny else REPEATS)
-    jobs = kernel_jobs(Cases(make_ops, dtype), Peers(device, torch_dtype(dtype)), TINY if tiny else LLAMA_8B)
+    cases = ContiguousCases(make_ops, dtype)
+    jobs = kernel_jobs(cases, Peers(device, torch_dtype(dtype)), TINY if tiny else LLAMA_8B)
     for job in jobs:
         ours, error = _measure(job, clock)
-        limit = None
-        if machine:
-            limit = 1e6 * max(job.bytes / machine.bandwidth, job.flops / machine.matmul_rate)
+        limit = least_microseconds(job, machine) if machine else None
         for peer, build in job.peers.items():
             theirs = Cell()
             with theirs.catching():
@@ -75,6 +73,13 @@ def kernel_rows(
             ):  # torch has no kernel for some cards and types, which is no fault of ours.
                 row.cells["torch"] = theirs
             yield row
+
+
+def least_microseconds(job: Job, machine: Machine) -> float:
+    rate = machine.matmul_rate
+    if job.has_fp8_operands:
+        rate = machine.other_rates.get("fp8", rate)
+    return 1e6 * max(job.bytes / machine.bandwidth, job.flops / rate)
 
 
 def _measure(job: Job, clock: Clock) -> tuple[Cell, float | None]:

@@ -1,7 +1,7 @@
 """Run the check on a machine that has torch and transformers, and no network. Standard library only.
 
 `fetch` downloads the wheels that such a machine lacks. `run` installs them in a venv that lies over the
-machine's own packages, which stay as they are, and starts the check there.
+machine's own packages, which stay as they are, and starts a module there: the check, or the tuner.
 """
 
 import os
@@ -35,7 +35,7 @@ def fetch(python_version, processor, *more_packages):
     print(f"Bring {WHEEL_FOLDER.name}/ with the checkout: {len(wheels)} wheels, {megabytes:.0f} MB.")
 
 
-def run(*arguments):
+def run(module, *arguments):
     installed = {distribution.name for distribution in distributions()}
     if absent := [name for name in EXPECTED if name not in installed]:
         sys.exit(f"{sys.executable} lacks {', '.join(absent)}. Name a Python that has them: PYTHON=...")
@@ -50,7 +50,7 @@ def run(*arguments):
             )
         python = _make_venv()
     # -P keeps the checkout's `kernels` folder from being imported in place of any installed package.
-    command = [python, "-P", "-m", "tests.gpu_check", *arguments]
+    command = [python, "-P", "-m", module, *arguments]
     paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.execve(python, command, os.environ | {"PYTHONPATH": os.pathsep.join(paths)})
 

@@ -6,12 +6,26 @@ from functools import partial
 import torch
 
 from tests.interpreter import use_interpreter
-from tp_engine.benchmarks.kernel_jobs import LLAMA_8B, kernel_jobs
+from tp_engine.benchmarks.kernel_jobs import LLAMA_8B, ContiguousCases, kernel_jobs
 from tp_engine.benchmarks.kernel_peers import Peers
-from tp_engine.kernels.checks import Cases, standard_cases
+from tp_engine.kernels.checks import Cases, Span, standard_cases
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.verdict import check_kernel
 from tp_engine.worker.build import make_ops
+
+
+def fused_cases(cases):
+    """Launches in which programs hand each other their parts, on every processor at once."""
+    attention = partial(cases.attention, LLAMA_8B.layer, with_rope=True)
+    sharing = [Span(4000, 1), *[Span(2100, 1, shared=2048)] * 15]
+    return {
+        "decode with RoPE, 1 x 8192": partial(attention, [Span(8191, 1)]),
+        "decode with RoPE, 1 x 16384 among 31 x 100": partial(
+            attention, [Span(16383, 1), *[Span(99, 1)] * 31]
+        ),
+        "decode with RoPE, 16 sharing 2048": partial(attention, sharing),
+        "a narrow matrix, int4, 32 tokens": partial(cases.linear, "int4", 32, 1280, 8192),
+    }
 
 
 def main(size, which):
@@ -23,8 +37,10 @@ def main(size, which):
     if which == "standard":
         builders = standard_cases(cases)
     else:  # A race needs enough programs to fill the card.
-        jobs = kernel_jobs(cases, Peers(device, torch_dtype(dtype)), LLAMA_8B)
-        builders = {job.name: job.build for job in jobs}
+        jobs = kernel_jobs(
+            ContiguousCases(cases.make_ops, dtype), Peers(device, torch_dtype(dtype)), LLAMA_8B
+        )
+        builders = {job.name: job.build for job in jobs} | fused_cases(cases)
     for name, build in builders.items():
         print(check_kernel(name, build), flush=True)
 

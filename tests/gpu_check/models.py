@@ -30,6 +30,7 @@ from tp_engine.launch import external_mpirun
 # as a long prompt's are from sm_89 on. The logprobs of a wrong position are mostly over 2.5 off.
 TOLERANCE = {"float16": 0.03, "bfloat16": 0.6}
 FP8_TOLERANCE = 1.0
+FP8_CACHE_TOLERANCE = 0.4  # The reference rounds its cache too. In float16, an H100 was 0.18 off.
 # Rounding can turn a near tie between two experts the other way. That changes its token, and a little those
 # that attend to it. It belongs to one prompt, whereas a fault shows on all of them.
 REROUTED_SHARE = 0.25  # Of the tokens.
@@ -154,8 +155,9 @@ def check_model(folder, variant, size, capture_fails):
     has_experts = any("experts" in name for name, _ in reference.named_parameters())
     rounds_activations = "fp8" in (quantization or variant.model) and size.options["device"] == "cuda"
     kv_dtype = options.get("kv_cache_dtype", "float32")
-    rounds_to_fp8 = rounds_activations or kv_dtype == "fp8"
-    tolerance = FP8_TOLERANCE if rounds_to_fp8 else TOLERANCE[options["dtype"]]
+    tolerance = FP8_TOLERANCE if rounds_activations else TOLERANCE[options["dtype"]]
+    if kv_dtype == "fp8":
+        tolerance = max(tolerance, FP8_CACHE_TOLERANCE)
 
     attempts = []
     with LLM(model, **options) as llm:

@@ -2,7 +2,7 @@
 
 By default it takes a subset that holds every kernel. With --all it takes every family, every model in
 benchmarks/model_shapes and every weight format, so a new family joins by being in the table of families, and
-a new kernel by being launched.
+a new kernel by being launched. Either way it checks the counts of launch_report.py.
 TRITON_INTERPRET is read at import, so this needs a process of its own.
 """
 
@@ -11,9 +11,11 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from unittest import mock
 
 import triton
 
+from tests.kernels import launch_report
 from tests.kernels.launches import Launch
 from tests.kernels.machine_code import inspect
 from tests.kernels.model_launches import SHAPES, Model, build_runner, launches_of
@@ -21,13 +23,14 @@ from tp_engine.declarations.families import FAMILIES
 from tp_engine.declarations.shapes import Shape, warm_up_shapes
 from tp_engine.kernels.checks import GROUPED_FORMATS
 from tp_engine.kernels.gpu.target import Target
+from tp_engine.kernels.gpu.tiles import Crossover
 
 A100 = Target(80, processors=108)
 L40S = Target(89, processors=142)
-H100 = Target(90, processors=132)
+H100 = launch_report.H100
 B200 = Target(100, processors=148)
 # Steps that the warm-up does not run, and whose kernels it must have met all the same.
-ODD_SHAPES = [Shape(3, 3, 1), Shape(45, 9, 5), Shape(161, 161, 1), Shape(777, 17, 761)]
+ODD_SHAPES = [Shape(3, 3, 1), Shape(45, 9, 5), Shape(48, 48, 1), Shape(161, 161, 1), Shape(777, 17, 761)]
 PTXAS_WITHOUT_THE_HAZARD = (13, 3)
 
 
@@ -46,7 +49,7 @@ SUBSET = [
     Job(H100, Model("llama-3.2-1b", "fp8"), kernels="^matmul|quantize"),
     Job(A100, Model("gemma4_text", cache="fp8"), kernels="rope|context|add"),
     Job(A100, Model("olmo2", "act-order", tp_size=2), kernels="square|norm_by|gather|^gemv"),
-    Job(B200, Model("qwen2_moe"), kernels="context|gate"),
+    Job(B200, Model("qwen2_moe"), kernels="context|gate|epilogue"),
     Job(H100, Model("deepseek-v3", tp_size=8), kernels="latent|folded|expanded|head_matmul|prompts"),
 ]
 
@@ -62,7 +65,12 @@ def every_job() -> Iterator[Job]:
             yield Job(target, Model(name, "fp8", cache="fp8"))
         for format in ("int8", "int4", *GROUPED_FORMATS):  # This model has dense matrices and experts.
             yield Job(target, Model("qwen3_moe", format))
+    yield from (Job(H100, model) for model in launch_report.MODELS)
     yield Job(L40S, Model("qwen3_moe", "fp8", cache="fp8"))
+
+
+def _kind_of(launch: Launch) -> tuple:
+    return launch.name, launch.arguments.get("TILE"), launch.arguments.get("FUSED")
 
 
 class Gate:
@@ -82,10 +90,21 @@ class Gate:
             self._report(f"{job} {name}:", ["has a variant that the warm-up does not meet"])
 
         if not self.every_variant:
-            launches = {(launch.name, launch.arguments.get("TILE")): launch for launch in launches}.values()
+            launches = {_kind_of(launch): launch for launch in launches}.values()
         for launch in launches:
             if re.search(job.kernels, launch.name):
                 self._check(job, launch)
+
+    def count_launches(self) -> None:
+        for model in launch_report.MODELS:
+            self._report(f"{model} fills an H100, in few launches", launch_report.problems_of(model))
+
+        unfused = {"fused dequantization": Crossover(64), "fused decode": Crossover(1)}
+        with mock.patch.dict(H100.tiles, unfused), mock.patch("tp_engine.kernels.gpu.matmul.K_SPLITS", 1):
+            problems = launch_report.problems_of(Model("llama-3.1-8b", "int4"))
+        kinds = ("does not fill", "takes over", "expands")
+        missed = [kind for kind in kinds if not any(kind in problem for problem in problems)]
+        self._report("wasteful launches are caught", missed)
 
     def try_a_hazardous_kernel(self) -> None:
         """Without its wait, the int8 matmul has the race. A check that does not see it is worth nothing."""
@@ -125,6 +144,7 @@ def main() -> int:
         parser.error(f"no job matches {args.only!r}")
     gate = Gate(every_variant=args.all and not args.quick)
     gate.try_a_hazardous_kernel()
+    gate.count_launches()
     for job in jobs:
         gate.run(job)
     print(f"Triton {triton.__version__}: {len(gate.compiled)} kernels, {gate.failures} failures")

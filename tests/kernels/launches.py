@@ -24,12 +24,20 @@ class Launch(NamedTuple):
     arguments: dict  # With a `Pointer` for each tensor.
 
 
+class LibraryCall(NamedTuple):
+    """An operation of torch's that writes to the device."""
+
+    name: str
+
+
 class Pointer:
-    """What Triton specialises on in a tensor: its type and its alignment."""
+    """A tensor's size, and what Triton specialises on: its type and its alignment."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.dtype = tensor.dtype
         self.device = tensor.device
+        self.shape = tuple(tensor.shape)
+        self.nbytes = tensor.nbytes
         self.offset = tensor.storage_offset() * tensor.element_size()
 
     def data_ptr(self) -> int:

@@ -12,15 +12,18 @@ import triton
 
 from tests.kernels.launches import Launch, gpu_target
 from tests.kernels.wgmma_hazard import find_hazards
-from tp_engine.kernels.gpu.target import Target
+from tp_engine.kernels.gpu.target import HOPPER, Target
 
-SHARED_BYTES = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # sm_86 runs sm_80's tiles.
-MATRIX_INSTRUCTION = {80: "mma.sync", 89: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
+LEAST_SHARED_BYTES = 99 << 10  # An A100 has more, but sm_86 runs its tiles.
+SHARED_BYTES = {9: 227 << 10, 10: 227 << 10}  # By generation, for those that differ.
+OLDEST_INSTRUCTION = "mma.sync"
+MATRIX_INSTRUCTION = {9: "wgmma", 10: "tcgen05.mma"}
 WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg\.shared\.global.*0x10")
 # As in arrivals.py, with no store of a part after the first barrier, and no load of one before the second.
 ARRIVAL = re.compile(
     r"bar\.sync(?:(?!st\.global).)*atom\.global\.gpu\.acq_rel(?:(?!ld\.global).)*bar\.sync", re.S
 )
+JOINING_KERNELS = ("matmul_kernel", "decode_attention_kernel")
 # These read only tables or scattered elements, so they need no wide load.
 NARROW_KERNELS = {
     "link_kernel",
@@ -72,7 +75,7 @@ def inspect(launch: Launch, target: Target) -> Findings:
     problems = []
     if spilled_bytes:
         problems.append(f"spills {spilled_bytes} bytes")
-    if kernel.metadata.shared > SHARED_BYTES[target.capability]:
+    if kernel.metadata.shared > SHARED_BYTES.get(target.generation, LEAST_SHARED_BYTES):
         problems.append("needs too much shared memory")
     if instruction and instruction not in ptx:
         problems.append(f"has no {instruction}")
@@ -84,7 +87,9 @@ def inspect(launch: Launch, target: Target) -> Findings:
         problems.append(f"overwrites the registers of a wgmma in flight, first at {hazards[0]}")
     if "wgmma" in ptx and is_serialized(ptx):
         problems.append("has its wgmma serialized by ptxas")
-    if "atom." in ptx and ".cg" in ptx and not ARRIVAL.search(ptx):
+    if launch.name == "context_attention_kernel" and not _prefetches(kernel, launch, target):
+        problems.append("does not load K and V ahead")
+    if launch.name in JOINING_KERNELS and "atom." in ptx and not ARRIVAL.search(ptx):
         problems.append("counts its arrival outside a pair of barriers")
     return Findings(int(usage[1]), kernel.metadata.shared, problems)
 
@@ -106,6 +111,21 @@ def is_serialized(ptx: str) -> bool:
     return "instructions are serialized" in log
 
 
+def _prefetches(kernel, launch: Launch, target: Target) -> bool:
+    """Whether K and V have a buffer in shared memory to fill, besides those that are being multiplied.
+
+    It is not asked of float32, nor of heads of 512, which leave no room.
+    """
+    span = launch.arguments["SPAN"]
+    head = launch.arguments["LAYER"].padded_dim
+    types = (launch.arguments["queries"].base.dtype, launch.arguments["cache"].k.dtype)
+    if torch.float32 in types or head > 256:
+        return True
+    buffers = re.findall(rf"local_alloc.*memdesc<(\d+)x{span}x{head}x", kernel.asm["ttgir"])
+    reads_in_place = target.generation == HOPPER and types[0] == types[1]  # A `wgmma` holds one more.
+    return min(map(int, buffers), default=0) >= (3 if reads_in_place else 2)
+
+
 def _matrix_instruction(launch: Launch, target: Target) -> str | None:
     """The tensor-core instruction that a kernel must use, if any."""
     arguments = launch.arguments
@@ -125,7 +145,9 @@ def _matrix_instruction(launch: Launch, target: Target) -> str | None:
         return None
     if any(operand.dtype == torch.float32 for operand in operands):
         return None
-    return MATRIX_INSTRUCTION[target.capability] if rows >= 64 else "mma"  # The newer ones take 64 rows.
+    if rows < 64:  # The newer instructions take 64 rows.
+        return "mma"
+    return MATRIX_INSTRUCTION.get(target.generation, OLDEST_INSTRUCTION)
 
 
 def _dump(kernel, option: str) -> str:

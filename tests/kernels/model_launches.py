@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.kernels.launches import Launch, Pointer, record_launches
+from tests.kernels.launches import Launch, LibraryCall, Pointer, record_launches
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.declarations.families import FAMILIES, read_architecture
@@ -56,8 +56,18 @@ class Model:
 class NoAllocation(TorchDispatchMode):
     """Lets through only views and writes into existing tensors, which rules out `.item()` and `.cpu()`."""
 
+    def __init__(self, calls: list) -> None:
+        super().__init__()
+        self.calls = calls  # Each write is added.
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         assert func.is_view or func._schema.is_mutable, f"{func} allocates or waits for the device"
+        if not func.is_view:
+            self.calls.append(LibraryCall(func.overloadpacket.__name__))
+        if func is torch.ops.aten._scaled_mm.out:  # On this device, only the form that allocates checks it.
+            out = kwargs.pop("out")
+            assert torch.ops.aten._scaled_mm.default(*args, **kwargs).shape == out.shape
+            return out
         return func(*args, **(kwargs or {}))
 
 
@@ -72,11 +82,16 @@ def build_runner(model: Model, target: Target) -> ModelRunner:
         return build_model_runner(_read, shard, plan, Backend(META, triton=True))
 
 
+def calls_of(runner: ModelRunner, shape: Shape) -> list[Launch | LibraryCall]:
+    """Those of a forward, and of sampling as many rows as it could have, in their order."""
+    with record_launches(runner.ops.target) as calls, NoAllocation(calls):
+        _step(runner, shape)
+    return calls
+
+
 def launches_of(runner: ModelRunner, shapes: Iterable[Shape]) -> list[Launch]:
-    """Those of a forward at each shape, and of sampling as many rows as it could have."""
-    with record_launches(runner.ops.target) as launches, NoAllocation():
-        for shape in shapes:
-            _step(runner, shape)
+    """Triton's, at each shape."""
+    launches = [call for shape in shapes for call in calls_of(runner, shape) if isinstance(call, Launch)]
     for launch in launches:
         assert all(pointer.device == META for pointer in _pointers(launch.arguments.values())), (
             f"{launch.name} is given host memory"

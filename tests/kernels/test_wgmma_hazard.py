@@ -2,10 +2,29 @@
 
 import pytest
 
+from tests.kernels.machine_code import is_serialized
 from tests.kernels.wgmma_hazard import find_hazards
 
 WGMMA = "HGMMA.64x16x16.F32.BF16 R24, R48, gdesc[UR12], R24, gsb0"
 OTHER_WGMMA = "HGMMA.64x16x16.F32.BF16 R24, R52, gdesc[UR12], R24, gsb0"
+TWO_PRODUCTS = """
+.version 8.0
+.target sm_90a
+.address_size 64
+.visible .entry two_products(.param .u64 operands) {
+    .reg .b64 %tile;
+    .reg .f32 %s<4>;
+    ld.param.u64 %tile, [operands];
+    ld.global.v4.f32 {%s0, %s1, %s2, %s3}, [%tile];
+    wgmma.fence.sync.aligned;
+    wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%s0, %s1, %s2, %s3}, %tile, %tile, 1, 1, 1, 0, 0;
+    BETWEEN
+    wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%s0, %s1, %s2, %s3}, %tile, %tile, 1, 1, 1, 0, 0;
+    wgmma.commit_group.sync.aligned;
+    wgmma.wait_group.sync.aligned 0;
+    st.global.v4.f32 [%tile], {%s0, %s1, %s2, %s3};
+}
+"""
 
 
 def wait(groups_left):
@@ -51,3 +70,8 @@ def test_a_wait_does_not_cover_a_group_that_is_still_open():
 def test_a_hazard_across_the_end_of_a_loop_is_found():
     assert hazards("MOV R48, R2", WGMMA, wait(1), "@P0 BRA 0x0", wait(0)) == ["MOV R48, R2"]
     assert hazards("MOV R48, R2", WGMMA, wait(0), "@P0 BRA 0x0") == []
+
+
+def test_ptxass_warning_of_a_serialized_wgmma_is_noticed():
+    assert is_serialized(TWO_PRODUCTS.replace("BETWEEN", "st.global.f32 [%tile], %s0;"))
+    assert not is_serialized(TWO_PRODUCTS.replace("BETWEEN", ""))

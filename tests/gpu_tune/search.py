@@ -1,0 +1,191 @@
+"""Climbs from each entry to its best neighbour, round after round, until none is better or time is up."""
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass, field, replace
+from functools import cache
+from statistics import geometric_mean
+
+from tests.gpu_tune.candidates import neighbours
+from tests.gpu_tune.screen import Screen
+from tests.gpu_tune.tile_file import TileFile
+from tests.gpu_tune.workloads import Builders, Workloads
+from tests.kernels.launches import Launch, record_launches
+from tp_engine.benchmarks.kernels import Clock
+from tp_engine.kernels.checks import Case
+from tp_engine.kernels.checks.attention import AttentionCase
+from tp_engine.kernels.gpu.tiles import Entry
+from tp_engine.kernels.verdict import check_kernel, describe
+
+LEAST_GAIN = 1.02  # A winner must be this much faster in each of the rematches.
+REMATCHES = 3
+
+
+class Refused(Exception):
+    """A candidate cannot be used, for the reason given."""
+
+
+@dataclass
+class Search:
+    """`target.tiles` holds a candidate only within a round. Between rounds it is what the file says."""
+
+    workloads: Workloads
+    screen: Screen
+    clock: Clock
+    file: TileFile
+    deadline: float
+    timed: set[str] = field(default_factory=set)
+    changed: set[str] = field(default_factory=set)
+    failed: set[str] = field(default_factory=set)
+    tried: set[tuple[str, Entry]] = field(default_factory=set)
+
+    def run(self, names: list[str]) -> None:
+        tiles = self.workloads.target.tiles
+        waiting = deque(names)
+        while waiting and not self._is_late():
+            name = waiting.popleft()
+            incumbent = tiles[name]
+            best = incumbent
+            try:
+                best = self._round(name, incumbent)
+            except Exception as error:  # The other entries are still worth tuning.
+                self.failed.add(name)
+                print(f"FAIL  {name}: {describe(error)}", flush=True)
+            tiles[name] = best
+            if name in self.timed:
+                self.file.record(name, best)
+            if best != incumbent:
+                self.changed.add(name)
+                waiting.append(name)
+
+    def summary(self, names: list[str]) -> str:
+        left = [name for name in names if name not in self.timed | self.failed]
+        counts = (
+            f"Entries timed: {len(self.timed)}. Changed: {len(self.changed)}. Failed: {len(self.failed)}."
+        )
+        return f"{counts} No candidate was timed for: {'; '.join(left)}." if left else counts
+
+    def _round(self, name: str, incumbent: Entry) -> Entry:
+        workload = self.workloads.of(name)
+        self.tried.add((name, incumbent))
+        candidates = [each for each in neighbours(name, incumbent) if (name, each) not in self.tried]
+        candidates = candidates[: self.workloads.sizes.most_cases]
+        cases = [
+            case for case in _build(workload.timed) if self._tells_apart(name, [incumbent, *candidates], case)
+        ]
+        if not cases:
+            return incumbent
+        for entry in (incumbent, *candidates):
+            self.screen.submit(self._launches(name, entry, cases))
+        self._check(name, incumbent, cases)  # If today's entry is wrong, no time means anything.
+        times = self._race(name, candidates, incumbent, cases)
+
+        baseline = self._time(name, incumbent, cases)
+        for candidate in sorted(times, key=times.get):
+            if times[candidate] * LEAST_GAIN > baseline or self._is_late():
+                break
+            try:
+                gain = self._rematch(name, candidate, incumbent, cases)
+                others = _build(workload.checked)
+                self._inspect(name, candidate, incumbent, others)
+                self._check(name, candidate, others)
+            except Refused as reason:
+                print(f"      {name}: not {candidate}: {reason}", flush=True)
+                continue
+            print(f"new   {name}: {candidate} is {gain:.2f}x as fast as {incumbent}", flush=True)
+            return candidate
+        print(f"kept  {name}: {incumbent}, at {baseline:.1f} us, against {len(times)} others", flush=True)
+        return incumbent
+
+    def _tells_apart(self, name: str, entries: list[Entry], case: Case) -> bool:
+        """A case that runs alike under all of them would only dilute a gain."""
+        runs = {
+            tuple((each.variant, each.grid) for each in self._launches(name, entry, [case]))
+            for entry in entries
+        }
+        return len(runs) > 1
+
+    def _race(
+        self, name: str, candidates: list[Entry], incumbent: Entry, cases: list[Case]
+    ) -> dict[Entry, float]:
+        """The time of each candidate that compiles cleanly and is right."""
+        times = {}
+        for candidate in candidates:
+            if self._is_late():
+                break
+            self.tried.add((name, candidate))
+            try:
+                self._inspect(name, candidate, incumbent, cases)
+                self._check(name, candidate, cases)
+            except Refused as reason:
+                print(f"      {name}: not {candidate}: {reason}", flush=True)
+                continue
+            times[candidate] = self._time(name, candidate, cases)
+            self.timed.add(name)
+            print(f"      {name}: {candidate} takes {times[candidate]:.1f} us", flush=True)
+        return times
+
+    def _rematch(self, name: str, candidate: Entry, incumbent: Entry, cases: list[Case]) -> float:
+        """The least gain, when the two take turns. The best of many timings is partly luck."""
+        gain = min(
+            self._time(name, incumbent, cases) / self._time(name, candidate, cases) for _ in range(REMATCHES)
+        )
+        if gain < LEAST_GAIN:
+            raise Refused("its gain did not repeat")
+        return gain
+
+    def _launches(self, name: str, entry: Entry, cases: list[Case]) -> list[Launch]:
+        with record_launches(self.workloads.target) as launches:
+            self._use(name, entry, cases)
+            launches.clear()
+            for case in cases:
+                case.run()
+        return launches
+
+    def _inspect(self, name: str, candidate: Entry, incumbent: Entry, cases: list[Case]) -> None:
+        """A candidate answers only for the variants that it brings."""
+        todays = {launch.variant for launch in self._launches(name, incumbent, cases)}
+        launches = self._launches(name, candidate, cases)
+        self.screen.submit(launches)
+        if problems := self.screen.problems([launch for launch in launches if launch.variant not in todays]):
+            raise Refused(problems[0])
+
+    def _check(self, name: str, entry: Entry, cases: list[Case]) -> None:
+        self._use(name, entry, cases)
+        for number, case in enumerate(cases):
+            check = check_kernel(f"case {number + 1}", lambda case=case: _with_fresh_output(case))
+            if not check.passed:
+                raise Refused(check.text)
+
+    def _time(self, name: str, entry: Entry, cases: list[Case]) -> float:
+        """Each case counts alike, however long it takes."""
+        self._use(name, entry, cases)
+        return geometric_mean(self.clock.microseconds(case.run) for case in cases)
+
+    def _use(self, name: str, entry: Entry, cases: list[Case]) -> None:
+        self.workloads.target.tiles[name] = entry
+        for case in cases:
+            if isinstance(case, AttentionCase):  # Its splits depend on the tiles.
+                case.ops.prepare(case.batch, case.attention)
+
+    def _is_late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+
+def _build(builders: Builders) -> list[Case]:
+    cases = (build() for build in builders)
+    return [replace(case, expected=cache(case.expected)) for case in cases]
+
+
+def _with_fresh_output(case: Case) -> Case:
+    """Nothing that an earlier candidate left can pass for this one's result, and each run keeps its own."""
+    out = case.out.clone()
+
+    def run() -> None:
+        case.out.fill_(math.nan)
+        case.ops.scratch.fill_(0xFF)
+        case.run()
+        out.copy_(case.out)
+
+    return replace(case, run=run, out=out)

@@ -1,0 +1,156 @@
+"""For each entry of a tile file, the cases that it is timed on, and the others that it must also serve."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from tests.gpu_tune.candidates import CROSSOVERS
+from tp_engine.benchmarks.kernel_jobs import ContiguousCases
+from tp_engine.kernels.checks import GROUPED_FORMATS, Case, Layer, Mixture, Span
+from tp_engine.kernels.gpu.backend import TritonOps
+from tp_engine.kernels.gpu.target import Target
+
+Builders = list[Callable[[], Case]]
+# In case time runs out, what takes most of a common model's step comes first.
+PRIORITIES = ("head 128", "gemv", "fp8", "4 bits", "fused", "matmul", "head 64", "head")
+
+
+class Sizes(NamedTuple):
+    dtype: str
+    hidden: int
+    mlp: int
+    vocab: int
+    kv_heads: int
+    context: int
+    sequences: int
+    experts: Mixture
+    most_cases: int | None  # Of each list of cases, and of the candidates in a round.
+
+
+# Llama-3.1-8B's, with a quarter of Qwen3-30B-A3B's experts.
+FULL = Sizes("bfloat16", 4096, 14336, 32064, 8, 2048, 64, Mixture("", 32, 8, 2048, 768), most_cases=None)
+TINY = Sizes("float16", 256, 64, 100, 1, 64, 2, Mixture("", 2, 1, 256, 32), most_cases=2)
+
+
+class Workload(NamedTuple):
+    timed: Builders
+    checked: Builders  # Other formats and options, which share the entry.
+
+
+class Workloads:
+    """Every case's back end reads `target.tiles`, so a case that is built once can run each candidate."""
+
+    def __init__(self, device: torch.device, target: Target, sizes: Sizes) -> None:
+        self.target = target
+        self.sizes = sizes
+        self.cases = ContiguousCases(partial(TritonOps, device, target=target), sizes.dtype)
+
+    def names(self) -> list[str]:
+        def priority(name: str) -> int:
+            return next(place for place, words in enumerate(PRIORITIES) if words in name)
+
+        return sorted(self.target.tiles, key=priority)
+
+    def of(self, name: str) -> Workload:
+        if match := re.fullmatch(r"attention (\w+), head (\d+)", name):
+            workload = self._attention(match[1], head_dim=int(match[2]))
+        elif match := re.fullmatch(r"gemv (.*)", name):
+            workload = self._matmul(match[1], tokens=1)
+        elif match := re.fullmatch(r"matmul (.*), (\d+) tokens", name):
+            workload = self._matmul(match[1], tokens=int(match[2]))
+        else:
+            sizes_in_question = CROSSOVERS[name][1:]
+            workload = Workload([self._either_side(name, tokens) for tokens in sizes_in_question], [])
+        return Workload(*(builders[: self.sizes.most_cases] for builders in workload))
+
+    def _layer(self, head_dim: int) -> Layer:
+        kv_heads = max(
+            1, self.sizes.kv_heads * 128 // max(128, head_dim)
+        )  # Models with larger heads have fewer.
+        return Layer(heads=4 * kv_heads, kv_heads=kv_heads, head_dim=head_dim, page_size=16)
+
+    def _attention(self, attention_pass: str, head_dim: int) -> Workload:
+        context = self.sizes.context
+        sequences = self.sizes.sequences
+        layer = self._layer(head_dim)
+        attention = partial(self.cases.attention, with_rope=True)
+
+        def sharing(count: int, new: int = 1) -> list[Span]:
+            return [Span(context + 15, new), *[Span(context + 15, new, shared=context)] * (count - 1)]
+
+        if attention_pass == "context":
+            timed = [[Span(0, 2 * context)], [Span(context, context // 8)] * 4]
+            steps = [[Span(70, 200)]]
+        elif attention_pass == "prefix":
+            timed = [sharing(4 * sequences), sharing(max(8, sequences // 2))]
+            steps = [sharing(32), sharing(32, new=2)]
+        else:
+            timed = [
+                [Span(4 * context, 1)],
+                *([Span(context, 1)] * count for count in (max(2, sequences // 4), sequences)),
+            ]
+            steps = [[Span(context, new)] for new in (1, 2, 8)]
+        variants = [
+            replace(layer, cache="fp8"),
+            replace(layer, heads=8 * layer.kv_heads, window=context, softcap=30.0, sinks=True, qk_norm=True),
+        ]
+        return Workload(
+            timed=[partial(attention, layer, spans) for spans in timed],
+            checked=[partial(attention, variant, spans) for variant in variants for spans in steps],
+        )
+
+    def _matmul(self, kind: str, tokens: int) -> Workload:
+        sizes = self.sizes
+        linear = self.cases.linear
+        format, *others = self._formats_of(kind)
+        if kind == "fp8 inputs":  # Inputs are rounded from 65 tokens on. Small matrices take smaller tiles.
+            tokens = {64: 96, 128: 128, 256: 2048}[tokens]
+
+        def experts(format: str) -> Callable[[], Case]:
+            """A tile holds twice an expert's even share of the pairs."""
+            mixture = replace(sizes.experts, format=format)
+            step = 1 if tokens == 1 else tokens // 2 * mixture.experts // mixture.top_k
+            return partial(self.cases.experts, mixture, step)
+
+        timed = [
+            partial(linear, format, tokens, 2 * sizes.mlp, sizes.hidden, "silu"),
+            experts(format),
+            partial(linear, format, tokens, sizes.hidden, sizes.mlp),
+            partial(linear, format, tokens, sizes.hidden // 4, sizes.hidden),
+        ]
+        checked = [partial(linear, format, tokens, sizes.vocab, sizes.hidden, logits=True)]
+        for other in others:
+            checked += [
+                partial(linear, other, tokens, 2 * sizes.hidden, sizes.hidden, bias=True),
+                experts(other),
+            ]
+        return Workload(timed, checked)
+
+    def _formats_of(self, kind: str) -> list[str]:
+        """The one to time comes first."""
+        grouped = {name: format.bits for name, format in GROUPED_FORMATS.items() if not format.indexed_groups}
+        return {
+            "16 bits": [self.sizes.dtype],
+            "8 bits": ["int8", "fp8", *(name for name, bits in grouped.items() if bits == 8)],
+            "4 bits": ["int4", *(name for name, bits in grouped.items() if bits < 8)],
+            "fp8 inputs": ["fp8"],
+        }[kind]
+
+    def _either_side(self, name: str, tokens: int) -> Callable[[], Case]:
+        """A step that is fused or not, by a crossover."""
+        sizes = self.sizes
+        linear = self.cases.linear
+        decoding = [Span(sizes.context // 4, 1)] * tokens
+        return {
+            "fused decode": partial(self.cases.attention, self._layer(128), decoding, with_rope=True),
+            "fused gate": partial(linear, sizes.dtype, tokens, 2 * sizes.mlp, sizes.hidden, "silu"),
+            "fused float32 results": partial(
+                linear, sizes.dtype, tokens, sizes.vocab, sizes.hidden, logits=True
+            ),
+            "fused dequantization": partial(linear, "int4", tokens, 2 * sizes.mlp, sizes.hidden, "silu"),
+            "fused fp8": partial(linear, "fp8", tokens, sizes.hidden, sizes.mlp),
+        }[name]

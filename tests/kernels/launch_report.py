@@ -1,0 +1,158 @@
+"""How a model's launches would use an H100, from those that a real model runner makes. It needs no GPU.
+
+It fails if a large matmul or attention launch leaves processors idle, if a small decode step takes too many
+launches, or if a small step expands a matrix. With --compile it inspects the machine code too.
+Library calls choose their own grids, so they are only listed.
+"""
+
+import argparse
+import math
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tests.kernels.launches import Launch, LibraryCall
+from tests.kernels.machine_code import inspect
+from tests.kernels.model_launches import Model, build_runner, calls_of
+from tp_engine.declarations.shapes import Shape
+from tp_engine.kernels.gpu.target import Target
+from tp_engine.kernels.gpu.workspace import KV_PER_SPLIT, KV_SPLITS
+
+H100 = Target(90, processors=132)
+MODELS = [
+    Model(name, format, tp_size=tp_size)
+    for name, tp_size in (("llama-3.1-8b", 1), ("llama-3.1-70b", 8), ("qwen3-30b-a3b", 1))
+    for format in (None, "fp8", "int4")
+]
+STEPS = [Shape(1, 1, 1), Shape(32, 32, 1), Shape(256, 256, 1), Shape(4096, 1, 4096)]
+CONTEXT = 4096  # Of each sequence.
+LARGE = 4 << 20  # Bytes of weights or cache. An H100 reads fewer in less than the time of a launch.
+MOST_LAUNCHES = 8  # In a dense layer, besides its all-reduces.
+MOST_INT4_LAUNCHES = 9  # The engine's int4 keeps V in int8, which is then a matmul of its own.
+SMALL_DECODE = 32  # Sequences.
+FEWEST_TO_EXPAND = 257  # Tokens.
+
+
+class Work(NamedTuple):
+    """What one matmul or attention launch does."""
+
+    subject: str
+    bytes: int  # Of weights or cache, counting each once.
+    programs: int  # That have work, and for experts under the routing that gives the fewest.
+
+
+class Line(NamedTuple):
+    cells: list
+    problems: list[str]
+
+
+def work_of(launch: Launch, shape: Shape) -> Work | None:
+    """None for a launch that is no matmul or attention, or that finds nothing to do in such a step."""
+    arguments = launch.arguments
+    programs = math.prod(launch.grid)
+    if launch.name in ("gemv_kernel", "matmul_kernel"):
+        codes = arguments["weights"].codes
+        return Work(f"{codes.shape[0]} x {arguments['weights'].columns}", codes.nbytes, programs)
+    if launch.name in ("expert_gemv_kernel", "expert_matmul_kernel"):
+        codes = arguments["stack"].codes
+        experts, rows, _ = codes.shape
+        pairs = arguments["out"].base.shape[0]
+        if launch.name == "expert_matmul_kernel":
+            programs = math.ceil(pairs / arguments["TILE"].tokens) * math.ceil(rows / arguments["TILE"].rows)
+        subject = f"{experts} x {rows} x {arguments['stack'].columns}"
+        return Work(subject, codes.nbytes * min(pairs, experts) // experts, programs)
+    return _attention_work(launch, shape) if "SPAN" in arguments else None
+
+
+def _attention_work(launch: Launch, shape: Shape) -> Work | None:
+    arguments = launch.arguments
+    layer = arguments["LAYER"]
+    one_context = 2 * CONTEXT * layer.kv_heads * layer.head_dim * arguments["cache"].k.dtype.itemsize
+    if launch.name == "context_attention_kernel":
+        tiles = math.ceil(shape.tokens * layer.group / arguments["ROWS"])
+        return Work("a prompt", tiles * one_context // 2, tiles * layer.kv_heads)  # Each tile reads anew.
+    if shape.max_query > 1:
+        return None
+    if launch.name == "prefix_attention_kernel":
+        return Work("if all share", one_context, math.prod(launch.grid))
+    parts = max(1, min(arguments["spares"] // shape.sequences, KV_SPLITS, CONTEXT // KV_PER_SPLIT))
+    return Work("if none share", shape.sequences * one_context, shape.sequences * parts * layer.kv_heads)
+
+
+def first_layer(calls: list[Launch | LibraryCall]) -> list[Launch | LibraryCall]:
+    """From a layer's first norm to the norm that follows the layer."""
+    norms = [place for place, call in enumerate(calls) if call.name == "norm_kernel"]
+    return calls[norms[0] : norms[2]]
+
+
+def lines_of(model: Model, *, compiles: bool) -> Iterator[Line]:
+    runner = build_runner(model, H100)
+    for shape in STEPS:
+        calls = calls_of(runner, shape)
+        layer = first_layer(calls)
+        yield Line(
+            [model, shape.tokens, f"a layer of {len(layer)} launches"], _layer_problems(model, layer, shape)
+        )
+        for call in calls:
+            if isinstance(call, LibraryCall):
+                if call.name.endswith("mm"):
+                    yield Line([model, shape.tokens, f"torch.{call.name}"], [])
+            elif work := work_of(call, shape):
+                is_large = work.bytes >= LARGE
+                cells = [
+                    model,
+                    shape.tokens,
+                    call.name,
+                    work.subject,
+                    "yes" if is_large else "no",
+                    work.programs,
+                ]
+                problems = (
+                    ["does not fill the card"] if is_large and work.programs < H100.enough_programs else []
+                )
+                if compiles:
+                    found = inspect(call, H100)
+                    cells += [found.registers, found.shared_bytes]
+                    problems += found.problems
+                yield Line(cells, problems)
+
+
+def problems_of(model: Model) -> list[str]:
+    """Those that need no compiler to be seen."""
+    lines = lines_of(model, compiles=False)
+    return [
+        f"{cells[2]}, at {cells[1]} tokens, {problem}" for cells, problems in lines for problem in problems
+    ]
+
+
+def _layer_problems(model: Model, layer: list[Launch | LibraryCall], shape: Shape) -> list[str]:
+    names = [call.name for call in layer]
+    most = MOST_INT4_LAUNCHES if model.format == "int4" else MOST_LAUNCHES
+    problems = []
+    if "route_kernel" not in names and shape.tokens <= SMALL_DECODE and len(layer) > most:
+        problems.append(f"takes over {most} launches")
+    if "embed_kernel" in names and shape.tokens < FEWEST_TO_EXPAND:
+        problems.append("expands a matrix")
+    return problems
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="make launch-report", description=__doc__)
+    parser.add_argument("--compile", action="store_true")
+    compiles = parser.parse_args().compile
+    heads = ["Model", "Tokens", "Launch", "Of", "Large", "Programs"]
+    heads += ["Registers", "Shared bytes"] if compiles else []
+    print("|", " | ".join([*heads, "Problems"]), "|")
+    print("|", " --- |" * (len(heads) + 1))
+    failures = 0
+    for model in MODELS:
+        for cells, problems in lines_of(model, compiles=compiles):
+            blanks = [""] * (len(heads) - len(cells))
+            print("|", " | ".join([*map(str, cells), *blanks, "; ".join(problems)]), "|", flush=True)
+            failures += len(problems)
+    print(f"\n{failures} problems")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
