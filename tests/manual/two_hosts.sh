@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Serve one model from two test hosts, each with only its own shard, and kill a rank on each in turn.
+# Serve one model from two test hosts, and kill a rank on each in turn: first with a rank and only its own shard
+# on each host, and then with a stage of two ranks on each.
 # The hosts are network namespaces joined by one link, so this needs root and iproute2.
 #
 #     tests/manual/two_hosts.sh [MODEL]
 set -euo pipefail
-engine=$(dirname "$(realpath "$0")")/../../.venv/bin/tp-engine
+engine=${ENGINE:-$(dirname "$(realpath "$0")")/../../.venv/bin/tp-engine}
 work=$(mktemp -d)
 trap 'ip netns del tp-alpha; ip netns del tp-beta; rm -rf "$work"' EXIT
 cd "$work"
@@ -23,7 +24,8 @@ for host in alpha beta; do
     ip -n "tp-$host" link set link0 up
     ip -n "tp-$host" link set lo up
     echo "10.77.0.$number $host" >>addresses
-    echo "$host slots=1" >>hostfile
+    echo "$host slots=1" >>one_slot
+    echo "$host slots=2" >>two_slots
 done
 echo "127.0.0.1 localhost" >>addresses
 
@@ -41,14 +43,22 @@ for topic in Paris "the moon" "binary search"; do
 done >requests.jsonl
 flags="--device cpu --speculative none --temperature 0 --input requests.jsonl"
 "$engine" generate --model whole $flags --output one_host.jsonl
-OMP_NUM_THREADS=1 ./on alpha "$engine generate --model $work/checkpoint $flags --output two_hosts.jsonl \
-    --hostfile hostfile --mpirun_args '--prtemca plm_ssh_agent $work/on -x OMP_NUM_THREADS' --stats stats.json \
-    --inject_fault kind=kill,rank=1,step=10 --inject_fault kind=kill,rank=0,step=25"
 
 # Each result ends with a description of its run, which names the model's path.
 results() { sed 's/, "run": .*//' "$1"; }
-diff <(results one_host.jsonl) <(results two_hosts.jsonl)
-grep '"ranks_lost": 2' stats.json
-sleep 3
-test -z "$(ip netns pids tp-alpha)$(ip netns pids tp-beta)"
-echo "Two hosts gave the same results as one, outlived two lost ranks, and left no process."
+
+# The first argument is a rank on beta, and the others are more flags.
+check_two_hosts() {
+    local far_rank=$1; shift
+    OMP_NUM_THREADS=1 ./on alpha "$engine generate $flags $* --output two_hosts.jsonl --overwrite --stats stats.json \
+        --mpirun_args '--prtemca plm_ssh_agent $work/on -x OMP_NUM_THREADS --mca mpi_yield_when_idle 1' \
+        --inject_fault kind=error,rank=$far_rank,step=5 \
+        --inject_fault kind=kill,rank=$far_rank,step=10 --inject_fault kind=kill,rank=0,step=25"
+    diff <(results one_host.jsonl) <(results two_hosts.jsonl)
+    grep '"ranks_lost": 2' stats.json
+    sleep 3
+    test -z "$(ip netns pids tp-alpha)$(ip netns pids tp-beta)"
+}
+check_two_hosts 1 --model "$work/checkpoint" --hostfile one_slot
+check_two_hosts 3 --model "$work/whole" --hostfile two_slots --pp_size 2
+echo "With and without stages, two hosts gave the same results as one, outlived two lost ranks, and left no process."

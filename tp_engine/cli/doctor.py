@@ -17,13 +17,16 @@ PACKAGES = ("torch", "triton", "numba", "mpi4py")  # A machine needs only one of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_engine_options(parser, only=("tp_size", *RANK_OPTIONS, "hostfile", "mpirun_args"))
+    add_engine_options(parser, only=("tp_size", "pp_size", *RANK_OPTIONS, "hostfile", "mpirun_args"))
 
 
 def run(args: argparse.Namespace) -> int:
     if mpirun.users_launch():
         raise InputError("doctor starts its own ranks. Run it without mpirun, and give it --tp_size.")
-    world_size = args.tp_size or _default_world_size(args.device)
+    if args.tp_size or args.pp_size:
+        world_size = (args.tp_size or 1) * (args.pp_size or 1)
+    else:
+        world_size = _default_world_size(args.device)
     options = {name: getattr(args, name) for name in RANK_OPTIONS if getattr(args, name)}
     module = ["tp_engine.launch.diagnostics", str(world_size), json.dumps(options)]
     command = mpirun.command(world_size, module, args.hostfile, args.mpirun_args or "")

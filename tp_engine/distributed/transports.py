@@ -188,7 +188,7 @@ class TorchTransport:
 
     def split(self, size: int) -> Self:
         part = copy(self)
-        part.group, _ = dist.new_subgroups(size, self.group)  # type: ignore[no-untyped-call]
+        part.group, _ = dist.new_subgroups(size, self.group)
         return part
 
     def close(self) -> None:
