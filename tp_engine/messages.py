@@ -239,6 +239,8 @@ class StepPlan(Struct):
     # For a model with recurrent states. Empty starts every sequence anew, and saves nothing.
     state_sources: bytes = b""  # [sequences]: the slot that each goes on from, or -1 at its start.
     state_saves: bytes = b""  # [saves, 2]: a place in `token_ids`, and the slot for the state after it.
+    # [tokens], if only the model's draft layer is to run: the place in the last forward of each one's state.
+    draft_from: bytes = b""
     injection: Injection | None = None
     step: int = 0
 

@@ -77,12 +77,12 @@ class Leader:
         step = self.in_flight.popleft()
         outcome = self.ranks.collect()
         self._step_seconds = time.perf_counter() - step.launched_at
-        if isinstance(outcome, StepResult):
+        if not isinstance(outcome, StepResult):
+            self._recover(step, outcome)
+        elif self._draft_layer_follows(step, outcome):
             self.report(self._commit(step, outcome))
             if self.in_flight and self.in_flight[0].plan.samples_later:
                 self._sample_late(self.in_flight[0])
-        else:
-            self._recover(step, outcome)
 
     def report(self, progress: Progress) -> None:
         self.stats.pages_in_use = self.scheduler.pool.in_use
@@ -118,13 +118,26 @@ class Leader:
         if not self.speculator:
             return
         failures = self.speculator.draft(self.scheduler, self.recovery.budget)
+        self._note_drafting(failures, "go on without drafts")
+
+    def _draft_layer_follows(self, step: Step, result: StepResult) -> bool:
+        """If a draft layer fails to write its part of the step's pages, the step is rolled back.
+
+        No request is blamed: should that go on, speculation is turned off.
+        """
+        failures = self.speculator.follow(step, result) if self.speculator else []
         if not failures:
-            return
-        if self.speculator.is_broken:
+            return True
+        self._abandon_steps()
+        self.stats.failed_steps += 1
+        self._note_drafting(failures, Action.RETRY)
+        return False
+
+    def _note_drafting(self, failures: list[Failure], action: str) -> None:
+        if self.speculator and self.speculator.is_broken:
             self.speculator = None
-            self.note(failures, "turn speculation off, since the draft model fails")
-        else:
-            self.note(failures, "go on without drafts")
+            action = "turn speculation off, since the draft model fails"
+        self.note(failures, action)
 
     def _update_grammars(self, may_wait: bool) -> None:
         if not self.grammars:

@@ -4,12 +4,14 @@ import gc
 from weakref import WeakValueDictionary
 
 from tp_engine.engine.channel import Channel
+from tp_engine.engine.draft_layer import DraftLayerSpeculator
 from tp_engine.engine.grammar_process import Setup
 from tp_engine.engine.grammars import Grammars
 from tp_engine.engine.handshake import Start
 from tp_engine.engine.leader import Leader
 from tp_engine.engine.pipeline import all_ranks
 from tp_engine.engine.proposers import DraftModel, Medusa, Ngram, Proposer
+from tp_engine.engine.ranks import Ranks
 from tp_engine.engine.speculation import Speculator
 from tp_engine.engine.startup import Loaded
 from tp_engine.messages import Cancel, ClearCache, Command, Progress, Request, Vocabulary, Withdraw, Withdrawn
@@ -44,7 +46,7 @@ class Service:
             self.scheduler,
             self.ranks,
             channel.send,
-            speculator=_speculator(start, loaded),
+            speculator=_speculator(start, loaded, self.ranks),
             faults=options.faults,
             overlap=on_gpu if options.overlap_steps is None else options.overlap_steps,
         )
@@ -97,10 +99,13 @@ class Service:
         return prompt
 
 
-def _speculator(start: Start, loaded: Loaded) -> Speculator | None:
+def _speculator(start: Start, loaded: Loaded, ranks: Ranks) -> Speculator | None:
     most = loaded.plan.limits.draft_tokens
     if not most:
         return None
+    is_fixed = start.options.num_draft_tokens is not None
+    if start.options.speculative == "mtp":
+        return DraftLayerSpeculator(ranks, most, is_fixed)
     proposer: Proposer
     if loaded.draft:
         proposer = DraftModel(loaded.draft, start.spec.arch.vocab_size)
@@ -108,4 +113,4 @@ def _speculator(start: Start, loaded: Loaded) -> Speculator | None:
         proposer = Medusa()
     else:
         proposer = Ngram()
-    return Speculator(proposer, most, is_fixed=start.options.num_draft_tokens is not None)
+    return Speculator(proposer, most, is_fixed)

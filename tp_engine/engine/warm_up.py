@@ -91,6 +91,7 @@ def _run_step(
         pages=zero * len(runner.limits.windows),
         rows=zero * rows,
         guess=True,
+        draft_from=zero if shape.is_draft else b"",
     )
     settings = bytes(rows * ROW_SETTINGS.itemsize)
     if runner.shard.tp_size > 1 and not with_extras:

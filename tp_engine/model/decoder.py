@@ -82,6 +82,7 @@ class Decoder:
         arch = context.shard.arch
         self.context = context
         self.stage = context.shard.stage
+        self.collectives = context.shard.collectives
         input_blocks = arch.input_blocks if self.stage.is_first else ()
         self.input_blocks = [build_block(block, context) for block in input_blocks]
         self.layers = {i: build_layer(arch.layers[i], context.in_layer(i)) for i in self.stage.layers}

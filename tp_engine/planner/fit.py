@@ -37,7 +37,7 @@ USEFUL_CONTEXT = 2048  # Weights are offloaded sooner than go below this.
 LEAST_CONTEXT = 128
 SMALL_BATCH = 8  # Sequences.
 CPU_POOL_BYTES = 4 * 2**30  # Over all ranks, unless one context needs more.
-DRAFT_TOKENS = {"ngram": 15, "draft": 8}
+DRAFT_TOKENS = {"ngram": 15, "draft": 8, "mtp": 3}
 MAX_SLOTS = 2**31 - 1  # A token's place in the pool is an int32.
 
 
@@ -159,6 +159,7 @@ class Fitter:
             activation_dtype=dtype if self.triton else "float32",
             kv_dtype=dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype,
             windows=self.windows,
+            has_draft_layer=self.spec.arch.draft_layer is not None,
             long_rope_after=long_rope_after if long_rope_after < context else 0,
             state_slots=step.state_slots if self.spec.arch.delta_nets else 0,
         )

@@ -19,6 +19,7 @@ from tp_engine.declarations.shapes import Shape
 from tp_engine.messages import Failure, FailureKind, SamplingBatch, StepPlan, StepResult
 from tp_engine.model.context import Context
 from tp_engine.model.decoder import Decoder
+from tp_engine.model.draft_layer import DraftDecoder
 from tp_engine.model.head import LogitsHead
 from tp_engine.worker.fault_injection import inject_fault, injection_point
 from tp_engine.worker.graphs import Graph, Graphs
@@ -40,7 +41,12 @@ def failure_of(error: Exception, rank: int) -> Failure:
 def _exact_shape(plan: StepPlan) -> Shape:
     """An empty step still runs, on one token of padding."""
     query_lens = memoryview(plan.query_lens).cast("i")
-    return Shape(max(1, plan.num_tokens), max(1, len(query_lens)), max(query_lens, default=1))
+    return Shape(
+        tokens=max(1, plan.num_tokens),
+        sequences=max(1, len(query_lens)),
+        max_query=max(query_lens, default=1),
+        is_draft=bool(plan.draft_from),
+    )
 
 
 def _sized(hand_overs: tuple[Collective, ...], plan: StepPlan) -> tuple[Collective, ...]:
@@ -78,6 +84,8 @@ class ModelRunner:
         self.states = context.states
         self.collectives = context.collectives
         self.decoder = Decoder(context)
+        draft_layer = self.shard.arch.draft_layer
+        self.draft_decoder = DraftDecoder(draft_layer, context) if draft_layer else None
         self.head = LogitsHead(context) if self.shard.stage.is_last else None
         self.inputs = Inputs(self.buffers["inputs"], limits)
         self.sampler = Sampler(context)
@@ -186,7 +194,13 @@ class ModelRunner:
         if self.shard.receives:
             return _sized(self.shard.receives, plan) + self.shard.collectives
         carried = (CARRIED_TOKENS,) if plan.carries_tokens else ()
-        return carried + self.shard.collectives
+        return carried + self._decoder_for(bool(plan.draft_from)).collectives
+
+    def _decoder_for(self, is_draft: bool) -> Decoder | DraftDecoder:
+        if not is_draft:
+            return self.decoder
+        assert self.draft_decoder is not None
+        return self.draft_decoder
 
     def _mark_end(self, launched: Launched) -> None:
         launched.done = self.runtime.Event()
@@ -194,8 +208,9 @@ class ModelRunner:
 
     def _forward_alone(self, shape: Shape) -> None:
         """What a graph holds. Where a back end replays by calling this, the step's list is set aside."""
-        with self.collectives.only(self.shard.collectives, shape.tokens):
-            self.decoder.forward(self.inputs.step(shape))
+        decoder = self._decoder_for(shape.is_draft)
+        with self.collectives.only(decoder.collectives, shape.tokens):
+            decoder.forward(self.inputs.step(shape))
 
     def _forward(self, launched: Launched) -> None:
         plan = launched.plan
@@ -210,11 +225,17 @@ class ModelRunner:
             self._carry_tokens(plan, launched.shape)
         for receive in self.shard.receives:
             self.collectives.run(receive.buffer)
+        decoder = self._decoder_for(launched.shape.is_draft)
+        if isinstance(decoder, DraftDecoder):
+            upload_into(words(plan.draft_from).astype(np.int64), self.buffers["row_indices"])
+            decoder.take_states(self.buffers["row_indices"][: plan.num_tokens])
         if launched.graph:
-            self.collectives.replay(launched.graph, len(self.shard.collectives))
-        else:
+            self.collectives.replay(launched.graph, len(decoder.collectives))
+        elif plan.embeddings:
             embeddings = [(first, torch.tensor(rows)) for first, rows in plan.embeddings]
             self.decoder.forward(self.inputs.step(launched.shape), embeddings)
+        else:
+            decoder.forward(self.inputs.step(launched.shape))
 
     def _send_on(self) -> None:
         for send in self.shard.sends:
@@ -228,9 +249,9 @@ class ModelRunner:
         if plan.plain_settings:
             sampling = SamplingBatch(plan.plain_settings, {})
         if sampling is not None:
-            launched.sample = Sample(
-                sampling, launched.positions[indices], is_plain=bool(plan.plain_settings)
-            )
+            # A draft is drawn with the noise that the model will meet at the next position.
+            positions = launched.positions[indices] + (1 if plan.draft_from else 0)
+            launched.sample = Sample(sampling, positions, is_plain=bool(plan.plain_settings))
         upload_into(indices.astype(np.int64), self.buffers["row_indices"])
         for rows in self._logit_slices(plan):
             self._sample_rows(heads, launched, rows)
@@ -296,12 +317,13 @@ class ModelRunner:
     def _drain_forward(self, launched: Launched) -> None:
         collectives = self.collectives
         forward_end = len(self._forward_collectives(launched.plan))
-        forward_start = forward_end - len(self.shard.collectives)
+        in_graph = len(self._decoder_for(launched.shape.is_draft).collectives)
+        forward_start = forward_end - in_graph
         if launched.graph and collectives.transport and collectives.done <= forward_start:
             # NCCL wants a captured collective met by a captured one. Padding writes to no page.
             collectives.drain(stop=forward_start)
             self.inputs.clear(launched.shape)
-            collectives.replay(launched.graph, len(self.shard.collectives))
+            collectives.replay(launched.graph, in_graph)
         collectives.drain(stop=forward_end)
 
     def _reach(self, plan: StepPlan, point: int, partial_sums: Tensor | None = None) -> None:

@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from tp_engine.config import check_number
-from tp_engine.declarations.architecture import Architecture
+from tp_engine.declarations.architecture import Architecture, DraftLayerSpec, LayerSpec
 from tp_engine.declarations.families.layers import Config
 from tp_engine.declarations.families.rope import check_partial_rotary, check_rope_numbers, max_positions
 from tp_engine.declarations.families.table import ALIASES, FAMILIES, NEW_DESIGNS, TOWERS, WRAPPERS, Family
@@ -133,4 +133,12 @@ def _describe(config: Config, family: Family) -> Architecture:
         layers=tuple(family.layer(config, layer) for layer in range(config.num_hidden_layers)),
         tied=config.tie_word_embeddings,
     )
-    return replace(arch, **family.settings(config))
+    arch = replace(arch, **family.settings(config))
+    modules = family.draft(config)
+    return replace(arch, draft_layer=DraftLayerSpec(_last_with_attention(arch), modules)) if modules else arch
+
+
+def _last_with_attention(arch: Architecture) -> LayerSpec:
+    """A draft layer is one more like it."""
+    attentions = arch.all_attentions
+    return next(layer for layer in reversed(arch.layers) if layer.branches[0].block in attentions)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tp_engine.declarations.architecture import LayerSpec
+from tp_engine.declarations.draft_layer import DraftModules
 from tp_engine.declarations.families import dense, gemma, hybrids, latent, mixtures
+from tp_engine.declarations.families.drafts import deepseek_draft, qwen_draft
 from tp_engine.declarations.families.layers import Config
 
 
@@ -18,6 +20,7 @@ class Family:
     settings: Callable[[Config], dict[str, Any]] = lambda _: {}  # The Architecture's, where unlike Llama's.
     partial_rotary: bool = False  # Whether `partial_rotary_factor` has any effect in it.
     also_known: tuple[str, ...] = ()  # Published settings that transformers' config class does not list.
+    draft: Callable[[Config], DraftModules | None] = lambda _: None
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Wrapper:
 
 
 def _hybrid(model_class: str) -> Family:
-    return Family(model_class, hybrids.hybrid, hybrids.hybrid_settings, partial_rotary=True)
+    return Family(model_class, hybrids.hybrid, hybrids.hybrid_settings, partial_rotary=True, draft=qwen_draft)
 
 
 LONG_QWEN = ("dual_chunk_attention_config",)
@@ -67,14 +70,28 @@ FAMILIES = {
     "granitemoe": Family("GraniteMoeForCausalLM", mixtures.granitemoe, dense.granite_settings),
     "gpt_oss": Family("GptOssForCausalLM", mixtures.gpt_oss, also_known=("experts_per_token",)),
     "glm4_moe": Family(
-        "Glm4MoeForCausalLM", mixtures.glm4_moe, mixtures.deepseek_settings, partial_rotary=True
+        "Glm4MoeForCausalLM",
+        mixtures.glm4_moe,
+        mixtures.deepseek_settings,
+        partial_rotary=True,
+        draft=deepseek_draft,
     ),
-    "deepseek_v3": Family("DeepseekV3ForCausalLM", latent.deepseek_v3, mixtures.deepseek_settings),
+    "deepseek_v3": Family(
+        "DeepseekV3ForCausalLM", latent.deepseek_v3, mixtures.deepseek_settings, draft=deepseek_draft
+    ),
     "deepseek_v32": Family(
-        "DeepseekV32ForCausalLM", latent.deepseek_v3, latent.indexer_settings, also_known=INDEXER_ROPE
+        "DeepseekV32ForCausalLM",
+        latent.deepseek_v3,
+        latent.indexer_settings,
+        also_known=INDEXER_ROPE,
+        draft=deepseek_draft,
     ),
     "glm_moe_dsa": Family(
-        "GlmMoeDsaForCausalLM", latent.deepseek_v3, latent.indexer_settings, also_known=INDEXER_ROPE
+        "GlmMoeDsaForCausalLM",
+        latent.deepseek_v3,
+        latent.indexer_settings,
+        also_known=INDEXER_ROPE,
+        draft=deepseek_draft,
     ),
     "qwen3_next": _hybrid("Qwen3NextForCausalLM"),
     "qwen3_5_text": _hybrid("Qwen3_5ForCausalLM"),
