@@ -19,6 +19,7 @@ from tp_engine.declarations.shard import Shard
 from tp_engine.kernels.ops import torch_dtype
 
 Tensors = dict[str, Tensor]
+NEVER_ROUNDED = re.compile(r"bias$|router|\.gate\.|shared_expert_gate|kv_b_proj|vision|projector")
 
 
 def load(model: Path, tp_size: int = 1, rank: int = 0, **options: Any) -> Tensors:
@@ -83,7 +84,7 @@ def load_rounded(path, quantization):
     """On weights that are rounded as --quantization rounds them."""
     model = load_reference(path)
     for name, weight in model.named_parameters() if quantization else ():
-        if weight.dim() < 2 or re.search(r"bias$|router|\.gate\.|shared_expert_gate|vision|projector", name):
+        if weight.dim() < 2 or NEVER_ROUNDED.search(name):
             continue
         is_table = "embed_tokens" in name or "lm_head" in name
         format = "int8" if quantization == "fp8" and is_table else quantization
