@@ -114,7 +114,7 @@ def judged_error(errors, has_experts):
 def unmet_expectations(options, stats, capture_fails):
     """Right tokens prove nothing of a feature that did not run."""
     kinds = [fault.kind for fault in options.faults]
-    shares_gpus = 0 < torch.cuda.device_count() < stats["tp_size"]
+    shares_gpus = 0 < torch.cuda.device_count() < stats["tp_size"] * stats["pp_size"]
     uses_mpi = options.collectives == "mpi" or (options.collectives == "auto" and shares_gpus)
     is_eager = options.enforce_eager or uses_mpi or capture_fails
     expectations = {

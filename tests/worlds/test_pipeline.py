@@ -1,26 +1,32 @@
 """Pipeline stages on real MPI ranks. On the CPU, stages must not change a single bit."""
 
+import copy
 from dataclasses import replace
 
 import pytest
 
 from tests.checkpoints.reference import assert_matches, reference_model
+from tests.gpu_check.adapter import write_and_merge_adapter
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import SMALL, answer, mixed_requests, run_jobs
 from tp_engine import LLM, InputError, SamplingParams
 from tp_engine.checkpoints.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
+from tp_engine.config import EngineOptions
+from tp_engine.planner.advice import plan_memory
+from tp_engine.planner.footprint import Device
 
 OPTIONS = SMALL | {"device": "cpu", "speculative": "none"}
 GREEDY = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True, logprobs=0)
 STEM = list(range(5, 35))
 FEW = [([*STEM, 5], GREEDY), ([*STEM[:25], 9], GREEDY), (STEM[::-1], replace(GREEDY, prompt_logprobs=0))]
+TUNED = [(prompt, replace(params, lora="tuned")) for prompt, params in FEW]
 GRAMMAR = SamplingParams(max_tokens=20, seed=1, json_schema={"enum": ["abcdef", "fedcba"]})
 MANY = [*mixed_requests(12, 24), (STEM[:4], GRAMMAR)]
 POISON = 295
 FAULTS = [f"kind={kind},rank={rank},rate=0.02" for kind in ("error", "oom", "nan") for rank in range(4)]
 # Between them these have each kind of cache, and everything that a stage can hand on.
-STAGED_FAMILIES = ("gemma4", "gemma3_text", "qwen2_moe")
+STAGED_FAMILIES = ("gemma4", "gemma3_text", "deepseek_v3")
 
 
 @pytest.fixture(scope="module")
@@ -28,13 +34,32 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stages")
     models = {name: tiny_model(folder / name, **FAMILIES[name]) for name in STAGED_FAMILIES}
     models["five"] = tiny_model(folder / "five", num_hidden_layers=5, tie_word_embeddings=True)
+    models["deep"] = tiny_model(folder / "deep", num_hidden_layers=12, intermediate_size=400)
     models["converted"] = folder / "converted"
     convert(resolve_model(str(models["five"])), models["converted"], tp_size=2)
     return models
 
 
 @pytest.fixture(scope="module")
-def world(models):
+def tuned(models):
+    """The reference for an adapter, which is written beside the model."""
+    model = copy.deepcopy(reference_model(models["five"]))
+    write_and_merge_adapter(models["five"].with_name("tuned"), model)
+    return model
+
+
+def memory_that_needs_offload(model):
+    """For four ranks that divide it, in two stages."""
+    options = EngineOptions(model=str(model), pp_size=2, device_memory=2**30, **OPTIONS)
+    spec = resolve_model(str(model))
+    roomy = plan_memory(spec, None, options, [Device("cpu", 2**30, 2**30)] * 4)
+    memory = roomy.tightest.total - roomy.tightest.terms["weights"] // 10
+    assert plan_memory(spec, None, options, [Device("cpu", memory, memory)] * 4).offload.layers
+    return 4 * memory
+
+
+@pytest.fixture(scope="module")
+def world(models, tuned):
     def job(requests, model="five", **options):
         return models[model], OPTIONS | {"pp_size": 2} | options, requests
 
@@ -47,7 +72,8 @@ def world(models):
         "clean": job(MANY),
         "faulty": job(MANY, inject_fault=FAULTS, **small_pool),
         "gloo": job(MANY[:4], collectives="torch", inject_fault=FAULTS),
-        "drafts": job(MANY, num_draft_tokens=3, speculative="draft", draft_model=str(models["five"])),
+        "adapter": job(TUNED, lora_modules={"tuned": models["five"].with_name("tuned")}),
+        "offload": job(FEW, "deep", device_memory=memory_that_needs_offload(models["deep"])),
         "poisoned": job([*MANY[:4], ([POISON], GREEDY)], inject_fault=f"kind=error,rank=3,token={POISON}"),
         "three stages": job(FEW, pp_size=3),
     }
@@ -85,9 +111,12 @@ def test_torch_distributed_sends_and_receives_drain_too(world):
     assert world["gloo"].stats["failed_steps"] > 0
 
 
-def test_drafts_change_no_bit(world):
-    assert world["drafts"].bits == world["clean"].bits
-    assert world["drafts"].stats["accepted_draft_tokens"] > 0
+def test_an_adapter_changes_the_layers_of_every_stage(world, tuned):
+    assert_matches(tuned, world["adapter"], TUNED)
+
+
+def test_each_stage_offloads_its_own_layers(world, models):
+    assert_matches(reference_model(models["deep"]), world["offload"], FEW)
 
 
 def test_a_poison_request_fails_alone(world):

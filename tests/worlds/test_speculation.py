@@ -113,7 +113,17 @@ def world(models):
         )
         jobs[proposer, "adaptive"] = job(proposer, max_batch_size=2)
         jobs[proposer, "int8"] = job(proposer, num_draft_tokens=2, quantization="int8")
+        jobs[proposer, "stages"] = job(proposer, REQUESTS[:8], num_draft_tokens=3, pp_size=2)
+    jobs["plain stages"] = job("none", REQUESTS[:8], pp_size=2)
     return run_jobs(2, jobs)
+
+
+@pytest.mark.parametrize("proposer", PROPOSERS)
+def test_drafts_go_down_a_pipeline_and_change_no_bit(world, proposer):
+    outcome = world[proposer, "stages"]
+    assert outcome.bits == world["plain stages"].bits
+    assert outcome.stats["accepted_draft_tokens"] > outcome.stats["draft_tokens"] / 2
+    assert outcome.stats["overlapped_steps"] > 0
 
 
 @pytest.mark.parametrize("setting", ["fixed", "faulty", "adaptive", "int8"])
