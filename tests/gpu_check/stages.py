@@ -66,6 +66,22 @@ def features(tiny):
     ]
 
 
+def steps(tiny):
+    """Mixed steps, overlap and each kind of sampling, on one rank and on two. Offload."""
+    if tiny:
+        return []
+
+    def arguments(**options):
+        return ["tests.gpu_check.steps", *to_arguments("full", [Variant("llama", options)])]
+
+    return [
+        Job("steps, with no wait for the device", mpirun.command(1, arguments())),
+        # With two cards, these ranks try the one-shot all-reduce.
+        Job("steps, on two ranks", _python(*arguments(tp_size=2))),
+        Job("offload", mpirun.command(1, ["tests.gpu_check.offload", "full"])),
+    ]
+
+
 def drills(tiny):
     """Two ranks, on one card if there is only one, across a failed step and a killed rank."""
     jobs = []
@@ -102,6 +118,7 @@ SIDE_BY_SIDE = {
     "kernels": kernels,
     "models": models,
     "features": features,
+    "steps": steps,
     "drills": drills,
     "memory": memory,
 }

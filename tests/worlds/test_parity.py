@@ -22,6 +22,18 @@ _random = Random(0)
 STEM = [_random.randrange(3, 290) for _ in range(30)]
 REQUESTS = [([*STEM, 5, 6, 7], GREEDY), ([*STEM[:25], 9], GREEDY), (STEM[::-1], SCORED)]
 BRIEF = [(STEM[:18], SHORT), ([*STEM[:17], 9], SHORT)]  # The interpreter is slow.
+SAMPLED = {"max_tokens": 4, "temperature": 2, "seed": 1}
+# The last prompt takes three chunks, beside the others' decoding.
+STYLES = {
+    "plain": [(STEM[:2], SAMPLED), (STEM[:3], SAMPLED), (STEM[:18], SAMPLED | {"max_tokens": 1})],
+    "history": [
+        (STEM[:2], SAMPLED | {"frequency_penalty": 2, "logit_bias": {7: 99, 200: 99}, "top_k": 5}),
+        (STEM[:3], SAMPLED | {"structured_outputs": {"regex": "[0-9]{40}"}}),
+        (STEM[:18], SAMPLED | {"max_tokens": 1}),
+    ],
+}
+# In a layer, and as the step ends. Step 3 is launched behind step 2, and falls with it.
+IN_OVERLAPPED_STEPS = ["kind=nan,rank=1,layer=1,step=2", "kind=error,rank=0,collective=6,step=5"]
 # Between them these reach every Triton kernel. The interpreter is slow, so `make parity` has the others.
 ON_TRITON = ("qwen2", "olmo2-one-kv-head", "gpt_oss")
 WITH_EXPERTS = ("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "gpt_oss", "glm4_moe", "gemma4_text")
@@ -83,6 +95,12 @@ def world(models):
             jobs |= {
                 ("triton", name): (models[name], SMALL | {"kernels": "triton"}, BRIEF) for name in ON_TRITON
             }
+            for name, style in STYLES.items():
+                requests = [(prompt, SamplingParams(**params, ignore_eos=True)) for prompt, params in style]
+                usual = SMALL | {"device": "cpu", "max_num_tokens": 8, "speculative": "none"}
+                faulty = {"kernels": "triton", "overlap_steps": True, "inject_fault": IN_OVERLAPPED_STEPS}
+                jobs[name, "usual"] = models["llama"], usual, requests
+                jobs[name, "faulty"] = models["llama"], usual | faulty, requests
             # The same goes for these, in the CPU's own kernels. Two ranks share a card if there is only one.
             drills = {"inject_fault": ["kind=error,rank=1,step=4", "kind=nan,rank=0,layer=1,step=9"]}
             jobs |= {
@@ -104,6 +122,19 @@ def test_each_family_matches_transformers_with_reuse_and_chunking(world, models,
 @pytest.mark.parametrize("family", ON_TRITON)
 def test_each_family_matches_through_the_triton_kernels(world, models, family):
     assert_matches(reference_model(models[family]), *world(2)["triton", family])
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_triton_gives_the_cpus_tokens_across_failures_in_mixed_and_overlapped_steps(world, style):
+    usual, _ = world(2)[style, "usual"]
+    faulty, _ = world(2)[style, "faulty"]
+    assert faulty.bits == usual.bits
+    assert {output.finish_reason for output in faulty.outputs} == {"length"}
+    batches = [record["batch"] for record in faulty.stats["failures"]]
+    assert len(batches) == 2
+    assert all(1 < batch["sequences"] < batch["tokens"] for batch in batches)
+    assert faulty.stats["overlapped_steps"] >= 4
+    assert faulty.stats["graph_steps"] == faulty.stats["steps"] - 2
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])

@@ -1,5 +1,6 @@
 """Steps that fail on real MPI ranks. On the CPU, recovery must not change a single bit."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -11,6 +12,11 @@ POISON = 295
 LONG, SHORT = mixed_requests(64, 200), mixed_requests(32, 16)
 POISONED = [
     ([POISON, *prompt] if index == 13 else prompt, params) for index, (prompt, params) in enumerate(SHORT)
+]
+# With no filter and no logprobs, each rank draws from its own slice of the logits.
+UNFILTERED = [
+    (prompt, replace(params, temperature=index % 3, logprobs=None))
+    for index, (prompt, params) in enumerate(SHORT[::4])
 ]
 KINDS = ("error", "oom", "nan")
 
@@ -36,6 +42,12 @@ def world(tiny):
             "overlapped": job(SHORT, overlap_steps=True, inject_fault=faults(ranks, 0.2)),
             "plain overlapped": job(
                 SHORT[::4] + SHORT[1::4], overlap_steps=True, inject_fault=faults(ranks, 0.2)
+            ),
+            "whole logits": job([(prompt, replace(params, logprobs=0)) for prompt, params in UNFILTERED]),
+            "slices": job(
+                UNFILTERED,
+                overlap_steps=True,
+                inject_fault=[f"kind=nan,rank={last},collective=5,step=1", *faults(ranks, 0.2)],
             ),
             "once": job(SHORT, inject_fault=f"kind=error,rank={last},layer=1,step=7"),
             "hopeless": job(SHORT, inject_fault=f"kind=error,rank={last},rate=1"),
@@ -71,6 +83,15 @@ def test_a_failure_rolls_back_both_steps_in_flight(world, ranks):
     assert world(ranks)["overlapped"].bits == bits
     assert world(ranks)["plain overlapped"].bits == bits[::4] + bits[1::4]
     assert world(ranks)["plain overlapped"].stats["failed_steps"] > 0
+
+
+def test_ranks_that_draw_from_their_slices_give_the_same_tokens_and_still_see_nan(world, ranks):
+    slices = world(ranks)["slices"]
+    assert [o.token_ids for o in slices.outputs] == [
+        o.token_ids for o in world(ranks)["whole logits"].outputs
+    ]
+    first = slices.stats["failures"][0]
+    assert (first["step"], first["kind"]) == (1, "nan")
 
 
 def test_torch_distributed_collectives_drain_too(world, ranks):
