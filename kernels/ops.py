@@ -377,6 +377,9 @@ class Ops(Protocol):
     def enqueue(self, call: Callable[[], None]) -> None:
         """Run a collective in its place among the kernels, in a replay too."""
 
+    def bind(self, calls: Callable[[], None]) -> Callable[[], None]:
+        """What makes these few operations again, on the same tensors. Unlike a capture, it costs nothing."""
+
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
         """Record the calls that `forward` makes, without running them, and return what replays them.
 

@@ -161,6 +161,9 @@ class NumbaOps:
         else:
             self._recording.append(call)
 
+    def bind(self, calls: Callable[[], None]) -> Callable[[], None]:
+        return self.capture(calls)
+
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
         """The kernels between two collectives become one call, which is the CPU's CUDA graph."""
         recording: list[Launch | Callable[[], None]] = []

@@ -171,6 +171,9 @@ class TritonOps:
     def enqueue(self, call: Callable[[], None]) -> None:
         call()  # NCCL orders itself against the current stream, and a graph records that.
 
+    def bind(self, calls: Callable[[], None]) -> Callable[[], None]:
+        return calls  # The device is busy with the forward meanwhile.
+
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
         if self.device.type == "cpu":
             return forward

@@ -103,6 +103,9 @@ class DeviceOnlyOps:
     def enqueue(self, call):
         call()
 
+    def bind(self, calls):
+        return calls
+
     def __getattr__(self, any_other_operation):
         return assert_on_device
 
