@@ -43,7 +43,7 @@ def engine_logits(options: EngineOptions, texts: Prompts) -> NDArray[np.float32]
     from tp_engine.engine.ranks import Ranks
     from tp_engine.launch.placement import place
 
-    options, spec, _ = resolve(options, tp_size=1)
+    options, spec, _ = resolve(options, ranks=1)
     control = Control(MPI.COMM_SELF)
     placement = place(control, options)
     plan = plan_memory(spec, None, options, [placement.share])
