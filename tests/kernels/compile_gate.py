@@ -23,7 +23,8 @@ from tp_engine.declarations.families import FAMILIES
 from tp_engine.declarations.shapes import Shape, warm_up_shapes
 from tp_engine.kernels.checks import GROUPED_FORMATS
 from tp_engine.kernels.gpu.target import Target
-from tp_engine.kernels.gpu.tiles import Crossover
+from tp_engine.kernels.gpu.tiles import Crossover, MatmulTile
+from tp_engine.kernels.gpu.workspace import SMALL_BATCH
 
 A100 = Target(80, processors=108)
 L40S = Target(89, processors=142)
@@ -70,14 +71,18 @@ def every_job() -> Iterator[Job]:
 
 
 def _kind_of(launch: Launch) -> tuple:
-    return launch.name, launch.arguments.get("TILE"), launch.arguments.get("FUSED")
+    """A quick run compiles one launch of each kind. Of a matmul's tiles, it takes a small and a large one."""
+    tile = launch.arguments.get("TILE")
+    if isinstance(tile, MatmulTile):
+        return launch.name, tile.tokens > SMALL_BATCH, launch.arguments["x_scales"] is None
+    return launch.name, tile, launch.arguments.get("FUSED")
 
 
 class Gate:
     """Compiles each variant once for each card, and prints a line for it."""
 
     def __init__(self, every_variant: bool) -> None:
-        self.every_variant = every_variant  # If not, one for each kernel and tile of a job.
+        self.every_variant = every_variant  # If not, one for each `_kind_of` launch in a job.
         self.compiled = set()
         self.failures = 0
 
@@ -107,10 +112,10 @@ class Gate:
         self._report("wasteful launches are caught", missed)
 
     def try_a_hazardous_kernel(self) -> None:
-        """Without its wait, the int8 matmul has the race. A check that does not see it is worth nothing."""
+        """Without its wait, the int4 matmul has the race. A check that does not see it is worth nothing."""
         if tuple(map(int, triton.knobs.nvidia.ptxas.version.split("."))) >= PTXAS_WITHOUT_THE_HAZARD:
             return
-        runner = build_runner(Model("llama-3.2-1b", "int8"), H100)
+        runner = build_runner(Model("llama-3.2-1b", "int4"), H100)
         launch = next(each for each in launches_of(runner, [Shape(4, 4, 1)]) if each.name == "matmul_kernel")
         without_wait = launch.arguments | {"TILE": launch.arguments["TILE"]._replace(has_wgmma=False)}
         problems = inspect(launch._replace(arguments=without_wait), H100).problems
@@ -135,7 +140,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tests.kernels.compile_gate", description=__doc__)
     parser.add_argument("--all", action="store_true")
     parser.add_argument(
-        "--quick", action="store_true", help="with --all, one variant of each kernel and tile"
+        "--quick", action="store_true", help="with --all, only a variant or two of each kernel"
     )
     parser.add_argument("--only", default="", help="a pattern for the jobs to run, such as 'sm_90 gemma'")
     args = parser.parse_args()

@@ -29,6 +29,7 @@ NARROW_KERNELS = {
     "link_kernel",
     "group_kernel",
     "split_kernel",
+    "mask_logits_kernel",
     "route_kernel",
     "sort_by_expert_kernel",
     "gather_inputs_kernel",
