@@ -61,13 +61,32 @@ def test_choices_start_together_from_one_snapshot():
     assert max(world.token_steps[id][0] for id in ids) == 3
 
 
-def test_long_outputs_and_other_prompts_guesses_do_not_evict_a_system_prompt():
-    world = world_of(slots=12)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_full_batch_of_other_requests_does_not_evict_a_system_prompt(overlap):
+    world = world_of(slots=12, overlap=overlap)
     for token in (1, 2):
         chat(world, SYSTEM + [token] * 20)
+    for token in range(20):
+        world.submit([token] * 50, new=30)
+    world.run()
+    assert chat(world, SYSTEM + [5] * 20)[0] == len(SYSTEM)
+
+
+def test_a_cache_that_is_full_of_old_prompts_still_serves_a_new_chat_and_a_new_system_prompt():
+    world = world_of(slots=24)
+    for token in range(30):
+        chat(world, [token] * 60, new=9)
+    _, text = chat(world, SYSTEM + [1] * 10, new=31)
+    assert chat(world, SYSTEM + [2] * 10)[0] == len(SYSTEM)
+    assert chat(world, [*text, 7])[0] == 140
+
+
+def test_long_outputs_and_guesses_leave_room_for_a_waiting_chat():
+    world = world_of(slots=16)
+    _, text = chat(world, SYSTEM, new=9)
     for token in (3, 4):
         chat(world, [token] * 200, new=150)
-    assert chat(world, SYSTEM + [5] * 20)[0] == len(SYSTEM)
+    assert chat(world, [*text, 7])[0] == 108
 
 
 @pytest.mark.parametrize(("host_state_slots", "cached"), [(0, 0), (16, 100)])

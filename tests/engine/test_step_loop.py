@@ -153,7 +153,7 @@ class Simulation:
         if tables := self.scheduler.states:
             assert tables.states.keys() == set(self.scheduler.running.values())
             slots = {slot for states in tables.states.values() for slot in states.slots.values()}
-            assert tables.slots.in_use == len(slots)
+            assert tables.slots.in_use == len(slots | set(tables._pinned.values()))
             for seq, states in tables.states.items():
                 assert self.leader.in_flight or {0, *states.slots} == {0, seq.computed}
 
@@ -181,6 +181,8 @@ class Simulation:
             assert tokens[id] == (expected[: len(tokens[id])] if id in self.cancelled else expected)
             if request.score_from and id not in self.cancelled:
                 assert scores[request.prompt_id] == naive_scores(request.tokens, self.limits)
+        assert self.scheduler.stats.states_in_use == 0 or self.cancelled
+        self.scheduler.tables.forget()
         for pool in [self.pool, self.scheduler.states.slots] if self.scheduler.states else [self.pool]:
             assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
         has_dropped_cache = any(report.failure and "drop" in report.failure.action for report in reports)

@@ -4,6 +4,7 @@ A slot holds the states of all of a rank's layers, as they are after one token o
 one slot and writes others, so a failed step damages none, and any slot can serve as a snapshot.
 """
 
+from itertools import count
 from typing import NamedTuple
 
 from tp_engine.declarations.sharding import round_up
@@ -12,8 +13,8 @@ VALUE_UNIT = 64  # A head's values are padded to whole strips of any back end.
 LINE_FLOATS = 16  # Each layer's part of a slot starts on a cache line.
 
 SLOTS_A_SEQUENCE = 2  # Its state, and the one that a step is writing.
-SPARE_SLOTS = 2  # Beyond those, so that a full batch can still take snapshots.
-LEAST_SLOTS = SLOTS_A_SEQUENCE + SPARE_SLOTS
+LEAST_SPARE_SLOTS = 2
+LEAST_SLOTS = SLOTS_A_SEQUENCE + LEAST_SPARE_SLOTS
 
 
 class RecurrentState(NamedTuple):
@@ -45,14 +46,19 @@ class RecurrentState(NamedTuple):
         return round_up(self.matrix_floats + (self.taps - 1) * self.channels, LINE_FLOATS)
 
 
+def spare_slots(slots: int) -> int:
+    """Those that even a full batch leaves to snapshots."""
+    return max(LEAST_SPARE_SLOTS, slots // 8)
+
+
 def slots_for(sequences: int) -> int:
     """The fewest with which so many can run at once."""
-    return SLOTS_A_SEQUENCE * sequences + SPARE_SLOTS
+    return next(slots for slots in count(LEAST_SLOTS) if most_sequences(slots) >= sequences)
 
 
 def most_sequences(slots: int) -> int:
     """How many can run at once."""
-    return (slots - SPARE_SLOTS) // SLOTS_A_SEQUENCE
+    return (slots - spare_slots(slots)) // SLOTS_A_SEQUENCE
 
 
 def useful_slots(sequences: int) -> int:

@@ -87,7 +87,7 @@ class Leader:
     def report(self, progress: Progress) -> None:
         self.stats.pages_in_use = self.scheduler.pool.in_use
         if self.scheduler.states:
-            self.stats.states_in_use = self.scheduler.states.slots.in_use
+            self.stats.states_in_use = self.scheduler.states.slots_in_use
         self.stats.running = len(self.scheduler.running)
         self.stats.waiting = len(self.scheduler.waiting)
         progress.stats = self.stats

@@ -122,6 +122,7 @@ class ReplicaJournal:
 
     def end_world(self) -> None:
         self.stats.pages_in_use = 0
+        self.stats.states_in_use = 0
         self.stats.running = 0
         self.stats.waiting = 0
 

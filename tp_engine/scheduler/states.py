@@ -15,7 +15,7 @@ from enum import Enum, auto
 from itertools import islice
 
 from tp_engine.declarations.buffers import Limits
-from tp_engine.declarations.states import most_sequences
+from tp_engine.declarations.states import most_sequences, spare_slots
 from tp_engine.messages import PageMove
 from tp_engine.scheduler.page_tables import PageTables
 from tp_engine.scheduler.pages import PagePool
@@ -26,14 +26,16 @@ from tp_engine.scheduler.step_builder import CannotPlanAhead
 NO_SLOT = -1
 TEMPLATE_TAIL = 8  # Tokens. A chat's next turn may lack the end of this one's prompt, such as `<think>`.
 GUESS_RATIO = 3  # Guesses lie 1, 3, 9 and so on pages before the snapshot at a prompt's end.
+GUESS_SHARE = 1 / 4  # Of the slots. Beyond it, guesses are the first to be evicted.
 WAITERS_COMPARED = 16
 
 
 class Snapshot(Enum):
     """Why a state is kept. Any other at a page's edge lasts until its sequence passes the next edge."""
 
-    WANTED = auto()  # A prompt ends here, or another sequence is known to part here.
-    GUESS = auto()  # A system prompt may end here. Until it is reused, it is the first to be evicted.
+    SHARED = auto()  # Another sequence is known to part here.
+    PROMPT = auto()  # The prompt ends just after it.
+    GUESS = auto()  # A system prompt may end here.
 
 
 @dataclass(slots=True)
@@ -55,13 +57,21 @@ class StateTables(PageTables):
         self.slots = PagePool(limits.state_slots, host_slots)
         self.states: dict[Sequence, States] = {}
         self._guesses: dict[bytes, None] = {}  # Hashes, oldest first.
+        # The shared prefixes that were used last, by hash. They are held, so that no load can evict them.
+        self._pinned: dict[bytes, int] = {}
         self._replaceable: set[bytes] = set()  # Each `latest` that no other sequence has reused.
+
+    @property
+    def slots_in_use(self) -> int:
+        return self.slots.in_use - len(self._pinned)
 
     def take_moves(self) -> list[PageMove]:
         return super().take_moves() + [move._replace(is_state=True) for move in self.slots.take_moves()]
 
     def forget(self) -> None:
         super().forget()
+        self.slots.release(list(self._pinned.values()))
+        self._pinned.clear()
         self.slots.forget()
         self._guesses.clear()
 
@@ -85,11 +95,11 @@ class StateTables(PageTables):
             shared, _ = super().find_hit(seq)
             states.snapshots = self._snapshots_in_prompt(seq, hit)
             if shared > hit:
-                states.snapshots[shared * size] = Snapshot.WANTED
+                states.snapshots[shared * size] = Snapshot.SHARED
         if hit:
             page_hash = seq.page_hashes(hit, size)[hit - 1]
             (states.slots[hit * size],) = self.slots.reuse([page_hash])
-            self._keep(page_hash)
+            self._pin(page_hash)
         super().admit(seq, hit)
 
     def place(self, chunks: list[Chunk], waiting: Iterable[Sequence]) -> None:
@@ -135,7 +145,7 @@ class StateTables(PageTables):
     def _snapshots_in_prompt(self, seq: Sequence, hit: int) -> dict[int, Snapshot]:
         size = self.limits.page_size
         last_edge = (seq.request.prompt_len - TEMPLATE_TAIL) // size
-        snapshots = {last_edge * size: Snapshot.WANTED}
+        snapshots = {last_edge * size: Snapshot.PROMPT}
         distance = 1
         while last_edge - distance > hit:
             snapshots[(last_edge - distance) * size] = Snapshot.GUESS
@@ -151,8 +161,8 @@ class StateTables(PageTables):
         snapshots = self.states[chunk.seq].snapshots
         for other in islice(waiting, WAITERS_COMPARED):
             if edge := self._parting_edge(chunk.seq, other, edges):
-                snapshots[edge * size] = Snapshot.WANTED
-        wanted = [position for position, why in snapshots.items() if why is Snapshot.WANTED]
+                snapshots[edge * size] = Snapshot.SHARED
+        wanted = [position for position, why in snapshots.items() if why is not Snapshot.GUESS]
         for position in dict.fromkeys([*wanted, edges[-1] * size, *snapshots]):
             if chunk.start < position < chunk.end and self.slots.available:
                 self._save(chunk, position)
@@ -167,7 +177,7 @@ class StateTables(PageTables):
         return shared if shared in edges else None
 
     def _save(self, chunk: Chunk, position: int) -> None:
-        while self._guesses and not self.slots.has_blank:
+        while not self.slots.has_blank and len(self._guesses) > GUESS_SHARE * self.slots.size:
             oldest = next(iter(self._guesses))
             del self._guesses[oldest]
             self.slots.withdraw(oldest)
@@ -185,6 +195,8 @@ class StateTables(PageTables):
                 self._keep(page_hash)
             return
         self.slots.publish(slot, page_hash)
+        if why is Snapshot.SHARED:
+            self._pin(page_hash)
         if why is Snapshot.GUESS:
             self._guesses[page_hash] = None
             return
@@ -195,6 +207,17 @@ class StateTables(PageTables):
         if why is None:
             states.latest = page_hash
             self._replaceable.add(page_hash)
+
+    def _pin(self, page_hash: bytes) -> None:
+        """The snapshot is in a slot, and not on the host."""
+        self._keep(page_hash)
+        if page_hash in self._pinned:
+            slot = self._pinned.pop(page_hash)
+        else:
+            (slot,) = self.slots.reuse([page_hash])
+        self._pinned[page_hash] = slot
+        if len(self._pinned) > spare_slots(self.slots.size) // 2:
+            self.slots.release([self._pinned.pop(next(iter(self._pinned)))])
 
     def _keep(self, page_hash: bytes) -> None:
         """From now on, only disuse evicts this snapshot."""

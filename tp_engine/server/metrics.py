@@ -36,6 +36,7 @@ GAUGES = {
     "waiting": "Sequences waiting for a place in the batch",
     "pages": "Pages in the KV pool",
     "pages_in_use": "KV pages held by requests",
+    "states_in_use": "Slots for recurrent states held by requests",
     "tp_size": "Ranks serving in each pipeline stage",
     "pp_size": "Pipeline stages",
 }
