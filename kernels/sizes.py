@@ -64,6 +64,7 @@ class Extents:
     gated_rows: int = 0  # Of the largest gated matrix among them.
     experts: frozenset[ExpertsShape] = frozenset()
     latents: frozenset[LatentShape] = frozenset()
+    may_round_inputs: bool = False  # Of the CPU's matmuls, to integers. Not in a float32 model.
 
     @classmethod
     def of(cls, shard: Shard, limits: Limits) -> "Extents":
@@ -110,6 +111,7 @@ def _of_the_model(shard: Shard) -> Extents:
         ),
         gated_rows=max((weight.rows for weight in dense if weight.is_gated), default=0),
         experts=experts,
+        may_round_inputs=shard.precision.dtype != "float32",
         latents=frozenset(_latent_shape(attention, shard) for attention in shard.arch.latent_attentions),
     )
 

@@ -37,9 +37,11 @@ class Case:
 class Inputs:
     """Makes tensors for one back end and activation type. Each family of cases builds on it."""
 
-    def __init__(self, make_ops: Callable[[Extents], Ops], dtype: str) -> None:
+    def __init__(self, make_ops: Callable[[Extents], Ops], dtype: str, model_dtype: str = "") -> None:
+        """The CPU's activations are float32 in a 16-bit model too, whose matmuls round them to integers."""
         self.make_ops = make_ops
         self.dtype = dtype
+        self.model_dtype = model_dtype or dtype
         self.tolerance = TOLERANCE[dtype]
 
     def start(self, **extents: Any) -> Ops:
@@ -55,6 +57,7 @@ class Inputs:
             logit_rows=1,
             dtype=self.dtype,
             matrices=frozenset(),
+            may_round_inputs=self.model_dtype != self.dtype,
         )
         self.ops = self.make_ops(replace(smallest, **extents))
         self.generator = torch.Generator(self.ops.device).manual_seed(0)

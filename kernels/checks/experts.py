@@ -122,7 +122,8 @@ class ExpertCases(MatrixCases):
         may_round_inputs = (
             FP8 in (gate_up.format, down.format) and even_share > 16 and self.dtype != "float32"
         )
-        tolerance = 2 * FP8_TOLERANCE if may_round_inputs else 3 * self.tolerance
+        for_one_matmul = max(self.matmul_tolerance(matrix.format) for matrix in (gate_up, down))
+        tolerance = 2 * FP8_TOLERANCE if may_round_inputs else 3 * for_one_matmul
         return ExpertsCase(ops, run, out, expected, tolerance, x, choices, experts)
 
 

@@ -14,6 +14,8 @@ from tp_engine.kernels.planes import pack_bits
 from tp_engine.kernels.sizes import MatrixShape
 
 FP8_TOLERANCE = 0.15  # Where a back end may round activations to fp8, which has 3 bits of mantissa.
+INT16_TOLERANCE = 1e-3  # Where the CPU rounds them to integers.
+INT8_TOLERANCE = 0.03
 # One format for each kind of published file. The act-order one takes up to 256 columns.
 GROUPED_FORMATS = PUBLISHED_FORMATS | {
     "awq": WeightFormat("int4", scales="float16", group=128, offsets="zeros"),
@@ -80,6 +82,11 @@ class MatrixCases(Inputs):
         plain = self.plain_matrix(format, rows, columns, bias, is_gated)
         return plain, self.ops.pack(on_host(plain))
 
+    def matmul_tolerance(self, format: WeightFormat) -> float:
+        if self.model_dtype == self.dtype or format.codes in ("float32", "fp8"):
+            return self.tolerance
+        return INT8_TOLERANCE if format.is_quantized else INT16_TOLERANCE
+
     def embed(self, format: WeightFormat | str, tokens: int, rows: int, width: int) -> Case:
         """The last two ids lie just outside the shard."""
         ops = self.start(tokens=tokens, vocab=rows)
@@ -90,7 +97,8 @@ class MatrixCases(Inputs):
         out = self.blank(tokens, width)
         run = partial(ops.embed, ids, packed, first_id, 1.5, out)
         expected = reference.embed(ids, plain, first_id, 1.5)[:, :width]
-        return Case(ops, run, out, lambda: expected, self.tolerance)
+        may_round_table = self.model_dtype != self.dtype and not plain.format.is_quantized
+        return Case(ops, run, out, lambda: expected, INT16_TOLERANCE if may_round_table else self.tolerance)
 
     def linear(
         self,
@@ -113,7 +121,7 @@ class MatrixCases(Inputs):
         plain, packed = self.matrix(format, rows, columns, bias, is_gated)
         x = self.activations(tokens, columns)
         may_round_inputs = format == FP8 and tokens > 64 and self.dtype != "float32"
-        tolerance = FP8_TOLERANCE if may_round_inputs else self.tolerance
+        tolerance = FP8_TOLERANCE if may_round_inputs else self.matmul_tolerance(format)
         if activation is None:
             out = self.blank(tokens, rows, "float32" if logits else None)
             run = partial(ops.linear, x, packed, out)

@@ -31,16 +31,18 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
     clamped = Mixture("mxfp4", activation="clamped_swiglu", limit=1.0, bias=True)
     state = RecurrentState(key_heads=1, value_heads=2, key_dim=32, value_dim=32, taps=4)
     return {
-        "embed": partial(cases.embed, cases.dtype, 5, 48, 64),
+        "embed": partial(cases.embed, cases.model_dtype, 5, 48, 64),
         "norm": partial(cases.norm, 5, 192),
         "norm in shards": partial(cases.split_norm, 5, 192),
-        "LoRA": partial(cases.experts, Mixture(cases.dtype, top_k=1, width=5, activation=None), 9, True),
+        "LoRA": partial(
+            cases.experts, Mixture(cases.model_dtype, top_k=1, width=5, activation=None), 9, True
+        ),
         "add": partial(cases.add, 5, 192),
         "gate": partial(cases.gate, 5, 192, "gelu_tanh"),
-        "gated linear": partial(cases.linear, cases.dtype, 5, 64, 128, "silu"),
+        "gated linear": partial(cases.linear, cases.model_dtype, 5, 64, 128, "silu"),
         **{
             f"linear, {format}, batch {tokens}": partial(cases.linear, format, tokens, 48, 128)
-            for format in (cases.dtype, "int8", "int4", "fp8")
+            for format in (cases.model_dtype, "int8", "int4", "fp8")
             for tokens in (1, 5, 80)
         },
         **{
@@ -52,7 +54,7 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
         "route, sigmoid in groups": partial(cases.route, 5, 24, grouped_rule, choice_bias=True),
         **{
             f"experts, {format}, batch {tokens}": partial(cases.experts, Mixture(format), tokens)
-            for format in (cases.dtype, "int4")
+            for format in (cases.model_dtype, "int4")
             for tokens in (1, 40)
         },
         "experts, mxfp4, clamped": partial(cases.experts, clamped, 5),

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from tp_engine.kernels.cpu.float_tile import put_in_order
 from tp_engine.kernels.cpu.intrinsics import (
     LANES,
     Floats,
@@ -29,7 +30,6 @@ from tp_engine.kernels.cpu.panels import PANEL
 from tp_engine.kernels.cpu.simd import exp, lane_max, lane_sum, load, load_upto, store, store_upto
 from tp_engine.kernels.cpu.softmax import LARGEST, SUMS, TOTAL, merge
 from tp_engine.kernels.cpu.spans import Cache, Scoring, Tokens, attend_to_span, cache_of, cache_pointer_type
-from tp_engine.kernels.cpu.tile import put_in_order
 from tp_engine.kernels.cpu.workspace import SPAN, TASK_ROWS, TASKS_PER_THREAD
 from tp_engine.kernels.ops import Attention, Batch
 

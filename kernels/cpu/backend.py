@@ -15,6 +15,7 @@ from tp_engine.kernels.cpu import embed, matmul, rope, routing, rowwise
 from tp_engine.kernels.cpu import sampling as sampling_kernels
 from tp_engine.kernels.cpu.attention import AttentionRunner
 from tp_engine.kernels.cpu.delta_net import delta_net
+from tp_engine.kernels.cpu.dots import HOST_DOTS, NO_DOTS, Dots
 from tp_engine.kernels.cpu.experts import ExpertRunner
 from tp_engine.kernels.cpu.latent_attention import LatentRunner
 from tp_engine.kernels.cpu.latent_store import store_latents
@@ -50,8 +51,9 @@ class NumbaOps:
 
     device = torch.device("cpu")
 
-    def __init__(self, extents: Extents, threads: int) -> None:
+    def __init__(self, extents: Extents, threads: int, dots: Dots = HOST_DOTS) -> None:
         self.threads = threads
+        self._dots = dots if extents.may_round_inputs else NO_DOTS
         self._team = team(threads)
         self._arena = mmap.mmap(-1, 1)
         self._arena_used = 0
@@ -84,7 +86,7 @@ class NumbaOps:
         return pick(self.pack_stack([matrix], 1), 0)
 
     def pack_stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
-        return Packer(self.empty, self._run).stack(matrices, count)
+        return Packer(self.empty, self._run, self._dots).stack(matrices, count)
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         """`attend` finds shared pages as it goes."""

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tp_engine.kernels.cpu.groups import weight_at
 from tp_engine.kernels.cpu.intrinsics import Floats, Ints, Rows, is_given, row_of
 from tp_engine.kernels.cpu.launch import Kernel, Launch, rows
-from tp_engine.kernels.cpu.panels import PANEL, Panels, panels_of, pointer_type
+from tp_engine.kernels.cpu.panels import PANEL, Panels, packing_of, panels_of
+from tp_engine.kernels.cpu.weight_at import weight_at
 from tp_engine.kernels.ops import Matrix
 
 
@@ -42,5 +42,5 @@ def _embed(token: int, _: Floats, lookup: Lookup, table: Panels, out: Rows) -> N
 
 def embed(ids: Tensor, table: Matrix, first_id: int, scale: float, out: Tensor) -> Launch:
     lookup = Lookup(ids=ids, first_id=first_id, width=out.shape[1], scale=scale)
-    kernel = _embed.reading(pointer_type(table.format))
+    kernel = _embed.reading(packing_of(table).pointer_type)
     return kernel(len(ids), lookup=lookup, table=panels_of(table), out=rows(out))

@@ -29,7 +29,7 @@ from tp_engine.kernels.cpu.intrinsics import (
 from tp_engine.kernels.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.cpu.matmul import Work, call_matmul, even_block, kernel_for
 from tp_engine.kernels.cpu.panels import PANEL, Panels, panels_of
-from tp_engine.kernels.cpu.simd import fma, load_upto, splat, store, store_upto
+from tp_engine.kernels.cpu.simd import fma, load_upto, splat, store_upto
 from tp_engine.kernels.cpu.workspace import EXPERT_TOKENS, block_tokens, padded_stride
 from tp_engine.kernels.ops import Choices, Experts, Matrix
 
@@ -72,13 +72,6 @@ class Stack(NamedTuple):
     matmul: int  # The address of the dense kernel for their format.
     block: int  # About the most tokens in one call of it.
     tasks: int
-
-
-class Gathering(NamedTuple):
-    """How a task copies a bucket's tokens into its scratch. The width is 0 if x is in buckets already."""
-
-    width: int
-    stride: int
 
 
 @Kernel
@@ -133,18 +126,9 @@ def _expert_in(first: Panels, stack: Stack, expert: int) -> Panels:
         columns=first.columns,
         panel_size=first.panel_size,
         panel_bytes=first.panel_bytes,
-        prepared_floats=first.prepared_floats,
+        input_stride=first.input_stride,
         gain=first.gain,
     )
-
-
-@subroutine
-def _gather(x: Rows, token_of: Ints, tokens: int, width: int, out: Rows) -> None:
-    for row in range(tokens):
-        source = row_of(x, token_of[row])
-        target = row_of(out, row)
-        for column in range(0, width, LANES):
-            store(target, column, load_upto(source, column, width))
 
 
 @Kernel
@@ -153,13 +137,14 @@ def _multiply_buckets(
     scratch: Floats,
     *,
     x: Rows,
-    gathering: Gathering,
+    sources: Ints,
     buckets: Buckets,
     weights: Panels,
     stack: Stack,
     activation: Activation,
     out: Rows,
 ) -> None:
+    """`sources` has the row of x for each row of the buckets. If it is absent, x is in buckets already."""
     # The panels of all the experts lie end to end on a line of cost, and each task takes an equal stretch.
     panels = ceil_div(weights.rows, PANEL)
     whole_cost = 0
@@ -183,18 +168,23 @@ def _multiply_buckets(
         block = even_block(end_row - buckets.starts[expert], stack.block)
         for row in range(buckets.starts[expert], end_row, block):
             tokens = min(block, end_row - row)
-            inputs = Rows(row_of(x, row), x.stride)
-            if gathering.width:
-                inputs = Rows(scratch, gathering.stride)
-                _gather(x, buckets.token_of + row, tokens, gathering.width, inputs)
+            inputs = x if is_given(sources) else Rows(row_of(x, row), x.stride)
+            own_sources = sources + row if is_given(sources) else sources
             call_matmul(
                 stack.matmul,
-                scratch + tokens * gathering.stride,
+                scratch,
                 inputs,
                 _expert_in(weights, stack, expert),
                 activation,
                 Rows(row_of(out, row), out.stride),
-                Work(tokens=tokens, block=tokens, first_panel=first_panel, end_panel=end_panel, parts=1),
+                Work(
+                    tokens=tokens,
+                    block=tokens,
+                    first_panel=first_panel,
+                    end_panel=end_panel,
+                    parts=1,
+                    sources=own_sources,
+                ),
             )
 
 
@@ -262,31 +252,31 @@ class ExpertRunner:
         tasks = self._threads * min(TASKS_PER_THREAD, pairs.tokens)
 
         def multiply(
-            x: Tensor, gathering: Gathering, matrix: Matrix, activation: Activation, out: Tensor
+            x: Tensor, sources: Tensor | None, matrix: Matrix, activation: Activation, out: Tensor
         ) -> Launch:
+            weights = panels_of(matrix)
             stack = Stack(
                 data_stride=matrix.data.stride(0) * matrix.data.itemsize,
                 row_scale_stride=matrix.data.shape[1],
                 matmul=kernel_for(matrix).compiled.address,
-                block=block_tokens(matrix.format, matrix.columns),
+                block=block_tokens(weights.input_stride),
                 tasks=tasks,
             )
             return _multiply_buckets(
                 tasks,
                 x=rows(x),
-                gathering=gathering,
+                sources=sources,
                 buckets=buckets,
-                weights=panels_of(matrix),
+                weights=weights,
                 stack=stack,
                 activation=activation,
                 out=rows(out),
             )
 
-        gathering = Gathering(width=x.shape[1], stride=padded_stride(x.shape[1]))
         return [
             _sort(1, pairs=pairs, places=experts.places, buckets=buckets, gated=rows(gated), margins=margins),
-            multiply(x, gathering, gate_up, activation, gated[:, margins.first :]),
-            multiply(gated, Gathering(width=0, stride=0), down, Activation(), products),
+            multiply(x, token_of, gate_up, activation, gated[:, margins.first :]),
+            multiply(gated, None, down, Activation(), products),
             _sum_choices(
                 ceil_div(pairs.tokens, SUMMED_TOKENS),
                 pairs=pairs,

@@ -1,13 +1,15 @@
-"""LLVM IR that reads the formats with groups, for tiles and for single weights.
+"""LLVM IR that reads the formats with groups.
 
 A tile sums code * input over a group, and only then applies the group's scale and offset:
 
     out += scale * sum(code * x) + shift * sum(x)
 
 Codes of fewer than 8 bits are fields of a word: eight nibbles for int4, and for the others two words of four
-bytes, which a few instructions make from the nibbles. A tile converts each field where it lies, with one mask
-and no shift, because `prepare_inputs` has divided the inputs by their fields' place values. The top field is
-not even masked, so its input meets the lower fields too, and is taken from theirs.
+bytes, which a few instructions make from the nibbles. An integer tile multiplies such bytes as they are.
+
+A float tile converts each field where it lies, with one mask and no shift, because `prepare_float_groups`
+has divided the inputs by their fields' place values. The top field is not even masked, so its input meets the
+lower fields too, and is taken from theirs.
 """
 
 from collections.abc import Callable
@@ -16,7 +18,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
 from tp_engine.declarations.formats import WeightFormat
@@ -28,13 +29,9 @@ from tp_engine.kernels.cpu.intrinsics import (
     I64,
     LANES,
     WORDS,
-    Floats,
-    Stored,
-    Typed,
     call,
     every,
     fused,
-    instruction,
     offset,
     read,
     split,
@@ -42,12 +39,10 @@ from tp_engine.kernels.cpu.intrinsics import (
     write,
 )
 from tp_engine.kernels.cpu.number_types import FP8_GAIN, decode, decode_fp8
-from tp_engine.kernels.cpu.panels import PANEL, WORD_COLUMNS, Groups, Panels, block_of
+from tp_engine.kernels.cpu.panels import E2M1_MIDDLE, PANEL, WORD_COLUMNS, Packing
 from tp_engine.kernels.cpu.simd import sum_lanes
 
 BYTE_CODE_COLUMNS = 4  # Columns in one turn of a tile's loop over 8-bit codes.
-# Each E2M1 code's number, doubled and raised by 12 to make an unsigned byte.
-E2M1_MIDDLE = 12
 E2M1_BYTES = [E2M1_MIDDLE + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]
 
 
@@ -78,14 +73,18 @@ class GroupReader:
     """Emits the reads of one group in one panel. A panel's rows are two vectors, and `half` picks one."""
 
     b: Any
-    format: WeightFormat
+    packing: Packing
     panel: Any  # Its address.
     group: Any  # Its index along the columns.
+
+    @property
+    def format(self) -> WeightFormat:
+        return self.packing.format
 
     def address(self, plane: str, half: Any, item: Any = 0) -> Any:
         """Of one of the group's items in a plane."""
         b = self.b
-        block = block_of(self.format)
+        block = self.packing.block
         section = block.sections[plane]
         groups = block.columns // self.format.group
         return offset(
@@ -122,9 +121,11 @@ class GroupReader:
         """One of the words that hold the fields of the group's columns from 8 * turn on."""
         b = self.b
         nibbles = read(b, self.address("data", half, turn), WORDS)
-        if self.format.codes == "int4":
+        if self.format.codes == "int4" and not self.packing.is_integer:
             return nibbles
-        low = b.and_(b.lshr(nibbles, every(WORDS, 4 * word)), every(WORDS, 0x0F0F0F0F))
+        low = b.and_(b.lshr(nibbles, every(WORDS, 4 * word)), self.packing.dots.constant(b, 0x0F0F0F0F))
+        if self.format.codes == "int4":
+            return low
         if self.format.codes == "e2m1":
             return _look_up(b, E2M1_BYTES, low)
 
@@ -136,7 +137,7 @@ class GroupReader:
             high = b.shl(high, spread(b, b.sub(I32(4), distance)))
         else:
             high = b.lshr(high, spread(b, distance))
-        return b.or_(low, b.and_(high, every(WORDS, 0x10101010 * (2**bits - 1))))
+        return b.or_(low, b.and_(high, self.packing.dots.constant(b, 0x10101010 * (2**bits - 1))))
 
     def columns(self, turn: Any) -> list[Callable[[], list[Any]]]:
         """Begin one turn of a tile's loop. For each of its columns, what emits the two vectors of codes."""
@@ -165,23 +166,6 @@ class GroupReader:
             return split(self.b, decode_fp8(self.b, self.address("data", 0, column), PANEL))
         return [decode(self.b, self.address("data", half, column), "int8") for half in (0, 1)]
 
-    def weights(self, half: Any, column: Any) -> Any:
-        """One of the group's columns, as the numbers that it stands for."""
-        b = self.b
-        if self.format.bits == 8:
-            low, high = self.byte_codes(column)
-            codes = b.select(b.icmp_signed("==", half, I64(0)), low, high)
-        else:
-            turn = b.udiv(column, I64(WORD_COLUMNS))
-            codes = every(FLOATS, 0.0)
-            for place, field in enumerate(fields_in_word(self.format)):
-                is_wanted = b.icmp_signed("==", b.urem(column, I64(WORD_COLUMNS)), I64(place))
-                codes = b.select(is_wanted, _code_in(b, self.word(half, turn, field.word), field), codes)
-        scale = self.scale(half)
-        return (
-            fused(b, codes, scale, self.shift(half, scale)) if self.format.offsets else b.fmul(codes, scale)
-        )
-
 
 def turn_columns(format: WeightFormat) -> int:
     return BYTE_CODE_COLUMNS if format.bits == 8 else WORD_COLUMNS
@@ -193,13 +177,6 @@ def _in_memory(b: Any, value: Any) -> Any:
     b.store(value, address)
     b.asm(ir.FunctionType(ir.VoidType(), [address.type]), "", "r,~{memory}", [address], side_effect=True)
     return address
-
-
-def _code_in(b: Any, word: Any, field: Field) -> Any:
-    stored = b.ashr(word, every(WORDS, field.shift))
-    if not field.is_top:
-        stored = b.and_(stored, every(WORDS, 2**field.bits - 1))
-    return b.fmul(b.sitofp(b.sub(stored, every(WORDS, field.middle)), FLOATS), every(FLOATS, field.unit))
 
 
 def _look_up(b: Any, table: list[int], indices: Any) -> Any:
@@ -224,16 +201,9 @@ def group_sums(b: Any, prepared: Any, columns: Any, group: Any) -> tuple[Any, An
     return start, offset(b, start, (1, 1))
 
 
-@instruction(types.void, Panels, Floats, Floats)
-def prepare_inputs(b: Any, weights: Panels, x: Any, out: Any) -> None:
-    """Write one row of inputs as tiles read it: the inputs, and then two sums for each group."""
-    if not isinstance(weights.data.kind, Groups):
-        return
-    format = weights.data.kind.format
-    if format.is_permuted:
-        _gather(b, x, weights.order, weights.columns, out)
-        x = out
-    with cgutils.for_range(b, b.udiv(weights.columns, I64(format.group))) as group:
+def prepare_float_groups(b: Any, format: WeightFormat, x: Any, columns: Any, out: Any) -> None:
+    """Write one row of inputs as a float tile reads it: the inputs, and then two sums for each group."""
+    with cgutils.for_range(b, b.udiv(columns, I64(format.group))) as group:
         start = every(FLOATS, 0.0)
         total = every(FLOATS, 0.0)
         for column in range(0, format.group, LANES):
@@ -245,7 +215,7 @@ def prepare_inputs(b: Any, weights: Panels, x: Any, out: Any) -> None:
                 start = fused(b, inputs, FLOATS([0.0 - field.middle * field.unit for field in fields]), start)
                 inputs = _for_fields(b, inputs, fields)
             write(b, offset(b, out, *place), inputs)
-        start_address, total_address = group_sums(b, out, weights.columns, group.index)
+        start_address, total_address = group_sums(b, out, columns, group.index)
         b.store(sum_lanes(b, start), start_address)
         if format.offsets:
             b.store(sum_lanes(b, total), total_address)
@@ -261,24 +231,3 @@ def _for_fields(b: Any, inputs: Any, fields: list[Field]) -> Any:
         for lane, field in enumerate(fields)
     ]
     return b.fsub(inputs, b.shuffle_vector(inputs, every(FLOATS, 0.0), WORDS(tops)))
-
-
-def _gather(b: Any, x: Any, order: Any, columns: Any, out: Any) -> None:
-    with cgutils.for_range(b, columns) as column:
-        source = b.load(b.gep(order, [column.index]))
-        is_filling = b.icmp_signed("<", source, I32(0))
-        value = b.load(b.gep(x, [b.select(is_filling, I32(0), source)]))
-        b.store(b.select(is_filling, ir.FloatType()(0), value), b.gep(out, [column.index]))
-
-
-@instruction(float, Stored, int, int)
-def weight_at(b: Any, panel: Typed, place: Any, column: Any) -> Any:
-    """The weight in one of a panel's rows, before any row scale."""
-    half = b.udiv(place, I64(LANES))
-    if isinstance(panel.kind, Groups):
-        format = panel.kind.format
-        reader = GroupReader(b, format, panel.address, b.udiv(column, I64(format.group)))
-        weights = reader.weights(half, b.urem(column, I64(format.group)))
-    else:
-        weights = decode(b, offset(b, panel.address, (column, PANEL), (half, LANES)), panel.kind.number_type)
-    return b.extract_element(weights, b.urem(place, I64(LANES)))

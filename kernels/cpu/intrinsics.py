@@ -168,6 +168,10 @@ def offset(b: Any, pointer: Any, *terms: tuple[Any, Any]) -> Any:
     return pointer
 
 
+def divide_up(b: Any, count: Any, size: Any) -> Any:
+    return b.udiv(b.add(count, b.sub(size, I64(1))), size)
+
+
 def read(b: Any, address: Any, kind: ir.Type) -> Any:
     return b.load(b.bitcast(address, kind.as_pointer()), align=1)
 
@@ -211,7 +215,7 @@ type_callable(ceil_div)(lambda context: lambda count, size: types.int64)
 def _ceil_div(context: Any, b: Any, signature: Any, values: Any) -> Any:
     operands = zip(values, signature.args, strict=True)
     count, size = (context.cast(b, value, given, types.int64) for value, given in operands)
-    return b.udiv(b.add(count, b.sub(size, I64(1))), size)
+    return divide_up(b, count, size)
 
 
 @intrinsic

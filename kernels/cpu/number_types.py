@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from tp_engine.kernels.cpu.intrinsics import FLOATS, I8, I16, LANES, WORDS, call, every, read
+from tp_engine.kernels.cpu.intrinsics import FLOATS, I8, I16, I32, LANES, WORDS, call, every, read
 
 HALVES = ir.VectorType(ir.HalfType(), LANES)
 BYTES = ir.VectorType(I8, LANES)
@@ -22,15 +22,23 @@ def decode(b: Any, address: Any, number_type: str) -> Any:
     """One vector of stored numbers, as float32."""
     if number_type == "float32":
         return read(b, address, FLOATS)
-    if number_type == "float16":
-        return b.fpext(read(b, address, HALVES), FLOATS)
-    if number_type == "bfloat16":
-        return b.bitcast(b.shl(b.zext(read(b, address, SHORTS), WORDS), every(WORDS, 16)), FLOATS)
+    if number_type in ("float16", "bfloat16"):
+        return decode_halves(b, address, number_type, LANES)
     if number_type == "e8m0":
         return b.bitcast(b.shl(b.zext(read(b, address, BYTES), WORDS), every(WORDS, 23)), FLOATS)
     if number_type == "int8":
         return b.sitofp(b.sext(read(b, address, BYTES), WORDS), FLOATS)
     return b.fmul(decode_fp8(b, address, LANES), every(FLOATS, FP8_GAIN))
+
+
+def decode_halves(b: Any, address: Any, number_type: str, count: int) -> Any:
+    """Any number of float16 or bfloat16, as float32."""
+    floats = ir.VectorType(ir.FloatType(), count)
+    if number_type == "float16":
+        return b.fpext(read(b, address, ir.VectorType(ir.HalfType(), count)), floats)
+    words = ir.VectorType(I32, count)
+    widened = b.zext(read(b, address, ir.VectorType(I16, count)), words)
+    return b.bitcast(b.shl(widened, every(words, 16)), floats)
 
 
 def decode_fp8(b: Any, address: Any, count: int) -> Any:

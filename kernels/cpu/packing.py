@@ -10,15 +10,36 @@ from torch import Tensor
 
 from tp_engine.declarations.formats import FLOAT32
 from tp_engine.declarations.sharding import round_up
-from tp_engine.kernels.cpu.intrinsics import LANES, Floats, Ints, Stored, ceil_div
+from tp_engine.kernels.cpu.dots import NO_DOTS, Dots
+from tp_engine.kernels.cpu.intrinsics import (
+    LANES,
+    Floats,
+    Ints,
+    Numbers,
+    Stored,
+    Typed,
+    ceil_div,
+    instruction,
+    subroutine,
+)
 from tp_engine.kernels.cpu.launch import Kernel, Launch
-from tp_engine.kernels.cpu.panels import PANEL, WORD_BYTES, Block, block_of
-from tp_engine.kernels.cpu.workspace import ROW_ALIGNMENT
+from tp_engine.kernels.cpu.panels import PANEL, Block, Operands, PackedMatrix, packing_for, packing_of
+from tp_engine.kernels.cpu.rounding import round_to_int16
+from tp_engine.kernels.cpu.workspace import INT16_SPAN, ROW_ALIGNMENT, WORD_BYTES, integer_row_bytes
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.planes import sort_columns
 
 TRANSPOSED_ITEMS = 512  # Of each row at a time, so that what they are written to stays in the cache.
 WORDS_PER_TASK = 2**16
+SPAN_WORDS = 1 + INT16_SPAN // 2
+
+
+class Size(NamedTuple):
+    """Of a plain matrix."""
+
+    rows: int
+    columns: int
+    is_gated: bool
 
 
 class Placement(NamedTuple):
@@ -28,6 +49,16 @@ class Placement(NamedTuple):
     blocks: int
     items: int  # Of one row in one block.
     block_size: int
+
+
+@subroutine
+def _row_at(panel: int, place: int, rows: int, is_gated: bool) -> int:
+    """The plain matrix's row for a place in a panel, or -1 if the place is filled with zeros."""
+    if not is_gated:
+        row = panel * PANEL + place
+        return row if row < rows else -1
+    row = panel * LANES + place % LANES
+    return place // LANES * (rows // 2) + row if row < rows // 2 else -1
 
 
 @Kernel
@@ -40,17 +71,39 @@ def _transpose(
     for first_block in range(0, blocks, blocks_at_once):
         end_block = min(first_block + blocks_at_once, blocks)
         for place in range(PANEL):
-            row = panel * PANEL + place
-            end_row = rows
-            if is_gated:
-                half_start = place // LANES * (rows // 2)
-                row = half_start + panel * LANES + place % LANES
-                end_row = half_start + rows // 2
+            row = _row_at(panel, place, rows, is_gated)
             for item in range(items):
                 source = plain + (row * blocks * items + item)
                 target = panel_start + (item * PANEL + place)
                 for block in range(first_block, end_block):
-                    target[block * block_size] = source[block * items] if row < end_row else 0
+                    target[block * block_size] = source[block * items] if row >= 0 else 0
+
+
+@instruction(types.void, Stored, int, Floats)
+def _round_weights(b: Any, numbers: Typed, count: Any, out: Any) -> None:
+    round_to_int16(b, numbers.address, numbers.kind.number_type, count, out)
+
+
+@Kernel
+def _round_and_transpose(
+    panel: int, scratch: Floats, plain: Stored, packed: Floats, size: Size, words: int
+) -> None:
+    """A packed row has `words`: for each span its scale, and its pairs of int16."""
+    for span in range(ceil_div(size.columns, INT16_SPAN)):
+        first_column = span * INT16_SPAN
+        for place in range(PANEL):
+            row = _row_at(panel, place, size.rows, size.is_gated)
+            rounded = scratch + place * SPAN_WORDS
+            if row >= 0:
+                count = min(INT16_SPAN, size.columns - first_column)
+                _round_weights(plain + (row * size.columns + first_column), count, rounded)
+            else:
+                for word in range(SPAN_WORDS):
+                    rounded[word] = 0
+        target = packed + (panel * words + span * SPAN_WORDS) * PANEL
+        for word in range(min(SPAN_WORDS, words - span * SPAN_WORDS)):
+            for place in range(PANEL):
+                target[word * PANEL + place] = scratch[place * SPAN_WORDS + word]
 
 
 @Kernel
@@ -71,14 +124,11 @@ def _gather_high_bits(task: int, _: Floats, plain: Ints, out: Ints, words: int, 
 
 @dataclass(frozen=True)
 class Packer:
-    """Packs matrices into a back end's memory.
-
-    In the result, `data` holds every plane that has a section in a block. Scales for whole rows stay apart,
-    in the order of the panels' rows.
-    """
+    """Packs matrices into a back end's memory, for tiles that have these dot products."""
 
     empty: Callable[[tuple[int, ...], torch.dtype], Tensor]
     run: Callable[[Launch], None]
+    dots: Dots
 
     def stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
         stack = None
@@ -93,11 +143,16 @@ class Packer:
     def _allocate(self, matrix: Matrix, count: int) -> Matrix:
         format = matrix.format
         rows = round_up(matrix.rows, ROW_ALIGNMENT)
-        block = block_of(format)
+        packing = packing_for(format, self.dots)
+        block = packing.block
         tensors: dict[str, Any] = dict.fromkeys(block.sections)
         if format.group:
             row_bytes = matrix.columns // block.columns * block.size // PANEL
             tensors["data"] = self.empty((count, rows, row_bytes), torch.uint8)
+        elif packing.is_integer:
+            tensors["data"] = self.empty(
+                (count, rows, integer_row_bytes(format, matrix.columns)), torch.uint8
+            )
         else:
             tensors["data"] = self.empty((count, rows, matrix.columns), matrix.data.dtype)
         for name in matrix.planes.keys() - block.sections.keys():
@@ -107,26 +162,44 @@ class Packer:
                 tensors[name] = self.empty((count, rows, 1), torch.float32)
         if matrix.bias is not None:
             tensors["bias"] = self.empty((count, matrix.rows), torch.float32)
-        return replace(matrix, **tensors)
+        return PackedMatrix(**(vars(matrix) | tensors), packing=packing)
 
     def _fill(self, matrix: Matrix, packed: Matrix) -> None:
-        format = matrix.format
-        block = block_of(format)
+        packing = packing_of(packed)
         for name, tensor in matrix.planes.items():
             plane = tensor.contiguous()
             if name == "order":
                 packed.planes[name].copy_(plane)
-            elif name not in block.sections:
-                self._transpose(plane, packed.planes[name], block_of(FLOAT32), "data", matrix.is_gated)
+            elif name not in packing.block.sections:
+                block = packing_for(FLOAT32, NO_DOTS).block
+                self._transpose(plane, packed.planes[name], block, "data", matrix.is_gated)
+            elif packing.operands is Operands.INT16:
+                self._round(plane, packed)
             else:
-                if name == "high":
-                    plane = self._with_gathered_high_bits(plane, format.bits - 4)
-                elif name == "data" and format.codes == "int4":
-                    # With its top nibble in two's complement, a tile need not mask a word to read that code.
-                    plane = plane.view(torch.int32) ^ -(2**31)
-                self._transpose(plane, packed.data, block, name, matrix.is_gated)
+                plane = self._as_tiles_read(plane, name, packed)
+                self._transpose(plane, packed.data, packing.block, name, matrix.is_gated)
         if matrix.bias is not None and packed.bias is not None:
             packed.bias.copy_(matrix.bias)
+
+    def _as_tiles_read(self, plane: Tensor, name: str, packed: Matrix) -> Tensor:
+        packing = packing_of(packed)
+        format = packed.format
+        if name == "high":
+            return self._with_gathered_high_bits(plane, format.bits - 4)
+        if name == "data" and format.codes == "int4" and not packing.is_integer:
+            # With its top nibble in two's complement, a float tile need not mask a word to read that code.
+            return plane.view(torch.int32) ^ -(2**31)
+        if name != "data" or format.codes != "int8" or not packing.is_integer:
+            return plane
+        if filling := -packed.columns % packing.span:
+            plane = torch.nn.functional.pad(plane, (0, filling))
+        return plane.view(torch.uint8) ^ packing.middle  # Flipping the sign bit adds 128.
+
+    def _round(self, plane: Tensor, packed: Matrix) -> None:
+        kernel = _round_and_transpose.reading(Numbers(packed.format.codes))
+        size = Size(packed.rows, packed.columns, packed.is_gated)
+        words = packed.data.shape[1] // WORD_BYTES
+        self.run(kernel(len(packed.data) // PANEL, plain=plane, packed=packed.data, size=size, words=words))
 
     def _transpose(self, plane: Tensor, packed: Tensor, block: Block, name: str, is_gated: bool) -> None:
         """Lay a contiguous plane out in its section of each block. Rows beyond the plane's become zero."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tp_engine.kernels.cpu.float_tile import multiply_page
 from tp_engine.kernels.cpu.intrinsics import (
     Bytes,
     Floats,
@@ -25,7 +26,7 @@ from tp_engine.kernels.cpu.intrinsics import (
 from tp_engine.kernels.cpu.number_types import gain_of
 from tp_engine.kernels.cpu.panels import PANEL
 from tp_engine.kernels.cpu.softmax import SUMS, clear, exponentiate
-from tp_engine.kernels.cpu.tile import WIDEST, NextPages, Operand, Shape, multiply_page
+from tp_engine.kernels.cpu.tile import WIDEST, NextPages, Operand, Shape
 from tp_engine.kernels.cpu.workspace import RUN_ROOM, SCORE_STRIDE, SPAN, TILE_ROWS
 from tp_engine.kernels.ops import Attention, format_of
 

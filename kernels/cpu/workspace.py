@@ -2,12 +2,18 @@
 
 import math
 
-from tp_engine.declarations.formats import WeightFormat
+from tp_engine.declarations.formats import SMALLEST_GROUP, WeightFormat
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kernels.sizes import Extents, MatrixShape
 
 ROW_ALIGNMENT = 32  # A packed matrix has a multiple of this many rows: whole panels at any vector width.
 LINE_FLOATS = 16  # In a cache line, and in the widest vector.
+
+WORD_BYTES = 4
+FLOAT_CODES = ("float32", "fp8")  # Never multiplied as integers: they span too many powers of two.
+INT16_SPAN = 256  # The most columns of int16 that share a scale.
+INT16_TURN = 16  # Columns in one turn of a tile's loop over int16.
+INT8_SPAN = 32
 
 SPAN = 512  # Positions whose scores attention holds at once.
 SCORE_STRIDE = SPAN + 48  # A tile may write one panel past the span.
@@ -17,19 +23,14 @@ TASKS_PER_THREAD = 3  # Attention wants as many, to even out the threads.
 
 TILE_ROWS = 6  # The most tokens in a tile.
 TILE_FLOATS = 512
-BLOCK_TOKENS = 48  # In a matmul's task: the most with groups, and otherwise the least that is cut off.
-BLOCK_BYTES = 512 * 1024  # Of activations that a task reads again for each panel; they should stay in L2.
+BLOCK_TOKENS = 48  # The fewest that are cut off for a matmul's task.
+BLOCK_FLOATS = 64 * 1024  # Of inputs that a task reads again for each panel; they should stay in L2.
 EXPERT_TOKENS = 1024  # A step's tokens go through the experts this many at a time.
 
 
-def block_tokens(format: WeightFormat, columns: int) -> int:
-    """About the most tokens in one task of a matmul."""
-    return BLOCK_TOKENS if format.group else max(BLOCK_TOKENS, BLOCK_BYTES // (4 * columns))
-
-
-def prepared_floats(format: WeightFormat, columns: int) -> int:
-    """A format with groups reads a copy of each input row, which has two sums for each group."""
-    return columns + 2 * (columns // format.group) if format.group else 0
+def block_tokens(input_stride: int) -> int:
+    """The most tokens in one task of a matmul, in whole tiles."""
+    return max(BLOCK_TOKENS, BLOCK_FLOATS // input_stride // TILE_ROWS * TILE_ROWS)
 
 
 def padded_stride(columns: int) -> int:
@@ -37,9 +38,20 @@ def padded_stride(columns: int) -> int:
     return round_up(columns, LINE_FLOATS) + LINE_FLOATS
 
 
-def packed_bytes(format: WeightFormat, rows: int, columns: int) -> int:
+def integer_row_bytes(format: WeightFormat, columns: int) -> int:
+    """Of a format without groups that is multiplied as integers, less any row scale."""
+    if format.is_quantized:
+        return round_up(columns, INT8_SPAN)
+    return 2 * round_up(columns, INT16_TURN) + WORD_BYTES * math.ceil(columns / INT16_SPAN)
+
+
+def packed_bytes(format: WeightFormat, rows: int, columns: int, is_exact: bool) -> int:
+    """If not `is_exact`, this is for integer tiles, whose panels are never smaller."""
     format, columns = format.with_sorted_columns(columns)
-    return format.size(round_up(rows, ROW_ALIGNMENT), columns)
+    rows = round_up(rows, ROW_ALIGNMENT)
+    if is_exact or format.group or format.codes in FLOAT_CODES:
+        return format.size(rows, columns)
+    return rows * integer_row_bytes(format, columns) + format.size(rows, 0)
 
 
 def parked_shape(extents: Extents, threads: int) -> tuple[int, int]:
@@ -68,13 +80,7 @@ def scratch_floats(extents: Extents) -> int:
     needs = [attention, sampling]
     needs += [_matmul_floats(matrix, extents.tokens) for matrix in extents.matrices]
     for shape in extents.experts:
-        gate_up = _as_packed(shape.gate_up)
-        tokens = min(extents.tokens, round_up(block_tokens(gate_up.format, gate_up.columns), TILE_ROWS))
-        gathered = tokens * padded_stride(gate_up.columns)
-        needs += [
-            gathered + _matmul_floats(gate_up, extents.tokens),
-            _matmul_floats(shape.down, extents.tokens),
-        ]
+        needs += [_matmul_floats(matrix, extents.tokens) for matrix in (shape.gate_up, shape.down)]
     return round_up(max(needs), 1024)
 
 
@@ -92,8 +98,10 @@ def _as_packed(matrix: MatrixShape) -> MatrixShape:
 
 
 def _matmul_floats(matrix: MatrixShape, tokens: int) -> int:
-    format, _, columns = _as_packed(matrix)
-    return TILE_FLOATS + min(BLOCK_TOKENS, tokens) * prepared_floats(format, columns)
+    """Room for a block of prepared inputs on any processor. The longest rows are floats in small groups."""
+    columns = _as_packed(matrix).columns
+    longest_row = padded_stride(max(columns + 2 * columns // SMALLEST_GROUP, INT16_SPAN))
+    return TILE_FLOATS + min(tokens * longest_row, max(BLOCK_FLOATS, BLOCK_TOKENS * longest_row))
 
 
 def _query_group(extents: Extents) -> int:

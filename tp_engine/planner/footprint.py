@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from tp_engine.declarations import buffers
 from tp_engine.declarations.buffers import Limits
@@ -51,7 +51,8 @@ class Footprint:
         self.layer_experts: Counter[int | None] = Counter()
         self._staged: Counter[int | None] = Counter()  # A layer's matrices, as they lie in a slot.
         self._buffers = cache(self._add_up_buffers)
-        self._packed_bytes = cache(gpu.packed_bytes if triton else cpu.packed_bytes)
+        on_cpu = partial(cpu.packed_bytes, is_exact=shard.precision.dtype == "float32")
+        self._packed_bytes = cache(gpu.packed_bytes if triton else on_cpu)
         for weight in shard.weights:
             self._count(weight)
 

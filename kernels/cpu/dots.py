@@ -1,0 +1,124 @@
+"""Integer dot products, as each kind of processor has them.
+
+Every operand is a vector of 32-bit words. A word of codes or inputs holds a pair of int16 or a quad of bytes,
+and the products within a word are added to that lane's sum.
+"""
+
+import math
+from typing import Any
+
+from llvmlite import binding, ir
+
+from tp_engine.kernels.cpu.intrinsics import CPU_FEATURES, I8, I32, LANES, WORDS, call, every
+
+BITS = 32 * LANES
+ZEROS = every(WORDS, 0)
+
+binding.initialize_native_asmparser()
+
+
+class Dots:
+    """A processor with no integer dot products, and the interface of those that have some."""
+
+    has_pairs = False
+    has_quads = False
+    takes_signed_codes = False  # In quads. Inputs are always signed.
+    largest_quad_sum = math.inf  # That `add_quads` can hold for each two bytes of a word.
+
+    def add_pairs(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        raise NotImplementedError
+
+    def add_quads(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        raise NotImplementedError
+
+    def total_of_quads(self, b: Any, sums: Any) -> Any:
+        """What `add_quads` has left, as int32."""
+        return sums
+
+    def constant(self, b: Any, word: int) -> Any:
+        """A vector of this word, for use within a tile."""
+        return every(WORDS, word)
+
+
+class Avx2(Dots):
+    """AVX2, and AVX-512 without VNNI. Quads are summed as two int16, so only small products fit.
+
+    It is in assembly: a tile has no register to spare, and LLVM would reorder the sums and spill them.
+    """
+
+    has_pairs = True
+    has_quads = True
+    largest_quad_sum = 2**15 - 1
+
+    def add_pairs(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        return self._add(b, "vpmaddwd", "vpaddd", sums, codes, inputs)
+
+    def add_quads(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        return self._add(b, "vpmaddubsw", "vpaddw", sums, codes, inputs)
+
+    def total_of_quads(self, b: Any, sums: Any) -> Any:
+        return self._multiply(b, "vpmaddwd", sums, every(WORDS, 0x00010001), y_in="m")
+
+    def constant(self, b: Any, word: int) -> Any:
+        """It is read anew for each use, and so holds no register in between."""
+        kind = ir.FunctionType(WORDS, [WORDS])
+        return b.asm(kind, "vmovups $1, $0", "=v,m", [every(WORDS, word)], side_effect=True)
+
+    def pairs_of(self, b: Any, codes: Any, inputs: Any) -> Any:
+        """The products of quads, each summed with its neighbour into an int16, which saturates."""
+        return self._multiply(b, "vpmaddubsw", codes, inputs)
+
+    def _add(self, b: Any, multiply: str, add: str, sums: Any, x: Any, y: Any) -> Any:
+        products = self._multiply(b, multiply, x, y)
+        if sums is ZEROS:
+            return products
+        kind = ir.FunctionType(WORDS, [WORDS, WORDS])
+        return b.asm(kind, f"{add} $2, $0, $0", "=v,0,v,~{memory}", [sums, products], side_effect=True)
+
+    def _multiply(self, b: Any, instruction: str, x: Any, y: Any, y_in: str = "v") -> Any:
+        kind = ir.FunctionType(WORDS, [WORDS, WORDS])
+        return b.asm(kind, f"{instruction} $2, $1, $0", f"=v,v,{y_in},~{{memory}}", [x, y], side_effect=True)
+
+
+class Vnni(Dots):
+    """AVX-VNNI and AVX-512 VNNI, which share their instructions."""
+
+    has_pairs = True
+    has_quads = True
+
+    def add_pairs(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        return call(b, f"llvm.x86.avx512.vpdpwssd.{BITS}", WORDS, sums, codes, inputs)
+
+    def add_quads(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        return call(b, f"llvm.x86.avx512.vpdpbusd.{BITS}", WORDS, sums, codes, inputs)
+
+
+class ArmDotProduct(Dots):
+    """NEON with `sdot`. It multiplies int16 no faster than float32, so it has no pairs."""
+
+    has_quads = True
+    takes_signed_codes = True
+
+    def add_quads(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        register = ir.VectorType(I32, 4)
+        register_bytes = ir.VectorType(I8, 16)
+        halves = []
+        for first in (0, 4):
+            lanes = register(list(range(first, first + 4)))
+            own_sums, *factors = (b.shuffle_vector(words, words, lanes) for words in (sums, codes, inputs))
+            factors = [b.bitcast(factor, register_bytes) for factor in factors]
+            halves.append(call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", register, own_sums, *factors))
+        return b.shuffle_vector(*halves, WORDS(list(range(LANES))))
+
+
+def _of_this_processor() -> Dots:
+    vnni, plain = ("+avx512vnni", "+avx512bw") if BITS == 512 else ("+avxvnni", "+avx2")
+    if vnni in CPU_FEATURES:
+        return Vnni()
+    if plain in CPU_FEATURES:
+        return Avx2()
+    return ArmDotProduct() if "+dotprod" in CPU_FEATURES else Dots()
+
+
+HOST_DOTS = _of_this_processor()
+NO_DOTS = Dots()
