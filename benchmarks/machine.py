@@ -147,6 +147,7 @@ class _Meter:
             logit_rows=1,
             dtype=self._dtype,
             matrices=frozenset([tall, square]),
+            may_round_inputs=True,
         )
         self._ops = make_ops(device, self._on_gpu, extents, cores())
         self._inputs = self._filled(sizes.rows, sizes.side, self._dtype)

@@ -30,7 +30,8 @@ def _check_kernels(control: Control, options: EngineOptions, placement: Placemen
     device = placement.device
     triton = device.type == "cuda" or options.kernels == "triton"
     dtype = "bfloat16" if device.type == "cuda" else "float32"
-    cases = Cases(partial(make_ops, device, triton, threads=placement.share.threads), dtype)
+    model_dtype = dtype if triton else "bfloat16"  # Which makes the CPU's matmuls integer ones.
+    cases = Cases(partial(make_ops, device, triton, threads=placement.share.threads), dtype, model_dtype)
     advice = f"Clear the kernel cache and update {'triton' if triton else 'numba'}"
     for name, build in standard_cases(cases).items():
         own = together(control, partial(check_kernel, name, build))

@@ -51,7 +51,7 @@ PREFETCH_COLUMNS = 4  # Of a format with groups, for each prefetch.
 class FloatTile(Tile):
     """Widens each stored number or code to float32 as it goes."""
 
-    def _emit(self, rows: int, panels: int) -> None:
+    def emit(self, rows: int, panels: int) -> None:
         b = self.b
         self._prefetched = cgutils.alloca_once_value(b, I64(0))
         if isinstance(self.ahead, NextPanels):

@@ -51,7 +51,7 @@ class IntegerTile(Tile):
         step_bits = PANEL * self._packing.operands.value * self._packing.format.bits
         return max(1, PREFETCH_BITS // step_bits)
 
-    def _emit(self, rows: int, panels: int) -> None:
+    def emit(self, rows: int, panels: int) -> None:
         b = self.b
         packing = self._packing
         self._prefetched = cgutils.alloca_once_value(b, I64(0))

@@ -83,7 +83,7 @@ class Tile(ABC):
     carry: Any = cgutils.false_bit  # For pages: add to c, whose columns then await `put_in_order`.
 
     @abstractmethod
-    def _emit(self, rows: int, panels: int) -> None:
+    def emit(self, rows: int, panels: int) -> None:
         """The tile of one shape."""
 
     def emit_all(self, most_rows: int) -> None:
@@ -97,7 +97,7 @@ class Tile(ABC):
                 switch.add_case(8 * rows + panels, block)
                 b.position_at_end(block)
                 if isinstance(self.ahead, NextPages):  # A page is too little work to pay for a call.
-                    self._emit(rows, panels)
+                    self.emit(rows, panels)
                 else:
                     self._emit_apart(rows, panels)
                 b.branch(end)
@@ -114,7 +114,7 @@ class Tile(ABC):
         function.attributes.add("noinline")
         b = ir.IRBuilder(function.append_basic_block())
         shape, a, operand, c, ahead = unflatten(arguments, iter(function.args))
-        type(self)(b, shape, a, operand, c, ahead or None, self.carry)._emit(rows, panels)
+        type(self)(b, shape, a, operand, c, ahead or None, self.carry).emit(rows, panels)
         b.ret_void()
         self.b.call(function, values)
 

@@ -18,7 +18,7 @@ def make_cases(name: str) -> Cases:
     if back_end == "numba":
         from tp_engine.kernels.cpu.backend import NumbaOps
 
-        return Cases(partial(NumbaOps, threads=2), dtype)
+        return Cases(partial(NumbaOps, threads=2), "float32", model_dtype=dtype)
     from tp_engine.kernels.gpu.backend import TritonOps
 
     return Cases(partial(TritonOps, DEVICE), dtype)
@@ -35,7 +35,7 @@ def logit_cases(request) -> Cases:
     return make_cases(request.param)
 
 
-@pytest.fixture(params=["numba-float32", "triton-float16"])
+@pytest.fixture(params=["numba-bfloat16", "triton-float16"])
 def each_back_end(request) -> Cases:
     """Each back end once, in its usual type, for tests that have many variants."""
     return make_cases(request.param)

@@ -56,7 +56,7 @@ def test_broken_logits_give_distinct_valid_experts_and_a_nan_reaches_the_weights
 @pytest.mark.parametrize("format", ["dense", "int8", "fp8", "int4"])
 @pytest.mark.parametrize("tokens", [1, 45])
 def test_experts_match_the_reference_at_ragged_sizes(each_back_end, format, tokens):
-    format = each_back_end.dtype if format == "dense" else format
+    format = each_back_end.model_dtype if format == "dense" else format
     case = each_back_end.experts(Mixture(format, experts=3, hidden=43, width=37, bias=True), tokens)
     assert case.error() <= case.tolerance
 
@@ -73,19 +73,19 @@ def test_experts_match_the_reference_at_ragged_sizes(each_back_end, format, toke
     ids=str,
 )
 def test_layer_options_match_the_reference(each_back_end, options):
-    case = each_back_end.experts(Mixture(each_back_end.dtype, **options), 7, accumulate=True)
+    case = each_back_end.experts(Mixture(each_back_end.model_dtype, **options), 7, accumulate=True)
     assert case.error() <= case.tolerance
 
 
 def test_a_rank_that_gets_no_token_gives_zeros(each_back_end):
-    case = each_back_end.experts(Mixture(each_back_end.dtype, held=(4,), bias=True), 3)
+    case = each_back_end.experts(Mixture(each_back_end.model_dtype, held=(4,), bias=True), 3)
     case.choices.experts.copy_(torch.tensor([0, 2]))
     case.run()
     assert not case.out.any()
 
 
 def test_an_expert_that_no_token_chose_is_not_read(each_back_end):
-    case = each_back_end.experts(Mixture(each_back_end.dtype), 3)
+    case = each_back_end.experts(Mixture(each_back_end.model_dtype), 3)
     case.choices.experts.copy_(torch.tensor([3, 1]))
     for stack in case.experts.gate_up, case.experts.down:
         stack.data[::2] = NAN
@@ -103,7 +103,7 @@ def test_a_nan_reaches_its_own_token_and_no_other(each_back_end, options):
 
 
 def test_a_replay_follows_new_choices(each_back_end):
-    case = each_back_end.experts(Mixture(each_back_end.dtype, held=(0, 1, 2)), 9)
+    case = each_back_end.experts(Mixture(each_back_end.model_dtype, held=(0, 1, 2)), 9)
     case.run()
     replay = case.ops.capture(case.run)
     case.choices.experts.copy_(torch.tensor([2, 4]))

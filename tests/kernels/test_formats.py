@@ -18,15 +18,24 @@ def columns_for(name):
 
 @pytest.mark.parametrize("name", GROUPED_FORMATS)
 def test_matmuls_embedding_and_experts_match_the_reference(each_back_end, name):
+    check_every_use(each_back_end, name)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "q5_k", "q6_k", "gptq-8", "act-order"])
+def test_so_do_they_in_a_float32_model_on_a_cpu(numba_cases, name):
+    check_every_use(numba_cases, name)
+
+
+def check_every_use(cases, name):
     columns = columns_for(name)
-    cases = [
-        each_back_end.linear(name, 1, 37, columns, bias=True),
-        each_back_end.linear(name, 9, 2 * 19, columns, "silu", bias=True),
-        each_back_end.linear(name, 70, 19, columns),
-        each_back_end.embed(name, tokens=5, rows=37, width=columns - 9),
-        each_back_end.experts(Mixture(name, experts=2, top_k=1, hidden=20, width=9, first_column=3), 3),
+    uses = [
+        cases.linear(name, 1, 37, columns, bias=True),
+        cases.linear(name, 9, 2 * 19, columns, "silu", bias=True),
+        cases.linear(name, 70, 19, columns),
+        cases.embed(name, tokens=5, rows=37, width=columns - 9),
+        cases.experts(Mixture(name, experts=2, top_k=1, hidden=20, width=9, first_column=3), 3),
     ]
-    assert [case.error() <= case.tolerance for case in cases] == [True] * len(cases)
+    assert [use.error() <= use.tolerance for use in uses] == [True] * len(uses)
 
 
 @pytest.mark.parametrize("columns", [32, 96, 224, 256])

@@ -12,13 +12,14 @@ from tp_engine.kernels.cpu.backend import NumbaOps
 from tp_engine.kernels.ops import Choices
 
 
-def cases_on(threads, back_end=NumbaOps):
-    return Cases(partial(back_end, threads=threads), "float32")
+def cases_on(threads, back_end=NumbaOps, model_dtype="bfloat16"):
+    return Cases(partial(back_end, threads=threads), "float32", model_dtype)
 
 
-@pytest.mark.parametrize("format", ["bfloat16", "int4", *GROUPED_FORMATS])
-def test_a_row_of_a_matmul_has_the_same_bits_in_every_shape_of_tile(format):
-    cases = cases_on(threads=2)
+@pytest.mark.parametrize("name", ["bfloat16", "int8", "int4", *GROUPED_FORMATS, "float32", "int4 in float32"])
+def test_a_row_of_a_matmul_has_the_same_bits_in_every_shape_of_tile(name):
+    format, _, model_dtype = name.partition(" in ")
+    cases = cases_on(threads=2, model_dtype=model_dtype or "bfloat16")
     case = cases.linear(format, 60, 150, 256)
     case.run()
     x, matrix, _ = case.run.args
@@ -42,13 +43,15 @@ def test_a_token_gets_the_same_bits_from_experts_in_any_batch_on_any_threads(for
         assert torch.equal(case.out[last], whole.out[last])
 
 
-@pytest.mark.parametrize("format", ["bfloat16", "fp8", "int4", *GROUPED_FORMATS])
-def test_packed_weights_take_exactly_what_the_planner_is_told(numba_cases, format):
-    numba_cases.start()
-    columns = 96 if format == "act-order" else 256
-    _, packed = numba_cases.matrix(format, 37, columns)
+@pytest.mark.parametrize("format", ["bfloat16", "int8", "fp8", "int4", *GROUPED_FORMATS])
+@pytest.mark.parametrize("model_dtype", ["float32", "bfloat16"])
+def test_packed_weights_take_exactly_what_the_planner_is_told(model_dtype, format):
+    cases = cases_on(threads=2, model_dtype=model_dtype)
+    cases.start()
+    columns = {"act-order": 96, "bfloat16": 300, "int8": 300}.get(format, 256)
+    _, packed = cases.matrix(format, 37, columns)
     taken = sum(plane.nbytes for plane in packed.planes.values())
-    assert taken == workspace.packed_bytes(format_for(format), 37, columns)
+    assert taken == workspace.packed_bytes(format_for(format), 37, columns, is_exact=model_dtype == "float32")
 
 
 @pytest.mark.parametrize("format", ["bfloat16", "nvfp4"])
