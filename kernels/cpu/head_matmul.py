@@ -6,7 +6,7 @@ from tp_engine.kernels.cpu.activation import Activation
 from tp_engine.kernels.cpu.experts import Stack, _expert_in
 from tp_engine.kernels.cpu.intrinsics import Floats, Rows, ceil_div, row_of
 from tp_engine.kernels.cpu.launch import Kernel, Launch, rows
-from tp_engine.kernels.cpu.matmul import Work, call_matmul, even_block, kernel_for
+from tp_engine.kernels.cpu.matmul import Work, call_matmul, even_block, kernel_for, no_sources
 from tp_engine.kernels.cpu.panels import PANEL, Panels, panels_of
 from tp_engine.kernels.cpu.workspace import BLOCK_TOKENS
 from tp_engine.kernels.ops import Matrix
@@ -36,7 +36,7 @@ def _multiply_heads(
             _expert_in(weights, stack, head),
             activation,
             Rows(row_of(out, first) + head * weights.rows, out.stride),
-            Work(tokens=count, block=count, first_panel=0, end_panel=panels, parts=1),
+            Work(tokens=count, block=count, first_panel=0, end_panel=panels, parts=1, sources=no_sources()),
         )
 
 

@@ -18,6 +18,7 @@ from tp_engine.kernels.cpu.float_tile import FloatTile
 from tp_engine.kernels.cpu.inputs import prepare_inputs
 from tp_engine.kernels.cpu.integer_tile import IntegerTile
 from tp_engine.kernels.cpu.intrinsics import (
+    I32,
     LANES,
     Floats,
     Ints,
@@ -48,6 +49,11 @@ class Work(NamedTuple):
     end_panel: int
     parts: int  # That the panels are cut into.
     sources: Ints  # [tokens] the row of x that each token reads. If absent, its own.
+
+
+@instruction(Ints)
+def no_sources(b: Any) -> Any:
+    return I32.as_pointer()(None)
 
 
 def _tile_for(operand: Operand) -> type[Tile]:

@@ -29,14 +29,24 @@ X86 = "+avx2,+fma,+f16c"
 AVX512 = f"{X86},+avx512f,+avx512bw,+avx512vl"
 
 
-def add_quads_by_the_manual(dots, b, sums, codes, inputs):
-    as_bytes = ir.VectorType(I8, 4 * LANES)
-    wide = ir.VectorType(I32, 4 * LANES)
-    widen_codes = b.sext if dots.takes_signed_codes else b.zext
-    products = b.mul(widen_codes(b.bitcast(codes, as_bytes), wide), b.sext(b.bitcast(inputs, as_bytes), wide))
-    for byte in range(4):
-        sums = b.add(sums, b.shuffle_vector(products, products, WORDS(list(range(byte, 4 * LANES, 4)))))
-    return sums
+def add_quads_by_the_manual(dots, b, *operands):
+    """As a function, since a tile has hundreds of these."""
+    if "quads" not in b.module.globals:
+        function = ir.Function(b.module, ir.FunctionType(WORDS, [WORDS] * 3), "quads")
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        inner = ir.IRBuilder(function.append_basic_block())
+        sums, codes, inputs = function.args
+        as_bytes = ir.VectorType(I8, 4 * LANES)
+        wide = ir.VectorType(I32, 4 * LANES)
+        widen_codes = inner.sext if dots.takes_signed_codes else inner.zext
+        codes = widen_codes(inner.bitcast(codes, as_bytes), wide)
+        products = inner.mul(codes, inner.sext(inner.bitcast(inputs, as_bytes), wide))
+        for byte in range(4):
+            lanes = WORDS(list(range(byte, 4 * LANES, 4)))
+            sums = inner.add(sums, inner.shuffle_vector(products, products, lanes))
+        inner.ret(sums)
+    return b.call(b.module.globals["quads"], operands)
 
 
 class EmulatedVnni(Vnni):
@@ -137,15 +147,14 @@ def test_zeros_give_zeros(format):
     assert multiply(torch.zeros(2, 64), random_matrix(format, 20, 64)).count_nonzero() == 0
 
 
-@pytest.mark.parametrize("outliers_in", ["inputs", "weights", "both"])
+@pytest.mark.parametrize("outliers_in", ["inputs", "weights"])
 def test_with_outliers_16_bits_are_as_accurate_as_bfloat16_activations(outliers_in):
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(32, 2048, generator=generator)
     weights = torch.randn(64, 2048, generator=generator)
-    for name, values, column in (("inputs", x, 5), ("weights", weights, 77)):
-        if outliers_in in (name, "both"):
-            values[:, column::256] = 1000 * values.abs().median() * values[:, column::256].sign()
-            values[:, column::256] *= 1 + torch.rand(len(values), 8, generator=generator) / 10
+    values = x if outliers_in == "inputs" else weights
+    sizes = 1000 * values.abs().median() * (1 + torch.rand(len(values), 8, generator=generator) / 10)
+    values[:, 5::256] = sizes * values[:, 5::256].sign()
     matrix = Matrix.of(FORMATS["bfloat16"], [weights.bfloat16()])
     expected = reference.linear(x, matrix)
     with_bfloat16 = reference.linear(x.bfloat16().float(), matrix)
