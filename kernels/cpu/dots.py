@@ -11,7 +11,6 @@ from llvmlite import binding, ir
 
 from tp_engine.kernels.cpu.intrinsics import CPU_FEATURES, I8, I32, LANES, WORDS, call, every
 
-BITS = 32 * LANES
 ZEROS = every(WORDS, 0)
 
 binding.initialize_native_asmparser()
@@ -40,57 +39,48 @@ class Dots:
         return every(WORDS, word)
 
 
-class Avx2(Dots):
-    """AVX2, and AVX-512 without VNNI. Quads are summed as two int16, so only small products fit.
-
-    It is in assembly: a tile has no register to spare, and LLVM would reorder the sums and spill them.
-    """
+class X86(Dots):
+    """These are in assembly. A tile has no register to spare, and LLVM would reorder its sums and spill."""
 
     has_pairs = True
     has_quads = True
-    largest_quad_sum = 2**15 - 1
-
-    def add_pairs(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
-        return self._add(b, "vpmaddwd", "vpaddd", sums, codes, inputs)
-
-    def add_quads(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
-        return self._add(b, "vpmaddubsw", "vpaddw", sums, codes, inputs)
-
-    def total_of_quads(self, b: Any, sums: Any) -> Any:
-        return self._multiply(b, "vpmaddwd", sums, every(WORDS, 0x00010001), y_in="m")
 
     def constant(self, b: Any, word: int) -> Any:
         """It is read anew for each use, and so holds no register in between."""
-        kind = ir.FunctionType(WORDS, [WORDS])
-        return b.asm(kind, "vmovups $1, $0", "=v,m", [every(WORDS, word)], side_effect=True)
+        return _assembly(b, "vmovups $1, $0", "m", every(WORDS, word))
+
+
+class Avx2(X86):
+    """AVX2, and AVX-512 without VNNI. Quads are summed as two int16, so only small products fit."""
+
+    largest_quad_sum = 2**15 - 1
+
+    def add_pairs(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        products = _assembly(b, "vpmaddwd $2, $1, $0", "v,v", codes, inputs)
+        return products if sums is ZEROS else _assembly(b, "vpaddd $2, $0, $0", "0,v", sums, products)
+
+    def add_quads(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        products = self.pairs_of(b, codes, inputs)
+        return products if sums is ZEROS else _assembly(b, "vpaddw $2, $0, $0", "0,v", sums, products)
+
+    def total_of_quads(self, b: Any, sums: Any) -> Any:
+        return _assembly(b, "vpmaddwd $2, $1, $0", "v,m", sums, every(WORDS, 0x00010001))
 
     def pairs_of(self, b: Any, codes: Any, inputs: Any) -> Any:
         """The products of quads, each summed with its neighbour into an int16, which saturates."""
-        return self._multiply(b, "vpmaddubsw", codes, inputs)
-
-    def _add(self, b: Any, multiply: str, add: str, sums: Any, x: Any, y: Any) -> Any:
-        products = self._multiply(b, multiply, x, y)
-        if sums is ZEROS:
-            return products
-        kind = ir.FunctionType(WORDS, [WORDS, WORDS])
-        return b.asm(kind, f"{add} $2, $0, $0", "=v,0,v,~{memory}", [sums, products], side_effect=True)
-
-    def _multiply(self, b: Any, instruction: str, x: Any, y: Any, y_in: str = "v") -> Any:
-        kind = ir.FunctionType(WORDS, [WORDS, WORDS])
-        return b.asm(kind, f"{instruction} $2, $1, $0", f"=v,v,{y_in},~{{memory}}", [x, y], side_effect=True)
+        return _assembly(b, "vpmaddubsw $2, $1, $0", "v,v", codes, inputs)
 
 
-class Vnni(Dots):
-    """AVX-VNNI and AVX-512 VNNI, which share their instructions."""
+class Vnni(X86):
+    """AVX-VNNI and AVX-512 VNNI, which differ only in width and encoding."""
 
-    has_pairs = True
-    has_quads = True
+    prefix = "" if LANES == 16 else "{vex} "
 
     def add_pairs(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
-        return call(b, f"llvm.x86.avx512.vpdpwssd.{BITS}", WORDS, sums, codes, inputs)
+        return _assembly(b, f"{self.prefix}vpdpwssd $3, $2, $0", "0,v,v", sums, codes, inputs)
 
     def add_quads(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
-        return call(b, f"llvm.x86.avx512.vpdpbusd.{BITS}", WORDS, sums, codes, inputs)
+        return _assembly(b, f"{self.prefix}vpdpbusd $3, $2, $0", "0,v,v", sums, codes, inputs)
 
 
 class ArmDotProduct(Dots):
@@ -111,8 +101,14 @@ class ArmDotProduct(Dots):
         return b.shuffle_vector(*halves, WORDS(list(range(LANES))))
 
 
+def _assembly(b: Any, instruction: str, constraints: str, *operands: Any) -> Any:
+    """One x86 instruction, which stays in its place among the others and among loads."""
+    kind = ir.FunctionType(WORDS, [WORDS] * len(operands))
+    return b.asm(kind, instruction, f"=v,{constraints},~{{memory}}", operands, side_effect=True)
+
+
 def _of_this_processor() -> Dots:
-    vnni, plain = ("+avx512vnni", "+avx512bw") if BITS == 512 else ("+avxvnni", "+avx2")
+    vnni, plain = ("+avx512vnni", "+avx512bw") if LANES == 16 else ("+avxvnni", "+avx2")
     if vnni in CPU_FEATURES:
         return Vnni()
     if plain in CPU_FEATURES:

@@ -88,7 +88,7 @@ def test_an_expert_that_no_token_chose_is_not_read(each_back_end):
     case = each_back_end.experts(Mixture(each_back_end.model_dtype), 3)
     case.choices.experts.copy_(torch.tensor([3, 1]))
     for stack in case.experts.gate_up, case.experts.down:
-        stack.data[::2] = NAN
+        stack.data[::2].view(torch.uint8).fill_(0xFF)  # NaN in every type, a scale's too.
     assert case.error() <= case.tolerance
 
 
