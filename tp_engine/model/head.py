@@ -1,13 +1,22 @@
 """From final states to logits. Each rank computes its rows of the vocabulary: its slice."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tp_engine.declarations.shard import MEDUSA_PREFIX
 from tp_engine.model.context import Context
-from tp_engine.model.linear import Linear
+
+
+class BoundHead(NamedTuple):
+    """The head's matmul, made ready for one number of rows."""
+
+    picked: Tensor  # [rows, hidden and its padding]
+    logits: Tensor  # [rows, this rank's slice]
+    multiply: Callable[[], None]
 
 
 class LogitsHead:
@@ -20,14 +29,14 @@ class LogitsHead:
         medusa = [context.within(f"{MEDUSA_PREFIX}{head}.") for head in range(arch.medusa_heads)]
         self.medusa_blocks = [[it.linear(str(depth)) for depth in range(arch.medusa_depth)] for it in medusa]
         self.medusa_heads = [it.linear("head") for it in medusa]
-        self._own_logits = cache(self._view_own_logits)
+        self._bound = cache(self._bind)
 
     def logits(self, indices: Tensor) -> Tensor:
         """[len(indices), this rank's slice], for these tokens of the last forward."""
         arch = self.context.shard.arch
-        picked = self.context.buffers["picked"][: indices.shape[0]]
+        picked, logits, multiply = self._bound(indices.shape[0])
         torch.index_select(self.context.buffers["normed"], 0, indices, out=picked)
-        logits = self._project(picked, self.head)
+        multiply()
         if arch.logit_divisor != 1:
             logits.div_(arch.logit_divisor)
         if cap := arch.logit_softcap:
@@ -43,14 +52,13 @@ class LogitsHead:
         for block in self.medusa_blocks[head]:
             block(padded, update)
             states += torch.nn.functional.silu(update, inplace=True)
-        return self._project(padded, self.medusa_heads[head])
-
-    def _project(self, x: Tensor, head: Linear) -> Tensor:
-        logits = self._own_logits(x.shape[0])
-        head(x, logits)
+        logits = self._bound(rows).logits
+        self.medusa_heads[head](padded, logits)
         return logits
 
-    def _view_own_logits(self, rows: int) -> Tensor:
-        shard = self.context.shard
-        mine, _ = self.context.collectives.logit_exchange(rows)
-        return mine[:, : len(shard.vocab_spans[shard.rank])]
+    def _bind(self, rows: int) -> BoundHead:
+        context = self.context
+        picked = context.buffers["picked"][:rows]
+        mine, _ = context.collectives.logit_exchange(rows)
+        logits = mine[:, : len(context.shard.vocab_spans[context.shard.rank])]
+        return BoundHead(picked, logits, context.ops.bind(partial(self.head, picked, logits)))

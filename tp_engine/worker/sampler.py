@@ -1,7 +1,8 @@
 """From each rank's slice of the logits to tokens and logprobs on rank 0. Nothing waits for the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -85,49 +86,64 @@ class Sampler:
         self._sampling = lru_cache(1024)(self._view_settings)
         self._draws = lru_cache(1024)(self._view_draws)
         self._candidates = lru_cache(1024)(self._view_candidates)
+        # A tensor is its own key, and the head has one for each number of rows.
+        self._draw_from_slice = lru_cache(1024)(self._bind_draw_from_slice)
+        self._draw_from_whole = lru_cache(1024)(self._bind_draw_from_whole)
 
     def sample(self, own_logits: Tensor, sample: Sample | None, rows: range, ahead: int = 0) -> None:
-        """Unless it is plain, only rank 0 has a `sample`.
+        """`own_logits` is what the head returned. Unless it is plain, only rank 0 has a `sample`.
 
         A Medusa head guesses a token `ahead`, with the noise that the model will meet at that position.
         """
-        out = self._draws(rows, ahead)
         if sample is not None and sample.is_plain:
-            self._draw_in_slices(own_logits, self._settings(sample, rows, ahead), out)
+            self._upload_settings(sample, rows, ahead)
+            self._draw_from_slice(own_logits)()
+            self._choose_among_ranks(rows, ahead)
             return
-        logits = self._gather(own_logits)
+        self._gather(len(rows))
         if sample is None:
             return
-        settings = self._settings(sample, rows, ahead)
+        self._upload_settings(sample, rows, ahead)
         if ahead == 0 and sample.extras(rows):
-            self._draw_with_extras(logits, settings, sample, rows)
+            self._draw_with_extras(sample, rows)
         else:
-            self.ops.sample(logits, settings, out)
+            self._draw_from_whole(rows, ahead)()
 
-    def _draw_in_slices(self, own_logits: Tensor, settings: Sampling, out: Draws) -> None:
+    def _bind_draw_from_slice(self, own_logits: Tensor) -> Callable[[], None]:
+        count = len(own_logits)
+        mine, _ = self._candidates(count)
+        first_id = self.shard.vocab_spans[self.shard.rank].start
+        return self.ops.bind(partial(self.ops.sample, own_logits, self._sampling(count), mine, first_id))
+
+    def _bind_draw_from_whole(self, rows: range, ahead: int) -> Callable[[], None]:
+        logits = self._whole_logits(len(rows))
+        out = self._draws(rows, ahead)
+        return self.ops.bind(partial(self.ops.sample, logits, self._sampling(len(rows)), out))
+
+    def _choose_among_ranks(self, rows: range, ahead: int) -> None:
         """The slices' best draw is the row's. A tie goes to the lowest rank, and so to the lowest id."""
-        rows = own_logits.shape[0]
-        mine, all_ranks = self._candidates(rows)
-        self.ops.sample(own_logits, settings, mine, first_id=self.shard.vocab_spans[self.shard.rank].start)
         self.collectives.run("candidates")
         if self.shard.rank == 0:
-            winners = self.buffers["winning_ranks"][:rows]
+            _, all_ranks = self._candidates(len(rows))
+            out = self._draws(rows, ahead)
+            winners = self.buffers["winning_ranks"][: len(rows)]
             torch.max(all_ranks.scores, 0, out=(out.scores, winners))
             torch.gather(all_ranks.ids, 0, winners[None], out=out.ids[None])
 
-    def _gather(self, own_logits: Tensor) -> Tensor:
-        """[rows, vocabulary], on rank 0."""
+    def _gather(self, count: int) -> None:
+        """Join the slices on rank 0. A lone rank's slice is whole where it lies."""
         self.collectives.run("logits")
-        if self.shard.tp_size == 1 or self.shard.rank != 0:
-            return own_logits
-        rows = own_logits.shape[0]
-        logits = self.buffers["logits"][:rows, : self.shard.arch.vocab_size]
-        _, gathered = self.collectives.logit_exchange(rows)
-        for span, part in zip(self.shard.vocab_spans, gathered, strict=True):
-            logits[:, span.start : span.stop] = part[:, : len(span)]
-        return logits
+        if self.shard.tp_size > 1 and self.shard.rank == 0:
+            logits = self._whole_logits(count)
+            _, gathered = self.collectives.logit_exchange(count)
+            for span, part in zip(self.shard.vocab_spans, gathered, strict=True):
+                logits[:, span.start : span.stop] = part[:, : len(span)]
 
-    def _draw_with_extras(self, logits: Tensor, settings: Sampling, sample: Sample, rows: range) -> None:
+    def _whole_logits(self, count: int) -> Tensor:
+        return self.buffers["logits"][:count, : self.shard.arch.vocab_size]
+
+    def _draw_with_extras(self, sample: Sample, rows: range) -> None:
+        logits = self._whole_logits(len(rows))
         out = self._draws(rows, 0)
         normalizers = self.buffers["normalizers"][: len(rows)]
         self.ops.log_normalizer(logits, normalizers)  # Before a mask can hide a NaN.
@@ -143,17 +159,17 @@ class Sampler:
             self._apply_edits(edited, edits)
         if masks:
             self._apply_masks(edited, masks)
-        self.ops.sample(edited, settings, out)
+        self.ops.sample(edited, self._sampling(len(rows)), out)
         out.scores.copy_(normalizers)
         if top_counts:
             sample.scores.append(_score(logits, out.ids, rows, extras, top_count=max(top_counts)))
 
-    def _settings(self, sample: Sample, rows: range, ahead: int) -> Sampling:
-        """Upload the rows' settings in one copy: four columns of 32 bits, and then the noise's of 64."""
+    def _upload_settings(self, sample: Sample, rows: range, ahead: int) -> None:
+        """In one copy: four columns of 32 bits, and then the noise's of 64."""
         count = len(rows)
         packed = sample.batch.settings[rows.start * ROW_SETTINGS.itemsize : rows.stop * ROW_SETTINGS.itemsize]
         if packed == self._uploaded:
-            return self._sampling(count)
+            return
         self._uploaded = b""
         settings = np.frombuffer(packed, ROW_SETTINGS)
         staged = np.zeros((6, round_up(count, 4)), np.int32)
@@ -165,7 +181,6 @@ class Sampler:
         upload_into(staged.reshape(-1), self.buffers["row_settings"])
         if is_greedy:
             self._uploaded = packed
-        return self._sampling(count)
 
     def _view_settings(self, count: int) -> Sampling:
         width = round_up(count, 4)
