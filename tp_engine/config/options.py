@@ -142,7 +142,8 @@ class EngineOptions:
     kernels: str = option("auto", "triton on the CPU interprets the GPU kernels", choices=("auto", "triton"))
     collectives: str = option(
         "auto",
-        "torch is NCCL on GPUs and gloo on CPUs; auto takes it if each rank has a GPU of its own",
+        "torch is NCCL on GPUs and gloo on CPUs; auto takes it if each rank has a GPU of its own, "
+        "and then also tries a one-shot all-reduce over NVLink",
         choices=("auto", "mpi", "torch"),
     )
     dtype: str = option("auto", "the weights' type; auto keeps the checkpoint's", choices=("auto", *DTYPES))
