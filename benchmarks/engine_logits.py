@@ -51,6 +51,7 @@ def engine_logits(options: EngineOptions, texts: Prompts) -> NDArray[np.float32]
         placement.device, triton=placement.device.type == "cuda", threads=placement.share.threads
     )
     runner = build_model_runner(open_source(spec).read, Shard(spec.arch, spec.precision), plan, backend)
+    assert runner.head is not None
     head = RecordingHead(runner.head.context)
     head.recorded = []
     runner.head = head
