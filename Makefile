@@ -7,8 +7,10 @@ OLDEST_TRITON := .venv/triton-3.6
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 GPU_PYTHON ?= 3.12
 GPU_PROCESSOR ?= x86_64
+# The tests start hundreds of processes, and without bytecode each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run test compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
+.PHONY: setup run test lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
 
 setup: .venv/installed
 
@@ -24,12 +26,16 @@ run: setup
 		--num-requests 16 --input-mean 64 --input-stdev 8 --output-mean 32 --output-stdev 4
 	$(BIN)/tp-engine bench --model out/checkpoint --dataset out/dataset.json
 
-test: setup
+test: lint pytest
+
+lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -n 2 --dist loadfile
+
+pytest: setup
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 compile-gate: compile-gate-oldest
 	$(BIN)/python -m tests.kernels.compile_gate $(GATE)

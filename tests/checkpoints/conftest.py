@@ -1,22 +1,11 @@
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.checkpoints.gguf_models import write_mixtral
 from tests.checkpoints.quantized_models import MODELS, RECIPES, write_quantized
 from tests.tiny import tiny_model
-
-
-@pytest.fixture(autouse=True)
-def one_thread() -> Iterator[None]:
-    """On small tensors and a busy machine, torch's threads spend their time waiting for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")
