@@ -201,6 +201,33 @@ def _glm4_moe(model: ModelKeys) -> Config:
     return config
 
 
+def _hybrid(model: ModelKeys, model_type: str) -> Config:
+    if model.has("attention.recurrent_layers"):
+        is_linear = list(model.numbers("attention.recurrent_layers", model.size("block_count")))
+    else:
+        period = model.size("full_attention_interval", 4)
+        is_linear = [(layer + 1) % period for layer in range(model.layers)]
+    if model.has("rope.dimension_sections"):  # Text has the same position in all of them.
+        model.numbers("rope.dimension_sections", 4)
+    value_heads = model.size("ssm.time_step_rank")
+    config: Config = {
+        "layer_types": ["linear_attention" if it else "full_attention" for it in is_linear[: model.layers]],
+        "attention_bias": any(model.in_layer(layer, "attn_q.bias") for layer in range(model.layers)),
+        "linear_conv_kernel_dim": model.size("ssm.conv_kernel"),
+        "linear_num_key_heads": model.size("ssm.group_count"),
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": model.size("ssm.state_size"),
+        "linear_value_head_dim": model.size("ssm.inner_size") // value_heads,
+    }
+    if model_type != "qwen3_5_text":
+        config |= _experts(model, "num_experts", "moe_intermediate_size")
+        config["shared_expert_intermediate_size"] = model.dimension("ffn_down_shexp.weight", -1)
+        config["intermediate_size"] = config["shared_expert_intermediate_size"]  # No layer is dense.
+    config = _common(model, model_type, **config)
+    config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+    return config
+
+
 # By general.architecture.
 ARCHITECTURES: dict[str, Callable[[ModelKeys], Config]] = {
     "llama": _llama,
@@ -208,6 +235,9 @@ ARCHITECTURES: dict[str, Callable[[ModelKeys], Config]] = {
     "qwen3": _qwen3,
     "qwen2moe": _qwen2_moe,
     "qwen3moe": _qwen3_moe,
+    "qwen3next": lambda model: _hybrid(model, "qwen3_next"),
+    "qwen35": lambda model: _hybrid(model, "qwen3_5_text"),
+    "qwen35moe": lambda model: _hybrid(model, "qwen3_5_moe_text"),
     "phi3": _phi3,
     "olmo2": lambda model: _common(model, "olmo2"),
     "smollm3": _smollm3,

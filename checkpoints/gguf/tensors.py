@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tp_engine.checkpoints import published
 from tp_engine.checkpoints.entry import AnyEntry, Entry, PackedEntry
+from tp_engine.checkpoints.gguf import hybrids
 from tp_engine.checkpoints.gguf.blocks import BLOCK_TYPES
 from tp_engine.checkpoints.gguf.container import GgufModel, StoredTensor
 from tp_engine.declarations.architecture import Architecture
@@ -49,6 +50,7 @@ LAYER_MODULES = {
 FAMILY_MODULES = {
     "phi3": {"ffn_up": "mlp.gate_up_proj"},
     **{it: {"ffn_norm": "pre_feedforward_layernorm"} for it in ("gemma2", "gemma3_text", "gemma4_text")},
+    **dict.fromkeys(hybrids.FAMILIES, hybrids.MODULES),
 }
 # Tensors that are no module's weight or bias.
 LAYER_TENSORS = {
@@ -56,6 +58,7 @@ LAYER_TENSORS = {
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
     "ffn_down_exps.scale": "mlp.gate.per_expert_scale",
     "layer_output_scale.weight": "layer_scalar",
+    **hybrids.TENSORS,
 }
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 IN_LAYER = re.compile(r"blk\.(?P<layer>\d+)\.(?P<rest>.*)")
@@ -74,6 +77,8 @@ def declared_tensors(model: GgufModel, arch: Architecture) -> dict[str, AnyEntry
     for name, tensor in model.tensors.items():
         if name not in ROPE_TENSORS:
             listed.update(_entries(name, _declared_name(name, arch.family), tensor))
+    if arch.delta_nets:
+        return _hybrid_tensors(listed, arch, model)
     tensors = published.checked_tensors(listed, arch, model.path)
     if arch.family in PAIRS_NEIGHBOURS:
         head_dim = arch.attentions[0].head_dim
@@ -81,6 +86,15 @@ def declared_tensors(model: GgufModel, arch: Architecture) -> dict[str, AnyEntry
             if ".q_proj." in name or ".k_proj." in name:
                 tensors[name] = entry.rows(_halves_apart(entry.shape[0], head_dim))
     return tensors
+
+
+def _hybrid_tensors(listed: dict[str, AnyEntry], arch: Architecture, model: GgufModel) -> dict[str, AnyEntry]:
+    draft_layer = f"model.layers.{len(arch.layers)}."
+    restored: dict[str, AnyEntry] = {}
+    for name, entry in listed.items():
+        if not name.startswith(draft_layer):
+            restored.update(hybrids.as_published(name, entry, arch.delta_nets[0]))
+    return hybrids.with_grouped_heads(published.checked_tensors(restored, arch, model.path), arch)
 
 
 def _declared_name(name: str, family: str) -> str:

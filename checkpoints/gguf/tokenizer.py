@@ -32,8 +32,8 @@ SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _by_letters(digits: int) -> str:
-    return rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
+def _by_letters(digits: int, letters: str = r"\p{L}") -> str:
+    return rf"{CONTRACTION}|{LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{SPACES}"
 
 
 def _by_case(ending: str, digits: int) -> str:
@@ -59,6 +59,7 @@ SPLITTINGS = {
         "smaug-bpe glm4": Splitting((_by_letters(3),), keeps_known_words=True),
         "dbrx chatglm-bpe": Splitting((_by_letters(3),)),
         "qwen2 deepseek-r1-qwen": Splitting((_by_letters(1),), composes=True),
+        "qwen35": Splitting((_by_letters(1, r"\p{L}\p{M}"),), composes=True),
         "tekken pixtral": Splitting((_by_case("", 1),), keeps_known_words=True, adds_bos=True),
         "gpt-4o": Splitting((_by_case(f"{CONTRACTION}?", 3),), keeps_known_words=True),
     }.items()

@@ -39,6 +39,9 @@ _ASSUMED = {
     "granitemoe": {},
     "gpt_oss": {"swiglu_limit": 7.0},
     "glm4_moe": {},
+    "qwen3_next": {"mlp_only_layers": []},
+    "qwen3_5": {},
+    "qwen3_5_moe": {},
 }
 FAMILIES = {name: tiny.FAMILIES[name] | changes for name, changes in _ASSUMED.items()}
 

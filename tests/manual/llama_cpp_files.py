@@ -36,6 +36,7 @@ for folder in map(Path, sys.argv[2:]):
         name = conversion.ModelBase.load_hparams(folder, False)["architectures"][0]
         model_class = conversion.get_model_class(name)
         model_class.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
+        model_class.no_mtp = True  # Nor have they draft layers.
         model_class(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), eager=True).write()
     except Exception:
         traceback.print_exc()
@@ -52,7 +53,7 @@ def check_families(checkout: Path, scratch: Path) -> dict[str, dict | None]:
         file = folder.with_suffix(".gguf")
         try:
             assert_same_architecture(resolve_model(str(file)).arch, resolve_model(str(folder)).arch)
-            assert_holds(file, folder, tp_size=3)
+            assert_holds(file, folder, tp_size=3, tolerance=1e-6)
         except Exception:
             print(f"{folder.name}: {traceback.format_exc(limit=-2)}")
         else:

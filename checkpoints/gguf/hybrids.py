@@ -1,0 +1,113 @@
+"""Undoes what llama.cpp's converter does to the delta nets of Qwen3-Next and Qwen3.5."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tp_engine.checkpoints.entry import AnyEntry, Entry, PackedEntry
+from tp_engine.declarations.architecture import Architecture
+from tp_engine.declarations.blocks import DeltaNetSpec
+from tp_engine.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tp_engine.checkpoints.codecs import Block
+
+FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+MODULES = {
+    stored: f"linear_attn.{declared}"
+    for stored, declared in {
+        "attn_qkv": "in_proj_qkv",
+        "attn_gate": "in_proj_z",
+        "attn_qkv_gate": "in_proj_qkv_then_z",
+        "ssm_in": "in_proj_qkvz",
+        "ssm_beta": "in_proj_b",
+        "ssm_alpha": "in_proj_a",
+        "ssm_beta_alpha": "in_proj_b_then_a",
+        "ssm_ba": "in_proj_ba",
+        "ssm_conv1d": "conv1d",
+        "ssm_norm": "norm",
+        "ssm_out": "out_proj",
+    }.items()
+}
+TENSORS = {"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias"}
+JOINED = re.compile(r"(?P<stem>.*\.in_proj_)(?P<top>qkv|b)_then_(?P<bottom>z|a)\.weight")
+BY_VALUE_HEAD = re.compile(r".*\.linear_attn\.(in_proj_[vzba]\.weight|conv1d\.v\.\d+|A_log|dt_bias)")
+
+
+def as_published(name: str, entry: AnyEntry, net: DeltaNetSpec) -> Iterator[tuple[str, AnyEntry]]:
+    """The tensors that a stored one stands for, but for the order of the value heads."""
+    if match := JOINED.fullmatch(name):
+        bottom_rows = net.value_heads * (net.value_dim if match["bottom"] == "z" else 1)
+        yield f"{match['stem']}{match['top']}.weight", entry.rows(slice(-bottom_rows))
+        yield f"{match['stem']}{match['bottom']}.weight", entry.rows(slice(-bottom_rows, None))
+    elif name.endswith(".conv1d.weight") and isinstance(entry, PackedEntry):
+        yield name, _convolution(entry)
+    elif name.endswith(".A_log") and isinstance(entry, Entry):
+        yield name, _log_rates(entry)
+    else:
+        yield name, entry
+
+
+def with_grouped_heads(tensors: dict[str, AnyEntry], arch: Architecture) -> dict[str, AnyEntry]:
+    """Qwen3.5's files list the first value head of every key head, then the second of each, and so on."""
+    net = arch.delta_nets[0]
+    group = net.value_heads // net.key_heads
+    if arch.family == "qwen3_next" or 1 in (group, net.key_heads):
+        return tensors
+    stored_heads = [head % group * net.key_heads + head // group for head in range(net.value_heads)]
+    grouped = dict(tensors)
+    for name, entry in tensors.items():
+        if BY_VALUE_HEAD.fullmatch(name):
+            size = entry.shape[0] // net.value_heads
+            grouped[name] = entry.rows([head * size + row for head in stored_heads for row in range(size)])
+        elif name.endswith(".linear_attn.out_proj.weight") and isinstance(entry, PackedEntry):
+            grouped[name] = _with_columns_by_head(entry, stored_heads)
+    return grouped
+
+
+def _convolution(entry: PackedEntry) -> Entry:
+    channels, taps = entry.shape
+
+    def load() -> "Tensor":
+        (weights,) = entry.read(range(channels), range(taps))
+        return weights[:, None]
+
+    return Entry(entry.name, (channels, 1, taps), entry.format.name, load)
+
+
+def _log_rates(entry: Entry) -> Entry:
+    """The file has -exp(A_log)."""
+
+    def load() -> "Tensor":
+        rates = -entry.load()
+        if not (rates >= 0).all():
+            raise InputError(f"{entry.name} must hold no number above 0. The file is damaged.")
+        return rates.log()
+
+    return replace(entry, load=load)
+
+
+def _with_columns_by_head(entry: PackedEntry, stored_heads: list[int]) -> PackedEntry:
+    """No weight is rounded again. A block that spans several heads leaves a copy of its scales with each."""
+    width = entry.shape[1]
+    head_width = width // len(stored_heads)
+    format = entry.format
+    if format.block > head_width and format.block % head_width == 0 and head_width % format.group == 0:
+        format = replace(format, block=head_width)
+    if head_width % format.column_unit:
+        raise InputError(f"{entry.name} has groups that span heads of {head_width}, which is not supported.")
+
+    def read(rows: range, columns: range) -> "Block":
+        from tp_engine.checkpoints.codecs import cut_columns
+
+        planes = []
+        for plane, stored in zip(format.planes, entry.read(rows, range(width)), strict=True):
+            copies = plane.width(width) // stored.shape[1]
+            by_head = stored.repeat_interleave(copies, dim=1).unflatten(1, (len(stored_heads), -1))
+            planes.append(by_head[:, stored_heads].flatten(1))
+        return cut_columns(tuple(planes), format, columns.start, columns.stop)
+
+    return replace(entry, format=format, read=read)
