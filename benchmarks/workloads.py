@@ -139,6 +139,9 @@ class Workload:
         for layer in arch.attentions:
             positions = max(0, self.sequences * _attended(layer.window, decoded) - saved_by_sharing)
             total += positions * 2 * layer.kv_heads * layer.head_dim * ITEM_BYTES[kv_dtype]
+        for net in arch.delta_nets:  # Each step reads a sequence's state, and writes it.
+            state_bytes = net.value_heads * net.key_dim * net.value_dim * ITEM_BYTES["float32"]
+            total += 2 * self.sequences * self._decode_steps * state_bytes
         return total
 
     def _attention_flops(self, arch: Architecture) -> int:
@@ -147,6 +150,8 @@ class Workload:
             pairs = _attended(layer.window, self._common_positions)
             pairs += self.sequences * _attended(layer.window, self._own_positions)
             total += 4 * pairs * layer.heads * layer.head_dim
+        for net in arch.delta_nets:  # A key reads the state and corrects it, and a query reads it.
+            total += 6 * self._computed_tokens * net.value_heads * net.key_dim * net.value_dim
         return total
 
 

@@ -86,6 +86,8 @@ def load_rounded(path, quantization):
     for name, weight in model.named_parameters() if quantization else ():
         if weight.dim() < 2 or NEVER_ROUNDED.search(name):
             continue
+        if re.search(r"conv1d|in_proj_(a|b|ba)\.", name):
+            continue
         is_table = "embed_tokens" in name or "lm_head" in name
         format = "int8" if quantization == "fp8" and is_table else quantization
         is_head = weight is model.get_output_embeddings().weight
@@ -146,6 +148,6 @@ def assert_holds(
                 wanted = wanted[:, weight.columns.used.start : weight.columns.used.stop]
             else:
                 actual = tensors[weight.name] + weight.offset
-                if weight.parts[0].source.endswith("norm.weight"):
+                if re.search(r"(?<!linear_attn\.)norm\.weight$", weight.parts[0].source):
                     wanted = wanted + original.arch.norm_offset
             assert torch.allclose(actual, wanted, rtol=tolerance, atol=1e-8), weight.name

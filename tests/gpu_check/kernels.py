@@ -8,6 +8,7 @@ import torch
 from tests.interpreter import use_interpreter
 from tp_engine.benchmarks.kernel_jobs import LLAMA_8B, ContiguousCases, kernel_jobs
 from tp_engine.benchmarks.kernel_peers import Peers
+from tp_engine.declarations.states import RecurrentState
 from tp_engine.kernels.checks import Cases, Span, standard_cases
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.verdict import check_kernel
@@ -28,6 +29,17 @@ def fused_cases(cases):
     }
 
 
+def delta_net_cases(cases):
+    """At Qwen3.5-27B's sizes."""
+    state = RecurrentState(key_heads=16, value_heads=48, key_dim=128, value_dim=128, taps=4)
+    return {
+        "delta net, 64 decoding": partial(cases.delta_net, state, [Span(20, 1)] * 64),
+        "delta net, drafts and prompts": partial(
+            cases.delta_net, state, [Span(40, 4), Span(0, 700), Span(500, 300), Span(3, 16)], padding=4
+        ),
+    }
+
+
 def main(size, which):
     if size == "tiny":
         use_interpreter()
@@ -40,7 +52,7 @@ def main(size, which):
         jobs = kernel_jobs(
             ContiguousCases(cases.make_ops, dtype), Peers(device, torch_dtype(dtype)), LLAMA_8B
         )
-        builders = {job.name: job.build for job in jobs} | fused_cases(cases)
+        builders = {job.name: job.build for job in jobs} | fused_cases(cases) | delta_net_cases(cases)
     for name, build in builders.items():
         print(check_kernel(name, build), flush=True)
 

@@ -13,6 +13,7 @@ FEATURES = [
     Variant("qwen2", {"kv_cache_dtype": "fp8", "dtype": "float16"}),
     Variant("llama", {"speculative": "ngram"}),
     Variant("llama", {"speculative": "draft", "num_draft_tokens": 3}),  # The model drafts for itself.
+    Variant("qwen3_next", {"speculative": "ngram", "num_draft_tokens": 3, "tp_size": 3}),
     Variant("llama", {"lora_modules": [ADAPTER]}),
     Variant("qwen2_moe", {"tp_size": 3, "expert_parallel": True}),
     Variant("qwen2_moe", {"tp_size": 3, "expert_parallel": False}),

@@ -52,6 +52,7 @@ SUBSET = [
     Job(A100, Model("olmo2", "act-order", tp_size=2), kernels="square|norm_by|gather|^gemv"),
     Job(B200, Model("qwen2_moe"), kernels="context|gate|epilogue"),
     Job(H100, Model("deepseek-v3", tp_size=8), kernels="latent|folded|expanded|head_matmul|prompts"),
+    Job(H100, Model("qwen3.5-27b", tp_size=3), kernels="delta"),
 ]
 
 
@@ -64,6 +65,7 @@ def every_job() -> Iterator[Job]:
             yield Job(target, Model(name, dtype="float16"))
             yield Job(target, Model(name, dtype="float32"))
             yield Job(target, Model(name, "fp8", cache="fp8"))
+        yield Job(target, Model("qwen3.5-27b", dtype="float16", tp_size=3), kernels="delta")
         for format in ("int8", "int4", *GROUPED_FORMATS):  # This model has dense matrices and experts.
             yield Job(target, Model("qwen3_moe", format))
     yield from (Job(H100, model) for model in launch_report.MODELS)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.tiny import tiny_model
+from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import answer, mixed_requests
 from tp_engine import LLM, SamplingParams
 from tp_engine.checkpoints.resolve import resolve_model
@@ -63,6 +63,16 @@ def allocation_peak(action):
 @pytest.mark.parametrize(("tp_size", "quantization"), [(1, None), (2, "int8"), (3, "int4"), (4, "fp8")])
 @pytest.mark.parametrize("speculative", ["none", "ngram"])  # Drafts widen the slices of logits.
 def test_the_peak_is_within_five_percent_below_the_plan(model, tp_size, quantization, speculative):
+    assert_peak_is_as_planned(model, tp_size, quantization, speculative)
+
+
+@pytest.mark.parametrize("tp_size", [1, 3])
+def test_so_it_is_with_recurrent_states(tmp_path, tp_size):
+    model = tiny_model(tmp_path, tokenizer=False, **FAMILIES["qwen3_next"])
+    assert_peak_is_as_planned(model, tp_size, quantization=None, speculative="ngram")
+
+
+def assert_peak_is_as_planned(model, tp_size, quantization, speculative):
     options = EngineOptions(
         model=str(model),
         max_num_tokens=256,

@@ -122,6 +122,24 @@ def test_window_layers_hold_only_their_window_of_a_long_context(plan):
     assert result["kv_tokens"] > 1.32 * rank["kv_bytes"] / (42 * layer_token)
 
 
+@pytest.mark.parametrize(("cards", "value_heads"), [(2, [24, 24]), (3, [18, 15, 15])])
+def test_pages_and_recurrent_states_share_the_room_on_two_and_three_cards(plan, cards, value_heads):
+    result = plan("qwen3.5-27b", f"--device_memory 80GiB --tp_size {cards}")
+    assert (result["fits"], result["max_seq_len"], result["advice"]) == (True, 262_144, [])
+    for rank, heads in zip(result["ranks"], value_heads, strict=True):
+        slot = rank["terms"]["recurrent states"] / result["state_slots"]
+        assert slot == 48 * heads * (128 * 128 + 3 * (128 + 2 * 128 / 3)) * 4
+    first = result["ranks"][0]
+    assert 0.4 < first["terms"]["recurrent states"] / first["kv_bytes"] < 1
+    assert 0.9 * 80 * GIB < first["total_bytes"] <= 80 * GIB
+
+
+def test_a_context_that_is_cut_leaves_recurrent_states_for_a_small_batch(plan):
+    result = plan("qwen3.5-27b", "--device_memory 24GiB --quantization int4")
+    assert (result["fits"], result["state_slots"]) == (True, 18)
+    assert 50_000 < result["max_seq_len"] < 262_144
+
+
 def test_the_table_has_a_bar_for_each_term(capsys):
     assert (
         main(["plan", "--model", str(SHAPES / "llama-3.1-70b"), "--device_memory", "80GiB", "--tp_size", "3"])

@@ -19,8 +19,12 @@ MEDUSA_PREFIX = "medusa."
 def check_tp_size(arch: Architecture, tp_size: int) -> None:
     if not 1 <= tp_size <= arch.max_tp_size:
         heads = min(attention.heads for attention in arch.all_attentions)
+        value_heads = min((net.value_heads for net in arch.delta_nets), default=heads)
+        fewest = (
+            f"{value_heads} value heads in its delta nets" if value_heads < heads else f"{heads} query heads"
+        )
         raise InputError(
-            f"tp_size {tp_size} is impossible: this model has {heads} query heads "
+            f"tp_size {tp_size} is impossible: this model has {fewest} "
             f"and each rank needs one. Choose a tp_size from 1 to {arch.max_tp_size}."
         )
 
