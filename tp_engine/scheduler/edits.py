@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from copy import copy
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tp_engine.messages import LogitEdits, Request
 
 # Added to a banned token's logit. It is finite, so a grammar that allows nothing else still gets its way.
 BANNED = -1e30
+SPARE_ENTRIES = 256  # The arrays grow by this many at a time.
 
 
 class Bias:
@@ -24,7 +24,8 @@ class Bias:
 class LogitEditor:
     """One sequence's edits, kept up to date token by token. No step reads the context again.
 
-    It has an entry for each token id that is biased or has been seen, in order of id.
+    It has an entry for each token id that is biased or has been seen. Those that it starts with are in order
+    of id, and later ones are appended, so that a token costs the same in any context.
     """
 
     def __init__(self, request: Request, bias: Bias, tokens: "array[int]") -> None:
@@ -41,8 +42,13 @@ class LogitEditor:
         self._counts = np.bincount(self._ids.searchsorted(output), minlength=len(self._ids))  # In the output.
         self._penalties = np.ones(len(self._ids), np.float32)
         self._penalties[self._ids.searchsorted(seen)] = params.repetition_penalty
-        self._addends = self._count_penalties(self._counts)
+        penalties = params.frequency_penalty * self._counts + np.where(
+            self._counts > 0, params.presence_penalty, 0
+        )
+        self._addends = np.asarray(-penalties, np.float32)
         self._addends[self._ids.searchsorted(bias.ids)] += bias.addends
+        self._first_ids = self._ids
+        self._later_places: dict[int, int] = {}  # By id.
 
     def edits(self, tokens: "array[int]", drafts: list[int], position: int) -> LogitEdits:
         """For the token at `position`, which follows `tokens` and then `drafts`."""
@@ -55,24 +61,26 @@ class LogitEditor:
         if banned or (has_penalties and drafts):
             editor = self._copy()
             editor._count(drafts if has_penalties else ())
-            editor._ban(banned)
-        return LogitEdits(editor._ids, editor._penalties, editor._addends)
+            for token in banned:
+                place = editor._place_of(token)
+                editor._addends[place] = BANNED
+        size = editor._size
+        return LogitEdits(editor._ids[:size], editor._penalties[:size], editor._addends[:size])
+
+    @property
+    def _size(self) -> int:
+        return len(self._first_ids) + len(self._later_places)
 
     def _count(self, output: Iterable[int]) -> None:
         params = self._request.params
         for token in output:
-            place = int(self._ids.searchsorted(token))
-            if place == len(self._ids) or self._ids[place] != token:
-                self._insert(np.array([token]))
-            self._counts[place] += 1
+            place = self._place_of(token)
+            count = self._counts.item(place) + 1
+            self._counts[place] = count
             self._penalties[place] = params.repetition_penalty
-            bias = np.float32(params.logit_bias.get(token, 0))
-            self._addends[place] = self._count_penalties(self._counts[place : place + 1])[0] + bias
-
-    def _count_penalties(self, counts: NDArray[np.int64]) -> NDArray[np.float32]:
-        params = self._request.params
-        penalties = params.frequency_penalty * counts + np.where(counts > 0, params.presence_penalty, 0)
-        return np.asarray(-penalties, np.float32)
+            self._addends[place] = -(params.frequency_penalty * count + params.presence_penalty)
+            if token in params.logit_bias:
+                self._addends[place] += np.float32(params.logit_bias[token])
 
     def _banned(self, tokens: "array[int]", drafts: list[int], position: int) -> set[int]:
         request = self._request
@@ -85,24 +93,31 @@ class LogitEditor:
                 banned.add(last)
         return banned
 
-    def _ban(self, banned: set[int]) -> None:
-        if banned:
-            ids = np.array(sorted(banned))
-            self._insert(ids[~np.isin(ids, self._ids)])
-            self._addends[self._ids.searchsorted(ids)] = BANNED
+    def _place_of(self, token: int) -> int:
+        """A token that has no entry gets one that changes nothing."""
+        if token in self._later_places:
+            return self._later_places[token]
+        place = int(self._first_ids.searchsorted(token))
+        if place < len(self._first_ids) and self._first_ids.item(place) == token:
+            return place
+        place = self._size
+        if place == len(self._ids):
+            self._grow()
+        self._ids[place] = token
+        self._later_places[token] = place
+        return place
 
-    def _insert(self, ids: NDArray[np.int64]) -> None:
-        """Add entries that change nothing."""
-        places = self._ids.searchsorted(ids)
-        if len(ids) == 1:  # NumPy has a much faster way for one.
-            places = places[0]
-        self._ids = np.insert(self._ids, places, ids)
-        self._counts = np.insert(self._counts, places, 0)
-        self._penalties = np.insert(self._penalties, places, 1)
-        self._addends = np.insert(self._addends, places, 0)
+    def _grow(self) -> None:
+        self._ids = np.concatenate([self._ids, np.zeros(SPARE_ENTRIES, np.int64)])
+        self._counts = np.concatenate([self._counts, np.zeros(SPARE_ENTRIES, np.int64)])
+        self._penalties = np.concatenate([self._penalties, np.ones(SPARE_ENTRIES, np.float32)])
+        self._addends = np.concatenate([self._addends, np.zeros(SPARE_ENTRIES, np.float32)])
+        self._first_ids = self._ids[: len(self._first_ids)]
 
     def _copy(self) -> "LogitEditor":
         twin = copy(self)
+        twin._ids = self._ids.copy()
+        twin._later_places = self._later_places.copy()
         twin._counts = self._counts.copy()
         twin._penalties = self._penalties.copy()
         twin._addends = self._addends.copy()
