@@ -264,7 +264,7 @@ def test_the_plan_counts_what_the_communicator_and_the_one_shot_buffer_took(monk
     control = Mock(size=2, agree=lambda own: [own, own])
     with FakeTensorMode():
         connections, share = startup.connect_and_measure(
-            control, "auto", startup.Placement(CUDA, "a", CARD), ["a", "b"], WorldShape(2, 1)
+            control, OPTIONS, startup.Placement(CUDA, "a", CARD), ["a", "b"], WorldShape(2, 1)
         )
     assert connections.note == transport.try_one_shot.return_value
     assert plan_memory(SPEC, None, OPTIONS, [share, share]).ranks[0].terms["collectives"] == 906 * MIB

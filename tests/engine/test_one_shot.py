@@ -120,7 +120,7 @@ def test_one_ranks_trouble_keeps_all_on_nccl_and_the_log_says_why(machine, fault
 def test_a_trial_that_never_ends_stops_the_start_and_names_the_way_out(machine, monkeypatch):
     machine.fault = "hang"
     monkeypatch.setattr("tp_engine.distributed.one_shot.TRIAL_SECONDS", 0)
-    with pytest.raises(EngineError, match="--collectives torch"):
+    with pytest.raises(EngineError, match="--disable_custom_all_reduce"):
         machine.run(machine.sum_ones)
 
 

@@ -142,9 +142,11 @@ class EngineOptions:
     kernels: str = option("auto", "triton on the CPU interprets the GPU kernels", choices=("auto", "triton"))
     collectives: str = option(
         "auto",
-        "torch is NCCL on GPUs and gloo on CPUs; auto takes it if each rank has a GPU of its own, "
-        "and then also tries a one-shot all-reduce over NVLink",
+        "torch is NCCL on GPUs and gloo on CPUs; auto takes it if each rank has a GPU of its own",
         choices=("auto", "mpi", "torch"),
+    )
+    disable_custom_all_reduce: bool = option(
+        False, "keep small all-reduces on NCCL, and try no one-shot kernel", type=bool
     )
     dtype: str = option("auto", "the weights' type; auto keeps the checkpoint's", choices=("auto", *DTYPES))
     kv_cache_dtype: str = option("auto", "auto follows dtype", choices=("auto", *DTYPES, "fp8"))

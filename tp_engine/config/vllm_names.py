@@ -119,7 +119,7 @@ TABLE = (
     *_accepted("max_seq_len_to_capture", int, "graphs are captured for a fixed ladder of shapes"),
     *_accepted("cpu_offload_gb", float, "weights that do not fit are offloaded anyway"),
     *_accepted("swap_space", float, "a preempted request is computed again, not swapped"),
-    *_accepted("async_scheduling disable_custom_all_reduce", bool, "it changes no answer"),
+    *_accepted("async_scheduling", bool, "it changes no answer"),
     *_accepted("disable_log_stats use_tqdm_on_load", bool, "it changes no answer"),
     *_accepted("attention_backend guided_decoding_backend model_impl", str, "it changes no answer"),
     *_accepted("enable_lora", bool, "adapters need no switch or limits"),

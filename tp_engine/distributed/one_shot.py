@@ -100,7 +100,7 @@ def objection_to(one_shot: OneShot, control: Control, plain: AllReduce) -> str |
     if not all(control.agree(one_shot.wait(TRIAL_SECONDS))):
         raise EngineError(
             f"A trial of the one-shot all-reduce did not end in {TRIAL_SECONDS} s. "
-            "Run with --collectives torch, which uses NCCL alone."
+            "Run with --disable_custom_all_reduce, which uses NCCL alone."
         )
     return objection or _first_error(control, trial.compare)
 

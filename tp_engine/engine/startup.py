@@ -89,11 +89,12 @@ def load(control: Control, start: Start, placement: Placement, status: Callable[
 
     with ExitStack() as on_failure:
         shape = WorldShape.of(control.size, options.pp_size)
-        connections, share = connect_and_measure(control, options.collectives, placement, names, shape)
+        connections, share = connect_and_measure(control, options, placement, names, shape)
         if connections.note:
             status(connections.note)
-        for connection in filter(None, (connections.links, connections.transport)):
-            on_failure.callback(connection.close)
+        for connection in (connections.links, connections.transport):
+            if connection is not None:
+                on_failure.callback(connection.close)
         plan = plan_memory(spec, draft, options, control.agree(share))
         if not plan.fits:
             raise InputError(f"{spec.name} does not fit. {' '.join(plan.advice)}")
@@ -132,13 +133,13 @@ def connect(control: Control, choice: str, device: torch.device, names: list[str
 
 
 def connect_and_measure(
-    control: Control, choice: str, placement: Placement, names: list[str], shape: WorldShape
+    control: Control, options: EngineOptions, placement: Placement, names: list[str], shape: WorldShape
 ) -> tuple[Connections, Device]:
     """The connections, and this rank's share with what they really take of a GPU."""
     device = placement.device
 
     def connect_stages() -> Connections:
-        world = connect(control, choice, device, names)
+        world = connect(control, options.collectives, device, names)
         if world is None or shape.pp_size == 1:
             return Connections(world, links=None)
         within_stage = world.split(shape.tp_size) if shape.tp_size > 1 else None
@@ -150,7 +151,8 @@ def connect_and_measure(
     free_before = _free_bytes(control, device)
     connections = together(control, connect_stages)
     together(control, lambda: _try_each_collective(connections, device, shape.tp_size))
-    if choice == "auto" and isinstance(connections.transport, TorchTransport):
+    wants_one_shot = options.collectives == "auto" and not options.disable_custom_all_reduce
+    if wants_one_shot and isinstance(connections.transport, TorchTransport):
         connections = connections._replace(note=connections.transport.try_one_shot(control, device))
     taken = max(0, free_before - _free_bytes(control, device))
     return connections, replace(placement.share, collectives=taken // names.count(placement.name))
