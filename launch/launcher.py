@@ -3,11 +3,14 @@
 import asyncio
 import os
 import signal
+import socket
 from pathlib import Path
 
 from tp_engine.config import EngineOptions
 from tp_engine.errors import InputError
 from tp_engine.launch import mpirun
+from tp_engine.launch.hostfiles import deal_hosts, hostfile_text
+from tp_engine.launch.rendezvous import NETWORK_VARIABLE, Address
 from tp_engine.launch.watchdog import RANK_MODULE
 
 GENTLY = "--gently"  # Tells a rank that its world begins as a spare.
@@ -27,13 +30,15 @@ class Launcher:
     One rank needs no mpirun, unless the user has arguments for it. That rank is still a process of its own.
     """
 
-    def __init__(self, options: EngineOptions, size: int) -> None:
+    def __init__(self, mpirun_args: str, size: int, hosts: str | None, front_host: str | None = None) -> None:
+        """`hosts` is a hostfile's text. If this host is not in it, `front_host` is their name for it."""
+        self.front_host = front_host
         self._environment = dict(os.environ)
         self._working_folder = _working_folder()
-        self._user_wants_mpirun = bool(options.hostfile or options.mpirun_args)
+        self._user_wants_mpirun = hosts is not None or bool(mpirun_args)
         self._mpirun = None
         if self.uses_mpirun(size):
-            self._mpirun = mpirun.Mpirun(options.hostfile, options.mpirun_args)
+            self._mpirun = mpirun.Mpirun(hosts, mpirun_args)
 
     @property
     def spans_hosts(self) -> bool:
@@ -46,12 +51,14 @@ class Launcher:
         if self._mpirun:
             self._mpirun.warn_if_exposed()
 
-    async def start(self, size: int, folder: Path, is_spare: bool) -> asyncio.subprocess.Process:
-        """mpirun, or the only rank. `folder` is the world's own, where the leader finds the front."""
-        module = [RANK_MODULE, str(folder), str(size), *([GENTLY] if is_spare else [])]
+    async def start(self, size: int, address: Address, is_spare: bool) -> asyncio.subprocess.Process:
+        """mpirun, or the only rank."""
+        module = [RANK_MODULE, str(address.folder), str(size), *([GENTLY] if is_spare else [])]
         environment = self._environment
+        if address.on_network:
+            environment = environment | {NETWORK_VARIABLE: address.on_network}
         if self.uses_mpirun(size):
-            command = self._mpirun_command(size, module, folder)
+            command = self._mpirun_command(size, module, address)
         else:
             command = mpirun.python_command(module)
             environment = environment | ONLY_RANK
@@ -73,21 +80,33 @@ class Launcher:
             limit=MAX_OUTPUT_LINE_BYTES,
         )
 
-    def _mpirun_command(self, size: int, module: list[str], folder: Path) -> list[str]:
+    def _mpirun_command(self, size: int, module: list[str], address: Address) -> list[str]:
         assert self._mpirun is not None
         if self._mpirun.hosts is None:
             return self._mpirun.command(size, module, hostfile=None)
-        hostfile = folder / "hostfile"
+        hostfile = address.folder / "hostfile"
         hostfile.write_text(self._mpirun.hosts)
-        return self._mpirun.command(size, module, str(hostfile))
+        exports = [NETWORK_VARIABLE] if address.on_network else []
+        return self._mpirun.command(size, module, str(hostfile), exports)
 
 
 def launchers_of_replicas(options: EngineOptions, size: int) -> list[Launcher]:
     """One for each replica. Replicas on the same host have the same one."""
-    launcher = Launcher(options, size)
-    if options.dp_size > 1 and launcher.spans_hosts:
-        raise InputError("Replicas run on the front's own host. Start a server on each host.")
-    return [launcher] * options.dp_size
+    text = mpirun.read_hostfile(options.hostfile) if options.hostfile else None
+    launcher = Launcher(options.mpirun_args, size, text)
+    if options.dp_size == 1 or not launcher.spans_hosts:
+        return [launcher] * options.dp_size
+    if text is None:
+        raise InputError("Replicas on several hosts need --hostfile, with a line `HOST slots=N` for each.")
+
+    dealt = deal_hosts(text, size, options.dp_size)
+    front = dealt[0][0].name
+    reachable_as = socket.gethostname() if front in ("localhost", "127.0.0.1") else front
+    launchers = {}
+    for hosts in dict.fromkeys(dealt):
+        front_host = None if hosts[0].name == front else reachable_as
+        launchers[hosts] = Launcher(options.mpirun_args, size, hostfile_text(hosts), front_host)
+    return [launchers[hosts] for hosts in dealt]
 
 
 def _working_folder() -> Path:

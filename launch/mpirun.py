@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -63,12 +64,13 @@ def find_mpirun() -> str:
 class Mpirun:
     """An mpirun with the user's arguments. What it needs from files and the environment is read once."""
 
-    def __init__(self, hostfile: str | None = None, extra: str = "") -> None:
+    def __init__(self, hosts: str | None = None, extra: str = "") -> None:
+        """`hosts` is a hostfile's text."""
         try:
             given = shlex.split(extra)
         except ValueError as error:
             raise InputError(f"mpirun_args cannot be read: {error}.") from error
-        self.hosts = _read_hostfile(hostfile) if hostfile else None  # The hostfile's text.
+        self.hosts = hosts
         on_one_host = all(map(_is_this_host, _hosts(self.hosts or "", given))) and not _job_spans_hosts()
         self.on_one_host = on_one_host
         self._words = [find_mpirun(), *_default_arguments(given, on_one_host), *given]
@@ -82,15 +84,21 @@ class Mpirun:
         if self._why_exposed:
             log.warning("mpirun listens on every interface, since %s. Use a firewall.", self._why_exposed)
 
-    def command(self, ranks: int, module: list[str], hostfile: str | None) -> list[str]:
-        """Run `python -m module...` on each rank. `hostfile` is where `self.hosts` can be read now."""
+    def command(
+        self, ranks: int, module: list[str], hostfile: str | None, exports: Iterable[str] = ()
+    ) -> list[str]:
+        """Run `python -m module...` on each rank. `hostfile` is where `self.hosts` can be read now.
+
+        `exports` names the environment variables that ranks on other hosts need.
+        """
         where = ["--hostfile", hostfile] if hostfile else []
-        return [*self._words, *where, "-n", str(ranks), *python_command(module)]
+        exported = [word for name in exports for word in ("-x", name)]
+        return [*self._words, *where, *exported, "-n", str(ranks), *python_command(module)]
 
 
 def command(ranks: int, module: list[str], hostfile: str | None = None, extra: str = "") -> list[str]:
     """The command for a world that is started only once."""
-    mpirun = Mpirun(hostfile, extra)
+    mpirun = Mpirun(read_hostfile(hostfile) if hostfile else None, extra)
     mpirun.warn_if_exposed()
     return mpirun.command(ranks, module, hostfile)
 
@@ -138,7 +146,7 @@ def _why_no_private_network() -> str | None:
     return trial.stderr.strip() or "this system forbids a network namespace"
 
 
-def _read_hostfile(path: str) -> str:
+def read_hostfile(path: str) -> str:
     try:
         return Path(path).read_text("utf-8-sig", errors="replace")
     except FileNotFoundError as error:
@@ -150,13 +158,13 @@ def _read_hostfile(path: str) -> str:
 def _hosts(hostfile_text: str, given: list[str]) -> list[str]:
     """The hosts that mpirun may use. One that cannot be told from here is named by its argument."""
     texts = [hostfile_text]
-    texts += [_read_hostfile(path) for path in map(os.environ.get, HOSTFILE_VARIABLES) if path]
+    texts += [read_hostfile(path) for path in map(os.environ.get, HOSTFILE_VARIABLES) if path]
     hosts = []
     for flag, value in zip(given, [*given[1:], ""], strict=False):
         if flag.lstrip("-") in ("host", "H"):
             hosts += value.split(",")
         elif flag.lstrip("-") in ("hostfile", "machinefile", "default-hostfile"):
-            texts.append(_read_hostfile(value))
+            texts.append(read_hostfile(value))
         elif re.search("rankfile|--(host|hostfile|machinefile)=", flag):
             hosts.append(flag)
     return hosts + re.findall(r"^\s*([^#\s]+)", "\n".join(texts), re.MULTILINE)

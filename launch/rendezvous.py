@@ -1,6 +1,7 @@
 """Where a leader finds the front: a Unix socket in a folder that only this user can enter.
 
 An abstract socket would need no folder, but cannot be reached from the ranks' private network.
+A replica's leader on another host comes by TCP, and shows a key that only its mpirun was given.
 """
 
 import os
@@ -10,6 +11,18 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
+
+from tp_engine.errors import InputError
+
+NETWORK_VARIABLE = "TP_ENGINE_FRONT"  # Unlike a command line, other users cannot read it.
+
+
+class Address(NamedTuple):
+    """Where one world finds the front."""
+
+    folder: Path  # The world's own.
+    on_network: str | None = None  # "HOST PORT KEY", if its leader is on another host.
 
 
 def make_folder() -> Path:
@@ -23,6 +36,8 @@ def listen(folder: Path) -> socket.socket:
 
 
 def connect(folder: Path) -> socket.socket:
+    if on_network := os.environ.get(NETWORK_VARIABLE):
+        return _connect_by_tcp(*on_network.split())
     with _address(folder) as address:
         connection = socket.socket(socket.AF_UNIX)
         connection.connect(address)
@@ -34,6 +49,16 @@ def peer_pid(connection: socket.socket) -> int:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)
     pid, _uid, _gid = layout.unpack(credentials)
     return int(pid)
+
+
+def _connect_by_tcp(host: str, port: str, key: str) -> socket.socket:
+    try:
+        connection = socket.create_connection((host, int(port)))
+    except OSError as error:
+        raise InputError(f"A replica cannot reach the front at {host}, port {port}: {error}.") from error
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.sendall(key.encode())
+    return connection
 
 
 @contextmanager

@@ -58,7 +58,8 @@ class Watchdog:
     def end_with_front(self, connection: socket.socket) -> None:
         self._hangups.register(connection, select.POLLRDHUP)
         # A child that the front has forked keeps the socket open, so the process is watched too.
-        self._front = psutil.Process(rendezvous.peer_pid(connection))
+        if connection.family == socket.AF_UNIX:
+            self._front = psutil.Process(rendezvous.peer_pid(connection))
 
     def _watch_then_exit(self) -> None:
         try:
@@ -90,9 +91,7 @@ class Watchdog:
             time.sleep(BEAT_SECONDS)
 
     def _front_has_gone(self) -> bool:
-        if self._front is None:
-            return False
-        return bool(self._hangups.poll(0)) or not is_alive(self._front)
+        return bool(self._hangups.poll(0)) or (self._front is not None and not is_alive(self._front))
 
     def _report_hang(self, position: Position) -> None:
         report = (

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Serve one model from two test hosts, and kill a rank on each in turn: first with a rank and only its own shard
-# on each host, and then with a stage of two ranks on each.
+# on each host, then with a stage of two ranks on each, and last with a replica on each.
 # The hosts are network namespaces joined by one link, so this needs root and iproute2.
 #
 #     tests/manual/two_hosts.sh [MODEL]
@@ -50,10 +50,12 @@ results() { sed 's/, "run": .*//' "$1"; }
 # The first argument is a rank on beta, and the others are more flags.
 check_two_hosts() {
     local far_rank=$1; shift
+    local where=rank=$far_rank
+    if [[ $* == *dp_size* ]]; then where+=,replica=1; fi
     OMP_NUM_THREADS=1 ./on alpha "$engine generate $flags $* --output two_hosts.jsonl --overwrite --stats stats.json \
         --mpirun_args '--prtemca plm_ssh_agent $work/on -x OMP_NUM_THREADS --mca mpi_yield_when_idle 1' \
-        --inject_fault kind=error,rank=$far_rank,step=5 \
-        --inject_fault kind=kill,rank=$far_rank,step=10 --inject_fault kind=kill,rank=0,step=25"
+        --inject_fault kind=error,$where,step=5 \
+        --inject_fault kind=kill,$where,step=10 --inject_fault kind=kill,rank=0,step=25"
     diff <(results one_host.jsonl) <(results two_hosts.jsonl)
     grep '"ranks_lost": 2' stats.json
     sleep 3
@@ -61,4 +63,5 @@ check_two_hosts() {
 }
 check_two_hosts 1 --model "$work/checkpoint" --hostfile one_slot
 check_two_hosts 3 --model "$work/whole" --hostfile two_slots --pp_size 2
-echo "With and without stages, two hosts gave the same results as one, outlived two lost ranks, and left no process."
+check_two_hosts 1 --model "$work/whole" --hostfile two_slots --dp_size 2 --spare_world
+echo "With stages, with replicas and with neither, two hosts gave the same results as one, outlived two lost ranks, and left no process."

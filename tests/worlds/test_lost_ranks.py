@@ -15,6 +15,7 @@ import pytest
 from tests.worlds.jobs import SMALL, answer, mixed_requests
 from tests.worlds.processes import PATIENCE, exposed_listeners, is_gone, newest_world, ranks_of, wait_until
 from tp_engine import LLM, EngineError, SamplingParams
+from tp_engine.front import growth
 from tp_engine.front.hang_detector import HangDetector
 from tp_engine.launch import private_network
 
@@ -104,11 +105,20 @@ def test_streams_outlive_a_stopped_rank_a_killed_follower_a_killed_leader_and_th
     assert (stats["ranks_lost"], stats["tp_size"], stats["pages_in_use"]) == (3, 2, 0)
 
 
-def test_shrinking_reshards_and_carries_on(tiny, clean):
+def test_shrinking_reshards_and_carries_on_and_then_grows_back(tiny, clean, monkeypatch):
+    monkeypatch.setattr(growth, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(growth, "POLL_SECONDS", 0.02)
+    needs_to_grow = growth._needs_to_grow
+    monkeypatch.setattr(growth, "_needs_to_grow", lambda _: False)
     kill = "kind=kill,rank=1,step=20"
     with LLM(tiny, tp_size=2, on_rank_loss="shrink", inject_fault=kill, **OPTIONS) as llm:
         outputs = stream_all(llm)
         assert (llm.engine.state, llm.stats()["tp_size"]) == ("degraded", 1)
+        shrunken = newest_world()
+        monkeypatch.setattr(growth, "_needs_to_grow", needs_to_grow)
+        wait_until(lambda: llm.engine.state == "ready" and is_gone(shrunken))
+        assert bits(stream_all(llm)) == bits(clean)
+        assert (llm.stats()["tp_size"], llm.stats()["ranks_lost"]) == (2, 1)
     assert tokens(outputs) == tokens(clean)
 
 

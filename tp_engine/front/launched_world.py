@@ -2,18 +2,18 @@
 
 import asyncio
 import os
-import shutil
 import signal
 import socket
 import sys
 from collections import deque
 from contextlib import ExitStack, suppress
 
-from tp_engine.engine.channel import MAX_LINE_BYTES, ToFront
+from tp_engine.engine.channel import ToFront
+from tp_engine.front.door import Door
 from tp_engine.front.hang_detector import TICK_SECONDS, HangDetector
 from tp_engine.front.local_ranks import LocalRanks
-from tp_engine.front.world import Loss, World
-from tp_engine.launch import mpirun, rendezvous
+from tp_engine.front.world import Loss, Streams, World
+from tp_engine.launch import mpirun
 from tp_engine.launch.launcher import Launcher
 from tp_engine.launch.watchdog import HEARTBEAT_PATTERN
 from tp_engine.messages import FailureKind
@@ -43,17 +43,12 @@ class LaunchedWorld(World):
         self._readers: list[asyncio.Task[None]] = []
         self._watcher: asyncio.Task[None] | None = None
         self._is_ending = False
-        self._rendezvous = ExitStack()  # Closed once the leader has connected.
+        self._door = Door(self._accept)
         self._spare_descriptors = ExitStack()  # Closed once the world is lost.
 
     async def launch(self) -> None:
-        folder = rendezvous.make_folder()
-        self._rendezvous.callback(shutil.rmtree, folder, ignore_errors=True)
-        listener = self._rendezvous.enter_context(rendezvous.listen(folder))
-        server = await asyncio.start_unix_server(self._accept, sock=listener, limit=MAX_LINE_BYTES)
-        self._rendezvous.callback(server.close)
-
-        self._process = await self._launcher.start(self.size, folder, self._is_spare)
+        address = await self._door.open(self._launcher.front_host)
+        self._process = await self._launcher.start(self.size, address, self._is_spare)
         assert self._process.stdout and self._process.stderr
         self._readers.append(asyncio.create_task(self._read_heartbeats(self._process.stdout)))
         self._readers.append(asyncio.create_task(self._read_errors(self._process.stderr)))
@@ -110,7 +105,7 @@ class LaunchedWorld(World):
     async def end(self) -> None:
         self._is_ending = True
         self._spare_descriptors.close()
-        self._rendezvous.close()
+        self._door.close()
         self.hang_up()
         if self._process is None or self._watcher is None:
             return
@@ -137,12 +132,11 @@ class LaunchedWorld(World):
         with suppress(OSError):  # The leader has closed it already.
             writer.get_extra_info("socket").shutdown(socket.SHUT_RD)
 
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def _accept(self, streams: Streams) -> None:
         if self._streams.done():
-            writer.close()
-            return
-        self._streams.set_result((reader, writer))
-        self._rendezvous.close()
+            streams[1].close()
+        else:
+            self._streams.set_result(streams)
 
     async def _read_heartbeats(self, output: asyncio.StreamReader) -> None:
         async for raw_line in output:
