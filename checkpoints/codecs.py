@@ -1,19 +1,20 @@
 """The numbers' side of a weight format: how weights are rounded to it, and how its planes are cut and joined.
 
-A row's int8 or fp8 scale depends on that row alone, and an int4 scale on its group alone. So the bits are
-the same for any tp_size, block of rows or number of threads.
+A row's scale depends on that row alone, and a group's on that group alone. So the bits are the same
+for any tp_size, block of rows or number of threads.
 """
 
 import torch
 from torch import Tensor
 
-from tp_engine.declarations.formats import FP8, INT4, INT8, WeightFormat
+from tp_engine.declarations.formats import FORMATS, FP8, GROUPED_INT8, INT4, INT8, WeightFormat
 from tp_engine.kernels import reference
 from tp_engine.kernels.ops import Matrix, torch_dtype
 from tp_engine.packages import require
 
 Block = tuple[Tensor, ...]  # Some rows and columns of a matrix: a tensor for each of its format's planes.
 
+ENCODED_FORMATS = (*FORMATS.values(), GROUPED_INT8)
 LARGEST_CODE = {INT8: 127.0, FP8: 448.0}  # Of the formats with one scale a row.
 
 
@@ -26,6 +27,8 @@ def encode(values: Tensor, format: WeightFormat) -> Block:
         from tp_engine.checkpoints.int4 import quantize_int4  # Importing Numba takes a moment.
 
         return quantize_int4(values)
+    if format == GROUPED_INT8:
+        return _quantize_int8_groups(values)
     values = values.to(torch.float32, copy=True)
     peaks = torch.maximum(values.amax(1, keepdim=True), -values.amin(1, keepdim=True))
     scales = (peaks / LARGEST_CODE[format]).clamp_min(torch.finfo(torch.float32).tiny)
@@ -33,6 +36,16 @@ def encode(values: Tensor, format: WeightFormat) -> Block:
     if format.has_integer_codes:
         codes.round_()
     return codes.to(torch_dtype(format.codes)), scales
+
+
+def _quantize_int8_groups(values: Tensor) -> Block:
+    """By the rule of llama.cpp's Q8_0. A last partial group is filled out with zeros."""
+    padded = torch.nn.functional.pad(values.float(), (0, -values.shape[1] % GROUPED_INT8.group))
+    groups = padded.unflatten(1, (-1, GROUPED_INT8.group))
+    scales = groups.abs().amax(2, keepdim=True) / 127
+    codes = groups * torch.where(scales > 1e-30, 1 / scales, 0)
+    codes += codes.sign() / 2  # The conversion truncates, so halves round away from zero.
+    return codes.to(torch.int8).flatten(1), scales.squeeze(2).half()
 
 
 def decode(block: Block, format: WeightFormat) -> Tensor:
@@ -51,7 +64,8 @@ def columns_to_encode(stored: range, width: int, format: WeightFormat) -> range:
 
 def largest_weight(format: WeightFormat) -> float:
     """Beyond this, a scale overflows."""
-    return 8 * torch.finfo(torch.float16).max if format == INT4 else torch.inf
+    largest_code = {INT4: 8, GROUPED_INT8: 127}.get(format, torch.inf)
+    return largest_code * torch.finfo(torch.float16).max
 
 
 def has_finite_scales(block: Block, format: WeightFormat) -> bool:

@@ -10,7 +10,6 @@ from tp_engine.checkpoints.adapters import adapter_tensors
 from tp_engine.checkpoints.codecs import Block
 from tp_engine.checkpoints.gguf.files import is_gguf
 from tp_engine.checkpoints.stores import ConvertedStore, PublishedStore, RandomStore, Store
-from tp_engine.declarations.formats import FORMATS
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.shard import MEDUSA_PREFIX, Shard
 from tp_engine.declarations.weights import Part, Role, Weight
@@ -53,7 +52,7 @@ class Source:
         if stored_format == weight.format:
             yield store.slice(weight, part, columns, shard)
             return
-        if weight.format not in FORMATS.values():
+        if weight.format not in codecs.ENCODED_FORMATS:
             raise InputError(f"{part.source} in {self._spec.name} changed its format after the job started.")
         width = weight.columns.width if weight.columns else 1
         needed = codecs.columns_to_encode(columns, width, weight.format)
@@ -83,7 +82,7 @@ class Source:
         if peak > codecs.largest_weight(weight.format):
             raise InputError(
                 f"{subject} reaches {peak:.4g}, which overflows {weight.format.name}'s scales. "
-                "Use --quantization int8."
+                "Use --quantization fp8, or none."
             )
 
 

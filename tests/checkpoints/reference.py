@@ -19,6 +19,7 @@ from tp_engine.declarations.shard import Shard
 from tp_engine.kernels.ops import torch_dtype
 
 Tensors = dict[str, Tensor]
+LLAMA_CPPS = {"int8": gguf.GGMLQuantizationType.Q8_0, "int4": gguf.GGMLQuantizationType.Q4_0}
 NEVER_ROUNDED = re.compile(r"bias$|router|\.gate\.|shared_expert_gate|kv_b_proj|vision|projector")
 
 
@@ -41,25 +42,20 @@ def dequantize(data: Tensor, scales: Tensor | None = None) -> Tensor:
     if scales is None:
         return data.float()
     if data.dtype != torch.uint8:
-        return data.float() * scales
+        return data.float() * scales.float().repeat_interleave(data.shape[1] // scales.shape[1], dim=1)
     codes = torch.stack([data % 16, data // 16], dim=-1).flatten(1).float() - 8
     return codes * scales.float().repeat_interleave(32, dim=1)
-
-
-def round_like_q4_0(weights: Tensor) -> Tensor:
-    """By llama.cpp's own quantizer."""
-    kind = gguf.GGMLQuantizationType.Q4_0
-    return torch.from_numpy(gguf.dequantize(gguf.quantize(weights.numpy(), kind), kind))
 
 
 def rounded(weight: Tensor, format: str) -> Tensor:
     """[..., outputs, inputs] as it comes back from one of the engine's own formats."""
     rows = weight.reshape(-1, weight.shape[-1])
-    if format == "int4":
-        padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % 32))
-        return round_like_q4_0(padded)[:, : rows.shape[1]].reshape(weight.shape)
-    scale = rows.abs().amax(1, keepdim=True) / (127 if format == "int8" else 448)
-    codes = (rows / scale).round() if format == "int8" else (rows / scale).to(torch.float8_e4m3fn).float()
+    if kind := LLAMA_CPPS.get(format):
+        padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % 32)).numpy()
+        restored = torch.from_numpy(gguf.dequantize(gguf.quantize(padded, kind), kind))
+        return restored[:, : rows.shape[1]].reshape(weight.shape)
+    scale = rows.abs().amax(1, keepdim=True) / (448 if format == "fp8" else 127)
+    codes = (rows / scale).to(torch.float8_e4m3fn).float() if format == "fp8" else (rows / scale).round()
     return (codes * scale).reshape(weight.shape)
 
 
@@ -89,14 +85,14 @@ def load_rounded(path, quantization):
         if re.search(r"conv1d|in_proj_(a|b|ba)\.", name):
             continue
         is_table = "embed_tokens" in name or "lm_head" in name
-        format = "int8" if quantization == "fp8" and is_table else quantization
+        format = "int8 by row" if quantization == "fp8" and is_table else quantization
         is_head = weight is model.get_output_embeddings().weight
         if quantization == "int4" and (is_head or ".v_proj" in name):
-            format = "int8"
+            format = "int8 by row"
         if quantization == "int4" and "qkv_proj" in name:
             value_rows = model.config.num_key_value_heads * model.model.layers[0].self_attn.head_dim
             queries_and_keys, values = weight.data.tensor_split([-value_rows])
-            weight.data = torch.cat([rounded(queries_and_keys, "int4"), rounded(values, "int8")])
+            weight.data = torch.cat([rounded(queries_and_keys, "int4"), rounded(values, "int8 by row")])
         elif weight.dim() == 3 and model.config.model_type == "gpt_oss":
             weight.data = rounded(weight.data.mT, format).mT.contiguous()
         else:

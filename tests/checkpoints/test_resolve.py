@@ -9,7 +9,6 @@ from tp_engine.checkpoints.built_engine import write_engine
 from tp_engine.checkpoints.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model, stored_tp_size
 from tp_engine.checkpoints.sources import open_source
-from tp_engine.declarations.weights import Precision
 from tp_engine.errors import InputError
 from tp_engine.front.models import make_options, resolve
 
@@ -24,8 +23,8 @@ def home(model, tmp_path):
 
 
 def test_an_engine_gives_back_its_options_and_its_checkpoints_weights(model, home):
-    options, spec, _ = resolve(make_options({"model": home / "engine"}), tp_size=1)
-    assert (options.max_batch_size, spec.precision) == (24, Precision("float32", "int8"))
+    options, spec, _ = resolve(make_options({"model": home / "engine"}), ranks=1)
+    assert (options.max_batch_size, spec.precision.dtype, spec.precision.name) == (24, "float32", "int8")
     assert [stored_tp_size(str(path)) for path in (home / "engine", model, "some/hub-id")] == [2, 1, 1]
     assert [path.name for path in (home / "engine").iterdir()] == ["engine.json"]
     assert_same(load(home / "engine"), load(model))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.checkpoints.reference import assert_same, dequantize, load, round_like_q4_0
+from tests.checkpoints.reference import assert_same, dequantize, load, rounded
 from tests.tiny import tiny_model
 from tp_engine.checkpoints import sources
 from tp_engine.checkpoints.codecs import encode
@@ -78,7 +78,13 @@ def test_block_size_and_thread_count_change_no_bit(model, monkeypatch, quantizat
 def test_int4_rounds_exactly_like_q4_0():
     # bfloat16 has few digits, so some groups hold a tie for the largest magnitude.
     weights = (0.02 * torch.randn(256, 512, generator=torch.Generator().manual_seed(0))).bfloat16()
-    assert torch.equal(dequantize(*encode(weights, formats.INT4)), round_like_q4_0(weights.float()))
+    assert torch.equal(dequantize(*encode(weights, formats.INT4)), rounded(weights.float(), "int4"))
+
+
+def test_int8_has_the_bits_of_q8_0():
+    weights = (0.02 * torch.randn(256, 512, generator=torch.Generator().manual_seed(0))).bfloat16()
+    weights[0] = 0
+    assert torch.equal(dequantize(*encode(weights, formats.GROUPED_INT8)), rounded(weights.float(), "int8"))
 
 
 def test_int4_keeps_8_bits_in_the_head_and_the_values(model):

@@ -140,11 +140,11 @@ def test_a_model_that_mixes_formats_matches_transformers(world, models):
     for name, format in MIXED_FORMATS.items():
         if name != "0.mlp.down_proj":  # Layer 0 has experts, and 1 an MLP.
             weight = layers.get_parameter(f"{name}.weight")
-            weight.data = rounded(weight.data, format)
+            weight.data = rounded(weight.data, "int8 by row" if format == "int8" else format)
     experts = layers[2].mlp.experts
     experts.gate_up_proj.data[1] = rounded(experts.gate_up_proj.data[1], "int4")
     experts.down_proj.data[1] = rounded(experts.down_proj.data[1], "int4")
-    experts.down_proj.data[0] = rounded(experts.down_proj.data[0], "int8")
+    experts.down_proj.data[0] = rounded(experts.down_proj.data[0], "int8 by row")
     assert_matches(model, world["mixed qwen"], GREEDY)
 
 

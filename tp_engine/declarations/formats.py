@@ -208,6 +208,7 @@ class WeightFormat:
 FLOAT32 = WeightFormat("float32")
 INT8 = WeightFormat("int8", scales="float32")
 FP8 = WeightFormat("fp8", scales="float32")
+GROUPED_INT8 = WeightFormat("int8", scales="float16", group=32)
 INT4 = WeightFormat("int4", scales="float16", group=32)
 
 # The formats that the engine can itself round to, by the value of --dtype or --quantization.
@@ -224,7 +225,7 @@ PUBLISHED_FORMATS = {
     ),  # Each row has a copy of its block's scale.
     "mxfp4": WeightFormat("e2m1", scales="e8m0", group=32),
     "nvfp4": WeightFormat("e2m1", scales="fp8", group=16, has_row_scales=True),
-    "q8_0": WeightFormat("int8", scales="float16", group=32),
+    "q8_0": GROUPED_INT8,
     "q4_1": WeightFormat("int4", scales="float16", group=32, offsets="mins"),
     "q5_0": WeightFormat("int5", scales="float16", group=32),
     "q5_1": WeightFormat("int5", scales="float16", group=32, offsets="mins"),
