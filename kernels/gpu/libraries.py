@@ -21,7 +21,8 @@ def cublas(x: Tensor, weights: Tensor, bias: Tensor | None, out: Tensor) -> None
 def suits_scaled_mm(matrix: Matrix, out: Tensor) -> bool:
     """Only the form of the call that every build of torch has: into contiguous, aligned bfloat16."""
     has_whole_units = matrix.rows % FP8_UNIT == 0 and matrix.columns % FP8_UNIT == 0
-    is_plain = out.dtype == torch.bfloat16 and out.is_contiguous() and out.storage_offset() % FP8_UNIT == 0
+    is_aligned = int(out.storage_offset()) % FP8_UNIT == 0
+    is_plain = out.dtype == torch.bfloat16 and out.is_contiguous() and is_aligned
     return has_whole_units and is_plain and (matrix.bias is None or matrix.bias.dtype == out.dtype)
 
 
