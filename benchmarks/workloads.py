@@ -142,17 +142,26 @@ class Workload:
         for net in arch.delta_nets:  # Each step reads a sequence's state, and writes it.
             state_bytes = net.value_heads * net.key_dim * net.value_dim * ITEM_BYTES["float32"]
             total += 2 * self.sequences * self._decode_steps * state_bytes
+        for latent in arch.latent_attentions:
+            positions = max(0, self.sequences * _attended(0, decoded) - saved_by_sharing)
+            total += positions * latent.cached_dim * ITEM_BYTES[kv_dtype]
         return total
 
     def _attention_flops(self, arch: Architecture) -> int:
         total = 0
         for layer in arch.attentions:
-            pairs = _attended(layer.window, self._common_positions)
-            pairs += self.sequences * _attended(layer.window, self._own_positions)
-            total += 4 * pairs * layer.heads * layer.head_dim
+            total += 4 * self._pairs(layer.window) * layer.heads * layer.head_dim
+        for latent in arch.latent_attentions:  # In the expanded form, which takes the fewest.
+            key_and_value = latent.plain_dim + latent.rotary_dim + latent.value_dim
+            total += 2 * self._pairs(0) * latent.heads * key_and_value
         for net in arch.delta_nets:  # A key reads the state and corrects it, and a query reads it.
             total += 6 * self._computed_tokens * net.value_heads * net.key_dim * net.value_dim
         return total
+
+    def _pairs(self, window: int) -> int:
+        """Of a query and a key that it sees, in one head."""
+        common = _attended(window, self._common_positions)
+        return common + self.sequences * _attended(window, self._own_positions)
 
 
 def _multiplied(spec: ModelSpec) -> list[Weight]:

@@ -56,9 +56,9 @@ def configured_precision(arch: Architecture, dtype: str, scheme: Scheme) -> Prec
 
 
 def _matrices(arch: Architecture) -> list[Weight]:
-    """Medusa heads are left out: they are never published quantized."""
+    """Without Medusa heads, which are never published quantized, and what is always kept expanded."""
     whole = Shard(replace(arch, medusa_heads=0), Precision("float32"))
-    return [weight for weight in whole.weights if weight.columns]
+    return [weight for weight in whole.weights if weight.columns and weight.role is not Role.BY_HEAD]
 
 
 def _tabulate(

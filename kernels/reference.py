@@ -185,7 +185,8 @@ def store_latents(
     cos, sin = cos_sin.double()[:, None].chunk(2, dim=2)
 
     def rotate(x: Tensor) -> Tensor:
-        first, second = (x[..., 0::2], x[..., 1::2]) if attention.pairs_neighbours else x.chunk(2, dim=2)
+        halves = torch.cat([x[..., 0::2], x[..., 1::2]], dim=2) if attention.pairs_neighbours else x
+        first, second = halves.chunk(2, dim=2)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
 
     plain, rotary = queries.double().unflatten(1, (shape.heads, -1)).tensor_split([shape.plain_dim], dim=2)

@@ -11,6 +11,7 @@ from tp_engine.declarations.formats import FORMATS
 from tp_engine.kernels import reference
 from tp_engine.kernels.checks.attention import AttentionCases, Span, page_tables
 from tp_engine.kernels.checks.case import TOLERANCE, Case
+from tp_engine.kernels.checks.matrices import INT16_TOLERANCE
 from tp_engine.kernels.checks.rows import EPS
 from tp_engine.kernels.ops import Batch, LatentAttention, Matrix, torch_dtype
 from tp_engine.kernels.sizes import LatentShape, MatrixShape
@@ -37,7 +38,7 @@ class LatentCases(AttentionCases):
         """Write the cached tokens and then a step's into shuffled pages of NaN; the case attends."""
         shape = layer.shape
         longest = max(span.length for span in spans)
-        format = FORMATS[self.dtype]
+        format = FORMATS[self.model_dtype]
         key_shape = MatrixShape(format, shape.latent_dim, shape.plain_dim)
         value_shape = MatrixShape(format, shape.value_dim, shape.latent_dim)
         ops = self.start(
@@ -86,8 +87,10 @@ class LatentCases(AttentionCases):
         def expected() -> Tensor:
             results = []
             for span, history in zip(spans, histories, strict=True):
-                inputs = history.split_with_sizes(widths, dim=1)
-                rotated, latents = reference.store_latents(*inputs, cos_sin[: len(history)], attention)
+                unrotated, latents = history.split_with_sizes(widths, dim=1)
+                rotated, latents = reference.store_latents(
+                    unrotated, latents, cos_sin[: len(history)], attention
+                )
                 own = rotated[span.cached :]
                 results.append(
                     reference.attend_to_latents(own, latents, key_weights, value_weights, attention.scale)
@@ -96,13 +99,15 @@ class LatentCases(AttentionCases):
 
         # A latent on the edge between two 16-bit values may round the other way in float64.
         tolerance = max(self.tolerance, TOLERANCE.get(layer.cache or self.dtype, 0.0) / 4)
+        if self.model_dtype != self.dtype:  # The heads' matmuls round their inputs.
+            tolerance = max(tolerance, INT16_TOLERANCE)
         run = partial(ops.attend_to_latents, queries, batch, attention, out)
         return Case(ops, run, out, expected, tolerance)
 
     def _head_weights(self, heads: int, shape: MatrixShape) -> Tensor:
         weights = self.random(heads, shape.rows, shape.columns) / max(shape.rows, shape.columns) ** 0.5
-        return weights.to(torch_dtype(self.dtype))
+        return weights.to(torch_dtype(self.model_dtype))
 
     def _stack(self, weights: Tensor) -> Matrix:
-        matrices = (Matrix.of(FORMATS[self.dtype], [head.cpu()]) for head in weights)
+        matrices = (Matrix.of(FORMATS[self.model_dtype], [head.cpu()]) for head in weights)
         return self.ops.pack_stack(matrices, len(weights))

@@ -113,7 +113,7 @@ def _panel_cost(buckets: Buckets, expert: int) -> int:
 
 
 @subroutine
-def _expert_in(first: Panels, stack: Stack, expert: int) -> Panels:
+def matrix_in(first: Panels, stack: Stack, expert: int) -> Panels:
     row_scales = first.row_scales
     bias = first.bias
     order = first.order
@@ -174,7 +174,7 @@ def _multiply_buckets(
                 stack.matmul,
                 scratch,
                 inputs,
-                _expert_in(weights, stack, expert),
+                matrix_in(weights, stack, expert),
                 activation,
                 Rows(row_of(out, row), out.stride),
                 Work(

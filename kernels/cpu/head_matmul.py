@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tp_engine.kernels.cpu.activation import Activation
-from tp_engine.kernels.cpu.experts import Stack, _expert_in
+from tp_engine.kernels.cpu.experts import Stack, matrix_in
 from tp_engine.kernels.cpu.intrinsics import Floats, Rows, ceil_div, row_of
 from tp_engine.kernels.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.cpu.matmul import Work, call_matmul, even_block, kernel_for, no_sources
@@ -33,7 +33,7 @@ def _multiply_heads(
             stack.matmul,
             scratch,
             Rows(row_of(x, first) + head * head_stride, x.stride),
-            _expert_in(weights, stack, head),
+            matrix_in(weights, stack, head),
             activation,
             Rows(row_of(out, first) + head * weights.rows, out.stride),
             Work(tokens=count, block=count, first_panel=0, end_panel=panels, parts=1, sources=no_sources()),

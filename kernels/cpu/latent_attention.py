@@ -35,7 +35,7 @@ from tp_engine.kernels.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.cpu.panels import PANEL
 from tp_engine.kernels.cpu.simd import exp, load, maximum, scatter, store, store_upto
 from tp_engine.kernels.cpu.softmax import LOWEST
-from tp_engine.kernels.cpu.spans import Tokens, Visit, _multiply
+from tp_engine.kernels.cpu.spans import Tokens, Visit, multiply_visit
 from tp_engine.kernels.ops import Batch, LatentAttention
 from tp_engine.kernels.sizes import LatentShape
 
@@ -164,10 +164,10 @@ def _attend_to_latents(
     for start in range(0, end, LATENT_BLOCK):
         count = min(LATENT_BLOCK, end - start)
         _widen(cache, page_table, range(start, start + count), cached_dim, room.latents)
-        _multiply(count, room.latents, _as_operand(room.queries, cached_dim, PANEL, False), room.scores)
+        multiply_visit(count, room.latents, _as_operand(room.queries, cached_dim, PANEL, False), room.scores)
         _weigh(room, count, heads)
         values = _as_operand(room.latents, count, shape.latent_dim, True)
-        _multiply(heads, room.weights, values, room.sums)
+        multiply_visit(heads, room.weights, values, room.sums)
 
     for head in range(heads):
         mean = own_folded + head * shape.latent_dim

@@ -153,7 +153,7 @@ def _pages_after(span: Span, cache: Cache, visit: int) -> tuple[Bytes, Bytes]:
 
 
 @subroutine
-def _multiply(rows: int, a: Rows, visit: Visit, c: Rows) -> None:
+def multiply_visit(rows: int, a: Rows, visit: Visit, c: Rows) -> None:
     """c[rows, width] (+)= a[rows, depth] @ page[depth, width], in as many tiles as that takes."""
     panels = ceil_div(visit.width, PANEL)
     widest = WIDEST[min(rows, TILE_ROWS)]
@@ -190,7 +190,7 @@ def _score(span: Span, queries: Rows, cache: Cache, group: int) -> None:
         )
         run_queries = Rows(row_of(queries, row), queries.stride)
         run_scores = Rows(row_of(span.scores, row) + (runs.position[run] - span.start), SCORE_STRIDE)
-        _multiply(runs.end_token[run] * group - row, run_queries, keys, run_scores)
+        multiply_visit(runs.end_token[run] * group - row, run_queries, keys, run_scores)
 
 
 @inlined
@@ -213,7 +213,7 @@ def _sum_values(span: Span, tokens: Tokens, cache: Cache, group: int, records: R
         )
         run_weights = Rows(row_of(span.scores, row) + (runs.position[run] - span.start), SCORE_STRIDE)
         run_sums = Rows(row_of(records, row) + SUMS, records.stride)
-        _multiply(runs.end_token[run] * group - row, run_weights, values, run_sums)
+        multiply_visit(runs.end_token[run] * group - row, run_weights, values, run_sums)
 
 
 @inlined

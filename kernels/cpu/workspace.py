@@ -4,6 +4,7 @@ import math
 
 from tp_engine.declarations.formats import SMALLEST_GROUP, WeightFormat
 from tp_engine.declarations.sharding import round_up
+from tp_engine.kernels.cpu.latent_workspace import folded_floats, latent_scratch_floats
 from tp_engine.kernels.sizes import Extents, MatrixShape
 
 ROW_ALIGNMENT = 32  # A packed matrix has a multiple of this many rows: whole panels at any vector width.
@@ -77,7 +78,7 @@ def scratch_floats(extents: Extents) -> int:
     rows = max(TASK_ROWS, _query_group(extents))
     attention = rows * (SCORE_STRIDE + 3 * _record_floats(extents)) + 4 * RUN_ROOM
     sampling = extents.vocab + LINE_FLOATS
-    needs = [attention, sampling]
+    needs = [attention, sampling, *map(latent_scratch_floats, extents.latents)]
     needs += [_matmul_floats(matrix, extents.tokens) for matrix in extents.matrices]
     for shape in extents.experts:
         needs += [_matmul_floats(matrix, extents.tokens) for matrix in (shape.gate_up, shape.down)]
@@ -87,9 +88,8 @@ def scratch_floats(extents: Extents) -> int:
 def workspace_bytes(extents: Extents, threads: int) -> int:
     tasks, parked_floats = parked_shape(extents, threads)
     arrivals = 8 * tasks
-    return arrivals + 4 * (
-        threads * scratch_floats(extents) + tasks * parked_floats + sum(expert_buffers(extents))
-    )
+    shared_floats = tasks * parked_floats + sum(expert_buffers(extents)) + folded_floats(extents)
+    return arrivals + 4 * (threads * scratch_floats(extents) + shared_floats)
 
 
 def _as_packed(matrix: MatrixShape) -> MatrixShape:

@@ -14,6 +14,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.tiny import FAMILIES
+
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 # A shard's edge cuts groups of 128 at tp_size 3, and each MLP ends in a partial one.
 SIZES = {
@@ -24,9 +26,24 @@ SIZES = {
     "tokenizer": False,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 192, "mlp_only_layers": [0]}
+PROJECTIONS = ("_proj", "_proj_with_mqa")
 MODELS = {
     "experts": {"family": "qwen2_moe", **SIZES, **EXPERTS, "shared_expert_intermediate_size": 96},
     "fused": {"family": "phi3", **SIZES, "num_hidden_layers": 1},
+    # As in DeepSeek V3, the matrix that makes the latents ends in half a block of rows.
+    "latent": {
+        **FAMILIES["deepseek_v3-plain-queries"],
+        **SIZES,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "q_lora_rank": 256,
+        "kv_lora_rank": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 32,
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 128,
+        "attention_bias": False,
+    },
     "gpt_oss": {"family": "gpt_oss", **SIZES, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
 
@@ -150,7 +167,7 @@ class Recipe:
 
 def everywhere(settings, writer, model="experts", **keywords):
     return Recipe(
-        settings, lambda module: partial(writer, **keywords) if module.endswith("_proj") else None, model
+        settings, lambda module: partial(writer, **keywords) if module.endswith(PROJECTIONS) else None, model
     )
 
 
@@ -223,6 +240,8 @@ RECIPES = {
     "fp8-by-row": everywhere(compressed(compressed_group("float-quantized", **FP8_ROWS)), fp8, block=(1, 0)),
     "fp8-by-tensor": everywhere({"quant_method": "fp8", "activation_scheme": "static"}, fp8),
     "fp8-by-block": everywhere(FP8_BLOCKS, fp8, block=(128, 128), name="weight_scale_inv"),
+    "latent-fp8": everywhere(FP8_BLOCKS, fp8, "latent", block=(128, 128), name="weight_scale_inv"),
+    "latent-act-order": everywhere(gptq_settings(desc_act=True), gptq, "latent", order_seed=1),
     "fp8-exponents": everywhere(
         FP8_BLOCKS, fp8, "fused", block=(128, 128), name="weight_scale_inv", as_exponents=True
     ),

@@ -16,6 +16,7 @@ import torch
 from tests.checkpoints.gguf_models import write_mixtral
 from tests.checkpoints.quantized_models import MODELS, RECIPES, write_quantized
 from tests.checkpoints.reference import reference_model
+from tests.draft_layers import with_draft_layer
 from tests.gpu_check.adapter import write_and_merge_adapter
 from tests.gpu_check.rounded_cache import logprobs_with_rounded_cache
 from tests.gpu_check.variants import ADAPTER, GGUF, from_arguments
@@ -117,6 +118,7 @@ def unmet_expectations(options, stats, capture_fails):
     shares_gpus = 0 < torch.cuda.device_count() < stats["tp_size"] * stats["pp_size"]
     uses_mpi = options.collectives == "mpi" or (options.collectives == "auto" and shares_gpus)
     is_eager = options.enforce_eager or uses_mpi or capture_fails
+    has_good_drafts = options.speculative in ("draft", "mtp")
     expectations = {
         "a step failed": stats["failed_steps"] == kinds.count("error"),
         "the failed step was not recovered": stats["recovered_steps"] == kinds.count("error"),
@@ -124,7 +126,7 @@ def unmet_expectations(options, stats, capture_fails):
         "no step overlapped": stats["overlapped_steps"] > 0 or not options.overlap_steps,
         "no graph was replayed": stats["graph_steps"] > 0 or is_eager,
         "a graph was replayed after a failed capture": stats["graph_steps"] == 0 or not capture_fails,
-        "no draft was accepted": stats["accepted_draft_tokens"] > 0 or options.draft_model is None,
+        "no draft was accepted": stats["accepted_draft_tokens"] > 0 or not has_good_drafts,
     }
     return [problem for problem, is_met in expectations.items() if not is_met]
 
@@ -141,7 +143,10 @@ def write_model(folder, name, size):
 
 
 def check_model(folder, variant, size, capture_fails):
-    model, twin = write_model(folder, variant.model, size)
+    if variant.options.get("speculative") == "mtp":
+        model = twin = with_draft_layer(folder, variant.model).folder
+    else:
+        model, twin = write_model(folder, variant.model, size)
     quantization = variant.options.get("quantization")
     reference = reference_model(twin, quantization)
     options = size.options | variant.options

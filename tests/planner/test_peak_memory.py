@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.draft_layers import with_draft_layer
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import answer, mixed_requests
 from tp_engine import LLM, SamplingParams
@@ -72,6 +73,12 @@ def test_so_it_is_with_recurrent_states(tmp_path, tp_size):
     assert_peak_is_as_planned(model, tp_size, quantization=None, speculative="ngram")
 
 
+@pytest.mark.parametrize(("tp_size", "quantization", "speculative"), [(1, None, "none"), (3, "int8", "mtp")])
+def test_so_it_is_with_latents_and_a_draft_layer(tmp_path, tp_size, quantization, speculative):
+    model = with_draft_layer(tmp_path, "deepseek_v3").folder
+    assert_peak_is_as_planned(model, tp_size, quantization, speculative)
+
+
 def assert_peak_is_as_planned(model, tp_size, quantization, speculative):
     options = EngineOptions(
         model=str(model),
@@ -80,7 +87,7 @@ def assert_peak_is_as_planned(model, tp_size, quantization, speculative):
         max_tokens_in_paged_kvcache=2048,
         speculative=speculative,
     )
-    spec = resolve_model(str(model), quantization=quantization)
+    spec = resolve_model(str(model), quantization=quantization, draft_layer=speculative == "mtp")
     plan = plan_memory(spec, None, options, [Device(DEVICE.type, 2**34, 2**34)] * tp_size)
     scheduler = Scheduler(plan.limits, PagePool(plan.pages), Stats())
     for id in range(16):

@@ -174,3 +174,23 @@ def test_a_quantized_model_is_advised_only_formats_that_are_smaller(plan):
 
     assert formats_advised("qwen3-30b-a3b-fp8") == ["int4 of the original model"]
     assert formats_advised("gpt-oss-120b") == []
+
+
+def test_deepseek_v3_fits_in_fp8_on_eight_cards_and_caches_576_values_a_token_and_layer(plan):
+    plain = plan("deepseek-v3", "--tp_size 8 --device_memory 141GiB")
+    drafting = plan("deepseek-v3", "--tp_size 8 --device_memory 141GiB --speculative mtp")
+    assert plain["total_parameters"] == pytest.approx(671.0e9, rel=0.001)
+    for result, layers in ((plain, 61), (drafting, 62)):
+        assert (result["fits"], result["max_seq_len"], result["offloaded_expert_layers"]) == (
+            True,
+            163_840,
+            0,
+        )
+        assert {rank["kv_bytes"] for rank in result["ranks"]} == {result["kv_tokens"] * layers * 576 * 2}
+
+
+def test_a_model_with_a_sparse_indexer_stops_where_plain_attention_is_exact(plan, capsys):
+    flags = "--tp_size 16 --device_memory 141GiB"
+    assert plan("glm-5", flags)["max_seq_len"] == 2048
+    assert main(["plan", "--model", str(SHAPES / "glm-5"), *flags.split(), "--max_seq_len", "2049"]) != 0
+    assert "sparse indexer" in capsys.readouterr().err
