@@ -100,7 +100,8 @@ class Footprint:
         """The graphs hold no tensors: a forward runs in the buffers that `tensors` counts."""
         if self.device.kind == "cpu":
             return 0
-        return len(graph_ladder(limits)) * len(self.shard.stage.layers) * GRAPH_BYTES_A_LAYER
+        layers = sum(1 if shape.is_draft else len(self.shard.stage.layers) for shape in graph_ladder(limits))
+        return layers * GRAPH_BYTES_A_LAYER
 
     def _add_up_buffers(self, limits: Limits) -> dict[str, int]:
         shard = self.shard
