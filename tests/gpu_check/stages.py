@@ -91,8 +91,17 @@ def drills(tiny):
         arguments = to_arguments("brief" if tiny else "full", [Variant("llama", options)])
         jobs.append(Job(f"two ranks over {collectives}", _python("tests.gpu_check.models", *arguments)))
     if not tiny:
+        jobs += [_pipeline_drill("torch", tp_size=2), _pipeline_drill("mpi", tp_size=1)]
         jobs.append(Job("spoiled capture", mpirun.command(1, ["tests.gpu_check.capture"])))
     return jobs
+
+
+def _pipeline_drill(collectives, tp_size):
+    """Gemma 4 hands the most from stage to stage. A receiver fails a step, and a sender is killed."""
+    faults = [f"kind=error,rank={2 * tp_size - 1},step=2", f"kind=kill,rank={tp_size - 1},step=6"]
+    options = {"tp_size": tp_size, "pp_size": 2, "collectives": collectives, "inject_fault": faults}
+    arguments = to_arguments("full", [Variant("gemma4", options)])
+    return Job(f"two stages over {collectives}", _python("tests.gpu_check.models", *arguments))
 
 
 def memory(tiny):

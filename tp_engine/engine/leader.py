@@ -9,7 +9,7 @@ from tp_engine.engine.fault_injection import choose_injection
 from tp_engine.engine.grammars import Grammars
 from tp_engine.engine.ranks import Ranks
 from tp_engine.engine.recovery import Action, StepRecovery
-from tp_engine.engine.speculation import Speculator
+from tp_engine.engine.speculation import Speculator, mark_held_up
 from tp_engine.errors import EngineError
 from tp_engine.messages import (
     Began,
@@ -170,6 +170,8 @@ class Leader:
             self.send(Began(step.plan.step, step.ids))
         if self.speculator:
             self.speculator.begin(step)
+            if self.in_flight:
+                mark_held_up([*self.in_flight, step])
         if self.in_flight:
             self.stats.overlapped_steps += 1
         self.in_flight.append(step)

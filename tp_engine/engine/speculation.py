@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -13,6 +14,7 @@ from tp_engine.scheduler.step import Step
 
 WORTHWHILE = 1.08  # The least predicted speed-up that is acted on.
 MEMORY = 0.9  # Of a sequence's acceptance record, from one step to the next.
+MUCH_LARGER = 1.5  # Times the tokens of another step.
 MAX_FAILURES = 3  # Of the proposer, with no draft between them.
 PRIOR_WEIGHT = 2  # The proposer's prior counts as this many drafts tried.
 
@@ -47,6 +49,14 @@ class StepTimes:
             else:
                 estimates.append(math.sqrt(seconds**2 + self._per_token**2 * (tokens**2 - size**2)))
         return min(estimates, default=1.0)
+
+
+def mark_held_up(in_flight: Collection[Step]) -> None:
+    """A small step's time beside a large one is not its own. Believing it would make drafts look free."""
+    largest = max(step.plan.num_tokens for step in in_flight)
+    for step in in_flight:
+        if largest > MUCH_LARGER * step.plan.num_tokens:
+            step.was_held_up = True
 
 
 @dataclass
@@ -99,7 +109,7 @@ class Speculator:
         return []
 
     def learn(self, step: Step, result: StepResult) -> None:
-        if step.chunks:
+        if step.chunks and not step.was_held_up:
             self.times.record(step.plan.num_tokens, time.perf_counter() - step.launched_at)
         for chunk in step.chunks:
             if chunk.drafts:

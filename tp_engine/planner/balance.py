@@ -12,7 +12,9 @@ from tp_engine.declarations.weights import Role, Weight
 Depths = tuple[int, ...]  # The number of layers in each stage.
 
 TYPICAL_STEP_TOKENS = 32  # It decides how many of a layer's experts a step reads.
-HEAD_USE = 0.5  # Each decoded token goes through the head, and hardly any of a prompt's.
+HEAD_USE = (
+    1 / 3
+)  # The share of tokens that go through the head: each decoded one, and hardly any of a prompt's.
 
 
 class Balancer:

@@ -8,7 +8,8 @@ from tp_engine.scheduler.queues import Queues
 from tp_engine.scheduler.sequence import Sequence
 from tp_engine.scheduler.step_builder import StepBuilder
 
-LEAST_PROMPT_SHARE = 1 / 8  # Of the budget. Smaller chunks would mostly pay for reading the weights.
+# Of the budget, which suits the device: the tokens that take as long to compute as the weights do to read.
+STEP_OVERHEAD = 1 / 32
 
 
 class MicroBatchBuilder(StepBuilder):
@@ -42,13 +43,19 @@ class MicroBatchBuilder(StepBuilder):
         return prefilling
 
     def _add_prompts(self, prefilling: list[Sequence]) -> None:
-        held_back = max(0, self.left - self._prompt_share()) if self.chunking else 0
+        may_cut = self.chunking and self.shares > 1
+        held_back = max(0, self.left - self._prompt_share()) if may_cut else 0
         self.left -= held_back
         super()._add_prompts(prefilling)
         self.left += held_back
 
     def _prompt_share(self) -> int:
-        """Of the tokens that are still to be computed, those in flight included."""
+        """The prompt tokens in a step that waste least.
+
+        Each step costs an overhead, and the pipeline takes a step for each later stage to fill. So the waste
+        is overhead * backlog / tokens + (shares - 1) * tokens.
+        """
         waiting = islice(self.queues.waiting.values(), self.limits.max_batch_size)
         backlog = sum(len(seq.tokens) - seq.computed for seq in (*self.queues.running.values(), *waiting))
-        return math.ceil(max(backlog / self.shares, self.budget * LEAST_PROMPT_SHARE))
+        overhead = self.limits.max_num_tokens * STEP_OVERHEAD
+        return math.ceil(max(overhead, math.sqrt(overhead * backlog / (self.shares - 1))))

@@ -42,6 +42,7 @@ class Step:
     late_chunks: list[Chunk]  # Those whose extras follow from the token that the step before samples.
     has_new: bool = False  # Whether a sequence joins the batch.
     launched_at: float = 0.0  # By `time.perf_counter`.
+    was_held_up: bool = False  # By a much larger step in the same pipeline.
 
     @property
     def ids(self) -> list[int]:
