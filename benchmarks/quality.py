@@ -88,7 +88,9 @@ def run(
         kv_dtype = column.kv_dtype or dtype
         ours = replace(options, dtype=dtype, quantization=column.quantization, kv_cache_dtype=kv_dtype)
         with divergence.cell(name).catching():
-            logits = in_own_process(BATCH_TIMEOUT, engine_logits, replace(ours, tp_size=1), ids.tolist())
+            logits = in_own_process(
+                BATCH_TIMEOUT, engine_logits, replace(ours, tp_size=1, pp_size=1), ids.tolist()
+            )
             divergence.cell(name).runs.append(kl_divergence(exact, torch.from_numpy(logits)))
         with speed.cell(name).catching(), LLM(ours) as llm:
             speed.cell(name).runs += _stream_speeds(llm, stream, track.runs)

@@ -19,12 +19,12 @@ class Check(NamedTuple):
         return f"{'ok' if self.passed else 'FAIL':<6}{self.text}"
 
 
-def check_kernel(name: str, build: Callable[[], Case]) -> Check:
-    """Measure a case against the reference, twice over. A race shows as a difference between the runs."""
+def check_kernel(name: str, build: Callable[[], Case], runs: int = 2) -> Check:
+    """Measure a case against the reference. A race shows as a difference between the runs."""
     errors = []
     outputs = []
     try:
-        for _ in range(2):
+        for _ in range(runs):
             case = build()
             errors.append(case.error())
             outputs.append(case.out[: len(case.expected())])
@@ -35,7 +35,7 @@ def check_kernel(name: str, build: Callable[[], Case]) -> Check:
     text = f"{name}: error {max(errors):.1e}, of {case.tolerance:.0e} allowed"
     if max(errors) > case.tolerance:
         return Check(False, text)
-    if not torch.equal(*outputs):
+    if not all(torch.equal(outputs[0], other) for other in outputs[1:]):
         return Check(False, f"{text}, but two runs on the same inputs differ")
     return Check(True, text)
 

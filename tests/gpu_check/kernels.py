@@ -53,8 +53,9 @@ def main(size, which):
             ContiguousCases(cases.make_ops, dtype), Peers(device, torch_dtype(dtype)), LLAMA_8B
         )
         builders = {job.name: job.build for job in jobs} | fused_cases(cases) | delta_net_cases(cases)
+    runs = 1 if size == "tiny" else 2  # The interpreter is slow, and cannot race.
     for name, build in builders.items():
-        print(check_kernel(name, build), flush=True)
+        print(check_kernel(name, build, runs), flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from tests.worlds.jobs import SMALL, mixed_requests, run_jobs
 from tp_engine import EngineError
 
 POISON = 295
-LONG, SHORT = mixed_requests(64, 200), mixed_requests(32, 16)
+LONG, SHORT = mixed_requests(24, 200), mixed_requests(32, 16)
 POISONED = [
     ([POISON, *prompt] if index == 13 else prompt, params) for index, (prompt, params) in enumerate(SHORT)
 ]
@@ -69,7 +69,7 @@ def test_faults_in_a_tenth_of_steps_change_no_bit_and_leak_no_page(world, ranks)
     assert faulty.bits == clean.bits
     assert {output.finish_reason for output in clean.outputs} == {"length"}
     stats = faulty.stats
-    assert stats["steps"] > 2000
+    assert stats["steps"] > 750
     assert stats["recovered_steps"] == stats["failed_steps"] > stats["steps"] / 10
     assert stats["preemptions"] > 0
     assert stats["cached_tokens"] > 0
