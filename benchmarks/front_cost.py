@@ -1,4 +1,4 @@
-"""The front's processor time for a streamed token: python -m tp_engine.benchmarks.front_cost MODEL [FLAGS]
+"""The front's processor time for a token: python -m tp_engine.benchmarks.front_cost MODEL [FLAGS]
 
 The model matters only for its tokenizer. Two runs differ only in their lengths, which tells a token's cost
 from a request's.
@@ -15,13 +15,16 @@ SHORT = 4
 LONG = 100
 
 
-def front_seconds(server: OwnServer, tokens: int) -> float:
-    """For each stream."""
+def front_seconds(server: OwnServer, tokens: int, is_streamed: bool) -> float:
+    """For each request."""
 
     def run(index: int) -> None:
         prompt = Random(index).choices(range(100, 250), k=8)
-        for _ in server.stream(prompt=prompt, max_tokens=tokens, temperature=1, seed=index):
-            pass
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 1, "seed": index}
+        if is_streamed:
+            list(server.stream(**body))
+        else:
+            server.complete(**body)
 
     before = sum(server.process.cpu_times()[:2])
     with ThreadPoolExecutor(STREAMS) as pool:
@@ -31,10 +34,11 @@ def front_seconds(server: OwnServer, tokens: int) -> float:
 
 def main(model: str, flags: list[str]) -> None:
     with own_server(model, ["--speculative", "none", "--no_spare_world", *flags]) as server:
-        front_seconds(server, SHORT)
-        short = front_seconds(server, SHORT)
-        token = (front_seconds(server, LONG) - short) / (LONG - SHORT)
-    print(f"a streamed token: {1e6 * token:.0f} µs; a request: {1e3 * (short - SHORT * token):.1f} ms")
+        for name, is_streamed in (("streamed", True), ("whole", False)):
+            front_seconds(server, SHORT, is_streamed)
+            short = front_seconds(server, SHORT, is_streamed)
+            token = (front_seconds(server, LONG, is_streamed) - short) / (LONG - SHORT)
+            print(f"{name}: {1e6 * token:.0f} µs a token, {1e3 * (short - SHORT * token):.1f} ms a request")
 
 
 if __name__ == "__main__":

@@ -52,6 +52,9 @@ class OwnServer:
         families = text_string_to_metric_families(self._client.get("/metrics").text)
         return sum(it.value for family in families for it in family.samples if it.name == f"tp_engine_{name}")
 
+    def complete(self, **body: Any) -> None:
+        self._client.post("/v1/completions", json={"ignore_eos": True} | body).raise_for_status()
+
     def stream(self, **body: Any) -> Iterator[str]:
         """The pieces of a greedy completion's text."""
         body = {"temperature": 0, "ignore_eos": True, "stream": True} | body

@@ -8,7 +8,9 @@ from tp_engine.planner.plan import MemoryPlan, RankPlan
 from tp_engine.planner.spare import IMPORTED_RANK_BYTES as RANK
 from tp_engine.planner.spare import with_spare
 
-PLAN = MemoryPlan(None, 1, 0, Offload(), (RankPlan({"weights": 10 * RANK}, RANK, 100 * RANK),) * 2)
+PLAN = MemoryPlan(
+    None, 1, 0, Offload(), (RankPlan({"weights": 10 * RANK}, RANK, 100 * RANK),) * 2, depths=(1,)
+)
 
 
 @pytest.mark.parametrize(
