@@ -9,8 +9,9 @@ from tests.interpreter import use_interpreter
 from tp_engine.benchmarks.kernel_jobs import LLAMA_8B, ContiguousCases, kernel_jobs
 from tp_engine.benchmarks.kernel_peers import Peers
 from tp_engine.declarations.states import RecurrentState
-from tp_engine.kernels.checks import Cases, Span, standard_cases
+from tp_engine.kernels.checks import Cases, LatentLayer, Span, standard_cases
 from tp_engine.kernels.ops import torch_dtype
+from tp_engine.kernels.sizes import LatentShape
 from tp_engine.kernels.verdict import check_kernel
 from tp_engine.worker.build import make_ops
 
@@ -40,6 +41,19 @@ def delta_net_cases(cases):
     }
 
 
+def latent_cases(cases):
+    """One rank's part of DeepSeek V3 on 8 cards, in each form."""
+    shape = LatentShape(heads=16, latent_dim=512, plain_dim=128, rotary_dim=64, value_dim=128)
+    attention = partial(cases.latent_attention, LatentLayer(shape, page_size=32))
+    with_fp8 = partial(cases.latent_attention, LatentLayer(shape, page_size=32, cache="fp8"))
+    return {
+        "latent, 1 x 8192": partial(attention, [Span(8191, 1)]),
+        "latent, 600 tokens verified": partial(attention, [Span(200, 4)] * 150),
+        "latent, prompts among decoding": partial(attention, [Span(0, 700), Span(900, 1), Span(1500, 300)]),
+        "latent, fp8 cache": partial(with_fp8, [Span(0, 300), Span(900, 1)]),
+    }
+
+
 def main(size, which):
     if size == "tiny":
         use_interpreter()
@@ -53,6 +67,7 @@ def main(size, which):
             ContiguousCases(cases.make_ops, dtype), Peers(device, torch_dtype(dtype)), LLAMA_8B
         )
         builders = {job.name: job.build for job in jobs} | fused_cases(cases) | delta_net_cases(cases)
+        builders |= latent_cases(cases)
     runs = 1 if size == "tiny" else 2  # The interpreter is slow, and cannot race.
     for name, build in builders.items():
         print(check_kernel(name, build, runs), flush=True)

@@ -14,6 +14,9 @@ FEATURES = [
     Variant("llama", {"speculative": "ngram"}),
     Variant("llama", {"speculative": "draft", "num_draft_tokens": 3}),  # The model drafts for itself.
     Variant("qwen3_next", {"speculative": "ngram", "num_draft_tokens": 3, "tp_size": 3}),
+    Variant("deepseek_v3", {"speculative": "mtp", "num_draft_tokens": 3}),
+    Variant("qwen3_next", {"speculative": "mtp", "num_draft_tokens": 2, "tp_size": 2}),
+    Variant("latent-fp8", {"tp_size": 3}),
     Variant("llama", {"lora_modules": [ADAPTER]}),
     Variant("qwen2_moe", {"tp_size": 3, "expert_parallel": True}),
     Variant("qwen2_moe", {"tp_size": 3, "expert_parallel": False}),

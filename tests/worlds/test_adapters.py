@@ -39,6 +39,7 @@ ADAPTERS = {
     "one layer": ("llama", {"r": 3, "target_modules": ["up_proj", "o_proj"], "layers_to_transform": [1]}),
     "fused": ("phi3", {"r": 5, "target_modules": "all-linear"}),
     "beside experts": ("qwen2_moe", {"r": 4, "target_modules": ["q_proj", "o_proj", "shared_expert_gate"]}),
+    "latent": ("deepseek_v3", {"r": 3, "target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"]}),
     "wrapped": ("gemma3", {"r": 4, "target_modules": ["q_proj", "k_proj"]}),
 }
 
@@ -148,7 +149,7 @@ def test_the_plan_counts_adapters(folder, capsys):
 
 
 def check(model, adapter):
-    resolve(EngineOptions(model=str(model), lora_modules=[f"mine={adapter}"]), tp_size=1)
+    resolve(EngineOptions(model=str(model), lora_modules=[f"mine={adapter}"]), ranks=1)
 
 
 @pytest.mark.parametrize(
@@ -187,3 +188,10 @@ def test_tensors_that_we_would_leave_out_are_refused(folder, tmp_path, tensor, n
     save_file(load_file(path) | {f"base_model.model.{tensor}": torch.ones(2, 2)}, path)
     with pytest.raises(InputError, match=named):
         check(folder / "llama", adapter)
+
+
+def test_an_adapter_of_the_matrix_that_latent_attention_folds_is_refused(folder, tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["kv_b_proj"])
+    peft.get_peft_model(load_reference(folder / "deepseek_v3"), config).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"kv_b_proj.*merge_and_unload"):
+        check(folder / "deepseek_v3", tmp_path)

@@ -17,7 +17,7 @@ from tp_engine.errors import InputError
 from tp_engine.front.models import resolve
 
 NAMES = ("deepseek_v3", "glm4_moe", "qwen3_next", "qwen3_5_text")
-UNDER_FAULTS = ("deepseek_v3", "qwen3_next")
+UNDER_FAULTS = {"deepseek_v3": 2, "qwen3_next": 3}  # With the draft layer's number.
 GREEDY = SamplingParams(temperature=0, ignore_eos=True, max_tokens=20, logprobs=0)
 PROMPT = list(range(40, 130, 3))  # Longer than a step, so that it is cut into chunks.
 ALONE = [(PROMPT, GREEDY)]
@@ -25,7 +25,7 @@ SAMPLED = [(PROMPT, replace(GREEDY, temperature=1.0, seed=3, logprobs=None))]
 REQUESTS = mixed_requests(20, 24)
 SMALL_POOL = SMALL | {"device": "cpu", "max_seq_len": 80, "max_tokens_in_paged_kvcache": 160}
 MTP = {"speculative": "mtp", "num_draft_tokens": 3}
-FAULTS = ["kind=error,rank=1,rate=0.05", "kind=oom,rank=0,rate=0.03", "kind=nan,rank=2,rate=0.04"]
+FAULTS = ["kind=error,rank=1,rate=0.1", "kind=oom,rank=0,rate=0.06", "kind=nan,rank=2,rate=0.08"]
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +49,10 @@ def world(models, tmp_path_factory):
     save_file(tensors, overflowing / "model.safetensors")
 
     jobs = {name: job(model.folder, ALONE, **MTP) for name, model in models.items()}
-    for name in UNDER_FAULTS:
+    for name, layer in UNDER_FAULTS.items():
+        faults = [f"kind=error,rank=0,layer={layer},rate=0.05", *FAULTS]
         jobs[name, "plain"] = job(models[name].folder, ALONE + SAMPLED + REQUESTS)
-        jobs[name, "faulty"] = job(models[name].folder, REQUESTS, inject_fault=FAULTS, **MTP)
+        jobs[name, "faulty"] = job(models[name].folder, REQUESTS, inject_fault=faults, **MTP)
     jobs["sampled"] = job(deepseek, SAMPLED, **MTP)
     jobs["adaptive"] = job(deepseek, REQUESTS[:4], speculative="mtp", max_batch_size=2)
     jobs["converted"] = job(converted, ALONE, **MTP)
@@ -78,7 +79,7 @@ def test_failed_steps_in_a_small_pool_change_no_bit_and_leak_no_page(world, name
     faulty = world[name, "faulty"]
     assert faulty.bits == world[name, "plain"].bits[2:]
     stats = faulty.stats
-    assert stats["recovered_steps"] == stats["failed_steps"] > stats["steps"] / 12
+    assert stats["recovered_steps"] == stats["failed_steps"] > stats["steps"] / 10
     assert stats["preemptions"] > 0
     assert stats["cached_tokens"] > 0
     assert stats["accepted_draft_tokens"] > 20

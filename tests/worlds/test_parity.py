@@ -35,7 +35,7 @@ STYLES = {
 # In a layer, and as the step ends. Step 3 is launched behind step 2, and falls with it.
 IN_OVERLAPPED_STEPS = ["kind=nan,rank=1,layer=1,step=2", "kind=error,rank=0,collective=6,step=5"]
 # Between them these reach every Triton kernel. The interpreter is slow, so `make parity` has the others.
-ON_TRITON = ("qwen2", "olmo2-one-kv-head", "gpt_oss", "qwen3_5_text")
+ON_TRITON = ("qwen2", "olmo2-one-kv-head", "gpt_oss", "qwen3_5_text", "deepseek_v3")
 WITH_EXPERTS = ("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "gpt_oss", "glm4_moe", "gemma4_text")
 # The original length of this longrope is 16, which the second sequence outgrows as it decodes.
 AROUND_16 = [(STEM[:6], GREEDY), (STEM[:13], GREEDY), (STEM[:20], GREEDY)]
