@@ -90,7 +90,7 @@ def _output_tokens(stream: str) -> int:
 @contextmanager
 def served(model: str) -> Iterator[httpx2.Client]:
     flags = [f"--{name}={value}" for name, value in OPTIONS.items()]
-    flags += ["--port=0", f"--reasoning_parser={REASONING_PARSER}"]
+    flags += ["--port=0", "--no_spare_world", f"--reasoning_parser={REASONING_PARSER}"]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             [sys.executable, "-m", "tp_engine.cli", "serve", model, *flags], stderr=log

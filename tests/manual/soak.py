@@ -112,8 +112,8 @@ class Soak:
         rank = self.random.choice(list(self.random.choice(serving).values()))
         victims = {
             "a rank": [rank],
-            "a rank of each replica": [world[1] for world in serving],
-            "a rank, and then the spare": [rank, spare[1]],
+            "a rank of each replica": [world[0] for world in serving],
+            "a rank, and then the spare": [rank, spare[max(spare)]],
             "mpirun": [rank.parent()],
         }
         (name,) = self.random.choices(list(victims), weights=[5, 1, 1, 1])

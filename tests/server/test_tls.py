@@ -26,7 +26,7 @@ def certificate(tmp_path_factory):
 
 def test_a_stream_is_served_over_tls_and_logged_as_json(model, certificate):
     flags = f"--port 0 --device cpu --max_tokens_in_paged_kvcache 2048 --ssl-certfile {certificate}"
-    command = [*COMMAND, "serve", model, *flags.split(), "--log_format", "json"]
+    command = [*COMMAND, "serve", model, *flags.split(), "--log_format", "json", "--no_spare_world"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, env=ENVIRONMENT, text=True) as process:
         try:
             entries = (json.loads(line) for line in process.stderr if line.startswith("{"))
