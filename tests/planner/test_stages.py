@@ -51,6 +51,7 @@ def test_stages_of_equal_memory_are_taken_where_those_of_equal_time_would_give_u
         ("llama-3-8b", "--gpus 8 --device_memory 80GiB", (1, 1, 8)),
         ("llama-3.1-70b", "--gpus 8 --device_memory 80GiB", (4, 1, 2)),
         ("llama-3.1-70b", "--gpus 3 --device_memory 80GiB", (1, 3, 1)),
+        ("llama-3.1-70b", "--gpus 24 --device_memory 96GiB --max_seq_len 4096", (4, 1, 6)),
         ("llama-3.1-70b", "--gpus 16 --gpus_per_host 4 --device_memory 40GiB", (4, 2, 2)),
     ],
 )

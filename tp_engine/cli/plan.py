@@ -8,6 +8,7 @@ from dataclasses import replace
 from tp_engine.cli.options import add_engine_options, engine_options
 from tp_engine.cli.parser import add_flag
 from tp_engine.config import EngineOptions, check_number
+from tp_engine.config.options import MAX_REPLICAS
 from tp_engine.errors import InputError
 from tp_engine.front.models import resolve, world_size
 from tp_engine.launch.host import host_memory
@@ -16,7 +17,7 @@ from tp_engine.planner.footprint import Device
 from tp_engine.planner.layouts import try_layouts
 from tp_engine.planner.spare import with_spare
 
-MOST_GPUS = 1024
+MOST_GPUS = MAX_REPLICAS
 GPUS_PER_HOST = 8
 
 

@@ -56,6 +56,9 @@ def try_layouts(
 def _shapes(arch: Architecture, cards: int, per_host: int) -> Iterator[WorldShape]:
     """For each size of replica: the widest stages that stay on one host and share the heads evenly."""
     for ranks in _divisors(cards):
+        straddles_hosts = per_host % ranks != 0 and ranks % per_host != 0
+        if straddles_hosts and ranks < cards:  # Replicas lie within a host, or take whole ones.
+            continue
         widths = [size for size in _divisors(ranks) if per_host % size == 0 and _splits_evenly(arch, size)]
         tp_size = max(widths)
         if ranks // tp_size <= len(arch.layers):
