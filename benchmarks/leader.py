@@ -34,8 +34,6 @@ CASES = ((128, 0), (7900, 0), (128, 10_000))  # (context, queued requests)
 class InstantRanks:
     """They cost what sending a plan does, and nothing more."""
 
-    capture_is_due = False
-
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
         self.rows = 0

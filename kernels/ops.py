@@ -383,5 +383,5 @@ class Ops(Protocol):
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
         """Record the calls that `forward` makes, without running them, and return what replays them.
 
-        The same forward has already run once, at the same shapes.
+        On a GPU, the same forward has already run once, at the same shapes.
         """

@@ -72,8 +72,6 @@ def next_token(view, seed):
 
 
 class PagedRanks:
-    capture_is_due = False
-
     def __init__(self, limits, random=None, failure_rate=0):
         self.limits = limits
         self.random = random or Random(0)

@@ -125,6 +125,7 @@ def unmet_expectations(options, stats, capture_fails):
         f"{stats['ranks_lost']} ranks were lost": stats["ranks_lost"] == kinds.count("kill"),
         "no step overlapped": stats["overlapped_steps"] > 0 or not options.overlap_steps,
         "no graph was replayed": stats["graph_steps"] > 0 or is_eager,
+        "a step with no fault ran eagerly": stats["steps"] - stats["graph_steps"] <= len(kinds) or is_eager,
         "a graph was replayed after a failed capture": stats["graph_steps"] == 0 or not capture_fails,
         "no draft was accepted": stats["accepted_draft_tokens"] > 0 or not has_good_drafts,
     }

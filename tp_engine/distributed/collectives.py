@@ -45,6 +45,7 @@ class Collectives:
         self._tokens = tokens
         self._next = 0
         self.done = 0
+        self.before = None
 
     def finish(self) -> int:
         """Check that the forward has consumed the whole list, and return its length."""

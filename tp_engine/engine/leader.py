@@ -95,8 +95,6 @@ class Leader:
 
     def _plan(self) -> Step | None:
         ahead = bool(self.in_flight)
-        if self.ranks.capture_is_due:
-            self.note(self.ranks.capture(), "run that shape without a graph")
         only = self.recovery.only
         if only == []:
             return pack([])
@@ -112,7 +110,7 @@ class Leader:
         """A trial needs the ranks to itself. An overlapped step lacks the tokens that drafts follow from."""
         if len(self.in_flight) == self.most_in_flight or self.recovery.only is not None:
             return False
-        return self.is_pipelined or not (self.speculator or self.ranks.capture_is_due)
+        return self.is_pipelined or not self.speculator
 
     def _draft(self) -> None:
         if not self.speculator:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tp_engine.distributed.control import Control
 from tp_engine.distributed.links import COMMAND_VOTE_TAG, STEP_VOTE_TAG, Links
-from tp_engine.engine.ranks import Capture, Discard, Ranks, Stop, follow
+from tp_engine.engine.ranks import Ranks, Stop, follow
 from tp_engine.messages import Failure, FailureKind, PageMoves, SamplingBatch, StepPlan, StepResult
 from tp_engine.worker.model_runner import ModelRunner
 
@@ -20,13 +20,6 @@ class Rest(NamedTuple):
     """Sleep until the next command."""
 
 
-class StageVote(NamedTuple):
-    """A later stage's report on a step."""
-
-    outcome: StepResult | list[Failure]
-    capture_failures: list[Failure]  # Since its last report. Each stage captures its own graphs.
-
-
 class Pipeline(Ranks):
     """All the stages, as the leader drives them. Each command goes on before this stage does its own part."""
 
@@ -34,37 +27,22 @@ class Pipeline(Ranks):
         """`control` spans the first stage."""
         super().__init__(control, runner)
         self.links = links
-        self._capture_failures: list[Failure] = []
 
     def launch(self, plan: StepPlan, sampling: SamplingBatch) -> bool:
         self.links.pass_on(Launch(plan, sampling))
         return super().launch(plan, sampling)
 
     def collect(self) -> StepResult | list[Failure]:
-        outcomes = [super().collect()]
-        for vote in self.links.votes(STEP_VOTE_TAG):
-            outcomes.append(vote.outcome)
-            self._capture_failures += vote.capture_failures
+        outcomes: list[StepResult | list[Failure]] = [super().collect(), *self.links.votes(STEP_VOTE_TAG)]
         failures = [failure for outcome in outcomes if isinstance(outcome, list) for failure in outcome]
         # What a failed stage hands on may well be NaN. That is not the cause.
         causes = [failure for failure in failures if failure.kind is not FailureKind.NAN]
         return causes or failures or outcomes[-1]
 
-    def run(self, command: Capture | Discard | PageMoves) -> list[Failure]:
-        if not isinstance(command, PageMoves):
-            return super().run(command)
+    def run(self, command: PageMoves) -> list[Failure]:
         self.links.pass_on(command)
         own = super().run(command)
         return own + [failure for vote in self.links.votes(COMMAND_VOTE_TAG) for failure in vote]
-
-    @property
-    def capture_is_due(self) -> bool:
-        return super().capture_is_due or bool(self._capture_failures)
-
-    def capture(self) -> list[Failure]:
-        failures = super().capture() + self._capture_failures
-        self._capture_failures = []
-        return failures
 
     def rest(self) -> None:
         self.links.pass_on(Rest())
@@ -92,15 +70,13 @@ def take_commands(control: Control, runner: ModelRunner) -> None:
 
 def _drive_later_stage(stage: Ranks, links: Links) -> None:
     command: object = Rest()
-    capture_failures: list[Failure] = []
     while True:
         command = links.next_command(may_sleep=isinstance(command, Rest))
         links.pass_on(command)
         match command:
             case Launch(plan, sampling):
                 stage.launch(plan, sampling)
-                links.vote(StageVote(stage.collect(), capture_failures), STEP_VOTE_TAG)
-                capture_failures = stage.capture()
+                links.vote(stage.collect(), STEP_VOTE_TAG)
             case PageMoves():
                 links.vote(stage.run(command), COMMAND_VOTE_TAG)
             case Rest():

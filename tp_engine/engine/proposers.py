@@ -6,7 +6,6 @@ from types import MappingProxyType
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from tp_engine.engine.ranks import Capture, carry_out
 from tp_engine.messages import INT32_BYTES, Failure, SamplingBatch, StepPlan, StepResult
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
@@ -130,9 +129,6 @@ class DraftModel:
                 for seq in lengths:
                     seq.drafted = 0
                 return [failure]
-            for shape in self.runner.graphs.take_due():
-                if failure := carry_out(Capture(shape), self.runner):
-                    return [failure]
         return []
 
     def learn(self, step: Step, result: StepResult) -> None:

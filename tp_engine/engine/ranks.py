@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from tp_engine.declarations.shapes import Shape
 from tp_engine.distributed.control import Control
 from tp_engine.messages import Failure, FailureKind, PageMoves, SamplingBatch, StepPlan, StepResult
 from tp_engine.worker.model_runner import ModelRunner, failure_of
@@ -16,33 +15,15 @@ class Collect(NamedTuple):
     """Vote on the oldest launched step."""
 
 
-class Capture(NamedTuple):
-    """Record the forward at this shape as a graph."""
-
-    shape: Shape
-
-
-class Discard(NamedTuple):
-    """Another rank could not capture this shape."""
-
-    shape: Shape
-
-
 class Stop(NamedTuple):
     """The front is done with this engine."""
 
 
-def carry_out(command: Capture | Discard | PageMoves, runner: ModelRunner) -> Failure | None:
-    """None of these runs a collective, so a rank that fails leaves no one waiting."""
+def move_pages(command: PageMoves, runner: ModelRunner) -> Failure | None:
+    """This runs no collective, so a rank that fails leaves no one waiting."""
     try:
-        match command:
-            case Capture(shape):
-                runner.capture(shape)
-            case Discard(shape):
-                runner.graphs.captured.pop(shape, None)
-            case PageMoves(moves):
-                runner.cache.move([move for move in moves if not move.is_state])
-                runner.states.move([move for move in moves if move.is_state])
+        runner.cache.move([move for move in command.moves if not move.is_state])
+        runner.states.move([move for move in command.moves if move.is_state])
     except Exception as error:
         return failure_of(error, runner.rank)
     return None
@@ -62,8 +43,8 @@ def follow(control: Control, runner: ModelRunner) -> None:
                 control.vote(outcome if isinstance(outcome, Failure) else None)
             case Stop():
                 return
-            case _:
-                control.vote(carry_out(command, runner))
+            case PageMoves():
+                control.vote(move_pages(command, runner))
 
 
 class Ranks:
@@ -97,9 +78,9 @@ class Ranks:
             return followers_failures
         return [outcome, *followers_failures]
 
-    def run(self, command: Capture | Discard | PageMoves) -> list[Failure]:
+    def run(self, command: PageMoves) -> list[Failure]:
         self.control.send(command)
-        return self._failures(own=carry_out(command, self.runner))
+        return self._failures(own=move_pages(command, self.runner))
 
     def rest(self) -> None:
         """Let the others sleep until the next command."""
@@ -107,20 +88,6 @@ class Ranks:
 
     def stop(self) -> None:
         self.control.send(Stop())
-
-    @property
-    def capture_is_due(self) -> bool:
-        return bool(self.runner.graphs.due)
-
-    def capture(self) -> list[Failure]:
-        """Capture the shapes that are due. One that fails on any rank stays eager on all."""
-        failures = []
-        for shape in self.runner.graphs.take_due():
-            votes_against = self.run(Capture(shape))
-            if votes_against:
-                failures += votes_against
-                failures += self.run(Discard(shape))
-        return failures
 
     def _failures(self, own: Failure | None) -> list[Failure]:
         return [vote for vote in self.control.vote(own) if vote is not None]

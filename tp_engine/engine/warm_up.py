@@ -7,7 +7,6 @@ import numpy as np
 from tp_engine.config import MAX_TOP_LOGPROBS
 from tp_engine.declarations.shapes import Shape, doublings, warm_up_shapes
 from tp_engine.distributed.control import Control
-from tp_engine.engine.ranks import Capture, carry_out
 from tp_engine.errors import EngineError
 from tp_engine.messages import (
     ROW_SETTINGS,
@@ -18,7 +17,7 @@ from tp_engine.messages import (
     SamplingBatch,
     StepPlan,
 )
-from tp_engine.worker.model_runner import ModelRunner
+from tp_engine.worker.model_runner import ModelRunner, failure_of
 
 ONE_TOKEN = Shape(tokens=1, sequences=1, max_query=1)
 
@@ -52,15 +51,23 @@ def capture_ladders(control: Control, runner: ModelRunner, drafter: ModelRunner 
 def _capture_in_step(control: Control, runner: ModelRunner) -> list[Failure]:
     """NCCL may talk to the other ranks during a capture, so none goes on after another has failed."""
     for shape in runner.graphs.ladder:
-        if failures := _votes_against(control, carry_out(Capture(shape), runner)):
+        if failures := _votes_against(control, _capture(runner, shape)):
             return failures
     return []
 
 
 def _capture_alone(drafter: ModelRunner) -> Failure | None:
     for shape in drafter.graphs.ladder:
-        if failure := carry_out(Capture(shape), drafter):
+        if failure := _capture(drafter, shape):
             return failure
+    return None
+
+
+def _capture(runner: ModelRunner, shape: Shape) -> Failure | None:
+    try:
+        runner.capture(shape)
+    except Exception as error:
+        return failure_of(error, runner.rank)
     return None
 
 

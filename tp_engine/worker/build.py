@@ -25,7 +25,7 @@ from tp_engine.model.state_pool import StatePool
 from tp_engine.model.weights import Read, Weights
 from tp_engine.packages import require
 from tp_engine.planner.plan import MemoryPlan
-from tp_engine.worker.graphs import Graphs, LadderGraphs, RecurringGraphs
+from tp_engine.worker.graphs import ExactGraphs, Graphs, LadderGraphs
 from tp_engine.worker.model_runner import ModelRunner
 
 
@@ -91,5 +91,5 @@ def _choose_graphs(plan: MemoryPlan, backend: Backend, transport: Transport | No
     if plan.offload.layers or (transport is not None and not transport.capturable):
         return Graphs()
     if not backend.triton:
-        return RecurringGraphs(plan.limits)
+        return ExactGraphs(plan.limits)
     return Graphs() if plan.enforce_eager else LadderGraphs(plan.limits)

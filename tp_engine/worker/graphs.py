@@ -1,12 +1,11 @@
-"""Which shapes of step are replayed from a graph. Every rank holds the same shapes, so they all agree."""
+"""Which shapes of step are replayed from a graph. Every rank pads a step to the same shape."""
 
-from collections import Counter
 from collections.abc import Callable
 
 from tp_engine.declarations.buffers import Limits
-from tp_engine.declarations.shapes import MAX_GRAPH_TOKENS, Shape, graph_ladder
+from tp_engine.declarations.shapes import Shape, graph_ladder
 
-CAPTURE_AFTER = 2  # Eager runs of a shape.
+KEPT_RECORDINGS = 128
 
 Graph = Callable[[], None]
 
@@ -17,19 +16,14 @@ class Graphs:
     def __init__(self) -> None:
         self.captured: dict[Shape, Graph] = {}
         self.ladder: tuple[Shape, ...] = ()  # To be captured before the first request.
-        self.due: list[Shape] = []  # To be captured before the next step.
 
     def shape_for(self, exact: Shape) -> Shape | None:
-        """The shape at which a step of this size is replayed, now or once that is captured."""
+        """The shape at which a step of this size is replayed."""
         return None
 
-    def note_eager_run(self, shape: Shape) -> None:
-        """A step has run at a shape from `shape_for` that is not captured."""
-
-    def take_due(self) -> list[Shape]:
-        due = self.due
-        self.due = []
-        return due
+    def graph_at(self, shape: Shape, capture: Callable[[Shape], None]) -> Graph:
+        """For a shape from `shape_for`. `capture` adds one to `captured`."""
+        return self.captured[shape]
 
 
 class LadderGraphs(Graphs):
@@ -46,21 +40,23 @@ class LadderGraphs(Graphs):
         return None
 
 
-class RecurringGraphs(Graphs):
-    """For a CPU, which would compute any padding. Its captures are cheap, so each size has its own."""
+class ExactGraphs(Graphs):
+    """For a CPU, which would compute any padding. Each size is recorded when it first comes.
+
+    That costs less than one eager forward, whose Python runs with cold caches between the kernels.
+    """
 
     def __init__(self, limits: Limits) -> None:
         super().__init__()
         self._max_batch_size = limits.max_batch_size
-        self._eager_runs: Counter[Shape] = Counter()
 
     def shape_for(self, exact: Shape) -> Shape | None:
         tokens = exact.tokens
-        if tokens > MAX_GRAPH_TOKENS:
-            return None
-        return exact._replace(sequences=min(tokens, self._max_batch_size), max_query=tokens)
+        return Shape(tokens, min(tokens, self._max_batch_size), tokens, exact.is_draft)
 
-    def note_eager_run(self, shape: Shape) -> None:
-        self._eager_runs[shape] += 1
-        if self._eager_runs[shape] == CAPTURE_AFTER:
-            self.due.append(shape)
+    def graph_at(self, shape: Shape, capture: Callable[[Shape], None]) -> Graph:
+        if shape not in self.captured:
+            if len(self.captured) == KEPT_RECORDINGS:
+                del self.captured[next(iter(self.captured))]
+            capture(shape)
+        return self.captured[shape]

@@ -26,6 +26,8 @@ class Inputs:
     def __init__(self, buffer: Tensor, limits: Limits) -> None:
         self.buffer = buffer
         self.limits = limits
+        self._staged = np.zeros(len(buffer), np.int32)  # Uploading copies it, so it is free again at once.
+        self._staged_arrays = lru_cache(1024)(self._view_staged)
         self._sections = lru_cache(1024)(self._lay_out)
         self.step = lru_cache(1024)(self._views)
 
@@ -45,15 +47,20 @@ class Inputs:
         staged, arrays = self._blank(shape, len(pages))
 
         query_ends = query_lens.cumsum()
-        sequence_of = np.arange(sequences).repeat(query_lens)
-        positions: NDArray[Any] = np.arange(tokens) + (context_lens - query_ends)[sequence_of]
+        sequence_of = np.arange(sequences)
+        positions: NDArray[Any]
+        if tokens == sequences:
+            positions = context_lens - 1
+        else:
+            sequence_of = sequence_of.repeat(query_lens)
+            positions = np.arange(tokens) + (context_lens - query_ends)[sequence_of]
         arrays["token_ids"][:tokens] = words(plan.token_ids)
         arrays["positions"][:tokens] = positions
         arrays["sequence_of"][:tokens] = sequence_of
         arrays["query_starts"][1:] = tokens
         arrays["query_starts"][1 : sequences + 1] = query_ends
         arrays["context_lens"][:sequences] = context_lens
-        arrays["pages"][:] = pages
+        arrays["pages"][: len(pages)] = pages
         if self.limits.long_rope_after:
             is_long = np.isin(sequence_of, plan.long_rope)
             arrays["rope_rows"][:tokens] = np.where(is_long, self.limits.long_rope_after, 0) + positions
@@ -85,6 +92,9 @@ class Inputs:
             start += round_up(size, ALIGNED_WORDS)
         return sections | {"pages": slice(start, None)}
 
+    def _view_staged(self, shape: Shape) -> dict[str, NDArray[Any]]:
+        return {name: self._staged[section] for name, section in self._sections(shape).items()}
+
     def _views(self, shape: Shape) -> StepInputs:
         arrays = {name: self.buffer[section] for name, section in self._sections(shape).items()}
         batches = tuple(
@@ -114,9 +124,9 @@ class Inputs:
 
     def _blank(self, shape: Shape, page_count: int) -> tuple[NDArray[np.int32], dict[str, NDArray[Any]]]:
         """A host copy of the buffer that holds only padding, and a view of each array in it."""
-        sections = self._sections(shape)
-        staged = np.zeros(sections["pages"].start + page_count, np.int32)
-        arrays = {name: staged[section] for name, section in sections.items()}
+        staged = self._staged[: self._sections(shape)["pages"].start + page_count]
+        staged.fill(0)
+        arrays = self._staged_arrays(shape)
         arrays["sequence_of"].fill(-1)
         for table in range(len(self.limits.windows)):
             arrays[f"slots.{table}"].fill(-1)

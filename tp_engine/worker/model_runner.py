@@ -4,7 +4,7 @@ import math
 import traceback
 from collections import deque
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ class Launched:
 
     plan: StepPlan
     shape: Shape
-    graph: Graph | None
+    graph: Graph | None = None
     failure: Failure | None = None
     positions: NDArray[Any] | None = None  # [tokens]
     sample: Sample | None = None
@@ -95,6 +95,10 @@ class ModelRunner:
         self.step: int | None = None  # The latest launched, until every one is collected.
         self._launched: deque[Launched] = deque()
         self._collected = 0
+        self._loaded_rows = b""  # What `row_indices` starts with.
+        # On a CPU, each view of a tensor costs as much as a small kernel.
+        self._row_indices = lru_cache(1024)(self._view_row_indices)
+        self._results = lru_cache(1024)(self._view_results)
 
     @property
     def collectives_entered(self) -> int:
@@ -134,22 +138,21 @@ class ModelRunner:
             shape = _exact_shape(plan)
             if not plan.injection and not plan.embeddings:  # Both change what the forward does.
                 replayable = self.graphs.shape_for(shape)
-        graph = self.graphs.captured.get(replayable) if replayable else None
-        launched = Launched(plan, replayable or shape, graph)
+        launched = Launched(plan, replayable or shape)
         self.collectives.begin(self.collectives_of(plan), launched.shape.tokens)
         try:
+            if replayable:
+                launched.graph = self.graphs.graph_at(replayable, self.capture)
             self._forward(launched)
         except Exception as error:
             launched.failure = failure_of(error, self.rank)
             self._drain_forward(launched)
-        if replayable and not launched.graph and not launched.failure:
-            self.graphs.note_eager_run(replayable)
         self._launched.append(launched)
         if plan.samples_later:
             self._mark_end(launched)
         else:
             self.sample(sampling)
-        return graph is not None
+        return launched.graph is not None
 
     def sample(self, sampling: SamplingBatch | None = None) -> None:
         """The rest of the latest step, from its final states on. All stages but the last only send them."""
@@ -214,10 +217,9 @@ class ModelRunner:
 
     def _forward(self, launched: Launched) -> None:
         plan = launched.plan
-        is_target = plan.injection is not None and plan.injection.fault.rank == self.rank
-        reach = partial(self._reach, plan)
-        self.collectives.before = reach if is_target else None
-        reach(-1)
+        if plan.injection is not None and plan.injection.fault.rank == self.rank:
+            self.collectives.before = partial(self._reach, plan)
+            self._reach(plan, -1)
         launched.positions = self.inputs.load(plan, launched.shape)
         if self.shard.adapters:
             self._load_adapters(plan)
@@ -227,7 +229,7 @@ class ModelRunner:
             self.collectives.run(receive.buffer)
         decoder = self._decoder_for(launched.shape.is_draft)
         if isinstance(decoder, DraftDecoder):
-            upload_into(words(plan.draft_from).astype(np.int64), self.buffers["row_indices"])
+            self._load_row_indices(plan.draft_from)
             decoder.take_states(self.buffers["row_indices"][: plan.num_tokens])
         if launched.graph:
             self.collectives.replay(launched.graph, len(decoder.collectives))
@@ -245,14 +247,13 @@ class ModelRunner:
     def _sample(self, heads: LogitsHead, launched: Launched, sampling: SamplingBatch | None) -> None:
         plan = launched.plan
         assert launched.positions is not None
-        indices = words(plan.rows)
         if plan.plain_settings:
             sampling = SamplingBatch(plan.plain_settings, {})
         if sampling is not None:
             # A draft is drawn with the noise that the model will meet at the next position.
-            positions = launched.positions[indices] + (1 if plan.draft_from else 0)
+            positions = launched.positions[words(plan.rows)] + (1 if plan.draft_from else 0)
             launched.sample = Sample(sampling, positions, is_plain=bool(plan.plain_settings))
-        upload_into(indices.astype(np.int64), self.buffers["row_indices"])
+        self._load_row_indices(plan.rows)
         for rows in self._logit_slices(plan):
             self._sample_rows(heads, launched, rows)
         self._reach(plan, self.collectives.finish())
@@ -260,7 +261,7 @@ class ModelRunner:
             launched.downloads = self._download(plan)
 
     def _sample_rows(self, heads: LogitsHead, launched: Launched, rows: range) -> None:
-        logits = heads.logits(self.buffers["row_indices"][rows.start : rows.stop])
+        logits = heads.logits(self._row_indices(rows))
         self.sampler.sample(logits, launched.sample, rows)
         for head in range(self._medusa_heads(launched.plan)):
             logits = heads.medusa_logits(head, len(rows))
@@ -269,13 +270,12 @@ class ModelRunner:
     def _download(self, plan: StepPlan) -> tuple[Tensor, Tensor]:
         rows = plan.num_rows
         tokens = plan.num_tokens
-        checks = self.buffers["checks"][:rows]
+        sampled, checks = self._results(rows, self._medusa_heads(plan))
         if rows < tokens:  # A token with no logits must not put NaN in the prefix cache unseen.
             peaks = self.buffers["update"].view(-1)[:tokens]
             torch.amax(self.decoder.states(tokens), 1, out=peaks)
             checks = self.buffers["checks"][: rows + tokens]
             checks[rows:] = peaks
-        sampled = self.buffers["sampled"][: 1 + self._medusa_heads(plan), :rows]
         return download(sampled), download(checks)
 
     def _result(self, launched: Launched) -> StepResult | Failure:
@@ -290,6 +290,19 @@ class ModelRunner:
             return Failure(FailureKind.NAN, self.rank, cause, tokens=tuple(sorted(bad)))
         guesses_by_row = [list(row) for row in zip(*guesses, strict=True)]
         return StepResult(tokens, launched.sample.logprobs(checks), guesses_by_row)
+
+    def _view_row_indices(self, rows: range) -> Tensor:
+        return self.buffers["row_indices"][rows.start : rows.stop]
+
+    def _view_results(self, rows: int, medusa_heads: int) -> tuple[Tensor, Tensor]:
+        return self.buffers["sampled"][: 1 + medusa_heads, :rows], self.buffers["checks"][:rows]
+
+    def _load_row_indices(self, places: bytes) -> None:
+        """One decode step's are mostly the last one's."""
+        if places != self._loaded_rows:
+            self._loaded_rows = b""
+            upload_into(words(places).astype(np.int64), self.buffers["row_indices"])
+            self._loaded_rows = places
 
     def _load_adapters(self, plan: StepPlan) -> None:
         """Give each token its sequence's adapter. Padding keeps any earlier step's, which does no harm."""
