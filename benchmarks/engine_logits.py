@@ -66,4 +66,5 @@ def engine_logits(options: EngineOptions, texts: Prompts) -> NDArray[np.float32]
             leader.step()
     if scheduler.stats.failed_steps:
         raise EngineError("a step failed")
-    return torch.cat(head.recorded).unflatten(0, (len(texts), -1)).numpy()
+    logits: Tensor = torch.cat(head.recorded).unflatten(0, (len(texts), -1))
+    return logits.numpy()

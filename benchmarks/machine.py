@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,6 +27,7 @@ Result = TypeVar("Result")
 Call = Callable[[], object]
 FIRST_FP8_CARD = (8, 9)
 BFLOAT16 = FORMATS["bfloat16"]
+CHOOSING_ROUNDS = 2
 SETTLE_SECONDS = 0.05  # For threads to stop spinning.
 
 
@@ -212,7 +214,11 @@ class _Meter:
         return tensor
 
     def _fastest(self, candidates: list[Call]) -> Call:
-        return min(candidates, key=lambda call: self._least_seconds(call, self._sizes.seconds))
+        """They take turns, so that one slow moment cannot decide it."""
+        seconds = self._sizes.seconds / CHOOSING_ROUNDS
+        turns = [(self._least_seconds(call, seconds), call) for call in candidates * CHOOSING_ROUNDS]
+        _, fastest = min(turns, key=itemgetter(0))
+        return fastest
 
     def _least_seconds(self, call: Call, seconds: float) -> float:
         """Of two calls, or of as many as take that long."""

@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable
 from importlib import import_module
+from itertools import takewhile
 from typing import Any
 
 # From the prompts and the output length to the number of tokens made for each. Greedy, past the end of text.
@@ -85,11 +86,19 @@ def load_openvino(model: str, threads: int) -> Generate:
     scheduler.enable_prefix_caching = True
     pipeline = genai.ContinuousBatchingPipeline(model, scheduler, "CPU", {"INFERENCE_NUM_THREADS": threads})
 
-    def generate(prompts: list[list[int]], length: int) -> list[int]:
+    def run(prompts: list[list[int]], length: int) -> list[int]:
         config = genai.GenerationConfig(max_new_tokens=length, ignore_eos=True)
         inputs = [openvino.Tensor(numpy.array([ids], dtype=numpy.int64)) for ids in prompts]
         results = pipeline.generate(inputs, [config] * len(inputs))
         return [len(result.m_generation_ids[0]) for result in results]
+
+    def generate(prompts: list[list[int]], length: int) -> list[int]:
+        # Requests that arrive together share nothing, so their common prefix goes first, alone.
+        columns = takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False))
+        common = [ids[0] for ids in columns]
+        if len(prompts) > 1 and common:
+            run([common], 1)
+        return run(prompts, length)
 
     return generate
 
