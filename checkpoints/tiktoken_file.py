@@ -57,7 +57,7 @@ def converted_tiktoken(ranks_file: bytes, config_file: bytes) -> dict[str, bytes
 
 def _byte_pairs(ranks: Mapping[bytes, int]) -> models.BPE:
     """tiktoken joins whichever neighbours make the token of the lowest rank."""
-    letters = bytes_to_unicode()  # type: ignore[no-untyped-call]
+    letters = bytes_to_unicode()
     vocabulary = {"".join(letters[byte] for byte in token): rank for token, rank in ranks.items()}
     merges = [
         (token[:cut], token[cut:])

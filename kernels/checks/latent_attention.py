@@ -1,5 +1,6 @@
 """Cases for latent attention: the cache write and both forms together."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -105,7 +106,7 @@ class LatentCases(AttentionCases):
         return Case(ops, run, out, expected, tolerance)
 
     def _head_weights(self, heads: int, shape: MatrixShape) -> Tensor:
-        weights = self.random(heads, shape.rows, shape.columns) / max(shape.rows, shape.columns) ** 0.5
+        weights = self.random(heads, shape.rows, shape.columns) / math.sqrt(max(shape.rows, shape.columns))
         return weights.to(torch_dtype(self.model_dtype))
 
     def _stack(self, weights: Tensor) -> Matrix:
