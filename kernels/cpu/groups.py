@@ -76,6 +76,7 @@ class GroupReader:
     packing: Packing
     panel: Any  # Its address.
     group: Any  # Its index along the columns.
+    is_crowded: bool = False  # The tile has no register for a constant.
 
     @property
     def format(self) -> WeightFormat:
@@ -109,6 +110,9 @@ class GroupReader:
             return b.fneg(b.fmul(decode(b, self.address("zeros", half), "int8"), scale))
         return fused(b, every(FLOATS, 2.0 ** (self.format.bits - 1)), scale, self._factor("mins", half))
 
+    def _constant(self, word: int) -> Any:
+        return self.packing.dots.constant(self.b, word) if self.is_crowded else every(WORDS, word)
+
     def _factor(self, plane: str, half: Any) -> Any:
         b = self.b
         assert self.format.scales is not None
@@ -123,7 +127,7 @@ class GroupReader:
         nibbles = read(b, self.address("data", half, turn), WORDS)
         if self.format.codes == "int4" and not self.packing.is_integer:
             return nibbles
-        low = b.and_(b.lshr(nibbles, every(WORDS, 4 * word)), self.packing.dots.constant(b, 0x0F0F0F0F))
+        low = b.and_(b.lshr(nibbles, every(WORDS, 4 * word)), self._constant(0x0F0F0F0F))
         if self.format.codes == "int4":
             return low
         if self.format.codes == "e2m1":
@@ -137,7 +141,7 @@ class GroupReader:
             high = b.shl(high, spread(b, b.sub(I32(4), distance)))
         else:
             high = b.lshr(high, spread(b, distance))
-        return b.or_(low, b.and_(high, self.packing.dots.constant(b, 0x10101010 * (2**bits - 1))))
+        return b.or_(low, b.and_(high, self._constant(0x10101010 * (2**bits - 1))))
 
     def columns(self, turn: Any) -> list[Callable[[], list[Any]]]:
         """Begin one turn of a tile's loop. For each of its columns, what emits the two vectors of codes."""

@@ -8,7 +8,7 @@ The inputs are [spans, rows, words of a span], so that a tile reads them through
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -35,6 +35,7 @@ from tp_engine.kernels.cpu.span_reader import SpanReader
 from tp_engine.kernels.cpu.tile import LINE_BYTES, REGISTERS, NextPanels, Sums, Tile
 from tp_engine.kernels.cpu.workspace import INT16_TURN
 
+WORKING_REGISTERS = 4  # Two of codes, one of inputs and one of products.
 PREFETCH_BITS = 8 * 2 * LINE_BYTES  # Of a panel's codes, for each prefetch.
 
 
@@ -64,8 +65,9 @@ class IntegerTile(Tile):
             for place in range(2 * panels):
                 write(b, self._sum_at(row, place, panels), every(FLOATS, 0.0))
 
+        is_crowded = 2 * rows * panels + WORKING_REGISTERS >= REGISTERS
         with self._loop(divide_up(b, self.shape.depth, I64(packing.span))) as span:
-            readers = [SpanReader(b, packing, self._panel(panel), span) for panel in range(panels)]
+            readers = [SpanReader(b, packing, self._panel(panel), span, is_crowded) for panel in range(panels)]
             first_row = offset(b, self.a.data, (span, rows * packing.span_words))
             inputs = [offset(b, first_row, (row, packing.span_words)) for row in range(rows)]
             sums = self._sum_span(readers, inputs, span)
@@ -99,30 +101,37 @@ class IntegerTile(Tile):
             if step % self._steps_per_prefetch == 0:
                 self._prefetch(len(readers))
             words = [offset(b, row, (self._packing.header_words + step, 1), (first, 1)) for row in inputs]
+            broadcast: Callable[[int, int], Any] = partial(self._broadcast, words)
+            if len(inputs) == 1:  # Then the panels share its register.
+                broadcast = cache(broadcast)
             for panel, reader in enumerate(readers):
-                self._step(sums, 2 * panel, partial(reader.codes, first_step=first, steps_on=step), words)
-                self._forget()
+                self._step(sums, 2 * panel, partial(reader.codes, first_step=first, steps_on=step), broadcast)
 
-    def _step(self, sums: Sums, place: int, codes_of: Callable[[int], Any], words: list[Any]) -> None:
-        """For one panel, whose sums begin at `place`. `words` has the address of each row's inputs."""
+    def _broadcast(self, words: list[Any], row: int, words_on: int) -> Any:
+        return spread(self.b, read(self.b, offset(self.b, words[row], (words_on, 1)), I32))
+
+    def _step(
+        self, sums: Sums, place: int, codes_of: Callable[[int], Any], broadcast: Callable[[int, int], Any]
+    ) -> None:
+        """For one panel, whose sums begin at `place`."""
         b = self.b
         packing = self._packing
         dots = packing.dots
         codes = [codes_of(half) for half in (0, 1)]
-        for row, address in zip(sums, words, strict=True):
-            inputs = spread(b, read(b, address, I32))
+        for row, own_sums in enumerate(sums):
+            inputs = broadcast(row, 0)
             if not packing.has_multipliers:
                 add = dots.add_quads if packing.operands is Operands.INT8 else dots.add_pairs
                 for half in (0, 1):
-                    row[place + half] = add(b, row[place + half], codes[half], inputs)
+                    own_sums[place + half] = add(b, own_sums[place + half], codes[half], inputs)
                 continue
             assert isinstance(dots, Avx2)
-            if len(sums) * len(row) + 5 > REGISTERS:  # The multipliers need the register of some codes.
-                codes[0] = codes_of(0)
+            if len(sums) * len(own_sums) + WORKING_REGISTERS == REGISTERS:
+                codes[0] = codes_of(0)  # The multipliers have had their register.
             pairs = [dots.pairs_of(b, vector, inputs) for vector in codes]
-            multipliers = spread(b, read(b, offset(b, address, (packing.steps, 1)), I32))
+            multipliers = broadcast(row, packing.steps)
             for half in (0, 1):
-                row[place + half] = dots.add_pairs(b, row[place + half], pairs[half], multipliers)
+                own_sums[place + half] = dots.add_pairs(b, own_sums[place + half], pairs[half], multipliers)
 
     def _add_scaled(self, sums: Sums, readers: list[SpanReader], inputs: list[Any]) -> None:
         b = self.b

@@ -164,7 +164,7 @@ def _divide(tokens: int, panels: int, largest_block: int, threads: int) -> tuple
     blocks = ceil_div(tokens, largest_block)
     if tokens >= BLOCK_TOKENS * threads:
         blocks = round_up(blocks, threads)
-    block = even_block(tokens, ceil_div(tokens, blocks))
+    block = ceil_div(tokens, blocks)
     parts = threads // math.gcd(threads, ceil_div(tokens, block))
     # A step of few tokens is bound by memory, which one long stream for each thread reads best. With more
     # tokens, smaller tasks even out the threads.

@@ -17,6 +17,7 @@ class SpanReader:
     packing: Packing
     panel: Any  # Its address.
     span: Any  # Its index along the columns.
+    is_crowded: bool = False  # The tile has no register for a constant.
 
     def codes(self, half: int, first_step: Any, steps_on: int) -> Any:
         """A word for each row: the pair or the quad that one of the span's steps takes."""
@@ -57,4 +58,5 @@ class SpanReader:
 
     @property
     def _group(self) -> GroupReader:
-        return GroupReader(self.b, self.packing, self.panel, self.b.udiv(self.span, self._spans_in_group))
+        group = self.b.udiv(self.span, self._spans_in_group)
+        return GroupReader(self.b, self.packing, self.panel, group, self.is_crowded)
