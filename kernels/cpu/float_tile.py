@@ -35,7 +35,7 @@ from tp_engine.kernels.cpu.panels import PANEL, Packed
 from tp_engine.kernels.cpu.tile import (
     LINE_BYTES,
     REGISTERS,
-    THIN_ROWS,
+    STREAMS,
     NextPages,
     NextPanels,
     Operand,
@@ -43,8 +43,8 @@ from tp_engine.kernels.cpu.tile import (
     Sums,
     Tile,
 )
-from tp_engine.kernels.cpu.workspace import TILE_ROWS
 
+THIN_ROWS = 2  # The most in a tile that is bound by memory alone.
 PREFETCH_COLUMNS = 4  # Of a format with groups, for each prefetch.
 
 
@@ -56,6 +56,8 @@ class FloatTile(Tile):
         self._prefetched = cgutils.alloca_once_value(b, I64(0))
         if isinstance(self.ahead, NextPanels):
             self._pace = divide_up(b, self.ahead.size, self.shape.depth)  # Bytes for a step in depth.
+        else:
+            self._streams = [cgutils.alloca_once_value(b, place) for place in self.ahead[:STREAMS]]
         sums = self._variables([every(FLOATS, 0.0)] * rows, panels)
         outputs = [
             (variable, offset(b, self.c.data, (row, self.c.stride), (place, LANES)))
@@ -158,24 +160,34 @@ class FloatTile(Tile):
         return offset(self.b, self.a.data, (row, self.a.stride))
 
     def _prefetch(self, panels: int, steps: int) -> None:
-        if self.ahead is None:
+        if isinstance(self.ahead, NextPages):
+            self._prefetch_pages(self.ahead, panels)
             return
         b = self.b
         done = b.load(self._prefetched)
-        if isinstance(self.ahead, NextPages):
-            step_bytes = panels * PANEL * ITEM_BYTES[self.operand.data.kind.number_type]
-            for line in range(math.ceil(step_bytes / (2 * LINE_BYTES))):
-                self._fetch(self.ahead.first, done, line)
-                self._fetch(self.ahead.second, done, line)
-            b.store(b.add(done, b.mul(self.ahead.pace, I64(steps))), self._prefetched)
-            return
         for panel in range(panels):
             self._fetch(offset(b, self.ahead.data.address, (panel, self.operand.panel_stride)), done)
-        # Take the quarters of the share in turn, as four streams, wrapping around at its end.
         advance = b.mul(self._pace, I64(steps))
+        if 2 * panels > STREAMS:
+            b.store(b.add(done, advance), self._prefetched)
+            return
+        # Take the quarters of the share in turn, as four streams, wrapping around at its end.
         share = b.mul(self.shape.depth, self._pace)
         following = b.add(done, b.lshr(b.add(b.add(share, advance), I64(3)), I64(2)))
         b.store(call(b, "llvm.umin.i64", I64, following, b.sub(following, share)), self._prefetched)
+
+    def _prefetch_pages(self, ahead: NextPages, panels: int) -> None:
+        """Once for each line that a step reads. The streams take turns."""
+        b = self.b
+        step_bytes = panels * PANEL * ITEM_BYTES[self.operand.data.kind.number_type]
+        lines = math.ceil(step_bytes / LINE_BYTES)
+        places = [b.load(stream) for stream in self._streams]
+        for _ in range(lines):
+            place = places.pop(0)
+            self._fetch(place, 0)
+            places.append(b.gep(place, [divide_up(b, ahead.pace, I64(lines))]))
+        for place, stream in zip(places, self._streams, strict=True):
+            b.store(place, stream)
 
 
 def _in_order(b: Any, operand: Typed, low: Any, high: Any) -> list[Any]:
@@ -198,4 +210,4 @@ def put_in_order(b: Any, sums: Any, operand: Typed) -> None:
 def multiply_page(
     b: Any, shape: Shape, a: Rows, page: Operand, c: Rows, ahead: NextPages, carry: Any
 ) -> None:
-    FloatTile(b, shape, a, page, c, ahead, carry).emit_all(TILE_ROWS)
+    FloatTile(b, shape, a, page, c, ahead, carry).emit_all()

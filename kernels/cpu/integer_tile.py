@@ -7,6 +7,7 @@ The products over a span are summed exactly, in registers. Then that sum is scal
 The inputs are [spans, rows, words of a span], so that a tile reads them through one pointer, as one stream.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import chain
@@ -32,11 +33,10 @@ from tp_engine.kernels.cpu.intrinsics import (
 from tp_engine.kernels.cpu.panels import PANEL, Operands, Packing
 from tp_engine.kernels.cpu.rounding import SCALE, START, TOTAL
 from tp_engine.kernels.cpu.span_reader import SpanReader
-from tp_engine.kernels.cpu.tile import LINE_BYTES, REGISTERS, NextPanels, Sums, Tile
+from tp_engine.kernels.cpu.tile import LINE_BYTES, REGISTERS, STREAMS, NextPanels, Sums, Tile
 from tp_engine.kernels.cpu.workspace import INT16_TURN
 
 WORKING_REGISTERS = 4  # Two of codes, one of inputs and one of products.
-PREFETCH_BITS = 8 * 2 * LINE_BYTES  # Of a panel's codes, for each prefetch.
 
 
 class IntegerTile(Tile):
@@ -48,26 +48,23 @@ class IntegerTile(Tile):
         return packing
 
     @property
-    def _steps_per_prefetch(self) -> int:
-        step_bits = PANEL * self._packing.operands.value * self._packing.format.bits
-        return max(1, PREFETCH_BITS // step_bits)
+    def _turn_columns(self) -> int:
+        """Of what is unrolled."""
+        return INT16_TURN if self._packing.operands is Operands.INT16 else self._packing.span
 
     def emit(self, rows: int, panels: int) -> None:
         b = self.b
         packing = self._packing
-        self._prefetched = cgutils.alloca_once_value(b, I64(0))
-        if isinstance(self.ahead, NextPanels):
-            prefetches = divide_up(
-                b, self.shape.depth, I64(packing.operands.value * self._steps_per_prefetch)
-            )
-            self._pace = divide_up(b, self.ahead.size, prefetches)
+        self._plan_prefetches(panels)
         for row in range(rows):
             for place in range(2 * panels):
                 write(b, self._sum_at(row, place, panels), every(FLOATS, 0.0))
 
         is_crowded = 2 * rows * panels + WORKING_REGISTERS >= REGISTERS
         with self._loop(divide_up(b, self.shape.depth, I64(packing.span))) as span:
-            readers = [SpanReader(b, packing, self._panel(panel), span, is_crowded) for panel in range(panels)]
+            readers = [
+                SpanReader(b, packing, self._panel(panel), span, is_crowded) for panel in range(panels)
+            ]
             first_row = offset(b, self.a.data, (span, rows * packing.span_words))
             inputs = [offset(b, first_row, (row, packing.span_words)) for row in range(rows)]
             sums = self._sum_span(readers, inputs, span)
@@ -97,9 +94,10 @@ class IntegerTile(Tile):
     def _turn(self, sums: Sums, readers: list[SpanReader], inputs: list[Any], first: Any, steps: int) -> None:
         """Add some steps to the sums, unrolled."""
         b = self.b
+        count = self._rounds * len(self._streams)  # Of prefetches.
         for step in range(steps):
-            if step % self._steps_per_prefetch == 0:
-                self._prefetch(len(readers))
+            for prefetch in range(step * count // steps, (step + 1) * count // steps):
+                self._prefetch(prefetch % len(self._streams))
             words = [offset(b, row, (self._packing.header_words + step, 1), (first, 1)) for row in inputs]
             broadcast: Callable[[int, int], Any] = partial(self._broadcast, words)
             if len(inputs) == 1:  # Then the panels share its register.
@@ -159,14 +157,30 @@ class IntegerTile(Tile):
         sums = b.sitofp(sums, FLOATS)
         return fused(b, sums, header[SCALE], header[START]) if packing.middle else b.fmul(sums, header[SCALE])
 
-    def _prefetch(self, panels: int) -> None:
-        if not isinstance(self.ahead, NextPanels):
-            return
+    def _plan_prefetches(self, panels: int) -> None:
+        """What lies ahead of each panel is cut into streams. A round prefetches once from each of them."""
+        b = self.b
+        assert isinstance(self.ahead, NextPanels)
+        cuts = max(1, STREAMS // panels)
+        stream_bytes = divide_up(b, self.ahead.size, I64(cuts))
+        self._streams = [
+            offset(b, self.ahead.data.address, (panel, self.operand.panel_stride), (cut, stream_bytes))
+            for panel in range(panels)
+            for cut in range(cuts)
+        ]
+        block = self._packing.block
+        turn_bytes = self._turn_columns * block.size / block.columns
+        self._rounds = math.ceil(turn_bytes / (cuts * LINE_BYTES))  # In a turn.
+        turns = divide_up(b, self.shape.depth, I64(self._turn_columns))
+        self._pace = divide_up(b, stream_bytes, b.mul(turns, I64(self._rounds)))
+        self._prefetched = cgutils.alloca_once_value(b, I64(0))
+
+    def _prefetch(self, stream: int) -> None:
         b = self.b
         done = b.load(self._prefetched)
-        for panel in range(panels):
-            self._fetch(offset(b, self.ahead.data.address, (panel, self.operand.panel_stride)), done)
-        b.store(b.add(done, self._pace), self._prefetched)
+        self._fetch(self._streams[stream], done)
+        if stream == len(self._streams) - 1:
+            b.store(b.add(done, self._pace), self._prefetched)
 
     def _sum_at(self, row: int, place: int, panels: int) -> Any:
         """The address of one of a row's vectors in c, whose rows lie end to end."""

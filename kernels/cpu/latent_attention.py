@@ -127,7 +127,7 @@ def _as_operand(matrix: Rows, depth: int, width: int, carries: bool) -> Visit:
         depth=depth,
         width=width,
         step_bytes=0,
-        ahead=(start, start),
+        ahead=(start, start, start, start),
         carries=carries,
     )
 

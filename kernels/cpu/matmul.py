@@ -13,7 +13,7 @@ from numba.extending import register_jitable
 from torch import Tensor
 
 from tp_engine.declarations.sharding import round_up
-from tp_engine.kernels.cpu.activation import ACTIVATIONS, Activation, activate
+from tp_engine.kernels.cpu.activation import ACTIVATIONS, SIDE_BY_SIDE, Activation, activate_panels
 from tp_engine.kernels.cpu.float_tile import FloatTile
 from tp_engine.kernels.cpu.inputs import prepare_inputs
 from tp_engine.kernels.cpu.integer_tile import IntegerTile
@@ -32,11 +32,12 @@ from tp_engine.kernels.cpu.intrinsics import (
 )
 from tp_engine.kernels.cpu.launch import Kernel, Launch, call_kernel, rows
 from tp_engine.kernels.cpu.panels import PANEL, Packed, Panels, packing_of, panel_count, panels_of
-from tp_engine.kernels.cpu.simd import load, load_upto, store_upto
-from tp_engine.kernels.cpu.tile import THIN_ROWS, WIDEST, NextPanels, Operand, Shape, Tile
+from tp_engine.kernels.cpu.simd import load, load_upto, store, store_upto
+from tp_engine.kernels.cpu.tile import STREAMS, WIDEST, NextPanels, Operand, Shape
 from tp_engine.kernels.cpu.workspace import BLOCK_TOKENS, TILE_FLOATS, TILE_ROWS, block_tokens
 from tp_engine.kernels.ops import Matrix
 
+LEAD_BYTES = 1024  # How far ahead of its reads a tile of one or two tokens prefetches.
 PART_PANELS = 128  # So many take far longer to multiply than their inputs take to prepare.
 
 
@@ -51,49 +52,71 @@ class Work(NamedTuple):
     sources: Ints  # [tokens] the row of x that each token reads. If absent, its own.
 
 
+class Tiles(NamedTuple):
+    """How a task's tokens are shared among its tiles."""
+
+    rows: int  # The fewest in any.
+    longer: int  # The first so many have one more.
+
+
 @instruction(Ints)
 def no_sources(b: Any) -> Any:
     return I32.as_pointer()(None)
 
 
-def _tile_for(operand: Operand) -> type[Tile]:
-    kind = operand.data.kind
-    return IntegerTile if isinstance(kind, Packed) and kind.packing.is_integer else FloatTile
-
-
-@instruction(types.void, Shape, Rows, Operand, Rows)
-def _stream(b: Any, shape: Shape, a: Rows, operand: Operand, c: Rows) -> None:
-    """A thin tile over several long panels, which the hardware prefetches best."""
-    _tile_for(operand)(b, shape, a, operand, c, ahead=None).emit_all(THIN_ROWS)
-
-
 @instruction(types.void, Shape, Rows, Operand, Rows, NextPanels)
 def _multiply(b: Any, shape: Shape, a: Rows, operand: Operand, c: Rows, ahead: NextPanels) -> None:
-    _tile_for(operand)(b, shape, a, operand, c, ahead).emit_all(TILE_ROWS)
+    kind = operand.data.kind
+    tile = IntegerTile if isinstance(kind, Packed) and kind.packing.is_integer else FloatTile
+    tile(b, shape, a, operand, c, ahead).emit_all()
 
 
 @inlined
-def _finish(sums: Floats, weights: Panels, activation: Activation, panel: int, out: Floats) -> None:
-    """Store one token's sums for one panel."""
+def _scale_and_shift(sums: Floats, weights: Panels, is_gated: bool, panel: int) -> None:
+    """Apply the row scales and the bias to one token's sums for one panel."""
     low = load(sums, 0)
     high = load(sums, LANES)
     if is_given(weights.row_scales):
         low = low * weights.gain * load(weights.row_scales, panel * PANEL)
         high = high * weights.gain * load(weights.row_scales, panel * PANEL + LANES)
-    if activation.linear:
-        column = panel * LANES
+    if is_given(weights.bias) and is_gated:
         width = weights.rows // 2
-        if is_given(weights.bias):
-            low = low + load_upto(weights.bias, column, width)
-            high = high + load_upto(weights.bias + width, column, width)
-        store_upto(out, column, width, activate(low, high, activation))
-    else:
-        column = panel * PANEL
-        if is_given(weights.bias):
-            low = low + load_upto(weights.bias, column, weights.rows)
-            high = high + load_upto(weights.bias, column + LANES, weights.rows)
-        store_upto(out, column, weights.rows, low)
-        store_upto(out, column + LANES, weights.rows, high)
+        low = low + load_upto(weights.bias, panel * LANES, width)
+        high = high + load_upto(weights.bias + width, panel * LANES, width)
+    elif is_given(weights.bias):
+        low = low + load_upto(weights.bias, panel * PANEL, weights.rows)
+        high = high + load_upto(weights.bias, panel * PANEL + LANES, weights.rows)
+    store(sums, 0, low)
+    store(sums, LANES, high)
+
+
+@inlined
+def _finish(
+    sums: Rows, shape: Shape, weights: Panels, activation: Activation, panel: int, gap: int, out: Rows
+) -> None:
+    """Take a tile's sums to `out`. Its first panel is `panel`, and the others lie `gap` apart."""
+    is_gated = activation.linear != 0
+    if is_given(weights.row_scales) or is_given(weights.bias):
+        for row in range(shape.rows):
+            for place in range(shape.panels):
+                _scale_and_shift(row_of(sums, row) + place * PANEL, weights, is_gated, panel + place * gap)
+    if is_gated:
+        for first in range(0, shape.rows * shape.panels, SIDE_BY_SIDE):
+            activate_panels(sums.data + first * PANEL, activation)
+    for place in range(shape.panels):
+        column = (panel + place * gap) * PANEL
+        for row in range(shape.rows):
+            values = row_of(sums, row) + place * PANEL
+            if is_gated:
+                store_upto(row_of(out, row), column // 2, weights.rows // 2, load(values, 0))
+            else:
+                store_upto(row_of(out, row), column, weights.rows, load(values, 0))
+                store_upto(row_of(out, row), column + LANES, weights.rows, load(values, LANES))
+
+
+@inlined
+def _tile_start(tile: int, tiles: Tiles) -> int:
+    return tile * tiles.rows + min(tile, tiles.longer)
 
 
 @Kernel
@@ -103,11 +126,12 @@ def _matmul(
     block, part = divmod(task, work.parts)
     first_token = block * work.block
     tokens = min(work.block, work.tokens - first_token)
-    tiles = ceil_div(tokens, TILE_ROWS)
+    tile_count = ceil_div(tokens, TILE_ROWS)
+    tiles = Tiles(rows=tokens // tile_count, longer=tokens % tile_count)
     inputs = Rows(scratch + TILE_FLOATS, weights.input_stride)
-    for tile in range(tiles):
-        start = tokens * tile // tiles
-        tile_rows = tokens * (tile + 1) // tiles - start
+    for tile in range(tile_count):
+        start = _tile_start(tile, tiles)
+        tile_rows = _tile_start(tile + 1, tiles) - start
         for row in range(tile_rows):
             token = first_token + start + row
             source = work.sources[token] if is_given(work.sources) else token
@@ -117,27 +141,23 @@ def _matmul(
     first_panel = work.first_panel + all_panels * part // work.parts
     end_panel = work.first_panel + all_panels * (part + 1) // work.parts
     # A tile's panels lie `gap` apart, so each carries on a stream that the tile before was reading.
-    gap = ceil_div(end_panel - first_panel, WIDEST[min(work.tokens, TILE_ROWS)])
-    share_bytes = ceil_div(weights.panel_bytes, tiles)
+    widest = WIDEST[min(tokens, TILE_ROWS)]
+    gap = ceil_div(end_panel - first_panel, widest)
+    # A panel's tiles each prefetch a share of the next one. A tile with enough streams keeps close behind.
+    item_bytes = weights.panel_bytes // weights.panel_size
+    lead = LEAD_BYTES // item_bytes if widest >= STREAMS and tile_count == 1 else weights.panel_size
+    share = ceil_div(weights.panel_size, tile_count)
     for panel in range(first_panel, first_panel + gap):
         panels = ceil_div(end_panel - panel, gap)
         operand = Operand(weights.data + panel * weights.panel_size, PANEL, gap * weights.panel_size)
         sums = Rows(scratch, panels * PANEL)
-        for tile in range(tiles):
-            token = tokens * tile // tiles
-            shape = Shape(tokens * (tile + 1) // tiles - token, panels, weights.columns)
-            a = Rows(row_of(inputs, token), inputs.stride)
-            if work.tokens <= THIN_ROWS:
-                _stream(shape, a, operand, sums)
-            else:  # The tiles of these panels each fetch their share of the next ones.
-                share = operand.data + (weights.panel_size + weights.panel_size * tile // tiles)
-                _multiply(shape, a, operand, sums, NextPanels(share, share_bytes))
-            for row in range(shape.rows):
-                target = row_of(out, first_token + token + row)
-                for place in range(panels):
-                    _finish(
-                        row_of(sums, row) + place * PANEL, weights, activation, panel + place * gap, target
-                    )
+        for tile in range(tile_count):
+            start = _tile_start(tile, tiles)
+            shape = Shape(_tile_start(tile + 1, tiles) - start, panels, weights.columns)
+            ahead = NextPanels(operand.data + (lead + tile * share), share * item_bytes)
+            _multiply(shape, Rows(row_of(inputs, start), inputs.stride), operand, sums, ahead)
+            own_out = Rows(row_of(out, first_token + start), out.stride)
+            _finish(sums, shape, weights, activation, panel, gap, own_out)
 
 
 @register_jitable

@@ -123,11 +123,11 @@ def sum_lanes(b: Any, value: Any) -> Any:
     return _reduce(b, value, ir.IRBuilder.fadd)
 
 
-def _larger(b: Any, x: Any, y: Any) -> Any:
+def larger(b: Any, x: Any, y: Any) -> Any:
     return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
-def _smaller(b: Any, x: Any, y: Any) -> Any:
+def smaller(b: Any, x: Any, y: Any) -> Any:
     return b.select(b.fcmp_ordered("<", x, y), x, y)
 
 
@@ -135,11 +135,11 @@ splat = instruction(vector, vector)(lambda b, value: value)
 fma = instruction(vector, vector, vector, vector)(fused)
 where = instruction(vector, mask, vector, vector)(ir.IRBuilder.select)
 first_lanes = instruction(mask, int)(_first_lanes)
-maximum = instruction(vector, vector, vector)(_larger)  # If either is NaN, these two give the second.
-minimum = instruction(vector, vector, vector)(_smaller)
+maximum = instruction(vector, vector, vector)(larger)  # If either is NaN, these two give the second.
+minimum = instruction(vector, vector, vector)(smaller)
 lane_sum = instruction(float, vector)(sum_lanes)
-lane_max = instruction(float, vector)(lambda b, value: _reduce(b, value, _larger))
-lane_min = instruction(float, vector)(lambda b, value: _reduce(b, value, _smaller))
+lane_max = instruction(float, vector)(lambda b, value: _reduce(b, value, larger))
+lane_min = instruction(float, vector)(lambda b, value: _reduce(b, value, smaller))
 
 define_operator(operator.add, vector, ir.IRBuilder.fadd)
 define_operator(operator.sub, vector, ir.IRBuilder.fsub)
@@ -152,7 +152,7 @@ def _exp(b: Any, x: Any) -> Any:
     """e^x for x up to 88, within 2e-7 plus 2e-8 for each unit of x. It is 0 from -88 down, and keeps NaN."""
     floats = x.type
     words = ir.VectorType(I32, floats.count)
-    x = _larger(b, every(floats, -88.0), x)
+    x = larger(b, every(floats, -88.0), x)
     log2_e = every(floats, math.log2(math.e))
     rounder = every(floats, 1.5 * 2**23 + 127)  # Adding this leaves a biased exponent in the low bits.
     exponent = fused(b, x, log2_e, rounder)
@@ -163,10 +163,12 @@ def _exp(b: Any, x: Any) -> Any:
     return b.fmul(series, b.bitcast(b.shl(b.bitcast(exponent, words), every(words, 23)), floats))
 
 
-@instruction(vector, vector)
-def exp(b: Any, x: Any) -> Any:
+def capped_exp(b: Any, x: Any) -> Any:
     """Above e^87 it grows no further."""
-    return _exp(b, _smaller(b, every(FLOATS, 87.0), x))
+    return _exp(b, smaller(b, every(x.type, 87.0), x))
+
+
+exp = instruction(vector, vector)(capped_exp)
 
 
 @instruction(vector, Floats, Floats, float)

@@ -26,7 +26,7 @@ from tp_engine.kernels.cpu.intrinsics import (
 from tp_engine.kernels.cpu.number_types import gain_of
 from tp_engine.kernels.cpu.panels import PANEL
 from tp_engine.kernels.cpu.softmax import SUMS, clear, exponentiate
-from tp_engine.kernels.cpu.tile import WIDEST, NextPages, Operand, Shape
+from tp_engine.kernels.cpu.tile import STREAMS, WIDEST, NextPages, Operand, Shape
 from tp_engine.kernels.cpu.workspace import RUN_ROOM, SCORE_STRIDE, SPAN, TILE_ROWS
 from tp_engine.kernels.ops import Attention, format_of
 
@@ -109,7 +109,7 @@ class Visit(NamedTuple):
     depth: int
     width: int
     step_bytes: int  # What one step in depth reads.
-    ahead: tuple[Bytes, Bytes]  # What to prefetch meanwhile: half a page from each of these.
+    ahead: tuple[Bytes, Bytes, Bytes, Bytes]  # What to prefetch meanwhile: a quarter of a page from each.
     carries: bool  # Add to the sums that are there.
 
 
@@ -146,10 +146,15 @@ def _visited_page(span: Span, cache: Cache, visit: int) -> Any:
 
 
 @subroutine
-def _pages_after(span: Span, cache: Cache, visit: int) -> tuple[Bytes, Bytes]:
-    """The second half of the next visit's page, and the first half of the one after."""
-    second_half = _visited_page(span, cache, visit + 1) + span.run_length * cache.head_dim // 2
-    return recast(second_half, np.uint8), recast(_visited_page(span, cache, visit + 2), np.uint8)
+def _pages_after(span: Span, cache: Cache, visit: int) -> tuple[Bytes, Bytes, Bytes, Bytes]:
+    """The last quarter of the next visit's page, the third quarter of the one after, and so on."""
+    quarter = span.run_length * cache.head_dim // STREAMS
+    return (
+        recast(_visited_page(span, cache, visit + 1) + 3 * quarter, np.uint8),
+        recast(_visited_page(span, cache, visit + 2) + 2 * quarter, np.uint8),
+        recast(_visited_page(span, cache, visit + 3) + quarter, np.uint8),
+        recast(_visited_page(span, cache, visit + 4), np.uint8),
+    )
 
 
 @subroutine
@@ -158,8 +163,9 @@ def multiply_visit(rows: int, a: Rows, visit: Visit, c: Rows) -> None:
     panels = ceil_div(visit.width, PANEL)
     widest = WIDEST[min(rows, TILE_ROWS)]
     # Each tile takes its share of the prefetching: all at once would stall the first.
-    pace = ceil_div(visit.step_bytes, 2 * ceil_div(panels, widest) * ceil_div(rows, TILE_ROWS))
-    prefetched = 0
+    pace = ceil_div(visit.step_bytes, ceil_div(panels, widest) * ceil_div(rows, TILE_ROWS))
+    first, second, third, fourth = visit.ahead
+    done = 0
     for panel in range(0, panels, widest):
         for row in range(0, rows, TILE_ROWS):
             multiply_page(
@@ -167,10 +173,10 @@ def multiply_visit(rows: int, a: Rows, visit: Visit, c: Rows) -> None:
                 Rows(row_of(a, row), a.stride),
                 Operand(visit.data + panel * PANEL, visit.depth_stride, PANEL),
                 Rows(row_of(c, row) + panel * PANEL, c.stride),
-                NextPages(visit.ahead[0] + prefetched, visit.ahead[1] + prefetched, pace),
+                NextPages(first + done, second + done, third + done, fourth + done, pace),
                 visit.carries,
             )
-            prefetched += pace * visit.depth
+            done += pace * visit.depth // STREAMS
 
 
 @inlined

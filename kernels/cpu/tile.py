@@ -29,12 +29,13 @@ from tp_engine.kernels.cpu.intrinsics import (
     offset,
     unflatten,
 )
+from tp_engine.kernels.cpu.workspace import TILE_ROWS
 
 REGISTERS = 2 * LANES
-THIN_ROWS = 2  # The most in a tile that is bound by memory alone.
 # The most panels for each count of rows: as many sums as fit in the registers.
 WIDEST = (0, 4, 4, 2, 2, 2, 2) if LANES == 16 else (0, 4, 2, 2, 1, 1, 1)
 LINE_BYTES = 64
+STREAMS = 4  # A core that is also multiplying reads memory fastest if it prefetches this many at once.
 
 Sums = list[list[Any]]  # For each row, and for each of its vectors.
 
@@ -56,18 +57,20 @@ class Operand(NamedTuple):
 
 
 class NextPanels(NamedTuple):
-    """A tile's share of the panels that come after its own, which are as far apart."""
+    """What a tile prefetches for its first panel. The others' lie as far apart as the panels do."""
 
     data: Stored
     size: int  # In bytes, of each.
 
 
 class NextPages(NamedTuple):
-    """A tile's share of two pages. Memory serves two streams faster than one."""
+    """A tile's share of STREAMS places in the pages that come after its own."""
 
     first: Bytes
     second: Bytes
-    pace: int
+    third: Bytes
+    fourth: Bytes
+    pace: int  # The bytes of all of them together to prefetch for a step in depth.
 
 
 @dataclass
@@ -79,19 +82,19 @@ class Tile(ABC):
     a: Rows
     operand: Operand
     c: Rows
-    ahead: NextPanels | NextPages | None
+    ahead: NextPanels | NextPages
     carry: Any = cgutils.false_bit  # For pages: add to c, whose columns then await `put_in_order`.
 
     @abstractmethod
     def emit(self, rows: int, panels: int) -> None:
         """The tile of one shape."""
 
-    def emit_all(self, most_rows: int) -> None:
+    def emit_all(self) -> None:
         """A tile of each shape, and the switch that picks one."""
         b = self.b
         end = b.append_basic_block()
         switch = b.switch(b.add(b.mul(self.shape.rows, I64(8)), self.shape.panels), end)
-        for rows in range(1, most_rows + 1):
+        for rows in range(1, TILE_ROWS + 1):
             for panels in range(1, WIDEST[rows] + 1):
                 block = b.append_basic_block()
                 switch.add_case(8 * rows + panels, block)
@@ -106,7 +109,7 @@ class Tile(ABC):
     def _emit_apart(self, rows: int, panels: int) -> None:
         """As a function of its own, so that the caller's values do not compete for its registers."""
         module = self.b.module
-        arguments = (self.shape, self.a, self.operand, self.c, self.ahead or ())
+        arguments = (self.shape, self.a, self.operand, self.c, self.ahead)
         values = flatten(arguments)
         kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
         function = ir.Function(module, kind, module.get_unique_name(f"tile_{rows}x{panels}"))
@@ -114,7 +117,7 @@ class Tile(ABC):
         function.attributes.add("noinline")
         b = ir.IRBuilder(function.append_basic_block())
         shape, a, operand, c, ahead = unflatten(arguments, iter(function.args))
-        type(self)(b, shape, a, operand, c, ahead or None, self.carry).emit(rows, panels)
+        type(self)(b, shape, a, operand, c, ahead, self.carry).emit(rows, panels)
         b.ret_void()
         self.b.call(function, values)
 
@@ -139,7 +142,7 @@ class Tile(ABC):
     def _panel(self, panel: int) -> Any:
         return offset(self.b, self.operand.data.address, (panel, self.operand.panel_stride))
 
-    def _fetch(self, start: Any, bytes_on: Any, line: int = 0) -> None:
+    def _fetch(self, start: Any, bytes_on: Any) -> None:
         b = self.b
-        address = offset(b, b.bitcast(start, I8.as_pointer()), (bytes_on, 1), (line, LINE_BYTES))
+        address = offset(b, b.bitcast(start, I8.as_pointer()), (bytes_on, 1))
         call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))

@@ -14,7 +14,7 @@ from tp_engine.kernels.cpu.dots import HOST_DOTS
 from tp_engine.kernels.cpu.integer_tile import IntegerTile
 from tp_engine.kernels.cpu.intrinsics import I8, I64, Rows, Typed
 from tp_engine.kernels.cpu.panels import packing_for
-from tp_engine.kernels.cpu.tile import WIDEST, Operand, Shape
+from tp_engine.kernels.cpu.tile import WIDEST, NextPanels, Operand, Shape
 from tp_engine.kernels.cpu.workspace import TILE_ROWS
 
 FORMATS = ("bfloat16", "q8_0", "int4")
@@ -28,7 +28,14 @@ def largest_tile(packing):
     a, weights, c, depth, panel_stride = function.args
     b = ir.IRBuilder(function.append_basic_block())
     operand = Operand(Typed(weights, packing.pointer_type), None, panel_stride)
-    tile = IntegerTile(b, Shape(None, None, depth), Rows(a, None), operand, Rows(c, None), ahead=None)
+    tile = IntegerTile(
+        b,
+        Shape(None, None, depth),
+        Rows(a, None),
+        operand,
+        Rows(c, None),
+        ahead=NextPanels(operand.data, depth),
+    )
     tile.emit(TILE_ROWS, WIDEST[TILE_ROWS])
     b.ret_void()
     return binding.parse_assembly(str(module))
