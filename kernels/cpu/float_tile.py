@@ -77,7 +77,7 @@ class FloatTile(Tile):
     def _add_numbers(self, sums: Sums, panels: int) -> None:
         b = self.b
         with self._loop(self.shape.depth) as k:
-            self._prefetch(panels, steps=1)
+            self._prefetch(len(sums), panels, steps=1)
             self._add(sums, k, [partial(self._decode, panel, k) for panel in range(panels)])
         with b.if_then(b.not_(self.carry)):
             for variables in sums:
@@ -129,7 +129,7 @@ class FloatTile(Tile):
         turns = stretch // turn_columns(format)
         with self._loop(I64(format.group // stretch)) as stretches_done:
             for _ in range(stretch // PREFETCH_COLUMNS):
-                self._prefetch(len(readers), steps=PREFETCH_COLUMNS)
+                self._prefetch(len(parts), len(readers), steps=PREFETCH_COLUMNS)
             with self._loop(I64(turns)) as turns_done:
                 self._add_turn(parts, readers, b.add(b.mul(stretches_done, I64(turns)), turns_done))
 
@@ -159,18 +159,17 @@ class FloatTile(Tile):
     def _row(self, row: int) -> Any:
         return offset(self.b, self.a.data, (row, self.a.stride))
 
-    def _prefetch(self, panels: int, steps: int) -> None:
+    def _prefetch(self, rows: int, panels: int, steps: int) -> None:
         if isinstance(self.ahead, NextPages):
             self._prefetch_pages(self.ahead, panels)
+            return
+        if not self._prefetches_panels(rows):
             return
         b = self.b
         done = b.load(self._prefetched)
         for panel in range(panels):
             self._fetch(offset(b, self.ahead.data.address, (panel, self.operand.panel_stride)), done)
         advance = b.mul(self._pace, I64(steps))
-        if 2 * panels > STREAMS:
-            b.store(b.add(done, advance), self._prefetched)
-            return
         # Take the quarters of the share in turn, as four streams, wrapping around at its end.
         share = b.mul(self.shape.depth, self._pace)
         following = b.add(done, b.lshr(b.add(b.add(share, advance), I64(3)), I64(2)))

@@ -94,7 +94,7 @@ class IntegerTile(Tile):
     def _turn(self, sums: Sums, readers: list[SpanReader], inputs: list[Any], first: Any, steps: int) -> None:
         """Add some steps to the sums, unrolled."""
         b = self.b
-        count = self._rounds * len(self._streams)  # Of prefetches.
+        count = self._rounds * len(self._streams) if self._prefetches_panels(len(sums)) else 0
         for step in range(steps):
             for prefetch in range(step * count // steps, (step + 1) * count // steps):
                 self._prefetch(prefetch % len(self._streams))

@@ -33,11 +33,10 @@ from tp_engine.kernels.cpu.intrinsics import (
 from tp_engine.kernels.cpu.launch import Kernel, Launch, call_kernel, rows
 from tp_engine.kernels.cpu.panels import PANEL, Packed, Panels, packing_of, panel_count, panels_of
 from tp_engine.kernels.cpu.simd import load, load_upto, store, store_upto
-from tp_engine.kernels.cpu.tile import STREAMS, WIDEST, NextPanels, Operand, Shape
+from tp_engine.kernels.cpu.tile import WIDEST, NextPanels, Operand, Shape
 from tp_engine.kernels.cpu.workspace import BLOCK_TOKENS, TILE_FLOATS, TILE_ROWS, block_tokens
 from tp_engine.kernels.ops import Matrix
 
-LEAD_BYTES = 1024  # How far ahead of its reads a tile of one or two tokens prefetches.
 PART_PANELS = 128  # So many take far longer to multiply than their inputs take to prepare.
 
 
@@ -141,12 +140,10 @@ def _matmul(
     first_panel = work.first_panel + all_panels * part // work.parts
     end_panel = work.first_panel + all_panels * (part + 1) // work.parts
     # A tile's panels lie `gap` apart, so each carries on a stream that the tile before was reading.
-    widest = WIDEST[min(tokens, TILE_ROWS)]
-    gap = ceil_div(end_panel - first_panel, widest)
-    # A panel's tiles each prefetch a share of the next one. A tile with enough streams keeps close behind.
-    item_bytes = weights.panel_bytes // weights.panel_size
-    lead = LEAD_BYTES // item_bytes if widest >= STREAMS and tile_count == 1 else weights.panel_size
+    gap = ceil_div(end_panel - first_panel, WIDEST[min(tokens, TILE_ROWS)])
+    # A panel's tiles each prefetch a share of the next one.
     share = ceil_div(weights.panel_size, tile_count)
+    share_bytes = ceil_div(weights.panel_bytes, tile_count)
     for panel in range(first_panel, first_panel + gap):
         panels = ceil_div(end_panel - panel, gap)
         operand = Operand(weights.data + panel * weights.panel_size, PANEL, gap * weights.panel_size)
@@ -154,7 +151,7 @@ def _matmul(
         for tile in range(tile_count):
             start = _tile_start(tile, tiles)
             shape = Shape(_tile_start(tile + 1, tiles) - start, panels, weights.columns)
-            ahead = NextPanels(operand.data + (lead + tile * share), share * item_bytes)
+            ahead = NextPanels(operand.data + (weights.panel_size + tile * share), share_bytes)
             _multiply(shape, Rows(row_of(inputs, start), inputs.stride), operand, sums, ahead)
             own_out = Rows(row_of(out, first_token + start), out.stride)
             _finish(sums, shape, weights, activation, panel, gap, own_out)

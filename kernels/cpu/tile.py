@@ -142,6 +142,10 @@ class Tile(ABC):
     def _panel(self, panel: int) -> Any:
         return offset(self.b, self.operand.data.address, (panel, self.operand.panel_stride))
 
+    def _prefetches_panels(self, rows: int) -> bool:
+        """One row does so little with its several long panels that the hardware prefetches them best."""
+        return isinstance(self.ahead, NextPanels) and rows > 1
+
     def _fetch(self, start: Any, bytes_on: Any) -> None:
         b = self.b
         address = offset(b, b.bitcast(start, I8.as_pointer()), (bytes_on, 1))

@@ -11,7 +11,7 @@ def rounded_precision(arch: Architecture, dtype: str, quantization: str | None) 
 
     So a manifest means the same whatever these choices become.
     """
-    formats = {}
+    formats: dict[str, WeightFormat] = {}
     if quantization == "int8":
         formats |= _in_groups(arch, dtype)
     if quantization == "int4":
