@@ -49,7 +49,7 @@ def _activate(b: Any, gate: Any, up: Any, activation: Activation) -> Any:
     linear, cubic, limit = (spread(b, coefficient, floats.count) for coefficient in activation)
     gates = cgutils.alloca_once_value(b, gate)
     ups = cgutils.alloca_once_value(b, up)
-    with b.if_then(b.fcmp_ordered("!=", activation.limit, activation.limit.type(0))):
+    with b.if_then(b.fcmp_ordered("!=", activation.limit, ir.FloatType()(0))):
         b.store(smaller(b, limit, gate), gates)
         b.store(b.fadd(larger(b, b.fneg(limit), smaller(b, limit, up)), every(floats, 1.0)), ups)
     gate = b.load(gates)
