@@ -244,7 +244,8 @@ def delta_net(x: Tensor, net: DeltaNet) -> Tensor:
     q, k, v = convolved.split_with_sizes([key_width, key_width, value_width], dim=1)
 
     def unit_heads(flat: Tensor) -> Tensor:
-        by_head = flat.unflatten(1, (shape.key_heads, -1)).repeat_interleave(heads // shape.key_heads, dim=1)
+        by_key_head: Tensor = flat.unflatten(1, (shape.key_heads, -1))
+        by_head = by_key_head.repeat_interleave(heads // shape.key_heads, dim=1)
         return by_head * (by_head.square().sum(2, keepdim=True) + L2_NORM_EPS).rsqrt()
 
     queries = unit_heads(q) * shape.key_dim**-0.5
