@@ -16,6 +16,7 @@ from tp_engine.kernels.checks.case import Case, Inputs
 from tp_engine.kernels.ops import DeltaNet, StateBatch
 
 EPS = 1e-3  # About a head's mean square, so that a kernel which forgets it fails.
+ROUNDINGS = 4  # To the activations' type: the convolved inputs, the state, the corrections and the output.
 REJECTED = 2  # Tokens that the earlier step goes on for, after the state that the case starts from.
 SNAPSHOT_EVERY = 45  # Tokens.
 
@@ -65,7 +66,7 @@ class DeltaNetCases(Inputs):
             return torch.cat(outputs)
 
         run = partial(ops.delta_net, x, self._state_batch(sources, saves, padding), net, out)
-        return Case(ops, run, out, expected, self.tolerance)
+        return Case(ops, run, out, expected, ROUNDINGS * self.tolerance)
 
     def _net(self, shape: RecurrentState, slots: int, tokens: int) -> DeltaNet:
         """Its heads forget at very different rates: in about a token, and in hundreds."""

@@ -4,7 +4,6 @@ A program holds VALUE_TILE rows of one head's matrix, and passes over one sequen
 ends with its chunk (see delta_inverse.py), with the sequence, or at a token whose state is saved.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,6 +12,7 @@ from tp_engine.kernels.gpu.delta_layer import (
     CHUNK,
     MOST_RECURRENT,
     Net,
+    below,
     columns_of,
     decays_between,
     gates_of,
@@ -23,6 +23,26 @@ from tp_engine.kernels.gpu.delta_layer import (
 )
 from tp_engine.kernels.gpu.row_tiles import Rows, rows_of
 from tp_engine.kernels.ops import DeltaNet, StateBatch
+
+VALUE_TILE = tl.constexpr(16)  # 32 rows spill registers on sm_90.
+MOST_PROGRAMS = 768  # A few for each processor of a large card.
+SCANNED = tl.constexpr(128)  # Sequences at a time.
+
+
+@triton.jit
+def _long_sequence(query_starts: tl.tensor, sequences: tl.tensor, number: tl.tensor) -> tl.tensor:
+    """The sequence that has this number among those that take the chunked form, or -1."""
+    found = -1
+    first = 0
+    while (found < 0) & (first < sequences):
+        sequence = first + tl.arange(0, SCANNED)
+        starts = tl.load(query_starts + sequence, sequence < sequences, other=0)
+        ends = tl.load(query_starts + sequence + 1, sequence < sequences, other=0)
+        counted = tl.where(ends - starts > MOST_RECURRENT, 1, 0)
+        found = tl.max(tl.where((counted == 1) & (tl.cumsum(counted, 0) == number + 1), sequence, -1))
+        number -= tl.sum(counted)
+        first += SCANNED
+    return found
 
 
 @triton.jit
@@ -36,35 +56,29 @@ def _next_run(saves: tl.tensor, start: tl.tensor, end: tl.tensor) -> tuple[tl.te
 
 
 @triton.jit
-def delta_chunks_kernel(
+def _pass_over(
     net: Net,
-    query_starts: tl.tensor,
-    sources: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    source: tl.tensor,
     saves: tl.tensor,
     inverses: Rows,
     out: Rows,
-    VALUE_TILE: tl.constexpr,
 ) -> None:
     value = tl.program_id(0) * VALUE_TILE + tl.arange(0, VALUE_TILE)
     head = tl.program_id(1)
-    sequence = tl.program_id(2)
-    start = tl.load(query_starts + sequence)
-    end = tl.load(query_starts + sequence + 1)
-    if end - start <= MOST_RECURRENT:
-        return
-
     dtype: tl.constexpr = net.convolved.dtype.element_ty
     place = tl.arange(0, CHUNK)
     element = tl.arange(0, net.PADDED_KEY_DIM)[None, :]
     query_column, key_column, value_column = columns_of(net, head)
     in_slot, in_matrix = tile_in_slot(net, head, value)
-    matrix = load_tile(net, tl.load(sources + sequence), in_slot, in_matrix)
+    matrix = load_tile(net, source, in_slot, in_matrix)
 
     while start < end:
         token, stop, save = _next_run(saves, start, end)
         live = (token >= start) & (token < stop)
-        live_keys = live[:, None] & (element < net.KEY_DIM)
-        live_values = live[:, None] & (value < net.VALUE_DIM)[None, :]
+        live_keys = live[:, None] & below(element, net.KEY_DIM, net.PADDED_KEY_DIM)
+        live_values = live[:, None] & below(value[None, :], net.VALUE_DIM, VALUE_TILE)
 
         row = token.to(tl.int64)[:, None]
         inputs = net.convolved + row * net.convolved_stride
@@ -94,16 +108,36 @@ def delta_chunks_kernel(
         start = stop
 
 
+@triton.jit(do_not_specialize=["sequences"])
+def delta_chunks_kernel(
+    net: Net,
+    query_starts: tl.tensor,
+    sources: tl.tensor,
+    saves: tl.tensor,
+    sequences: tl.tensor,
+    inverses: Rows,
+    out: Rows,
+) -> None:
+    number = tl.program_id(2)
+    sequence = _long_sequence(query_starts, sequences, number)
+    while sequence >= 0:
+        start = tl.load(query_starts + sequence)
+        end = tl.load(query_starts + sequence + 1)
+        _pass_over(net, start, end, tl.load(sources + sequence), saves, inverses, out)
+        number += tl.num_programs(2)
+        sequence = _long_sequence(query_starts, sequences, number)
+
+
 def pass_over_chunks(batch: StateBatch, net: DeltaNet, argument: Net, out: Tensor) -> None:
-    rows = 16 if out.dtype == torch.float32 else 32  # Without tensor cores, a product takes more registers.
-    delta_chunks_kernel[matrix_tiles(len(batch.sources), net, rows)](
+    most_long = min(len(batch.sources), len(out) // MOST_RECURRENT.value)
+    delta_chunks_kernel[matrix_tiles(net, VALUE_TILE.value, most_long, MOST_PROGRAMS)](
         net=argument,
         query_starts=batch.query_starts,
         sources=batch.sources,
         saves=batch.saves,
+        sequences=len(batch.sources),
         inverses=rows_of(net.work),
         out=rows_of(out),
-        VALUE_TILE=rows,
         num_warps=8,
         maxnreg=255,
     )

@@ -59,9 +59,20 @@ def net_of(x: Tensor, net: DeltaNet) -> Net:
     )
 
 
-def matrix_tiles(sequences: int, net: DeltaNet, rows: int) -> tuple[int, int, int]:
-    """The grid of the kernels that hold so many rows of one head's matrix, for one sequence."""
-    return cdiv(net.shape.value_dim, rows), net.shape.value_heads, sequences
+def matrix_tiles(net: DeltaNet, rows: int, sequences: int, most_programs: int) -> tuple[int, int, int]:
+    """The grid of a kernel whose programs hold so many rows of one head's matrix, for sequences in turn.
+
+    A graph's step may be mostly padding, and a program that has nothing to do still takes its turn.
+    """
+    tiles = cdiv(net.shape.value_dim, rows)
+    lanes = min(sequences, most_programs // (tiles * net.shape.value_heads))
+    return tiles, net.shape.value_heads, max(1, lanes)
+
+
+@triton.jit
+def below(index: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """index < SIZE, for an index in a tile. With whole tiles this is a constant, and takes no registers."""
+    return tl.full(index.shape, 1, tl.int1) if SIZE % TILE == 0 else index < SIZE
 
 
 @triton.jit
@@ -69,7 +80,9 @@ def tile_in_slot(net: Net, head: tl.tensor, value: tl.tensor) -> tuple[tl.tensor
     """The offsets [values, padded key_dim] of these rows of a head's matrix, and which of them exist."""
     key = tl.arange(0, net.PADDED_KEY_DIM)[None, :]
     offsets = head * net.HEAD_FLOATS + value[:, None] * net.KEY_DIM + key
-    return offsets, (value[:, None] < net.VALUE_DIM) & (key < net.KEY_DIM)
+    return offsets, below(value[:, None], net.VALUE_DIM, value.shape[0]) & below(
+        key, net.KEY_DIM, key.shape[1]
+    )
 
 
 @triton.jit

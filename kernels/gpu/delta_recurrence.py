@@ -21,26 +21,21 @@ from tp_engine.kernels.gpu.row_tiles import Rows, rows_of
 from tp_engine.kernels.ops import DeltaNet, StateBatch
 
 VALUE_TILE = tl.constexpr(32)
+MOST_PROGRAMS = 4096  # Several times what a large card runs at once.
 
 
 @triton.jit
-def delta_recurrence_kernel(
-    net: Net, query_starts: tl.tensor, sources: tl.tensor, saves: tl.tensor, out: Rows
+def _pass_over(
+    net: Net, token: tl.tensor, end: tl.tensor, source: tl.tensor, saves: tl.tensor, out: Rows
 ) -> None:
     value = tl.program_id(0) * VALUE_TILE + tl.arange(0, VALUE_TILE)
     head = tl.program_id(1)
-    sequence = tl.program_id(2)
-    token = tl.load(query_starts + sequence)
-    end = tl.load(query_starts + sequence + 1)
-    if (token == end) | (end - token > MOST_RECURRENT):
-        return
-
     element = tl.arange(0, net.PADDED_KEY_DIM)
     in_key = element < net.KEY_DIM
     in_value = value < net.VALUE_DIM
     query_column, key_column, value_column = columns_of(net, head)
     in_slot, in_matrix = tile_in_slot(net, head, value)
-    matrix = load_tile(net, tl.load(sources + sequence), in_slot, in_matrix)
+    matrix = load_tile(net, source, in_slot, in_matrix)
 
     while token < end:
         row = net.convolved + token.to(tl.int64) * net.convolved_stride
@@ -61,12 +56,26 @@ def delta_recurrence_kernel(
         token += 1
 
 
+@triton.jit(do_not_specialize=["sequences"])
+def delta_recurrence_kernel(
+    net: Net, query_starts: tl.tensor, sources: tl.tensor, saves: tl.tensor, sequences: tl.tensor, out: Rows
+) -> None:
+    sequence = tl.program_id(2)
+    while sequence < sequences:
+        start = tl.load(query_starts + sequence)
+        end = tl.load(query_starts + sequence + 1)
+        if (start < end) & (end - start <= MOST_RECURRENT):
+            _pass_over(net, start, end, tl.load(sources + sequence), saves, out)
+        sequence = tl.where(start < end, sequence + tl.num_programs(2), sequences)  # Padding comes last.
+
+
 def recur(batch: StateBatch, net: DeltaNet, argument: Net, out: Tensor) -> None:
-    delta_recurrence_kernel[matrix_tiles(len(batch.sources), net, VALUE_TILE.value)](
+    delta_recurrence_kernel[matrix_tiles(net, VALUE_TILE.value, len(batch.sources), MOST_PROGRAMS)](
         net=argument,
         query_starts=batch.query_starts,
         sources=batch.sources,
         saves=batch.saves,
+        sequences=len(batch.sources),
         out=rows_of(out),
         num_warps=4,
         maxnreg=255,

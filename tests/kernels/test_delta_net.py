@@ -23,6 +23,16 @@ def test_heads_wider_than_a_tile(each_back_end):
     assert case.error() < case.tolerance
 
 
+def test_a_few_programs_take_many_sequences_in_turn(triton_cases, monkeypatch):
+    from tp_engine.kernels.gpu import delta_chunks, delta_recurrence
+
+    monkeypatch.setattr(delta_chunks, "SCANNED", type(delta_chunks.SCANNED)(2))
+    for module in (delta_chunks, delta_recurrence):
+        monkeypatch.setattr(module, "MOST_PROGRAMS", 2 * ODD.value_heads)
+    case = triton_cases.delta_net(ODD, [Span(0, new) for new in (17, 1, 2, 17, 1, 17)], padding=3)
+    assert case.error() < case.tolerance
+
+
 def test_a_repeated_token_keeps_the_chunked_form_exact(triton_cases):
     """Equal keys at full strength are the worst case of a chunk's inverse."""
     case = triton_cases.delta_net(ODD, [Span(0, 32)])
