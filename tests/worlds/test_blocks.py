@@ -13,7 +13,7 @@ from tp_engine.checkpoints.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.cli.main import main
 from tp_engine.declarations.architecture import Architecture
-from tp_engine.declarations.blocks import AttentionSpec, ExpertsSpec, MlpAndExpertsSpec, MlpSpec
+from tp_engine.declarations.blocks import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpAndExpertsSpec, MlpSpec
 from tp_engine.declarations.families.layers import post_normed, pre_normed, sandwich_normed
 from tp_engine.declarations.formats import FORMATS
 from tp_engine.declarations.model import ModelSpec
@@ -45,6 +45,7 @@ PATCHWORK = Architecture(
             AttentionSpec(4, 4, 32, 0.2, ROPE, window=12),
             MlpAndExpertsSpec(MlpSpec(45, "gelu_tanh"), ExpertsSpec(2, 20, Routing(top_k=1), split="expert")),
         ),
+        pre_normed(DeltaNetSpec(key_heads=2, value_heads=4, key_dim=8, value_dim=12, taps=4), MlpSpec(20)),
     ),
 )
 # By published name, after "model.layers.". They cut through Q, K and V.
@@ -131,7 +132,7 @@ def test_a_failure_at_each_collective_on_each_rank_changes_no_bit(world):
 @pytest.mark.parametrize("job", ["one at a time", "drafts and a small pool", "overlapped"])
 def test_a_requests_bits_depend_on_nothing_around_it(world, job):
     assert world[job].bits == world["clean"].bits
-    assert world[job].stats["pages_in_use"] == 0
+    assert (world[job].stats["pages_in_use"], world[job].stats["states_in_use"]) == (0, 0)
 
 
 def test_a_model_that_mixes_formats_matches_transformers(world, models):
@@ -148,11 +149,16 @@ def test_a_model_that_mixes_formats_matches_transformers(world, models):
     assert_matches(model, world["mixed qwen"], GREEDY)
 
 
-def test_a_killed_rank_changes_no_bit_of_a_model_with_experts(world, models):
-    kill = "kind=kill,rank=2,layer=1,step=12"
-    with LLM(models["patchwork"], tp_size=RANKS, inject_fault=kill, **ON_CPU) as llm:
+def test_a_killed_rank_among_failing_steps_changes_no_bit_and_leaks_nothing(world, models):
+    faults = ["kind=kill,rank=2,layer=1,step=12", "kind=error,rank=1,rate=0.1"]
+    options = ON_CPU | {"speculative": "ngram", "num_draft_tokens": 3, "max_tokens_in_paged_kvcache": 128}
+    with LLM(models["patchwork"], tp_size=RANKS, inject_fault=faults, **options) as llm:
         outcome = answer(llm, REQUESTS)
+        first, again = (answer(llm, GREEDY) for _ in range(2))
     assert outcome.stats["ranks_lost"] == 1
+    assert again.bits == first.bits
+    assert again.outputs[0].cached_tokens >= 24
+    assert (outcome.stats["pages_in_use"], outcome.stats["states_in_use"]) == (0, 0)
     assert outcome.bits == world["clean"].bits
 
 

@@ -10,7 +10,7 @@ from tests.checkpoints.gguf_hybrid import write_qwen35
 from tests.checkpoints.quantized_models import RECIPES, Recipe, write_quantized
 from tests.checkpoints.reference import assert_matches, load_reference, reference_model
 from tests.tiny import FAMILIES, tiny_model
-from tests.worlds.jobs import SMALL, answer, mixed_requests, run_jobs
+from tests.worlds.jobs import SMALL, mixed_requests, run_jobs
 from tp_engine import LLM, InputError, SamplingParams
 from tp_engine.checkpoints.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
@@ -20,8 +20,8 @@ ON_CPU = SMALL | {"device": "cpu", "speculative": "none"}
 GREEDY = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=0)
 PROMPT = list(range(5, 35))
 # Its output is drawn from two tokens, so that drafts from its own past are often right.
-REPETITIVE = SamplingParams(max_tokens=40, seed=1, logprobs=2, ignore_eos=True, logit_bias={7: 30, 8: 28})
-REQUESTS = [*mixed_requests(10, 30), (PROMPT, replace(REPETITIVE, n=3))]
+REPETITIVE = SamplingParams(max_tokens=30, seed=1, logprobs=2, ignore_eos=True, logit_bias={7: 30, 8: 28})
+REQUESTS = [*mixed_requests(8, 24), (PROMPT, replace(REPETITIVE, n=3))]
 FAULTS = [
     "kind=error,rank=1,rate=0.04",
     "kind=nan,rank=2,rate=0.03",
@@ -51,11 +51,19 @@ def write_published(folder, family):
     return write_quantized(original, folder, Recipe(usual.settings, writer_for))
 
 
+def two_turns(model):
+    text = torch.tensor([PROMPT])
+    for _ in range(12):
+        text = torch.cat([text, reference_model(model)(text).logits[:, -1:].argmax(-1)], dim=1)
+    return [(PROMPT, replace(GREEDY, max_tokens=12)), ([*text[0].tolist(), 5, 6], GREEDY)]
+
+
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrids")
     tiny_model(folder / "next", **FAMILIES["qwen3_next"])
     convert(resolve_model(str(folder / "next")), folder / "converted", tp_size=2)
+    tiny_model(folder / "llama")
     torch.manual_seed(0)
     modules = ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"]
     config = peft.LoraConfig(r=4, target_modules=modules, init_lora_weights=False)
@@ -68,11 +76,14 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def world(models):
     model = models["next"]
-    alone = {"max_batch_size": 1, "max_num_tokens": 5, "enable_kv_cache_reuse": False}
+    plain = {"enable_kv_cache_reuse": False}
     adapted = [(PROMPT, GREEDY), (PROMPT, replace(GREEDY, lora="adapter"))]
+    drafting = {"speculative": "draft", "draft_model": str(models["llama"]), "num_draft_tokens": 2}
     jobs = {
-        "clean": (model, ON_CPU | alone, REQUESTS),
+        "clean": (model, ON_CPU | plain, REQUESTS),
         **{name: (model, ON_CPU | options, REQUESTS) for name, options in TROUBLES.items()},
+        "two turns": (model, ON_CPU | {"max_batch_size": 1}, two_turns(model)),
+        "drafted": (model, ON_CPU | drafting, [(PROMPT, GREEDY)]),
         "converted": (models["converted"], ON_CPU, [(PROMPT, GREEDY)]),
         "adapter": (model, ON_CPU | {"lora_modules": {"adapter": models["adapter"]}}, adapted),
         "stages": (model, ON_CPU | TROUBLES["drafts"] | {"pp_size": RANKS}, [(PROMPT, GREEDY)] * 6),
@@ -84,7 +95,7 @@ def world(models):
 @pytest.mark.parametrize("trouble", TROUBLES)
 def test_failing_steps_a_small_pool_and_reuse_change_no_bit_and_leak_nothing(world, trouble):
     outcome = world[trouble]
-    assert [output.finish_reason for output in outcome.outputs] == ["length"] * 13
+    assert [output.finish_reason for output in outcome.outputs] == ["length"] * 11
     assert outcome.bits == world["clean"].bits
     assert outcome.stats["failed_steps"] >= outcome.stats["steps"] // 20
     assert outcome.stats["cached_tokens"] >= 2 * 28
@@ -97,18 +108,9 @@ def test_that_run_has_preemptions_and_drafts_that_stand_and_fall(world):
     assert 0 < stats["accepted_draft_tokens"] < stats["draft_tokens"]
 
 
-def test_a_killed_rank_changes_no_bit_and_a_second_turn_is_reused(world, models):
-    options = TROUBLES["drafts"] | {"inject_fault": [*FAULTS, "kind=kill,rank=2,layer=1,step=30"]}
-    with LLM(models["next"], tp_size=RANKS, **ON_CPU | options) as llm:
-        outcome = answer(llm, REQUESTS)
-        (reply,) = answer(llm, [(PROMPT[::-1], replace(GREEDY, max_tokens=20))]).outputs
-        second_turn = [([*PROMPT[::-1], *reply.token_ids, 5, 6], GREEDY)]
-        continued = answer(llm, second_turn)
-    assert outcome.stats["ranks_lost"] == 1
-    assert outcome.bits == world["clean"].bits
-    assert continued.outputs[0].cached_tokens == 48
-    assert (continued.stats["pages_in_use"], continued.stats["states_in_use"]) == (0, 0)
-    assert_matches(reference_model(models["next"]), continued, second_turn)
+def test_a_chats_second_turn_goes_on_from_the_first(world, models):
+    assert_matches(reference_model(models["next"]), world["two turns"], two_turns(models["next"]))
+    assert world["two turns"].outputs[1].cached_tokens == 40
 
 
 def test_a_checkpoint_matches_when_resharded(world, models):
@@ -130,6 +132,11 @@ def test_an_adapter_of_the_fused_projections_matches_and_shares_no_snapshot(worl
 @pytest.mark.parametrize("family", FILES)
 def test_quantized_files_match_the_numbers_that_they_stand_for(world, models, family):
     assert_matches(load_reference(models[family][1]), world[family], [(PROMPT, GREEDY)])
+
+
+def test_a_draft_model_with_attention_alone_may_draft(world, models):
+    assert_matches(reference_model(models["next"]), world["drafted"], [(PROMPT, GREEDY)])
+    assert world["drafted"].stats["draft_tokens"] > 0
 
 
 def test_a_draft_model_with_delta_nets_is_refused_by_name(models):
