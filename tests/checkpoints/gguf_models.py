@@ -180,7 +180,7 @@ def write_mixtral(folder: Path) -> tuple[Path, Path]:
 
 
 def assert_same_architecture(actual, expected):
-    """But for float32 rounding of its numbers, and Gemma's 1 that GGUF has added to the norms."""
+    """But for float32 rounding of its numbers, the 1 that GGUF has added to norms, and any draft layer."""
 
     def leaves(value, path=""):
         if not isinstance(value, dict | list | tuple):
@@ -189,7 +189,9 @@ def assert_same_architecture(actual, expected):
         return {key: leaf for name, item in items for key, leaf in leaves(item, f"{path}.{name}").items()}
 
     def flat(arch):
-        return leaves(msgspec.to_builtins(replace(arch, norm_offset=0.0, unused_tensors=())))
+        return leaves(
+            msgspec.to_builtins(replace(arch, norm_offset=0.0, unused_tensors=(), draft_layer=None))
+        )
 
     import pytest  # `make gpu-check` imports this file on machines that have none.
 
