@@ -33,7 +33,7 @@ def check_every_use(cases, name):
         cases.linear(name, 9, 2 * 19, columns, "silu", bias=True),
         cases.linear(name, 70, 19, columns),
         cases.embed(name, tokens=5, rows=37, width=columns - 9),
-        cases.experts(Mixture(name, experts=2, top_k=1, hidden=20, width=9, first_column=3), 3),
+        cases.experts(Mixture(name, experts=2, top_k=1, hidden=20, width=9, bias=True, first_column=3), 3),
     ]
     assert [use.error() <= use.tolerance for use in uses] == [True] * len(uses)
 
