@@ -44,7 +44,7 @@ class Column(NamedTuple):
     """One of the formats that the suite compares."""
 
     quantization: str | None = None
-    kv_dtype: str | None = None  # None is the weights' 16 bits.
+    kv_dtype: str | None = None  # None is the engine's default.
     is_llama_cpps: bool = False  # Its Q4_0 takes the place of our rounding, and the engine does not run it.
 
 
@@ -85,7 +85,7 @@ def run(
                 )
             continue
         size.cell(name).runs.append(_size(spec, rounded_precision(spec.arch, dtype, column.quantization)))
-        kv_dtype = column.kv_dtype or dtype
+        kv_dtype = column.kv_dtype or "auto"
         ours = replace(options, dtype=dtype, quantization=column.quantization, kv_cache_dtype=kv_dtype)
         with divergence.cell(name).catching():
             logits = in_own_process(

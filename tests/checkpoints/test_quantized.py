@@ -211,7 +211,7 @@ def test_kv_cache_scales_are_refused_only_where_the_cache_would_need_them(publis
     convert(resolve_model(str(folder)), tmp_path / "out")
     for model in (folder, tmp_path / "out"):
         with pytest.raises(InputError, match="KV-cache scales"):
-            resolve(EngineOptions(model=str(model), kv_cache_dtype="fp8"), tp_size=1)
+            resolve(EngineOptions(model=str(model), kv_cache_dtype="fp8"), ranks=1)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ def test_kv_cache_scales_are_refused_only_where_the_cache_would_need_them(publis
 def test_the_quantization_option_is_accepted_where_it_agrees_with_the_files(published, name, agreeing, other):
     model, twin = map(str, published(name))
     for spelling in agreeing:
-        _, spec, _ = resolve(EngineOptions(model=model, quantization=spelling), tp_size=1)
+        _, spec, _ = resolve(EngineOptions(model=model, quantization=spelling), ranks=1)
         assert spec.precision == resolve_model(model).precision
     with pytest.raises(InputError, match=f"quantized (with|to) {agreeing[0]}"):
         resolve_model(model, quantization=other)

@@ -106,6 +106,13 @@ def assert_peak_is_as_planned(model, tp_size, quantization, speculative):
     assert 0.95 * planned <= peak <= planned
 
 
+@pytest.mark.parametrize(("kind", "kv_dtype"), [("cpu", "float16"), ("cuda", "bfloat16")])
+def test_a_bfloat16_models_cache_is_float16_only_on_a_cpu(model, kind, kv_dtype):
+    spec = resolve_model(str(model), dtype="bfloat16")
+    plan = plan_memory(spec, None, EngineOptions(model=str(model)), [Device(kind, 2**34, 2**34)])
+    assert plan.limits.kv_dtype == kv_dtype
+
+
 def test_a_real_allocation_failure_counts_as_out_of_memory_and_the_step_runs_again(model, monkeypatch):
     options, spec = EngineOptions(model=str(model), max_tokens_in_paged_kvcache=64), resolve_model(str(model))
     plan = plan_memory(spec, None, options, [Device(DEVICE.type, 2**34, 2**34)])
@@ -120,7 +127,7 @@ def test_a_real_allocation_failure_counts_as_out_of_memory_and_the_step_runs_aga
 
     clean = run()
     with monkeypatch.context() as patch:
-        patch.setattr(runner.ops, "rope_and_attend", lambda *_: torch.empty(2**50, device=DEVICE))
+        patch.setattr(runner.head, "logits", lambda *_: torch.empty(2**50, device=DEVICE))
         assert run().kind == "oom"
     assert run() == clean
 

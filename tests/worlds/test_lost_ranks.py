@@ -36,9 +36,9 @@ class HangClock:
         heard_heartbeat = HangDetector.heard_heartbeat
         tick = HangDetector.tick
 
-        def note_heartbeat(detector, rank, collectives_entered):
+        def note_heartbeat(detector, rank, progress):
             heard.add(rank)
-            heard_heartbeat(detector, rank, collectives_entered)
+            heard_heartbeat(detector, rank, progress)
 
         def tick_if_all_answered(detector, *arguments):
             if self.live_ranks is None or not self.live_ranks <= heard:

@@ -149,7 +149,11 @@ class EngineOptions:
         False, "keep small all-reduces on NCCL, and try no one-shot kernel", type=bool
     )
     dtype: str = option("auto", "the weights' type; auto keeps the checkpoint's", choices=("auto", *DTYPES))
-    kv_cache_dtype: str = option("auto", "auto follows dtype", choices=("auto", *DTYPES, "fp8"))
+    kv_cache_dtype: str = option(
+        "auto",
+        "auto follows dtype, but on a CPU it is float16 for bfloat16",
+        choices=("auto", *DTYPES, "fp8"),
+    )
     quantization: str | None = option(
         None,
         "quantize the weights, or confirm their published format",

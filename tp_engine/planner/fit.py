@@ -79,6 +79,12 @@ class Fitter:
         other._set_limits(options)
         return other
 
+    def _kv_dtype(self, dtype: str) -> str:
+        if self.options.kv_cache_dtype != "auto":
+            return self.options.kv_cache_dtype
+        # Beside the CPU's float32 activations, bfloat16 keys and values would be most of a model's error.
+        return "float16" if dtype == "bfloat16" and not self.triton else dtype
+
     def _set_limits(self, options: EngineOptions) -> None:
         self.options = options
         utilization = options.gpu_memory_utilization or 1
@@ -157,7 +163,7 @@ class Fitter:
             page_size=self.page_size,
             draft_tokens=self._draft_tokens(),
             activation_dtype=dtype if self.triton else "float32",
-            kv_dtype=dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype,
+            kv_dtype=self._kv_dtype(dtype),
             windows=self.windows,
             has_draft_layer=self.spec.arch.draft_layer is not None,
             long_rope_after=long_rope_after if long_rope_after < context else 0,
