@@ -93,8 +93,9 @@ def objection_to(one_shot: OneShot, control: Control, plain: AllReduce) -> str |
     """Set it up and try it. Every rank calls this at once, and gets the same answer: None if it works."""
     places = control.agree((socket.gethostname(), one_shot.device.index))
     trial = _Trial(one_shot, plain, seed=control.rank)
-    stages = [partial(one_shot.check_links, places), one_shot.allocate, one_shot.share]
-    for stage in [*stages, trial.add_plainly, trial.add_in_one_shot]:
+    stages: list[Callable[[], None]] = [partial(one_shot.check_links, places)]
+    stages += [one_shot.allocate, one_shot.share, trial.add_plainly, trial.add_in_one_shot]
+    for stage in stages:
         if objection := _first_error(control, stage):
             break
     if not all(control.agree(one_shot.wait(TRIAL_SECONDS))):
