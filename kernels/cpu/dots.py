@@ -66,9 +66,6 @@ class Avx2(X86):
     def total_of_quads(self, b: Any, sums: Any) -> Any:
         return _assembly(b, "vpmaddwd $2, $1, $0", "v,m", sums, every(WORDS, 0x00010001))
 
-    def sums_of_int16(self, b: Any, x: Any, y: Any) -> Any:
-        return _assembly(b, "vpaddw $2, $1, $0", "v,v", x, y)
-
     def pairs_of(self, b: Any, codes: Any, inputs: Any) -> Any:
         """The products of quads, each summed with its neighbour into an int16, which saturates."""
         return _assembly(b, "vpmaddubsw $2, $1, $0", "v,v", codes, inputs)

@@ -127,7 +127,6 @@ def matrix_in(first: Panels, stack: Stack, expert: int) -> Panels:
         panel_size=first.panel_size,
         panel_bytes=first.panel_bytes,
         input_stride=first.input_stride,
-        tile_rows=first.tile_rows,
         gain=first.gain,
     )
 

@@ -93,18 +93,17 @@ class IntegerTile(Tile):
 
     def _turn(self, sums: Sums, readers: list[SpanReader], inputs: list[Any], first: Any, steps: int) -> None:
         """Add some steps to the sums, unrolled."""
+        b = self.b
+        count = self._rounds * len(self._streams) if self._prefetches_panels(len(sums)) else 0
         for step in range(steps):
-            self._prefetch_for(step, steps, len(inputs))
-            words = self._words(inputs, first, step)
+            for prefetch in range(step * count // steps, (step + 1) * count // steps):
+                self._prefetch(prefetch % len(self._streams))
+            words = [offset(b, row, (self._packing.header_words + step, 1), (first, 1)) for row in inputs]
             broadcast: Callable[[int, int], Any] = partial(self._broadcast, words)
             if len(inputs) == 1:  # Then the panels share its register.
                 broadcast = cache(broadcast)
             for panel, reader in enumerate(readers):
                 self._step(sums, 2 * panel, partial(reader.codes, first_step=first, steps_on=step), broadcast)
-
-    def _words(self, inputs: list[Any], first: Any, step: int) -> list[Any]:
-        """The address of each row's inputs for one of a turn's steps."""
-        return [offset(self.b, row, (self._packing.header_words + step, 1), (first, 1)) for row in inputs]
 
     def _broadcast(self, words: list[Any], row: int, words_on: int) -> Any:
         return spread(self.b, read(self.b, offset(self.b, words[row], (words_on, 1)), I32))
@@ -176,16 +175,12 @@ class IntegerTile(Tile):
         self._pace = divide_up(b, stream_bytes, b.mul(turns, I64(self._rounds)))
         self._prefetched = cgutils.alloca_once_value(b, I64(0))
 
-    def _prefetch_for(self, step: int, steps: int, rows: int) -> None:
-        """One step's share of a turn's rounds."""
+    def _prefetch(self, stream: int) -> None:
         b = self.b
-        streams = len(self._streams)
-        count = self._rounds * streams if self._prefetches_panels(rows) else 0
-        for prefetch in range(step * count // steps, (step + 1) * count // steps):
-            done = b.load(self._prefetched)
-            self._fetch(self._streams[prefetch % streams], done)
-            if prefetch % streams == streams - 1:
-                b.store(b.add(done, self._pace), self._prefetched)
+        done = b.load(self._prefetched)
+        self._fetch(self._streams[stream], done)
+        if stream == len(self._streams) - 1:
+            b.store(b.add(done, self._pace), self._prefetched)
 
     def _sum_at(self, row: int, place: int, panels: int) -> Any:
         """The address of one of a row's vectors in c, whose rows lie end to end."""

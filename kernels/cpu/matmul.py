@@ -34,7 +34,6 @@ from tp_engine.kernels.cpu.launch import Kernel, Launch, call_kernel, rows
 from tp_engine.kernels.cpu.panels import PANEL, Packed, Panels, packing_of, panel_count, panels_of
 from tp_engine.kernels.cpu.simd import load, load_upto, store, store_upto
 from tp_engine.kernels.cpu.tile import WIDEST, NextPanels, Operand, Shape
-from tp_engine.kernels.cpu.winograd_tile import WinogradTile
 from tp_engine.kernels.cpu.workspace import BLOCK_TOKENS, TILE_FLOATS, TILE_ROWS, block_tokens
 from tp_engine.kernels.ops import Matrix
 
@@ -67,11 +66,8 @@ def no_sources(b: Any) -> Any:
 @instruction(types.void, Shape, Rows, Operand, Rows, NextPanels)
 def _multiply(b: Any, shape: Shape, a: Rows, operand: Operand, c: Rows, ahead: NextPanels) -> None:
     kind = operand.data.kind
-    if not isinstance(kind, Packed) or not kind.packing.is_integer:
-        FloatTile(b, shape, a, operand, c, ahead).emit_all()
-        return
-    tile = WinogradTile if kind.packing.uses_winograd else IntegerTile
-    tile(b, shape, a, operand, c, ahead).emit_all(kind.packing.tile_rows)
+    tile = IntegerTile if isinstance(kind, Packed) and kind.packing.is_integer else FloatTile
+    tile(b, shape, a, operand, c, ahead).emit_all()
 
 
 @inlined
@@ -129,7 +125,7 @@ def _matmul(
     block, part = divmod(task, work.parts)
     first_token = block * work.block
     tokens = min(work.block, work.tokens - first_token)
-    tile_count = ceil_div(tokens, weights.tile_rows)
+    tile_count = ceil_div(tokens, TILE_ROWS)
     tiles = Tiles(rows=tokens // tile_count, longer=tokens % tile_count)
     inputs = Rows(scratch + TILE_FLOATS, weights.input_stride)
     for tile in range(tile_count):
@@ -144,7 +140,7 @@ def _matmul(
     first_panel = work.first_panel + all_panels * part // work.parts
     end_panel = work.first_panel + all_panels * (part + 1) // work.parts
     # A tile's panels lie `gap` apart, so each carries on a stream that the tile before was reading.
-    gap = ceil_div(end_panel - first_panel, WIDEST[min(tokens, weights.tile_rows)])
+    gap = ceil_div(end_panel - first_panel, WIDEST[min(tokens, TILE_ROWS)])
     # A panel's tiles each prefetch a share of the next one.
     share = ceil_div(weights.panel_size, tile_count)
     share_bytes = ceil_div(weights.panel_bytes, tile_count)

@@ -25,19 +25,13 @@ from tp_engine.kernels.cpu.intrinsics import (
 from tp_engine.kernels.cpu.launch import Kernel, Launch
 from tp_engine.kernels.cpu.panels import PANEL, Block, Operands, PackedMatrix, packing_for, packing_of
 from tp_engine.kernels.cpu.rounding import round_to_int16
-from tp_engine.kernels.cpu.workspace import (
-    INT16_HEADER_WORDS,
-    INT16_SPAN,
-    ROW_ALIGNMENT,
-    WORD_BYTES,
-    integer_row_bytes,
-)
+from tp_engine.kernels.cpu.workspace import INT16_SPAN, ROW_ALIGNMENT, WORD_BYTES, integer_row_bytes
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.planes import sort_columns
 
 TRANSPOSED_ITEMS = 512  # Of each row at a time, so that what they are written to stays in the cache.
 WORDS_PER_TASK = 2**16
-SPAN_WORDS = INT16_HEADER_WORDS + INT16_SPAN // 2
+SPAN_WORDS = 1 + INT16_SPAN // 2
 
 
 class Size(NamedTuple):
@@ -94,7 +88,7 @@ def _round_weights(b: Any, numbers: Typed, count: Any, out: Any) -> None:
 def _round_and_transpose(
     panel: int, scratch: Floats, plain: Stored, packed: Floats, size: Size, words: int
 ) -> None:
-    """A packed row has `words`: for each span its header, and its pairs of int16."""
+    """A packed row has `words`: for each span its scale, and its pairs of int16."""
     for span in range(ceil_div(size.columns, INT16_SPAN)):
         first_column = span * INT16_SPAN
         for place in range(PANEL):

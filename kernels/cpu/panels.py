@@ -6,7 +6,7 @@ groups that share block scales. An item of codes is what one lane of a tile take
 floats, a pair or a quad for integers, and a word of 8 columns for codes of fewer than 8 bits.
 
 16-bit weights that are multiplied as integers are rounded just as their inputs are (rounding.py). Their panel
-is [words, PANEL] of such rows: for each span its header, and then pairs of int16.
+is [words, PANEL] of such rows: for each span a float32 scale, and then pairs of int16.
 
 A gated matrix has a vector of gates and then their ups in each panel, so that a tile's sums go straight
 through the activation.
@@ -22,23 +22,14 @@ from numba import types
 from numba.extending import models, register_model
 
 from tp_engine.declarations.formats import ITEM_BYTES, WeightFormat
-from tp_engine.kernels.cpu.dots import Avx2, Dots
+from tp_engine.kernels.cpu.dots import Dots
 from tp_engine.kernels.cpu.intrinsics import LANES, Floats, Ints, Numbers, Stored, ceil_div
 from tp_engine.kernels.cpu.number_types import gain_of
-from tp_engine.kernels.cpu.workspace import (
-    FLOAT_CODES,
-    INT8_SPAN,
-    INT16_HEADER_WORDS,
-    INT16_SPAN,
-    TILE_ROWS,
-    WORD_BYTES,
-    padded_stride,
-)
+from tp_engine.kernels.cpu.workspace import FLOAT_CODES, INT8_SPAN, INT16_SPAN, WORD_BYTES, padded_stride
 from tp_engine.kernels.ops import Matrix
 
 PANEL = 2 * LANES
 WORD_COLUMNS = 8
-WINOGRAD_ROWS = 4  # The most that such a tile has registers for.
 LARGEST_INT8 = 127
 E2M1_MIDDLE = 12  # An E2M1 number, doubled and raised by this, is an unsigned byte.
 
@@ -93,14 +84,6 @@ class Packing:
         """Whether codes are so large that each pair of inputs needs a scale of its own to fit beside them."""
         return self.operands is Operands.INT8 and not self._fits(columns=2)
 
-    @property
-    def uses_winograd(self) -> bool:
-        return self.operands is Operands.INT16 and isinstance(self.dots, Avx2) and LANES == 8
-
-    @property
-    def tile_rows(self) -> int:
-        return WINOGRAD_ROWS if self.uses_winograd else TILE_ROWS
-
     @cached_property
     def span(self) -> int:
         """The columns of an integer tile's inputs that share a scale, and are summed exactly."""
@@ -126,8 +109,6 @@ class Packing:
     @property
     def header_words(self) -> int:
         """Before each span of rounded inputs. rounding.py says what they hold."""
-        if self.operands is Operands.INT16:
-            return INT16_HEADER_WORDS
         if self.format.offsets:
             return 3
         return 2 if self.middle else 1
@@ -231,7 +212,6 @@ class Panels(NamedTuple):
     panel_size: int  # In elements of `data`.
     panel_bytes: int
     input_stride: int  # Of the rows from `prepare_inputs`.
-    tile_rows: int  # The most tokens in a tile.
     gain: float  # Multiplies the row scales.
 
 
@@ -242,7 +222,6 @@ def panel_count(matrix: Matrix) -> int:
 def panels_of(matrix: Matrix) -> Panels:
     """Of a packed matrix, or of the first in a stack."""
     format = matrix.format
-    packing = packing_of(matrix)
     panel_size = PANEL * matrix.data.shape[-1]
     return Panels(
         data=matrix.data,
@@ -253,7 +232,6 @@ def panels_of(matrix: Matrix) -> Panels:
         columns=matrix.columns,
         panel_size=panel_size,
         panel_bytes=panel_size * matrix.data.itemsize,
-        input_stride=packing.input_stride(matrix.columns),
-        tile_rows=packing.tile_rows,
+        input_stride=packing_of(matrix).input_stride(matrix.columns),
         gain=1.0 if format.group else gain_of(format.codes),
     )

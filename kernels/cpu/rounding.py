@@ -1,7 +1,6 @@
 """LLVM IR that rounds a span of numbers to integers with one scale.
 
-A rounded span is a header of float32, and then its integers. With int8, the header has as many of these
-as it needs:
+A rounded span is a header of float32, and then its integers. The header has as many of these as it needs:
 
     scale    what the integers are multiplied by; NaN if any number was NaN or infinite
     start    minus the sum of the rounded numbers, times the amount that the weights' codes are raised by
@@ -9,7 +8,7 @@ as it needs:
 
 An int16 span has a power-of-two scale that keeps its Euclidean norm under LARGEST_NORM. By Cauchy-Schwarz,
 no sum of products of two such spans leaves int32. Weights of 16 bits are rounded so too, and all but the
-smallest in a span keep their value. Its header is the scale, and an int32 for winograd_tile.py.
+smallest in a span keep their value.
 
 AVX2 sums the products of two neighbouring bytes in an int16. To fit beside 8-bit codes, the sizes of the two
 inputs must add up to at most 128. So each pair gets an int16 multiplier, and these follow the span's bytes.
@@ -39,17 +38,16 @@ from tp_engine.kernels.cpu.intrinsics import (
 )
 from tp_engine.kernels.cpu.number_types import decode_halves
 from tp_engine.kernels.cpu.panels import LARGEST_INT8, WORD_COLUMNS, Packing
-from tp_engine.kernels.cpu.workspace import INT16_HEADER_WORDS, INT16_SPAN, INT16_TURN
+from tp_engine.kernels.cpu.workspace import INT16_SPAN
 
 # The words of a header.
 SCALE = 0
 START = 1
 TOTAL = 2
-PARTNER_PRODUCTS = 1  # With int16: the sum of each integer times its partner, half a turn on.
 
 FLOAT = ir.FloatType()
 CHUNK = 32  # Numbers of an int16 span that are taken side by side.
-LARGEST_INT16 = 2**14 - 1  # An input and a weight can be added.
+LARGEST_INT16 = 32767
 LARGEST_NORM = 46000  # With what rounding adds, its square is under 2^31.
 LARGEST_MULTIPLIED = 2**17  # Of a byte times its multiplier. A span's sum then stays under 2^31.
 SMALLEST = 2.0**-100  # A span is taken to have a number of this size, so that its scale has an inverse.
@@ -80,16 +78,9 @@ def round_to_int16(b: Any, numbers: Any, number_type: str, count: Any, out: Any)
     scale = _power_of_two_for(b, largest, _fold(b, b.load(squares), ir.IRBuilder.fadd))
 
     inverse = spread(b, b.fdiv(FLOAT(1), scale), CHUNK)
-    firsts = [lane for lane in range(CHUNK) if lane % INT16_TURN < INT16_TURN // 2]
-    partners = [lane + INT16_TURN // 2 for lane in firsts]
-    products = cgutils.alloca_once_value(b, every(ir.VectorType(I32, CHUNK // 2), 0))
     with cgutils.for_range(b, chunks) as chunk:
         codes = _nearest(b, read_chunk(chunk.index), inverse)
-        address = offset(b, out, (INT16_HEADER_WORDS, 1), (chunk.index, CHUNK // 2))
-        write(b, address, b.trunc(codes, ir.VectorType(I16, CHUNK)))
-        own_products = b.mul(_lanes(b, codes, firsts), _lanes(b, codes, partners))
-        b.store(b.add(b.load(products), own_products), products)
-    write(b, offset(b, out, (PARTNER_PRODUCTS, 1)), _fold(b, b.load(products), ir.IRBuilder.add))
+        write(b, offset(b, out, (1, 1), (chunk.index, CHUNK // 2)), b.trunc(codes, ir.VectorType(I16, CHUNK)))
     b.store(_nan_unless_finite(b, scale, largest), out)
 
 

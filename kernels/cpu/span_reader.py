@@ -6,7 +6,6 @@ from typing import Any
 from tp_engine.kernels.cpu.groups import GroupReader
 from tp_engine.kernels.cpu.intrinsics import FLOATS, I64, LANES, WORDS, offset, read
 from tp_engine.kernels.cpu.panels import PANEL, Operands, Packing
-from tp_engine.kernels.cpu.rounding import SCALE
 from tp_engine.kernels.cpu.workspace import WORD_BYTES
 
 
@@ -25,7 +24,7 @@ class SpanReader:
         b = self.b
         packing = self.packing
         if packing.operands is Operands.INT16:
-            return self._rounded_word(half, b.add(first_step, I64(packing.header_words + steps_on)))
+            return read(b, self._rounded_word(half, b.add(first_step, I64(1 + steps_on))), WORDS)
         step = b.add(first_step, b.mul(self._span_in_group, I64(packing.steps)))
         if packing.format.bits < 8:  # A word of nibbles serves two steps.
             turn = b.add(b.udiv(step, I64(2)), I64(steps_on // 2))
@@ -38,19 +37,15 @@ class SpanReader:
     def scale(self, half: int) -> Any:
         """None if the only scales are the rows'."""
         if self.packing.operands is Operands.INT16:
-            return self.b.bitcast(self.header_word(half, SCALE), FLOATS)
+            return read(self.b, self._rounded_word(half, 0), FLOATS)
         return self._group.scale(half) if self.packing.format.group else None
 
     def shift(self, half: int, scale: Any) -> Any:
         return self._group.shift(half, scale)
 
-    def header_word(self, half: int, word: int) -> Any:
-        """Of weights that were rounded to int16."""
-        return self._rounded_word(half, I64(word))
-
     def _rounded_word(self, half: int, word: Any) -> Any:
         words = (self.span, self.packing.span_words * PANEL * WORD_BYTES), (word, PANEL * WORD_BYTES)
-        return read(self.b, offset(self.b, self.panel, *words, (half, LANES * WORD_BYTES)), WORDS)
+        return offset(self.b, self.panel, *words, (half, LANES * WORD_BYTES))
 
     @property
     def _spans_in_group(self) -> Any:

@@ -89,12 +89,12 @@ class Tile(ABC):
     def emit(self, rows: int, panels: int) -> None:
         """The tile of one shape."""
 
-    def emit_all(self, most_rows: int = TILE_ROWS) -> None:
+    def emit_all(self) -> None:
         """A tile of each shape, and the switch that picks one."""
         b = self.b
         end = b.append_basic_block()
         switch = b.switch(b.add(b.mul(self.shape.rows, I64(8)), self.shape.panels), end)
-        for rows in range(1, most_rows + 1):
+        for rows in range(1, TILE_ROWS + 1):
             for panels in range(1, WIDEST[rows] + 1):
                 block = b.append_basic_block()
                 switch.add_case(8 * rows + panels, block)

@@ -13,7 +13,6 @@ LINE_FLOATS = 16  # In a cache line, and in the widest vector.
 WORD_BYTES = 4
 FLOAT_CODES = ("float32", "fp8")  # Never multiplied as integers: they span too many powers of two.
 INT16_SPAN = 256  # The most columns of int16 that share a scale.
-INT16_HEADER_WORDS = 2
 INT16_TURN = 16  # Columns in one turn of a tile's loop over int16.
 INT8_SPAN = 32
 
@@ -44,9 +43,7 @@ def integer_row_bytes(format: WeightFormat, columns: int) -> int:
     """Of a format without groups that is multiplied as integers, less any row scale."""
     if format.is_quantized:
         return round_up(columns, INT8_SPAN)
-    return 2 * round_up(columns, INT16_TURN) + INT16_HEADER_WORDS * WORD_BYTES * math.ceil(
-        columns / INT16_SPAN
-    )
+    return 2 * round_up(columns, INT16_TURN) + WORD_BYTES * math.ceil(columns / INT16_SPAN)
 
 
 def packed_bytes(format: WeightFormat, rows: int, columns: int, is_exact: bool) -> int:

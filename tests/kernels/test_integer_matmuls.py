@@ -125,14 +125,6 @@ def test_no_sum_overflows_with_the_largest_codes_and_inputs(format, size):
     assert worst_error(multiply(x, matrix), reference.linear(x, matrix)) < 0.01
 
 
-@pytest.mark.parametrize("tokens", [1, 4])
-def test_an_input_and_a_weight_that_dwarf_their_spans_may_lie_in_any_two_columns(tokens):
-    matrix = Matrix.of(FORMATS["bfloat16"], [(1.99 * torch.eye(16)).bfloat16()])
-    for column in range(16):
-        x = 1.99 * torch.eye(16)[column].expand(tokens, 16).contiguous()
-        assert worst_error(multiply(x, matrix), reference.linear(x, matrix)) < 1e-3
-
-
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("format", EACH_TILE)
 def test_an_input_that_is_not_finite_spoils_its_own_row_and_no_other(format, bad):
