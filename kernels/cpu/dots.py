@@ -25,10 +25,12 @@ class Dots:
     largest_quad_sum = math.inf  # That `add_quads` can hold for each two bytes of a word.
 
     def add_pairs(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
-        raise NotImplementedError
+        """Only with `has_pairs`: without it, `Packing` chooses float tiles."""
+        raise TypeError(f"{type(self).__name__} has no dot product of pairs")
 
     def add_quads(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
-        raise NotImplementedError
+        """Only with `has_quads`: without it, `Packing` chooses float tiles."""
+        raise TypeError(f"{type(self).__name__} has no dot product of quads")
 
     def total_of_quads(self, b: Any, sums: Any) -> Any:
         """What `add_quads` has left, as int32."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
@@ -155,6 +156,10 @@ class FloatTile(Tile):
                     b.store(fused(b, x, vector, b.load(variable)), variable)
             if is_crowded:
                 self._forget()
+
+    def _forget(self) -> None:
+        """Make LLVM read again what it has read: there are loads to spare, and no registers."""
+        self.b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def _row(self, row: int) -> Any:
         return offset(self.b, self.a.data, (row, self.a.stride))

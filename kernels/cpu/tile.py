@@ -132,10 +132,6 @@ class Tile(ABC):
         hint.operands = hint, b.module.add_metadata(["llvm.loop.unroll.disable"])
         last.terminator.set_metadata("llvm.loop", hint)
 
-    def _forget(self) -> None:
-        """Make LLVM read again what it has read: there are loads to spare, and no registers."""
-        self.b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
-
     def _variables(self, row_values: list[Any], panels: int) -> Sums:
         return [[cgutils.alloca_once_value(self.b, value) for _ in range(2 * panels)] for value in row_values]
 

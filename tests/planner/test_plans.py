@@ -1,24 +1,13 @@
 """Plans for well-known models, as `tp-engine plan` gives them."""
 
-import json
 import re
-from pathlib import Path
 
 import pytest
 
+from tests.planner.conftest import SHAPES
 from tp_engine.cli.main import main
 
-SHAPES = Path(__file__).parents[2] / "benchmarks" / "model_shapes"
 GIB, MIB = 2**30, 2**20
-
-
-@pytest.fixture
-def plan(capsys):
-    def run(model, flags):
-        assert main(["plan", "--model", str(SHAPES / model), "--json", *flags.split()]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return run
 
 
 def test_gemma_2_9b_fits_below_its_weights_by_offloading(plan):

@@ -1,23 +1,10 @@
 """How the planner cuts a model into stages, and what it suggests for a set of cards."""
 
-import json
-from pathlib import Path
-
 import pytest
 
+from tests.planner.conftest import SHAPES
 from tp_engine.cli.main import main
 from tp_engine.declarations.stages import WorldShape
-
-SHAPES = Path(__file__).parents[2] / "benchmarks" / "model_shapes"
-
-
-@pytest.fixture
-def plan(capsys):
-    def run(model, flags):
-        assert main(["plan", "--model", str(SHAPES / model), "--json", *flags.split()]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return run
 
 
 def weights(result):
