@@ -1,13 +1,11 @@
-"""Reading JSON as people save it, and replacing a file in one step."""
+"""Reading JSON as people save it, and writing it atomically."""
 
 import json
-import os
-import uuid
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from tp_engine.errors import InputError
+from tp_engine.user_files.cache import replace_file
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -24,17 +22,4 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, value: Any) -> None:
-    replace_file(path, [json.dumps(value, indent=1), "\n"])
-
-
-def replace_file(path: Path, parts: Iterable[str]) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with partial.open("x", encoding="utf-8") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    replace_file(path, [json.dumps(value, indent=1).encode(), b"\n"])

@@ -76,6 +76,7 @@ def test_the_cache_follows_edits_and_outlives_damage(model, tmp_path, monkeypatc
     assert resolve_model(str(folder)).arch == first
     edit_json(folder / "config.json", rms_norm_eps=0.5)
     monkeypatch.setenv("XDG_CACHE_HOME", str(entry))  # Not a folder, so it cannot be written.
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     assert resolve_model(str(folder)).arch.norm_eps == 0.5
 
 

@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from tp_engine.checkpoints.json_files import replace_file
 from tp_engine.cli.runs import Run, differences
 from tp_engine.errors import InputError
+from tp_engine.user_files.cache import replace_file
 from tp_engine.user_files.replacing import FileKind, Output
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class ResultFile:
         self.done = set(self._early)
         if not all("run" in result for result in self._early.values()):
             log.warning("Some earlier results do not say which model and flags made them. They are kept.")
-        replace_file(side_path, map(_line, self._early.values()))
+        replace_file(side_path, (_line(result).encode() for result in self._early.values()))
         self._file.truncate(0)
         with side_path.open("a", encoding="utf-8") as self._side_file:
             try:

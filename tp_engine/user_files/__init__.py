@@ -1,1 +1,1 @@
-"""The files that users name: reading them as they are saved, and replacing none by accident."""
+"""The user's files: reading them as they are saved, replacing none by accident, and the engine's cache."""
