@@ -77,6 +77,10 @@ class EngineTarget:
                 done(trial.end(error=str(error)))
                 continue
             (choice,) = job.choices
+            length = len(job.prompt_token_ids) + trial.sample.output_len
+            if length > (context := self.engine.plan.limits.max_seq_len):  # The engine would cut it short.
+                done(trial.end(error=f"The sample has {length} tokens, but max_seq_len is {context}."))
+                continue
             if self.streaming:
                 choice.on_delta = partial(_note_first_token, trial, choice)
             choice.on_finish = partial(_finish, trial, done)

@@ -28,7 +28,6 @@ def printable(text: str) -> str:
 class RequestParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The part of `SamplingParams` that the leader acts on, with the model's defaults filled in."""
 
-    max_tokens: int | None = None  # As the caller gave it. `Request.max_len` is what binds.
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0

@@ -37,7 +37,7 @@ def test_a_piped_conversation_reuses_its_cache_stops_on_ctrl_c_and_outgrows_its_
     assert stopped.endswith("stopped]")
     assert "tokens/s" in second and "cut off at max_new_tokens" in second
     assert int(re.search(r"(\d+) of \d+ prompt tokens reused", second)[1]) >= 32
-    assert "not answered" in refused and "max_seq_len is 2048" in refused
+    assert "not answered" in refused and "maximum context length is 2048" in refused
     assert "outgrew the context of 2048 tokens" in forgotten
     assert int(re.search(r"of (\d+) prompt", afresh)[1]) < 50
     assert not re.search("[\x00-\x08\x0b-\x1f]", answers)

@@ -82,9 +82,16 @@ def test_a_body_that_is_not_a_request_is_refused(server):
     assert server.fetch("/v1/embeddings", {})[1]["error"]["message"] == "Not Found: POST /v1/embeddings"
 
 
+def test_more_tokens_than_the_context_holds_run_to_its_end(server):
+    reply = server.complete([5] * 2040, max_tokens=32_000, ignore_eos=True)
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (8, "length")
+    with pytest.raises(openai.BadRequestError, match="would keep nothing of the prompt"):
+        server.complete([5] * 2040, max_tokens=32_000, extra_body={"truncate_prompt_tokens": -1})
+
+
 def test_what_can_never_fit_is_refused_at_admission(server):
-    with pytest.raises(openai.BadRequestError, match="max_seq_len is 2048") as refusal:
-        server.complete([5] * 2000, max_tokens=49)
+    with pytest.raises(openai.BadRequestError, match="2049 tokens > 2048 maximum") as refusal:
+        server.complete([5] * 2000, max_tokens=49, extra_body={"min_tokens": 49})
     assert refusal.value.code == "context_length_exceeded"
     assert server.fetch("/v1/completions", {"prompt": ["x"] * 301})[0] == 413
     body = json.dumps({"prompt": "x" * 210_000}).encode()

@@ -52,7 +52,7 @@ def test_a_bad_line_fails_alone_in_a_file_from_windows(tiny, tmp_path):
         '{"prompt": "x", "temperature": NaN}',
         '{"prompt": ""}',
         '{"prompt": "\\ud800"}',
-        '{"prompt": "x", "max_new_tokens": 9999}',
+        '{"prompt": "x", "max_new_tokens": 9999, "min_tokens": 9999}',
         '{"prompt": "x", "temprature": 1}',
         '{"messages": [{"role": "user", "content": "hi"}], "stop": "zzz"}',
         '{"id": 7, "prompt": "caf\u00e9", "logprobs": true}',

@@ -23,7 +23,7 @@ from tp_engine.front.input_processor import Job, TooLong
 from tp_engine.front.llm import LLM
 
 HELP = "Ctrl-C stops an answer, /reset starts over, and /exit or Ctrl-D leaves."
-ANSWER_ROOM = 256  # Tokens of the context kept free for an answer of no set length, up to a quarter of it.
+ANSWER_ROOM = 256  # Tokens kept free for an answer of no set length.
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
 Turn = dict[str, str]
 
@@ -102,8 +102,8 @@ class Conversation:
         _note(", ".join(facts))
 
     def _fit(self, turns: list[Turn]) -> tuple[list[Turn], Job]:
-        """The latest turns that leave room for an answer, and their job."""
-        room = self._params.max_tokens or min(ANSWER_ROOM, self._context // 4)
+        """The latest turns that leave room for an answer, up to a quarter of the context, and their job."""
+        room = min(self._params.max_tokens or ANSWER_ROOM, self._context // 4)
         forgotten = 0
         while True:
             try:

@@ -17,7 +17,7 @@ from tp_engine.errors import InputError
 from tp_engine.front.choice import Choice
 from tp_engine.front.grammars import request_grammar
 from tp_engine.front.outputs import RequestOutput
-from tp_engine.front.prompts import Prompt, PromptReader, ReadPrompt, TooLong
+from tp_engine.front.prompts import Prompt, PromptReader, ReadPrompt, TooLong, too_long_message
 from tp_engine.messages import Request, RequestParams
 from tp_engine.text import Detokenizer, Tokenizer
 
@@ -53,15 +53,12 @@ class Job:
 
 def why_it_cannot_fit(prompt_len: int, max_len: int, limits: Limits, options: EngineOptions) -> str | None:
     if max_len > limits.max_seq_len:
-        return (
-            f"The prompt has {prompt_len} tokens and {max_len - prompt_len} more are asked for, "
-            f"but max_seq_len is {limits.max_seq_len}. "
-            "Shorten the prompt, ask for fewer tokens, or raise max_seq_len and the KV pool."
-        )
+        size = f"{max_len} tokens > {limits.max_seq_len} maximum, with {max_len - prompt_len} for the output"
+        return too_long_message(size, limits.max_seq_len)
     if not options.enable_chunked_context and prompt_len > limits.max_num_tokens:
         return (
-            f"The prompt has {prompt_len} tokens, but max_num_tokens is {limits.max_num_tokens}. "
-            "Raise it, or turn chunked context on."
+            f"The prompt is too long: {prompt_len} tokens > {limits.max_num_tokens} maximum, which is "
+            "max_num_tokens. Raise it, or turn chunked context on."
         )
     return None
 
@@ -123,7 +120,13 @@ class InputProcessor:
             return self._reader.read(prompt, limits.max_seq_len, params.is_constrained)
         if keep == -1:
             room_for_output = 1 if params.max_tokens is None else params.max_tokens
-            keep = max(1, limits.max_seq_len - room_for_output)
+            keep = limits.max_seq_len - room_for_output
+            if keep < 1:
+                raise InputError(
+                    f"max_tokens takes the whole context of {limits.max_seq_len} tokens, so a "
+                    "truncate_prompt_tokens of -1 would keep nothing of the prompt.",
+                    "max_tokens",
+                )
         return self._reader.read(prompt, max_seq_len=None, is_constrained=params.is_constrained).last(keep)
 
     def _request(self, read: ReadPrompt, params: SamplingParams, limits: Limits, cache_salt: str) -> Request:
@@ -170,17 +173,18 @@ class InputProcessor:
         return 1 + names.index(name)
 
     def _max_len(self, prompt_len: int, params: SamplingParams, limits: Limits) -> int:
+        """The length at which the sequence ends. The end of the context cuts `max_tokens` short."""
+        room = max(1, limits.max_seq_len - prompt_len)
         wanted = params.max_tokens
         if wanted is None:
-            room = max(1, limits.max_seq_len - prompt_len)
-            default = int(self.spec.sampling_defaults.get("max_tokens") or room)
-            wanted = max(min(room, default), params.min_tokens)
+            wanted = int(self.spec.sampling_defaults.get("max_tokens") or room)
+        wanted = max(min(wanted, room), params.min_tokens)
         if self.spec.token_limit is not None:
             wanted = min(wanted, self.spec.token_limit)
         if problem := why_it_cannot_fit(prompt_len, prompt_len + wanted, limits, self.options):
             if prompt_len + wanted > self.spec.arch.max_positions:
                 problem = f"{problem} {self.spec.arch.length_limit_reason}".rstrip()
-            raise TooLong(problem, "prompt" if prompt_len >= limits.max_seq_len else "max_tokens")
+            raise TooLong(problem, "min_tokens" if wanted > room else "prompt")
         return prompt_len + wanted
 
     def _request_params(self, params: SamplingParams, barred_ids: frozenset[int]) -> RequestParams:

@@ -176,12 +176,13 @@ class OpenRequests:
         return [request]
 
     def _fitted(self, choice: Choice) -> Request:
-        """A request that runs to the end of the context ends sooner in a world that has a shorter one."""
+        """In a world with a shorter context, a request ends sooner, as far as its min_tokens allows."""
         assert self._limits is not None
         request = choice.resumed()
         context = self._limits.max_seq_len
-        if request.params.max_tokens is None and request.max_len > context:
-            return replace(request, max_len=max(context, len(request.tokens) + 1))
+        if request.max_len > context:
+            shortest = max(len(request.tokens) + 1, request.prompt_len + request.params.min_tokens)
+            return replace(request, max_len=max(context, shortest))
         return request
 
     def _problem_with(self, request: Request) -> str | None:

@@ -25,6 +25,18 @@ class TooLong(InputError):
     """The prompt and the tokens asked for exceed what the engine can hold."""
 
 
+def too_long_message(size: str, max_seq_len: int) -> str:
+    """Says that a prompt of this size does not fit the context.
+
+    Clients shorten a conversation when they recognize this error, and they recognize it by its words. So it
+    has both Anthropic's "prompt is too long: N tokens > M maximum" and OpenAI's "maximum context length is".
+    """
+    return (
+        f"The prompt is too long: {size}. This model's maximum context length is {max_seq_len} tokens. "
+        "Shorten the prompt, or raise max_seq_len and the KV pool."
+    )
+
+
 class ReadPrompt(NamedTuple):
     """A prompt as the model will see it."""
 
@@ -138,6 +150,4 @@ class PromptReader:
 
 def _check_characters(field: str, characters: int, max_seq_len: int | None) -> None:
     if max_seq_len is not None and characters > MAX_CHARACTERS_A_TOKEN * max_seq_len:
-        raise TooLong(
-            f"{field} has {characters} characters, far more than max_seq_len {max_seq_len} holds.", field
-        )
+        raise TooLong(too_long_message(f"{characters} characters", max_seq_len), field)
