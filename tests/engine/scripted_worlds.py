@@ -133,7 +133,7 @@ class ScriptedWorld(World):
 
 
 def job_of(prompt, n=1, length=LENGTH, salt=b""):
-    params = RequestParams(max_tokens=length)
+    params = RequestParams()
     shared = {
         "prompt_len": len(prompt),
         "max_len": len(prompt) + length,

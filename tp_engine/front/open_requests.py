@@ -205,6 +205,6 @@ class OpenRequests:
 
 def _canary(tokens: int) -> Choice:
     """A request that has nothing in it to fail on. Its tokens are random, so that each takes a step."""
-    params = RequestParams(max_tokens=tokens, temperature=100)
+    params = RequestParams(temperature=100)
     request = Request(id=CANARY, tokens=[0], prompt_len=1, max_len=1 + tokens, params=params, seed=0)
     return Choice(request, index=0, detokenizer=None)
