@@ -45,6 +45,9 @@ REQUESTS = {
     "batch echo": batch_line("/v1/completions", prompt=f"a{TURN}b", echo=True, logprobs=0, max_tokens=0),
     "batch url": batch_line("/v1/embeddings", input="a"),
     "batch value": batch_line("/v1/chat/completions", messages=HI, top_p=2),
+    "unknown": {"messages": [HI[0] | {"mood": 1}], "new\n": 1, "user": "me"},
+    "unsupported": {"prompt": "a", "use_beam_search": True},
+    "batch unknown": {"note": 1, **batch_line("/v1/chat/completions", messages=HI, new=1)},
 }
 
 
@@ -96,6 +99,14 @@ def test_openais_batch_lines_get_openais_results(results):
     for name, cause in (("batch url", "url must be"), ("batch value", "top_p")):
         assert results[name]["response"] is None
         assert cause in results[name]["error"]["message"]
+
+
+def test_unknown_fields_are_ignored_and_named_and_unsupported_ones_fail_their_line(results):
+    assert results["unknown"]["text"] == results["chat"]["text"]
+    assert results["unknown"]["ignored_fields"] == ["messages[].mood", "new%0A"]
+    assert "ignored_fields" not in results["chat"]
+    assert results["batch unknown"]["ignored_fields"] == ["new", "note", "model"]
+    assert "no beam search" in results["unsupported"]["error"]
 
 
 def test_an_echoed_prompts_offsets_count_its_special_tokens(results):

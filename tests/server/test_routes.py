@@ -56,7 +56,7 @@ def test_each_route_checks_the_key_and_the_size_and_refuses_in_its_own_shape(ser
         (post(server, path, body, key="wrong"), 401, "authentication_error"),
         (post(server, path, body | {"user": "x" * 100_000}), 413, "request_too_large"),
         (post(server, path, body | {"model": "other"}), 404, "not_found_error"),
-        (post(server, path, body | {"no_such_thing": 1}), 400, "invalid_request_error"),
+        (post(server, path, body | {"use_beam_search": True}), 400, "invalid_request_error"),
         (post(server, path, {}), 400, "invalid_request_error"),
     ]:
         error = reply.json()["error"]

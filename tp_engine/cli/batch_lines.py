@@ -6,6 +6,7 @@ from typing import Any
 
 from tp_engine.cli.options import LENGTH_NAMES, sampling_params
 from tp_engine.cli.result_files import Result
+from tp_engine.config.request_fields import IgnoredFields, known_keys
 from tp_engine.errors import InputError
 from tp_engine.front.client import EngineClient
 from tp_engine.front.input_processor import Job
@@ -13,7 +14,7 @@ from tp_engine.front.outputs import CompletionOutput
 from tp_engine.packages import require
 from tp_engine.server.settings import ServerSettings
 
-BATCH_KEYS = {"custom_id", "method", "url", "body"}
+BATCH_KEYS = known_keys("custom_id", "method", "url", "body")
 BODY_LENGTH_NAMES = (*LENGTH_NAMES, "max_output_tokens")
 
 
@@ -33,6 +34,9 @@ class BatchRequest:
         body = GENERATION_ROUTES[line["url"]].parse(json.dumps(line["body"]).encode())
         if body.stream:
             raise InputError("a batch line cannot stream")
+        self.ignored = body.ignored
+        self.ignored.remove_unknown(line, BATCH_KEYS)
+        adapter_for(engine, body.model, self.ignored)
         generation = body.generation().for_model(body.model, engine)
         params = replace(generation.params, **_unset_defaults(line["body"], defaults))
         settings = ServerSettings(served_model_name=[engine.spec.name])
@@ -66,14 +70,28 @@ class BatchRequest:
         }
 
 
+def adapter_for(engine: EngineClient, model: object, ignored: IgnoredFields) -> str | None:
+    """The adapter that a line's `model` names, or None for the base model.
+
+    Without adapters a name chooses nothing, so a file that was written for another model can be run.
+    """
+    adapters = [adapter.name for adapter in engine.spec.adapters]
+    if model in adapters:
+        return str(model)
+    if model not in (None, engine.spec.name, engine.options.model):
+        if adapters:
+            names = ", ".join(map(repr, [engine.spec.name, *adapters]))
+            raise InputError(f"the models are {names}, not {model!r:.200}", "model")
+        ignored.add("model")
+    return None
+
+
 def failed_batch_line(id: str, custom_id: object, message: str, code: str = "invalid_request") -> Result:
     error = {"code": code, "message": message}
     return {"id": f"batch_req_{id}", "custom_id": custom_id, "response": None, "error": error}
 
 
 def _check_line(line: dict[str, Any], urls: list[str]) -> None:
-    if unknown := line.keys() - BATCH_KEYS:
-        raise InputError(f"a batch line has no field {min(unknown)!r:.60}. Put it in the body")
     if line.get("method", "POST") != "POST":
         raise InputError("method must be POST")
     if line.get("url") not in urls:

@@ -11,12 +11,22 @@ from typing import Any
 
 from tqdm import tqdm
 
+from tp_engine.chat.known_keys import CONSTRAINT_KEYS, CONVERSATION_KEYS
 from tp_engine.chat.request import ChatRequest
 from tp_engine.chat.response_format import schema_params
-from tp_engine.cli.batch_lines import BatchRequest, failed_batch_line, is_batch_line
+from tp_engine.cli.batch_lines import BatchRequest, adapter_for, failed_batch_line, is_batch_line
 from tp_engine.cli.options import LENGTH_NAMES, sampling_params
 from tp_engine.cli.result_files import Result, ResultFile
 from tp_engine.config import SamplingParams
+from tp_engine.config.request_fields import (
+    NO_EFFECT,
+    UNSUPPORTED,
+    IgnoredFields,
+    Unsupported,
+    known_keys,
+    refuse_unsupported,
+    rename_guided_forms,
+)
 from tp_engine.errors import InputError
 from tp_engine.front.choice import Choice
 from tp_engine.front.client import EngineClient
@@ -32,7 +42,12 @@ SENT_TOGETHER = 256  # The engine starts on these while the next are checked.
 PROMPT_KEYS = {"prompt": "prompt", "messages": "messages", "input_ids": "prompt_token_ids"}
 SAMPLING_KEYS = [field.name for field in fields(SamplingParams) if field.name != "prompt_logprobs"]
 CHAT_KEYS = [field.name for field in fields(ChatRequest) if field.name != "messages"]
-KEYS = dict.fromkeys(["id", *PROMPT_KEYS, *LENGTH_NAMES, *SAMPLING_KEYS, "response_format", *CHAT_KEYS])
+KEYS = known_keys("id", "model", *PROMPT_KEYS, *LENGTH_NAMES, *SAMPLING_KEYS, *CHAT_KEYS, *NO_EFFECT)
+KEYS = {**KEYS, **CONVERSATION_KEYS, **CONSTRAINT_KEYS}
+UNSUPPORTED_KEYS = {name: field for name, field in UNSUPPORTED.items() if name not in KEYS} | dict.fromkeys(
+    ("prompt_logprobs", "top_logprobs", "echo", "best_of"),
+    Unsupported("Use one of OpenAI's batch lines.", ()),
+)
 TOKEN_ID = re.compile("[0-9]{1,10}")
 
 
@@ -71,6 +86,7 @@ class OpenRequest:
     index: int
     jobs: list[Job]
     result: Callable[[], Result]  # Once every choice has finished.
+    ignored: IgnoredFields
     unfinished_choices: int = 0
 
 
@@ -137,7 +153,11 @@ class _Feeder:
         request = self._open.pop(self._finished.get().id)
         request.unfinished_choices -= 1
         if request.unfinished_choices == 0:
-            self._record(request.index, request.result())
+            result = request.result()
+            if request.ignored:
+                request.ignored.warn()
+                result["ignored_fields"] = request.ignored.names
+            self._record(request.index, result)
 
     def _prepare(self, index: int) -> OpenRequest | None:
         """None for a bad request, whose error is then its result."""
@@ -147,8 +167,9 @@ class _Feeder:
             request = self._requests.parse(index)
             if is_batch_line(request):
                 batch_request = BatchRequest(self._engine, request, batch_id, self._defaults)
-                return OpenRequest(index, batch_request.jobs, batch_request.result)
-            job = _job(self._engine, request, self._defaults)
+                return OpenRequest(index, batch_request.jobs, batch_request.result, batch_request.ignored)
+            ignored = IgnoredFields()
+            job = _job(self._engine, request, self._defaults, ignored)
         except (InputError, RecursionError) as error:
             problem = f"{self._requests.place(index)}: {error}"
             if is_batch_line(request):
@@ -158,12 +179,18 @@ class _Feeder:
                 self._record(index, _result(request.get("id"), [output]))
             return None
         id = request.get("id")
-        return OpenRequest(index, [job], lambda: _result(id, job.result().outputs))
+        return OpenRequest(index, [job], lambda: _result(id, job.result().outputs), ignored)
 
 
-def _job(engine: EngineClient, request: dict[str, Any], defaults: dict[str, Any]) -> Job:
-    if unknown := request.keys() - KEYS:
-        raise InputError(f"there is no field {min(unknown)!r:.60}. The fields are {', '.join(KEYS)}")
+def _job(
+    engine: EngineClient, request: dict[str, Any], defaults: dict[str, Any], ignored: IgnoredFields
+) -> Job:
+    refuse_unsupported(request, UNSUPPORTED_KEYS)
+    rename_guided_forms(request)
+    ignored.remove_unknown(request, KEYS)
+    adapter = adapter_for(engine, request.get("model"), ignored)
+    if adapter and request.setdefault("lora", adapter) != adapter:
+        raise InputError("model and lora name different adapters")
     prompt = {ours: whole_numbers(request[key]) for key, ours in PROMPT_KEYS.items() if key in request}
     if len(prompt) != 1:
         raise InputError("give exactly one of prompt, messages and input_ids")

@@ -20,7 +20,7 @@ from tp_engine.server.bodies import GenerationBody
 from tp_engine.server.delivery import CLIENT_LEFT, Delivery
 from tp_engine.server.errors import ApiError, json_response
 from tp_engine.server.generation import Generation, refusals_in_terms_of
-from tp_engine.server.logs import AccessLog, RequestRecord
+from tp_engine.server.logs import IGNORED_HEADER, AccessLog, RequestRecord
 from tp_engine.server.metrics import Metrics, Snapshot
 from tp_engine.server.protocols.chat import ChatBody
 from tp_engine.server.protocols.completions import CompletionBody
@@ -98,7 +98,7 @@ class Service:
                 allow_methods=settings.allowed_methods,
                 allow_headers=settings.allowed_headers,
                 allow_credentials=settings.allow_credentials,
-                expose_headers=["x-request-id"],
+                expose_headers=["x-request-id", IGNORED_HEADER],
             )
         return AccessLog(app, is_on=settings.access_log)
 
@@ -133,6 +133,7 @@ class Service:
     async def _tokens(self, schema: type[TokensBody], request: Request) -> Response:
         self._access.tenant(request)
         body = schema.parse(await read_body(request, self.settings.max_body_size))
+        request.state.record.ignored_fields = body.ignored
         self._check_model(body.model)
         prompts = self._prompt_tokenizer
         with refusals_in_terms_of(body.parameters()):
@@ -144,6 +145,7 @@ class Service:
         body = schema.parse(await read_body(request, self.settings.max_body_size))
         record: RequestRecord = request.state.record
         record.request_id = body.request_id or record.request_id
+        record.ignored_fields = body.ignored
         self._check_model(body.model)
         llm = self._serving()
         with refusals_in_terms_of(body.parameters()):

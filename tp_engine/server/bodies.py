@@ -5,11 +5,21 @@ import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, ClassVar, Self
+from functools import cache
+from typing import Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 
+from tp_engine.chat.known_keys import STRUCTURED_OUTPUTS_KEYS
 from tp_engine.config import SamplingParams
+from tp_engine.config.request_fields import (
+    NO_EFFECT,
+    IgnoredFields,
+    KnownKeys,
+    Unsupported,
+    refuse_unsupported,
+    rename_guided_forms,
+)
 from tp_engine.errors import InputError
 from tp_engine.server.generation import Generation
 from tp_engine.server.logs import REQUEST_ID
@@ -18,17 +28,16 @@ from tp_engine.server.reply import Reply, ReplyContext
 # A body may give any field of SamplingParams by name, except these, for which each API has its own words.
 NOT_BY_NAME = {"json_schema", "strict_schema", "grammar", "logprobs", "request_id", "lora"}
 SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams)) - NOT_BY_NAME
-# These describe the caller, or are hints for speed. They change nothing in the answer.
-NO_EFFECT = frozenset(
-    {
-        *("user", "safety_identifier", "prediction", "service_tier", "client_metadata"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    }
-)
+# A client that gives one of these expects another answer, so to ignore it would mislead.
+HAS_ANOTHER_NAME = {
+    "json_schema": Unsupported("Use structured_outputs.", ()),
+    "grammar": Unsupported("Use structured_outputs."),
+    "lora": Unsupported("Give the adapter's name as the model."),
+}
 
 
 class Strict(BaseModel):
-    """A part of a body, in which an unknown name or a value of another type is an error."""
+    """A part of a body, in which a value of another type is an error. `Body` takes unknown names out."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
@@ -45,10 +54,20 @@ class Body(Strict):
 
     # Parameters that ask for something the engine lacks, each with the values at which it asks for nothing.
     NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {}
+    # Parameters that are ignored and named, each with the values at which it asks for nothing.
+    IGNORED: ClassVar[Mapping[str, list[Any]]] = {}
+    # The known keys inside fields that are plain JSON. Those of a `Strict` field are found from its class.
+    NESTED_KEYS: ClassVar[KnownKeys] = {}
     # This API's names for those of the engine's fields that have another name.
     PARAMETERS: ClassVar[Mapping[str, str]] = {}
 
     model: str | None = None
+    _ignored: IgnoredFields = PrivateAttr(default_factory=IgnoredFields)
+
+    @property
+    def ignored(self) -> IgnoredFields:
+        """What the request asks for and does not get. A protocol may add to it until the reply begins."""
+        return self._ignored
 
     @classmethod
     def parse(cls, raw: bytes | bytearray) -> Self:
@@ -58,9 +77,11 @@ class Body(Strict):
             raise InputError(f"The body is not valid JSON: {error}.") from error
         if not isinstance(given, dict):
             raise InputError("The body must be a JSON object.")
-        for name in sorted(given.keys() & cls.NEUTRAL):
-            if given.pop(name) not in (None, *cls.NEUTRAL[name]):
-                raise InputError(f"{name} is supported only as {json.dumps(cls.NEUTRAL[name][0])}.", name)
+        refuse_unsupported(given, {name: Unsupported("", (*values,)) for name, values in cls.NEUTRAL.items()})
+        refuse_unsupported(given)
+        for name, neutral in cls.IGNORED.items():
+            if given.get(name) in neutral:
+                del given[name]
         try:
             return cls.from_fields({name: value for name, value in given.items() if name not in NO_EFFECT})
         except ValidationError as error:
@@ -68,7 +89,12 @@ class Body(Strict):
 
     @classmethod
     def from_fields(cls, given: dict[str, Any]) -> Self:
-        return cls.model_validate(given)
+        """A subclass first takes out of `given` the fields that it reads in a way of its own."""
+        ignored = IgnoredFields()
+        ignored.remove_unknown(given, {**_keys_of(cls), **cls.NESTED_KEYS})
+        body = cls.model_validate(given)
+        body._ignored = ignored
+        return body
 
     def parameters(self) -> Mapping[str, str]:
         return self.PARAMETERS
@@ -88,9 +114,16 @@ class GenerationBody(Body):
 
     @classmethod
     def from_fields(cls, given: dict[str, Any]) -> Self:
-        names = given.keys() & SAMPLING_FIELDS - cls.UNSUPPORTED_SAMPLING - cls.model_fields.keys()
+        refuse_unsupported(given, HAS_ANOTHER_NAME)
+        for name in sorted(given.keys() & cls.UNSUPPORTED_SAMPLING):
+            if given.pop(name) not in (None, getattr(SamplingParams, name)):
+                raise InputError(f"{name} is not a parameter of this API.", name)
+        rename_guided_forms(given)
+        names = given.keys() & SAMPLING_FIELDS - cls.model_fields.keys()
         sampling = {name: given.pop(name) for name in names}
-        body = cls.model_validate(given)
+        body = super().from_fields(given)
+        forms = sampling.get("structured_outputs")
+        body.ignored.remove_unknown(forms, STRUCTURED_OUTPUTS_KEYS, "structured_outputs")
         body._sampling = {name: value for name, value in sampling.items() if value is not None}
         return body
 
@@ -110,6 +143,17 @@ class GenerationBody(Body):
         return SamplingParams(**given)
 
 
+@cache
+def _keys_of(annotation: Any) -> KnownKeys:
+    """The known keys of the `Strict` classes in a type, such as `list[Tool] | None`."""
+    if isinstance(annotation, type) and issubclass(annotation, Strict):
+        return {
+            field.alias or name: _keys_of(field.annotation) or None
+            for name, field in annotation.model_fields.items()
+        }
+    return {key: nested for part in get_args(annotation) for key, nested in _keys_of(part).items()}
+
+
 def _by_token_id(bias: object) -> dict[int, Any] | None:
     if not isinstance(bias, dict) or not all(re.fullmatch("-?[0-9]{1,10}", id) for id in bias):
         raise InputError("logit_bias must map token ids to numbers.", "logit_bias")
@@ -119,7 +163,5 @@ def _by_token_id(bias: object) -> dict[int, Any] | None:
 def _explain(error: ValidationError) -> InputError:
     first = error.errors(include_url=False, include_input=False)[0]
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:200]
-    if first["type"] == "extra_forbidden":
-        return InputError(f"{param} is not a parameter that this server supports.", param)
     problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
     return InputError(f"{param or 'The body'}: {problem}.", param or None)

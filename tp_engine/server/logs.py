@@ -5,7 +5,7 @@ import logging
 import re
 import secrets
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote
@@ -13,6 +13,7 @@ from urllib.parse import quote
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tp_engine.config.request_fields import IgnoredFields
 from tp_engine.server.settings import ServerSettings
 
 log = logging.getLogger("tp_engine.access")
@@ -20,6 +21,7 @@ log = logging.getLogger("tp_engine.access")
 REQUEST_ID = re.compile(r"[A-Za-z0-9_.:=/+-]{1,128}")  # It goes into headers and the log as it is.
 PROBES = ("/health", "/ping", "/live", "/metrics")  # Polled all day, so logged at the level debug.
 MAX_LOGGED_PATH = 200
+IGNORED_HEADER = "x-ignored-fields"
 
 
 @dataclass
@@ -34,10 +36,14 @@ class RequestRecord:
     seconds: float = 0
     prompt_tokens: int | None = None
     output_tokens: int | None = None
+    ignored_fields: IgnoredFields | None = None
 
 
 class AccessLog:
-    """Middleware that gives each request an id, returns that in a header, and logs the request as it ends."""
+    """Middleware that gives each request an id, and logs the request as it ends.
+
+    The response's headers get the id, and the names of the request's fields that were ignored.
+    """
 
     def __init__(self, app: ASGIApp, is_on: bool) -> None:
         self._app = app
@@ -60,6 +66,9 @@ class AccessLog:
                 headers = MutableHeaders(scope=message)
                 headers["x-request-id"] = record.request_id
                 headers["request-id"] = record.request_id  # Where Anthropic's clients look.
+                if record.ignored_fields:
+                    headers[IGNORED_HEADER] = str(record.ignored_fields)
+                    record.ignored_fields.warn()
             await send(message)
 
         try:
@@ -71,7 +80,8 @@ class AccessLog:
 
 
 def _write(record: RequestRecord) -> None:
-    fields = {name: value for name, value in asdict(record).items() if value is not None}
+    given = vars(record) | {"ignored_fields": str(record.ignored_fields or "") or None}
+    fields = {name: value for name, value in given.items() if value is not None}
     line = " ".join(f"{name}={value}" for name, value in fields.items())
     is_routine = record.path.endswith(PROBES) and record.status in (200, 503)
     log.log(logging.DEBUG if is_routine else logging.INFO, "%s", line, extra={"fields": fields})

@@ -5,7 +5,9 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from tp_engine.chat.known_keys import CONVERSATION_KEYS
 from tp_engine.chat.reply import Delta, PartKind, Transcript
+from tp_engine.config.request_fields import KnownKeys
 from tp_engine.errors import InputError
 from tp_engine.front.input_processor import Job
 from tp_engine.front.outputs import CompletionOutput
@@ -44,10 +46,11 @@ class ChatBody(ChoicesBody, ChatFields):
     """A conversation to reply to."""
 
     NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {
-        **ChoicesBody.NEUTRAL,
         "add_special_tokens": [False],
         "echo": [False],
+        "best_of": [1],
     }
+    NESTED_KEYS: ClassVar[KnownKeys] = {**ChoicesBody.NESTED_KEYS, **CONVERSATION_KEYS}
 
     max_tokens: Any = None
     max_completion_tokens: Any = None

@@ -5,9 +5,11 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from tp_engine.chat.known_keys import RESPONSE_FORMAT_KEYS
 from tp_engine.chat.reply import Delta
 from tp_engine.chat.response_format import schema_params
 from tp_engine.config import SamplingParams
+from tp_engine.config.request_fields import KnownKeys
 from tp_engine.errors import InputError
 from tp_engine.front.input_processor import Job
 from tp_engine.front.outputs import CompletionOutput
@@ -30,17 +32,8 @@ class StreamOptions(Strict):
 class ChoicesBody(GenerationBody):
     """The parameters that both routes have."""
 
-    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {
-        "suffix": [""],
-        "store": [False],
-        "modalities": [["text"]],
-        "verbosity": ["medium"],
-        "functions": [[]],
-        "function_call": ["none"],
-        "length_penalty": [1],
-        "use_beam_search": [False],
-        "spaces_between_special_tokens": [True],
-    }
+    IGNORED: ClassVar[Mapping[str, list[Any]]] = {"store": [False], "verbosity": ["medium"]}
+    NESTED_KEYS: ClassVar[KnownKeys] = {"response_format": RESPONSE_FORMAT_KEYS}
 
     stream_options: StreamOptions = StreamOptions()
     response_format: Any = None

@@ -17,7 +17,7 @@ from tp_engine.text import Detokenizer, Tokenizer
 class CompletionBody(ChoicesBody):
     """One prompt or several, as text or as token ids."""
 
-    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {**ChoicesBody.NEUTRAL, "add_special_tokens": [True]}
+    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {"add_special_tokens": [True]}
     PARAMETERS: ClassVar[Mapping[str, str]] = {"input_ids": "prompt", "json_schema": "response_format"}
 
     prompt: Any = None

@@ -2,12 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
+from tp_engine.chat.known_keys import CONVERSATION_KEYS
 from tp_engine.chat.processor import ChatProcessor
 from tp_engine.chat.request import ChatRequest
+from tp_engine.config.request_fields import KnownKeys
 from tp_engine.errors import InputError
 from tp_engine.front.client import EngineClient
 from tp_engine.server.bodies import Body
@@ -44,6 +46,8 @@ class TokensBody(Body):
 
 class TokenizeBody(TokensBody, ChatFields):
     """A text or a conversation to tokenize."""
+
+    NESTED_KEYS: ClassVar[KnownKeys] = CONVERSATION_KEYS
 
     prompt: str | None = None
     add_special_tokens: bool | None = None  # By default a prompt gets them, and a template writes its own.
