@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tp_engine.chat.formats import GEMMA_QUOTE, HARMONY, Notation, Tags, ToolFormat
+from tp_engine.chat.call_writer import to_json, write_calls
+from tp_engine.chat.formats import HARMONY, ToolFormat
 from tp_engine.chat.templates import ToolSupport
 from tp_engine.errors import InputError
 from tp_engine.text.chat import THOUGHT_FIELDS, Message, plain_messages
@@ -72,7 +72,7 @@ def fit_to_template(messages: list[Message], support: ToolSupport) -> list[Messa
 
 def describe_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]], format: ToolFormat) -> None:
     """Add the tools to the first turn, whatever its role, because some templates have no system turn."""
-    listed = "\n".join(_json(tool.get("function", tool)) for tool in tools)
+    listed = "\n".join(to_json(tool.get("function", tool)) for tool in tools)
     instructions = INSTRUCTIONS.format(tools=listed, example=write_calls(format, [EXAMPLE]))
     first = messages[0]
     if first["role"] == "system":
@@ -83,7 +83,7 @@ def describe_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]], 
 
 def _arguments(given: str | dict[str, Any], as_text: bool) -> Any:
     if as_text:
-        return given if isinstance(given, str) else _json(given)
+        return given if isinstance(given, str) else to_json(given)
     if not isinstance(given, str):
         return given
     try:
@@ -134,49 +134,3 @@ def _with_user_turns_in_results(messages: list[Message]) -> list[Message]:
         else:
             turns.append(message)
     return turns
-
-
-def write_calls(format: ToolFormat, calls: Sequence[Mapping[str, Any]]) -> str:
-    """The calls as a model with this format writes them."""
-    written = [
-        _fill(
-            format.calls[0],
-            name=call["function"]["name"],
-            id=str(number),
-            arguments=_write_arguments(format.arguments, call["function"]["arguments"]),
-        )
-        for number, call in enumerate(calls)
-    ]
-    sections = written if format.between is None else [_fill(format.between).join(written)]
-    return "\n".join(format.openers[0] + _fill(format.start) + text + _fill(format.end) for text in sections)
-
-
-def _fill(pattern: str, **slots: str) -> str:
-    return re.sub(r"\$(name|id|key|arguments)", lambda slot: slots[slot[1]], pattern.replace("~", ""))
-
-
-def _write_arguments(style: Notation | Tags, arguments: dict[str, Any]) -> str:
-    if isinstance(style, Tags):
-        return "\n".join(_write_tag(style, key, value) for key, value in arguments.items())
-    if style is Notation.PYTHON:
-        return f"({', '.join(f'{key}={_json(value)}' for key, value in arguments.items())})"
-    return _write_gemma(arguments) if style is Notation.GEMMA else _json(arguments)
-
-
-def _write_tag(tags: Tags, key: str, value: Any) -> str:
-    pattern, text = (
-        (tags.open, value) if isinstance(value, str) else (tags.open_json or tags.open, _json(value))
-    )
-    return _fill(pattern, key=key) + tags.padding + text + tags.padding + tags.close
-
-
-def _write_gemma(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_write_gemma(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(_write_gemma, value)) + "]"
-    return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else _json(value)
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
