@@ -106,9 +106,11 @@ class Batch:
 class Attention:
     """One layer's attention on one rank. The order within a (page, head) block is the back end's own.
 
-    Slots that no token has been written to may hold anything, NaN included. An 8-bit cache is
-    float8_e4m3fn with no scale, and saturates at 448. Each page is contiguous, and pages lie
-    `keys.stride(0)` apart, which may be more than a page. Layers may differ in every field.
+    Slots that no token has been written to may hold anything, NaN included. Each page is contiguous, and
+    pages lie `keys.stride(0)` apart, which may be more than a page. Layers may differ in every field.
+
+    With KV scales, the cache holds each channel of a key (after RoPE) or of a value divided by its scale.
+    An 8-bit cache is float8_e4m3fn and saturates at 448, so the caller chooses scales under which all fits.
     """
 
     keys: Tensor  # [pages, kv_heads, page_size, head_dim]; page_size is a power of two
@@ -124,6 +126,9 @@ class Attention:
     # [heads] float32: one more logit in each softmax, neither scaled nor capped, which has no value.
     sinks: Tensor | None = None
     writes_cache: bool = True  # If not, `qkv` holds only queries, and an earlier layer wrote these pages.
+    # The KV scales: both or neither, each [kv_heads, head_dim] float32, contiguous and positive.
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -140,6 +145,9 @@ class LatentAttention:
     norm_eps: float
     scale: float
     pairs_neighbours: bool  # RoPE's pairs. Otherwise i pairs with i + rotary_dim / 2.
+    # [latent_dim + rotary_dim] float32. The cache holds each channel divided by its scale, as in `Attention`.
+    # The two channels of a rotary pair have the same scale.
+    cache_scales: Tensor | None = None
 
     @cached_property
     def shape(self) -> LatentShape:
@@ -318,6 +326,7 @@ class Ops(Protocol):
 
         qkv is [tokens, (heads + 2 * kv_heads) * head_dim]. cos_sin is [positions, rotary_dim] float32,
         cosines and then sines. Element i pairs with i + rotary_dim / 2; those past rotary_dim stay.
+        The queries are also multiplied by any key scales, so `attend` need not scale the keys that it reads.
         """
 
     def attend(self, queries: Tensor, batch: Batch, attention: Attention, out: Tensor) -> None:
@@ -340,7 +349,8 @@ class Ops(Protocol):
         """Rotate the queries in place, and write each token's normed latent and rotated key to its slot.
 
         queries is [tokens, heads * (plain_dim + rotary_dim)]. latents is [tokens, latent_dim + rotary_dim],
-        and may be overwritten. cos_sin is as for `rope_and_store`.
+        and may be overwritten. cos_sin is as for `rope_and_store`. The queries' rotary parts are also
+        multiplied by any scales of the rotary key.
         """
 
     def attend_to_latents(

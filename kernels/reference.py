@@ -147,12 +147,15 @@ def rope(qkv: Tensor, cos_sin: Tensor, attention: Attention) -> tuple[Tensor, Te
 
     if attention.normalizes_values:
         values = norm(values, 1.0, attention.norm_eps)
-    keys = as_stored(rotate(keys, attention.k_norm), attention.keys.dtype)
-    return rotate(queries, attention.q_norm), keys, as_stored(values, attention.keys.dtype)
+    keys = as_stored(rotate(keys, attention.k_norm), attention.keys.dtype, attention.key_scales)
+    values = as_stored(values, attention.keys.dtype, attention.value_scales)
+    return rotate(queries, attention.q_norm), keys, values
 
 
-def as_stored(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounded and saturated as a cache of this type holds it."""
+def as_stored(x: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
+    """What comes back from a cache of this type: x over its scales is rounded, and multiplied by them."""
+    if scales is not None:
+        return as_stored(x / scales, dtype) * scales
     limit = torch.finfo(dtype).max
     return x.clamp(-limit, limit).to(dtype).double()
 
@@ -185,14 +188,17 @@ def store_latents(
     cos, sin = cos_sin.double()[:, None].chunk(2, dim=2)
 
     def rotate(x: Tensor) -> Tensor:
-        halves = torch.cat([x[..., 0::2], x[..., 1::2]], dim=2) if attention.pairs_neighbours else x
-        first, second = halves.chunk(2, dim=2)
+        if attention.pairs_neighbours:
+            even, odd = x[..., 0::2], x[..., 1::2]
+            return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=3).flatten(2)
+        first, second = x.chunk(2, dim=2)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
 
     plain, rotary = queries.double().unflatten(1, (shape.heads, -1)).tensor_split([shape.plain_dim], dim=2)
     latent, key = latents.double().tensor_split([shape.latent_dim], dim=1)
     cached = torch.cat([norm(latent, attention.norm, attention.norm_eps), rotate(key[:, None])[:, 0]], dim=1)
-    return torch.cat([plain, rotate(rotary)], dim=2), as_stored(cached, attention.pages.dtype)
+    stored = as_stored(cached, attention.pages.dtype, attention.cache_scales)
+    return torch.cat([plain, rotate(rotary)], dim=2), stored
 
 
 def attend_to_latents(

@@ -46,6 +46,7 @@ class Layer:
     writes_cache: bool = True  # If not, a layer that is otherwise the same writes the pages first.
     frees_pages: bool = True  # Those behind the window are replaced by page 0.
     page_gap: int = 0  # Unused elements after each page.
+    has_kv_scales: bool = False
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,9 @@ class AttentionCases(Inputs):
         def head_norm() -> Tensor | None:
             return self.put(self.random(layer.head_dim) / 4 + 1) if layer.qk_norm else None
 
+        def kv_scales() -> Tensor | None:
+            return self.put(self.kv_scales(layer.kv_heads, layer.head_dim)) if layer.has_kv_scales else None
+
         return Attention(
             keys=pool(),
             values=pool(),
@@ -159,7 +163,16 @@ class AttentionCases(Inputs):
             norm_eps=EPS,
             normalizes_values=layer.normalizes_values,
             sinks=self.put(self.random(layer.heads) * 2 + 1) if layer.sinks else None,
+            key_scales=kv_scales(),
+            value_scales=kv_scales(),
         )
+
+    def kv_scales(self, *shape: int) -> Tensor:
+        """Powers of two from 1/32 to 1/2, under which normal noise fits an fp8 cache.
+
+        Dividing by one is exact, so a kernel and the reference round the same numbers.
+        """
+        return torch.exp2((self.random(*shape) - 3).round().clamp(-5, -1))
 
     def pages_of_nan(self, pages: int, page_shape: tuple[int, ...], dtype: str | None, gap: int) -> Tensor:
         page_items = math.prod(page_shape)

@@ -30,6 +30,7 @@ class LatentLayer:
     pairs_neighbours: bool = True
     page_gap: int = 0  # Unused elements after each page.
     context: int = 0  # What the back end is sized for, if that is more than the longest sequence.
+    has_kv_scales: bool = False
 
 
 class LatentCases(AttentionCases):
@@ -62,6 +63,7 @@ class LatentCases(AttentionCases):
             norm_eps=EPS,
             scale=shape.query_dim**-0.5,
             pairs_neighbours=layer.pairs_neighbours,
+            cache_scales=self._cache_scales(layer) if layer.has_kv_scales else None,
         )
         angles = self.random(longest, shape.rotary_dim // 2) * 3
         cos_sin = self.put(torch.cat([angles.cos(), angles.sin()], dim=1))
@@ -104,6 +106,11 @@ class LatentCases(AttentionCases):
             tolerance = max(tolerance, INT16_TOLERANCE)
         run = partial(ops.attend_to_latents, queries, batch, attention, out)
         return Case(ops, run, out, expected, tolerance)
+
+    def _cache_scales(self, layer: LatentLayer) -> Tensor:
+        by_pair = self.kv_scales(layer.shape.rotary_dim // 2)
+        rotary = by_pair.repeat_interleave(2) if layer.pairs_neighbours else by_pair.repeat(2)
+        return self.put(torch.cat([self.kv_scales(layer.shape.latent_dim), rotary]))
 
     def _head_weights(self, heads: int, shape: MatrixShape) -> Tensor:
         weights = self.random(heads, shape.rows, shape.columns) / math.sqrt(max(shape.rows, shape.columns))

@@ -27,6 +27,7 @@ from tp_engine.kernels.cpu.intrinsics import (
 )
 from tp_engine.kernels.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.cpu.panels import PANEL
+from tp_engine.kernels.cpu.rope import multiply_by_scales
 from tp_engine.kernels.cpu.simd import exp, lane_max, lane_sum, load, load_upto, store, store_upto
 from tp_engine.kernels.cpu.softmax import LARGEST, SUMS, TOTAL, merge
 from tp_engine.kernels.cpu.spans import Cache, Scoring, Tokens, attend_to_span, cache_of, cache_pointer_type
@@ -105,6 +106,8 @@ def _write_averages(
             target = row_of(out, token) + member * cache.head_dim
             for i in range(0, cache.head_dim, LANES):
                 store_upto(target, i, cache.head_dim, load(record, SUMS + i) * factor)
+            if is_given(scoring.value_scales):
+                multiply_by_scales(target, scoring.value_scales + head * cache.head_dim, cache.head_dim)
 
 
 @Kernel
@@ -195,6 +198,7 @@ class AttentionRunner:
                 group=group,
                 window=attention.window or NO_WINDOW,
                 sinks=attention.sinks,
+                value_scales=attention.value_scales,
                 scale=attention.scale,
                 softcap=attention.softcap,
             ),

@@ -25,6 +25,7 @@ from tp_engine.kernels.cpu.intrinsics import (
     Rows,
     ceil_div,
     instruction,
+    is_given,
     recast,
     row_of,
     subroutine,
@@ -33,6 +34,7 @@ from tp_engine.kernels.cpu.latent_store import Pages, pages_of, pages_pointer_ty
 from tp_engine.kernels.cpu.latent_workspace import LATENT_BLOCK, LATENT_TOKENS, folded_stride, latent_stride
 from tp_engine.kernels.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.cpu.panels import PANEL
+from tp_engine.kernels.cpu.rope import multiply_by_scales
 from tp_engine.kernels.cpu.simd import exp, load, maximum, scatter, store, store_upto
 from tp_engine.kernels.cpu.softmax import LOWEST
 from tp_engine.kernels.cpu.spans import Tokens, Visit, multiply_visit
@@ -78,6 +80,14 @@ def _start(room: Room, folded: Floats, queries: Floats, heads: int, shape: Laten
             store(row_of(room.sums, head), i, 0)
         room.largest[head] = LOWEST
         room.totals[head] = 0
+
+
+@subroutine
+def _apply_cache_scales(folded: Floats, heads: int, shape: LatentShape, cache: Pages) -> None:
+    """Scaling the heads' queries, and later their means, is cheaper than scaling every cached latent."""
+    if is_given(cache.scales):
+        for head in range(heads):
+            multiply_by_scales(folded + head * shape.latent_dim, cache.scales, shape.latent_dim)
 
 
 @subroutine
@@ -157,6 +167,7 @@ def _attend_to_latents(
     own_folded = row_of(folded, token) + first_head * shape.latent_dim
     own_queries = row_of(queries, token) + first_head * (shape.plain_dim + shape.rotary_dim)
     room = _lay_out(scratch, cached_dim, scratch_stride)
+    _apply_cache_scales(own_folded, heads, shape, cache)
     _start(room, own_folded, own_queries, heads, shape, scale)
 
     page_table = batch.pages + batch.page_starts[sequence]
@@ -173,6 +184,7 @@ def _attend_to_latents(
         mean = own_folded + head * shape.latent_dim
         for i in range(0, shape.latent_dim, LANES):
             store_upto(mean, i, shape.latent_dim, load(row_of(room.sums, head), i) / room.totals[head])
+    _apply_cache_scales(own_folded, heads, shape, cache)
 
 
 class LatentRunner:

@@ -16,10 +16,12 @@ from tp_engine.kernels.cpu.intrinsics import (
     Rows,
     Stored,
     ceil_div,
+    is_given,
     row_of,
     subroutine,
 )
 from tp_engine.kernels.cpu.launch import Kernel, Launch, rows
+from tp_engine.kernels.cpu.rope import divide_by_scales, multiply_by_scales
 from tp_engine.kernels.cpu.rowwise import normalize
 from tp_engine.kernels.cpu.simd import load_upto, store_upto
 from tp_engine.kernels.ops import Batch, LatentAttention, format_of
@@ -34,10 +36,11 @@ class Pages(NamedTuple):
     data: Stored
     page_stride: int
     page_size: int
+    scales: Floats  # [latent_dim + rotary_dim], or absent
 
 
 def pages_of(attention: LatentAttention) -> Pages:
-    return Pages(attention.pages, attention.pages.stride(0), attention.pages.shape[1])
+    return Pages(attention.pages, attention.pages.stride(0), attention.pages.shape[1], attention.cache_scales)
 
 
 def pages_pointer_type(attention: LatentAttention) -> Any:
@@ -90,9 +93,13 @@ def _store_latents(
         for head in range(shape.heads):
             rotary_query = row_of(queries, token) + (head * query_dim + shape.plain_dim)
             _rotate(rotary_query, angles, pairs, pairs_neighbours)
+            if is_given(cache.scales):
+                multiply_by_scales(rotary_query, cache.scales + shape.latent_dim, shape.rotary_dim)
         latent = row_of(latents, token)
         normalize(latent, norm, latent, shape.latent_dim, eps)
         _rotate(latent + shape.latent_dim, angles, pairs, pairs_neighbours)
+        if is_given(cache.scales):
+            divide_by_scales(latent, cache.scales, cached_dim)
 
         page, in_page = divmod(np.int64(step.slots[token]), cache.page_size)
         slot = cache.data + (page * cache.page_stride + in_page * cached_dim)

@@ -39,6 +39,25 @@ class Heads(NamedTuple):
     eps: float
 
 
+class Scales(NamedTuple):
+    """A layer's KV scales, each [kv_heads, head_dim]. Both are absent if its cache has none."""
+
+    keys: Floats
+    values: Floats
+
+
+@subroutine
+def multiply_by_scales(x: Floats, scales: Floats, count: int) -> None:
+    for i in range(0, count, LANES):
+        store_upto(x, i, count, load_upto(x, i, count) * load_upto(scales, i, count))
+
+
+@subroutine
+def divide_by_scales(x: Floats, scales: Floats, count: int) -> None:
+    for i in range(0, count, LANES):
+        store_upto(x, i, count, load_upto(x, i, count) / load_upto(scales, i, count))
+
+
 @subroutine
 def _rotate(head: Floats, cos_sin: Floats, pairs: int) -> None:
     for i in range(0, pairs, LANES):
@@ -52,10 +71,11 @@ def _rotate(head: Floats, cos_sin: Floats, pairs: int) -> None:
 
 @Kernel
 def _rope_and_store(
-    task: int, _: Floats, qkv: Rows, cos_sin: Rows, step: Step, heads: Heads, cache: Cache
+    task: int, _: Floats, qkv: Rows, cos_sin: Rows, step: Step, heads: Heads, cache: Cache, scales: Scales
 ) -> None:
     head_dim = cache.head_dim
     page_size = cache.page_size
+    group = heads.queries // cache.kv_heads
     for token in range(task * step.block, min((task + 1) * step.block, step.tokens)):
         row = row_of(qkv, token)
         for head in range(heads.queries + heads.keys):
@@ -64,6 +84,8 @@ def _rope_and_store(
             if is_given(weight):
                 normalize(x, weight, x, head_dim, heads.eps)
             _rotate(x, row_of(cos_sin, step.positions[token]), heads.rotated_pairs)
+            if head < heads.queries and is_given(scales.keys):
+                multiply_by_scales(x, scales.keys + head // group * head_dim, head_dim)
         if step.slots[token] < 0:
             continue
         page, in_page = divmod(np.int64(step.slots[token]), page_size)
@@ -72,6 +94,9 @@ def _rope_and_store(
             value = key + heads.keys * head_dim
             if heads.normalizes_values:
                 normalize(value, heads.v_norm, value, head_dim, heads.eps)
+            if is_given(scales.keys):
+                divide_by_scales(key, scales.keys + head * head_dim, head_dim)
+                divide_by_scales(value, scales.values + head * head_dim, head_dim)
             head_start = page * cache.page_stride + head * page_size * head_dim
             key_column = cache.keys + (head_start + in_page)
             value_row = cache.values + (head_start + in_page * head_dim)
@@ -101,4 +126,5 @@ def rope_and_store(qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attent
         step=Step(tokens, block, batch.positions, batch.slots),
         heads=heads,
         cache=cache,
+        scales=Scales(attention.key_scales, attention.value_scales),
     )

@@ -78,6 +78,7 @@ class Scoring(NamedTuple):
     group: int  # Query heads for each KV head.
     window: int  # Larger than any position, if the layer has none.
     sinks: Floats
+    value_scales: Floats  # [kv_heads, head_dim], or absent
     scale: float
     softcap: float
 

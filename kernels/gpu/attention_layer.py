@@ -1,8 +1,10 @@
 """An `Attention` as the arguments of the kernels that read or write its cache."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import triton.language as tl
+from torch import Tensor
 
 from tp_engine.kernels.gpu.host import next_power_of_2
 from tp_engine.kernels.gpu.target import Target
@@ -14,10 +16,12 @@ BATCH_TABLES = ["query_starts", "context_lens", "page_starts", "pages"]
 
 
 class Cache(NamedTuple):
-    """Both are [pages, kv_heads, page_size, head_dim]."""
+    """A layer's pages, and their KV scales."""
 
-    k: tl.tensor
+    k: tl.tensor  # [pages, kv_heads, page_size, head_dim]
     v: tl.tensor
+    k_scales: tl.tensor  # [kv_heads, head_dim], or None
+    v_scales: tl.tensor
 
 
 class Layer(NamedTuple):
@@ -33,6 +37,11 @@ class Layer(NamedTuple):
     scale: float
     softcap: float
     window: int
+
+
+def cache_of(attention: Attention, view: Callable[[Tensor], Tensor]) -> Cache:
+    """`view` gives the pages in the type that the kernel loads or stores."""
+    return Cache(view(attention.keys), view(attention.values), attention.key_scales, attention.value_scales)
 
 
 def layer_of(attention: Attention) -> Layer:
@@ -54,7 +63,7 @@ def layer_of(attention: Attention) -> Layer:
 def pass_arguments(target: Target, attention: Attention, tile: AttentionTile) -> dict[str, Any]:
     """What the launches of the three attention passes have in common."""
     return {
-        "cache": Cache(k=target.readable(attention.keys), v=target.readable(attention.values)),
+        "cache": cache_of(attention, target.readable),
         "LAYER": layer_of(attention),
         "ROWS": tile.rows,
         "SPAN": tile.span,

@@ -5,8 +5,15 @@ being placed in the mantissa of a constant, which is then subtracted. Cards befo
 so there a uint8 stands for a float8_e4m3fn.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+
+def writable(pages: Tensor) -> Tensor:
+    """KV pages in the type that `narrow` gives. fp8 is encoded by arithmetic, the same on every card."""
+    return pages.view(torch.uint8) if pages.dtype == torch.float8_e4m3fn else pages
 
 
 @triton.jit
@@ -30,7 +37,10 @@ def widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Convert a float32. A uint8 gets a float8_e4m3fn, rounded to even and saturated."""
+    """Convert a float32. A uint8 gets a float8_e4m3fn, rounded to even and saturated.
+
+    What overflows float16 becomes NaN, which fails the request. A soft cap would hide an infinite score.
+    """
     if dtype == tl.uint8:
         size = tl.minimum(tl.abs(value), 448.0)
         bits = size.to(tl.int32, bitcast=True)
@@ -42,6 +52,8 @@ def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         code = tl.where(value != value, 0x7F, code)
         sign = (value.to(tl.int32, bitcast=True) >> 24) & 0x80
         stored = (sign | code).to(tl.uint8)
+    elif dtype == tl.float16:
+        stored = tl.where(tl.abs(value) < 65520.0, value, float("nan")).to(dtype)
     else:
         stored = value.to(dtype)
     return stored

@@ -21,6 +21,7 @@ from tp_engine.kernels.ops import Batch, LatentAttention
 def expand_latents_kernel(
     expanded: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,  # Of the cache, or None. The rotary key's are in the queries already.
     key_weights: tl.tensor,  # [heads, latent_dim, plain_dim]
     value_weights: tl.tensor,  # [heads, value_dim, latent_dim]
     key_tiles: tl.tensor,
@@ -51,6 +52,8 @@ def expand_latents_kernel(
         dim = start + tl.arange(0, DEPTH)
         in_latent = dim < LAYER.latent_dim
         latents = widen(tl.load(slots[:, None] + dim, live[:, None] & in_latent, other=0.0), DTYPE)
+        if scales is not None:
+            latents = (latents * tl.load(scales + dim, in_latent, other=0.0)[None, :]).to(DTYPE)
         key_rows = key_weights + (head * LAYER.latent_dim + dim) * LAYER.plain_dim
         for_keys = load_rows(key_rows, in_latent, LAYER.plain_dim, LAYER.padded_plain)
         for_values = tl.load(value_rows + dim, (value_row < LAYER.value_dim)[:, None] & in_latent, other=0.0)
@@ -78,10 +81,11 @@ def expand_latents(
 ) -> None:
     heads, rows, _ = expanded.shape
     is_float32 = expanded.dtype == torch.float32
-    is_widened = attention.pages.dtype != expanded.dtype
+    is_widened = attention.pages.dtype != expanded.dtype or attention.cache_scales is not None
     expand_latents_kernel[rows // KEY_TILE, heads](
         expanded=expanded,
         cache=target.readable(attention.pages),
+        scales=attention.cache_scales,
         key_weights=attention.key_weights.data,
         value_weights=attention.value_weights.data,
         key_tiles=prompts.key_tiles,

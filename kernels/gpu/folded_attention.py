@@ -31,6 +31,7 @@ def folded_attention_kernel(
     partials: tl.tensor,  # [tokens, heads, splits, latent_dim] float32
     log_sums: tl.tensor,  # [tokens, heads, splits]: log2 of each part's softmax sum
     cache: tl.tensor,
+    scales: tl.tensor,  # Of the cache, or None. The rotary key's are in the queries already.
     positions: tl.tensor,
     sequence_of: tl.tensor,
     page_starts: tl.tensor,
@@ -54,6 +55,8 @@ def folded_attention_kernel(
     own_rotary = queries.base + token.to(tl.int64) * queries.stride + rotary_column
     vectors = load_rows(own_folded, is_head, LAYER.latent_dim, LAYER.padded_latent)
     rotary_vectors = load_rows(own_rotary, is_head, LAYER.rotary_dim, LAYER.padded_rotary)
+    if scales is not None:
+        vectors = _times_scales(vectors, scales, LAYER)
 
     page_table = pages + tl.load(page_starts + sequence)
     low, high = split_span(0, tl.load(positions + token) + 1, split, splits, POSITIONS)
@@ -73,12 +76,21 @@ def folded_attention_kernel(
 
     divisor = tl.where(total == 0, 1.0, total)
     result /= divisor[:, None]
+    if scales is not None:
+        result = _times_scales(result, scales, LAYER)
     if splits == 1:
         store_rows(own_folded, result, is_head, LAYER.latent_dim)
     else:
         place = query * splits + split
         store_rows(partials + place * LAYER.latent_dim, result, is_head, LAYER.latent_dim)
         tl.store(log_sums + place, peak + tl.log2(divisor), is_head)
+
+
+@triton.jit
+def _times_scales(rows: tl.tensor, scales: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
+    """Scaling the heads' queries, and later their means, is cheaper than scaling every cached latent."""
+    dim = tl.arange(0, LAYER.padded_latent)[None, :]
+    return (rows * tl.load(scales + dim, dim < LAYER.latent_dim, other=0.0)).to(rows.dtype)
 
 
 @triton.jit(do_not_specialize=["log_sums", "sequence_of", "splits"])
@@ -135,6 +147,7 @@ def folded_attention(
     folded_attention_kernel[tokens, head_tiles, splits](
         queries=rows_of(queries),
         cache=target.readable(attention.pages),
+        scales=attention.cache_scales,
         positions=batch.positions,
         page_starts=batch.page_starts,
         pages=batch.pages,

@@ -3,12 +3,11 @@
 queries is [tokens, heads * (plain_dim + rotary_dim)] and latents [tokens, latent_dim + rotary_dim].
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_engine.kernels.gpu.conversions import narrow
+from tp_engine.kernels.gpu.conversions import narrow, writable
 from tp_engine.kernels.gpu.latent_layer import layer_of
 from tp_engine.kernels.gpu.row_tiles import Rows, rows_of
 from tp_engine.kernels.ops import Batch, LatentAttention
@@ -24,6 +23,7 @@ def latent_store_kernel(
     norm: tl.tensor,
     eps: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,  # [latent_dim + rotary_dim], or None
     positions: tl.tensor,
     slots: tl.tensor,
     LAYER: tl.constexpr,
@@ -44,6 +44,8 @@ def latent_store_kernel(
     latent = tl.load(source + dim, in_latent, other=0.0).to(tl.float32)
     latent *= tl.rsqrt(tl.sum(latent * latent) / LAYER.latent_dim + eps)
     latent *= tl.load(norm + dim, in_latent, other=0.0)
+    if scales is not None:
+        latent /= tl.load(scales + dim, in_latent, other=1.0)
     tl.store(target + dim, narrow(latent, STORED), in_latent)
 
     pair = tl.arange(0, LAYER.padded_rotary // 2)[None, :]
@@ -53,11 +55,12 @@ def latent_store_kernel(
     angles = cos_sin + tl.load(positions + token) * LAYER.rotary_dim + pair
     cos = tl.load(angles, in_pairs, other=0.0)
     sin = tl.load(angles + PAIRS, in_pairs, other=0.0)
+    pair_scales = 1.0 if scales is None else tl.load(scales + LAYER.latent_dim + low, in_pairs, other=1.0)
 
     key = source + LAYER.latent_dim
     first, second = _rotated(key + low, key + high, in_pairs, cos, sin)
-    tl.store(target + LAYER.latent_dim + low, narrow(first, STORED), in_pairs)
-    tl.store(target + LAYER.latent_dim + high, narrow(second, STORED), in_pairs)
+    tl.store(target + LAYER.latent_dim + low, narrow(first / pair_scales, STORED), in_pairs)
+    tl.store(target + LAYER.latent_dim + high, narrow(second / pair_scales, STORED), in_pairs)
 
     for first_head in range(0, LAYER.heads, HEADS_AT_ONCE):
         head = first_head + tl.arange(0, HEADS_AT_ONCE)[:, None]
@@ -65,8 +68,8 @@ def latent_store_kernel(
         column = head * (LAYER.plain_dim + LAYER.rotary_dim) + LAYER.plain_dim
         query = queries.base + token * queries.stride + column
         query_first, query_second = _rotated(query + low, query + high, live, cos, sin)
-        tl.store(query + low, query_first, live)
-        tl.store(query + high, query_second, live)
+        tl.store(query + low, query_first * pair_scales, live)
+        tl.store(query + high, query_second * pair_scales, live)
 
 
 @triton.jit
@@ -81,14 +84,14 @@ def _rotated(
 def store_latents(
     queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: LatentAttention
 ) -> None:
-    pages = attention.pages
     latent_store_kernel[(queries.shape[0],)](
         queries=rows_of(queries),
         latents=rows_of(latents),
         cos_sin=cos_sin,
         norm=attention.norm,
         eps=float(attention.norm_eps),
-        cache=pages.view(torch.uint8) if pages.dtype == torch.float8_e4m3fn else pages,
+        cache=writable(attention.pages),
+        scales=attention.cache_scales,
         positions=batch.positions,
         slots=batch.slots,
         LAYER=layer_of(attention),

@@ -86,5 +86,7 @@ def attend_span(
             total = total * decay + tl.sum(weights, 1)
             result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision="ieee")
 
+    if cache.v_scales is not None:
+        result *= tl.load(cache.v_scales + queries.kv_head * LAYER.head_dim + dim, dim < LAYER.head_dim, 0.0)
     divisor = tl.where(total == 0, 1.0, total)
     return result / divisor[:, None], tl.where(total == 0, -float("inf"), peak + tl.log2(divisor))

@@ -7,13 +7,12 @@ In a small decode step the attention kernels call `rotate_heads` themselves.
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_engine.kernels.gpu.attention_layer import Cache, layer_of
-from tp_engine.kernels.gpu.conversions import narrow
+from tp_engine.kernels.gpu.attention_layer import Cache, cache_of, layer_of
+from tp_engine.kernels.gpu.conversions import narrow, writable
 from tp_engine.kernels.gpu.host import cdiv, constant
 from tp_engine.kernels.gpu.row_tiles import Rows, rows_of
 from tp_engine.kernels.gpu.target import ROW_KERNEL_REGISTERS
@@ -104,24 +103,46 @@ def rotate_heads(
     angles = rope.cos_sin + tl.load(positions + token, live, other=0) * (2 * HALF) + pair
     cos = tl.load(angles, in_pairs & ~is_value, other=1.0)
     sin = tl.load(angles + HALF, in_pairs & ~is_value, other=0.0)
-    rotated_first = first * cos - second * sin
-    rotated_second = second * cos + first * sin
+    rotated_first = _with_kv_scales(first * cos - second * sin, rope.cache, head, pair, in_pairs, LAYER)
+    rotated_second = _with_kv_scales(
+        second * cos + first * sin, rope.cache, head, HALF + pair, in_pairs, LAYER
+    )
+    rest = _with_kv_scales(rest, rope.cache, head, tail, in_tail, LAYER)
+
+    DTYPE: tl.constexpr = queries.base.dtype.element_ty
     query = queries.base + token.to(tl.int64) * queries.stride + head * LAYER.head_dim
-    tl.store(query + pair, rotated_first, in_pairs & is_query)
-    tl.store(query + HALF + pair, rotated_second, in_pairs & is_query)
-    tl.store(query + tail, rest, in_tail & is_query)
+    tl.store(query + pair, narrow(rotated_first, DTYPE), in_pairs & is_query)
+    tl.store(query + HALF + pair, narrow(rotated_second, DTYPE), in_pairs & is_query)
+    tl.store(query + tail, narrow(rest, DTYPE), in_tail & is_query)
 
     if rope.WRITES_CACHE and not QUERIES_ONLY:
         STORED: tl.constexpr = rope.cache.k.dtype.element_ty
         slot = tl.load(slots + token, live, other=-1).to(tl.int64)
         is_cached = (slot >= 0) & ~is_query
-        kv_head = (head - LAYER.heads) % LAYER.kv_heads
-        in_page = (kv_head * LAYER.page_size + slot % LAYER.page_size) * LAYER.head_dim
+        in_page = (_kv_head_of(head, LAYER) * LAYER.page_size + slot % LAYER.page_size) * LAYER.head_dim
         pool = tl.where(is_value, rope.cache.v, rope.cache.k)
         place = pool + slot // LAYER.page_size * LAYER.page_stride + in_page
         tl.store(place + pair, narrow(rotated_first, STORED), in_pairs & is_cached)
         tl.store(place + HALF + pair, narrow(rotated_second, STORED), in_pairs & is_cached)
         tl.store(place + tail, narrow(rest, STORED), in_tail & is_cached)
+
+
+@triton.jit
+def _kv_head_of(head: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
+    """The KV head that a query, a key or a value among qkv's heads belongs to."""
+    return tl.where(head < LAYER.heads, head // LAYER.group, (head - LAYER.heads) % LAYER.kv_heads)
+
+
+@triton.jit
+def _with_kv_scales(
+    x: tl.tensor, cache: Cache, head: tl.tensor, dim: tl.tensor, exists: tl.tensor, LAYER: tl.constexpr
+) -> tl.tensor:
+    """Keys and values are divided by any KV scales. Queries are multiplied by the keys', to undo that."""
+    if cache.k_scales is not None:
+        table = tl.where(head >= LAYER.heads + LAYER.kv_heads, cache.v_scales, cache.k_scales)
+        scales = tl.load(table + _kv_head_of(head, LAYER) * LAYER.head_dim + dim, exists, other=1.0)
+        x = tl.where(head < LAYER.heads, x * scales, x / scales)
+    return x
 
 
 @triton.jit
@@ -180,15 +201,8 @@ def rope_arguments(rotation: Rotation | None, attention: Attention) -> dict[str,
         qkv=rows_of(rotation.qkv),
         cos_sin=rotation.cos_sin,
         norms=norms,
-        cache=_writable_cache(attention),
+        cache=cache_of(attention, writable),
         WRITES_CACHE=constant(attention.writes_cache),
         HALF=constant(rotation.cos_sin.shape[1] // 2),
     )
     return {"rope": rope, "positions": rotation.positions, "slots": rotation.slots}
-
-
-def _writable_cache(attention: Attention) -> Cache:
-    """fp8 is encoded by arithmetic, so that every card writes the same bits."""
-    if attention.keys.dtype == torch.float8_e4m3fn:
-        return Cache(k=attention.keys.view(torch.uint8), v=attention.values.view(torch.uint8))
-    return Cache(k=attention.keys, v=attention.values)

@@ -57,7 +57,7 @@ def test_prefill_and_decode_share_a_padded_batch(cases, layer):
         {"softcap": 1.5},
         {"qk_norm": True},
         {"rotary_dim": 6, "qk_norm": True},
-        {"cache": "fp8"},
+        {"cache": "fp8", "has_kv_scales": True, "rotary_dim": 6},
         {"sinks": True, "softcap": 1.5, "window": 13},
         {"normalizes_values": True, "qk_norm": True},
         {"writes_cache": False, "qk_norm": True},
@@ -73,6 +73,16 @@ def test_layer_options_match_the_reference(cases, options):
 def test_a_16_bit_cache_serves_float32_activations(logit_cases, cache):
     case = logit_cases.attention(Layer(heads=2, kv_heads=1, cache=cache), MIXED[:2])
     assert case.error() <= 2 * case.tolerance  # The interpreter truncates to bfloat16, where a GPU rounds.
+
+
+def test_a_soft_cap_does_not_hide_a_key_that_overflows_float16(triton_cases):
+    cases = triton_cases
+    case = cases.attention(Layer(heads=1, kv_heads=1, softcap=30.0), [Span(0, 1)])
+    qkv = cases.activations(1, 3 * 16)
+    qkv[0, [16, 24]] = 60000.0  # Turned by 45 degrees, this pair reaches 84,853.
+    cos_sin = cases.put(torch.full((1, 16), 0.5**0.5))
+    case.ops.rope_and_attend(qkv, cos_sin, case.batch.positions, case.batch, case.attention, case.out)
+    assert case.out.isnan().all()
 
 
 @pytest.mark.parametrize("new", [1, 4])
@@ -193,11 +203,11 @@ def test_an_fp8_cache_rounds_to_even_and_saturates(cases):
 @pytest.mark.parametrize(
     "layer",
     [
-        Layer(heads=6, kv_heads=2, page_size=16, qk_norm=True, rotary_dim=8, sinks=True),
+        Layer(heads=6, kv_heads=2, page_size=16, qk_norm=True, rotary_dim=8, sinks=True, has_kv_scales=True),
         Layer(
             heads=1, kv_heads=1, head_dim=24, page_size=16, cache="fp8", normalizes_values=True, window=150
         ),
-        Layer(heads=2, kv_heads=1, page_size=16, writes_cache=False),
+        Layer(heads=2, kv_heads=1, page_size=16, writes_cache=False, has_kv_scales=True),
     ],
     ids=["grouped", "windowed", "borrowed"],
 )

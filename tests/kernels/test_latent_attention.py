@@ -18,7 +18,11 @@ MANY_HEADS = LatentLayer(LatentShape(heads=35, latent_dim=32, plain_dim=8, rotar
 CASES = {
     "one token, in parts": (ODD, [Span(70, 1)], 0),
     "drafts, a shared prefix and padding": (ODD, [Span(9, 3), Span(14, 1, shared=8), Span(0, 1)], 2),
-    "halves and gaps": (replace(ODD, pairs_neighbours=False, page_gap=24), [Span(5, 18)], 0),
+    "halves and gaps": (
+        replace(ODD, pairs_neighbours=False, page_gap=24, has_kv_scales=True),
+        [Span(5, 18)],
+        0,
+    ),
     "more heads than a tile": (MANY_HEADS, [Span(5, 1)], 0),
     "prompts beside decoding": (replace(WIDE, context=256), [Span(3, 1), Span(37, 30), Span(0, 17)], 1),
 }
@@ -31,7 +35,8 @@ def test_latent_attention_matches_the_reference(each_back_end, name):
 
 
 def test_an_8_bit_cache_of_latents_matches_a_reference_that_rounds_its_own(each_back_end):
-    case = each_back_end.latent_attention(replace(WIDE, cache="fp8"), [Span(6, 2), Span(0, 17)])
+    layer = replace(WIDE, cache="fp8", has_kv_scales=True)
+    case = each_back_end.latent_attention(layer, [Span(6, 2), Span(0, 17)])
     assert case.error() <= case.tolerance
 
 
