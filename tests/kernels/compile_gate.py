@@ -1,8 +1,9 @@
 """Compile a real model runner's launches for real cards, with no GPU, and inspect the machine code.
 
-By default it takes a subset that holds every kernel. With --all it takes every family, every model in
-benchmarks/model_shapes and every weight format, so a new family joins by being in the table of families, and
-a new kernel by being launched. Either way it checks the counts of launch_report.py.
+By default it compiles every kernel for at least one card, and with --every_card for each of them. With --all
+it takes every family, every model in benchmarks/model_shapes and every weight format, so a new family joins
+by being in the table of families, and a new kernel by being launched. Each run also checks the counts of
+launch_report.py.
 TRITON_INTERPRET is read at import, so this needs a process of its own.
 """
 
@@ -10,7 +11,7 @@ import argparse
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import triton
@@ -27,9 +28,12 @@ from tp_engine.kernels.gpu.tiles import Crossover, MatmulTile
 from tp_engine.kernels.gpu.workspace import SMALL_BATCH
 
 A100 = Target(80, processors=108)
+A10G = Target(86, processors=80)
 L40S = Target(89, processors=142)
 H100 = launch_report.H100
 B200 = Target(100, processors=148)
+RTX_5090 = Target(120, processors=170)
+CARDS = (A100, A10G, L40S, H100, B200, RTX_5090)
 # Steps that the warm-up does not run, and whose kernels it must have met all the same.
 ODD_SHAPES = [Shape(3, 3, 1), Shape(45, 9, 5), Shape(48, 48, 1), Shape(161, 161, 1), Shape(777, 17, 761)]
 PTXAS_WITHOUT_THE_HAZARD = (13, 3)
@@ -56,8 +60,18 @@ SUBSET = [
 ]
 
 
+def every_card() -> Iterator[Job]:
+    """The subset on each card, with what it takes to meet each head size and each width of weights."""
+    for target in CARDS:
+        yield from (replace(job, target=target) for job in SUBSET)
+        yield Job(target, Model("llama-3.1-8b"), kernels="attention|^matmul|^gemv")
+        yield Job(target, Model("llama-3.1-8b", "int4", cache="fp8"), kernels="attention|^matmul")
+        yield Job(target, Model("qwen3_moe", "fp8"), kernels="expert")
+        yield Job(target, Model("gemma4_text"), kernels="attention")
+
+
 def every_job() -> Iterator[Job]:
-    for target in (A100, H100, B200):
+    for target in CARDS:
         for name in (*FAMILIES, *sorted(folder.name for folder in SHAPES.iterdir())):
             yield Job(target, Model(name))
         yield Job(target, Model("llama-3.1-70b", tp_size=8))
@@ -66,10 +80,9 @@ def every_job() -> Iterator[Job]:
             yield Job(target, Model(name, dtype="float32"))
             yield Job(target, Model(name, "fp8", cache="fp8"))
         yield Job(target, Model("qwen3.5-27b", dtype="float16", tp_size=3), kernels="delta")
-        for format in ("int8", "int4", *GROUPED_FORMATS):  # This model has dense matrices and experts.
+        for format in ("int8", "int4", "fp8", *GROUPED_FORMATS):  # This model has dense matrices and experts.
             yield Job(target, Model("qwen3_moe", format))
     yield from (Job(H100, model) for model in launch_report.MODELS)
-    yield Job(L40S, Model("qwen3_moe", "fp8", cache="fp8"))
 
 
 def _kind_of(launch: Launch) -> tuple:
@@ -140,13 +153,16 @@ class Gate:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tests.kernels.compile_gate", description=__doc__)
-    parser.add_argument("--all", action="store_true")
+    extent = parser.add_mutually_exclusive_group()
+    extent.add_argument("--every_card", action="store_true")
+    extent.add_argument("--all", action="store_true")
     parser.add_argument(
         "--quick", action="store_true", help="with --all, only a variant or two of each kernel"
     )
     parser.add_argument("--only", default="", help="a pattern for the jobs to run, such as 'sm_90 gemma'")
     args = parser.parse_args()
-    jobs = [job for job in (every_job() if args.all else SUBSET) if re.search(args.only, str(job))]
+    jobs = every_job() if args.all else every_card() if args.every_card else SUBSET
+    jobs = [job for job in jobs if re.search(args.only, str(job))]
     if not jobs:
         parser.error(f"no job matches {args.only!r}")
     gate = Gate(every_variant=args.all and not args.quick)

@@ -11,10 +11,11 @@ import torch
 import triton
 
 from tests.kernels.launches import Launch, gpu_target
-from tests.kernels.wgmma_hazard import find_hazards
+from tests.kernels.wgmma_hazard import find_register_hazards, find_shared_memory_hazards
 from tp_engine.kernels.gpu.target import HOPPER, Target
 
-LEAST_SHARED_BYTES = 99 << 10  # An A100 has more, but sm_86 runs its tiles.
+WARPGROUP = 4  # Warps.
+LEAST_SHARED_BYTES = 99 << 10  # Of sm_86, sm_89 and sm_120. An A100 has more, but sm_86 runs its tiles.
 SHARED_BYTES = {9: 227 << 10, 10: 227 << 10}  # By generation, for those that differ.
 OLDEST_INSTRUCTION = "mma.sync"
 MATRIX_INSTRUCTION = {9: "wgmma", 10: "tcgen05.mma"}
@@ -84,8 +85,8 @@ def inspect(launch: Launch, target: Target) -> Findings:
         problems.append("uses tf32")
     if launch.name not in NARROW_KERNELS and not WIDE_LOAD.search(ptx):
         problems.append("has no 16-byte load")
-    if "wgmma" in ptx and (hazards := find_hazards(_dump(kernel, "-sass"))):
-        problems.append(f"overwrites the registers of a wgmma in flight, first at {hazards[0]}")
+    if "wgmma" in ptx:
+        problems += wgmma_races(kernel)
     if "wgmma" in ptx and is_serialized(ptx):
         problems.append("has its wgmma serialized by ptxas")
     if launch.name == "context_attention_kernel" and not _prefetches(kernel, launch, target):
@@ -93,6 +94,16 @@ def inspect(launch: Launch, target: Target) -> Findings:
     if launch.name in JOINING_KERNELS and "atom." in ptx and not ARRIVAL.search(ptx):
         problems.append("counts its arrival outside a pair of barriers")
     return Findings(int(usage[1]), kernel.metadata.shared, problems)
+
+
+def wgmma_races(kernel) -> list[str]:
+    sass = _dump(kernel, "-sass")
+    problems = []
+    if hazards := find_register_hazards(sass):
+        problems.append(f"overwrites the registers of a wgmma in flight, first at {hazards[0]}")
+    if kernel.metadata.num_warps > WARPGROUP and (hazards := find_shared_memory_hazards(sass)):
+        problems.append(f"may overwrite the operands of another warpgroup's wgmma, first at {hazards[0]}")
+    return problems
 
 
 def is_serialized(ptx: str) -> bool:

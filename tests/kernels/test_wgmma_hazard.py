@@ -3,7 +3,7 @@
 import pytest
 
 from tests.kernels.machine_code import is_serialized
-from tests.kernels.wgmma_hazard import find_hazards
+from tests.kernels.wgmma_hazard import find_register_hazards
 
 WGMMA = "HGMMA.64x16x16.F32.BF16 R24, R48, gdesc[UR12], R24, gsb0"
 OTHER_WGMMA = "HGMMA.64x16x16.F32.BF16 R24, R52, gdesc[UR12], R24, gsb0"
@@ -33,7 +33,7 @@ def wait(groups_left):
 
 def hazards(*instructions):
     lines = [f"/*{16 * index:04x}*/ {text} ;" for index, text in enumerate([*instructions, "EXIT"])]
-    return [hazard.split(" ", 1)[1] for hazard in find_hazards("\n".join(lines))]
+    return [hazard.split(" ", 1)[1] for hazard in find_register_hazards("\n".join(lines))]
 
 
 @pytest.mark.parametrize(

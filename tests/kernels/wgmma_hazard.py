@@ -1,11 +1,15 @@
-"""Find writes to registers that a `wgmma` in flight still uses, in the machine code for sm_90.
+"""Find the two known races around a `wgmma`, in the machine code for sm_90.
 
-A `wgmma` is asynchronous: it reads its left operand and its accumulator until a wait covers it. Before CUDA
-13.3, ptxas may put a copy into the operand's registers ahead of that wait (triton-lang/triton issue 9433).
-The PTX is correct, so only the machine code shows the fault. It reads:
+A `wgmma` is asynchronous: it reads its operands and its accumulator until a wait covers it. It looks like this:
 
     HGMMA.64x16x16.F32.BF16 R24, R48, gdesc[UR12], R24, gsb0    R24-R31 += R48-R51 x shared; gsb0 ends a group
     WARPGROUP.DEPBAR.LE gsb0, 0x1                               wait until at most 1 group is in flight
+
+The first race is on registers. Before CUDA 13.3, ptxas may put a copy into the left operand's registers ahead
+of the wait (triton-lang/triton issue 9433). The PTX is correct, so only the machine code shows the fault.
+
+The second is on shared memory. A wait covers only the four warps of its own warpgroup, so with eight warps
+one warpgroup can pass it and overwrite an operand that the other still reads (triton-lang/triton issue 11047).
 """
 
 import re
@@ -25,6 +29,7 @@ READ_ONLY = (
     "RET",
     "WARPSYNC",
 )  # Their first register is a source.
+SHARED_STORES = ("STS", "STSM", "ATOMS", "LDGSTS", "UTMALDG")  # The last two copy from global memory.
 
 # The registers of each group in flight, oldest first. The last group is still open.
 InFlight = tuple[frozenset[int], ...]
@@ -37,6 +42,14 @@ class Instruction(NamedTuple):
     operands: list[str]
 
     @property
+    def name(self) -> str:
+        return self.opcode.split(".")[0]
+
+    @property
+    def is_wait(self) -> bool:
+        return self.opcode.startswith("WARPGROUP.DEPBAR")
+
+    @property
     def is_wgmma(self) -> bool:
         return "GMMA" in self.opcode
 
@@ -44,24 +57,56 @@ class Instruction(NamedTuple):
         return f"{self.address:#x} {self.opcode} {', '.join(self.operands)}"
 
 
-def find_hazards(sass: str) -> list[str]:
+class SharedReads(NamedTuple):
+    """What the `wgmma`s on one path may still be reading from shared memory."""
+
+    # For each group in flight, oldest first: whether a barrier has been passed since the group was issued.
+    past_barrier: tuple[bool, ...] = ()
+    # Whether such a group has been waited for, with no barrier since. Another warpgroup may still be running it.
+    is_unsynchronized: bool = False
+
+
+def find_register_hazards(sass: str) -> list[str]:
     """The instructions of one kernel that, on some path, write a register of a `wgmma` in flight."""
+
+    def is_hazard(instruction: Instruction, in_flight: InFlight) -> bool:
+        return not instruction.is_wgmma and any(_written(instruction) & group for group in in_flight)
+
+    return _search_paths(sass, (frozenset(),), _registers_after, is_hazard)
+
+
+def find_shared_memory_hazards(sass: str) -> list[str]:
+    """The stores to shared memory that may overtake another warpgroup's `wgmma`, in a kernel with several.
+
+    Triton takes a `wgmma` to read its operands at the moment when it is issued, and puts a barrier between
+    that and any store to the same addresses. That is enough if the barrier follows the wait. So the pattern
+    is: issue, barrier, wait, and a store with no second barrier. Addresses are not compared, so a store that
+    is reported may be to another buffer.
+    """
+
+    def is_hazard(instruction: Instruction, reads: SharedReads) -> bool:
+        return reads.is_unsynchronized and instruction.name in SHARED_STORES
+
+    return _search_paths(sass, SharedReads(), _shared_reads_after, is_hazard)
+
+
+def _search_paths(sass: str, first_state, state_after, is_hazard) -> list[str]:
+    """Carry a state along every path of a kernel, and list the instructions that are a hazard on any."""
     program = _parse(sass)
     index_of = {instruction.address: index for index, instruction in enumerate(program)}
-    start = (0, (frozenset(),))
-    reached = {start}
-    pending = [start]
+    reached = {(0, first_state)}
+    pending = [(0, first_state)]
     hazards = set()
     while pending:
-        index, in_flight = pending.pop()
+        index, state = pending.pop()
         instruction = program[index]
-        if not instruction.is_wgmma and any(_written(instruction) & group for group in in_flight):
+        if is_hazard(instruction, state):
             hazards.add(index)
-        in_flight = _after(instruction, in_flight)
+        state = state_after(instruction, state)
         for successor in _successors(instruction, index, index_of):
-            if (successor, in_flight) not in reached:
-                reached.add((successor, in_flight))
-                pending.append((successor, in_flight))
+            if (successor, state) not in reached:
+                reached.add((successor, state))
+                pending.append((successor, state))
     return [str(program[index]) for index in sorted(hazards)]
 
 
@@ -81,7 +126,7 @@ def _parse(sass: str) -> list[Instruction]:
 
 
 def _successors(instruction: Instruction, index: int, index_of: dict[int, int]) -> list[int]:
-    name = instruction.opcode.split(".")[0]
+    name = instruction.name
     if name == "BRX":
         raise ValueError(f"An indirect branch cannot be followed: {instruction}")
     if name in ("EXIT", "RET"):
@@ -93,9 +138,21 @@ def _successors(instruction: Instruction, index: int, index_of: dict[int, int]) 
     return [target] if always_jumps else [target, index + 1]
 
 
-def _after(instruction: Instruction, in_flight: InFlight) -> InFlight:
+def _shared_reads_after(instruction: Instruction, reads: SharedReads) -> SharedReads:
+    groups = reads.past_barrier
+    if instruction.opcode.startswith("BAR.SYNC") and not instruction.is_guarded:
+        return SharedReads((True,) * len(groups), is_unsynchronized=False)
+    if instruction.is_wait:
+        finished = max(0, len(groups) - int(instruction.operands[1], 16))
+        return SharedReads(groups[finished:], reads.is_unsynchronized or any(groups[:finished]))
+    if instruction.is_wgmma and "gsb0" in instruction.operands:
+        return reads._replace(past_barrier=(*groups, False)[-TRACKED_GROUPS:])
+    return reads
+
+
+def _registers_after(instruction: Instruction, in_flight: InFlight) -> InFlight:
     *closed, open_group = in_flight
-    if instruction.opcode.startswith("WARPGROUP.DEPBAR") and not instruction.is_guarded:
+    if instruction.is_wait and not instruction.is_guarded:
         allowed = int(instruction.operands[1], 16)
         return (*closed[max(0, len(closed) - allowed) :], open_group)
     if not instruction.is_wgmma:
