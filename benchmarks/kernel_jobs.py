@@ -10,14 +10,6 @@ from torch.nn.attention import SDPBackend
 from tp_engine.benchmarks.kernel_peers import Call, Peers
 from tp_engine.declarations.formats import FORMATS, FP8, INT4, INT8
 from tp_engine.kernels.checks import Case, Cases, Layer, Span
-from tp_engine.kernels.ops import torch_dtype
-
-
-class ContiguousCases(Cases):
-    """Activations have no margins, as most of a model's have none. Only then is torch's fp8 matmul used."""
-
-    def blank(self, rows: int, columns: int, dtype: str | None = None) -> torch.Tensor:
-        return self.ops.empty((rows, columns), torch_dtype(dtype or self.dtype)).fill_(torch.nan)
 
 
 @dataclass(frozen=True, kw_only=True)

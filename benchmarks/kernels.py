@@ -1,54 +1,18 @@
 """Each kernel's error and time, beside its torch peer and the limit of the device that runs it."""
 
 import math
-import statistics
-import time
 from collections.abc import Callable, Iterator
 
 import torch
 
-from tp_engine.benchmarks.kernel_jobs import LLAMA_8B, TINY, ContiguousCases, Job, kernel_jobs
-from tp_engine.benchmarks.kernel_peers import Call, Peers
+from tp_engine.benchmarks.kernel_jobs import LLAMA_8B, TINY, Job, kernel_jobs
+from tp_engine.benchmarks.kernel_peers import Peers
 from tp_engine.benchmarks.machine import Machine
 from tp_engine.benchmarks.results import OURS, Cell, Row
 from tp_engine.errors import EngineError
 from tp_engine.kernels.ops import Ops, torch_dtype
 from tp_engine.kernels.sizes import Extents
-
-REPEATS = 20
-FLUSH_FLOATS = 64 << 20  # Several times any card's L2 cache.
-
-
-class Clock:
-    """Median microseconds for a call. On a GPU it replays a graph, each time with the L2 cache flushed."""
-
-    def __init__(self, device: torch.device, repeats: int) -> None:
-        self.repeats = repeats
-        self._flush = torch.zeros(FLUSH_FLOATS, device=device) if device.type == "cuda" else None
-
-    def microseconds(self, call: Call) -> float:
-        call()  # It may compile.
-        if self._flush is None:
-            return statistics.median(_time_on_host(call) for _ in range(self.repeats))
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            call()
-        starts = [torch.cuda.Event(enable_timing=True) for _ in range(self.repeats)]
-        ends = [torch.cuda.Event(enable_timing=True) for _ in range(self.repeats)]
-        for start, end in zip(starts, ends, strict=True):
-            self._flush.sum()
-            start.record()
-            graph.replay()
-            end.record()
-        torch.cuda.synchronize()
-        milliseconds = [float(start.elapsed_time(end)) for start, end in zip(starts, ends, strict=True)]
-        return 1e3 * statistics.median(milliseconds)
-
-
-def _time_on_host(call: Call) -> float:
-    start = time.perf_counter()
-    call()
-    return 1e6 * (time.perf_counter() - start)
+from tp_engine.kernels.tuning.timing import REPEATS, Clock, ContiguousCases
 
 
 def kernel_rows(

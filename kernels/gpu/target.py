@@ -13,7 +13,14 @@ from torch import Tensor
 
 from tp_engine.declarations.formats import WeightFormat
 from tp_engine.kernels.gpu.host import next_power_of_2
-from tp_engine.kernels.gpu.tiles import AttentionTile, GemvSize, MatmulTile, file_for, read_tiles
+from tp_engine.kernels.gpu.tiles import (
+    AttentionTile,
+    ChosenFile,
+    GemvSize,
+    MatmulTile,
+    choose_file,
+    parse_tiles,
+)
 from tp_engine.kernels.gpu.workspace import PAIR_TILES
 
 # Triton's own functions, like ours, are bound to the compiler or the interpreter when they are imported.
@@ -53,18 +60,23 @@ class Target:
 
     capability: int  # 90 is sm_90.
     processors: int
+    name: str = ""  # As the driver gives it. A target with no name always takes the shipped tiles.
 
     @staticmethod
     def of(device: torch.device) -> "Target":
         if device.type == "cpu":  # The interpreter plays a small Ampere, so that tiny inputs are split too.
-            return Target(capability=80, processors=4)
+            return Target(capability=80, processors=4, name="Triton's interpreter")
         card = torch.cuda.get_device_properties(device)
-        return Target(capability=card.major * 10 + card.minor, processors=card.multi_processor_count)
+        return Target(card.major * 10 + card.minor, card.multi_processor_count, card.name)
+
+    @cached_property
+    def tile_file(self) -> ChosenFile:
+        return choose_file(self.capability, self.name)
 
     @cached_property
     def tiles(self) -> dict[str, Any]:
-        """This object's own copy of the card's file, in which `make gpu-tune` tries its candidates."""
-        return read_tiles(file_for(self.capability))
+        """The entries in use, by name. This object has its own copy, in which the tuner tries candidates."""
+        return parse_tiles(self.tile_file.text)
 
     @property
     def generation(self) -> int:

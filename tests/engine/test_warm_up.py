@@ -13,7 +13,6 @@ import torch
 from mpi4py import MPI
 
 from tests.engine.simulation import limits_of
-from tests.kernels.launches import record_launches
 from tests.tiny import FAMILIES, tiny_model
 from tp_engine.benchmarks.gpu_suite import SHAPES
 from tp_engine.checkpoints.resolve import resolve_model
@@ -29,6 +28,7 @@ from tp_engine.engine.warm_up import capture_ladders, warm_up
 from tp_engine.errors import EngineError
 from tp_engine.kernels.gpu.target import Target
 from tp_engine.kernels.ops import torch_dtype
+from tp_engine.kernels.tuning.launches import record_launches
 from tp_engine.messages import Request, RequestParams, Stats
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import GRAPH_BYTES_A_LAYER, Device

@@ -17,8 +17,6 @@ from unittest import mock
 import triton
 
 from tests.kernels import launch_report
-from tests.kernels.launches import Launch
-from tests.kernels.machine_code import inspect
 from tests.kernels.model_launches import SHAPES, Model, build_runner, launches_of
 from tp_engine.declarations.families import FAMILIES
 from tp_engine.declarations.shapes import Shape, warm_up_shapes
@@ -26,6 +24,8 @@ from tp_engine.kernels.checks import GROUPED_FORMATS
 from tp_engine.kernels.gpu.target import Target
 from tp_engine.kernels.gpu.tiles import Crossover, MatmulTile
 from tp_engine.kernels.gpu.workspace import SMALL_BATCH
+from tp_engine.kernels.tuning.launches import Launch
+from tp_engine.kernels.tuning.machine_code import inspect
 
 A100 = Target(80, processors=108)
 A10G = Target(86, processors=80)

@@ -11,12 +11,12 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tests.kernels.launches import Launch, LibraryCall
-from tests.kernels.machine_code import inspect
 from tests.kernels.model_launches import Model, build_runner, calls_of
 from tp_engine.declarations.shapes import Shape
 from tp_engine.kernels.gpu.target import Target
 from tp_engine.kernels.gpu.workspace import KV_PER_SPLIT, KV_SPLITS
+from tp_engine.kernels.tuning.launches import Launch, LibraryCall
+from tp_engine.kernels.tuning.machine_code import inspect
 
 H100 = Target(90, processors=132)
 MODELS = [

@@ -15,7 +15,6 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.kernels.launches import Launch, LibraryCall, Pointer, record_launches
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.declarations.families import FAMILIES, read_architecture
@@ -28,6 +27,7 @@ from tp_engine.declarations.weights import Role, Weight
 from tp_engine.kernels.checks import GROUPED_FORMATS
 from tp_engine.kernels.gpu.target import Target
 from tp_engine.kernels.ops import Draws, Sampling, torch_dtype
+from tp_engine.kernels.tuning.launches import Launch, LibraryCall, Pointer, record_launches
 from tp_engine.planner.fit import Fitter
 from tp_engine.planner.footprint import Device
 from tp_engine.worker.build import Backend, build_model_runner

@@ -2,11 +2,12 @@
 
 import pytest
 
-from tests.kernels.machine_code import is_serialized
-from tests.kernels.wgmma_hazard import find_register_hazards
+from tp_engine.kernels.tuning.machine_code import is_serialized
+from tp_engine.kernels.tuning.wgmma_hazard import find_register_hazards, find_shared_memory_hazards
 
 WGMMA = "HGMMA.64x16x16.F32.BF16 R24, R48, gdesc[UR12], R24, gsb0"
 OTHER_WGMMA = "HGMMA.64x16x16.F32.BF16 R24, R52, gdesc[UR12], R24, gsb0"
+BARRIER = "BAR.SYNC.DEFER_BLOCKING 0x0"
 TWO_PRODUCTS = """
 .version 8.0
 .target sm_90a
@@ -31,9 +32,9 @@ def wait(groups_left):
     return f"WARPGROUP.DEPBAR.LE gsb0, {groups_left:#x}"
 
 
-def hazards(*instructions):
+def hazards(*instructions, find=find_register_hazards):
     lines = [f"/*{16 * index:04x}*/ {text} ;" for index, text in enumerate([*instructions, "EXIT"])]
-    return [hazard.split(" ", 1)[1] for hazard in find_register_hazards("\n".join(lines))]
+    return [hazard.split(" ", 1)[1] for hazard in find("\n".join(lines))]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,18 @@ def test_a_wait_does_not_cover_a_group_that_is_still_open():
 def test_a_hazard_across_the_end_of_a_loop_is_found():
     assert hazards("MOV R48, R2", WGMMA, wait(1), "@P0 BRA 0x0", wait(0)) == ["MOV R48, R2"]
     assert hazards("MOV R48, R2", WGMMA, wait(0), "@P0 BRA 0x0") == []
+
+
+@pytest.mark.parametrize("store", ["STS [R2], R3", "STSM.16.M88.4 [R2], R4", "LDGSTS.E.128 [R2], [R4.64]"])
+def test_a_store_to_shared_memory_needs_a_barrier_after_the_wait_and_not_before_it(store):
+    def races(*instructions):
+        return hazards(*instructions, find=find_shared_memory_hazards)
+
+    assert races(WGMMA, BARRIER, wait(0), store) == [store]
+    assert races(WGMMA, BARRIER, wait(0), BARRIER, store) == []
+    assert races(WGMMA, wait(0), store) == []  # Triton has seen that this store is to another buffer.
+    assert races(WGMMA, BARRIER, wait(1), store) == []  # A pipeline fills a buffer that is not in use.
+    assert races(BARRIER, wait(0), store, WGMMA, "@P0 BRA 0x0") == [store]
 
 
 def test_ptxass_warning_of_a_serialized_wgmma_is_noticed():

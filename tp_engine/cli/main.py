@@ -25,6 +25,7 @@ COMMANDS = {
     "bench": "measure throughput and latency on a dataset",
     "compare": "time this machine, the engine and its peers side by side",
     "doctor": "check MPI, the devices, the collectives and each kernel",
+    "tune": "find the fastest tile sizes for this GPU, and keep them in the cache",
 }
 LOG_LEVELS = {"verbose": "DEBUG", "debug": "DEBUG", "info": "INFO", "warning": "WARNING", "error": "ERROR"}
 

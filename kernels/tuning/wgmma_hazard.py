@@ -1,6 +1,6 @@
 """Find the two known races around a `wgmma`, in the machine code for sm_90.
 
-A `wgmma` is asynchronous: it reads its operands and its accumulator until a wait covers it. It looks like this:
+A `wgmma` is asynchronous: it reads its operands and its accumulator until a wait covers it.
 
     HGMMA.64x16x16.F32.BF16 R24, R48, gdesc[UR12], R24, gsb0    R24-R31 += R48-R51 x shared; gsb0 ends a group
     WARPGROUP.DEPBAR.LE gsb0, 0x1                               wait until at most 1 group is in flight
@@ -9,11 +9,13 @@ The first race is on registers. Before CUDA 13.3, ptxas may put a copy into the 
 of the wait (triton-lang/triton issue 9433). The PTX is correct, so only the machine code shows the fault.
 
 The second is on shared memory. A wait covers only the four warps of its own warpgroup, so with eight warps
-one warpgroup can pass it and overwrite an operand that the other still reads (triton-lang/triton issue 11047).
+one warpgroup can pass it and overwrite an operand that the other still reads. That is triton-lang/triton
+issue 11047.
 """
 
 import re
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar
 
 INSTRUCTION = re.compile(r"/\*(?P<address>[0-9a-f]{4,})\*/\s+(?P<guard>@!?U?P\w+\s+)?(?P<text>[^;]+);")
 REGISTER = re.compile(r"R(\d+)(\.reuse)?")
@@ -33,9 +35,12 @@ SHARED_STORES = ("STS", "STSM", "ATOMS", "LDGSTS", "UTMALDG")  # The last two co
 
 # The registers of each group in flight, oldest first. The last group is still open.
 InFlight = tuple[frozenset[int], ...]
+State = TypeVar("State", bound=Hashable)
 
 
 class Instruction(NamedTuple):
+    """One line of SASS, as cuobjdump prints it."""
+
     address: int
     is_guarded: bool
     opcode: str
@@ -62,7 +67,7 @@ class SharedReads(NamedTuple):
 
     # For each group in flight, oldest first: whether a barrier has been passed since the group was issued.
     past_barrier: tuple[bool, ...] = ()
-    # Whether such a group has been waited for, with no barrier since. Another warpgroup may still be running it.
+    # Whether such a group has been waited for, with no barrier since. Another warpgroup may still run it.
     is_unsynchronized: bool = False
 
 
@@ -72,7 +77,8 @@ def find_register_hazards(sass: str) -> list[str]:
     def is_hazard(instruction: Instruction, in_flight: InFlight) -> bool:
         return not instruction.is_wgmma and any(_written(instruction) & group for group in in_flight)
 
-    return _search_paths(sass, (frozenset(),), _registers_after, is_hazard)
+    nothing_in_flight: InFlight = (frozenset(),)
+    return _search_paths(sass, nothing_in_flight, _registers_after, is_hazard)
 
 
 def find_shared_memory_hazards(sass: str) -> list[str]:
@@ -90,7 +96,12 @@ def find_shared_memory_hazards(sass: str) -> list[str]:
     return _search_paths(sass, SharedReads(), _shared_reads_after, is_hazard)
 
 
-def _search_paths(sass: str, first_state, state_after, is_hazard) -> list[str]:
+def _search_paths(
+    sass: str,
+    first_state: State,
+    state_after: Callable[[Instruction, State], State],
+    is_hazard: Callable[[Instruction, State], bool],
+) -> list[str]:
     """Carry a state along every path of a kernel, and list the instructions that are a hazard on any."""
     program = _parse(sass)
     index_of = {instruction.address: index for index, instruction in enumerate(program)}

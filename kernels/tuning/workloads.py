@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from tests.gpu_tune.candidates import CROSSOVERS
-from tp_engine.benchmarks.kernel_jobs import ContiguousCases
 from tp_engine.kernels.checks import GROUPED_FORMATS, Case, Layer, Mixture, Span
 from tp_engine.kernels.gpu.backend import TritonOps
 from tp_engine.kernels.gpu.target import Target
+from tp_engine.kernels.gpu.tiles import CROSSOVERS
+from tp_engine.kernels.tuning.timing import ContiguousCases
 
 Builders = list[Callable[[], Case]]
 # In case time runs out, what takes most of a common model's step comes first.
@@ -20,6 +20,8 @@ PRIORITIES = ("head 128", "gemv", "fp8", "4 bits", "fused", "matmul", "head 64",
 
 
 class Sizes(NamedTuple):
+    """The model and the batches that entries are timed at."""
+
     dtype: str
     hidden: int
     mlp: int
@@ -37,6 +39,8 @@ TINY = Sizes("float16", 256, 64, 100, 1, 64, 2, Mixture("", 2, 1, 256, 32), most
 
 
 class Workload(NamedTuple):
+    """The cases of one entry."""
+
     timed: Builders
     checked: Builders  # Other formats and options, which share the entry.
 
@@ -116,13 +120,13 @@ class Workloads:
             step = 1 if tokens == 1 else tokens // 2 * mixture.experts // mixture.top_k
             return partial(self.cases.experts, mixture, step)
 
-        timed = [
+        timed: Builders = [
             partial(linear, format, tokens, 2 * sizes.mlp, sizes.hidden, "silu"),
             experts(format),
             partial(linear, format, tokens, sizes.hidden, sizes.mlp),
             partial(linear, format, tokens, sizes.hidden // 4, sizes.hidden),
         ]
-        checked = [partial(linear, format, tokens, sizes.vocab, sizes.hidden, logits=True)]
+        checked: Builders = [partial(linear, format, tokens, sizes.vocab, sizes.hidden, logits=True)]
         for other in others:
             checked += [
                 partial(linear, other, tokens, 2 * sizes.hidden, sizes.hidden, bias=True),
@@ -145,7 +149,7 @@ class Workloads:
         sizes = self.sizes
         linear = self.cases.linear
         decoding = [Span(sizes.context // 4, 1)] * tokens
-        return {
+        builders: dict[str, Callable[[], Case]] = {
             "fused decode": partial(self.cases.attention, self._layer(128), decoding, with_rope=True),
             "fused gate": partial(linear, sizes.dtype, tokens, 2 * sizes.mlp, sizes.hidden, "silu"),
             "fused float32 results": partial(
@@ -153,4 +157,5 @@ class Workloads:
             ),
             "fused dequantization": partial(linear, "int4", tokens, 2 * sizes.mlp, sizes.hidden, "silu"),
             "fused fp8": partial(linear, "fp8", tokens, sizes.hidden, sizes.mlp),
-        }[name]
+        }
+        return builders[name]

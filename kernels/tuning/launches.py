@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Hashable, Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -17,11 +17,13 @@ from tp_engine.kernels.gpu.target import Target
 
 
 class Launch(NamedTuple):
+    """One call of a Triton kernel, with all that is needed to compile it."""
+
     name: str
     variant: Hashable  # What Triton looks a compiled kernel up by: equal variants share one.
     grid: tuple[int, ...]
     kernel: triton.JITFunction
-    arguments: dict  # With a `Pointer` for each tensor.
+    arguments: dict[str, Any]  # With a `Pointer` for each tensor.
 
 
 class LibraryCall(NamedTuple):
@@ -38,7 +40,7 @@ class Pointer:
         self.device = tensor.device
         self.shape = tuple(tensor.shape)
         self.nbytes = tensor.nbytes
-        self.offset = tensor.storage_offset() * tensor.element_size()
+        self.offset = int(tensor.storage_offset()) * tensor.element_size()
 
     def data_ptr(self) -> int:
         return self.offset
@@ -51,9 +53,9 @@ def gpu_target(target: Target) -> GPUTarget:
 @contextlib.contextmanager
 def record_launches(target: Target) -> Iterator[list[Launch]]:
     """A back end that is built within this takes `target` for its card. It works in the interpreter too."""
-    launches = []
+    launches: list[Launch] = []
 
-    def record(kernel, *, grid, warmup, **arguments):
+    def record(kernel: Any, *, grid: tuple[int, ...], warmup: bool, **arguments: Any) -> None:
         arguments = {name: _with_pointers(value) for name, value in arguments.items()}
         _, specialisation, options = _binder(kernel, target)(**arguments)
         name = kernel.fn.__name__
@@ -67,7 +69,7 @@ def record_launches(target: Target) -> Iterator[list[Launch]]:
         yield launches
 
 
-def _with_pointers(value):
+def _with_pointers(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return Pointer(value)
     if isinstance(value, tuple):
@@ -76,7 +78,7 @@ def _with_pointers(value):
 
 
 @cache
-def _binder(kernel, target):
+def _binder(kernel: Any, target: Target) -> Any:
     """Triton's own function from a launch's arguments to what it specialises on."""
     if isinstance(kernel, InterpretedFunction):
         kernel = triton.JITFunction(kernel.fn, do_not_specialize=kernel.kwargs["do_not_specialize"])

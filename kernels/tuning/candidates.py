@@ -2,34 +2,27 @@
 
 from collections.abc import Iterator
 
-from tp_engine.kernels.gpu.tiles import AttentionTile, Crossover, Entry, GemvSize, MatmulTile
-
-REGISTER_LIMITS = (None, 128, 168, 255)  # 128 and 168 each let one more program onto a processor.
-BOUNDS = {
-    "span": (16, 256),
-    "depth": (64, 256),
-    "warps": (1, 16),
-    "stages": (2, 7),
-    "per_processor": (0, 8),
-}
-# The least of each keeps what the launch report asks for.
-CROSSOVERS = {
-    "fused decode": (32, 64, 128, 256),
-    "fused gate": (32, 64, 128, 256),
-    "fused float32 results": (16, 32, 64, 128),
-    "fused dequantization": (256, 512, 1024),
-    "fused fp8": (128, 256, 512, 1024, 2048),
-}
+from tp_engine.kernels.gpu.tiles import (
+    CROSSOVERS,
+    REGISTER_LIMITS,
+    AttentionTile,
+    Crossover,
+    Entry,
+    GemvSize,
+    MatmulTile,
+    may_replace,
+)
 
 
 def neighbours(name: str, entry: Entry) -> list[Entry]:
+    found: Iterator[Entry]
     if isinstance(entry, Crossover):
         found = map(Crossover, CROSSOVERS[name])
     elif isinstance(entry, GemvSize):
         found = _of_a_gemv(entry)
     else:
         found = _of_a_tile(entry, may_change_rows="decode" not in name)  # Its rows are only a bound.
-    return [each for each in dict.fromkeys(found) if each != entry and _is_within_bounds(each)]
+    return [each for each in dict.fromkeys(found) if each != entry and may_replace(name, entry, each)]
 
 
 def _halved_and_doubled(entry: Entry, *fields: str) -> Iterator[Entry]:
@@ -55,15 +48,3 @@ def _of_a_tile(tile: AttentionTile | MatmulTile, may_change_rows: bool) -> Itera
     if tile.per_processor:
         for per_processor in (tile.per_processor + 1, max(1, tile.per_processor - 1), 2 * tile.per_processor):
             yield tile._replace(per_processor=per_processor)
-
-
-def _is_within_bounds(entry: Entry) -> bool:
-    if any(not least <= getattr(entry, field, least) <= most for field, (least, most) in BOUNDS.items()):
-        return False
-    if isinstance(entry, Crossover):
-        return True
-    threads = 32 * entry.warps
-    if isinstance(entry, GemvSize):
-        return 2 * threads <= entry.loads <= 8 * threads  # A gate and its up are two rows.
-    fewest_rows = 64 if isinstance(entry, MatmulTile) else 16
-    return fewest_rows <= entry.rows <= 256 and threads * (entry.registers or 0) <= 2**16

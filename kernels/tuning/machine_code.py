@@ -5,14 +5,14 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
-from tests.kernels.launches import Launch, gpu_target
-from tests.kernels.wgmma_hazard import find_register_hazards, find_shared_memory_hazards
 from tp_engine.kernels.gpu.target import HOPPER, Target
+from tp_engine.kernels.tuning.launches import Launch, gpu_target
+from tp_engine.kernels.tuning.wgmma_hazard import find_register_hazards, find_shared_memory_hazards
 
 WARPGROUP = 4  # Warps.
 LEAST_SHARED_BYTES = 99 << 10  # Of sm_86, sm_89 and sm_120. An A100 has more, but sm_86 runs its tiles.
@@ -47,20 +47,24 @@ LATENT_KERNELS = {
 
 
 class Findings(NamedTuple):
+    """What a compiled kernel uses, and what is wrong with it."""
+
     registers: int
     shared_bytes: int
     problems: list[str]
 
 
 class CompileOnlyDriver:
+    """Stands in for Triton's CUDA driver, so that it compiles for a card that is not there."""
+
     def __init__(self, target: Target) -> None:
         self.target = gpu_target(target)
 
-    def get_current_target(self):
+    def get_current_target(self) -> Any:
         return self.target
 
     def get_current_device(self) -> int:
-        return self.target.arch  # Triton keeps one compiler for each device.
+        return int(self.target.arch)  # Triton keeps one compiler for each device.
 
     def get_current_stream(self, device: int) -> int:
         return 0
@@ -71,6 +75,7 @@ def inspect(launch: Launch, target: Target) -> Findings:
     kernel = launch.kernel.run(grid=launch.grid, warmup=True, **launch.arguments)
     ptx = kernel.asm["ptx"]
     usage = re.search(r"REG:(\d+) STACK:(\d+)", _dump(kernel, "-res-usage"))
+    assert usage is not None
     spilled_bytes = int(usage[2])
     instruction = _matrix_instruction(launch, target)
 
@@ -96,7 +101,7 @@ def inspect(launch: Launch, target: Target) -> Findings:
     return Findings(int(usage[1]), kernel.metadata.shared, problems)
 
 
-def wgmma_races(kernel) -> list[str]:
+def wgmma_races(kernel: Any) -> list[str]:
     sass = _dump(kernel, "-sass")
     problems = []
     if hazards := find_register_hazards(sass):
@@ -123,7 +128,7 @@ def is_serialized(ptx: str) -> bool:
     return "instructions are serialized" in log
 
 
-def _prefetches(kernel, launch: Launch, target: Target) -> bool:
+def _prefetches(kernel: Any, launch: Launch, target: Target) -> bool:
     """Whether K and V have a buffer in shared memory to fill, besides those that are being multiplied.
 
     It is not asked of float32, nor of heads of 512, which leave no room.
@@ -141,6 +146,7 @@ def _prefetches(kernel, launch: Launch, target: Target) -> bool:
 def _matrix_instruction(launch: Launch, target: Target) -> str | None:
     """The tensor-core instruction that a kernel must use, if any."""
     arguments = launch.arguments
+    operands: tuple[Any, ...]
     if launch.name in ("matmul_kernel", "expert_matmul_kernel"):
         x = arguments["x"] if launch.name == "matmul_kernel" else arguments["x"].base
         weights = arguments["weights"] if launch.name == "matmul_kernel" else arguments["stack"]
@@ -162,11 +168,11 @@ def _matrix_instruction(launch: Launch, target: Target) -> str | None:
     return MATRIX_INSTRUCTION.get(target.generation, OLDEST_INSTRUCTION)
 
 
-def _dump(kernel, option: str) -> str:
+def _dump(kernel: Any, option: str) -> str:
     cuobjdump = Path(triton.knobs.nvidia.cuobjdump.path)
     environment = os.environ | {"PATH": str(cuobjdump.parent)}  # It runs the nvdisasm that lies beside it.
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        command = [cuobjdump, option, cubin.name]
+        command = [str(cuobjdump), option, cubin.name]
         return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout

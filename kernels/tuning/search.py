@@ -4,18 +4,20 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from statistics import geometric_mean
+from typing import cast
 
-from tests.gpu_tune.candidates import neighbours
-from tests.gpu_tune.screen import Screen
-from tests.gpu_tune.tile_file import TileFile
-from tests.gpu_tune.workloads import Builders, Workloads
-from tests.kernels.launches import Launch, record_launches
-from tp_engine.benchmarks.kernels import Clock
 from tp_engine.kernels.checks import Case
 from tp_engine.kernels.checks.attention import AttentionCase
+from tp_engine.kernels.gpu.backend import TritonOps
 from tp_engine.kernels.gpu.tiles import Entry
+from tp_engine.kernels.tuning.candidates import neighbours
+from tp_engine.kernels.tuning.launches import Launch, record_launches
+from tp_engine.kernels.tuning.screen import Screen
+from tp_engine.kernels.tuning.tile_file import TileFile
+from tp_engine.kernels.tuning.timing import Clock
+from tp_engine.kernels.tuning.workloads import Builders, Workloads
 from tp_engine.kernels.verdict import check_kernel, describe
 
 LEAST_GAIN = 1.02  # A winner must be this much faster in each of the rematches.
@@ -82,7 +84,7 @@ class Search:
         times = self._race(name, candidates, incumbent, cases)
 
         baseline = self._time(name, incumbent, cases)
-        for candidate in sorted(times, key=times.get):
+        for candidate in sorted(times, key=times.__getitem__):
             if times[candidate] * LEAST_GAIN > baseline or self._is_late():
                 break
             try:
@@ -154,7 +156,7 @@ class Search:
     def _check(self, name: str, entry: Entry, cases: list[Case]) -> None:
         self._use(name, entry, cases)
         for number, case in enumerate(cases):
-            check = check_kernel(f"case {number + 1}", lambda case=case: _with_fresh_output(case))
+            check = check_kernel(f"case {number + 1}", partial(_with_fresh_output, case))
             if not check.passed:
                 raise Refused(check.text)
 
@@ -184,7 +186,7 @@ def _with_fresh_output(case: Case) -> Case:
 
     def run() -> None:
         case.out.fill_(math.nan)
-        case.ops.scratch.fill_(0xFF)
+        cast(TritonOps, case.ops).scratch.fill_(0xFF)
         case.run()
         out.copy_(case.out)
 

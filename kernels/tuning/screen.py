@@ -7,11 +7,12 @@ The compilers share Triton's cache with the process that times, which therefore 
 import importlib
 import multiprocessing
 import time
-from multiprocessing.pool import Pool
+from collections.abc import Hashable
+from multiprocessing.pool import AsyncResult, Pool
 
-from tests.kernels.launches import Launch
-from tests.kernels.machine_code import inspect
 from tp_engine.kernels.gpu.target import Target
+from tp_engine.kernels.tuning.launches import Launch
+from tp_engine.kernels.tuning.machine_code import inspect
 from tp_engine.kernels.verdict import describe
 
 LONGEST_WAIT = 60  # Seconds, for one variant. A compiler that crashes never answers.
@@ -24,7 +25,7 @@ class Screen:
         self.compilers = compilers
         self.target = target
         self.deadline = deadline
-        self.answers = {}  # By variant.
+        self.answers: dict[Hashable, AsyncResult[list[str]]] = {}  # By variant.
 
     def submit(self, launches: list[Launch]) -> None:
         for launch in launches:
