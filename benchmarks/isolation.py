@@ -15,7 +15,7 @@ from statistics import median
 from string import ascii_lowercase
 
 from tp_engine import AsyncLLM, SamplingParams
-from tp_engine.front.grammars import MAX_GRAMMAR_CHARACTERS
+from tp_engine.front.grammar_builder import MAX_GRAMMAR_CHARACTERS
 from tp_engine.front.outputs import CompletionOutput
 
 LONG = 8000  # Tokens.

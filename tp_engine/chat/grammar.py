@@ -37,12 +37,20 @@ class Schema(NamedTuple):
 
 
 def reply_grammar(
-    reply: ReplyFormat, answer: Schema | str | None, tokens: Mapping[str, int], check: Check
+    reply: ReplyFormat,
+    answer: Schema | str | None,
+    tokens: Mapping[str, int],
+    check: Check,
+    on_omission: Callable[[str], object] = lambda _: None,
 ) -> str:
-    """A checked grammar. `answer` is a schema or a Lark grammar; `tokens` are the marks that are tokens."""
+    """A checked grammar. `answer` is a schema or a Lark grammar; `tokens` are the marks that are tokens.
+
+    `on_omission` gets a sentence for each schema that is not strict, and that is not enforced in full.
+    """
     refused = None
     for size_limit in SIZE_LIMITS:
-        text = _ReplyRules(reply, Grammar(tokens), size_limit).text(answer)
+        rules = _ReplyRules(reply, Grammar(tokens), size_limit)
+        text = rules.text(answer)
         if refused is not None and text == refused[0]:
             continue
         try:
@@ -50,6 +58,8 @@ def reply_grammar(
         except InputError as error:
             refused = (text, error)
         else:
+            for subject, omissions in rules.omissions.items():
+                on_omission(f"{subject} is not strict, and this is not enforced: {'; '.join(omissions)}.")
             return text
     assert refused is not None
     raise refused[1]
@@ -60,6 +70,7 @@ class _ReplyRules:
         self._reply = reply
         self._grammar = grammar
         self._size_limit = size_limit
+        self.omissions: dict[str, list[str]] = {}  # For each schema that is not strict, by its subject.
         self._any_values: dict[tuple[bool, Notation | Tags], str] = {}
 
     def text(self, answer: Schema | str | None) -> str:
@@ -196,13 +207,18 @@ class _ReplyRules:
     def _value(self, schema: Schema, notation: Notation | Tags, subject: str) -> str:
         anything = {"type": "object"} if _is_object(schema.definition) else True
         if not schema.is_strict:
+            rules = self._rules(schema.definition, notation, self._size_limit)
             rule = None
-            if self._grammar.size < self._size_limit:
-                rule = self._rules(schema.definition, notation, self._size_limit).root()
+            if self._grammar.size >= self._size_limit:
+                rules.reader.omit("all of it, since the grammar would be too large")
+            elif (rule := rules.root()) is None:
+                rules.reader.omit("all of it, since no value fits it")
+            if rules.reader.omissions:
+                self.omissions[subject] = rules.reader.omissions
             return rule or self._any_value(anything, notation)
         rules = self._rules(schema.definition, notation, math.inf)
         rule = rules.root()
-        problem = "no value fits it" if rule is None else rules.reader.omission
+        problem = "no value fits it" if rule is None else next(iter(rules.reader.omissions), None)
         if rule is not None and problem:
             objection = llguidance_objection(schema.definition)
             if objection is None and notation is Notation.JSON:

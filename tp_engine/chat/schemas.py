@@ -47,6 +47,7 @@ MAX_ALTERNATIVES = 1000  # For one value.
 MAX_COMPARED_OPTIONS = 64
 MAX_STEPS = 50_000  # For one schema. References can make a small one stand for a huge one.
 MAX_REFERENCE_CHAIN = 32
+MAX_OMISSIONS = 16  # That are named for one schema.
 
 
 def json_type(value: Any) -> str:
@@ -57,15 +58,16 @@ def json_type(value: Any) -> str:
 
 
 class SchemaReader:
-    """Reads the parts of one schema, and remembers the first thing that it had to leave out."""
+    """Reads the parts of one schema, and remembers what it had to leave out."""
 
     def __init__(self, root: Any) -> None:
         self.root = root
-        self.omission: str | None = None
+        self.omissions: list[str] = []
         self._steps = 0
 
     def omit(self, what: str) -> None:
-        self.omission = self.omission or what
+        if what not in self.omissions and len(self.omissions) < MAX_OMISSIONS:
+            self.omissions.append(what)
 
     def alternatives(self, schema: Any, references: tuple[str, ...] = ()) -> list[Plain]:
         """A value fits the schema if it fits any of these. `references` are those being followed."""

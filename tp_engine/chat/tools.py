@@ -6,11 +6,34 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tp_engine.chat.schemas import ALL_TYPES, Plain, SchemaReader, property_schema, types_in
+from tp_engine.chat.schemas import ALL_TYPES, SchemaReader, property_schema, types_in
 from tp_engine.errors import InputError
 
 MAX_TOOLS = 256
 PLAIN_OBJECT_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+
+
+class ArgumentTypes(NamedTuple):
+    """The JSON types that a function's arguments may have."""
+
+    listed: dict[str, frozenset[str]]  # By key.
+    unlisted: frozenset[str]
+
+
+def find_argument_types(schema: dict[str, Any]) -> ArgumentTypes:
+    """This expands the schema, so for a request's tools it runs in a worker process."""
+    reader = SchemaReader(schema)
+    objects = reader.alternatives(schema)
+
+    def types_of(schemas: list[Any]) -> frozenset[str]:
+        types = [types_in(plain) for schema in schemas for plain in reader.alternatives(schema)]
+        return frozenset().union(*types) or ALL_TYPES
+
+    keys = {key for plain in objects for key in plain.get("properties", ())}
+    return ArgumentTypes(
+        listed={key: types_of([property_schema(plain, key) for plain in objects]) for key in keys},
+        unlisted=types_of([plain.get("additionalProperties", True) for plain in objects]),
+    )
 
 
 @dataclass(frozen=True)
@@ -20,6 +43,7 @@ class Function:
     name: str
     parameters: dict[str, Any]
     is_strict: bool = False  # Refuse the request unless all of the schema can be enforced.
+    argument_types: ArgumentTypes | None = None  # If None, they are found when they are needed.
 
     @cached_property
     def schema(self) -> dict[str, Any]:
@@ -33,14 +57,8 @@ class Function:
 
     def types_of(self, key: str) -> frozenset[str]:
         """The JSON types that an argument may have."""
-        reader = SchemaReader(self.schema)
-        schemas = [property_schema(plain, key) for plain in self._alternatives]
-        types = [types_in(plain) for schema in schemas for plain in reader.alternatives(schema)]
-        return frozenset().union(*types) or ALL_TYPES
-
-    @cached_property
-    def _alternatives(self) -> list[Plain]:
-        return SchemaReader(self.schema).alternatives(self.schema)
+        types = self.argument_types or find_argument_types(self.schema)
+        return types.listed.get(key, types.unlisted)
 
 
 class ToolChoice(NamedTuple):

@@ -69,6 +69,8 @@ class Answer(Struct):
 def short_error(error: str) -> str:
     """llguidance's errors may quote the whole grammar."""
     text = " ".join(error.removesuffix("<non-verbose/>").split())
+    if text == "NoExtensionBias":
+        return "no text can match it"
     return text if len(text) <= MAX_ERROR_CHARACTERS else text[:MAX_ERROR_CHARACTERS] + "..."
 
 

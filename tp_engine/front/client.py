@@ -14,12 +14,14 @@ from weakref import WeakSet
 from tp_engine.config import EngineOptions, SamplingParams
 from tp_engine.engine.handshake import Start
 from tp_engine.errors import EngineError, InputError
+from tp_engine.front.budget import RequestBudget
 from tp_engine.front.choice import Choice
-from tp_engine.front.input_processor import InputProcessor, Job, Prompt
+from tp_engine.front.input_processor import CheckedParams, InputProcessor, Job, Prompt
 from tp_engine.front.journal import Journal
 from tp_engine.front.models import check_files, resolve, stats_output, world_size
 from tp_engine.front.outputs import CompletionOutput
 from tp_engine.front.supervisor import State, Supervisor
+from tp_engine.front.workers import WorkerPool
 from tp_engine.launch import external_mpirun
 from tp_engine.launch.launcher import Launcher, launchers_of_replicas
 from tp_engine.messages import Stats
@@ -54,6 +56,7 @@ class EngineClient:
         self._model: Future[Start] = Future()
         self._has_started = threading.Event()  # Also set if it never will.
         self._supervisor = Supervisor(options, size, launchers, self.journal)
+        self._workers = WorkerPool()
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._supervise())
         self._thread = threading.Thread(target=self._loop.run_forever, name="supervisor", daemon=True)
@@ -67,7 +70,7 @@ class EngineClient:
             if not is_eager:
                 self._thread.start()
             self.tokenizer = load_tokenizer(self.spec)
-            self._inputs = InputProcessor(self.spec, self.tokenizer, self.options)
+            self._inputs = InputProcessor(self.spec, self.tokenizer, self.options, self._workers)
             self._supervisor.read_tokenizer = lambda: self._inputs.tokenizer("grammar").to_json()
         except BaseException:
             self.close()
@@ -105,11 +108,21 @@ class EngineClient:
         if not self._supervisor.has_started:
             raise self._supervisor.error or EngineError("The engine was closed before it was ready.")
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None = None, cache_salt: str = "") -> Job:
+    def check_params(self, params: SamplingParams | None) -> CheckedParams:
+        """Check parameters once, for several prompts that are then to share them."""
+        return self._inputs.check_params(SamplingParams() if params is None else params)
+
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | CheckedParams | None = None,
+        cache_salt: str = "",
+        budget: RequestBudget | None = None,
+    ) -> Job:
         """Tokenize and check a request, or raise InputError. Only equal salts share cached prefixes."""
         if params is None:
             params = SamplingParams()
-        job = self._inputs.prepare(prompt, params, self.plan.limits, cache_salt)
+        job = self._inputs.prepare(prompt, params, self.plan.limits, cache_salt, budget)
         with self._lock:
             self._unstarted.add(job.choices[0])
         return job
@@ -170,6 +183,7 @@ class EngineClient:
             self._task.cancel()
             self._loop.run_until_complete(asyncio.wait([self._task]))
         self._loop.close()
+        self._workers.close()
         if self._stats_path and self._supervisor.has_started:
             stats_output(str(self._stats_path)).write(json.dumps(self.journal.to_json(), indent=1) + "\n")
 

@@ -14,14 +14,17 @@ from tp_engine.declarations.adapters import BASE_MODEL
 from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import InputError
+from tp_engine.front.budget import RequestBudget
 from tp_engine.front.choice import Choice
-from tp_engine.front.grammars import request_grammar
+from tp_engine.front.grammar_builder import BuiltGrammar
+from tp_engine.front.grammars import GrammarCache, with_argument_types
 from tp_engine.front.outputs import RequestOutput
 from tp_engine.front.prompts import Prompt, PromptReader, ReadPrompt, TooLong, too_long_message
+from tp_engine.front.workers import WorkerPool
 from tp_engine.messages import Request, RequestParams
 from tp_engine.text import Detokenizer, Tokenizer
 
-__all__ = ["InputProcessor", "Job", "Prompt", "TooLong", "why_it_cannot_fit"]
+__all__ = ["CheckedParams", "InputProcessor", "Job", "Prompt", "TooLong", "why_it_cannot_fit"]
 
 BARRED_BIAS = -100.0
 
@@ -51,6 +54,22 @@ class Job:
         return RequestOutput(self.prompt, self.prompt_token_ids, outputs, self.request_id)
 
 
+@dataclass(kw_only=True)
+class CheckedParams:
+    """Sampling parameters that have been checked against the model.
+
+    The prompts that are prepared with them share these objects, which can be as large as the vocabulary.
+    """
+
+    params: SamplingParams  # A copy, with the model's defaults.
+    for_leader: RequestParams
+    stop_ids: frozenset[int]
+    stop_and_eos_ids: frozenset[int]
+    bad_words: list[list[int]]
+    adapter: int
+    grammar: BuiltGrammar | None = None  # For prompts that are not chats, once one has been prepared.
+
+
 def why_it_cannot_fit(prompt_len: int, max_len: int, limits: Limits, options: EngineOptions) -> str | None:
     if max_len > limits.max_seq_len:
         size = f"{max_len} tokens > {limits.max_seq_len} maximum, with {max_len - prompt_len} for the output"
@@ -66,11 +85,18 @@ def why_it_cannot_fit(prompt_len: int, max_len: int, limits: Limits, options: En
 class InputProcessor:
     """The one place where a request is checked. What leaves it holds only plain values of its own."""
 
-    def __init__(self, spec: ModelSpec, tokenizer: Tokenizer | None, options: EngineOptions) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        tokenizer: Tokenizer | None,
+        options: EngineOptions,
+        workers: WorkerPool | None = None,
+    ) -> None:
         self.spec = spec
         self.options = options
         self._tokenizer = tokenizer
         self._reader = PromptReader(spec, tokenizer)
+        self._grammars = GrammarCache(self._reader, workers or WorkerPool())
         self._sequence_ids = itertools.count()
         self._job_ids = itertools.count()
         self._seeds = random.SystemRandom() if options.seed is None else random.Random(str(options.seed))
@@ -78,13 +104,55 @@ class InputProcessor:
     def tokenizer(self, needed_for: str) -> Tokenizer:
         return self._reader.tokenizer(needed_for)
 
-    def prepare(self, prompt: Prompt, params: SamplingParams, limits: Limits, cache_salt: str = "") -> Job:
+    def check_params(self, params: SamplingParams) -> CheckedParams:
+        """Check the parameters once, for any number of prompts."""
         params = self._with_defaults(params)
-        read = self._read(prompt, params, limits)
         if params.stop_strings:
             self.tokenizer("stop")
-        template = self._request(read, params, limits, cache_salt)
+        self._reader.token_ids("logit_bias", list(params.logit_bias or ()))
+        values = {name: getattr(params, name) for name in RequestParams.__struct_fields__}
+        stop_ids = frozenset(self._reader.token_ids("stop_token_ids", params.stop_token_ids))
+        return CheckedParams(
+            params=params,
+            for_leader=RequestParams(**{name: value for name, value in values.items() if value is not None}),
+            stop_ids=stop_ids,
+            stop_and_eos_ids=stop_ids | frozenset(self.spec.eos_ids),
+            bad_words=self._bad_words(params),
+            adapter=self._adapter_number(params.lora),
+        )
 
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | CheckedParams,
+        limits: Limits,
+        cache_salt: str = "",
+        budget: RequestBudget | None = None,
+    ) -> Job:
+        """The prompts of one request share a `budget`. With none, this prompt is a request of its own."""
+        budget = budget or RequestBudget()
+        checked = params if isinstance(params, CheckedParams) else self.check_params(params)
+        read = self._read(prompt, checked.params, limits)
+        template = self._request(read, checked, limits, cache_salt)
+        reply_format = read.chat.reply if read.chat else None
+        if grammar := self._grammar(read, checked, budget):
+            template.grammar = grammar.text
+            template.stop_ids = checked.stop_and_eos_ids
+            reply_format = reply_format and with_argument_types(reply_format, grammar)
+        return self._job(read, template, checked.params, reply_format)
+
+    def _grammar(
+        self, read: ReadPrompt, checked: CheckedParams, budget: RequestBudget
+    ) -> BuiltGrammar | None:
+        """A chat's grammar depends on its prompt. All other prompts share one."""
+        if read.chat:
+            return self._grammars.get(checked.params, read.chat, budget)
+        checked.grammar = checked.grammar or self._grammars.get(checked.params, None, budget)
+        return checked.grammar
+
+    def _job(
+        self, read: ReadPrompt, template: Request, params: SamplingParams, reply_format: ReplyFormat | None
+    ) -> Job:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         job_id = next(self._job_ids)
         choices: list[Choice] = []
@@ -101,7 +169,7 @@ class InputProcessor:
                 choice.output.prompt_logprobs = choices[0].output.prompt_logprobs
             choices.append(choice)
         request_id = str(job_id) if params.request_id is None else params.request_id
-        return Job(read.text, list(read.tokens), choices, request_id, read.chat.reply if read.chat else None)
+        return Job(read.text, list(read.tokens), choices, request_id, reply_format)
 
     def _with_defaults(self, params: SamplingParams) -> SamplingParams:
         """A checked copy, with the model's own settings where the caller gave none."""
@@ -129,8 +197,9 @@ class InputProcessor:
                 )
         return self._reader.read(prompt, max_seq_len=None, is_constrained=params.is_constrained).last(keep)
 
-    def _request(self, read: ReadPrompt, params: SamplingParams, limits: Limits, cache_salt: str) -> Request:
-        """All that the request's choices have in common."""
+    def _request(self, read: ReadPrompt, checked: CheckedParams, limits: Limits, cache_salt: str) -> Request:
+        """All that the request's choices have in common, but for the grammar."""
+        params = checked.params
         if read.embeddings is not None and params.prompt_logprobs is not None:
             raise InputError(
                 "A prompt of embeddings has no tokens to give prompt_logprobs for.", "prompt_logprobs"
@@ -138,26 +207,21 @@ class InputProcessor:
         if not isinstance(cache_salt, str):
             raise InputError("cache_salt must be a string.", "cache_salt")
         max_len = self._max_len(len(read.tokens), params, limits)
-        request_params = self._request_params(params, read.chat.barred_ids if read.chat else frozenset())
-        stop_ids = frozenset(self._reader.token_ids("stop_token_ids", params.stop_token_ids))
-        grammar = request_grammar(params, read.chat, self._reader)
-        if grammar is not None or not params.ignore_eos:
-            stop_ids |= frozenset(self.spec.eos_ids)
-        adapter = self._adapter_number(params.lora)
         return Request(
             id=-1,
             tokens=read.tokens,
             prompt_len=len(read.tokens),
             max_len=max_len,
-            params=request_params,
+            params=self._barring(read.chat.barred_ids, checked.for_leader)
+            if read.chat
+            else checked.for_leader,
             seed=0,
-            stop_ids=stop_ids,
-            adapter=adapter,
+            stop_ids=checked.stop_ids if params.ignore_eos else checked.stop_and_eos_ids,
+            adapter=checked.adapter,
             # An adapter changes the keys and values, so it shares pages with no other.
-            cache_salt=str.encode(f"{adapter} {cache_salt}", errors="surrogatepass"),
+            cache_salt=str.encode(f"{checked.adapter} {cache_salt}", errors="surrogatepass"),
             embeddings=None if read.embeddings is None else read.embeddings.tobytes(),
-            grammar=grammar,
-            bad_words=self._bad_words(params),
+            bad_words=checked.bad_words,
         )
 
     def _adapter_number(self, name: str | None) -> int:
@@ -187,12 +251,9 @@ class InputProcessor:
             raise TooLong(problem, "min_tokens" if wanted > room else "prompt")
         return prompt_len + wanted
 
-    def _request_params(self, params: SamplingParams, barred_ids: frozenset[int]) -> RequestParams:
-        self._reader.token_ids("logit_bias", list(params.logit_bias or ()))
-        values = {name: getattr(params, name) for name in RequestParams.__struct_fields__}
-        if barred := [id for id in sorted(barred_ids) if id < self.spec.arch.vocab_size]:
-            values["logit_bias"] = dict.fromkeys(barred, BARRED_BIAS) | dict(params.logit_bias or {})
-        return RequestParams(**{name: value for name, value in values.items() if value is not None})
+    def _barring(self, barred_ids: frozenset[int], params: RequestParams) -> RequestParams:
+        barred = {id: BARRED_BIAS for id in sorted(barred_ids) if id < self.spec.arch.vocab_size}
+        return msgspec.structs.replace(params, logit_bias=barred | params.logit_bias) if barred else params
 
     def _bad_words(self, params: SamplingParams) -> list[list[int]]:
         """Each word's tokens, as it begins a text and as it follows a space."""

@@ -22,6 +22,7 @@ from tp_engine.config import EngineOptions, SamplingParams
 from tp_engine.config.vllm_names import own_options
 from tp_engine.errors import InputError
 from tp_engine.front.adapters import adapter_name
+from tp_engine.front.budget import RequestBudget
 from tp_engine.front.choice import Choice
 from tp_engine.front.client import EngineClient
 from tp_engine.front.input_processor import Job, Prompt
@@ -143,7 +144,11 @@ class LLM(_Owner):
         if lora_request is not None:
             adapters = zip(params, _for_each_prompt("lora_requests", lora_request, len(batch)), strict=True)
             params = [self._with_adapter(own, request) for own, request in adapters]
-        jobs = [self.engine.prepare(prompt, own) for prompt, own in zip(batch, params, strict=True)]
+        distinct = {id(own): own for own in params}
+        checked = {key: self.engine.check_params(own) for key, own in distinct.items()}
+        jobs = [
+            self.engine.prepare(prompt, checked[id(own)]) for prompt, own in zip(batch, params, strict=True)
+        ]
         finished: SimpleQueue[Choice] = SimpleQueue()
         choices = [choice for job in jobs for choice in job.choices]
         self.engine.submit(jobs, on_finish=finished.put)
@@ -209,9 +214,13 @@ class AsyncLLM(_Owner):
     ) -> Job:
         """Tokenize and check a request off the event loop, or raise InputError. It does not start yet."""
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(
-            self._checkers, self.engine.prepare, prompt, sampling_params, cache_salt
-        )
+        budget = RequestBudget()
+        try:
+            return await loop.run_in_executor(
+                self._checkers, self.engine.prepare, prompt, sampling_params, cache_salt, budget
+            )
+        finally:
+            budget.is_abandoned = True  # If the task was cancelled, this ends the work on its schema.
 
     async def generate(
         self, prompt: Prompt | Job, sampling_params: SamplingParams | None = None
