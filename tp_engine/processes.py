@@ -16,6 +16,7 @@ import psutil
 
 # A helper that has work to do, and neither runs nor waits for a core for this long, has stalled.
 STALL_SECONDS = 3.0
+ACTIVE_STATES = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 # The helper takes its owner's import path, so it finds the same packages. It never imports the user's script.
 BOOTSTRAP = "import importlib, sys; sys.path[:] = sys.argv[2:]; importlib.import_module(sys.argv[1]).main()"
 
@@ -69,16 +70,21 @@ class StallWatch:
     def has_stalled(self) -> bool:
         """Call this every so often, for as long as the process owes an answer."""
         used = cpu_seconds(self._process)
-        if used != self._cpu_seconds or self._has_active_thread():
+        if used != self._cpu_seconds or has_active_thread(self._process):
             self._cpu_seconds = used
             self._active_at = time.monotonic()
         return time.monotonic() - self._active_at > STALL_SECONDS
 
-    def _has_active_thread(self) -> bool:
-        with suppress(psutil.NoSuchProcess):
-            states = {psutil.Process(thread.id).status() for thread in self._process.threads()}
-            return not states.isdisjoint({psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP})
-        return False
+
+def has_active_thread(process: psutil.Process, besides: int | None = None) -> bool:
+    """Whether one of its threads is running, or is waiting for a core or for the disk."""
+    with suppress(psutil.NoSuchProcess):
+        for thread in process.threads():
+            with suppress(psutil.NoSuchProcess):
+                is_active = psutil.Process(thread.id).status() in ACTIVE_STATES
+                if is_active and thread.id != besides:
+                    return True
+    return False
 
 
 def cpu_seconds(process: psutil.Process) -> float:

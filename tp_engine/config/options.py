@@ -207,6 +207,9 @@ class EngineOptions:
     num_draft_tokens: int | None = count_option("fix the draft length (default: adapt)", MAX_DRAFT_TOKENS)
 
     step_timeout: float = option(300.0, "seconds after which a step is hung", type=float, range=(0.1, 1e6))
+    heartbeat_timeout: float = option(
+        5.0, "seconds after which a rank that is silent and not working is lost", type=float, range=(2, 1e6)
+    )
     on_rank_loss: str = option(
         "restart", "what to do when a rank dies", choices=("restart", "shrink", "exit")
     )
