@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from tp_engine.config import Fault
 
 INT32_BYTES = 4
+# A sequence's error starts with this if its own grammar is at fault. Any other error is the engine's.
+GRAMMAR_FAILED = "the grammar failed"
 
 
 class Message(Struct, tag=True, omit_defaults=True):

@@ -16,6 +16,8 @@ import psutil
 
 # A helper that has work to do, and neither runs nor waits for a core for this long, has stalled.
 STALL_SECONDS = 3.0
+MAX_SAMPLE_SECONDS = 1.0  # A longer gap between two looks at a helper means that its watcher was held up.
+CRASH_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 ACTIVE_STATES = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 # The helper takes its owner's import path, so it finds the same packages. It never imports the user's script.
 BOOTSTRAP = "import importlib, sys; sys.path[:] = sys.argv[2:]; importlib.import_module(sys.argv[1]).main()"
@@ -65,15 +67,20 @@ class StallWatch:
     def __init__(self, process: psutil.Process) -> None:
         self._process = process
         self._cpu_seconds = -1.0
-        self._active_at = time.monotonic()
+        self._sampled_at = time.monotonic()
+        self._idle_seconds = 0.0
 
     def has_stalled(self) -> bool:
         """Call this every so often, for as long as the process owes an answer."""
         used = cpu_seconds(self._process)
+        now = time.monotonic()
         if used != self._cpu_seconds or has_active_thread(self._process):
-            self._cpu_seconds = used
-            self._active_at = time.monotonic()
-        return time.monotonic() - self._active_at > STALL_SECONDS
+            self._idle_seconds = 0.0
+        else:
+            self._idle_seconds += min(now - self._sampled_at, MAX_SAMPLE_SECONDS)
+        self._cpu_seconds = used
+        self._sampled_at = now
+        return self._idle_seconds > STALL_SECONDS
 
 
 def has_active_thread(process: psutil.Process, besides: int | None = None) -> bool:
@@ -118,17 +125,14 @@ class Helper:
                 raise
         self._lifeline.tie(self.process.pid)
 
-    def kill(self) -> int:
-        """End the process, and return its exit status, which is negative for a signal."""
+    def close(self) -> int:
+        """End the process if it still runs, and return its exit status, which is negative for a signal."""
         with suppress(psutil.NoSuchProcess):
             self.process.kill()
         status = self.process.wait()
         self._lifeline.cut()
-        return int(status or 0)
-
-    def close(self) -> None:
-        self.kill()
         self.socket.close()
+        return int(status or 0)
 
 
 def become_expendable(niceness: int) -> socket.socket:

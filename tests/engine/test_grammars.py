@@ -2,15 +2,28 @@
 
 import signal
 
+import psutil
 import pytest
 
 from tests.engine.simulation import EOS, World, limits_of
 from tests.tiny import save_tokenizer
+from tests.worlds.processes import wait_until
 from tp_engine.engine import grammar_process
 from tp_engine.engine.grammar_process import Ask, Grammar, Setup, Vocabularies
-from tp_engine.engine.grammars import MAX_DEATHS, Grammars
+from tp_engine.engine.grammars import MAX_LOSSES, Grammars
+from tp_engine.processes import Helper
 
 ANYTHING = "start: (<[0-3]>)*"  # The stand-in ranks ignore masks, and sample only these and EOS.
+ENDLESS_COMPILER = """
+from tp_engine.engine.grammar_process import Vocabularies, main
+
+def compile(self, text, original=Vocabularies.compile):
+    while text == "endless":
+        pass
+    return original(self, text)
+
+Vocabularies.compile = compile
+"""
 
 
 @pytest.fixture
@@ -25,6 +38,10 @@ def world(setup, request):
     world.leader.grammars = Grammars(setup, world.scheduler)
     yield world
     world.leader.grammars.close()
+
+
+def shared_process(world):
+    return world.leader.grammars.groups[0].process.process
 
 
 def set_patience(monkeypatch, seconds):
@@ -61,7 +78,7 @@ def test_a_mask_that_misses_its_launched_step_delays_only_its_own_token(world, m
     while len(world.token_steps[constrained]) < 3:
         world.run(steps=1)
     grammars = world.leader.grammars
-    grammars.process.process.send_signal(signal.SIGSTOP)
+    shared_process(world).send_signal(signal.SIGSTOP)
     update = grammars.update
     monkeypatch.setattr(grammars, "update", lambda patience, may_wait: update(patience, may_wait=False))
     (free,) = world.submit([2], new=10)
@@ -70,7 +87,7 @@ def test_a_mask_that_misses_its_launched_step_delays_only_its_own_token(world, m
     world.run(steps=10)
     assert world.finished == [free]
     assert len(world.token_steps[constrained]) == 4
-    grammars.process.process.send_signal(signal.SIGCONT)
+    shared_process(world).send_signal(signal.SIGCONT)
     monkeypatch.setattr(grammars, "update", update)
     world.run()
     assert seq.tokens == tokens_with_no_grammar([1], new=12)
@@ -81,7 +98,7 @@ def test_others_get_a_token_in_every_step_while_a_mask_does_not_come(world):
     (constrained,) = world.submit([1], new=30, grammar=ANYTHING, stop_ids=frozenset([EOS]))
     while not world.token_steps[constrained]:
         world.run(steps=1)
-    process = world.leader.grammars.process.process
+    process = shared_process(world)
     process.send_signal(signal.SIGSTOP)
     late = world.submit([1], new=2, n=3, grammar=ANYTHING, stop_ids=frozenset([EOS]))
     before = world.stats.steps
@@ -95,30 +112,84 @@ def test_others_get_a_token_in_every_step_while_a_mask_does_not_come(world):
     assert not world.errors
 
 
-def test_a_grammar_that_keeps_ending_the_process_fails_alone(world):
+def test_a_grammar_whose_process_keeps_being_killed_fails_alone(world):
     (doomed,) = world.submit([1], new=30, grammar=ANYTHING)
     (free,) = world.submit([2], new=10)
-    grammars = world.leader.grammars
-    for _ in range(MAX_DEATHS):
-        process = grammars.process
+    group = world.leader.grammars.groups[0]
+    for _ in range(MAX_LOSSES):
+        while group.process is None:
+            world.run(steps=1)
+        process = group.process
         process.process.send_signal(signal.SIGSTOP)
         world.run(steps=2)
         process.process.kill()
-        while grammars.process is process:
+        while group.process is process:
             world.run(steps=1)
     world.run()
     assert sorted(world.finished) == [doomed, free]
-    assert list(world.errors) == [doomed]
+    assert world.errors == {doomed: "the process that runs the grammar was lost 3 times in a row"}
 
 
-def test_a_mask_that_never_comes_ends_its_request(world, monkeypatch):
-    world.leader.grammars.process.process.send_signal(signal.SIGSTOP)
-    (stuck,) = world.submit([1], grammar=ANYTHING)
-    world.run(steps=2)
-    monkeypatch.setattr("tp_engine.engine.grammars.MAX_ANSWER_SECONDS", 0)
+def test_a_stopped_process_is_replaced_and_its_requests_get_the_same_tokens(world, monkeypatch):
+    monkeypatch.setattr("tp_engine.processes.STALL_SECONDS", 0.3)
+    (id,) = world.submit([1], new=12, grammar=ANYTHING, stop_ids=frozenset([EOS]))
+    seq = world.scheduler.waiting[id]
+    while len(world.token_steps[id]) < 3:
+        world.run(steps=1)
+    stopped = shared_process(world)
+    stopped.send_signal(signal.SIGSTOP)
     world.run()
-    assert world.finished == [stuck]
-    assert "took over" in world.errors[stuck]
+    assert not world.errors
+    assert seq.tokens == tokens_with_no_grammar([1], new=12)
+    assert not psutil.pid_exists(stopped.pid)
+
+
+def submit_innocents(world):
+    """Three grammars that differ, and that all allow anything."""
+    grammars = [ANYTHING + " " * spaces for spaces in range(3)]
+    ids = [world.submit([1], new=12, grammar=text, stop_ids=frozenset([EOS]))[0] for text in grammars]
+    return [world.scheduler.waiting[id] for id in ids]
+
+
+def test_a_grammar_that_fills_the_memory_costs_only_its_own_request(world):
+    innocents = submit_innocents(world)
+    (doomed,) = world.submit([1], new=12, grammar=f"start: /{'a?' * 40_000}/")
+    world.run()
+    assert list(world.errors) == [doomed]
+    assert world.errors[doomed].startswith("the grammar failed: it ran out of memory")
+    assert [seq.tokens for seq in innocents] == [tokens_with_no_grammar([1], new=12)] * 3
+
+
+@pytest.fixture
+def endless_grammar(tmp_path, monkeypatch):
+    """A grammar that the next processes compile for ever."""
+    (tmp_path / "endless.py").write_text(ENDLESS_COMPILER)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("tp_engine.engine.grammars.Helper", lambda _: Helper("endless"))
+    return "endless"
+
+
+def test_a_mask_that_never_comes_ends_only_its_own_request(endless_grammar, world, monkeypatch):
+    monkeypatch.setattr("tp_engine.engine.grammars.MAX_ANSWER_CPU_SECONDS", 0.6)
+    (stuck,) = world.submit([1], grammar=endless_grammar)
+    innocents = submit_innocents(world)
+    world.run()
+    assert list(world.errors) == [stuck]
+    assert "took over 0.6 seconds" in world.errors[stuck]
+    assert [seq.tokens for seq in innocents] == [tokens_with_no_grammar([1], new=12)] * 3
+
+
+def test_work_for_a_cancelled_request_ends_while_the_leader_is_idle(endless_grammar, world, monkeypatch):
+    monkeypatch.setattr("tp_engine.engine.grammars.MAX_ABANDONED_CPU_SECONDS", 0.3)
+    (stuck,) = world.submit([1], grammar=endless_grammar)
+    world.run(steps=2)
+    process = shared_process(world)
+    world.scheduler.remove(stuck)
+    wait_until(lambda: process.status() == psutil.STATUS_ZOMBIE)
+    innocents = submit_innocents(world)
+    world.run()
+    assert not world.errors
+    assert [seq.tokens for seq in innocents] == [tokens_with_no_grammar([1], new=12)] * 3
 
 
 def test_a_grammar_is_compiled_once_for_all_its_sequences(setup, monkeypatch):

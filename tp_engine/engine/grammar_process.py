@@ -7,9 +7,9 @@ many steps. So this is a process and not a thread. In here each grammar has a th
 import json
 import os
 import re
-import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from multiprocessing.connection import Connection
@@ -18,12 +18,18 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct
 
+from tp_engine.processes import become_expendable, cap_memory, data_bytes
+
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 IDLE_GRAMMARS = 16  # This many that no request uses stay compiled.
 MAX_ERROR_CHARACTERS = 300
 BRACKETED = re.compile("<[!-~]*>")  # Only visible ASCII is spelled alike in added tokens and in pieces.
+# The cap on memory, beyond what the vocabulary takes. Each sequence has its own copy of a grammar's tables.
+MAX_BYTES = 2**30
+MAX_BYTES_PER_SEQUENCE = 8 * 2**20
+STACK_BYTES = 16 * 2**20  # For each grammar's thread. The worker that checked the grammar usually had half.
 NICENESS = 5  # On a CPU, a slow grammar should not take a core from the model.
 
 
@@ -57,7 +63,7 @@ class Close(Struct, tag=True):
 
 
 class Answer(Struct):
-    """Answers come in the order that they are ready."""
+    """Every question gets one answer. They come in the order that they are ready."""
 
     id: int
     # What may come next, and after each draft that the grammar accepts. Empty if the text is over.
@@ -81,23 +87,18 @@ class Vocabularies:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._lock = threading.Lock()
+        self._as_text = make_vocabulary(setup)
 
     def compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(verbose_errors=False)
-        with self._lock:
-            vocabulary = self._as_text
-        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        matcher = LLMatcher(self._as_text, grammar, log_level=0, limits=limits)
         if "unknown special token" not in matcher.get_error():
             return matcher
         with self._lock:
             vocabulary = self._as_special
         return LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
-
-    @cached_property
-    def _as_text(self) -> "LLTokenizer":
-        return make_vocabulary(self._setup)
 
     @cached_property
     def _as_special(self) -> "LLTokenizer":
@@ -171,6 +172,8 @@ class GrammarServer:
         self._vocabularies = Vocabularies(msgspec.msgpack.decode(connection.recv_bytes(), type=Setup))
         self._grammars: dict[str, Grammar] = {}  # By text, least recently opened first.
         self._grammar_of: dict[int, Grammar] = {}  # By sequence.
+        self._base_bytes = 2 * data_bytes()  # A grammar may call for the second vocabulary.
+        self._cap_bytes = 0
 
     def run(self) -> None:
         decoder = msgspec.msgpack.Decoder(list[Open | Ask | Close])
@@ -187,6 +190,7 @@ class GrammarServer:
                         grammar.thread.submit(grammar.forget, id)
 
     def _open(self, text: str, ids: list[int]) -> None:
+        self._raise_cap(len(self._grammars) + 1, len(self._grammar_of) + len(ids))
         grammar = self._grammars.pop(text, None) or Grammar(text, self._vocabularies)
         grammar.users += len(ids)
         self._grammars[text] = grammar
@@ -195,12 +199,18 @@ class GrammarServer:
         for unused in idle[:-IDLE_GRAMMARS]:
             self._grammars.pop(unused).thread.shutdown(wait=False)
 
+    def _raise_cap(self, grammars: int, sequences: int) -> None:
+        """The cap never falls, since the allocator may keep what has been freed."""
+        allowed = self._base_bytes + MAX_BYTES + grammars * STACK_BYTES + sequences * MAX_BYTES_PER_SEQUENCE
+        self._cap_bytes = max(self._cap_bytes, allowed)
+        cap_memory(self._cap_bytes)
+
     def _answer(self, ask: Ask, asked_at: float) -> None:
-        grammar = self._grammar_of.get(ask.id)
-        if grammar is None:  # Its request has ended meanwhile.
-            return
+        grammar = self._grammar_of.get(ask.id)  # None if its request has ended meanwhile.
         try:
-            answer = grammar.answer(ask)
+            answer = grammar.answer(ask) if grammar else Answer(ask.id, [])
+        except MemoryError:  # Another grammar may have taken the memory. The leader finds out which.
+            os.abort()
         except BaseException as error:  # A panic in Rust is no Exception.
             answer = Answer(ask.id, [], short_error(repr(error)))
         answer.seconds = time.perf_counter() - asked_at
@@ -208,9 +218,13 @@ class GrammarServer:
             self._connection.send_bytes(msgspec.msgpack.encode(answer))
 
 
-if __name__ == "__main__":
-    os.nice(NICENESS)
+def main() -> None:
+    """Serve until the leader closes the socket, and then exit without waiting for the threads."""
+    threading.stack_size(STACK_BYTES)
     try:
-        GrammarServer(Connection(sys.stdin.fileno())).run()
-    except (EOFError, OSError):  # The leader has gone.
+        GrammarServer(Connection(become_expendable(NICENESS).detach())).run()
+    except (EOFError, OSError):
         os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)

@@ -19,7 +19,15 @@ from typing import Any, NamedTuple, TypeVar
 
 from tp_engine.errors import EngineError, InputError
 from tp_engine.front.budget import POLL_SECONDS, RequestBudget
-from tp_engine.processes import Helper, StallWatch, become_expendable, cap_memory, cpu_seconds, data_bytes
+from tp_engine.processes import (
+    CRASH_SIGNALS,
+    Helper,
+    StallWatch,
+    become_expendable,
+    cap_memory,
+    cpu_seconds,
+    data_bytes,
+)
 
 Result = TypeVar("Result")
 
@@ -181,12 +189,12 @@ class _Exchange:
         if self._is_answered():
             outcome: _Outcome = pickle.loads(memoryview(self._received)[LENGTH_BYTES:])
             return outcome
-        status = self.worker.kill()
+        status = self.worker.close()
         if status == -signal.SIGPROF:
             raise WorkerFailure(f"takes more than {budget.worker_cpu_seconds:g} seconds of CPU time to check")
         if status == -signal.SIGABRT:  # This is how Rust and C++ react to a failed allocation.
             raise WorkerFailure(_needs_too_much_memory(budget.worker_bytes))
-        if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE):
+        if -status in CRASH_SIGNALS:
             name = signal.Signals(-status).name
             raise WorkerFailure(f"crashed the process that checked it ({name}), and may be nested too deeply")
         if status < 0:
