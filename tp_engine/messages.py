@@ -81,6 +81,16 @@ class Sibling(Message):
     seed: int
 
 
+class SameSettings(Message):
+    """On the socket, a request that has left out the `SETTINGS` which it shares with the one before it."""
+
+    request: Request
+
+
+# The fields of a request that do not depend on its prompt, and that can be large.
+SETTINGS = ("params", "stop_ids", "grammar", "bad_words")
+
+
 class Cancel(Message):
     """End a sequence, if it has not ended."""
 

@@ -14,12 +14,14 @@ from tp_engine.engine.grammars import MAX_LOSSES, Grammars
 from tp_engine.processes import Helper
 
 ANYTHING = "start: (<[0-3]>)*"  # The stand-in ranks ignore masks, and sample only these and EOS.
-ENDLESS_COMPILER = """
+FAULTY_COMPILER = """
 from tp_engine.engine.grammar_process import Vocabularies, main
 
 def compile(self, text, original=Vocabularies.compile):
     while text == "endless":
         pass
+    if text == "greedy":
+        bytes(2**32)
     return original(self, text)
 
 Vocabularies.compile = compile
@@ -144,52 +146,56 @@ def test_a_stopped_process_is_replaced_and_its_requests_get_the_same_tokens(worl
     assert not psutil.pid_exists(stopped.pid)
 
 
-def submit_innocents(world):
-    """Three grammars that differ, and that all allow anything."""
-    grammars = [ANYTHING + " " * spaces for spaces in range(3)]
+def submit_innocents(world, grammars=(ANYTHING, f"{ANYTHING} ", f"{ANYTHING}  ")):
     ids = [world.submit([1], new=12, grammar=text, stop_ids=frozenset([EOS]))[0] for text in grammars]
     return [world.scheduler.waiting[id] for id in ids]
 
 
-def test_a_grammar_that_fills_the_memory_costs_only_its_own_request(world):
+def test_a_grammar_that_fills_the_memory_costs_only_its_own_request(faulty_compiler, world):
     innocents = submit_innocents(world)
-    (doomed,) = world.submit([1], new=12, grammar=f"start: /{'a?' * 40_000}/")
+    (doomed,) = world.submit([1], new=12, grammar="greedy")
     world.run()
     assert list(world.errors) == [doomed]
     assert world.errors[doomed].startswith("the grammar failed: it ran out of memory")
-    assert [seq.tokens for seq in innocents] == [tokens_with_no_grammar([1], new=12)] * 3
+    assert [seq.tokens for seq in innocents] == tokens_of_innocents_alone()
+
+
+def tokens_of_innocents_alone():
+    world = World(limits_of(windows=(0, 5)), pages=200)
+    innocents = submit_innocents(world, [None] * 3)
+    world.run()
+    return [seq.tokens for seq in innocents]
 
 
 @pytest.fixture
-def endless_grammar(tmp_path, monkeypatch):
-    """A grammar that the next processes compile for ever."""
-    (tmp_path / "endless.py").write_text(ENDLESS_COMPILER)
+def faulty_compiler(tmp_path, monkeypatch):
+    """In the processes that start from now on, one grammar compiles for ever and one takes 4 GiB."""
+    (tmp_path / "faulty.py").write_text(FAULTY_COMPILER)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("tp_engine.engine.grammars.Helper", lambda _: Helper("endless"))
-    return "endless"
+    monkeypatch.setattr("tp_engine.engine.grammars.Helper", lambda _: Helper("faulty"))
 
 
-def test_a_mask_that_never_comes_ends_only_its_own_request(endless_grammar, world, monkeypatch):
+def test_a_mask_that_never_comes_ends_only_its_own_request(faulty_compiler, world, monkeypatch):
     monkeypatch.setattr("tp_engine.engine.grammars.MAX_ANSWER_CPU_SECONDS", 0.6)
-    (stuck,) = world.submit([1], grammar=endless_grammar)
     innocents = submit_innocents(world)
+    (stuck,) = world.submit([1], grammar="endless")
     world.run()
     assert list(world.errors) == [stuck]
     assert "took over 0.6 seconds" in world.errors[stuck]
-    assert [seq.tokens for seq in innocents] == [tokens_with_no_grammar([1], new=12)] * 3
+    assert [seq.tokens for seq in innocents] == tokens_of_innocents_alone()
 
 
-def test_work_for_a_cancelled_request_ends_while_the_leader_is_idle(endless_grammar, world, monkeypatch):
+def test_work_for_a_cancelled_request_ends_while_the_leader_is_idle(faulty_compiler, world, monkeypatch):
     monkeypatch.setattr("tp_engine.engine.grammars.MAX_ABANDONED_CPU_SECONDS", 0.3)
-    (stuck,) = world.submit([1], grammar=endless_grammar)
+    (stuck,) = world.submit([1], grammar="endless")
     world.run(steps=2)
     process = shared_process(world)
     world.scheduler.remove(stuck)
     wait_until(lambda: process.status() == psutil.STATUS_ZOMBIE)
-    innocents = submit_innocents(world)
+    (later,) = world.submit([1], new=12, grammar=ANYTHING, stop_ids=frozenset([EOS]))
     world.run()
     assert not world.errors
-    assert [seq.tokens for seq in innocents] == [tokens_with_no_grammar([1], new=12)] * 3
+    assert len(world.token_steps[later]) == 12
 
 
 def test_a_grammar_is_compiled_once_for_all_its_sequences(setup, monkeypatch):

@@ -5,19 +5,32 @@ import select
 import socket
 from collections import deque
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from tp_engine.engine.handshake import Fatal, Preload, Ready, Start, Status
-from tp_engine.messages import Began, Command, Progress, Request, Sibling, Withdrawn
+from tp_engine.messages import (
+    SETTINGS,
+    Began,
+    Command,
+    Progress,
+    Request,
+    RequestParams,
+    SameSettings,
+    Sibling,
+    Withdrawn,
+)
 
 ToLeader = Preload | Start | list[Command]
-OnWire = Preload | Start | list[Command | Sibling]
+Abbreviated = Command | Sibling | SameSettings
+OnWire = Preload | Start | list[Abbreviated]
 ToFront = Status | Ready | Fatal | Began | Progress | Withdrawn
 
 MAX_LINE_BYTES = 2**40  # For the front's `asyncio.StreamReader`, whose own limit is 64 KiB.
 READ_BYTES = 2**16
+_NO_SETTINGS = Request(id=-1, tokens=[], prompt_len=0, max_len=0, params=RequestParams(), seed=0)
 
 
 def _encode_path(value: object) -> bytes:
@@ -40,25 +53,31 @@ def encode(message: ToLeader | ToFront) -> bytes:
     return _encoder.encode_lines([_abbreviate(message) if isinstance(message, list) else message])
 
 
-def _abbreviate(commands: list[Command]) -> list[Command | Sibling]:
-    """Send a prompt, its embeddings and its grammar once, however many choices it has."""
-    short: list[Command | Sibling] = []
-    prompt_id = None
+def _abbreviate(commands: list[Command]) -> list[Abbreviated]:
+    """Send a prompt once however many choices it has, and settings once however many prompts share them."""
+    short: list[Abbreviated] = []
+    last = None
     for command in commands:
         if not isinstance(command, Request):
             short.append(command)
-        elif prompt_id is None or command.prompt_id != prompt_id:
-            short.append(command)
-            prompt_id = command.prompt_id
-        else:
+            continue
+        if last and last.prompt_id is not None and command.prompt_id == last.prompt_id:
             output = command.tokens[command.prompt_len :]
             short.append(Sibling(command.id, output, command.max_len, command.seed))
+        elif last and all(getattr(command, name) is getattr(last, name) for name in SETTINGS):
+            short.append(SameSettings(replace(command, **_settings_of(_NO_SETTINGS))))
+        else:
+            short.append(command)
+        last = command
     return short
 
 
-def _expand(short: list[Command | Sibling]) -> list[Command]:
+def _expand(short: list[Abbreviated]) -> list[Command]:
     commands: list[Command] = []
+    first = _NO_SETTINGS  # The first choice of the latest prompt.
     for command in short:
+        if isinstance(command, SameSettings):
+            command = replace(command.request, **_settings_of(first))
         if isinstance(command, Request):
             first = command
             prompt = first.tokens[: first.prompt_len]
@@ -67,6 +86,10 @@ def _expand(short: list[Command | Sibling]) -> list[Command]:
             command = replace(first, id=command.id, tokens=tokens, max_len=command.max_len, seed=command.seed)
         commands.append(command)
     return commands
+
+
+def _settings_of(request: Request) -> dict[str, Any]:
+    return {name: getattr(request, name) for name in SETTINGS}
 
 
 def decode_from_leader(line: bytes) -> ToFront:

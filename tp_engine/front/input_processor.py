@@ -131,6 +131,7 @@ class InputProcessor:
     ) -> Job:
         """The prompts of one request share a `budget`. With none, this prompt is a request of its own."""
         budget = budget or RequestBudget()
+        budget.check_wanted()
         checked = params if isinstance(params, CheckedParams) else self.check_params(params)
         read = self._read(prompt, checked.params, limits)
         template = self._request(read, checked, limits, cache_salt)
@@ -156,6 +157,7 @@ class InputProcessor:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         job_id = next(self._job_ids)
         choices: list[Choice] = []
+        text_before = self._text_before(read)
         for index in range(params.n):
             request = msgspec.structs.replace(
                 template,
@@ -164,7 +166,7 @@ class InputProcessor:
                 prompt_id=job_id,
                 group=job_id,
             )
-            choice = Choice(request, index, self._detokenizer(read, params), self.spec.eos_ids)
+            choice = Choice(request, index, self._detokenizer(read, text_before, params), self.spec.eos_ids)
             if choices:  # One choice scores the prompt for all.
                 choice.output.prompt_logprobs = choices[0].output.prompt_logprobs
             choices.append(choice)
@@ -261,12 +263,20 @@ class InputProcessor:
         runs = (self.tokenizer("bad_words").encode(text, add_special_tokens=False) for text in spellings)
         return [run for run in runs if run and max(run) < self.spec.arch.vocab_size]
 
-    def _detokenizer(self, read: ReadPrompt, params: SamplingParams) -> Detokenizer | None:
+    def _text_before(self, read: ReadPrompt) -> list[int]:
+        """The prompt's first token of text, which tells a detokenizer that the output continues a text."""
+        if self._tokenizer is None or read.chat:  # A reply starts a text of its own.
+            return []
+        return list(itertools.islice(filter(self._tokenizer.is_text, read.tokens), 1))
+
+    def _detokenizer(
+        self, read: ReadPrompt, text_before: list[int], params: SamplingParams
+    ) -> Detokenizer | None:
         if self._tokenizer is None:
             return None
         return Detokenizer(
             self._tokenizer,
-            () if read.chat else read.tokens,  # A reply starts a text of its own.
+            text_before,
             params.stop_strings,
             skip_special_tokens=params.skip_special_tokens,
             include_stop_str_in_output=params.include_stop_str_in_output,

@@ -3,6 +3,7 @@
 import struct
 from array import array
 from collections import defaultdict
+from functools import cached_property
 from hashlib import blake2b
 
 import numpy as np
@@ -22,10 +23,15 @@ class SharedPrompt:
         self.embeddings: NDArray[np.float32] | None = None  # [prompt_len, hidden]
         if request.embeddings is not None:
             self.embeddings = np.frombuffer(request.embeddings, np.float32).reshape(request.prompt_len, -1)
-        self.bias = Bias(request.params.logit_bias)
+        self._logit_bias = request.params.logit_bias
         self.hashes: defaultdict[bool, list[bytes]] = defaultdict(list)  # Of whole pages, by `is_long`.
         self.score_from = request.score_from or request.prompt_len  # The next position whose logprob is owed.
         self.scorer = -1  # The id of the choice that was last admitted to compute those.
+
+    @cached_property
+    def bias(self) -> Bias:
+        """It is made when a choice first runs, so a prompt that waits in the queue holds no copy."""
+        return Bias(self._logit_bias)
 
     @property
     def is_scored(self) -> bool:
