@@ -72,6 +72,7 @@ class Scope:
     hidden_size: int
     norm_offset: float
     adapters: Sequence[Adapter] = ()
+    shares_routing: bool = False  # As in `Shard`.
     prefix: str = ""  # Of our names.
     source_prefix: str = ""  # Of the published names.
     layer: int | None = None
@@ -200,6 +201,10 @@ class Scope:
     def all_reduce(self, buffer: str = "update") -> None:
         """The buffer is summed whole, so every block that declares it must give the same width."""
         self.declared.collectives.append(Collective(Exchange.ALL_REDUCE, buffer, self.layer))
+
+    def broadcast(self, buffer: str) -> None:
+        """Every rank takes the buffer of its stage's first rank."""
+        self.declared.collectives.append(Collective(Exchange.BROADCAST, buffer, self.layer))
 
     def cache(self, kind: Paged) -> None:
         assert self.layer is not None

@@ -33,6 +33,9 @@ class Shard:
     """What a model's blocks declare for one rank, together with the embedding, the norms and the heads.
 
     In a pipeline it has only its `stage`'s part of them, and `rank` counts within that stage.
+
+    Ranks that compute alike choose the same experts on their own. Unlike ones may round a router differently,
+    so they are built with `shares_routing`, and all take the first rank's choices.
     """
 
     def __init__(
@@ -43,6 +46,8 @@ class Shard:
         rank: int = 0,
         adapters: Sequence[Adapter] = (),
         stage: Stage | None = None,
+        *,
+        shares_routing: bool = False,
     ) -> None:
         check_tp_size(arch, tp_size)
         self.arch = arch
@@ -50,6 +55,7 @@ class Shard:
         self.tp_size = tp_size
         self.rank = rank
         self.adapters = adapters
+        self.shares_routing = shares_routing
         self.vocab_spans = [tiled_share(arch.vocab_size, tp_size, peer) for peer in range(tp_size)]
 
         only_stage = Stage(depths=(len(arch.layers),))
@@ -59,6 +65,7 @@ class Shard:
         declared = whole if self.stage == only_stage else self._declare(self.stage)
         self.receives, self.sends = declare_hand_over(arch, self.stage, declared, whole)
         self.weights = declared.weights
+        self.weights_of_all_stages = whole.weights
         self.collectives = tuple(declared.collectives)  # Of one forward, between the receives and the sends.
         self.draft_collectives = tuple(declared.draft_collectives)  # Of one pass of the draft layer.
         self.caches = declared.caches
@@ -108,6 +115,7 @@ class Shard:
             arch.hidden_size,
             arch.norm_offset,
             self.adapters,
+            self.shares_routing,
         )
         _declare_stage(arch, stage, scope)
         return declared

@@ -25,6 +25,7 @@ from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device, draft_limits
 from tp_engine.planner.plan import MemoryPlan
 from tp_engine.worker.build import Backend, build_model_runner
+from tp_engine.worker.likeness import rounding_signature
 from tp_engine.worker.model_runner import ModelRunner
 
 T = TypeVar("T")
@@ -103,7 +104,17 @@ def load(control: Control, start: Start, placement: Placement, status: Callable[
         status("loading weights")
         stage = plan.stage_of(control.rank)
         stage_control = control if shape.pp_size == 1 else control.split(shape.tp_size)
-        shard = Shard(spec.arch, spec.precision, shape.tp_size, stage_control.rank, spec.adapters, stage)
+        signature = together(control, lambda: rounding_signature(backend))
+        are_unlike = len(set(stage_control.agree(signature))) > 1
+        shard = Shard(
+            spec.arch,
+            spec.precision,
+            shape.tp_size,
+            stage_control.rank,
+            spec.adapters,
+            stage,
+            shares_routing=are_unlike,
+        )
         runner = together(
             control,
             lambda: build_model_runner(

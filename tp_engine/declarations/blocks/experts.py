@@ -54,8 +54,9 @@ class ExpertsSpec(BlockSpec, frozen=True):
 
     @property
     def choice_buffers(self) -> tuple[str, str]:
-        """They must be contiguous, so only layers with the same top_k share them."""
-        return f"chosen_experts.{self.routing.top_k}", f"expert_weights.{self.routing.top_k}"
+        """They must be contiguous and hold valid experts, so only layers with the same sizes share them."""
+        sizes = f"{self.routing.top_k}.{self.count}"
+        return f"chosen_experts.{sizes}", f"expert_weights.{sizes}"
 
     def declare(self, scope: Scope) -> None:
         scope = scope.within(source="mlp.")
@@ -85,6 +86,9 @@ class ExpertsSpec(BlockSpec, frozen=True):
         scope.buffer("router_logits", self.count, "float32")
         scope.buffer(chosen, self.routing.top_k, "int32")
         scope.buffer(weights, self.routing.top_k, "float32")
+        if scope.shares_routing:
+            scope.broadcast(chosen)
+            scope.broadcast(weights)
 
 
 class MlpAndExpertsSpec(BlockSpec, frozen=True):

@@ -1,5 +1,6 @@
 """Mixtures of experts, on this rank's experts or its slice of each."""
 
+import torch
 from torch import Tensor
 
 from tp_engine.declarations.blocks import ExpertsSpec, MlpAndExpertsSpec
@@ -11,7 +12,8 @@ from tp_engine.model.context import Context, StepInputs
 class ExpertsBlock:
     """Routes every token, and adds up what this rank's experts make of them.
 
-    Every rank holds the whole router and gives it the same bits, so all choose the same experts.
+    Every rank holds the whole router. Ranks that compute alike get the same bits from it, and so choose the
+    same experts. Otherwise the first rank's choices are broadcast.
     """
 
     def __init__(self, spec: ExpertsSpec, context: Context) -> None:
@@ -23,6 +25,9 @@ class ExpertsBlock:
             expert_scales=context.optional_vector("expert_scales"),
         )
         self.chosen, self.weights = (context.buffers[name] for name in spec.choice_buffers)
+        self.broadcasts = spec.choice_buffers if context.shard.shares_routing else ()
+        if self.broadcasts:  # A rank that fails sends whatever its buffer holds, which must be valid experts.
+            self.chosen.copy_(torch.arange(spec.routing.top_k))
         # There are none if this rank has no expert, and several if its experts differ in format.
         self.stacks = [_stack(spec, context, name) for name in context.pieces("experts", ".gate_up")]
         self.shared = MlpBlock(spec.shared, context.within("shared.")) if spec.shared else None
@@ -37,6 +42,8 @@ class ExpertsBlock:
         choices = Choices(self.chosen[:tokens], self.weights[:tokens])
         self.router_matrix(x, logits)
         self.context.ops.route(logits, self.router, choices)
+        for buffer in self.broadcasts:
+            self.context.collectives.run(buffer)
         return choices
 
     def mix(self, x: Tensor, choices: Choices) -> None:
