@@ -99,7 +99,8 @@ def with_quantization(spec: ModelSpec, asked: str | None) -> ModelSpec:
             f"{spec.name} is already quantized to {current}, and cannot become {asked}. "
             f"Leave out --quantization, or convert the original model with --quantization {asked}."
         )
-    return replace(spec, precision=rounded_precision(spec.arch, stored.dtype, asked))
+    rounded = rounded_precision(spec.arch, stored.dtype, asked)
+    return replace(spec, precision=replace(rounded, kv_scales=stored.kv_scales))
 
 
 def _agrees(asked: str, stored: Precision, method: str | None) -> bool:

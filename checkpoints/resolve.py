@@ -23,7 +23,7 @@ from tp_engine.checkpoints.manifest import is_checkpoint, read_manifest, shard_n
 from tp_engine.checkpoints.names import declared_name
 from tp_engine.checkpoints.overrides import NO_OVERRIDES, Overrides, override_config, read_chat_template
 from tp_engine.checkpoints.precision import configured_precision, stored_precision, with_quantization
-from tp_engine.checkpoints.quantized.modules import has_kv_scales
+from tp_engine.checkpoints.quantized.kv_scales import read_kv_scales
 from tp_engine.checkpoints.quantized.settings import read_scheme
 from tp_engine.checkpoints.tokenizer_files import VOCABULARIES, has_tokenizer
 from tp_engine.config import DTYPES
@@ -152,9 +152,7 @@ def _published(
         stored_dtype = embedding.dtype if isinstance(embedding, Entry) else "bfloat16"
         dtype = _choose_dtype(dtype, config, stored_dtype, config_path)
         precision = stored_precision(arch, dtype, scheme.method, tensors) if scheme else Precision(dtype)
-        precision = replace(precision, has_kv_scales=has_kv_scales(listed))
-    if scheme and scheme.has_kv_scales:
-        precision = replace(precision, has_kv_scales=True)
+        precision = replace(precision, kv_scales=read_kv_scales(listed, arch))
     eos_ids, defaults = read_generation_config(folder, config)
     return ModelSpec(
         name, "published", folder, arch, precision, encodings, eos_ids=eos_ids, sampling_defaults=defaults

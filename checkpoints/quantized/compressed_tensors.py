@@ -76,8 +76,7 @@ def read_compressed_tensors(settings: Settings) -> Scheme:
         if "Linear" in group.targets:
             default = encoding
     rules.append(Rule(HEAD, default))
-    has_kv_scales = bool(settings.get("kv_cache_scheme"))
-    return Scheme("compressed-tensors", default, tuple(rules), has_kv_scales)
+    return Scheme("compressed-tensors", default, tuple(rules))
 
 
 def _compressed_encoding(weights: _CompressedWeights, format: str) -> Encoding:

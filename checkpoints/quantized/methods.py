@@ -96,8 +96,7 @@ def read_fp8(settings: Settings) -> Scheme:
     encoding = choose("fmt", fp8.fmt, {"e4m3": FP8_BY_TENSOR})
     if fp8.weight_block_size:
         encoding = in_blocks("weight_block_size", encoding, fp8.weight_block_size)
-    has_kv_scales = bool(settings.get("kv_cache_scheme"))
-    return Scheme("fp8", encoding, (exclusions(settings),), has_kv_scales)
+    return Scheme("fp8", encoding, (exclusions(settings),))
 
 
 def read_fbgemm_fp8(settings: Settings) -> Scheme:
@@ -132,9 +131,5 @@ def read_modelopt(settings: Settings) -> Scheme:
     for name, layer in modelopt.quantized_layers.items():
         by_algorithm.setdefault(layer.quant_algo, []).append(name)
     rules = [Rule(Modules(names), choose("quant_algo", it, algorithms)) for it, names in by_algorithm.items()]
-    return Scheme(
-        "modelopt",
-        choose("quant_algo", modelopt.quant_algo, algorithms),
-        (exclusions(settings), *rules),
-        has_kv_scales=bool(settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")),
-    )
+    default = choose("quant_algo", modelopt.quant_algo, algorithms)
+    return Scheme("modelopt", default, (exclusions(settings), *rules))

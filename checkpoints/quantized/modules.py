@@ -26,6 +26,7 @@ FIELDS = {
 }
 KV_SCALES = ("k_scale", "v_scale", "kv_scale", "k_zero_point", "v_zero_point")
 # These say how other engines round activations, which we keep at least as exact.
+# The scales of the KV cache are read apart, by kv_scales.py.
 NOT_NEEDED = {
     *KV_SCALES,
     *("input_scale", "input_scale_ub", "input_zero_point", "input_global_scale", "activation_scale"),
@@ -47,7 +48,7 @@ class QuantizedModule:
     divisor: Entry | None = None  # or divides it.
 
 
-def has_kv_scales(names: Iterable[str]) -> bool:
+def _has_kv_scales(names: Iterable[str]) -> bool:
     return any(name.rpartition(".")[2] in KV_SCALES for name in names)
 
 
@@ -58,7 +59,7 @@ def pack_modules(
 
     `shapes` are those that the model declares.
     """
-    if not encodings and not has_kv_scales(tensors):
+    if not encodings and not _has_kv_scales(tensors):
         return dict(tensors)
     result = {name: entry for name, entry in tensors.items() if name.rpartition(".")[2] not in NOT_NEEDED}
     names: dict[str, dict[str, str]] = {}  # By module, and then by field.

@@ -37,7 +37,6 @@ class Scheme:
     method: str
     default: Encoding | None  # Of the layers' matrices.
     rules: tuple[Rule, ...] = ()  # The first that names a module holds.
-    has_kv_scales: bool = False
 
     @property
     def encodings(self) -> tuple[Encoding, ...]:

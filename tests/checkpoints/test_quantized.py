@@ -26,6 +26,7 @@ from tp_engine.checkpoints.sources import open_source
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.formats import total_bytes
 from tp_engine.declarations.shard import Shard
+from tp_engine.declarations.weights import KVScales
 from tp_engine.errors import InputError
 from tp_engine.front.models import resolve
 
@@ -205,13 +206,43 @@ def test_what_cannot_be_read_is_refused_by_name(model, tmp_path, settings, messa
         resolve_model(str(config), config_only=True)
 
 
-def test_kv_cache_scales_are_refused_only_where_the_cache_would_need_them(published, changed, tmp_path):
-    folder = changed("fp8-by-tensor", {"model.layers.0.self_attn.k_scale": torch.ones(())})
+@pytest.mark.parametrize(
+    ("tensors", "expected"),
+    [
+        ({"k_proj.k_scale": torch.tensor(0.75), "v_proj.v_scale": torch.tensor(3.0)}, ([0.75], [3.0])),
+        (
+            {"k_scale": torch.tensor([0.75]).bfloat16(), "v_scale": torch.tensor([3.0]).half()},
+            ([0.75], [3.0]),
+        ),
+        (
+            {"k_proj.output_scale": torch.tensor(0.75), "v_proj.output_scale": torch.tensor(3.0)},
+            ([0.75], [3.0]),
+        ),
+        ({"kv_scale": torch.tensor(0.75)}, ([0.75], [0.75])),
+        (
+            {"k_scale": torch.tensor([0.75, 5.0]).view(2, 1, 1), "v_scale": torch.ones(1)},
+            ([0.75, 5.0], [1.0]),
+        ),
+    ],
+    ids=["modelopt", "compressed-tensors", "output_scale", "kv_scale", "by head"],
+)
+def test_kv_cache_scales_are_read_and_kept_by_convert(published, changed, tmp_path, tensors, expected):
+    folder = changed(
+        "fp8-by-tensor", {f"model.layers.1.self_attn.{name}": it for name, it in tensors.items()}
+    )
     assert_same(load(folder), load(published("fp8-by-tensor")[0]))
-    convert(resolve_model(str(folder)), tmp_path / "out")
+    convert(resolve_model(str(folder)), tmp_path / "out", tp_size=2)
+    keys, values = (tuple(scales * (2 // len(scales))) for scales in expected)
     for model in (folder, tmp_path / "out"):
-        with pytest.raises(InputError, match="KV-cache scales"):
-            resolve(EngineOptions(model=str(model), kv_cache_dtype="fp8"), ranks=1)
+        _, spec, _ = resolve(EngineOptions(model=str(model), kv_cache_dtype="fp8"), ranks=1)
+        assert spec.precision.kv_scales == {1: KVScales(keys, values)}
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0, torch.nan, torch.inf, [1.0, 2.0, 3.0]], ids=str)
+def test_a_kv_cache_scale_that_is_unusable_is_named_and_left_out(changed, caplog, scale):
+    folder = changed("fp8-by-tensor", {"model.layers.0.self_attn.k_scale": torch.tensor(scale)})
+    assert resolve_model(str(folder)).precision.kv_scales == {}
+    assert "model.layers.0.self_attn.k_scale" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,18 @@ class Architecture:
             for branch in layer.branches:
                 yield branch.block
 
+    def layer(self, number: int) -> LayerSpec:
+        """One of the model's own layers, or the draft layer that follows them."""
+        if self.draft_layer and number == len(self.layers):
+            return self.draft_layer.layer
+        return self.layers[number]
+
+    @property
+    def attends_without_a_norm(self) -> bool:
+        """Whether any attention reads the residual stream as it is, as OLMo 2's does."""
+        branches = (branch for layer in self.layers for branch in layer.branches)
+        return any(isinstance(it.block, AttentionSpec) and not it.input_norm for it in branches)
+
     @property
     def attentions(self) -> list[AttentionSpec]:
         return [block for block in self.blocks() if isinstance(block, AttentionSpec)]

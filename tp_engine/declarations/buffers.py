@@ -39,6 +39,11 @@ class Limits:
         """Logits are made for at most this many tokens at a time."""
         return min(self.max_num_tokens, MAX_LOGIT_ROWS, max(8, self.max_batch_size * (1 + self.draft_tokens)))
 
+    @property
+    def has_kv_scales(self) -> bool:
+        """Whether the cache's type has a narrower range than the activations', and so needs scales."""
+        return self.kv_dtype in ("fp8", "float16") and self.kv_dtype != self.activation_dtype
+
     def pages_for(self, tokens: int) -> int:
         """The entries that each page table has for this many tokens."""
         return -(-tokens // self.page_size)
@@ -77,7 +82,7 @@ def input_sections(limits: Limits, tokens: int, sequences: int) -> dict[str, int
 
 
 def activation_buffers(shard: Shard, limits: Limits) -> Layout:
-    """The step's inputs, and what the blocks declare."""
+    """The step's inputs, what the blocks declare, and any KV scales."""
     sections = input_sections(limits, limits.max_num_tokens, limits.max_batch_size)
     table_words = len(limits.windows) * limits.max_batch_size * limits.pages_for(limits.max_seq_len)
     input_words = sum(round_up(words, ALIGNED_WORDS) for words in sections.values()) + table_words
@@ -94,7 +99,16 @@ def activation_buffers(shard: Shard, limits: Limits) -> Layout:
         layout["medusa_states"] = layout["picked"]
     if shard.arch.draft_layer:
         layout["draft_states"] = layout["normed"]
+    if limits.has_kv_scales:
+        layout |= {
+            kv_scales_buffer(layer): (it.scales_shape, "float32") for layer, it in shard.caches.items()
+        }
     return layout
+
+
+def kv_scales_buffer(layer: int) -> str:
+    """The name of the tensor that holds the scales of a layer's cache. It is filled once, at the start."""
+    return f"kv_scales.{layer}"
 
 
 def rope_bytes(shard: Shard, limits: Limits) -> int:

@@ -24,6 +24,11 @@ class PagedKV(NamedTuple):
         """In each plane."""
         return self.kv_heads * self.head_dim
 
+    @property
+    def scales_shape(self) -> tuple[int, ...]:
+        """A cache with scales has one for each channel of the keys, and then of the values."""
+        return 2, self.kv_heads, self.head_dim
+
 
 class PagedLatent(NamedTuple):
     """The cache kind of latent attention: one vector for a token, which serves as its keys and its values."""
@@ -31,6 +36,10 @@ class PagedLatent(NamedTuple):
     token_items: int
     window: int = 0
     planes: int = 1
+
+    @property
+    def scales_shape(self) -> tuple[int, ...]:
+        return (self.token_items,)
 
 
 Paged = PagedKV | PagedLatent

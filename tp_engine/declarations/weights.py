@@ -28,6 +28,14 @@ def expert_name(source: str, expert: int) -> str:
 
 
 @dataclass(frozen=True)
+class KVScales:
+    """What a model's files give one layer for an fp8 KV cache: a scale for each of the model's KV heads."""
+
+    keys: tuple[float, ...]
+    values: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class Precision:
     """The format of every matrix of a model. Matrices go by their declared names, EXPERT included."""
 
@@ -38,7 +46,7 @@ class Precision:
     # The experts that differ from the rest of their layer's, by number. None is not quantized.
     odd_experts: dict[str, dict[int, WeightFormat | None]] = field(default_factory=dict)
     kept_apart: tuple[str, ...] = ()  # Act-order matrices whose groups are not those of their neighbours.
-    has_kv_scales: bool = False  # The model was published with scales for an 8-bit cache.
+    kv_scales: dict[int, KVScales] = field(default_factory=dict)  # By layer, if the files bring any.
 
     @property
     def name(self) -> str:

@@ -25,7 +25,7 @@ from tp_engine.messages import (
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.step import Step, pack
 
-NAN_ADVICE = " Values may overflow float16: give bfloat16 as --dtype and as --kv_cache_dtype."
+NAN_ADVICE = " Values may overflow float16: give --dtype bfloat16."
 # A step waits for grammar masks no longer than the last step took, and within these bounds.
 LEAST_MASK_SECONDS = 0.002
 MOST_MASK_SECONDS = 0.02

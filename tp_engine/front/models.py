@@ -136,11 +136,6 @@ def _check_against_model(options: EngineOptions, spec: ModelSpec, shape: WorldSh
     for fault in options.faults:
         if fault.rank >= ranks or (fault.layer or 0) >= layers:
             raise InputError(f"inject_fault needs a rank below {ranks} and a layer below {layers}.")
-    if options.kv_cache_dtype == "fp8" and spec.precision.has_kv_scales:
-        raise InputError(
-            f"{spec.name} comes with KV-cache scales (k_scale, v_scale), which the fp8 cache cannot apply. "
-            "Leave out --kv_cache_dtype fp8: a 16-bit cache needs none."
-        )
     if options.speculative == "medusa" and not spec.arch.medusa_heads:
         raise InputError(f"{spec.name} has no Medusa heads. Give their folder as --draft_model.")
     if options.speculative == "mtp":

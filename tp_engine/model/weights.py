@@ -14,6 +14,12 @@ from tp_engine.model.offload import LayerStaging, to_host
 Read = Callable[[Weight, Shard], dict[str, Tensor]]
 
 
+def read_vector(read: Read, weight: Weight, shard: Shard) -> Tensor:
+    """A float32 copy on the host, as the model uses it."""
+    (stored,) = read(weight, shard).values()
+    return (stored + weight.offset) * weight.factor
+
+
 class Weights:
     """Every matrix and vector of a shard, by name. A bias is part of its matrix.
 
@@ -28,7 +34,7 @@ class Weights:
         matrices = [weight for weight in shard.weights if weight.columns]
         biases = {f"{weight.name}.bias" for weight in matrices}
         self.vectors = {
-            weight.name: reader.vector(weight)
+            weight.name: read_vector(read, weight, shard)
             for weight in shard.weights
             if not weight.columns and weight.name not in biases
         }
@@ -55,11 +61,6 @@ class _Reader:
         self._read = read
         self._ops = ops
         self._declared = declared
-
-    def vector(self, weight: Weight) -> Tensor:
-        """A float32 copy on the host."""
-        (stored,) = self._read(weight, self._shard).values()
-        return (stored + weight.offset) * weight.factor
 
     def packed(self, weight: Weight) -> Matrix:
         # Ranks add up their outputs where the columns are split, so only the first adds the bias.
@@ -88,4 +89,4 @@ class _Reader:
     def _read_matrix(self, weight: Weight, bias: Weight | None) -> Matrix:
         planes = list(self._read(weight, self._shard).values())
         matrix = replace(Matrix.of(weight.format, planes), is_gated=weight.is_gated)
-        return replace(matrix, bias=self.vector(bias)) if bias else matrix
+        return replace(matrix, bias=read_vector(self._read, bias, self._shard)) if bias else matrix
