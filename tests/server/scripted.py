@@ -57,8 +57,11 @@ class ScriptedLLM:
         self.spec = model_spec(self.tokenizer.vocab_size)
         self._processor = InputProcessor(self.spec, self.tokenizer, EngineOptions(model="scripted"))
 
-    def prepare(self, prompt, params, cache_salt=""):
-        return self._processor.prepare(prompt, params, LIMITS, cache_salt)
+    def check_params(self, params):
+        return self._processor.check_params(params)
+
+    def prepare(self, prompt, params, cache_salt="", budget=None):
+        return self._processor.prepare(prompt, params, LIMITS, cache_salt, budget)
 
     async def stream_batches(self, jobs):
         for job in jobs:

@@ -8,10 +8,11 @@ from tp_engine.cli.options import LENGTH_NAMES, sampling_params
 from tp_engine.cli.result_files import Result
 from tp_engine.config.request_fields import IgnoredFields, known_keys
 from tp_engine.errors import InputError
+from tp_engine.front.budget import RequestBudget
 from tp_engine.front.client import EngineClient
-from tp_engine.front.input_processor import Job
 from tp_engine.front.outputs import CompletionOutput
 from tp_engine.packages import require
+from tp_engine.server.json_text import to_json
 from tp_engine.server.settings import ServerSettings
 
 BATCH_KEYS = known_keys("custom_id", "method", "url", "body")
@@ -40,12 +41,14 @@ class BatchRequest:
         generation = body.generation().for_model(body.model, engine)
         params = replace(generation.params, **_unset_defaults(line["body"], defaults))
         settings = ServerSettings(served_model_name=[engine.spec.name])
-        self.jobs: list[Job] = replace(generation, params=params).prepare(engine, settings, tenant="")
+        generation = replace(generation, params=params)
+        self.jobs, size = generation.prepare(engine, settings, tenant="", budget=RequestBudget())
 
         self._id = id
         self._custom_id = line.get("custom_id")
         context = ReplyContext(
             jobs=self.jobs,
+            size=size,
             model=params.lora or settings.model_name,
             request_id=id,
             tokenizer=engine.tokenizer,
@@ -61,7 +64,8 @@ class BatchRequest:
             if delta.error:
                 return failed_batch_line(self._id, self._custom_id, delta.error, code="server_error")
             self._reply.advance(delta)
-        response = {"status_code": 200, "request_id": self._id, "body": self._reply.whole()}
+        body = json.loads(to_json(self._reply.whole()))
+        response = {"status_code": 200, "request_id": self._id, "body": body}
         return {
             "id": f"batch_req_{self._id}",
             "custom_id": self._custom_id,

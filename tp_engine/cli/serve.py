@@ -55,6 +55,7 @@ def _add_service_flags(group: argparse._ArgumentGroup) -> None:
         group, ["served_model_name"], list, "names in the API (default: MODEL)", metavar="NAME", **SEVERAL
     )
     add_flag(group, ["max_body_size"], str, "a larger one gets 413 (default: 8MiB)", metavar="SIZE")
+    add_flag(group, ["max_reply_size"], str, "a larger one gets 400 (default: 256MiB)", metavar="SIZE")
     add_flag(group, ["max_queue"], int, "most sequences, running or waiting; more get 429 (default: 4096)")
     add_flag(group, ["drain_timeout"], float, "seconds that requests may go on after SIGTERM (default: 30)")
     add_flag(group, ["tool_call_parser"], str, "the format of calls (default: found from the template)")
@@ -93,8 +94,8 @@ def server_settings(args: argparse.Namespace, options: EngineOptions) -> ServerS
     given = {name: value for name, value in flags.items() if value is not None}
     given.setdefault("served_model_name", [options.model])
     given["adapter_names"] = tuple(parse_module(module).name for module in options.lora_modules)
-    if "max_body_size" in given:
-        given["max_body_size"] = parse_bytes(given["max_body_size"])
+    for name in given.keys() & {"max_body_size", "max_reply_size"}:
+        given[name] = parse_bytes(given[name])
     for name in given.keys() & CORS_LISTS:
         given[name] = [item for word in given[name] for item in _items(name, word)]
     return ServerSettings(**given)

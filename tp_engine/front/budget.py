@@ -1,13 +1,14 @@
 """The budget of one request: how much time, memory and reply it may expand to."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 # For the work that runs in a worker process. The largest grammar allowed takes a second or two, and 150 MiB.
 MAX_WORKER_CPU_SECONDS = 10.0
 MAX_WORKER_BYTES = 512 * 2**20
+MAX_REPLY_BYTES = 256 * 2**20
 POLL_SECONDS = 0.1  # How soon a waiting thread notices that its request has ended.
 
 
@@ -17,25 +18,29 @@ class Abandoned(Exception):
 
 @dataclass(kw_only=True)
 class RequestBudget:
-    """What one request may still use. All of its prompts and choices draw on the same budget."""
+    """What one request may use. All of its prompts and choices draw on the same budget."""
 
-    worker_cpu_seconds: float = MAX_WORKER_CPU_SECONDS
+    worker_cpu_seconds: float = MAX_WORKER_CPU_SECONDS  # Each call to a worker takes its time off this.
     worker_bytes: int = MAX_WORKER_BYTES
-    is_abandoned: bool = field(default=False, init=False)  # Any thread may set it.
+    reply_bytes: int = MAX_REPLY_BYTES  # For a reply in one of the HTTP APIs' formats.
+    # Entered while the request's thread waits for a worker, so that its owner can let another request work.
+    while_waiting: Callable[[], AbstractContextManager[None]] = nullcontext
+    is_abandoned: bool = field(default=False, init=False)
+
+    def abandon(self) -> None:
+        """Make the work on the request end soon. Any thread may call this."""
+        self.is_abandoned = True
 
     def check_wanted(self) -> None:
         if self.is_abandoned:
             raise Abandoned
 
-    def wait_for(self, place: "threading.Semaphore | threading.Lock") -> None:
-        """Acquire `place`, unless the request ends first."""
+    @contextmanager
+    def holding(self, place: "threading.Semaphore | threading.Lock") -> Iterator[None]:
+        """Acquire `place` for a while, unless the request ends first."""
         self.check_wanted()
         while not place.acquire(timeout=POLL_SECONDS):
             self.check_wanted()
-
-    @contextmanager
-    def holding(self, place: "threading.Semaphore | threading.Lock") -> Iterator[None]:
-        self.wait_for(place)
         try:
             yield
         finally:

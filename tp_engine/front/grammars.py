@@ -30,6 +30,10 @@ class _CacheEntry:
     grammar: BuiltGrammar | None = None
     refusal: tuple[str, str | None] | None = None  # An InputError's message and field.
 
+    @property
+    def is_empty(self) -> bool:
+        return self.grammar is None and self.refusal is None
+
 
 class GrammarCache:
     """Serves one tokenizer, on any thread. In the front, a grammar costs only a pickle and its hash."""
@@ -51,9 +55,10 @@ class GrammarCache:
         except RecursionError as error:
             raise InputError(f"{source.blamed_field} is nested too deeply.", source.blamed_field) from error
         entry = self._entry_for(blake2b(pickled).digest())
-        with budget.holding(entry.lock):
-            if entry.grammar is None and entry.refusal is None:
-                self._build(entry, source, pickled, budget)
+        if entry.is_empty:
+            with budget.while_waiting(), budget.holding(entry.lock):
+                if entry.is_empty:
+                    self._build(entry, source, pickled, budget)
         if entry.refusal:
             raise InputError(*entry.refusal)
         return entry.grammar

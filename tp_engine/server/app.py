@@ -1,6 +1,6 @@
 """The routes, and the admission of requests."""
 
-import asyncio
+import threading
 import time
 from functools import cached_property, partial
 
@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tp_engine import __version__
 from tp_engine.errors import InputError
+from tp_engine.front.budget import RequestBudget
 from tp_engine.front.llm import AsyncLLM
 from tp_engine.messages import Stats
 from tp_engine.server.access import Access, read_body
@@ -22,6 +23,7 @@ from tp_engine.server.errors import ApiError, json_response
 from tp_engine.server.generation import Generation, refusals_in_terms_of
 from tp_engine.server.logs import IGNORED_HEADER, AccessLog, RequestRecord
 from tp_engine.server.metrics import Metrics, Snapshot
+from tp_engine.server.preparation import Preparer
 from tp_engine.server.protocols.chat import ChatBody
 from tp_engine.server.protocols.completions import CompletionBody
 from tp_engine.server.protocols.messages import MessagesBody
@@ -33,7 +35,8 @@ from tp_engine.server.protocols.tokens import (
     TokenizeBody,
     TokensBody,
 )
-from tp_engine.server.reply import Json, ReplyContext
+from tp_engine.server.reply import Json, Reply, ReplyContext
+from tp_engine.server.reply_size import json_within
 from tp_engine.server.settings import ServerSettings
 
 ENDED_STATES = ("failed", "closed")
@@ -58,7 +61,9 @@ class Service:
         self.llm: AsyncLLM | None = None  # Until the model is loaded.
         self.is_draining = False
         self.open_sequences = 0  # From admission until the reply has been sent.
+        self._queue_lock = threading.Lock()  # Requests are admitted on their own threads.
         self._access = access
+        self._preparer = Preparer(settings)
         self._created = int(time.time())
         self._metrics = Metrics(settings.model_name, self._snapshot)
 
@@ -132,18 +137,47 @@ class Service:
 
     async def _tokens(self, schema: type[TokensBody], request: Request) -> Response:
         self._access.tenant(request)
-        body = schema.parse(await read_body(request, self.settings.max_body_size))
-        request.state.record.ignored_fields = body.ignored
-        self._check_model(body.model)
-        prompts = self._prompt_tokenizer
-        with refusals_in_terms_of(body.parameters()):
-            return await asyncio.to_thread(lambda: json_response(body.answer(prompts)))
+        raw = await read_body(request, self.settings.max_body_size)
+
+        def answer(budget: RequestBudget) -> Response:
+            body = schema.parse(raw)
+            request.state.record.ignored_fields = body.ignored
+            self._check_model(body.model)
+            prompts = self._prompt_tokenizer
+            with refusals_in_terms_of(body.parameters()):
+                return Response(json_within(body.answer(prompts), budget), media_type="application/json")
+
+        return await self._preparer.run(request, len(raw), answer)
 
     async def _generate(self, schema: type[GenerationBody], request: Request) -> Response:
         arrived_at = time.monotonic()
         tenant = self._access.tenant(request)
-        body = schema.parse(await read_body(request, self.settings.max_body_size))
+        raw = await read_body(request, self.settings.max_body_size)
         record: RequestRecord = request.state.record
+        prepare = partial(self._prepare, schema, raw, tenant, record)
+        llm, reply = await self._preparer.run(request, len(raw), prepare)
+
+        def on_end(status: int) -> None:
+            self._leave_queue(len(reply.choices))
+            self._metrics.count_request(status)
+            self._metrics.record(reply.context.jobs, arrived_at)
+            usage = reply.usage()
+            record.status = status
+            record.prompt_tokens = usage.prompt
+            record.output_tokens = usage.output
+
+        return Delivery(llm, reply, on_pause=self._metrics.record_pause, on_end=on_end)
+
+    def _prepare(
+        self,
+        schema: type[GenerationBody],
+        raw: bytearray,
+        tenant: str,
+        record: RequestRecord,
+        budget: RequestBudget,
+    ) -> tuple[AsyncLLM, Reply]:
+        """Turn a body into jobs that have their places in the queue. This runs on the request's thread."""
+        body = schema.parse(raw)
         record.request_id = body.request_id or record.request_id
         record.ignored_fields = body.ignored
         self._check_model(body.model)
@@ -152,28 +186,19 @@ class Service:
             generation = body.generation().for_model(body.model, llm.engine)
             self._admit(generation)
             try:
+                jobs, size = generation.prepare(llm.engine, self.settings, tenant, budget)
                 context = ReplyContext(
-                    jobs=await asyncio.to_thread(generation.prepare, llm.engine, self.settings, tenant),
+                    jobs=jobs,
+                    size=size,
                     model=generation.params.lora or self.settings.model_name,
                     request_id=record.request_id,
                     tokenizer=llm.engine.tokenizer,
                     is_streamed=body.stream,
                 )
-                reply = body.reply(context)
+                return llm, body.reply(context)
             except BaseException:
-                self.open_sequences -= generation.sequences
+                self._leave_queue(generation.sequences)
                 raise
-
-        def on_end(status: int) -> None:
-            self.open_sequences -= generation.sequences
-            self._metrics.count_request(status)
-            self._metrics.record(context.jobs, arrived_at)
-            usage = reply.usage()
-            record.status = status
-            record.prompt_tokens = usage.prompt
-            record.output_tokens = usage.output
-
-        return Delivery(llm, reply, on_pause=self._metrics.record_pause, on_end=on_end)
 
     def _model_card(self, name: str) -> Json:
         return {
@@ -226,11 +251,15 @@ class Service:
                 f"The request has {sequences} sequences (prompts times n), but --max_queue is {limit}.",
                 "n" if generation.params.n > 1 else "prompt",
             )
-        if self.open_sequences + sequences > limit:
-            raise ApiError(
-                429, f"The queue is full: --max_queue is {limit}. Try again soon.", code="rate_limit_exceeded"
-            )
-        self.open_sequences += sequences
+        with self._queue_lock:
+            if self.open_sequences + sequences > limit:
+                message = f"The queue is full: --max_queue is {limit}. Try again soon."
+                raise ApiError(429, message, code="rate_limit_exceeded")
+            self.open_sequences += sequences
+
+    def _leave_queue(self, sequences: int) -> None:
+        with self._queue_lock:
+            self.open_sequences -= sequences
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
         match error:
@@ -243,7 +272,7 @@ class Service:
                     error.status_code, f"{error.detail}: {request.method} {request['path']:.200}"
                 )
             case ClientDisconnect():
-                refusal = ApiError(CLIENT_LEFT, "The client left before it had sent the body.")
+                refusal = ApiError(CLIENT_LEFT, "The client left before its request was ready.")
             case _:  # Starlette raises it again, and uvicorn logs the traceback.
                 refusal = ApiError(500, "The server met an error of its own. Its log has the details.")
         self._metrics.count_request(refusal.status)

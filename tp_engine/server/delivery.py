@@ -3,20 +3,26 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from tp_engine.errors import EngineError
+from tp_engine.errors import EngineError, InputError, TpEngineError
 from tp_engine.front.llm import AsyncLLM
+from tp_engine.front.outputs import CompletionOutput
+from tp_engine.messages import GRAMMAR_FAILED
 from tp_engine.server.errors import ApiError, json_response
+from tp_engine.server.json_text import json_pieces
 from tp_engine.server.reply import Reply
+from tp_engine.server.reply_size import LARGE_REPLY_BYTES
 
 log = logging.getLogger("tp_engine")
 CLIENT_LEFT = 499  # Not sent, only counted.
 STALL_SECONDS = 60  # A client that takes no data for this long is dropped, and its place in the queue freed.
+MAX_OUTPUTS_AT_ONCE = 512  # Then the event loop gets a turn, however far a reader had fallen behind.
+JSON_HEADERS = ((b"content-type", b"application/json"),)
 STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -38,6 +44,7 @@ class Delivery(Response):
         self._on_pause = on_pause
         self._on_end = on_end
         self._writing_since: float | None = None
+        self._last_tokens_at: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_streamed = self._reply.context.is_streamed
@@ -50,6 +57,9 @@ class Delivery(Response):
                 await asyncio.wait(
                     [work, departure], timeout=STALL_SECONDS / 4, return_when="FIRST_COMPLETED"
                 )
+                if not work.done() and self._is_falling_behind():
+                    log.warning("dropping a client that reads too slowly for a reply of this size")
+                    break
             if self._is_stalled():
                 log.warning("dropping a client that has read nothing for %d s", STALL_SECONDS)
             status = work.result() if work.done() else CLIENT_LEFT
@@ -61,35 +71,76 @@ class Delivery(Response):
     def _is_stalled(self) -> bool:
         return self._writing_since is not None and time.monotonic() - self._writing_since > STALL_SECONDS
 
+    def _is_falling_behind(self) -> bool:
+        """Whether the tokens that wait for a slow reader have outgrown the reply's budget."""
+        if self._writing_since is None:
+            return False
+        size = self._reply.context.size
+        return size.after(sum(len(choice.output.token_ids) for choice in self._reply.choices)) > size.limit
+
     async def _advance(self) -> AsyncGenerator[str, None]:
-        """Give the reply each batch of outputs, and yield its events. A failed choice raises EngineError."""
-        last_tokens_at = None
-        async with aclosing(self._llm.stream_batches(self._reply.context.jobs)) as batches:
+        """Give the reply each batch of outputs, and yield its events.
+
+        A choice that fails by the request's own fault, or a reply that grows too large, raises InputError.
+        Any other failed choice raises EngineError.
+        """
+        reply = self._reply
+        size = reply.context.size
+        # In a stream, a choice's first event may hold its whole prompt with logprobs.
+        has_large_events = reply.context.is_streamed and size.prompts > LARGE_REPLY_BYTES
+        not_begun = set(range(len(reply.choices))) if has_large_events else set()
+        async with aclosing(self._llm.stream_batches(reply.context.jobs)) as batches:
             async for batch in batches:
-                if batch[0].token_ids:
-                    now = time.monotonic()
-                    if last_tokens_at is not None:
-                        self._on_pause(now - last_tokens_at)
-                    last_tokens_at = now
+                self._note_pause(batch)
                 events: list[str] = []
                 for output in batch:
                     if output.error:
                         yield "".join(events)
-                        raise EngineError(output.error)
-                    events.append(self._reply.advance(output))
+                        kind = InputError if output.error.startswith(GRAMMAR_FAILED) else EngineError
+                        raise kind(output.error)
+                    is_large = output.index in not_begun
+                    if is_large:
+                        not_begun.remove(output.index)
+                        events.append(await asyncio.to_thread(reply.advance, output))
+                    else:
+                        events.append(reply.advance(output))
+                    if is_large or len(events) == MAX_OUTPUTS_AT_ONCE:
+                        yield "".join(events)
+                        events.clear()
+                        await asyncio.sleep(0)
                 yield "".join(events)
+                size.check(reply.output_tokens)
+
+    def _note_pause(self, batch: list[CompletionOutput]) -> None:
+        if batch[0].token_ids:
+            now = time.monotonic()
+            if self._last_tokens_at is not None:
+                self._on_pause(now - self._last_tokens_at)
+            self._last_tokens_at = now
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> int:
+        reply = self._reply
         try:
             async with aclosing(self._advance()) as steps:
                 async for _ in steps:
                     pass
-            response = await asyncio.to_thread(lambda: json_response(self._reply.whole()))
-        except EngineError as error:
-            response = ApiError(500, str(error)).response(scope["path"])
+            if reply.context.size.after(reply.output_tokens) > LARGE_REPLY_BYTES:
+                return await self._whole_in_pieces(send)
+            response = await asyncio.to_thread(lambda: json_response(reply.whole()))
+        except TpEngineError as error:
+            response = _refusal(error).response(scope["path"])
         self._writing_since = time.monotonic()
         await response(scope, receive, send)
         return response.status_code
+
+    async def _whole_in_pieces(self, send: Send) -> int:
+        """Send a large reply while it is being made, so that it is never in memory as a whole."""
+        pieces = json_pieces(await asyncio.to_thread(self._reply.whole))
+        await send({"type": "http.response.start", "status": 200, "headers": list(JSON_HEADERS)})
+        while text := await asyncio.to_thread(_next_part, pieces):
+            await self._write(send, text, more=True)
+        await self._write(send, "", more=False)
+        return 200
 
     async def _stream(self, send: Send) -> int:
         await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
@@ -100,9 +151,10 @@ class Delivery(Response):
                 async for events in steps:
                     await self._write(send, unsent + events, more=True)
                     unsent = ""
-        except EngineError as error:
-            await self._write(send, unsent + self._reply.failure(ApiError(500, str(error))), more=False)
-            return 500
+        except TpEngineError as error:
+            refusal = _refusal(error)
+            await self._write(send, unsent + self._reply.failure(refusal), more=False)
+            return refusal.status
         await self._write(send, self._reply.closing(), more=False)
         return 200
 
@@ -110,3 +162,19 @@ class Delivery(Response):
         self._writing_since = time.monotonic()
         await send({"type": "http.response.body", "body": events.encode(), "more_body": more})
         self._writing_since = None
+
+
+def _refusal(error: TpEngineError) -> ApiError:
+    return ApiError(400 if isinstance(error, InputError) else 500, str(error))
+
+
+def _next_part(pieces: Iterator[str]) -> str:
+    """The next pieces, joined to about LARGE_REPLY_BYTES. It is empty at the end."""
+    part = []
+    size = 0
+    for piece in pieces:
+        part.append(piece)
+        size += len(piece)
+        if size >= LARGE_REPLY_BYTES:
+            break
+    return "".join(part)

@@ -1,9 +1,10 @@
 """Errors, in the shapes that OpenAI's and Anthropic's clients read."""
 
-import json
 from typing import Any
 
 from fastapi import Response
+
+from tp_engine.server.json_text import to_json
 
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 ANTHROPIC_TYPES = {
@@ -47,5 +48,4 @@ class ApiError(Exception):
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """ASCII only, so that a message can quote text that is not valid Unicode."""
-    return Response(json.dumps(body), status, headers, "application/json")
+    return Response(to_json(body), status, headers, "application/json")

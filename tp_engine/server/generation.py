@@ -7,9 +7,11 @@ from typing import Any
 
 from tp_engine.config import SamplingParams
 from tp_engine.errors import InputError
+from tp_engine.front.budget import RequestBudget
 from tp_engine.front.client import EngineClient
 from tp_engine.front.input_processor import Job, Prompt, TooLong
 from tp_engine.server.errors import ApiError
+from tp_engine.server.reply_size import ReplySize
 from tp_engine.server.settings import ServerSettings
 
 
@@ -31,17 +33,20 @@ class Generation:
             return self
         return replace(self, params=replace(self.params, lora=name))
 
-    def prepare(self, engine: EngineClient, settings: ServerSettings, tenant: str) -> list[Job]:
+    def prepare(
+        self, engine: EngineClient, settings: ServerSettings, tenant: str, budget: RequestBudget
+    ) -> tuple[list[Job], ReplySize]:
         """Tokenize and check every prompt. Nothing starts, so one bad prompt refuses the whole request."""
         salt = f"{tenant} {self.cache_salt}"
+        params = engine.check_params(self.params)
         jobs = []
         for prompt in self.prompts:
             if prompt is None:
                 prompt = _start_of_document(engine)
             elif isinstance(prompt, Mapping):
                 prompt = with_server_defaults(prompt, settings)
-            jobs.append(engine.prepare(prompt, self.params, salt))
-        return jobs
+            jobs.append(engine.prepare(prompt, params, salt, budget))
+        return jobs, ReplySize.checked(jobs, self.params, budget.reply_bytes)
 
 
 def with_server_defaults(chat: Mapping[str, Any], settings: ServerSettings) -> dict[str, Any]:

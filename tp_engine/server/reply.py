@@ -11,6 +11,7 @@ from tp_engine.chat.reply import Delta
 from tp_engine.front.input_processor import Job
 from tp_engine.front.outputs import CompletionOutput
 from tp_engine.server.errors import ApiError
+from tp_engine.server.reply_size import ReplySize
 from tp_engine.text import Tokenizer
 
 Json = dict[str, Any]
@@ -21,6 +22,7 @@ class ReplyContext:
     """What every reply is made from."""
 
     jobs: list[Job]
+    size: ReplySize
     model: str
     request_id: str
     tokenizer: Tokenizer | None
@@ -51,10 +53,10 @@ class Reply(ABC):
         self.parsers = [
             ReplyParser(job.reply_format) for job in context.jobs if job.reply_format for _ in job.choices
         ]
-        self._output_tokens = 0
+        self.output_tokens = 0
 
     def advance(self, output: CompletionOutput) -> str:
-        self._output_tokens += len(output.token_ids)
+        self.output_tokens += len(output.token_ids)
         deltas = []
         if self.parsers:
             is_last = output.finish_reason is not None
@@ -68,7 +70,7 @@ class Reply(ABC):
             prompt=sum(len(job.prompt_token_ids) for job in jobs),
             # One of a prompt's choices computes what the others then find in the cache.
             cached=sum(min(choice.output.cached_tokens for choice in job.choices) for job in jobs),
-            output=self._output_tokens,
+            output=self.output_tokens,
             reasoning=sum(parser.reasoning_tokens for parser in self.parsers),
         )
 
@@ -85,7 +87,8 @@ class Reply(ABC):
     def failure(self, error: ApiError) -> str: ...
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def whole(self) -> Json:
+        """It may hold iterators, which `json_text.py` writes as lists."""
 
 
 def data_event(body: Json) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from tp_engine.chat.request import check_parser_names, check_template_kwargs
 from tp_engine.config import check_number
 from tp_engine.errors import InputError
+from tp_engine.front.budget import MAX_REPLY_BYTES
 
 LOG_FORMATS = ("text", "json")
 UVICORN_LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
@@ -20,6 +21,7 @@ class ServerSettings:
     served_model_name: Sequence[str]  # Requests may give any. Replies give the first.
     adapter_names: Sequence[str] = ()
     max_body_size: int = 8 * 2**20  # Bytes.
+    max_reply_size: int = MAX_REPLY_BYTES
     max_queue: int = 4096  # Sequences, running or waiting.
     drain_timeout: float = 30  # Seconds.
 
@@ -46,6 +48,7 @@ class ServerSettings:
         if isinstance(self.served_model_name, str) or not all(self.served_model_name or [""]):
             raise InputError("served_model_name must be one or more names, none of them empty.")
         check_number("max_body_size", self.max_body_size, 1, whole=True)
+        check_number("max_reply_size", self.max_reply_size, 1, whole=True)
         check_number("max_queue", self.max_queue, 1, whole=True)
         check_number("drain_timeout", self.drain_timeout, 0)
         if clashes := set(self.served_model_name) & set(self.adapter_names):

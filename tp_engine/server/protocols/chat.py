@@ -97,11 +97,9 @@ class ChatReply(ChoicesReply):
         return "".join(self.events(CompletionOutput(index), []) for index in range(len(self.choices)))
 
     def whole(self) -> Json:
-        body = super().whole()
-        for choice in body["choices"]:
-            if "prompt_logprobs" in choice:  # A chat has one prompt, so vLLM gives them once.
-                body["prompt_logprobs"] = choice.pop("prompt_logprobs")
-        return body
+        """A chat has one prompt, so vLLM gives its logprobs once."""
+        self.gives_prompt_logprobs_in_choices = False
+        return super().whole() | self.prompt_logprobs(self.choices[0].output)
 
     def choice(self, output: CompletionOutput, deltas: list[Delta], job: Job, is_first: bool) -> Json:
         transcript = self.parsers[output.index].transcript
@@ -143,10 +141,10 @@ class ChatReply(ChoicesReply):
     def _logprobs(self, output: CompletionOutput) -> Json | None:
         if output.logprobs is None:
             return None
-        scored = [
+        scored = (
             self._scored(token, score.value) | {"top_logprobs": [self._scored(*top) for top in score.top]}
             for token, score in zip(output.token_ids, output.logprobs, strict=True)
-        ]
+        )
         return {"content": scored, "refusal": None}
 
     def _scored(self, token: int, value: float) -> Json:

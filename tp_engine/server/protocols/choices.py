@@ -16,7 +16,9 @@ from tp_engine.front.outputs import CompletionOutput
 from tp_engine.messages import Logprob
 from tp_engine.server.bodies import GenerationBody, Strict
 from tp_engine.server.errors import ApiError
+from tp_engine.server.json_text import OneByOne, json_pieces, to_json
 from tp_engine.server.reply import Json, Reply, ReplyContext, data_event
+from tp_engine.server.reply_size import LARGE_REPLY_BYTES
 
 DONE = "data: [DONE]\n\n"
 
@@ -59,6 +61,7 @@ class ChoicesReply(Reply):
         self._options = body.stream_options
         self._includes_ids = body.return_token_ids or context.tokenizer is None
         self._includes_prompt_logprobs = body.prompt_logprobs is not None
+        self.gives_prompt_logprobs_in_choices = True
         self._begun: set[int] = set()
         self._head = {
             "id": f"{self.id_prefix}-{context.request_id}",
@@ -77,7 +80,10 @@ class ChoicesReply(Reply):
             usage = f', "usage": {json.dumps(self._usage())}'
         elif self._options.include_usage:
             usage = ', "usage": null'
-        return f"{self._chunk_start}{json.dumps(self._render(output, deltas))}]{usage}}}\n\n"
+        is_large = output.index not in self._begun and self.context.size.prompts > LARGE_REPLY_BYTES
+        choice = self._render(output, deltas)
+        text = "".join(json_pieces(choice)) if is_large else to_json(choice)
+        return f"{self._chunk_start}{text}]{usage}}}\n\n"
 
     def closing(self) -> str:
         if not self._options.include_usage:
@@ -88,7 +94,7 @@ class ChoicesReply(Reply):
         return data_event(error.body()) + DONE
 
     def whole(self) -> Json:
-        choices = [self._render(choice.output, []) for choice in self.choices]
+        choices = OneByOne(lambda choice: self._render(choice.output, []), self.choices)
         return self._head | {"choices": choices, "usage": self._usage()}
 
     @abstractmethod
@@ -107,10 +113,16 @@ class ChoicesReply(Reply):
             choice["token_ids"] = output.token_ids
             if is_first:
                 choice["prompt_token_ids"] = job.prompt_token_ids
-        if self._includes_prompt_logprobs and output.prompt_logprobs:
-            scored = zip(job.prompt_token_ids, output.prompt_logprobs, strict=True)
-            choice["prompt_logprobs"] = [self._by_token_id(token, score) for token, score in scored]
+        if self.gives_prompt_logprobs_in_choices:
+            choice |= self.prompt_logprobs(output)
         return choice
+
+    def prompt_logprobs(self, output: CompletionOutput) -> Json:
+        """The field that scores a choice's prompt, if it was asked for."""
+        if not (self._includes_prompt_logprobs and output.prompt_logprobs):
+            return {}
+        tokens = self._jobs[output.index].prompt_token_ids
+        return {"prompt_logprobs": map(self._by_token_id, tokens, output.prompt_logprobs)}
 
     def _usage(self) -> Json:
         usage = self.usage()

@@ -87,9 +87,9 @@ class CompletionReply(ChoicesReply):
             scores = (output.prompt_logprobs or []) + scores
             offsets = self._prompt_offsets(job) + offsets
         return {
-            "tokens": list(map(self.token_name, tokens)),
+            "tokens": map(self.token_name, tokens),
             "token_logprobs": [None if score is None else score.value for score in scores],
-            "top_logprobs": list(map(self._top, tokens, scores)),
+            "top_logprobs": map(self._top, tokens, scores),
             "text_offset": offsets,
         }
 
