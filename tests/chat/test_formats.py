@@ -8,7 +8,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.chat.published import Walker, make_tokenizer, published_templates
 from tp_engine.chat import formats
-from tp_engine.chat.conversation import write_calls
+from tp_engine.chat.call_writer import write_calls
 from tp_engine.chat.grammar import Schema, reply_grammar
 from tp_engine.chat.parser import ReplyParser, parse_reply
 from tp_engine.chat.processor import ChatProcessor
@@ -51,7 +51,6 @@ ASK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "
 # The format of each published template whose name begins so. The longest match counts.
 EXPECTED = {
     "deepseekv3": "deepseek_v3",
-    "deepseekv3_v3": None,
     "deepseekv3_v5": "deepseek_v31",
     "deepseekv3_v6": "deepseek_v31",
     "deepseekv4": "deepseek_v41",
@@ -140,8 +139,10 @@ def test_published_templates_keep_their_own_prompt_and_format():
         if name.startswith("deepseekv3"):  # These have no place for the list of tools.
             continue
         assert prompt.text == by_transformers(template, ASK), name
+        # These two lose a system turn once a result follows, so it joins the user's.
+        ask = [{"role": "user", "content": "Be brief.\n\nMend it."}] if format == "mistral_list" else ASK
         if not name.startswith("smollm3"):  # These drop earlier calls.
-            assert later.text == by_transformers(template, [*ASK, made | {"content": ""}, result]), name
+            assert later.text == by_transformers(template, [*ask, made | {"content": ""}, result]), name
         checked.append(name)
     assert len(checked) > 70
 

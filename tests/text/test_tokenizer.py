@@ -30,7 +30,7 @@ CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 
 TOOLS = [{"type": "function", "function": {"name": "météo", "description": "a < b", "parameters": {}}}]
 TEMPLATE = """{% set state = namespace(count=0) %}
 {% for message in messages %}
-    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if not message.content %}{% continue %}{% endif %}
     {% if message.role == 'robot' %}{{ raise_exception('No robots.') }}{% endif %}
     {% set state.count = state.count + 1 %}
     {% generation %}{{ message | tojson(indent=2) }}{% endgeneration %}

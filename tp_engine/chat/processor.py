@@ -7,13 +7,12 @@ from functools import lru_cache
 from typing import Any
 
 from tp_engine.chat import harmony
-from tp_engine.chat.conversation import describe_tools, fit_to_template, read_messages
+from tp_engine.chat.call_writer import to_json
+from tp_engine.chat.conversation import ConversationAdapter, describe_tools, read_messages
 from tp_engine.chat.formats import (
     HARMONY,
     HARMONY_THINK,
     REASONING_PARSERS,
-    TOOL_CALL_PARSERS,
-    TOOL_FORMATS,
     ThoughtFormat,
 )
 from tp_engine.chat.reply import ReplyFormat
@@ -23,7 +22,7 @@ from tp_engine.chat.tools import read_tool_choice, read_tools
 from tp_engine.config.values import plain_str
 from tp_engine.errors import InputError
 from tp_engine.text import Tokenizer
-from tp_engine.text.chat import Message, render_chat
+from tp_engine.text.chat import Message, TooSlow, render_chat
 
 SHORTEST_MARK = 4  # Characters. A shorter added token, such as a run of spaces, is ordinary text.
 # DeepSeek's and Granite's templates call their switch `thinking`.
@@ -45,7 +44,7 @@ class ChatProcessor:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._tool_support = lru_cache(maxsize=16)(self._find_tool_support)
+        self._probe = lru_cache(maxsize=16)(self._new_probe)
         self._tokens_in = lru_cache(maxsize=64)(self._find_tokens_in)
 
     def prepare(self, request: ChatRequest, answer_is_constrained: bool = False) -> ChatPrompt:
@@ -55,14 +54,17 @@ class ChatProcessor:
         thought = self._thought_format(request, template)
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in messages)
 
-        support = ToolSupport()
-        if request.tools or earlier_calls or any(message["role"] == "tool" for message in messages):
-            parser = HARMONY.name if thought is HARMONY_THINK else request.tool_call_parser
-            support = self._tool_support(template, parser)
-            messages = fit_to_template(messages, support)
+        probe = self._probe(template, HARMONY.name if thought is HARMONY_THINK else request.tool_call_parser)
+        begun = messages[-1]["content"] if request.continue_final_message else ""
+
+        has_results = any(message["role"] == "tool" for message in messages)
+        support = probe.tool_support if request.tools or earlier_calls or has_results else ToolSupport()
+        tools = list(request.tools) if support.lists_tools else []
         if choice.functions and not support.lists_tools:
             describe_tools(messages, request.tools, support.format)
-        text = self._render(request, template, messages, lists_tools=support.lists_tools)
+        adapter = ConversationAdapter(probe, support, has_tools=bool(tools))
+        messages = adapter.adapt(messages, opens_turn=bool(request.add_generation_prompt))
+        text = self._render(request, probe, messages, tools)
         plain_str("messages", text)  # It must be valid Unicode.
 
         reply = ReplyFormat(
@@ -76,7 +78,6 @@ class ChatProcessor:
             answer_is_constrained=answer_is_constrained,
             earlier_calls=earlier_calls,
         )
-        begun = messages[-1]["content"] if request.continue_final_message else ""
         reply = _placed_after(reply, text, begun)
         return ChatPrompt(text, reply, self._mark_tokens(reply), self._barred_ids(reply))
 
@@ -98,29 +99,31 @@ class ChatProcessor:
             return REASONING_PARSERS[request.reasoning_parser]
         return find_thought_format(template, self._tokenizer.added_tokens)
 
-    def _find_tool_support(self, template: str, parser: str | None) -> ToolSupport:
-        formats = TOOL_CALL_PARSERS[parser] if parser else TOOL_FORMATS
-        probe = TemplateProbe(template, self._tokenizer.named_tokens)
-        return probe.tool_support(formats, is_users_choice=parser is not None)
+    def _new_probe(self, template: str, tool_call_parser: str | None) -> TemplateProbe:
+        return TemplateProbe(template, self._tokenizer.named_tokens, tool_call_parser)
 
-    def _render(self, request: ChatRequest, template: str, messages: list[Message], lists_tools: bool) -> str:
-        variables = self._tokenizer.named_tokens | _variables(request, template)
+    def _render(
+        self, request: ChatRequest, probe: TemplateProbe, messages: list[Message], tools: list[Any]
+    ) -> str:
+        variables = self._tokenizer.named_tokens | _variables(request, probe)
 
         def render(tools: list[Any]) -> str:
             return render_chat(
-                template,
+                probe.template,
                 messages,
                 tools or None,
                 variables,
                 add_generation_prompt=bool(request.add_generation_prompt),
                 continue_final_message=request.continue_final_message,
+                as_parts=probe.needs_content_parts,
             )
 
-        tools = list(request.tools) if lists_tools else []
         try:
             return render(tools)
+        except TooSlow:
+            raise
         except InputError:
-            # Some templates need the fields of a tool that the API lets a caller leave out.
+            # Some templates need fields of a tool that a caller may leave out, or fail on parts of a schema.
             complete = [_with_all_fields(tool) for tool in tools]
             if complete == tools:
                 raise
@@ -146,25 +149,45 @@ class ChatProcessor:
         }
 
 
-def _variables(request: ChatRequest, template: str) -> dict[str, Any]:
+def _variables(request: ChatRequest, probe: TemplateProbe) -> dict[str, Any]:
     variables: dict[str, Any] = {"documents": request.documents}
-    if request.reasoning_effort is not None:
-        variables["reasoning_effort"] = request.reasoning_effort
+    effort = request.reasoning_effort
     if request.enable_thinking is not None:
         variables["enable_thinking"] = request.enable_thinking
-        if THINKING_SWITCH.search(template):
+        if THINKING_SWITCH.search(probe.template):
             variables["thinking"] = request.enable_thinking
-    return variables | dict(request.chat_template_kwargs or {})
+        effort = effort or probe.effort_for_switch(request.enable_thinking)
+    if effort is not None:
+        variables["reasoning_effort"] = effort
+    variables |= request.chat_template_kwargs or {}
+    if isinstance(variables.get("reasoning_effort"), str):
+        variables["reasoning_effort"] = probe.nearest_effort(variables["reasoning_effort"])
+    return variables
 
 
 def _with_all_fields(tool: Mapping[str, Any]) -> dict[str, Any]:
     function = {key: value for key, value in tool.get("function", tool).items() if value is not None}
     function.setdefault("description", "")
     parameters = {"type": "object", "properties": {}, **function.get("parameters", {})}
-    if isinstance(listed := parameters["properties"], dict):
-        parameters["properties"] = {key: {} if schema is True else schema for key, schema in listed.items()}
-    function["parameters"] = parameters
+    function["parameters"] = _plain_schema(parameters)
     return {"type": "function", "function": function}
+
+
+def _plain_schema(schema: Any) -> Any:
+    """The schema with no `true` in place of a schema, and with each default as text that can be printed."""
+    if not isinstance(schema, dict):
+        return {} if schema is True else schema
+    plain = dict(schema)
+    if not isinstance(plain.get("default", ""), str):
+        plain["default"] = to_json(plain["default"])
+    if isinstance(listed := plain.get("properties"), dict):
+        plain["properties"] = {key: _plain_schema(value or {}) for key, value in listed.items()}
+    if "items" in plain:
+        plain["items"] = _plain_schema(plain["items"])
+    for keyword in ("anyOf", "oneOf"):
+        if isinstance(plain.get(keyword), list):
+            plain[keyword] = list(map(_plain_schema, plain[keyword]))
+    return plain
 
 
 def _placed_after(reply: ReplyFormat, prompt: str, begun: str) -> ReplyFormat:

@@ -1,7 +1,8 @@
 """Renders a chat template in a sandbox, with the names that transformers offers to templates."""
 
 import json
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cache
 from typing import Any, NoReturn
@@ -20,36 +21,63 @@ TEXT_FIELDS = {
     "refusal": "refusal",
 }
 CONTINUE_HERE = "TP_ENGINE_CONTINUES_HERE"
+# Some templates, such as Gemma 4's and gpt-oss's, scan all the messages once for each message.
+MAX_RENDER_SECONDS = 30
+
+
+class TooSlow(InputError):
+    """The template has used up its CPU time."""
 
 
 def render_chat(
     template: str,
-    messages: object,
-    tools: object,
+    messages: Sequence[Message],
+    tools: Sequence[Mapping[str, Any]] | None,
     variables: Mapping[str, Any],
     *,
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
+    as_parts: bool = False,
 ) -> str:
-    """The prompt's text. `variables` are the template's other names, such as bos_token."""
-    conversation = plain_messages(messages)
-    is_list_of_objects = isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools)
-    if tools is not None and not is_list_of_objects:
-        raise InputError("tools must be a list of objects.", "tools")
+    """The prompt's text. `variables` are the template's other names, such as bos_token.
+
+    With `as_parts`, the template is given each message's content as a list of one text part.
+    """
+    conversation = list(messages)
     if continue_final_message:
-        conversation[-1]["content"] += f"{CONTINUE_HERE} "
+        begun = conversation[-1]["content"] or ""
+        conversation[-1] = conversation[-1] | {"content": f"{begun}{CONTINUE_HERE} "}
+    if as_parts:
+        conversation = [
+            turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in conversation
+        ]
     try:
-        text = _compile(template).render(
+        pieces = _compile(template).generate(
             {"documents": None, **variables},
             messages=conversation,
             tools=tools,
             add_generation_prompt=add_generation_prompt,
         )
+        text = "".join(_within_budget(pieces))
+    except TooSlow:
+        raise
     except Exception as error:  # A template is a program, and can fail in any way on unexpected input.
         raise InputError(
             f"The model's chat template rejects these messages: {error!s:.500}", "messages"
         ) from error
     return _cut_where_it_continues(text) if continue_final_message else text
+
+
+def _within_budget(pieces: Iterable[str]) -> Iterator[str]:
+    deadline = time.thread_time() + MAX_RENDER_SECONDS
+    for piece in pieces:
+        if time.thread_time() > deadline:
+            raise TooSlow(
+                f"The model's chat template needs over {MAX_RENDER_SECONDS} s of CPU time for these "
+                "messages. Send fewer of them.",
+                "messages",
+            )
+        yield piece
 
 
 def _cut_where_it_continues(text: str) -> str:
@@ -79,8 +107,7 @@ def _plain_message(message: object, where: str) -> Message:
     plain["content"] = text_of(plain.get("content"), f"{where}.content", "messages")
     thought = next((plain[name] for name in THOUGHT_FIELDS if name in plain), None)
     if thought is not None:
-        plain.setdefault("thinking", thought)
-        plain["reasoning_content"] = thought
+        plain["reasoning_content"] = text_of(thought, f"{where}'s reasoning", "messages")
     return plain
 
 
