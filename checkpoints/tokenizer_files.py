@@ -4,12 +4,13 @@ import codecs
 import json
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tp_engine.checkpoints.cache import cached
 from tp_engine.checkpoints.gguf.files import is_gguf
 from tp_engine.checkpoints.json_files import read_json
 from tp_engine.checkpoints.manifest import is_checkpoint, read_manifest
+from tp_engine.declarations.families.table import WRAPPERS
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import InputError
 
@@ -30,6 +31,17 @@ TEMPLATES = {"default": "chat_template.jinja", "tool_use": "chat_template.tool_u
 CONVERTED = ("tokenizer.json", "tokenizer_config.json", *TEMPLATES.values())
 # A key of the converted tokenizer_config.json: a space goes even before a text that begins with one.
 DUMMY_PREFIX = "add_dummy_prefix"
+# Another of its keys: the model_type that transformers was told. The first converters did not write it.
+RESOLVED_AS = "resolved_as_model_type"
+# What AutoTokenizer reads of config.json. The rest is left out, since it might be valid only with overrides.
+CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
+# How Qwen splits text. Since Qwen3.5, a word's letters include combining marks, such as Thai's vowels.
+QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}| ?[^\s%s\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+QWEN2_SPLIT = QWEN_SPLIT % (r"\p{L}", r"\p{L}")
+QWEN3_5_SPLIT = QWEN_SPLIT % (r"[\p{L}\p{M}]", r"\p{L}\p{M}")
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -38,7 +50,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 def tokenizer_files(spec: ModelSpec) -> dict[str, str]:
     """The text of each file in CONVERTED that this model has."""
-    files = _files_in(spec.tokenizer_path or spec.path, _family(spec))
+    files = _files_in(spec.tokenizer_path or spec.path, spec.arch.family)
     if spec.chat_template is None:
         return files
     if not files:
@@ -47,11 +59,14 @@ def tokenizer_files(spec: ModelSpec) -> dict[str, str]:
     return files | {TEMPLATES["default"]: spec.chat_template}
 
 
-def _family(spec: ModelSpec) -> str:
-    """Of the model that the tokenizer was published with."""
-    if spec.tokenizer_path and (spec.tokenizer_path / "config.json").exists():
-        return str(read_json(spec.tokenizer_path / "config.json").get("model_type", spec.arch.family))
-    return spec.arch.family
+def _published_config(folder: Path, family: str) -> dict[str, Any]:
+    """The settings by which transformers chooses a tokenizer's class, as they were published with it.
+
+    A multimodal model's type is not its text model's `family`, and transformers tells the two apart.
+    """
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    usual_type = next((name for name, wrapper in WRAPPERS.items() if wrapper.text_type == family), family)
+    return {"model_type": usual_type} | {key: config[key] for key in CONFIG_KEYS if config.get(key)}
 
 
 def _files_in_gguf(path: Path) -> dict[str, str]:
@@ -79,8 +94,7 @@ def _files_in(folder: Path, family: str) -> dict[str, str]:
         files = {name: (folder / name).read_bytes() for name in PUBLISHED if (folder / name).is_file()}
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read the tokenizer in {folder}: {error}. Restore its files.") from error
-    # transformers picks the tokenizer's class by the model's type too.
-    files["config.json"] = json.dumps({"model_type": family}).encode()
+    files["config.json"] = json.dumps(_published_config(folder, family)).encode()
     inputs = [part for name, content in files.items() for part in (name.encode(), content)]
     return cached(
         inputs,
@@ -91,9 +105,15 @@ def _files_in(folder: Path, family: str) -> dict[str, str]:
 
 def _read_converted(folder: Path) -> dict[str, str]:
     """A file that the manifest lists must be there. The user may have added others."""
-    listed = read_manifest(folder).files
-    names = [name for name in CONVERTED if name in listed or (folder / name).is_file()]
-    return {name: (folder / name).read_text("utf-8-sig") for name in names}
+    manifest = read_manifest(folder)
+    names = [name for name in CONVERTED if name in manifest.files or (folder / name).is_file()]
+    files = {name: (folder / name).read_text("utf-8-sig") for name in names}
+    is_from_a_first_converter = RESOLVED_AS not in files.get("tokenizer_config.json", "")
+    if is_from_a_first_converter and manifest.arch.family == "qwen3_5_text" and "tokenizer.json" in files:
+        # They gave transformers the text model's type, for which it took the rule of Qwen2.
+        wrong, right = json.dumps(QWEN2_SPLIT), json.dumps(QWEN3_5_SPLIT)
+        files["tokenizer.json"] = files["tokenizer.json"].replace(wrong, right)
+    return files
 
 
 def _convert(files: dict[str, bytes], origin: Path) -> dict[str, str]:
@@ -118,6 +138,7 @@ def _convert(files: dict[str, bytes], origin: Path) -> dict[str, str]:
             ) from error
 
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.special_tokens_map}
+    settings[RESOLVED_AS] = json.loads(files["config.json"])["model_type"]
     if spacing.get("add_prefix_space") and _drops_dummy_prefix(tokenizer.backend_tokenizer, files):
         settings[DUMMY_PREFIX] = True
     converted["tokenizer_config.json"] = json.dumps(settings, indent=1)
