@@ -25,22 +25,23 @@ CONFIG = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 MAX_RANK = 1024
 FACTOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
-# Settings that change the arithmetic unless they are empty.
-UNSUPPORTED = (
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "lora_bias",
-    "fan_in_fan_out",
-    "modules_to_save",
-    "target_parameters",
-    "layer_replication",
-    "trainable_token_indices",
-    "alora_invocation_tokens",
-    "arrow_config",
-)
-# These move part of the base weights into the adapter, which then needs a base that has been changed too.
-CHANGES_THE_BASE = re.compile("pissa.*|olora|corda|loftq|lora_ga")
+# PEFT keeps adding variants of LoRA, so settings are judged by an allow-list. These may have any value: the
+# engine applies them, or the tensors show their effect, or they act only in training or initialisation.
+FREE_SETTINGS = {
+    *("lora_alpha", "alpha_pattern", "use_rslora"),
+    *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("base_model_name_or_path", "revision", "task_type", "peft_version", "auto_mapping", "runtime_config"),
+    *("inference_mode", "lora_dropout", "merge_weights", "megatron_config", "megatron_core"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "velora_config"),
+    *("qalora_group_size", "ensure_weight_tying"),  # They only qualify settings that are refused.
+}
+# Other initialisations, such as PiSSA, move part of the base weights into the adapter, which then needs a
+# base that has been changed too.
+ALLOWED_VALUES = {
+    "bias": ("none",),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
+    "peft_type": ("lora",),
+}
 
 
 class Factors(NamedTuple):
@@ -105,16 +106,20 @@ def _filled_out(entry: Entry, shape: tuple[int, int], scale: float, adapter: Ada
 def _check_settings(config: dict[str, Any]) -> None:
     if config.get("peft_type", "LORA") != "LORA":
         raise InputError(f"peft_type {config['peft_type']!r:.60} is not supported. Only LORA is.")
-    unsupported = [key for key in UNSUPPORTED if config.get(key)]
-    if config.get("bias", "none") != "none":
-        unsupported.append("bias")
-    if CHANGES_THE_BASE.fullmatch(str(config.get("init_lora_weights"))):
-        unsupported.append("init_lora_weights")
+    unsupported = [key for key, value in config.items() if not _is_plain_lora(key, value)]
     if unsupported:
-        settings = ", ".join(f"{key} = {config[key]!r:.60}" for key in unsupported)
+        settings = ", ".join(f"{key:.60} = {config[key]!r:.60}" for key in unsupported)
         raise InputError(
             f"{settings} is not supported. Merge it into the model with PEFT's merge_and_unload."
         )
+
+
+def _is_plain_lora(key: str, value: Any) -> bool:
+    """Whether this setting leaves the result as W x + scale * B A x, with the base's own W."""
+    # Any other setting, known or new, must be off. An empty object is on: it means a variant's defaults.
+    if key in FREE_SETTINGS or value is None or value is False or value == []:
+        return True
+    return (value.lower() if isinstance(value, str) else value) in ALLOWED_VALUES.get(key, ())
 
 
 def _list_factors(folder: Path, arch: Architecture) -> dict[str, Factors]:

@@ -14,6 +14,7 @@ from tests.checkpoints.reference import assert_matches, edit_json, load_referenc
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import SMALL, Outcome, answer, run_jobs
 from tp_engine import LLM, InputError, LoRARequest, SamplingParams
+from tp_engine.checkpoints.adapters import ALLOWED_VALUES
 from tp_engine.checkpoints.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.cli.main import main
@@ -160,6 +161,12 @@ def check(model, adapter):
         {"peft_type": "IA3"},
         {"modules_to_save": ["lm_head"]},
         {"init_lora_weights": "pissa"},
+        {"init_lora_weights": "astra"},
+        {"init_lora_weights": "OLoRA"},
+        {"init_lora_weights": "not yet invented"},
+        {"kasa_config": {}},
+        {"use_a_variant_of_next_year": True},
+        {"a_new_factor": 0},
         {"alora_invocation_tokens": [5]},
         {"lora_alpha": "big"},
         {"alpha_pattern": {"(": 1}},
@@ -170,6 +177,26 @@ def test_arithmetic_that_we_lack_is_refused_by_name(folder, tmp_path, change):
     edit_json(adapter / "adapter_config.json", **change)
     with pytest.raises(InputError, match=f"The adapter mine .*{next(iter(change))}"):
         check(folder / "llama", adapter)
+
+
+def test_a_new_setting_that_is_off_is_accepted(folder, tmp_path):
+    adapter = shutil.copytree(folder / "all", tmp_path / "adapter")
+    edit_json(adapter / "adapter_config.json", use_new_variant=False, new_config=None, new_modules=[])
+    check(folder / "llama", adapter)
+
+
+@pytest.mark.filterwarnings("ignore:.*eva")
+@pytest.mark.parametrize("init", ALLOWED_VALUES["init_lora_weights"])
+def test_with_each_allowed_initialisation_peft_computes_plain_lora_on_the_same_base(folder, tmp_path, init):
+    config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj"], init_lora_weights=init)
+    model = peft.get_peft_model(load_reference(folder / "llama"), config).eval()
+    layer = model.base_model.model.model.layers[0].self_attn.q_proj
+    base = load_reference(folder / "llama").model.layers[0].self_attn.q_proj.weight
+    generator = torch.Generator().manual_seed(0)
+    a, b = (it["default"].weight.data.normal_(generator=generator) for it in (layer.lora_A, layer.lora_B))
+    torch.testing.assert_close(layer(torch.eye(base.shape[1], dtype=base.dtype)).T, base + 2 * b @ a)
+    model.save_pretrained(tmp_path)
+    check(folder / "llama", tmp_path)
 
 
 @pytest.mark.parametrize("sizes", [{"hidden_size": 48}, {"num_hidden_layers": 1}, {"num_hidden_layers": 3}])
