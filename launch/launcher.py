@@ -1,6 +1,7 @@
 """How the front starts the ranks of a world."""
 
 import asyncio
+import logging
 import os
 import signal
 import socket
@@ -11,8 +12,13 @@ from tp_engine.errors import InputError
 from tp_engine.launch import mpirun
 from tp_engine.launch.hostfiles import deal_hosts, hostfile_text
 from tp_engine.launch.rendezvous import NETWORK_VARIABLE, Address
-from tp_engine.launch.watchdog import RANK_MODULE
+from tp_engine.processes import Lifeline
+from tp_engine.user_files.temporary import SHARED_MEMORY, has_room
 
+log = logging.getLogger("tp_engine")
+
+RANK_MODULE = "tp_engine.launch.rank"
+SHARED_SEGMENT_BYTES = 20 * 2**20  # Open MPI wants room for a rank's segment of 16 MiB, and a little more.
 GENTLY = "--gently"  # Tells a rank that its world begins as a spare.
 MAX_OUTPUT_LINE_BYTES = 2**24
 # In place of what mpirun would set. With no peer, it needs neither a port nor a file in /dev/shm.
@@ -51,10 +57,15 @@ class Launcher:
         if self._mpirun:
             self._mpirun.warn_if_exposed()
 
-    async def start(self, size: int, address: Address, is_spare: bool) -> asyncio.subprocess.Process:
-        """mpirun, or the only rank."""
+    async def start(
+        self, size: int, address: Address, is_spare: bool
+    ) -> tuple[asyncio.subprocess.Process, Lifeline]:
+        """Start mpirun, or the only rank. The kernel kills it when the lifeline is cut or the front ends."""
         module = [RANK_MODULE, str(address.folder), str(size), *([GENTLY] if is_spare else [])]
-        environment = self._environment
+        temporary = address.folder.parent  # It has just been found to have room.
+        environment = self._environment | {"TMPDIR": str(temporary)}
+        if size > 1 and not has_room(SHARED_MEMORY, SHARED_SEGMENT_BYTES):
+            environment = self._without_shared_memory(temporary) | environment
         if address.on_network:
             environment = environment | {NETWORK_VARIABLE: address.on_network}
         if self.uses_mpirun(size):
@@ -66,8 +77,22 @@ class Launcher:
         # systemd sends SIGTERM to every process of a service, and mpirun would end the ranks in the middle of
         # the drain. It inherits this thread's mask.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        lifeline = Lifeline()
+        try:
+            process = await self._spawn(command, environment, lifeline)
+        except BaseException:
+            os.close(lifeline.far_end)
+            lifeline.cut()
+            raise
+        lifeline.tie(-process.pid)
+        return process, lifeline
+
+    async def _spawn(
+        self, command: list[str], environment: dict[str, str], lifeline: Lifeline
+    ) -> asyncio.subprocess.Process:
         return await asyncio.create_subprocess_exec(
             *command,
+            pass_fds=[lifeline.far_end],
             cwd=self._working_folder if self._working_folder.is_dir() else "/",
             env=environment,
             stdin=asyncio.subprocess.DEVNULL,
@@ -79,6 +104,14 @@ class Launcher:
             process_group=None if self.spans_hosts else 0,
             limit=MAX_OUTPUT_LINE_BYTES,
         )
+
+    def _without_shared_memory(self, temporary: Path) -> dict[str, str]:
+        """Say that /dev/shm is unusable, and return the settings with which MPI does without it."""
+        log.warning("%s is full or read-only. Make room, or give Docker a larger --shm-size.", SHARED_MEMORY)
+        if self.spans_hosts:  # The other hosts may not have this folder.
+            return {}
+        log.warning("MPI uses files in %s instead, which can be slower. NCCL cannot do that.", temporary)
+        return {"OMPI_MCA_btl_sm_backing_directory": str(temporary)}
 
     def _mpirun_command(self, size: int, module: list[str], address: Address) -> list[str]:
         assert self._mpirun is not None

@@ -4,6 +4,8 @@ Importing mpi4py joins the world, and torch takes seconds to import. So both wai
 """
 
 import contextlib
+import ctypes
+import faulthandler
 import gc
 import os
 import signal
@@ -21,12 +23,13 @@ from tp_engine.errors import InputError, TpEngineError
 from tp_engine.launch import preload, rendezvous
 from tp_engine.launch.launcher import GENTLY
 from tp_engine.launch.mpirun import RANK_VARIABLE
-from tp_engine.launch.watchdog import Position, Watchdog, kill_own_mpirun
+from tp_engine.launch.watchdog import Position, Watchdog
 
 if TYPE_CHECKING:
     from tp_engine.distributed.control import Control
 
 SPARE_POLL_SECONDS = 0.02
+PR_SET_PDEATHSIG = 1
 
 
 def join_world(expected_size: int) -> "Control":
@@ -95,14 +98,13 @@ def _unlink_shared_memory(control: "Control") -> None:
             path.unlink(missing_ok=True)
 
 
-def _connect_to_front(folder: Path, watchdog: Watchdog) -> Channel:
+def _connect_to_front(folder: Path) -> Channel:
     try:
         connection = rendezvous.connect(folder)
     except FileNotFoundError as error:
         raise InputError(
             "The front has gone, or is on another host: it must be first in the hostfile."
         ) from error
-    watchdog.end_with_front(connection)
     return Channel(connection)
 
 
@@ -118,7 +120,7 @@ def _become_spare(control: "Control", channel: Channel | None) -> None:
 
 def _run(rank: int, size: int, folder: Path, is_spare: bool) -> None:
     watchdog = Watchdog(rank, prints_heartbeats=True)
-    channel = _connect_to_front(folder, watchdog) if rank == 0 else None
+    channel = _connect_to_front(folder) if rank == 0 else None
     control = join_world(size)
     if is_spare:
         _become_spare(control, channel)
@@ -139,12 +141,14 @@ def _run(rank: int, size: int, folder: Path, is_spare: bool) -> None:
 def main(folder: Path, size: int, is_spare: bool) -> NoReturn:
     # systemd sends it to every process of a service. The front drains first, and then ends the ranks.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # The kernel kills this rank when its parent ends, even if the rank is stopped or stuck with the GIL.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    faulthandler.enable()  # Its report tells the front that this rank crashed, and was not killed.
     gc.disable()  # Until the imports and the load are done; they make little garbage.
     rank = int(os.environ[RANK_VARIABLE])
     try:
         _run(rank, size, folder, is_spare)
     except (EOFError, ConnectionError):  # The front has gone.
-        kill_own_mpirun()
         os._exit(1)
     except InputError as error:
         print(f"tp-engine: {error}", file=sys.stderr, flush=True)

@@ -6,7 +6,6 @@ A replica's leader on another host comes by TCP, and shows a key that only its m
 
 import os
 import socket
-import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tp_engine.errors import InputError
+from tp_engine.user_files.temporary import temporary_folder
 
 NETWORK_VARIABLE = "TP_ENGINE_FRONT"  # Unlike a command line, other users cannot read it.
 
@@ -26,8 +26,7 @@ class Address(NamedTuple):
 
 
 def make_folder() -> Path:
-    Path(tempfile.gettempdir()).mkdir(parents=True, exist_ok=True)  # It may have been tidied away.
-    return Path(tempfile.mkdtemp(prefix="tp-engine-"))
+    return Path(tempfile.mkdtemp(prefix="tp-engine-", dir=temporary_folder()))
 
 
 def listen(folder: Path) -> socket.socket:
@@ -42,13 +41,6 @@ def connect(folder: Path) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
         connection.connect(address)
     return connection
-
-
-def peer_pid(connection: socket.socket) -> int:
-    layout = struct.Struct("3i")
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)
-    pid, _uid, _gid = layout.unpack(credentials)
-    return int(pid)
 
 
 def _connect_by_tcp(host: str, port: str, key: str) -> socket.socket:

@@ -1,32 +1,43 @@
 """A thread in each rank that outlasts whatever the main one is stuck in.
 
-It ends the rank if mpirun or the front has gone. It also prints heartbeats, which mpirun carries to the front
-from any host.
+It prints heartbeats, which mpirun carries to the front from any host. It ends the rank if mpirun has gone.
 """
 
-import contextlib
 import math
 import os
 import re
-import select
-import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import suppress
+from typing import NamedTuple, Self
 
 import psutil
 
-from tp_engine.launch import rendezvous
+from tp_engine.processes import has_active_thread
 
-RANK_MODULE = "tp_engine.launch.rank"
 BEAT_SECONDS = 0.5
-HEARTBEAT = "tp-engine heartbeat {rank} {progress}\n"
-HEARTBEAT_PATTERN = re.compile(r"tp-engine heartbeat (\d+) (\d+)$")
-MOST_COLLECTIVES = 10**15
-GRACE_SECONDS = 2  # Once the front has gone, for a leader that is not stuck to end the world in good order.
+HEARTBEAT_PATTERN = re.compile(r"tp-engine heartbeat (\d+) (\d+) (\d+)$")
+MAX_COLLECTIVES = 10**15
+IDLE_CPU_SECONDS = 0.01 * BEAT_SECONDS  # In one beat. MPI's and NCCL's own threads use less than this.
 HOW_TO_SURVIVE = "To outlive the loss of a rank, run the command without mpirun and give it --tp_size."
+
+
+class Heartbeat(NamedTuple):
+    """A rank's sign of life, which is one line of its standard output."""
+
+    rank: int
+    progress: int = 0  # See `Position.progress`.
+    idle_beats: int = 0  # For this many beats in a row, it has been in a step and has done no work.
+
+    def line(self) -> str:
+        return f"tp-engine heartbeat {self.rank} {self.progress} {self.idle_beats}\n"
+
+    @classmethod
+    def parse(cls, line: str) -> Self | None:
+        found = HEARTBEAT_PATTERN.search(line)
+        return cls(*map(int, found.groups())) if found else None
 
 
 class Position(NamedTuple):
@@ -39,7 +50,7 @@ class Position(NamedTuple):
     @property
     def progress(self) -> int:
         """A number that orders the ranks of all stages. Collectives order only those of one."""
-        return self.stages_passed * MOST_COLLECTIVES + self.collectives_entered
+        return self.stages_passed * MAX_COLLECTIVES + self.collectives_entered
 
 
 class Watchdog:
@@ -51,15 +62,8 @@ class Watchdog:
         self.step_timeout = math.inf
         self._prints_heartbeats = prints_heartbeats
         self._parent_pid = os.getppid()
-        self._hangups = select.poll()
-        self._front: psutil.Process | None = None
+        self._cpu_seconds = 0.0  # Of all the other threads, when they were last looked at.
         threading.Thread(target=self._watch_then_exit, name="watchdog", daemon=True).start()
-
-    def end_with_front(self, connection: socket.socket) -> None:
-        self._hangups.register(connection, select.POLLRDHUP)
-        # A child that the front has forked keeps the socket open, so the process is watched too.
-        if connection.family == socket.AF_UNIX:
-            self._front = psutil.Process(rendezvous.peer_pid(connection))
 
     def _watch_then_exit(self) -> None:
         try:
@@ -70,28 +74,33 @@ class Watchdog:
     def _watch(self) -> None:
         last_position = self.position()
         stuck_seconds = 0.0
+        idle_beats = 0
         while os.getppid() == self._parent_pid:
             position = self.position()
-            if position.step is not None and position == last_position:
-                stuck_seconds += BEAT_SECONDS
-            else:
-                stuck_seconds = 0
+            is_stuck = position.step is not None and position == last_position
             last_position = position
+            stuck_seconds = stuck_seconds + BEAT_SECONDS if is_stuck else 0
+            idle_beats = idle_beats + 1 if is_stuck and not self._rank_is_working() else 0
 
             if self._prints_heartbeats:
-                beat = HEARTBEAT.format(rank=self.rank, progress=position.progress)
-                os.write(sys.stdout.fileno(), beat.encode())
+                heartbeat = Heartbeat(self.rank, position.progress, idle_beats)
+                os.write(sys.stdout.fileno(), heartbeat.line().encode())
             if stuck_seconds > self.step_timeout:
                 self._report_hang(position)
                 return
-            if self._front_has_gone():
-                time.sleep(GRACE_SECONDS)
-                kill_own_mpirun()
-                return
             time.sleep(BEAT_SECONDS)
 
-    def _front_has_gone(self) -> bool:
-        return bool(self._hangups.poll(0)) or (self._front is not None and not is_alive(self._front))
+    def _rank_is_working(self) -> bool:
+        """A long step computes, waits for a core, spins on its GPU, or waits for a compiler."""
+        before = self._cpu_seconds
+        self._cpu_seconds = time.process_time() - time.thread_time()
+        if self._cpu_seconds - before > IDLE_CPU_SECONDS:
+            return True
+        with suppress(psutil.Error, OSError):
+            rank = psutil.Process()
+            if not has_active_thread(rank, besides=threading.get_native_id()):
+                return any(map(has_active_thread, rank.children(recursive=True)))
+        return True
 
     def _report_hang(self, position: Position) -> None:
         report = (
@@ -100,15 +109,6 @@ class Watchdog:
         )
         os.write(sys.stderr.fileno(), report.encode())
         time.sleep(2 * BEAT_SECONDS)  # So that the others can say how far they came.
-
-
-def kill_own_mpirun() -> None:
-    """For a leader whose front has gone. mpirun can deadlock as its ranks end, and then never exits."""
-    with contextlib.suppress(psutil.Error):
-        parent = psutil.Process(os.getppid())
-        # A lone rank has no mpirun, and an orphan has some other parent.
-        if RANK_MODULE in parent.cmdline():
-            parent.kill()
 
 
 def is_alive(process: psutil.Process) -> bool:

@@ -15,6 +15,7 @@ from tp_engine.front.choice import Choice
 from tp_engine.front.input_processor import Job
 from tp_engine.front.journal import Journal
 from tp_engine.front.supervisor import Supervisor
+from tp_engine.front.suspects import Origin
 from tp_engine.front.world import Loss, World, WorldLost
 from tp_engine.messages import (
     Began,
@@ -42,8 +43,9 @@ class ScriptedWorld(World):
     device = "cpu"
     batch = 1000
     context = 1000
+    origin = Origin.UNKNOWN
 
-    def __init__(self, size, launcher, step_timeout, is_spare=False):
+    def __init__(self, size, launcher, options, is_spare=False):
         super().__init__(size)
         self.is_spare = is_spare
         self.start = None
@@ -69,6 +71,9 @@ class ScriptedWorld(World):
 
     async def connected(self):
         pass
+
+    def first_account(self):
+        return super().first_account()._replace(origin=self.origin)
 
     async def why_lost(self):
         return Loss(FailureKind.LOST, [0], "rank 0 died")

@@ -18,6 +18,8 @@ from tests.engine.scripted_worlds import (
 )
 from tp_engine.engine.handshake import Fatal, NoRoom, Preload
 from tp_engine.errors import EngineError
+from tp_engine.front import culprits
+from tp_engine.front.suspects import STABLE_TOKENS, Origin
 
 NO_START = Fatal.of(EngineError("a GPU has gone"))
 
@@ -94,14 +96,40 @@ async def test_a_lost_replicas_streams_finish_in_the_others_before_it_is_back():
     assert (front.journal.stats.output_tokens, front.journal.stats.ranks_lost) == (18 * LENGTH, 1)
 
 
-@pytest.mark.parametrize(("tokens", "most_replicas_hit"), [(0, 1), (1, 2), (5, 2), (30, 2)])
-@on_a_loop
-async def test_a_request_that_ends_worlds_is_kept_from_the_other_replicas(tokens, most_replicas_hit):
-    class Poisoned(ScriptedWorld):
-        def dies_now(self):
-            poisons = [id for id, request in self.requests.items() if request.tokens[0] == POISON]
-            return not self.has_announced and any(self.gained[id] >= tokens for id in poisons)
+class Poisoned(ScriptedWorld):
+    """It dies in the step in which a request that begins with POISON has this many tokens."""
 
+    tokens = 0
+
+    def dies_now(self):
+        running = list(self.requests.values())[: self.batch]
+        poisons = [request for request in running if request.tokens[0] == POISON]
+        outputs = [len(it.tokens) - it.prompt_len + self.gained[it.id] for it in poisons]
+        return not self.has_announced and any(count >= self.tokens for count in outputs)
+
+
+def replicas_hit(front):
+    return len({record.replica for record in front.journal.failures})
+
+
+def has_failed(job):
+    return all("ends every world" in output.error for output in job.result().outputs)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "origin", "most_replicas_hit"),
+    [
+        (0, Origin.UNKNOWN, 1),
+        (5, Origin.UNKNOWN, 2),  # A kill after some tokens looks like one from outside, so the streams move.
+        *[(tokens, Origin.INSIDE, 1) for tokens in (0, 1, 30, STABLE_TOKENS + 9)],
+    ],
+)
+@on_a_loop
+async def test_a_request_that_ends_worlds_is_kept_from_the_other_replicas(
+    tokens, origin, most_replicas_hit, monkeypatch
+):
+    monkeypatch.setattr(Poisoned, "tokens", tokens)
+    monkeypatch.setattr(Poisoned, "origin", origin)
     poisoned = job_of([POISON], n=3, length=900)
     jobs = [job_of([token]) for token in range(12)]
     async with supervising(Poisoned, dp_size=4) as front:
@@ -109,8 +137,57 @@ async def test_a_request_that_ends_worlds_is_kept_from_the_other_replicas(tokens
         await until(has_tokens(jobs))
         await finish(front, [poisoned])
     assert all(map(is_whole, jobs))
-    assert all("ends every world" in output.error for output in poisoned.result().outputs)
-    assert len({record.replica for record in front.journal.failures}) == most_replicas_hit
+    assert has_failed(poisoned) and replicas_hit(front) == most_replicas_hit
+
+
+@pytest.mark.parametrize("prompts", [[POISON, POISON], [1, 2, POISON, 3, 4, 5, POISON, POISON]])
+@on_a_loop
+async def test_one_request_with_several_poisons_takes_down_one_replica(prompts, monkeypatch):
+    monkeypatch.setattr(Poisoned, "batch", 3)  # So that some are still queued at the loss.
+    jobs = [job_of([token, place], length=20) for place, token in enumerate(prompts)]
+    async with supervising(Poisoned, dp_size=2) as front:
+        front.submit(jobs, on_one_replica=True)
+        await finish(front)
+    assert all(has_failed(job) for job in jobs if job.prompt_token_ids[0] == POISON)
+    assert replicas_hit(front) == 1
+
+
+@on_a_loop
+async def test_a_known_poison_fails_at_once_until_it_is_forgotten(monkeypatch):
+    async with supervising(Poisoned) as front:
+        await finish(front, [job_of([POISON])])
+        losses = len(front.journal.failures)
+        for _ in range(20):
+            again = job_of([POISON], n=2)
+            again.choices[0].request.seed = 7
+            front.submit([again])
+            assert has_failed(again)
+        innocent = job_of([1])
+        await finish(front, [innocent])
+        assert is_whole(innocent) and len(front.journal.failures) == losses
+
+        await finish(front, [job_of([POISON], salt=b"another user")])
+        assert len(front.journal.failures) == 2 * losses
+        monkeypatch.setattr(culprits, "MAX_CULPRITS", 1)
+        await finish(front, [job_of([POISON])])
+        assert len(front.journal.failures) == 3 * losses
+
+
+@on_a_loop
+async def test_a_suspended_replica_gives_up_even_the_requests_that_had_no_token():
+    class Suspended(ScriptedWorld):
+        origin = Origin.OUTSIDE
+
+        async def connected(self):
+            if Suspended.launches > 2:
+                await asyncio.Event().wait()
+
+    jobs = [job_of([token]) for token in range(4)]
+    async with supervising(Suspended, dp_size=2) as front:
+        front.submit(jobs)
+        Suspended.worlds[0].hang_up()
+        await finish(front)
+        assert all(map(is_whole, jobs)) and front.state == "degraded"
 
 
 @on_a_loop
@@ -210,6 +287,20 @@ async def test_a_spare_that_dies_is_replaced_and_is_no_loss(caplog):
         await until(lambda: len(ScriptedWorld.worlds) == 3 and front.ready_spares)
         assert front.state == "ready" and not front.journal.failures
     assert "the spare world has ended: rank 0 died" in caplog.text
+
+
+@on_a_loop
+async def test_a_spare_that_is_not_answering_is_not_used():
+    class Silent(ScriptedWorld):
+        def seems_sound(self):
+            return not self.is_spare
+
+    job = job_of([1])
+    async with supervising(Silent, spare_world=True) as front:
+        await until(lambda: front.ready_spares)
+        Silent.worlds[0].hang_up()
+        await finish(front, [job])
+    assert is_whole(job) and Silent.worlds[1].start is None
 
 
 @pytest.mark.parametrize("has_room", [True, False])

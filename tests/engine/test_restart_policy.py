@@ -171,9 +171,24 @@ def test_long_requests_outlive_any_number_of_random_deaths(count, mean_lifetime)
     assert run.losses > 20
 
 
-def test_a_batch_of_nothing_but_poison_meets_the_bound():
-    run = Run(dict.fromkeys(range(1000), 10), dict.fromkeys(range(1000), ON_ARRIVAL))
-    assert run.gave_up and run.losses == MAX_FRUITLESS_WORLDS
+@pytest.mark.parametrize("arrivals", [{}, {id: 20 * id for id in range(40)}], ids=["at once", "one by one"])
+def test_any_number_of_poisons_fail_alone_and_do_not_end_the_job(arrivals):
+    run = Run(dict.fromkeys(range(40), 10), dict.fromkeys(range(40), ON_ARRIVAL), arrivals)
+    assert run.failed == set(range(40)) and not run.gave_up
+
+
+@pytest.mark.parametrize("machine_is_sound", [True, False])
+def test_poisons_whose_clients_leave_before_the_verdict_end_the_job_only_if_the_canary_dies(machine_is_sound):
+    policy = RestartPolicy("restart")
+    actions = set()
+    for id in range(3 * MAX_FRUITLESS_WORLDS):
+        policy.suspects.add(id)
+        if policy.suspects.release() == [CANARY] and machine_is_sound:
+            policy.ended(CANARY, is_complete=True)
+            policy.suspects.release()
+        actions.add(policy.world_lost(1, 1).action)
+        policy.ended(id, is_complete=False)
+    assert (Action.GIVE_UP not in actions) == machine_is_sound
 
 
 def test_a_run_of_poisons_does_not_take_the_other_requests_with_it():

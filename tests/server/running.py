@@ -109,6 +109,8 @@ def serving(
     fixed = ["serve", "--model", str(model), "--served_model_name", MODEL, "--port", "0", "--device", "cpu"]
     if "--spare_world" not in flags:  # Its imports would cost as much again.
         fixed.append("--no_spare_world")
+    if "--heartbeat_timeout" not in flags:  # Tests suspend a rank to hold requests open, for any time.
+        fixed += ["--heartbeat_timeout", str(PATIENCE)]
     with log.open("w") as stream:
         process = subprocess.Popen(
             [*launcher, *COMMAND, *fixed, "--tp_size", "2", "--tokens_per_block", "4", *flags.split()],

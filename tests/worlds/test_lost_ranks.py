@@ -36,9 +36,9 @@ class HangClock:
         heard_heartbeat = HangDetector.heard_heartbeat
         tick = HangDetector.tick
 
-        def note_heartbeat(detector, rank, progress):
-            heard.add(rank)
-            heard_heartbeat(detector, rank, progress)
+        def note_heartbeat(detector, heartbeat):
+            heard.add(heartbeat.rank)
+            heard_heartbeat(detector, heartbeat)
 
         def tick_if_all_answered(detector, *arguments):
             if self.live_ranks is None or not self.live_ranks <= heard:
@@ -92,7 +92,7 @@ def test_streams_outlive_a_stopped_rank_a_killed_follower_a_killed_leader_and_th
     monkeypatch.chdir(folder)
     clock = HangClock(monkeypatch)
     kills = ["kind=kill,rank=1,step=20", "kind=kill,rank=0,step=50"]
-    with LLM(tiny, tp_size=2, hostfile="hosts", step_timeout=1, inject_fault=kills, **OPTIONS) as llm:
+    with LLM(tiny, tp_size=2, hostfile="hosts", heartbeat_timeout=2, inject_fault=kills, **OPTIONS) as llm:
         shutil.rmtree(folder)
         ranks_of(newest_world())[1].suspend()
         clock.live_ranks = {0}
@@ -183,11 +183,11 @@ def test_a_hang_names_the_rank_that_lags_and_exit_does_not_restart(tiny, monkeyp
         clock.live_ranks = {0, 1}
 
     hang = "kind=hang,rank=1,layer=1,step=3"
-    with LLM(tiny, tp_size=2, step_timeout=1, on_rank_loss="exit", inject_fault=hang, **OPTIONS) as llm:
+    with LLM(tiny, tp_size=2, heartbeat_timeout=2, on_rank_loss="exit", inject_fault=hang, **OPTIONS) as llm:
         outputs = stream_all(llm, meanwhile=start_clock_at_the_hang)
         assert llm.engine.state == "failed"
     assert isinstance(llm.engine.error, EngineError)
-    assert all("rank 1 lags" in output.error for output in outputs)
+    assert all("done no work for 4 s: rank 1 lags" in output.error for output in outputs)
 
 
 def test_idle_ranks_sleep_listen_to_no_network_leave_no_files_and_never_outlive_their_world(tiny, caplog):

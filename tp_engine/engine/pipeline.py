@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tp_engine.distributed.control import Control
 from tp_engine.distributed.links import COMMAND_VOTE_TAG, STEP_VOTE_TAG, Links
-from tp_engine.engine.ranks import Ranks, Stop, follow
+from tp_engine.engine.ranks import Ranks, Stop, follow, unknown_command
 from tp_engine.messages import Failure, FailureKind, PageMoves, SamplingBatch, StepPlan, StepResult
 from tp_engine.worker.model_runner import ModelRunner
 
@@ -84,3 +84,5 @@ def _drive_later_stage(stage: Ranks, links: Links) -> None:
             case Stop():
                 stage.stop()
                 return
+            case _:
+                raise unknown_command(command)

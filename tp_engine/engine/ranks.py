@@ -45,6 +45,13 @@ def follow(control: Control, runner: ModelRunner) -> None:
                 return
             case PageMoves():
                 control.vote(move_pages(command, runner))
+            case _:
+                raise unknown_command(command)
+
+
+def unknown_command(command: object) -> RuntimeError:
+    """The error that ends a rank. If it went on, the sender would wait for its answer for ever."""
+    return RuntimeError(f"this rank does not know the command {type(command).__name__}")
 
 
 class Ranks:

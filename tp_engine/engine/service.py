@@ -11,7 +11,7 @@ from tp_engine.engine.handshake import Start
 from tp_engine.engine.leader import Leader
 from tp_engine.engine.pipeline import all_ranks
 from tp_engine.engine.proposers import DraftModel, Medusa, Ngram, Proposer
-from tp_engine.engine.ranks import Ranks
+from tp_engine.engine.ranks import Ranks, unknown_command
 from tp_engine.engine.speculation import Speculator
 from tp_engine.engine.startup import Loaded
 from tp_engine.messages import Cancel, ClearCache, Command, Progress, Request, Vocabulary, Withdraw, Withdrawn
@@ -88,6 +88,8 @@ class Service:
                     self.leader.grammars = Grammars(setup, self.scheduler)
                 case ClearCache():
                     self.scheduler.tables.forget()
+                case _:
+                    raise unknown_command(command)
         if self.leader.is_idle:  # No step will tell the front that the pages have returned.
             self.leader.report(Progress())
 

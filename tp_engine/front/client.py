@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import json
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -27,6 +28,8 @@ from tp_engine.launch.launcher import Launcher, launchers_of_replicas
 from tp_engine.messages import Stats
 from tp_engine.planner.plan import MemoryPlan
 from tp_engine.text import load_tokenizer
+
+log = logging.getLogger("tp_engine")
 
 # This many ranks may as well start while the model resolves. More wait until their number is checked.
 MAX_EAGER_RANKS = 4
@@ -133,11 +136,13 @@ class EngineClient:
         *,
         on_delta: Callable[[CompletionOutput], None] | None = None,
         on_finish: Callable[[Choice], None] | None = None,
+        on_one_replica: bool = False,
     ) -> None:
         """Start all of the jobs, or none. Together they get one fair share of the batch.
 
         Each choice finishes exactly once. Its callbacks run on the supervisor's thread, and those given here
-        are for every choice.
+        are for every choice. The prompts of one HTTP request go `on_one_replica`, so that however many of
+        them crash a rank, the other replicas go on serving.
         """
         self._refuse_forked_child()
         jobs = list(jobs)
@@ -156,7 +161,7 @@ class EngineClient:
                     choice.request.group = jobs[0].choices[0].request.group
                     choice.on_delta = on_delta or choice.on_delta
                     choice.on_finish = on_finish or choice.on_finish
-            self._loop.call_soon_threadsafe(self._supervisor.submit, jobs)
+            self._loop.call_soon_threadsafe(self._supervisor.submit, jobs, on_one_replica)
 
     def cancel(self, jobs: Iterable[Job]) -> None:
         unfinished = [choice for job in jobs for choice in job.open_choices]
@@ -185,7 +190,15 @@ class EngineClient:
         self._loop.close()
         self._workers.close()
         if self._stats_path and self._supervisor.has_started:
-            stats_output(str(self._stats_path)).write(json.dumps(self.journal.to_json(), indent=1) + "\n")
+            self._write_stats(self._stats_path)
+
+    def _write_stats(self, path: Path) -> None:
+        """A full disk must not cost the caller its results, so the statistics then go to the log."""
+        stats = self.journal.to_json()
+        try:
+            stats_output(str(path)).write(json.dumps(stats, indent=1) + "\n")
+        except OSError as error:
+            log.error("Cannot write %s (%s). The statistics are: %s", path, error.strerror, json.dumps(stats))
 
     def _is_in_forked_child(self) -> bool:
         """A child has a copy of this object, but not the supervisor's thread."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tp_engine.front import router
-from tp_engine.front.open_requests import Unplaced
+from tp_engine.front.open_requests import Bundle
 from tp_engine.front.replica import Replica
 
 
@@ -13,9 +13,9 @@ class Dispatcher:
     def __init__(self) -> None:
         self.replicas: list[Replica] = []
 
-    def place(self, jobs: Iterable[Unplaced]) -> None:
-        for unplaced in jobs:
-            self._choose(unplaced).requests.add(unplaced)
+    def place(self, bundles: Iterable[Bundle]) -> None:
+        for bundle in bundles:
+            self._choose(bundle).requests.add(bundle)
         for replica in self.replicas:
             replica.requests.release()
 
@@ -46,24 +46,25 @@ class Dispatcher:
             if surplus and giver.takes_requests:
                 giver.requests.withdraw_unstarted(surplus, taker.requests.would_fit)
 
-    def place_withdrawn(self, jobs: list[Unplaced]) -> None:
+    def place_withdrawn(self, bundles: list[Bundle]) -> None:
         """By load alone. By their prefixes they might go back to the queue that they have just left."""
-        for unplaced in jobs:
-            min(self._candidates(unplaced), key=lambda replica: replica.load).requests.add(unplaced)
+        for bundle in bundles:
+            min(self._candidates(bundle), key=lambda replica: replica.load).requests.add(bundle)
         self.place([])
 
-    def _choose(self, unplaced: Unplaced) -> Replica:
+    def _choose(self, bundle: Bundle) -> Replica:
+        """Its first prompt decides."""
         if len(self.replicas) == 1:
             return self.replicas[0]
-        candidates = self._candidates(unplaced)
-        keys = candidates[0].requests.prefixes.keys_of(unplaced.job.open_choices[0])
+        candidates = self._candidates(bundle)
+        keys = candidates[0].requests.prefixes.keys_of(bundle.open_choices[0])
         offers = [router.Offer(it.requests.prefixes.match(keys), it.load) for it in candidates]
         chosen = candidates[router.choose(offers)]
         chosen.requests.prefixes.add_prompt(keys)
         return chosen
 
-    def _candidates(self, unplaced: Unplaced) -> list[Replica]:
+    def _candidates(self, bundle: Bundle) -> list[Replica]:
         """A shrunken world may be too small for it. It fails only if every replica's is."""
         staying = [replica for replica in self.replicas if replica.is_staying] or self.replicas
-        fitting = [replica for replica in staying if replica.requests.would_fit(unplaced.job)] or staying
+        fitting = [replica for replica in staying if replica.requests.would_fit(bundle)] or staying
         return [replica for replica in fitting if replica.takes_requests] or fitting

@@ -2,21 +2,25 @@
 
 import asyncio
 import os
+import re
 import signal
 import socket
 import sys
 from collections import deque
 from contextlib import ExitStack, suppress
 
+from tp_engine.config import EngineOptions
 from tp_engine.engine.channel import ToFront
 from tp_engine.front.door import Door
 from tp_engine.front.hang_detector import TICK_SECONDS, HangDetector
 from tp_engine.front.local_ranks import LocalRanks
+from tp_engine.front.suspects import Origin
 from tp_engine.front.world import Loss, Streams, World
 from tp_engine.launch import mpirun
 from tp_engine.launch.launcher import Launcher
-from tp_engine.launch.watchdog import HEARTBEAT_PATTERN
+from tp_engine.launch.watchdog import Heartbeat
 from tp_engine.messages import FailureKind
+from tp_engine.processes import Lifeline
 
 LAST_WORDS_LINES = 60
 LAST_WORDS_SECONDS = 10  # At most. mpirun names the lost rank as it exits, which takes under a second.
@@ -25,20 +29,24 @@ SPARE_DESCRIPTORS = 16  # More than ending a world and launching the next needs.
 NOTICE_EDGE = "-" * 40  # mpirun's own notices are between two such lines.
 # torch looks up a name for each address that it logs, and a private network has no name server.
 HARMLESS_WARNING = "[c10d] The hostname of the client socket cannot be retrieved"
+# What faulthandler and CUDA print when a rank's own code crashes it, unlike a kill or a faulty GPU.
+CRASH_REPORT = re.compile("Fatal Python error|illegal memory access|device-side assert|misaligned address")
 
 
 class LaunchedWorld(World):
     """Owns a process (mpirun, or the only rank), and reads its output for heartbeats and last words."""
 
-    def __init__(self, size: int, launcher: Launcher, step_timeout: float, is_spare: bool = False) -> None:
+    def __init__(self, size: int, launcher: Launcher, options: EngineOptions, is_spare: bool = False) -> None:
         super().__init__(size)
         self._is_spare = is_spare
         self._launcher = launcher
-        self._hang_detector = HangDetector(size, step_timeout)
         self._hang: Loss | None = None
         self._process: asyncio.subprocess.Process | None = None
         self._ranks = LocalRanks(on_exit=self._stop_reading)
+        self._hang_detector = HangDetector(size, options, self._ranks.state_of)
+        self._lifeline: Lifeline | None = None
         self._has_spoken = False
+        self._has_crashed = False
         self._last_words: deque[str] = deque(maxlen=LAST_WORDS_LINES)
         self._readers: list[asyncio.Task[None]] = []
         self._watcher: asyncio.Task[None] | None = None
@@ -48,7 +56,7 @@ class LaunchedWorld(World):
 
     async def launch(self) -> None:
         address = await self._door.open(self._launcher.front_host)
-        self._process = await self._launcher.start(self.size, address, self._is_spare)
+        self._process, self._lifeline = await self._launcher.start(self.size, address, self._is_spare)
         assert self._process.stdout and self._process.stderr
         self._readers.append(asyncio.create_task(self._read_heartbeats(self._process.stdout)))
         self._readers.append(asyncio.create_task(self._read_errors(self._process.stderr)))
@@ -70,21 +78,25 @@ class LaunchedWorld(World):
             self._ranks.watch()
         return message
 
+    def seems_sound(self) -> bool:
+        return not self._hang_detector.has_doubts
+
     def first_account(self) -> Loss:
         if self._hang:
             return self._hang
         rank = self._ranks.first_to_exit or 0
-        return Loss(FailureKind.LOST, [rank], f"rank {rank} died")
+        origin = Origin.INSIDE if self._has_crashed else Origin.UNKNOWN
+        return Loss(FailureKind.LOST, [rank], f"rank {rank} died", origin=origin)
 
     async def kill_survivors(self) -> bool:
         """mpirun would take half a second over it."""
         self._spare_descriptors.close()
-        if self._hang or len(self._ranks) < self.size:
+        if len(self._ranks) < self.size:
             return False
         process = self._process
         assert process is not None
-        # mpirun blames the first rank that it reaps.
-        await self._ranks.wait_until_one_is_reaped(unless=lambda: process.returncode is not None)
+        if not self._hang:  # mpirun blames the first rank that it reaps.
+            await self._ranks.wait_until_one_is_reaped(unless=lambda: process.returncode is not None)
         self._ranks.kill()
         await self._ranks.wait_until_dead()
         return True
@@ -117,6 +129,8 @@ class LaunchedWorld(World):
             with suppress(ProcessLookupError, TimeoutError):
                 self._process.send_signal(nudge)
                 await asyncio.wait_for(self._process.wait(), EXIT_SECONDS)
+        if self._lifeline:
+            self._lifeline.cut()
         for reader in self._readers:
             reader.cancel()
         await self._ranks.wait_until_dead()  # mpirun does not always wait for them.
@@ -141,8 +155,8 @@ class LaunchedWorld(World):
     async def _read_heartbeats(self, output: asyncio.StreamReader) -> None:
         async for raw_line in output:
             line = raw_line.decode(errors="replace")
-            if beat := HEARTBEAT_PATTERN.search(line):
-                self._hang_detector.heard_heartbeat(rank=int(beat[1]), progress=int(beat[2]))
+            if heartbeat := Heartbeat.parse(line):
+                self._hang_detector.heard_heartbeat(heartbeat)
             else:
                 self._pass_on(line)
         self.hang_up()
@@ -153,6 +167,8 @@ class LaunchedWorld(World):
         async for raw_line in errors:
             line = raw_line.decode(errors="replace")
             self._last_words.append(line)
+            if CRASH_REPORT.search(line):
+                self._has_crashed = True
             if line.startswith(NOTICE_EDGE):
                 is_in_notice = not is_in_notice
             elif not is_in_notice:
@@ -168,7 +184,8 @@ class LaunchedWorld(World):
             await asyncio.sleep(TICK_SECONDS)
             if not self._has_spoken:
                 self._find_ranks()
-            self._hang = self._hang_detector.tick(self.is_ready, self.owes_progress)
+            is_loading = not (self.is_ready or self.is_asleep)
+            self._hang = self._hang_detector.tick(is_loading, self.owes_progress)
         self.hang_up()
 
 

@@ -249,7 +249,7 @@ class AsyncLLM(_Owner):
     async def stream_batches(self, jobs: Sequence[Job]) -> AsyncGenerator[list[CompletionOutput], None]:
         """All that the jobs have added since the reader last looked. A slow reader holds nothing up."""
         deltas: asyncio.Queue[CompletionOutput] = asyncio.Queue()
-        self.engine.submit(jobs, on_delta=self._forwarder(deltas.put_nowait))
+        self.engine.submit(jobs, on_delta=self._forwarder(deltas.put_nowait), on_one_replica=True)
         unfinished = sum(len(job.choices) for job in jobs)
         try:
             while unfinished:

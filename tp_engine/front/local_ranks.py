@@ -10,8 +10,10 @@ from contextlib import ExitStack, suppress
 
 import psutil
 
+from tp_engine.front.hang_detector import MPIRUN, ProcessState
 from tp_engine.launch.mpirun import RANK_VARIABLE
 from tp_engine.launch.watchdog import is_alive
+from tp_engine.processes import has_active_thread
 
 log = logging.getLogger("tp_engine")
 
@@ -31,6 +33,7 @@ class LocalRanks:
         self.first_to_exit: int | None = None
         self._on_exit = on_exit
         self._processes: dict[int, psutil.Process] = {}  # By rank.
+        self._mpirun: psutil.Process | None = None
         self._watches = ExitStack()
 
     def __len__(self) -> int:
@@ -43,10 +46,21 @@ class LocalRanks:
             if not is_mpirun:
                 self._processes.setdefault(0, process)
                 return
+            self._mpirun = process
             for child in process.children():
                 with suppress(psutil.Error):
                     if rank := child.environ().get(RANK_VARIABLE):
                         self._processes.setdefault(int(rank), child)
+
+    def state_of(self, rank: int) -> ProcessState:
+        """`rank` may also be MPIRUN."""
+        process = self._mpirun if rank == MPIRUN else self._processes.get(rank)
+        with suppress(psutil.Error, OSError):
+            if process is not None:
+                if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                    return ProcessState.STOPPED
+                return ProcessState.WORKING if has_active_thread(process) else ProcessState.SLEEPING
+        return ProcessState.UNKNOWN
 
     def watch(self) -> None:
         loop = asyncio.get_running_loop()

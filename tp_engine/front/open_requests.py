@@ -1,8 +1,8 @@
 """The requests that one replica has been given, and what passes between them and its world."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -26,17 +26,31 @@ from tp_engine.messages import (
 )
 
 
-class Unplaced(NamedTuple):
-    """A job on its way to a replica. Its choices stay together, since one scores the prompt for all."""
+@dataclass(eq=False)
+class Bundle:
+    """Jobs that stay together on one replica, so that they cannot crash more than one.
 
-    job: Job
-    score: int = 0  # How far lost worlds have made it suspect.
+    It holds all the prompts of an HTTP request, or one prompt of a batch. A job's choices are never parted
+    either, since one of them scores the prompt for all.
+    """
+
+    jobs: list[Job]
+    score: int = 0  # How far lost worlds had made it suspect when it last left a replica.
+
+    @property
+    def open_choices(self) -> list[Choice]:
+        return [choice for job in self.jobs for choice in job.open_choices]
+
+    def fail(self, error: str) -> None:
+        """For a bundle that no replica has."""
+        for choice in self.open_choices:
+            choice.finish("error", error)
 
 
 class OpenRequests:
     """Keeps each choice's tokens, so a new world can go on where a lost one stopped.
 
-    Every choice that is added either finishes exactly once, or is taken out again with its job.
+    Every choice that is added either finishes exactly once, or is taken out again with its bundle.
     """
 
     def __init__(
@@ -48,7 +62,7 @@ class OpenRequests:
         self._policy = policy
         self._suspects = policy.suspects
         self._tokenizer_json = tokenizer_json
-        self._jobs: dict[int, Job] = {}  # By the ids of their open choices, oldest first.
+        self._bundles: dict[int, Bundle] = {}  # By the ids of their open choices, oldest first.
         self._world: World | None = None
         self._limits: Limits | None = None  # Of the latest world.
         self._world_has_vocabulary = False
@@ -105,35 +119,37 @@ class OpenRequests:
 
     # Coming and going.
 
-    def add(self, unplaced: Unplaced) -> None:
-        for choice in unplaced.job.open_choices:
+    def add(self, bundle: Bundle) -> None:
+        for choice in bundle.open_choices:
             self.choices[choice.id] = choice
-            self._jobs[choice.id] = unplaced.job
-            self._suspects.add(choice.id, unplaced.score)
+            self._bundles[choice.id] = bundle
+            self._suspects.add(choice.id, bundle.score)
 
-    def would_fit(self, job: Job) -> bool:
-        return all(self._problem_with(self._fitted(choice)) is None for choice in job.open_choices[:1])
+    def would_fit(self, bundle: Bundle) -> bool:
+        """Whether this replica could run it with no answer cut short by its context."""
+        firsts = (choice for job in bundle.jobs for choice in job.open_choices[:1])
+        return all(self._problem_with(choice.request) is None for choice in firsts)
 
-    def take_held(self, suspects_too: bool) -> list[Unplaced]:
-        """Give up the jobs that have no choice in the world."""
+    def take_held(self, suspects_too: bool) -> list[Bundle]:
+        """Give up the bundles that have no choice in the world."""
         held = self._suspects.held
         may_go = held if suspects_too else set(filter(self._suspects.may_move, held))
-        return [self._take(job) for job in self._whole_jobs(may_go)]
+        return [self._take(bundle) for bundle in self._whole_bundles(may_go)]
 
-    def withdraw_unstarted(self, most: int, is_wanted: Callable[[Job], bool]) -> None:
+    def withdraw_unstarted(self, most: int, is_wanted: Callable[[Bundle], bool]) -> None:
         """Ask the world to give back up to `most` choices, the newest of those that are still queued."""
         if self._is_withdrawing:
             return
-        newest = islice(filter(self._suspects.is_queued, reversed(self._jobs)), most)
-        jobs = filter(is_wanted, self._whole_jobs(set(newest)))
-        if ids := [choice.id for job in jobs for choice in job.open_choices]:
+        newest = islice(filter(self._suspects.is_queued, reversed(self._bundles)), most)
+        bundles = filter(is_wanted, self._whole_bundles(set(newest)))
+        if ids := [choice.id for bundle in bundles for choice in bundle.open_choices]:
             self._is_withdrawing = True
             self._send([Withdraw(ids)])
 
-    def take_withdrawn(self, ids: list[int]) -> list[Unplaced]:
+    def take_withdrawn(self, ids: list[int]) -> list[Bundle]:
         """The world has answered, so no token of these can follow."""
         self._is_withdrawing = False
-        return [self._take(job) for job in self._whole_jobs(set(ids))]
+        return [self._take(bundle) for bundle in self._whole_bundles(set(ids))]
 
     def cancel(self, choices: Iterable[Choice]) -> None:
         own = [choice.id for choice in choices if choice.id in self.choices]
@@ -142,24 +158,27 @@ class OpenRequests:
             self._finish(id, "cancelled")
 
     def fail(self, ids: Iterable[int], error: str) -> None:
-        """Each with the other choices of its job, which have the same prompt and settings."""
-        for id in list(ids):
-            for choice in self._jobs[id].choices if id in self._jobs else ():
+        """Each with the rest of its bundle."""
+        for bundle in self._bundles_of(ids):
+            for choice in bundle.open_choices:
                 self._finish(choice.id, "error", error)
 
-    def _whole_jobs(self, ids: set[int]) -> list[Job]:
-        """Those whose open choices are all in `ids`, oldest first."""
-        jobs = {self._jobs[id].choices[0].id: self._jobs[id] for id in sorted(ids & self._jobs.keys())}
-        return [job for job in jobs.values() if all(choice.id in ids for choice in job.open_choices)]
+    def _bundles_of(self, ids: Iterable[int]) -> list[Bundle]:
+        """Each of them once, oldest first."""
+        return list(dict.fromkeys(self._bundles[id] for id in sorted(ids) if id in self._bundles))
 
-    def _take(self, job: Job) -> Unplaced:
-        ids = [choice.id for choice in job.open_choices]
-        score = max(map(self._suspects.score, ids))
+    def _whole_bundles(self, ids: set[int]) -> list[Bundle]:
+        """Those whose open choices are all in `ids`, oldest first."""
+        return [it for it in self._bundles_of(ids) if all(choice.id in ids for choice in it.open_choices)]
+
+    def _take(self, bundle: Bundle) -> Bundle:
+        ids = [choice.id for choice in bundle.open_choices]
+        bundle.score = max(map(self._suspects.score, ids))
         for id in ids:
             del self.choices[id]
-            del self._jobs[id]
+            del self._bundles[id]
             self._suspects.remove(id)
-        return Unplaced(job, score)
+        return bundle
 
     def _commands_to_start(self, id: int) -> list[Command]:
         """There are none for a request that does not fit this world, which fails."""
@@ -196,7 +215,7 @@ class OpenRequests:
     def _finish(self, id: int, reason: str, error: str | None = None) -> None:
         """It may have finished already: the leader's word can cross a cancellation."""
         if choice := self.choices.pop(id, None):
-            self._jobs.pop(id, None)
+            self._bundles.pop(id, None)
             self._policy.ended(id, is_complete=reason in ("stop", "length"))
             if reason != "error":
                 self.prefixes.add_answer(choice)

@@ -10,14 +10,15 @@ from typing import Protocol
 from tp_engine.engine.handshake import Fatal, Ready
 from tp_engine.engine.recovery import Action
 from tp_engine.errors import EngineError, TpEngineError
+from tp_engine.front.culprits import KnownCulprits
 from tp_engine.front.journal import ReplicaJournal
-from tp_engine.front.open_requests import OpenRequests, Unplaced
+from tp_engine.front.open_requests import Bundle, OpenRequests
 from tp_engine.front.restart_policy import RestartPolicy
 from tp_engine.front.router import PrefixIndex
 from tp_engine.front.suspects import Blame
 from tp_engine.front.world import Loss, World, WorldLost
 from tp_engine.front.world_starter import WeightsChanged, WorldStarter
-from tp_engine.messages import Began, FailureKind, Progress, Withdrawn
+from tp_engine.messages import Began, FailureKind, Progress, Request, Withdrawn
 from tp_engine.planner.plan import MemoryPlan
 
 log = logging.getLogger("tp_engine")
@@ -48,6 +49,8 @@ class Leaving(Enum):
 class Owner(Protocol):
     """What a replica tells the engine that it is part of."""
 
+    culprits: KnownCulprits
+
     def tokenizer_json(self) -> str: ...
 
     def on_change(self) -> None:
@@ -55,7 +58,7 @@ class Owner(Protocol):
 
     def on_progress(self, replica: "Replica") -> None: ...
 
-    def on_withdrawn(self, jobs: list[Unplaced]) -> None: ...
+    def on_withdrawn(self, bundles: list[Bundle]) -> None: ...
 
 
 class Replica:
@@ -168,8 +171,10 @@ class Replica:
 
         # Blame comes first, since requests may come and go while mpirun has its last words.
         self._stop_serving()
-        blame = self._policy.world_lost(world.size, time.monotonic() - ready_at, is_stalled=fatal is not None)
         first_account = Loss(FailureKind.ERROR, [], fatal.cause) if fatal else world.first_account()
+        blame = self._policy.world_lost(
+            world.size, time.monotonic() - ready_at, is_stalled=fatal is not None, origin=first_account.origin
+        )
         record = self.journal.lose_world(first_account, blame)
         self._report_change()
         if fatal:
@@ -225,13 +230,23 @@ class Replica:
     async def _act_on(self, blame: Blame, loss: asyncio.Future[Loss], fatal: Fatal | None) -> None:
         if blame.action not in (Action.FAIL, Action.GIVE_UP):
             return
+        # The culprit's client may leave while the cause is learned.
+        culprit = self.requests.choices.get(blame.requests[0]) if blame.action is Action.FAIL else None
         cause = (await asyncio.shield(loss)).cause
         if blame.action is Action.FAIL:
-            self.requests.fail(blame.requests, f"this request ends every world that runs it: {cause}")
+            if culprit:
+                self._fail_culprit(culprit.request, f"this request ends every world that runs it: {cause}")
             return
         error = fatal.error if fatal else EngineError(f"{cause}, and {self._why_no_restart()}.")
         self.requests.fail(self._policy.suspects.likely_culprits(), str(error))
         raise error
+
+    def _fail_culprit(self, request: Request, error: str) -> None:
+        """Its copies fail too, both those that wait here and those that are sent later."""
+        culprits = self._owner.culprits
+        culprits.add(request, error)
+        copies = [id for id, choice in self.requests.choices.items() if culprits.error_of(choice.request)]
+        self.requests.fail(copies, error)
 
     def _why_no_restart(self) -> str:
         if not self.starter.can_restart:

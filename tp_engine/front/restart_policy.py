@@ -1,14 +1,15 @@
 """Whether a lost world is replaced, when, and at what size. It knows no processes, sockets or clocks.
 
-There is one bound. Every world that is lost or does not start counts against it, whatever the cause, and only
-the progress of a real request resets it.
+There is one bound. Every world that is lost or does not start counts against it, whatever the cause. The
+progress of a real request resets it. So does the canary's, once a suspect has failed or been cancelled: the
+losses were then that request's and not the machine's, and no run of bad requests may end the job.
 """
 
 from collections import deque
 from typing import NamedTuple
 
 from tp_engine.engine.recovery import Action
-from tp_engine.front.suspects import CANARY, MIN_TRIAL_TOKENS, STABLE_SECONDS, Blame, Suspects
+from tp_engine.front.suspects import CANARY, MIN_TRIAL_TOKENS, STABLE_SECONDS, Blame, Origin, Suspects
 
 MAX_FRUITLESS_WORLDS = 30
 PROGRESS_TOKENS = MIN_TRIAL_TOKENS  # For one request in one world. A request that finishes is progress too.
@@ -41,6 +42,7 @@ class RestartPolicy:
         self.suspects = Suspects()
         self._on_rank_loss = on_rank_loss
         self._fruitless_worlds = 0
+        self._suspect_has_left = False  # Unfinished, since a request or the canary last finished.
         self._attempts: deque[Attempt] = deque()
 
     @property
@@ -59,17 +61,25 @@ class RestartPolicy:
 
     def ended(self, id: int, is_complete: bool) -> None:
         """A request that failed or was cancelled is not complete."""
+        was_suspected = self.suspects.score(id) > 0
         self.suspects.remove(id)
-        if is_complete and id != CANARY:
+        if not is_complete:
+            self._suspect_has_left |= was_suspected
+        elif id != CANARY or self._suspect_has_left:
             self._fruitless_worlds = 0
+            self._suspect_has_left = False
 
-    def world_lost(self, size: int, seconds: float, is_stalled: bool = False) -> Blame:
+    def world_lost(
+        self, size: int, seconds: float, is_stalled: bool = False, origin: Origin = Origin.UNKNOWN
+    ) -> Blame:
         """`seconds` is how long it had been ready. It `is_stalled` if it lives, but fails every step."""
         if not self.suspects.in_world and seconds >= STABLE_SECONDS:  # Being idle for long is no failure.
             self._fruitless_worlds = 0
         self._fruitless_worlds += STALLED_WORLD_COST if is_stalled else 1
         self._attempts = deque(self._attempts_after_loss(size))
-        blame = self.suspects.blame(seconds)
+        blame = self.suspects.blame(seconds, origin)
+        if self._suspect_has_left and self._fruitless_worlds >= MAX_FRUITLESS_WORLDS // 2:
+            self.suspects.test_machine()
         if self.next_attempt is None:
             return Blame(Action.GIVE_UP, blame.requests)
         return blame

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tp_engine.config import EngineOptions
 from tp_engine.engine.handshake import Preload
 from tp_engine.front.launched_world import LaunchedWorld
 from tp_engine.front.world import World, WorldLost
@@ -31,9 +32,13 @@ class Spare:
 
     def take(self) -> World | None:
         """One that is still importing is left to it. Its priority is low, and only root could raise that."""
-        if not self.is_ready:
-            return None
         world = self._asleep
+        if world is None or not self.is_ready:
+            return None
+        if not world.seems_sound():
+            log.warning("the spare world is not answering, so a new world starts instead")
+            return None
+        world.is_asleep = False
         self._asleep = None
         self._was_taken.set()
         return world
@@ -47,13 +52,13 @@ class Spare:
         finally:
             self._starting_worlds -= 1
 
-    async def keep(self, size: int, launcher: Launcher, step_timeout: float, preload: Preload) -> None:
+    async def keep(self, size: int, launcher: Launcher, options: EngineOptions, preload: Preload) -> None:
         """Start a spare whenever there is none, until cancelled."""
         pause = FIRST_PAUSE
         while True:
             await self._wait_for_calm(pause)
             self._was_taken.clear()
-            world = LaunchedWorld(size, launcher, step_timeout, is_spare=True)
+            world = LaunchedWorld(size, launcher, options, is_spare=True)
             try:
                 await _put_to_sleep(world, preload)
                 pause = FIRST_PAUSE
@@ -79,6 +84,7 @@ class Spare:
     async def _offer(self, world: World) -> None:
         """Returns once it has been taken."""
         self._asleep = world
+        world.is_asleep = True
         log.info("a spare world is ready")
         waits = [asyncio.create_task(event.wait()) for event in (self._was_taken, world.is_lost)]
         try:

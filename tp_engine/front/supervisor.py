@@ -11,11 +11,12 @@ from tp_engine.config import EngineOptions
 from tp_engine.engine.handshake import Ready, Seat, Start
 from tp_engine.errors import EngineError, TpEngineError
 from tp_engine.front.choice import Choice
+from tp_engine.front.culprits import KnownCulprits
 from tp_engine.front.dispatcher import Dispatcher
 from tp_engine.front.growth import grow_back
 from tp_engine.front.input_processor import Job
 from tp_engine.front.journal import Journal
-from tp_engine.front.open_requests import Unplaced
+from tp_engine.front.open_requests import Bundle
 from tp_engine.front.replica import Leaving, Replica, State
 from tp_engine.front.spare import Spare
 from tp_engine.front.world import World
@@ -44,6 +45,7 @@ class Supervisor:
         self.journal = journal
         self.error: TpEngineError | None = None
         self.has_started = False
+        self.culprits = KnownCulprits()
         self.read_tokenizer: Callable[[], str] = str  # The engine sets it, once it has the tokenizer.
         self._size = size
         self._launchers = launchers
@@ -108,13 +110,17 @@ class Supervisor:
 
     # What the engine's users ask for.
 
-    def submit(self, jobs: list[Job]) -> None:
-        if self.error or self._has_ended:
-            for job in jobs:
-                for choice in job.choices:
-                    choice.finish("error", self._why_ended())
-        else:
-            self._dispatcher.place(map(Unplaced, jobs))
+    def submit(self, jobs: list[Job], on_one_replica: bool = False) -> None:
+        """Jobs that go `on_one_replica` move only together, and all fail if one of them ends worlds."""
+        bundles = [Bundle(jobs)] if on_one_replica and jobs else [Bundle([job]) for job in jobs]
+        admitted = []
+        for bundle in bundles:
+            if error := self._why_refused(bundle):
+                bundle.fail(error)
+            else:
+                admitted.append(bundle)
+        if admitted:
+            self._dispatcher.place(admitted)
 
     def cancel(self, choices: list[Choice]) -> None:
         for replica in self.replicas:
@@ -146,8 +152,8 @@ class Supervisor:
         if len(self.replicas) > 1:
             self._dispatcher.balance(replica)
 
-    def on_withdrawn(self, jobs: list[Unplaced]) -> None:
-        self._dispatcher.place_withdrawn(jobs)
+    def on_withdrawn(self, bundles: list[Bundle]) -> None:
+        self._dispatcher.place_withdrawn(bundles)
 
     # The life of the replicas.
 
@@ -173,7 +179,7 @@ class Supervisor:
                 launcher.warn_if_exposed()
             if launcher and ready.plan.spare_bytes:
                 spare = self._spares[launcher]
-                self._spawn(spare.keep(self._size, launcher, self.options.step_timeout, ready.preload))
+                self._spawn(spare.keep(self._size, launcher, self.options, ready.preload))
 
     async def _run_replica(self, replica: Replica) -> None:
         try:
@@ -210,6 +216,12 @@ class Supervisor:
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """If it raises, the job ends."""
         return self._tasks.create_task(work)
+
+    def _why_refused(self, bundle: Bundle) -> str | None:
+        if self.error or self._has_ended:
+            return self._why_ended()
+        errors = (self.culprits.error_of(job.choices[0].request) for job in bundle.jobs)
+        return next(filter(None, errors), None)
 
     def _why_ended(self) -> str:
         return str(self.error or "the engine was closed")

@@ -7,6 +7,7 @@ harmless request. If the canary dies too, the fault is the machine's and every s
 
 from collections import Counter, deque
 from collections.abc import Iterable
+from enum import Enum, auto
 from typing import NamedTuple
 
 from tp_engine.engine.recovery import Action
@@ -16,6 +17,7 @@ CANARY = -1  # The canary's request id.
 # What a lost world adds to the score of a request that was in it.
 LIGHT = 1  # It had gained tokens there, or was still waiting for its turn.
 HEAVY = 3  # It was running, and had gained none.
+MEDIUM = 2  # The least score of a request that was running when a rank crashed. It keeps it from moving.
 SUSPECT_SCORE = 4
 GUILTY_SCORE = 8  # Counting only the worlds that it ended alone.
 
@@ -23,6 +25,14 @@ STABLE_TOKENS = 256  # A request that gained this many in one world is not why t
 STABLE_SECONDS = 30  # Nor is one that waited in the queue of a world that lasted this long.
 MIN_TRIAL_TOKENS = 16
 MAX_CANARY_TOKENS = 1024
+
+
+class Origin(Enum):
+    """Whether a world's loss came from the work that it was given."""
+
+    INSIDE = auto()  # A rank crashed or hung in its own code, which a request may have caused.
+    OUTSIDE = auto()  # A process was suspended, which no request can cause.
+    UNKNOWN = auto()  # A rank was killed or its device failed.
 
 
 class Blame(NamedTuple):
@@ -57,7 +67,7 @@ class Suspects:
         return self._scores[id]
 
     def may_move(self, id: int) -> bool:
-        """Whether another replica may have it: it was in one lost world at most, and not as a newcomer."""
+        """Whether another replica may have it: no lost world points at it more than at any other."""
         return self._scores[id] <= LIGHT
 
     def is_queued(self, id: int) -> bool:
@@ -107,25 +117,37 @@ class Suspects:
             if id != CANARY and self.tokens[id] >= self._trial_tokens:
                 self._clear(id)
 
-    def blame(self, seconds: float) -> Blame:
+    def test_machine(self) -> None:
+        """Have the next world run the canary before anything else."""
+        if CANARY not in self.held:
+            self.add(CANARY)
+            self._trials.appendleft({CANARY})
+
+    def blame(self, seconds: float, origin: Origin) -> Blame:
         """The world was lost, `seconds` after it became ready. Every request is held from now on."""
-        if CANARY in self.in_world:
+        if origin is Origin.OUTSIDE:
+            if self._on_trial:
+                self._trials.appendleft(set(self._on_trial))
+            blame = Blame(Action.RETRY, sorted(self.in_world - {CANARY}))
+        elif CANARY in self.in_world:
             self._clear_all()
             blame = Blame(Action.RETRY, [])
         else:
-            blame = self._narrow_down(seconds)
+            blame = self._narrow_down(seconds, origin)
         self.held |= self.in_world
         for group in (self.in_world, self._begun, self._on_trial, self.tokens):
             group.clear()
         self._steps = 0
         return blame
 
-    def _narrow_down(self, seconds: float) -> Blame:
+    def _narrow_down(self, seconds: float, origin: Origin) -> Blame:
         for id in self.in_world:
             if self.tokens[id] >= STABLE_TOKENS:
                 self._clear(id)
             else:
                 self._scores[id] += self._weight(id, seconds)
+            if origin is Origin.INSIDE and id in self._begun:
+                self._scores[id] = max(self._scores[id], MEDIUM)
         suspects = sorted(self._on_trial or (id for id in self.in_world if self._scores[id] >= SUSPECT_SCORE))
         if not suspects:
             return Blame(Action.RETRY, sorted(self._begun or self.in_world))
@@ -148,9 +170,8 @@ class Suspects:
             self._put_the_least_suspected_first()
             return Blame(Action.FAIL, suspects)
         self.canary_tokens = min(max(self.canary_tokens, 2 * self._steps), MAX_CANARY_TOKENS)
-        self.add(CANARY)
         self._trials.appendleft({suspect})
-        self._trials.appendleft({CANARY})
+        self.test_machine()
         return Blame(Action.RETRY, suspects)
 
     def _weight(self, id: int, seconds: float) -> int:

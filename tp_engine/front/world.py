@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from tp_engine.engine.channel import MAX_LINE_BYTES, ToFront, ToLeader, decode_from_leader, encode
+from tp_engine.front.suspects import Origin
 from tp_engine.launch import external_mpirun
 from tp_engine.messages import FailureKind
 
@@ -18,6 +19,7 @@ class Loss(NamedTuple):
     ranks: list[int]  # Those that are known to be the cause.
     cause: str
     details: str = ""
+    origin: Origin = Origin.UNKNOWN
 
 
 class WorldLost(Exception):
@@ -30,6 +32,7 @@ class World(ABC):
     def __init__(self, size: int) -> None:
         self.size = size
         self.is_ready = False
+        self.is_asleep = False  # Whether it is a spare that has done its imports.
         self.owes_progress = False  # Whether it has requests to work on.
         self.is_lost = asyncio.Event()
         self._streams: asyncio.Future[Streams] = asyncio.get_running_loop().create_future()
@@ -43,6 +46,10 @@ class World(ABC):
     @abstractmethod
     async def end(self) -> None:
         """Returns once the ranks have given up their memory."""
+
+    def seems_sound(self) -> bool:
+        """Whether nothing suggests that it has hung, though it may be too early to call it lost."""
+        return True
 
     def first_account(self) -> Loss:
         """What is known at the moment of the loss. `why_lost` may correct it."""

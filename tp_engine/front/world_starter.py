@@ -14,6 +14,7 @@ from tp_engine.checkpoints.fingerprints import changed_files
 from tp_engine.config import EngineOptions, Fault
 from tp_engine.engine.handshake import Fatal, Ready, Seat, Start, Status
 from tp_engine.errors import EngineError
+from tp_engine.front.hang_detector import timeout_in_ticks
 from tp_engine.front.launched_world import LaunchedWorld
 from tp_engine.front.restart_policy import start_limit
 from tp_engine.front.spare import Spare
@@ -68,10 +69,7 @@ class WorldStarter:
         if world is not None:
             self._worlds.add(world)
             return world
-        if self._launcher:
-            world = LaunchedWorld(size, self._launcher, self.options.step_timeout)
-        else:
-            world = ExternalWorld(size)
+        world = LaunchedWorld(size, self._launcher, self.options) if self._launcher else ExternalWorld(size)
         self._worlds.add(world)
         try:
             await world.launch()
@@ -152,7 +150,7 @@ class WorldStarter:
 
     async def _load(self, world: World, start: Start) -> Ready:
         try:
-            async with asyncio.timeout(self._start_limit):
+            async with timeout_in_ticks(self._start_limit):
                 await world.connected()
                 world.send(start)
                 while isinstance(message := await world.receive(), Status):
