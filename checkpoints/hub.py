@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ def locate(
     tokenizer: bool = False,
     revision: str | None = None,
     download_dir: str | None = None,
+    token: str | None = None,
 ) -> Path:
     """The path that `model` names, else its hub snapshot with the first of `weights` that the hub has."""
     path = Path(model).expanduser()
@@ -44,10 +45,10 @@ def locate(
             "HuggingFaceTB/SmolLM2-135M-Instruct."
         )
     with _explained(model, revision):
-        return _HubModel(model, revision, _cache_dir(download_dir), weights, tokenizer).snapshot()
+        return _HubModel(model, revision, _cache_dir(download_dir), token, weights, tokenizer).snapshot()
 
 
-def locate_files(name: str, files: list[str], download_dir: str | None) -> Path:
+def locate_files(name: str, files: list[str], download_dir: str | None, token: str | None) -> Path:
     """The folder that `name` is, else a hub snapshot with those of `files` that the repository has."""
     path = Path(name).expanduser()
     if path.is_dir():
@@ -57,10 +58,14 @@ def locate_files(name: str, files: list[str], download_dir: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     with _explained(name, revision=None):
-        return Path(snapshot_download(name, allow_patterns=files, cache_dir=_cache_dir(download_dir)))
+        return Path(
+            snapshot_download(name, allow_patterns=files, cache_dir=_cache_dir(download_dir), token=token)
+        )
 
 
-def locate_gguf(model: str, *, download: bool, revision: str | None, download_dir: str | None) -> Path | None:
+def locate_gguf(
+    model: str, *, download: bool, revision: str | None, download_dir: str | None, token: str | None
+) -> Path | None:
     """The file that FOLDER:TYPE, OWNER/NAME:TYPE or OWNER/NAME/FILE.gguf names. None for any other name."""
     by_type = GGUF_BY_TYPE.fullmatch(model)
     by_name = GGUF_BY_NAME.fullmatch(model)
@@ -73,7 +78,7 @@ def locate_gguf(model: str, *, download: bool, revision: str | None, download_di
         return None
     if Path(match["place"]).is_dir():  # A mistyped path, and not a repository.
         return None
-    repository = _HubModel(match["place"], revision, _cache_dir(download_dir), weights=(), tokenizer=False)
+    repository = _HubModel(match["place"], revision, _cache_dir(download_dir), token)
     with _explained(repository.name, revision):
         name = match["name"] if by_name else repository.choose_gguf(match["type"])
         return repository.gguf_model(name, download)
@@ -100,8 +105,9 @@ class _HubModel:
     name: str
     revision: str | None
     cache_dir: str | None
-    weights: tuple[str, ...]  # In order of preference.
-    tokenizer: bool
+    token: str | None = field(repr=False)  # None leaves it to the hub's client.
+    weights: tuple[str, ...] = ()  # In order of preference.
+    tokenizer: bool = False
 
     def snapshot(self) -> Path:
         folder = self._cached_snapshot()
@@ -122,7 +128,7 @@ class _HubModel:
 
         with suppress(InputError):  # It may have been published since.
             return gguf_files.choose_model(self._cached_listing(self.revision) or (), file_type, self.name)
-        listing = HfApi().list_repo_files(self.name, revision=self.revision)
+        listing = HfApi(token=self.token).list_repo_files(self.name, revision=self.revision)
         return gguf_files.choose_model(listing, file_type, self.name)
 
     def gguf_model(self, name: str, download: bool) -> Path:
@@ -139,7 +145,7 @@ class _HubModel:
                 f"A GGUF model has no config apart from its weights, and {name} is not downloaded. "
                 f"Run `hf download {self.name} {' '.join(names)}`, or give the original model."
             )
-        path = Path(snapshot_download(self.name, allow_patterns=names, **where)) / names[0]
+        path = Path(snapshot_download(self.name, allow_patterns=names, token=self.token, **where)) / names[0]
         if not path.is_file():
             raise InputError(f"{self.name} has no {names[0]} on the hub. Check the spelling.")
         return path
@@ -178,7 +184,7 @@ class _HubModel:
         from huggingface_hub import HfApi
 
         try:
-            HfApi().model_info(self.name, revision=commit, timeout=REACH_TIMEOUT)
+            HfApi(token=self.token).model_info(self.name, revision=commit, timeout=REACH_TIMEOUT)
         except Exception as error:
             log.warning("Using %s as it is cached: the hub cannot check it (%s).", self.name, _cause(error))
             return False
@@ -187,7 +193,7 @@ class _HubModel:
     def _download(self, revision: str | None) -> Path:
         from huggingface_hub import HfApi, snapshot_download
 
-        listing = HfApi().list_repo_files(self.name, revision=revision)
+        listing = HfApi(token=self.token).list_repo_files(self.name, revision=revision)
         wanted = self._wanted(listing) + [name for name in self.weights if name in listing][:1]
         if self.weights and not set(self.weights) & set(listing) and gguf_files.models_among(listing):
             only_model = gguf_files.choose_model(listing, None, self.name)
@@ -197,14 +203,24 @@ class _HubModel:
                 f"{self.name} has no config.json on the hub. Give a model in transformers' form."
             )
         folder = Path(
-            snapshot_download(self.name, revision=revision, cache_dir=self.cache_dir, allow_patterns=wanted)
+            snapshot_download(
+                self.name,
+                revision=revision,
+                cache_dir=self.cache_dir,
+                token=self.token,
+                allow_patterns=wanted,
+            )
         )
         # Only the index says which shards belong: many models publish a second copy in another layout.
         files = weight_files(folder, self.weights)
         shards = [str(file.relative_to(folder)) for file in files if not file.exists()]
         if shards:
             snapshot_download(
-                self.name, revision=folder.name, cache_dir=self.cache_dir, allow_patterns=shards
+                self.name,
+                revision=folder.name,
+                cache_dir=self.cache_dir,
+                token=self.token,
+                allow_patterns=shards,
             )
         return folder
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,8 +21,10 @@ class Overrides:
 
     revision: str | None = None
     download_dir: str | None = None
+    hf_token: str | None = field(default=None, repr=False)
     hf_overrides: Mapping[str, Any] | None = None
     tokenizer: str | None = None
+    tokenizer_revision: str | None = None
     chat_template: str | None = None
 
     @classmethod

@@ -54,7 +54,11 @@ def resolve_model(
     """
     weightless = config_only or random_weights
     path = locate_gguf(
-        model, download=not config_only, revision=overrides.revision, download_dir=overrides.download_dir
+        model,
+        download=not config_only,
+        revision=overrides.revision,
+        download_dir=overrides.download_dir,
+        token=overrides.hf_token,
     )
     path = path or locate(
         model,
@@ -62,6 +66,7 @@ def resolve_model(
         tokenizer=not config_only and overrides.tokenizer in (None, model),
         revision=overrides.revision,
         download_dir=overrides.download_dir,
+        token=overrides.hf_token,
     )
     if is_built_engine(path):
         engine = BuiltEngine.read(path)
@@ -90,7 +95,7 @@ def resolve_model(
     if random_weights:
         spec = replace(spec, kind="random", random_weights=True)
     spec = with_quantization(spec, quantization)
-    return _with_medusa(spec, medusa, weightless, overrides.download_dir) if medusa else spec
+    return _with_medusa(spec, medusa, weightless, overrides) if medusa else spec
 
 
 def stored_tp_size(model: str) -> int:
@@ -231,17 +236,26 @@ def _as_the_files_have_it(arch: Architecture, tensors: dict[str, Entry], folder:
 def _with_tokenizer(spec: ModelSpec, overrides: Overrides) -> ModelSpec:
     if overrides.chat_template is not None:
         spec = replace(spec, chat_template=read_chat_template(overrides.chat_template))
-    if overrides.tokenizer not in (None, spec.name):
-        folder = locate(str(overrides.tokenizer), tokenizer=True, download_dir=overrides.download_dir)
+    name = overrides.tokenizer or spec.name
+    has_own_revision = overrides.tokenizer_revision not in (None, overrides.revision)
+    if name != spec.name or has_own_revision:
+        folder = locate(
+            name,
+            tokenizer=True,
+            revision=overrides.tokenizer_revision,
+            download_dir=overrides.download_dir,
+            token=overrides.hf_token,
+        )
         folder = folder if folder.is_dir() else folder.parent
         if not has_tokenizer(folder):
-            raise InputError(f"{overrides.tokenizer} has no tokenizer: none of {', '.join(VOCABULARIES)}.")
+            raise InputError(f"{name} has no tokenizer: none of {', '.join(VOCABULARIES)}.")
         spec = replace(spec, tokenizer_path=folder)
     return spec
 
 
-def _with_medusa(spec: ModelSpec, medusa: str, weightless: bool, download_dir: str | None) -> ModelSpec:
-    folder = locate(medusa, weights=() if weightless else published.MEDUSA_FILES, download_dir=download_dir)
+def _with_medusa(spec: ModelSpec, medusa: str, weightless: bool, overrides: Overrides) -> ModelSpec:
+    weights = () if weightless else published.MEDUSA_FILES
+    folder = locate(medusa, weights=weights, download_dir=overrides.download_dir, token=overrides.hf_token)
     folder = folder if folder.is_dir() else folder.parent
     if weightless and not published.weight_files(folder, published.MEDUSA_FILES):
         config = read_json(folder / "config.json")

@@ -63,6 +63,7 @@ class Request(Message):
     embeddings: bytes | None = None  # float32 [prompt_len, hidden], in place of the prompt's tokens
     score_from: int | None = None  # The first prompt position whose logprob is still wanted.
     grammar: str | None = None
+    allowed_tokens: bytes | None = None  # A bit for each token id that may be written, lowest first.
     bad_words: list[list[int]] = field(default_factory=list)  # Runs of tokens that the output must not hold.
     prompt_id: int | None = (
         None  # The same for the choices of one prompt, which differ only as a `Sibling` does.
@@ -183,6 +184,7 @@ class Logprob(NamedTuple):
 
     value: float
     top: list[tuple[int, float]]  # (token id, logprob), likeliest first
+    rank: int = 1  # One more than the number of likelier tokens.
 
 
 class Finish(Struct):

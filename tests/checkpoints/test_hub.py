@@ -13,7 +13,9 @@ from huggingface_hub import constants
 from tests.checkpoints.reference import assert_same, load
 from tp_engine.checkpoints.hub import locate
 from tp_engine.checkpoints.resolve import resolve_model
+from tp_engine.config import EngineOptions
 from tp_engine.errors import InputError
+from tp_engine.front.models import resolve
 from tp_engine.text import load_tokenizer
 
 NAME = "some/model"
@@ -24,6 +26,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.asked.append(self.path)
+        hub.credentials.add(self.headers["Authorization"])
         *_, action, revision = urlsplit(self.path).path.split("/")
         if "/resolve/" in self.path:
             action, revision, name = "resolve", action, revision
@@ -68,6 +71,7 @@ def hub(model, tmp_path, monkeypatch):
         hub.files["generation_config.json"] = b'{"eos_token_id": [0, 2]}'
         hub.files |= dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors"], b"not needed")
         hub.asked = []
+        hub.credentials = set()
         hub.broken = set()
         hub.refusal = None
         hub.repository = tmp_path / "hub" / "models--some--model"
@@ -151,6 +155,14 @@ def test_a_revision_goes_to_the_folder_that_is_given(hub, tmp_path):
     assert folder.is_relative_to(tmp_path / "models")
     with pytest.raises(InputError, match="no revision 'v2'"):
         locate(NAME, revision="v2")
+
+
+def test_the_token_goes_to_the_hub_alone_and_the_tokenizer_has_a_revision_of_its_own(hub):
+    given = EngineOptions(model=NAME, hf_token="hf_secret", tokenizer_revision="v1", draft_model=NAME)
+    for_ranks, spec, _ = resolve(given, 1)
+    assert (spec.path.name, spec.tokenizer_path.name) == (COMMITS["main"], COMMITS["v1"])
+    assert hub.credentials == {"Bearer hf_secret"}
+    assert for_ranks.hf_token is None and "hf_secret" not in repr(given)
 
 
 @pytest.mark.parametrize(

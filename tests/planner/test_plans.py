@@ -26,6 +26,17 @@ def test_a_large_vocabulary_needs_no_large_buffer(plan):
     assert result["ranks"][0]["activation_bytes"] < GIB
 
 
+def test_kv_cache_memory_bytes_sizes_the_pool_and_never_causes_offload(plan, capsys):
+    bytes_a_token = 32 * 2 * 8 * 128 * 2  # Layers, K and V, heads, their width, and 16 bits.
+    for size, context in ((4 * GIB, 8192), (GIB // 8, 1024)):
+        result = plan("llama-3-8b", f"--device_memory 80GiB --kv-cache-memory-bytes {size}")
+        assert (result["kv_tokens"], result["max_seq_len"]) == (size // bytes_a_token, context)
+        assert result["fits"] and not result["ranks"][0]["offloaded_bytes"]
+    flags = ["--kv-cache-memory-bytes", "128M", "--max-model-len", "2048"]
+    assert main(["plan", str(SHAPES / "llama-3-8b"), *flags]) == 2
+    assert "holds a context of only" in capsys.readouterr().err
+
+
 def test_vicuna_13b_fits_on_two_cards_and_is_told_why_one_must_offload(plan):
     two, one = (plan("vicuna-13b", f"--device_memory 24GiB --tp_size {size}") for size in (2, 1))
     assert (two["fits"], two["max_seq_len"], two["advice"]) == (True, 4096, [])

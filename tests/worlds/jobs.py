@@ -40,12 +40,12 @@ def run_jobs(ranks, jobs):
 
 
 def mixed_requests(count, new_tokens, seed=0, vocab=290):
-    """Shared prefixes and lengths of all sorts; greedy, sampled and penalised; all with logprobs."""
+    """Shared prefixes and all sorts of lengths; greedy, sampled from odd ids, or penalised; with logprobs."""
     random = Random(seed)
     stems = [[random.randrange(3, vocab) for _ in range(length)] for length in (0, 9, 22)]
     styles = [
         {"temperature": 0},
-        {"temperature": 0.9, "top_p": 0.9, "top_k": 40},
+        {"temperature": 0.9, "top_p": 0.9, "top_k": 40, "allowed_token_ids": range(3, vocab, 2)},
         {"temperature": 0, "repetition_penalty": 1.2, "frequency_penalty": 0.3},
         {"temperature": 0.2, "min_p": 0.05, "prompt_logprobs": 1},
     ]

@@ -11,6 +11,7 @@ import transformers
 
 from tests.tiny import tiny_model
 from tp_engine import LLM, EngineArgs, FlexibleArgumentParser, InputError, SamplingParams
+from tp_engine.inputs import TokensPrompt
 from tp_engine.sampling_params import StructuredOutputsParams
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
@@ -40,7 +41,7 @@ def llm(model):
     parser.add_argument_group("Sampling parameters").add_argument("--max-tokens", type=int)
     args = vars(parser.parse_args(["--max-model-len", "128", "--max-tokens=5", "--num-draft-tokens", "3"]))
     assert args.pop("max_tokens") == 5
-    with LLM(**args | {"speculative": "ngram"}) as llm:
+    with LLM(**args | {"speculative": "ngram", "max_logprobs": 30}) as llm:
         yield llm
 
 
@@ -99,6 +100,67 @@ def test_bad_words_are_not_written(llm):
     eager = {"logit_bias": {a: 100, b: 80}, "max_tokens": 6}
     assert complete(llm, bad_words=["aaa"], **eager).text == "aabaab"
     assert complete(llm, bad_words=["a"], **eager).text == "bbbbbb"
+
+
+def test_logprobs_are_dictionaries_with_transformers_values_and_ranks(llm, model):
+    params = replace(GREEDY, temperature=3, top_p=1, seed=0, logprobs=30, prompt_logprobs=2)
+    (result,) = llm.generate(TokensPrompt(prompt_token_ids=[5, 6, 7, 8]), params)
+    tokens = result.prompt_token_ids + result.outputs[0].token_ids
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model)
+    expected = reference(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
+    positions = result.prompt_logprobs[1:] + result.outputs[0].logprobs
+    for token, position, row in zip(tokens[1:], positions, expected, strict=True):
+        assert position.value == position[token].logprob
+        assert [id for id, _ in position.top] == row.topk(position.top_count).indices.tolist()
+        for id, entry in position.items():
+            assert entry.logprob == pytest.approx(row[id].item(), abs=1e-4)
+            assert entry.rank == 1 + (row > row[id]).sum()
+            assert entry.decoded_token == llm.get_tokenizer().decode([id])
+    assert [len(position.top) for position in positions[2:4]] == [2, 30]
+    assert max(position[token].rank for token, position in zip(tokens[1:], positions, strict=True)) > 31
+    with pytest.raises(InputError, match="max_logprobs is 30"):
+        complete(llm, logprobs=-1)
+
+
+def test_allowed_token_ids_give_transformers_tokens(llm, model):
+    prompt, allowed = [5, 6, 7, 5, 6, 7, 5], [6, 40, 41, 200]
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model)
+    expected = reference.generate(
+        torch.tensor([prompt]),
+        do_sample=False,
+        max_new_tokens=12,
+        prefix_allowed_tokens_fn=lambda *_: allowed,
+    )
+    output = complete(llm, prompt, allowed_token_ids=allowed, logit_bias={9: 100})
+    assert output.token_ids == expected[0, len(prompt) :].tolist()
+
+
+def test_allowed_token_ids_and_a_grammar_both_hold_or_the_request_fails(llm):
+    allowed = llm.get_tokenizer().encode("bx", add_special_tokens=False)
+    assert complete(llm, allowed_token_ids=allowed, grammar="start: /[a-c]{4}/").text == "bbbb"
+    ended = complete(llm, allowed_token_ids=allowed, grammar="start: /b[0-9]*/")
+    assert (ended.text, ended.finish_reason) == ("b", "stop")
+    failed = complete(llm, allowed_token_ids=allowed, grammar="start: /b[0-9]/")
+    assert (failed.text, failed.finish_reason) == ("b", "error")
+    assert "allowed_token_ids" in failed.error
+
+
+def test_detokenize_false_gives_the_same_tokens_and_no_text(llm):
+    bare = complete(llm, detokenize=False, logprobs=0)
+    assert (bare.token_ids, bare.text) == (complete(llm).token_ids, "")
+    assert bare.logprobs[0][bare.token_ids[0]].decoded_token is None
+
+
+def test_a_prompt_may_have_vllms_other_keys(llm):
+    ids = list(range(3, 80))
+
+    def answer(**keys):
+        return llm.generate(TokensPrompt(prompt_token_ids=ids, **keys), GREEDY)[0]
+
+    assert answer(prompt="its text", cache_salt="a", multi_modal_data=None).prompt == "its text"
+    assert [answer(cache_salt=salt).num_cached_tokens for salt in "ab"] == [64, 0]
+    with pytest.raises(InputError, match="multi_modal_data is not supported"):
+        answer(multi_modal_data={"image": "a"})
 
 
 def test_a_truncated_prompt_keeps_its_end(llm):

@@ -40,6 +40,8 @@ REQUESTS = [
     (LOOPING, replace(GREEDY, temperature=0.7, seed=1)),
     (LOOPING, replace(GREEDY, json_schema=SCHEMA)),
     *endings(),
+    (LOOPING, replace(GREEDY, allowed_token_ids=CYCLE[:4])),
+    (LOOPING, replace(GREEDY, allowed_token_ids=CYCLE[:4], grammar="start: /[b-g]{9}/")),
     *mixed_requests(16, 12),
 ]
 

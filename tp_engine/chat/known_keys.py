@@ -4,8 +4,11 @@ from dataclasses import fields
 
 from tp_engine.config import StructuredOutputsParams
 from tp_engine.config.request_fields import known_keys
+from tp_engine.config.structured_outputs import UNSUPPORTED_SETTINGS
 
-STRUCTURED_OUTPUTS_KEYS = known_keys(*(form.name for form in fields(StructuredOutputsParams)))
+STRUCTURED_OUTPUTS_KEYS = known_keys(
+    *(form.name for form in fields(StructuredOutputsParams)), *UNSUPPORTED_SETTINGS
+)
 SCHEMA_KEYS = known_keys("name", "description", "schema", "strict")
 RESPONSE_FORMAT_KEYS = known_keys("type", "format", "structures", "triggers", json_schema=SCHEMA_KEYS)
 

@@ -39,6 +39,8 @@ RECORDED = (
     "kv_cache_free_gpu_mem_fraction",
     "gpu_memory_utilization",
     "max_tokens_in_paged_kvcache",
+    "kv_cache_memory_bytes",
+    "max_logprobs",
     "device_memory",
     "kv_host_cache_bytes",
     "enable_kv_cache_reuse",

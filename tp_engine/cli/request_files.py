@@ -40,7 +40,9 @@ OPEN_SEQUENCES = 4096  # Enough to keep any batch full, however long the file.
 SENT_TOGETHER = 256  # The engine starts on these while the next are checked.
 
 PROMPT_KEYS = {"prompt": "prompt", "messages": "messages", "input_ids": "prompt_token_ids"}
-SAMPLING_KEYS = [field.name for field in fields(SamplingParams) if field.name != "prompt_logprobs"]
+SAMPLING_KEYS = [
+    field.name for field in fields(SamplingParams) if field.name not in ("prompt_logprobs", "output_kind")
+]
 CHAT_KEYS = [field.name for field in fields(ChatRequest) if field.name != "messages"]
 KEYS = known_keys("id", "model", *PROMPT_KEYS, *LENGTH_NAMES, *SAMPLING_KEYS, *CHAT_KEYS, *NO_EFFECT)
 KEYS = {**KEYS, **CONVERSATION_KEYS, **CONSTRAINT_KEYS}

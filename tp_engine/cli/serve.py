@@ -59,7 +59,6 @@ def _add_service_flags(group: argparse._ArgumentGroup) -> None:
     add_flag(group, ["max_queue"], int, "most sequences, running or waiting; more get 429 (default: 4096)")
     add_flag(group, ["drain_timeout"], float, "seconds that requests may go on after SIGTERM (default: 30)")
     add_flag(group, ["tool_call_parser"], str, "the format of calls (default: found from the template)")
-    add_flag(group, ["reasoning_parser"], str, "the format of thoughts (default: found from the template)")
     add_flag(group, ["default_chat_template_kwargs"], dict, "defaults for the template's variables")
     add_flag(
         group, ["access_log", "enable_uvicorn_access_log"], bool, "a line for each request (default: true)"

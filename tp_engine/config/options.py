@@ -47,6 +47,7 @@ QUANTIZATIONS: dict[str, tuple[str | None, str]] = {
 }
 MAX_DRAFT_TOKENS = 15
 MAX_REPLICAS = 256
+DEFAULT_MAX_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
@@ -105,15 +106,28 @@ class EngineOptions:
     model: str = option("", "hub id, folder, GGUF file, checkpoint or built engine", aliases=["engine_dir"])
     revision: str | None = option(None, "the model's branch, tag or commit on the hub")
     download_dir: str | None = option(None, "where hub models are kept (default: the hub's own cache)")
+    hf_token: str | None = field(
+        default=None,
+        repr=False,
+        metadata={"help": "for private hub models (default: $HF_TOKEN or the login)"},
+    )
     hf_overrides: Mapping[str, Any] | None = option(None, "values to change in config.json", type=dict)
     tokenizer: str | None = option(None, "a folder or hub id whose tokenizer to use (default: the model's)")
+    tokenizer_revision: str | None = option(None, "the tokenizer's branch, tag or commit on the hub")
     chat_template: str | None = option(None, "a Jinja file, or its text (default: the tokenizer's)")
+    reasoning_parser: str | None = option(None, "the format of reasoning (default: found from the template)")
     generation_config: str = option(
         "auto", "defaults for sampling: auto is the model's, vllm is neutral, and a folder gives its own"
     )
     override_generation_config: Mapping[str, Any] | None = option(None, "defaults to change", type=dict)
     seed: int | None = option(
         None, "seeds the requests that have no seed, in their order", type=int, range=(-(2**63), 2**64 - 1)
+    )
+    max_logprobs: int = option(
+        DEFAULT_MAX_LOGPROBS,
+        "most of the likeliest tokens that a request may ask for; -1 is the whole vocabulary",
+        type=int,
+        range=(-1, MAX_INT32),
     )
 
     tp_size: int | None = count_option(
@@ -174,9 +188,14 @@ class EngineOptions:
         None, "share of the memory left after loading that the KV pool takes", type=float, range=(0.001, 1)
     )
     gpu_memory_utilization: float | None = option(
-        None, "share of the device's whole memory that the engine may use", type=float, range=(0.001, 1)
+        None,
+        "share of the device's whole memory that the engine may use",
+        type=float,
+        range=(0.001, 1),
+        aliases=["device_memory_utilization"],
     )
     max_tokens_in_paged_kvcache: int | None = count_option("most tokens in the KV pool")
+    kv_cache_memory_bytes: int | None = option(None, "the size of each rank's KV pool", type=parse_bytes)
     device_memory: int | None = option(None, "memory to plan for, such as 24GiB", type=parse_bytes)
     kv_host_cache_bytes: int = option(0, "host memory, a rank, for evicted prefix pages", type=parse_bytes)
 
@@ -191,7 +210,9 @@ class EngineOptions:
         "when pages run short, preempt and recompute; or reserve them at admission",
         choices=("max_utilization", "guaranteed_no_evict"),
     )
-    overlap_steps: bool | None = option(None, "plan a step while the last runs (default: on GPUs)", type=bool)
+    overlap_steps: bool | None = option(
+        None, "plan a step while the last runs (default: on GPUs)", type=bool, aliases=["async_scheduling"]
+    )
     enforce_eager: bool = option(False, "use no CUDA graphs", type=bool)
 
     lora_modules: Sequence[str] = option(
@@ -249,6 +270,10 @@ class EngineOptions:
             raise InputError("speculative draft needs a draft_model.")
         if self.draft_model and self.speculative not in ("draft", "medusa"):
             raise InputError(f"speculative {self.speculative} has no use for a draft_model.")
+
+    def most_logprobs(self, vocab_size: int) -> int:
+        """`max_logprobs`, as a number of tokens of this vocabulary."""
+        return vocab_size if self.max_logprobs == -1 else self.max_logprobs
 
 
 def _parse_partition(text: str) -> tuple[int, ...]:

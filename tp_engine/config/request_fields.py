@@ -30,6 +30,7 @@ NO_EFFECT = frozenset(
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "stream_interval"),
         *("media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"),
         *("return_token_offsets", "routed_experts_prompt_start", "guided_decoding_backend"),
+        "spaces_between_special_tokens",  # No space is ever put between them.
     }
 )
 
@@ -51,7 +52,7 @@ UNSUPPORTED = {
     "function_call": Unsupported("Use tool_choice.", ("none",)),
     "use_beam_search": Unsupported(NO_BEAM_SEARCH),
     "length_penalty": Unsupported(NO_BEAM_SEARCH, (1,)),
-    "spaces_between_special_tokens": Unsupported("Text is written as the tokenizer decodes it.", (True,)),
+    "truncation_side": Unsupported("truncate_prompt_tokens keeps the end of a prompt.", ("left",)),
     "watermarking": Unsupported("The engine does not watermark text."),
     "repetition_detection": Unsupported("Limit a reply with max_tokens or the penalties."),
     "logprob_token_ids": Unsupported("Ask for more of the likeliest tokens' logprobs instead."),

@@ -1,9 +1,12 @@
 """How a request is sampled."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, Self
 
+from tp_engine.config.keywords import with_vllm_keywords
+from tp_engine.config.request_fields import UNSUPPORTED, Unsupported
 from tp_engine.config.structured_outputs import (
     StructuredOutputsParams,
     plain_schema,
@@ -21,7 +24,6 @@ from tp_engine.config.values import (
 from tp_engine.errors import InputError
 
 MAX_CHOICES = 128
-MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_BAD_WORDS = 128
@@ -35,8 +37,8 @@ OPTIONAL_INTEGERS = {
     "top_k": (-1, MAX_INT32),
     "seed": (-(2**63), 2**64 - 1),
     "truncate_prompt_tokens": (-1, MAX_INT32),
-    "logprobs": (0, MAX_TOP_LOGPROBS),
-    "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
+    "logprobs": (-1, MAX_INT32),
+    "prompt_logprobs": (-1, MAX_INT32),
 }
 OPTIONAL_FLOATS = {
     "temperature": (0, 100),
@@ -44,8 +46,29 @@ OPTIONAL_FLOATS = {
     "min_p": (0, 1),
     "repetition_penalty": (0.01, 100),
 }
+# The keywords of vLLM's SamplingParams that are no fields here. The first kind changes no answer.
+VLLM_ACCEPTED = (
+    *("spaces_between_special_tokens", "flat_logprobs", "stream_interval", "skip_clone"),
+    *("skip_reading_prefix_cache", "output_text_buffer_length", "routed_experts_prompt_start"),
+)
+VLLM_UNSUPPORTED = {
+    **{name: UNSUPPORTED[name] for name in ("watermarking", "repetition_detection", "logprob_token_ids")},
+    "extra_args": UNSUPPORTED["vllm_xargs"],
+    "prompt_logprob_token_ids": UNSUPPORTED["logprob_token_ids"],
+    "prompt_logprob_start": Unsupported("prompt_logprobs scores the whole prompt."),
+    "trace_decode_token_ids": Unsupported("Score those tokens as a prompt, with prompt_logprobs."),
+}
 
 
+class RequestOutputKind(Enum):
+    """What the outputs of `AsyncLLMEngine` and `LLMEngine` hold."""
+
+    CUMULATIVE = 0  # Each has all of the text so far.
+    DELTA = 1  # Each has only what is new.
+    FINAL_ONLY = 2  # There is one, at the end.
+
+
+@with_vllm_keywords(accepted=VLLM_ACCEPTED, unsupported=VLLM_UNSUPPORTED)
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to continue a prompt. None takes the model's generation_config.json, and then neutral values.
@@ -57,6 +80,7 @@ class SamplingParams:
     max_tokens: int | None = None  # None runs to the end of text, or of the context.
     min_tokens: int = 0  # Until this many, nothing that would stop the text is sampled.
     truncate_prompt_tokens: int | None = None  # Keep this many of the prompt's last. -1 keeps all that fit.
+    add_special_tokens: bool | None = None  # By default text gets them, and a chat template writes its own.
     temperature: float | None = None  # 0 is greedy.
     top_p: float | None = None
     top_k: int | None = None  # 0 and -1 are off.
@@ -66,13 +90,15 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None  # No other token is written.
     bad_words: Sequence[str] | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    logprobs: int | None = None  # Report each output token's, and this many of the likeliest.
+    detokenize: bool = True  # False leaves the text empty.
+    logprobs: int | None = None  # Report each output token's, and this many of the likeliest. -1 is all.
     prompt_logprobs: int | None = None  # The same for the prompt.
     structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
     json_schema: Mapping[str, Any] | None = None  # Short for the `json` of structured_outputs.
@@ -81,14 +107,23 @@ class SamplingParams:
     lora: str | None = None  # The name of one of the engine's lora_modules.
     priority: int = 0  # Lower goes first.
     request_id: str | None = None  # Comes back on the result.
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
         self._check_numbers()
         self._check_logit_bias()
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "detokenize"):
+            setattr(self, name, plain_bool(name, getattr(self, name)))
         self._check_stops()
         self._check_constraint()
-        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
-            setattr(self, name, plain_bool(name, getattr(self, name)))
+        if self.add_special_tokens is not None:
+            self.add_special_tokens = plain_bool("add_special_tokens", self.add_special_tokens)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = tuple(plain_token_ids("allowed_token_ids", self.allowed_token_ids))
+            if not self.allowed_token_ids:
+                raise InputError("allowed_token_ids must have at least one id.", "allowed_token_ids")
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise InputError("output_kind must be a RequestOutputKind.", "output_kind")
         if self.bad_words is not None:
             self.bad_words = plain_strings("bad_words", self.bad_words, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
         if self.lora is not None:
@@ -99,6 +134,14 @@ class SamplingParams:
                 raise InputError(
                     f"request_id has more than {MAX_REQUEST_ID_LENGTH} characters.", "request_id"
                 )
+
+    @classmethod
+    def from_optional(cls, **settings: Any) -> Self:
+        """The same as the constructor, except that any setting that is None takes its default."""
+        return cls(**{name: value for name, value in settings.items() if value is not None})
+
+    def clone(self) -> Self:
+        return replace(self)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -140,6 +183,8 @@ class SamplingParams:
         if self.stop is not None:
             stops = plain_strings("stop", self.stop, MAX_STOPS, MAX_STOP_LENGTH)
             self.stop = stops[0] if isinstance(self.stop, str) else stops
+            if stops and not self.detokenize:
+                raise InputError("stop needs the text, so it cannot go with detokenize false.", "stop")
         given_ids = () if self.stop_token_ids is None else self.stop_token_ids
         self.stop_token_ids = tuple(plain_token_ids("stop_token_ids", given_ids))
         if self.min_tokens and len(self.stop_token_ids) > MAX_BANNED_STOP_IDS:

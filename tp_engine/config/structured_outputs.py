@@ -5,14 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from tp_engine.config.keywords import with_vllm_keywords
+from tp_engine.config.request_fields import Unsupported, refuse_unsupported
 from tp_engine.config.values import plain_bool, plain_json, plain_str, plain_strings
 from tp_engine.errors import InputError
 
 FIELD = "structured_outputs"
 MAX_ALTERNATIVES = 100_000
 MAX_ALTERNATIVE_LENGTH = 100_000
+FIXED_WHITESPACE = Unsupported("JSON may always have a little white space between its values.")
+# The settings that vLLM takes beside a form.
+UNSUPPORTED_SETTINGS = {
+    "disable_any_whitespace": FIXED_WHITESPACE,
+    "whitespace_pattern": FIXED_WHITESPACE,
+    "disable_additional_properties": Unsupported("Set additionalProperties to false in the schema."),
+}
 
 
+@with_vllm_keywords(accepted=(), unsupported=UNSUPPORTED_SETTINGS)
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
     """Give exactly one."""
@@ -61,6 +71,7 @@ def plain_structured_outputs(value: object) -> StructuredOutputsParams:
         return replace(value)
     if isinstance(value, Mapping):
         given = {name: form for name, form in value.items() if form is not None}
+        refuse_unsupported(given, UNSUPPORTED_SETTINGS)
         if given.keys() <= {form.name for form in fields(StructuredOutputsParams)}:
             return StructuredOutputsParams(**given)
     raise InputError(f"{FIELD} takes exactly one of {_form_names()}, and nothing else.", FIELD)

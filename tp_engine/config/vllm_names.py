@@ -119,7 +119,6 @@ TABLE = (
     *_accepted("max_seq_len_to_capture", int, "graphs are captured for a fixed ladder of shapes"),
     *_accepted("cpu_offload_gb", float, "weights that do not fit are offloaded anyway"),
     *_accepted("swap_space", float, "a preempted request is computed again, not swapped"),
-    *_accepted("async_scheduling", bool, "it changes no answer"),
     *_accepted("disable_log_stats use_tqdm_on_load", bool, "it changes no answer"),
     *_accepted("attention_backend guided_decoding_backend model_impl", str, "it changes no answer"),
     *_accepted("enable_lora", bool, "adapters need no switch or limits"),
@@ -140,7 +139,6 @@ TABLE = (
     ),
     _only("config_format", ("auto", "hf", "mistral"), "The model is read from transformers' files"),
     _only("logprobs_mode", ("raw_logprobs",), "Logprobs are from before temperature and penalties"),
-    _only("max_logprobs", tuple(range(21)), "A request may ask for up to 20 logprobs"),
 )
 # Those that only `serve` takes. The rest of its flags are the fields of ServerSettings, under vLLM's names.
 SERVER_TABLE = (

@@ -4,7 +4,7 @@ them, so the two cannot disagree."""
 import math
 from dataclasses import dataclass
 
-from tp_engine.config import MAX_TOP_LOGPROBS
+from tp_engine.config import DEFAULT_MAX_LOGPROBS
 from tp_engine.declarations.cache import CacheLayout
 from tp_engine.declarations.formats import Layout
 from tp_engine.declarations.scope import Buffer
@@ -33,6 +33,7 @@ class Limits:
     long_rope_after: int = 0  # A sequence of more tokens than this uses longrope's long factors. 0 is never.
     state_slots: int = 0  # For recurrent states. 0 if the model has none.
     has_draft_layer: bool = False
+    max_logprobs: int = DEFAULT_MAX_LOGPROBS  # The most of the likeliest tokens that a row reports.
 
     @property
     def logit_rows(self) -> int:
@@ -157,7 +158,8 @@ def temporary_bytes(shard: Shard, limits: Limits) -> int:
         return 0
     edits = 24 * edit_piece(limits.logit_rows, shard.arch.vocab_size)
     # Each slice's top logprobs are found on the device, and then copied to where the whole step's are kept.
-    logprobs = (limits.logit_rows + limits.max_num_tokens) * 12 * (MAX_TOP_LOGPROBS + 4)
+    top_count = min(limits.max_logprobs, shard.arch.vocab_size)
+    logprobs = (limits.logit_rows + limits.max_num_tokens) * 12 * (top_count + 4)
     masks = limits.logit_rows * (4 + mask_bytes(shard.arch.vocab_size))
     return edits + masks + logprobs
 

@@ -4,7 +4,6 @@ from itertools import zip_longest
 
 import numpy as np
 
-from tp_engine.config import MAX_TOP_LOGPROBS
 from tp_engine.declarations.shapes import Shape, doublings, warm_up_shapes
 from tp_engine.distributed.control import Control
 from tp_engine.errors import EngineError
@@ -105,7 +104,9 @@ def _run_step(
         plan.plain_settings = settings
     sampling = None
     if runner.shard.rank == 0:
-        extras = {0: _every_extra(runner.shard.arch.vocab_size)} if with_extras else {}
+        extras = (
+            {0: _every_extra(runner.shard.arch.vocab_size, runner.limits.max_logprobs)} if with_extras else {}
+        )
         sampling = SamplingBatch(settings, extras)
     runner.launch(plan, sampling, shape)
     outcome = runner.collect()
@@ -120,10 +121,10 @@ def _run_step(
             )
 
 
-def _every_extra(vocab_size: int) -> RowExtras:
+def _every_extra(vocab_size: int, max_logprobs: int) -> RowExtras:
     """CUDA loads each of torch's own kernels when it is first used."""
     no_change = LogitEdits(
         ids=np.zeros(1, np.int64), penalties=np.ones(1, np.float32), addends=np.zeros(1, np.float32)
     )
     every_token = np.packbits(np.ones(vocab_size, bool), bitorder="little").tobytes()
-    return RowExtras(edits=no_change, allowed=every_token, top_logprobs=MAX_TOP_LOGPROBS)
+    return RowExtras(edits=no_change, allowed=every_token, top_logprobs=max_logprobs)

@@ -30,7 +30,7 @@ def resolve_adapters(options: EngineOptions, arch: Architecture) -> tuple[Adapte
     for module in map(parse_module, options.lora_modules):
         if module.name in adapters:
             raise InputError(f"lora_modules names two adapters {module.name}.")
-        folder = locate_files(module.path, [CONFIG, *WEIGHT_FILES], options.download_dir)
+        folder = locate_files(module.path, [CONFIG, *WEIGHT_FILES], options.download_dir, options.hf_token)
         adapters[module.name] = read_adapter(module.name, folder, arch)
     return tuple(adapters.values())
 

@@ -5,8 +5,10 @@ from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
+from tp_engine import messages
 from tp_engine.front.outputs import CompletionOutput
-from tp_engine.messages import Logprob, Request
+from tp_engine.logprobs import Logprob, PositionLogprobs
+from tp_engine.messages import Request
 from tp_engine.text import Detokenizer
 
 
@@ -43,15 +45,23 @@ class Choice:
         tokens = self.request.tokens + self.output.token_ids
         return replace(self.request, tokens=tokens, score_from=scored or None)
 
-    def add(self, token: int, logprob: Logprob | None) -> bool:
+    def add_prompt_scores(self, scores: list[messages.Logprob]) -> None:
+        """Take the logprobs of the prompt's next tokens."""
+        if (so_far := self.output.prompt_logprobs) is not None:
+            tokens = self.request.tokens[len(so_far) : len(so_far) + len(scores)]
+            so_far += map(self._by_token_id, tokens, scores)
+
+    def add(self, token: int, score: messages.Logprob | None) -> bool:
         """Take a committed token, and say whether it completes a stop string."""
         output = self.output
         if not output.token_ids:
             self.first_token_at = time.monotonic()
         output.token_ids.append(token)
-        if logprob and output.logprobs is not None:
-            output.logprobs.append(logprob)
-            output.cumulative_logprob = (output.cumulative_logprob or 0.0) + logprob.value
+        new_logprobs = []
+        if score and output.logprobs is not None:
+            new_logprobs = [self._by_token_id(token, score)]
+            output.logprobs += new_logprobs
+            output.cumulative_logprob = (output.cumulative_logprob or 0.0) + score.value
 
         text = ""
         detokenizer = self._detokenizer
@@ -59,7 +69,7 @@ class Choice:
             text = detokenizer.push(token)
             self._pieces.append(text)
         if self.on_delta:
-            self.on_delta(self._delta(text, [token], [logprob] if logprob else []))
+            self.on_delta(self._delta(text, [token], new_logprobs))
         return detokenizer is not None and detokenizer.stopped
 
     def finish(self, reason: str, error: str | None = None) -> None:
@@ -76,13 +86,25 @@ class Choice:
         if self.on_finish:
             self.on_finish(self)
 
+    def _by_token_id(self, token: int, score: messages.Logprob) -> PositionLogprobs:
+        """Tokens that tie get their ranks from their order among the likeliest, so no two share a rank."""
+        ranked = [(token, score.value, max(score.rank, len(score.top) + 1))]
+        ranked += ((id, value, rank) for rank, (id, value) in enumerate(score.top, 1))
+        tokenizer = self._detokenizer.tokenizer if self._detokenizer else None
+        position = PositionLogprobs()
+        position.top_count = len(score.top)
+        for id, value, rank in ranked:
+            text = tokenizer.piece_bytes(id).decode(errors="replace") if tokenizer else None
+            position[id] = Logprob(value, rank, text)
+        return position
+
     def _stop_reason(self) -> str | int | None:
         if self._detokenizer and self._detokenizer.stopped:
             return self._detokenizer.stop_reason
         last = self.output.token_ids[-1] if self.output.token_ids else None
         return last if last in self.request.stop_ids and last not in self._eos_ids else None
 
-    def _delta(self, text: str, tokens: list[int], logprobs: list[Logprob]) -> CompletionOutput:
+    def _delta(self, text: str, tokens: list[int], logprobs: list[PositionLogprobs]) -> CompletionOutput:
         output = self.output
         is_first = len(output.token_ids) == len(tokens)
         return CompletionOutput(

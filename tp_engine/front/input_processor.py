@@ -2,10 +2,12 @@
 
 import itertools
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 
 import msgspec
+import numpy as np
 
 from tp_engine.chat.parser import parse_reply
 from tp_engine.chat.reply import ReplyFormat
@@ -19,7 +21,14 @@ from tp_engine.front.choice import Choice
 from tp_engine.front.grammar_builder import BuiltGrammar
 from tp_engine.front.grammars import GrammarCache, with_argument_types
 from tp_engine.front.outputs import RequestOutput
-from tp_engine.front.prompts import Prompt, PromptReader, ReadPrompt, TooLong, too_long_message
+from tp_engine.front.prompts import (
+    Prompt,
+    PromptReader,
+    ReadPrompt,
+    TooLong,
+    split_cache_salt,
+    too_long_message,
+)
 from tp_engine.front.workers import WorkerPool
 from tp_engine.messages import Request, RequestParams
 from tp_engine.text import Detokenizer, Tokenizer
@@ -51,7 +60,9 @@ class Job:
                     output.read_from(parse_reply(self.reply_format, output.text))
                     if self.reply_format.answer_is_constrained and not output.tool_calls:
                         output.text = output.content or ""  # So that the text fits its schema.
-        return RequestOutput(self.prompt, self.prompt_token_ids, outputs, self.request_id)
+        return RequestOutput(
+            self.prompt, self.prompt_token_ids, outputs, self.request_id, finished=not self.open_choices
+        )
 
 
 @dataclass(kw_only=True)
@@ -65,6 +76,7 @@ class CheckedParams:
     for_leader: RequestParams
     stop_ids: frozenset[int]
     stop_and_eos_ids: frozenset[int]
+    allowed_tokens: bytes | None
     bad_words: list[list[int]]
     adapter: int
     grammar: BuiltGrammar | None = None  # For prompts that are not chats, once one has been prepared.
@@ -111,12 +123,14 @@ class InputProcessor:
             self.tokenizer("stop")
         self._reader.token_ids("logit_bias", list(params.logit_bias or ()))
         values = {name: getattr(params, name) for name in RequestParams.__struct_fields__}
+        values |= {name: self._top_count(name, values[name]) for name in ("logprobs", "prompt_logprobs")}
         stop_ids = frozenset(self._reader.token_ids("stop_token_ids", params.stop_token_ids))
         return CheckedParams(
             params=params,
             for_leader=RequestParams(**{name: value for name, value in values.items() if value is not None}),
             stop_ids=stop_ids,
             stop_and_eos_ids=stop_ids | frozenset(self.spec.eos_ids),
+            allowed_tokens=self._allowed_tokens(params),
             bad_words=self._bad_words(params),
             adapter=self._adapter_number(params.lora),
         )
@@ -133,8 +147,11 @@ class InputProcessor:
         budget = budget or RequestBudget()
         budget.check_wanted()
         checked = params if isinstance(params, CheckedParams) else self.check_params(params)
+        if not isinstance(cache_salt, str):
+            raise InputError("cache_salt must be a string.", "cache_salt")
+        prompt, own_salt = split_cache_salt(prompt)
         read = self._read(prompt, checked.params, limits)
-        template = self._request(read, checked, limits, cache_salt)
+        template = self._request(read, checked, limits, cache_salt + own_salt)
         reply_format = read.chat.reply if read.chat else None
         if grammar := self._grammar(read, checked, budget):
             template.grammar = grammar.text
@@ -166,7 +183,8 @@ class InputProcessor:
                 prompt_id=job_id,
                 group=job_id,
             )
-            choice = Choice(request, index, self._detokenizer(read, text_before, params), self.spec.eos_ids)
+            detokenizer = self._detokenizer(read, text_before, params)
+            choice = Choice(request, index, detokenizer, self.spec.eos_ids)
             if choices:  # One choice scores the prompt for all.
                 choice.output.prompt_logprobs = choices[0].output.prompt_logprobs
             choices.append(choice)
@@ -185,9 +203,13 @@ class InputProcessor:
         return replace(params, **defaults)
 
     def _read(self, prompt: Prompt, params: SamplingParams, limits: Limits) -> ReadPrompt:
+        if isinstance(prompt, Mapping) and "messages" in prompt:
+            prompt = {"reasoning_parser": self.options.reasoning_parser, **prompt}
         keep = params.truncate_prompt_tokens
         if keep is None:
-            return self._reader.read(prompt, limits.max_seq_len, params.is_constrained)
+            return self._reader.read(
+                prompt, limits.max_seq_len, params.is_constrained, params.add_special_tokens
+            )
         if keep == -1:
             room_for_output = 1 if params.max_tokens is None else params.max_tokens
             keep = limits.max_seq_len - room_for_output
@@ -197,7 +219,7 @@ class InputProcessor:
                     "truncate_prompt_tokens of -1 would keep nothing of the prompt.",
                     "max_tokens",
                 )
-        return self._reader.read(prompt, max_seq_len=None, is_constrained=params.is_constrained).last(keep)
+        return self._reader.read(prompt, None, params.is_constrained, params.add_special_tokens).last(keep)
 
     def _request(self, read: ReadPrompt, checked: CheckedParams, limits: Limits, cache_salt: str) -> Request:
         """All that the request's choices have in common, but for the grammar."""
@@ -206,8 +228,6 @@ class InputProcessor:
             raise InputError(
                 "A prompt of embeddings has no tokens to give prompt_logprobs for.", "prompt_logprobs"
             )
-        if not isinstance(cache_salt, str):
-            raise InputError("cache_salt must be a string.", "cache_salt")
         max_len = self._max_len(len(read.tokens), params, limits)
         return Request(
             id=-1,
@@ -223,6 +243,7 @@ class InputProcessor:
             # An adapter changes the keys and values, so it shares pages with no other.
             cache_salt=str.encode(f"{checked.adapter} {cache_salt}", errors="surrogatepass"),
             embeddings=None if read.embeddings is None else read.embeddings.tobytes(),
+            allowed_tokens=checked.allowed_tokens,
             bad_words=checked.bad_words,
         )
 
@@ -257,6 +278,26 @@ class InputProcessor:
         barred = {id: BARRED_BIAS for id in sorted(barred_ids) if id < self.spec.arch.vocab_size}
         return msgspec.structs.replace(params, logit_bias=barred | params.logit_bias) if barred else params
 
+    def _top_count(self, name: str, wanted: int | None) -> int | None:
+        """How many of the likeliest tokens `logprobs` or `prompt_logprobs` asks for."""
+        if wanted is None:
+            return None
+        vocab_size = self.spec.arch.vocab_size
+        count = vocab_size if wanted == -1 else wanted
+        most = self.options.most_logprobs(vocab_size)
+        if count > most:
+            raise InputError(
+                f"{name} asks for {count} tokens, but the engine's max_logprobs is {most}.", name
+            )
+        return min(count, vocab_size)
+
+    def _allowed_tokens(self, params: SamplingParams) -> bytes | None:
+        if params.allowed_token_ids is None:
+            return None
+        is_allowed = np.zeros(self.spec.arch.vocab_size, bool)
+        is_allowed[self._reader.token_ids("allowed_token_ids", params.allowed_token_ids)] = True
+        return np.packbits(is_allowed, bitorder="little").tobytes()
+
     def _bad_words(self, params: SamplingParams) -> list[list[int]]:
         """Each word's tokens, as it begins a text and as it follows a space."""
         spellings = (space + word.lstrip() for word in params.bad_words or () for space in ("", " "))
@@ -272,7 +313,7 @@ class InputProcessor:
     def _detokenizer(
         self, read: ReadPrompt, text_before: list[int], params: SamplingParams
     ) -> Detokenizer | None:
-        if self._tokenizer is None:
+        if self._tokenizer is None or not params.detokenize:
             return None
         return Detokenizer(
             self._tokenizer,

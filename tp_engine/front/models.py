@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tp_engine.chat.request import check_parser_names
 from tp_engine.checkpoints.built_engine import BuiltEngine, is_built_engine
 from tp_engine.checkpoints.generation_config import with_generation_config
 from tp_engine.checkpoints.overrides import Overrides
@@ -86,6 +87,7 @@ def resolve(
 ) -> tuple[EngineOptions, ModelSpec, ModelSpec | None]:
     """The options, the model, and its draft model if it has one, for a world of so many ranks."""
     shape = WorldShape.of(ranks, options.pp_size)
+    check_parser_names(None, options.reasoning_parser)
     spec = resolve_model(
         options.model,
         dtype=options.dtype,
@@ -106,13 +108,14 @@ def resolve(
         spec = _with_tokenizers_eos(spec)
     if options.speculative != "medusa":  # Heads that came with the model are neither loaded nor planned for.
         spec = replace(spec, arch=replace(spec.arch, medusa_heads=0))
+    for_ranks = replace(options, hf_token=None)  # They download nothing, and may be on other hosts.
     if options.speculative != "draft" or not options.draft_model:
-        return options, spec, None
+        return for_ranks, spec, None
     draft = resolve_model(
         options.draft_model,
         random_weights=options.random_weights,
         config_only=config_only,
-        overrides=Overrides(download_dir=options.download_dir),
+        overrides=Overrides(download_dir=options.download_dir, hf_token=options.hf_token),
     )
     if draft.arch.delta_nets:
         raise InputError(
@@ -121,7 +124,7 @@ def resolve(
         )
     if not config_only and not _same_tokens(spec, draft):
         raise InputError(f"{draft.name} cannot draft for {spec.name}: they have different tokenizers.")
-    return options, spec, draft
+    return for_ranks, spec, draft
 
 
 def _check_against_model(options: EngineOptions, spec: ModelSpec, shape: WorldShape) -> None:

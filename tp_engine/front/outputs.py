@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tp_engine.chat.reply import ToolCall, Transcript
-from tp_engine.messages import Logprob
+from tp_engine.logprobs import PositionLogprobs
 
 
 @dataclass(slots=True)
@@ -13,12 +13,12 @@ class CompletionOutput:
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)  # The token that ends the text is included.
-    logprobs: list[Logprob] | None = None  # For each token, before temperature and penalties.
+    logprobs: list[PositionLogprobs] | None = None  # For each token.
     finish_reason: str | None = None  # stop, length, error or cancelled
     error: str | None = None
     cached_tokens: int = 0  # Of the prompt.
     # For each prompt token; the first has none. A stream gives these once, with the choice's first output.
-    prompt_logprobs: list[Logprob | None] | None = None
+    prompt_logprobs: list[PositionLogprobs | None] | None = None
     stop_reason: str | int | None = None  # The stop string or the id in stop_token_ids that ended it.
     cumulative_logprob: float | None = None  # Of all the choice's tokens so far, if logprobs are asked for.
     # A chat's `text`, taken apart as the server does. The outputs of a stream have only the text.
@@ -43,13 +43,11 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     request_id: str = ""
+    finished: bool = True  # Whether every choice has ended.
+    metrics: None = None  # vLLM's timings of a request, which are not kept.
 
     @property
-    def finished(self) -> bool:
-        return all(output.finished() for output in self.outputs)
-
-    @property
-    def prompt_logprobs(self) -> list[Logprob | None] | None:
+    def prompt_logprobs(self) -> list[PositionLogprobs | None] | None:
         return self.outputs[0].prompt_logprobs
 
     @property

@@ -1,6 +1,6 @@
 """Read a prompt, in any of its forms, into token ids or embeddings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,16 +9,21 @@ from numpy.typing import NDArray
 
 from tp_engine.chat.processor import ChatProcessor, ChatPrompt
 from tp_engine.chat.request import ChatRequest
+from tp_engine.config.request_fields import Unsupported, refuse_unsupported
 from tp_engine.config.values import plain_str, plain_token_ids
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import InputError
+from tp_engine.inputs import PromptType
 from tp_engine.text import Tokenizer
 
-# Text, token ids, or a mapping with one of: prompt, prompt_token_ids, prompt_embeds, messages.
-# Beside messages, it may have the other fields of ChatRequest.
-Prompt = str | Sequence[int] | Mapping[str, Any]
+Prompt = PromptType
 FORMS = {"prompt", "prompt_token_ids", "prompt_embeds", "messages"}
 MAX_CHARACTERS_A_TOKEN = 64  # A longer text cannot fit, and is refused before it is tokenized.
+# What vLLM takes in a prompt beside its text or tokens.
+UNSUPPORTED_KEYS = dict.fromkeys(
+    ("multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "media_io_kwargs", "token_type_ids"),
+    Unsupported("A prompt holds only text, token ids or embeddings."),
+)
 
 
 class TooLong(InputError):
@@ -35,6 +40,15 @@ def too_long_message(size: str, max_seq_len: int) -> str:
         f"The prompt is too long: {size}. This model's maximum context length is {max_seq_len} tokens. "
         "Shorten the prompt, or raise max_seq_len and the KV pool."
     )
+
+
+def split_cache_salt(prompt: Prompt) -> tuple[Prompt, str]:
+    """The prompt without the keys that only vLLM's forms have, and its own cache_salt if it has one."""
+    if not isinstance(prompt, Mapping):
+        return prompt, ""
+    given = {name: value for name, value in prompt.items() if value is not None}
+    refuse_unsupported(given, UNSUPPORTED_KEYS)
+    return given, plain_str("cache_salt", given.pop("cache_salt", ""))
 
 
 class ReadPrompt(NamedTuple):
@@ -67,23 +81,33 @@ class PromptReader:
             )
         return self._tokenizer
 
-    def read(self, prompt: Prompt, max_seq_len: int | None, is_constrained: bool = False) -> ReadPrompt:
+    def read(
+        self,
+        prompt: Prompt,
+        max_seq_len: int | None,
+        is_constrained: bool = False,
+        add_special_tokens: bool | None = None,
+    ) -> ReadPrompt:
         """Text that is far too long for `max_seq_len` is refused unread.
 
-        `is_constrained` says that a schema or a grammar holds the answer.
+        `is_constrained` says that a schema or a grammar holds the answer. By default text gets the
+        tokenizer's special tokens, and a chat does not, because its template writes its own.
         """
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         forms = prompt.keys() & FORMS if "messages" in prompt else prompt.keys()
+        if forms == {"prompt", "prompt_token_ids"}:  # As in vLLM, the text only comes back on the result.
+            read = self.read({"prompt_token_ids": prompt["prompt_token_ids"]}, max_seq_len)
+            return read._replace(text=plain_str("prompt", prompt["prompt"]))
         if len(forms) != 1 or not forms <= FORMS:
             raise InputError(
                 "Give exactly one of prompt, prompt_token_ids, prompt_embeds and messages.", "prompt"
             )
         (form,) = forms
         if form == "prompt":
-            read = self._read_text(prompt[form], max_seq_len)
+            read = self._read_text(prompt[form], max_seq_len, add_special_tokens is not False)
         elif form == "messages":
-            read = self._read_chat(prompt, max_seq_len, is_constrained)
+            read = self._read_chat(prompt, max_seq_len, is_constrained, add_special_tokens is True)
         elif form == "prompt_embeds":
             read = self._read_embeddings(prompt[form])
         else:
@@ -104,13 +128,18 @@ class PromptReader:
             )
         return ids
 
-    def _read_text(self, value: object, max_seq_len: int | None) -> ReadPrompt:
+    def _read_text(self, value: object, max_seq_len: int | None, add_special_tokens: bool) -> ReadPrompt:
         text = plain_str("prompt", value)
         _check_characters("prompt", len(text), max_seq_len)
-        return ReadPrompt(self.token_ids("prompt", self.tokenizer("prompt").encode(text)), text)
+        tokens = self.tokenizer("prompt").encode(text, add_special_tokens)
+        return ReadPrompt(self.token_ids("prompt", tokens), text)
 
     def _read_chat(
-        self, prompt: Mapping[str, Any], max_seq_len: int | None, is_constrained: bool
+        self,
+        prompt: Mapping[str, Any],
+        max_seq_len: int | None,
+        is_constrained: bool,
+        add_special_tokens: bool,
     ) -> ReadPrompt:
         try:
             _check_characters("messages", len(str(prompt["messages"])), max_seq_len)
@@ -118,8 +147,7 @@ class PromptReader:
         except RecursionError as error:
             raise InputError("messages nest their values too deeply.", "messages") from error
         _check_characters("messages", len(chat.text), max_seq_len)
-        # The template writes its own special tokens.
-        tokens = self.tokenizer("messages").encode(chat.text, add_special_tokens=False)
+        tokens = self.tokenizer("messages").encode(chat.text, add_special_tokens)
         return ReadPrompt(self.token_ids("messages", tokens), chat=chat)
 
     @cached_property

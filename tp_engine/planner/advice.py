@@ -21,6 +21,7 @@ USER_LIMITS = (
     "max_seq_len",
     "kv_cache_free_gpu_mem_fraction",
     "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
 )
 SUGGESTED_FORMATS = (INT8, INT4)
 SUGGESTED_TP_SIZES = (2, 3, 4, 6, 8, 16, 32)

@@ -90,7 +90,7 @@ class Fitter:
         utilization = options.gpu_memory_utilization or 1
         self.budgets = [min(device.free, int(device.total * utilization)) for device in self.devices]
         self.page_size = options.tokens_per_block or PAGE_SIZE
-        self.wanted_context = self._wanted_context()
+        self.wanted_context = self._within_pool_bytes(self._wanted_context())
 
     def fit(self) -> MemoryPlan:
         """The best plan that fits, or else the smallest plan."""
@@ -136,6 +136,36 @@ class Fitter:
             raise InputError(f"max_tokens_in_paged_kvcache {cap} is less than one page of {self.page_size}.")
         return min(context, cap // self.page_size * self.page_size)
 
+    def _within_pool_bytes(self, context: int) -> int:
+        """The longest context, up to this one, that a pool of kv_cache_memory_bytes holds."""
+        size = self.options.kv_cache_memory_bytes
+        if size is None:
+            return context
+        smallest = StepSize(*STEP_SIZES[self.kind][-1])
+
+        def is_too_long(length: int) -> bool:
+            limits = self._limits(smallest, length)
+            return any(self._pages_in(size, rank, limits) < limits.peak_pages(length) for rank in self.ranks)
+
+        longest = bisect_left(range(1, context + 1), True, key=is_too_long)
+        if longest < (context if self.options.max_seq_len else 2):
+            raise InputError(
+                f"kv_cache_memory_bytes {size} holds a context of only {longest} tokens. "
+                "Raise it, or lower max_seq_len."
+            )
+        return longest
+
+    @staticmethod
+    def _pages_in(size: int, rank: Footprint, limits: Limits) -> int:
+        """The pages that fit in `size` bytes, beside the recurrent states."""
+        return (size - rank.state_bytes(limits.state_slots)) // rank.page_bytes(limits)
+
+    @property
+    def _is_sized_by_user(self) -> bool:
+        options = self.options
+        shares = (options.kv_cache_free_gpu_mem_fraction, options.gpu_memory_utilization)
+        return any(shares) or options.kv_cache_memory_bytes is not None
+
     def _offloads(self) -> list[Offload]:
         """From none to all. A step reads a few rows of a table, a few experts, and all of the rest."""
         if self.kind == "cpu" and self.options.device_memory is None:
@@ -165,6 +195,7 @@ class Fitter:
             activation_dtype=dtype if self.triton else "float32",
             kv_dtype=self._kv_dtype(dtype),
             windows=self.windows,
+            max_logprobs=options.most_logprobs(self.spec.arch.vocab_size),
             has_draft_layer=self.spec.arch.draft_layer is not None,
             long_rope_after=long_rope_after if long_rope_after < context else 0,
             state_slots=step.state_slots if self.spec.arch.delta_nets else 0,
@@ -199,7 +230,10 @@ class Fitter:
             fixed = sum(self._terms(rank, limits, offload).values())
             page = sum(self._terms(rank, limits, offload, pages=1).values()) - fixed
             states = self.ranks[rank].state_bytes(limits.state_slots)  # They count against that share.
-            yield (int((budget - fixed + states) * fraction) - states) // page
+            pages = (int((budget - fixed + states) * fraction) - states) // page
+            if (size := self.options.kv_cache_memory_bytes) is not None:
+                pages = min(pages, self._pages_in(size, self.ranks[rank], limits))
+            yield pages
 
     def _holds(self, step: StepSize, context: int, offload: Offload) -> bool:
         limits = self._limits(step, context)
@@ -214,10 +248,8 @@ class Fitter:
 
     def _state_slots(self, limits: Limits, offload: Offload) -> int:
         """Recurrent states get up to half of the room that is left once one context has its pages."""
-        options = self.options
         most = useful_slots(limits.max_batch_size)
-        is_sized_by_user = options.kv_cache_free_gpu_mem_fraction or options.gpu_memory_utilization
-        is_modest = self.kind == "cpu" and not is_sized_by_user
+        is_modest = self.kind == "cpu" and not self._is_sized_by_user
         if is_modest:
             most = min(most, CPU_POOL_BYTES // sum(rank.state_bytes(1) for rank in self.ranks))
         needed = limits.peak_pages(limits.max_seq_len)
@@ -239,7 +271,7 @@ class Fitter:
         pages = min(self._spare_pages(limits, offload))
         if options.max_tokens_in_paged_kvcache:
             return min(pages, options.max_tokens_in_paged_kvcache // limits.page_size * len(limits.windows))
-        if not (options.kv_cache_free_gpu_mem_fraction or options.gpu_memory_utilization):
+        if not self._is_sized_by_user:
             modest = CPU_POOL_BYTES // sum(rank.page_bytes(limits) for rank in self.ranks)
             default = pages * 9 // 10 if self.kind == "cuda" else min(pages // 2, modest)
             pages = max(default, limits.peak_pages(limits.max_seq_len))

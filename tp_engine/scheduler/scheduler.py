@@ -17,6 +17,8 @@ from tp_engine.scheduler.states import StateTables
 from tp_engine.scheduler.step import Chunk, Step, pack
 from tp_engine.scheduler.step_builder import CannotPlanAhead, StepBuilder
 
+NO_TOKEN_IS_ALLOWED = "the grammar can go on with none of allowed_token_ids"
+
 
 class Scheduler:
     """Owns every open sequence and the page pool. What a failed step leaves behind, no later step reads."""
@@ -128,7 +130,8 @@ class Scheduler:
             if seq.computed // page_size > seq.published:
                 self.tables.publish(seq)
             if reason:
-                progress.finished.append(Finish(seq.id, reason))
+                error = NO_TOKEN_IS_ALLOWED if reason is FinishReason.ERROR else None
+                progress.finished.append(Finish(seq.id, reason, error))
                 self.remove(seq.id)
             elif has_long_rope and self._has_outgrown_short_rope(seq):
                 self.queues.restart(seq)
@@ -186,6 +189,8 @@ class Scheduler:
             return FinishReason.LENGTH
         token = result.tokens[row]
         if seq.has_extras:
+            if not seq.may_write(token):
+                return FinishReason.ERROR
             seq.masks = []
             seq.has_asked_for_masks = False
             if row in result.logprobs:

@@ -15,6 +15,10 @@ from tp_engine.scheduler.edits import Bias, LogitEditor
 GREEDY_BELOW = 1e-5  # A temperature.
 
 
+def _has_bit(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] >> token % 8 & 1)
+
+
 class SharedPrompt:
     """What the choices of one prompt have in common, so that it is stored, hashed and scored once."""
 
@@ -81,7 +85,8 @@ class Sequence:
         self._has_edits = bool(
             params.has_penalties or params.logit_bias or params.min_tokens or request.bad_words
         )
-        self.has_extras = self._has_edits or self.has_grammar or params.logprobs is not None
+        has_mask = self.has_grammar or request.allowed_tokens is not None
+        self.has_extras = self._has_edits or has_mask or params.logprobs is not None
         # Whether a token can be sampled only once the one before it is known on the host.
         self.needs_history = params.has_penalties or self.has_grammar or bool(request.bad_words)
         self._editor: LogitEditor | None = None
@@ -108,12 +113,34 @@ class Sequence:
     def extras(self, drafts: list[int], position: int) -> RowExtras:
         """For the row that samples the token at `position`, which follows these drafts."""
         extras = RowExtras(top_logprobs=self.request.params.logprobs)
+        extras.allowed = self.request.allowed_tokens
         if self.has_grammar:
-            extras.allowed = self.masks[len(drafts)]
+            extras.allowed = self._within_allowed_tokens(self.masks[len(drafts)])
         if self._has_edits:
             self._editor = self._editor or LogitEditor(self.request, self.prompt.bias, self.tokens)
             extras.edits = self._editor.edits(self.tokens, drafts, position)
         return extras
+
+    def may_write(self, token: int) -> bool:
+        """Whether allowed_token_ids has this token. Where a grammar leaves none of them, the text may end."""
+        allowed = self.request.allowed_tokens
+        return allowed is None or _has_bit(allowed, token) or token in self.request.stop_ids
+
+    def _within_allowed_tokens(self, grammar_mask: bytes) -> bytes:
+        """The tokens that both the grammar and allowed_token_ids allow.
+
+        If there are none, the text ends where the grammar lets it. Otherwise the grammar's own mask stands,
+        since a row needs some token, and `may_write` then turns that token down.
+        """
+        allowed = self.request.allowed_tokens
+        if allowed is None:
+            return grammar_mask
+        both = np.frombuffer(allowed, np.uint8) & np.frombuffer(grammar_mask, np.uint8, len(allowed))
+        if not both.any():
+            for token in self.request.stop_ids:
+                if _has_bit(grammar_mask, token):
+                    both[token // 8] |= 1 << token % 8
+        return both.tobytes() if both.any() else grammar_mask
 
     def _hash_pages(self, hashes: list[bytes], count: int, page_size: int) -> None:
         for page in range(len(hashes), count):

@@ -26,7 +26,7 @@ from tp_engine.server.logs import REQUEST_ID
 from tp_engine.server.reply import Reply, ReplyContext
 
 # A body may give any field of SamplingParams by name, except these, for which each API has its own words.
-NOT_BY_NAME = {"json_schema", "strict_schema", "grammar", "logprobs", "request_id", "lora"}
+NOT_BY_NAME = {"json_schema", "strict_schema", "grammar", "logprobs", "request_id", "lora", "output_kind"}
 SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams)) - NOT_BY_NAME
 # A client that gives one of these expects another answer, so to ignore it would mislead.
 HAS_ANOTHER_NAME = {

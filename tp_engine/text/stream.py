@@ -29,7 +29,7 @@ class Detokenizer:
         shown_ids: Collection[int] = (),
     ) -> None:
         self.include_stop_str_in_output = include_stop_str_in_output
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._shown_ids = shown_ids if skip_special_tokens else tokenizer.special_ids
         self._stops = StopStrings(stops, tokenizer, include_stop_str_in_output) if stops else None
         self._at_start = not keep_leading_space and not any(map(tokenizer.is_text, prompt_ids))
@@ -50,10 +50,10 @@ class Detokenizer:
         if self._stops:
             self._stops.are_ignored = self._tokens_until_stops > 0
             self._tokens_until_stops -= 1
-        text = self._tokenizer.whole_piece(token_id)
+        text = self.tokenizer.whole_piece(token_id)
         if text is None or self._at_start or self._partial_character:
-            if not self._tokenizer.is_text(token_id) and token_id not in self._shown_ids:
-                return self._stops.push_hidden(self._tokenizer.piece(token_id)) if self._stops else ""
+            if not self.tokenizer.is_text(token_id) and token_id not in self._shown_ids:
+                return self._stops.push_hidden(self.tokenizer.piece(token_id)) if self._stops else ""
             text = self._decode(token_id)
         return self._stops.push(text) if self._stops else text
 
@@ -67,7 +67,7 @@ class Detokenizer:
 
     def _decode(self, token_id: int) -> str:
         """The characters that this token completes."""
-        data = self._partial_character + self._tokenizer.text_bytes(token_id, first=self._at_start)
+        data = self._partial_character + self.tokenizer.text_bytes(token_id, first=self._at_start)
         text, bytes_used = codecs.utf_8_decode(data, "replace")
         self._partial_character = data[bytes_used:]
         self._at_start = False

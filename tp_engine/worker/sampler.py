@@ -34,6 +34,7 @@ class Scores:
 
     rows: range
     chosen: Tensor  # [rows]
+    likelier: Tensor  # [rows]: how many tokens have a higher logit than the chosen one.
     top_values: Tensor  # [rows, top], likeliest first
     top_ids: Tensor  # [rows, top]
 
@@ -59,6 +60,7 @@ class Sample:
         logprobs = {}
         for scores in self.scores:
             chosen = scores.chosen.tolist()
+            likelier = scores.likelier.tolist()
             top_values = scores.top_values.tolist()
             top_ids = scores.top_ids.tolist()
             for index, extras in self.extras(scores.rows).items():
@@ -67,7 +69,8 @@ class Sample:
                 row = scores.rows[index]
                 logits = [chosen[index], *top_values[index][: extras.top_logprobs]]
                 value, *top = (max(logit - normalizers[row], LOWEST_LOGPROB) for logit in logits)
-                logprobs[row] = Logprob(value, list(zip(top_ids[index], top, strict=False)))
+                pairs = list(zip(top_ids[index], top, strict=False))
+                logprobs[row] = Logprob(value, pairs, rank=1 + int(likelier[index]))
         return logprobs
 
 
@@ -152,9 +155,10 @@ class Sampler:
         edits = {index: extra.edits for index, extra in extras.items() if extra.edits is not None}
         masks = {index: extra.allowed for index, extra in extras.items() if extra.allowed is not None}
 
+        spare = self.buffers["spare_logits"][: logits.numel()].view(logits.shape)
         edited = logits
         if top_counts and (edits or masks):  # Logprobs are of the logits as the model gave them.
-            edited = self.buffers["spare_logits"][: logits.numel()].view(logits.shape).copy_(logits)
+            edited = spare.copy_(logits)
         if edits:
             self._apply_edits(edited, edits)
         if masks:
@@ -162,7 +166,7 @@ class Sampler:
         self.ops.sample(edited, self._sampling(len(rows)), out)
         out.scores.copy_(normalizers)
         if top_counts:
-            sample.scores.append(_score(logits, out.ids, rows, extras, top_count=max(top_counts)))
+            sample.scores.append(_score(logits, spare, out.ids, rows, extras, top_count=max(top_counts)))
 
     def _upload_settings(self, sample: Sample, rows: range, ahead: int) -> None:
         """In one copy: four columns of 32 bits, and then the noise's of 64."""
@@ -234,13 +238,15 @@ def _edit(flat_logits: Tensor, edits: LogitEdits) -> None:
 
 
 def _score(
-    logits: Tensor, tokens: Tensor, rows: range, extras: dict[int, RowExtras], top_count: int
+    logits: Tensor, spare: Tensor, tokens: Tensor, rows: range, extras: dict[int, RowExtras], top_count: int
 ) -> Scores:
+    """`spare` has the shape of `logits`, [rows, vocab], and is overwritten."""
     targets = np.full(len(rows), -1)
     for index, extra in extras.items():
         if extra.target is not None:
             targets[index] = extra.target
     given = upload(targets, logits.device)
     chosen = logits.gather(1, torch.where(given < 0, tokens, given)[:, None])[:, 0]
+    likelier = torch.gt(logits, chosen[:, None], out=spare).sum(1)  # float32 counts exactly up to 2^24.
     top_values, top_ids = logits.topk(min(top_count, logits.shape[1]))
-    return Scores(rows, download(chosen), download(top_values), download(top_ids))
+    return Scores(rows, download(chosen), download(likelier), download(top_values), download(top_ids))

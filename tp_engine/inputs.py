@@ -1,0 +1,30 @@
+"""The forms of a prompt, under vLLM's names. Each is a plain dictionary."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NotRequired, TypedDict
+
+
+class TextPrompt(TypedDict):
+    """Raw text, with no chat template."""
+
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    """Token ids, which are used as they are."""
+
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]  # Their text, which only comes back on the result.
+    cache_salt: NotRequired[str]
+
+
+class EmbedsPrompt(TypedDict):
+    """Embeddings in place of tokens."""
+
+    prompt_embeds: Any  # [tokens, hidden], from NumPy or torch
+    cache_salt: NotRequired[str]
+
+
+# Text, token ids, one of the forms above, or a mapping with `messages` and the other fields of ChatRequest.
+PromptType = str | Sequence[int] | Mapping[str, Any]
