@@ -23,7 +23,7 @@ BAD_COMPLETIONS = [
     *[("prompt", value) for value in ("", [], [[]], [301], [-1], [1.5], [True], 5, {"prompt": "x"})],
     *[("prompt", value) for value in ("\ud83d", ["fine", ""], [5] * 2048, "x" * 150_000, [10**30])],
     *[("temperature", value) for value in (math.nan, math.inf, -1, 1e300, "hot", True)],
-    *[("max_tokens", value) for value in (0, -1, 2048, 10**30, 1.5)],
+    *[("max_tokens", value) for value in (0, -1, 10**30, 1.5)],
     *[("logit_bias", value) for value in ({"301": 1}, {"a": 1}, {"5": math.nan}, {"5": 101}, [1])],
     *[("stop", value) for value in (5, [""], [5], ["x"] * 65)],
     *[("n", value) for value in (0, -1, 129)],
@@ -83,7 +83,7 @@ def test_a_body_that_is_not_a_request_is_refused(server):
 
 
 def test_more_tokens_than_the_context_holds_run_to_its_end(server):
-    reply = server.complete([5] * 2040, max_tokens=32_000, ignore_eos=True)
+    reply = server.complete([5] * 2040, max_tokens=32_000)
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (8, "length")
     with pytest.raises(openai.BadRequestError, match="would keep nothing of the prompt"):
         server.complete([5] * 2040, max_tokens=32_000, extra_body={"truncate_prompt_tokens": -1})

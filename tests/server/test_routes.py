@@ -86,7 +86,11 @@ def user(*parts):
         ("/v1/responses", {"previous_response_id": "resp_1"}, "stores no responses"),
         ("/v1/responses", {"background": True}, "stores no responses"),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "msg_1"}]}, "stores no responses"),
-        ("/v1/responses", {"tools": [{"type": "web_search"}]}, "Only functions"),
+        (
+            "/v1/responses",
+            {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},
+            "cannot run",
+        ),
         ("/v1/responses", {"input": user({"type": "input_image", "image_url": "x"})}, "no images"),
         ("/v1/responses", {"input": user({"type": "input_file", "file_id": "x"})}, "no images"),
         ("/v1/responses", {"input": [5]}, "input[0] must be"),

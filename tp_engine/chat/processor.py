@@ -49,7 +49,8 @@ class ChatProcessor:
 
     def prepare(self, request: ChatRequest, answer_is_constrained: bool = False) -> ChatPrompt:
         messages = read_messages(request.messages)
-        choice = read_tool_choice(request.tool_choice, read_tools(request.tools))
+        functions = read_tools(request.tools, request.unlisted_tools)
+        choice = read_tool_choice(request.tool_choice, functions)
         template = self._template(request)
         thought = self._thought_format(request, template)
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in messages)
@@ -58,7 +59,7 @@ class ChatProcessor:
         begun = messages[-1]["content"] if request.continue_final_message else ""
 
         has_results = any(message["role"] == "tool" for message in messages)
-        support = probe.tool_support if request.tools or earlier_calls or has_results else ToolSupport()
+        support = probe.tool_support if functions or earlier_calls or has_results else ToolSupport()
         tools = list(request.tools) if support.lists_tools else []
         if choice.functions and not support.lists_tools:
             describe_tools(messages, request.tools, support.format)
@@ -69,7 +70,7 @@ class ChatProcessor:
 
         reply = ReplyFormat(
             thought=HARMONY_THINK if support.format is HARMONY else thought,
-            tools=support.format if request.tools else None,
+            tools=support.format if functions else None,
             functions=choice.functions,
             must_call=choice.must_call,
             may_call_several=support.has_parallel_calls

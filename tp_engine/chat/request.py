@@ -14,11 +14,13 @@ RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_fi
 
 @dataclass(kw_only=True)
 class ChatRequest:
-    """The fields have OpenAI's and vLLM's names. `conversation.py` and `tools.py` check the first three."""
+    """The fields have OpenAI's and vLLM's names. `conversation.py` and `tools.py` check the first four."""
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] = ()
     tool_choice: Any = "auto"
+    # These may be called too, but the messages describe them, so the template does not list them.
+    unlisted_tools: Sequence[Mapping[str, Any]] = ()
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None  # None follows reasoning_effort, and then the template.
@@ -44,6 +46,7 @@ class ChatRequest:
 
     def __post_init__(self) -> None:
         self.tools = plain_json("tools", self.tools)
+        self.unlisted_tools = plain_json("tools", self.unlisted_tools)
         self.parallel_tool_calls = plain_bool("parallel_tool_calls", self.parallel_tool_calls)
         self.continue_final_message = plain_bool("continue_final_message", self.continue_final_message)
         if self.add_generation_prompt is None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tp_engine.chat.schemas import ALL_TYPES, SchemaReader, property_schema, types_in
 from tp_engine.errors import InputError
 
-MAX_TOOLS = 256
+MAX_TOOLS = 2048
 PLAIN_OBJECT_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
@@ -69,12 +69,14 @@ class ToolChoice(NamedTuple):
     is_named: bool = False
 
 
-def read_tools(tools: object) -> dict[str, Function]:
+def read_tools(tools: object, unlisted: object = ()) -> dict[str, Function]:
     """The functions, by name. A tool is OpenAI's, or just its `function`, as transformers allows."""
-    if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
-        raise InputError(f"tools must be a list of up to {MAX_TOOLS} objects.", "tools")
+    if not isinstance(tools, list | tuple) or not isinstance(unlisted, list | tuple):
+        raise InputError("tools must be a list of objects.", "tools")
+    if len(tools) + len(unlisted) > MAX_TOOLS:
+        raise InputError(f"tools may have up to {MAX_TOOLS} functions.", "tools")
     functions = {}
-    for index, tool in enumerate(tools):
+    for index, tool in enumerate([*tools, *unlisted]):
         function = _read_tool(tool, f"tools[{index}]")
         if function.name in functions:
             raise InputError(f"tools has two functions named {function.name}.", "tools")

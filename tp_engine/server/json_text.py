@@ -7,6 +7,7 @@ at once, and so that other threads get Python's global lock between the pieces.
 import json
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 ITEMS_IN_PIECE = 256
 
@@ -16,6 +17,11 @@ to_json = json.JSONEncoder(default=list).encode
 
 class OneByOne(map):  # type: ignore[type-arg]
     """An iterator whose items may each be large, so that each is written in pieces too."""
+
+
+def without_nan(value: Any) -> Any:
+    """A copy with null for NaN and the infinities, which Python's parser reads but JSON does not have."""
+    return json.loads(to_json(value), parse_constant=lambda _: None)
 
 
 def json_pieces(value: object) -> Iterator[str]:

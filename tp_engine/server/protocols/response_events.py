@@ -1,33 +1,48 @@
 """The reply of OpenAI's /v1/responses: an output item for each part of the transcript."""
 
+import json
 import secrets
+from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
 from tp_engine.chat.reply import Delta, Part, PartKind
 from tp_engine.front.outputs import CompletionOutput
 from tp_engine.server.errors import ApiError
+from tp_engine.server.json_text import without_nan
+from tp_engine.server.protocols.response_tools import ClientTool, CustomInput
 from tp_engine.server.reply import Json, Reply, ReplyContext, named_event
 
-ID_PREFIXES = {PartKind.REASONING: "rs", PartKind.CONTENT: "msg", PartKind.CALL: "fc"}
-# A part's text is streamed in events of this type, with .delta or .done after it.
+ID_PREFIXES = {
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "tool_search_call": "tsc",
+}
+# An item's text is streamed in events of this type, with .delta or .done after it. A search has none.
 TEXT_EVENTS = {
-    PartKind.REASONING: "reasoning_text",
-    PartKind.CONTENT: "output_text",
-    PartKind.CALL: "function_call_arguments",
+    "reasoning": "reasoning_text",
+    "message": "output_text",
+    "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
 }
 
 
 class ResponseReply(Reply):
     """A response, or the numbered events that build one."""
 
-    def __init__(self, context: ReplyContext, settings: Json) -> None:
-        """`settings` are those of the request that a response repeats."""
+    def __init__(
+        self, context: ReplyContext, settings: Json, tools: Mapping[str, ClientTool], shows_reasoning: bool
+    ) -> None:
+        """`settings` are those of the request that a response repeats. `tools` are by function name."""
         super().__init__(context)
         self._settings = settings
-        self._parts = self.parsers[0].transcript.parts
+        self._tools = tools
+        self._shows_reasoning = shows_reasoning
+        self._parts: list[Part] = []  # One for each output item.
         self._sequence_numbers = count()
-        self._open_index: int | None = None  # The part that is being streamed.
+        self._custom_input = CustomInput()  # That of the item that is being streamed.
         # A client may repeat its request id, and items from all of its requests meet in one conversation.
         self._item_key = secrets.token_hex(12)
 
@@ -38,17 +53,18 @@ class ResponseReply(Reply):
     def events(self, output: CompletionOutput, deltas: list[Delta]) -> str:
         events = []
         for part, text, opens_part in deltas:
+            if not self._is_shown(part):
+                continue
             if opens_part:
-                events += [self._close_part(), self._open_next_part()]
-            if text:
+                events += [self._close_part(), self._open_part(part)]
+            if self._item_type(part) == "custom_tool_call":
+                text = self._custom_input.push(text)
+            if text and self._item_type(part) in TEXT_EVENTS:
                 events.append(self._text_event(part, "delta", delta=text))
         return "".join(events)
 
     def closing(self) -> str:
-        events = ""
-        if not self._parts:
-            self._parts.append(Part(PartKind.CONTENT))
-            events = self._open_next_part()
+        events = "" if self._parts else self._open_part(Part(PartKind.CONTENT))
         events += self._close_part()
         response = self.whole()
         return events + self._event(response["status"], response=response)
@@ -61,8 +77,8 @@ class ResponseReply(Reply):
         return failed + named_event(event | problem | error.body())
 
     def whole(self) -> Json:
-        if not self._parts:  # Clients expect a message, even for an empty reply.
-            self._parts.append(Part(PartKind.CONTENT))
+        shown = list(filter(self._is_shown, self.parsers[0].transcript.parts))
+        self._parts = shown or [Part(PartKind.CONTENT)]  # Clients expect a message, even for an empty reply.
         usage = self.usage()
         response = self._response("incomplete" if self._is_cut_short else "completed")
         response["output"] = [self._finished_item(index) for index in range(len(self._parts))]
@@ -94,37 +110,40 @@ class ResponseReply(Reply):
             **self._settings,
         }
 
+    def _is_shown(self, part: Part) -> bool:
+        return self._shows_reasoning or part.kind is not PartKind.REASONING
+
+    def _item_type(self, part: Part) -> str:
+        if part.kind is PartKind.CALL:
+            return self._tools[part.name].item_type
+        return "reasoning" if part.kind is PartKind.REASONING else "message"
+
     def _item_id(self, index: int) -> str:
-        return f"{ID_PREFIXES[self._parts[index].kind]}_{self._item_key}{index}"
+        return f"{ID_PREFIXES[self._item_type(self._parts[index])]}_{self._item_key}{index}"
 
     def _item(self, index: int, status: str, text: str | None) -> Json:
         """`text` is None before any has been streamed."""
         part = self._parts[index]
-        item = {"id": self._item_id(index), "status": status}
+        item = {"id": self._item_id(index), "type": self._item_type(part), "status": status}
         if part.kind is PartKind.CALL:
-            return item | {
-                "type": "function_call",
-                "call_id": part.id,
-                "name": part.name,
-                "arguments": text or "",
-            }
+            return item | {"call_id": part.id} | _call_fields(self._tools[part.name], text or "")
         content = [] if text is None else [_content(part, text)]
         if part.kind is PartKind.REASONING:
-            return item | {"type": "reasoning", "summary": [], "content": content}
-        return item | {"type": "message", "role": "assistant", "content": content}
+            return item | {"summary": [], "content": content}
+        return item | {"role": "assistant", "content": content}
 
     def _finished_item(self, index: int) -> Json:
         part = self._parts[index]
         if part.kind is PartKind.CALL:
             is_whole = part.is_whole
         else:
-            is_whole = index < len(self._parts) - 1 or not self._is_cut_short
+            is_whole = not self._is_cut_short or self.parsers[0].transcript.parts[-1:] not in ([], [part])
         return self._item(index, "completed" if is_whole else "incomplete", part.text)
 
-    def _open_next_part(self) -> str:
-        index = 0 if self._open_index is None else self._open_index + 1
-        self._open_index = index
-        part = self._parts[index]
+    def _open_part(self, part: Part) -> str:
+        index = len(self._parts)
+        self._parts.append(part)
+        self._custom_input = CustomInput()
         events = self._event(
             "output_item.added", output_index=index, item=self._item(index, "in_progress", None)
         )
@@ -133,33 +152,53 @@ class ResponseReply(Reply):
         return events
 
     def _close_part(self) -> str:
-        index = self._open_index
-        if index is None:
+        if not self._parts:
             return ""
+        index = len(self._parts) - 1
         part = self._parts[index]
-        if part.kind is PartKind.CALL:
-            events = self._text_event(part, "done", name=part.name, arguments=part.text)
-        else:
-            events = self._text_event(part, "done", text=part.text)
-            events += self._part_event("content_part.done", content_index=0, part=_content(part, part.text))
-        return events + self._event("output_item.done", output_index=index, item=self._finished_item(index))
+        item = self._finished_item(index)
+        match item:
+            case {"type": "custom_tool_call" | "tool_search_call", "status": "incomplete"}:
+                return ""  # Agents run whatever is done, and half of a patch or a script may well be valid.
+            case {"type": "function_call"}:
+                events = self._text_event(part, "done", name=item["name"], arguments=item["arguments"])
+            case {"type": "custom_tool_call"}:
+                events = self._text_event(part, "done", input=item["input"])
+            case {"type": "tool_search_call"}:
+                events = ""
+            case _:
+                events = self._text_event(part, "done", text=part.text)
+                events += self._part_event("content_part.done", content_index=0, part=item["content"][0])
+        return events + self._event("output_item.done", output_index=index, item=item)
 
     def _text_event(self, part: Part, stage: str, **fields: Any) -> str:
         if part.kind is not PartKind.CALL:
             fields["content_index"] = 0
         if part.kind is PartKind.CONTENT:
             fields["logprobs"] = []
-        return self._part_event(f"{TEXT_EVENTS[part.kind]}.{stage}", **fields)
+        return self._part_event(f"{TEXT_EVENTS[self._item_type(part)]}.{stage}", **fields)
 
     def _part_event(self, kind: str, **fields: Any) -> str:
-        index = self._open_index
-        assert index is not None
+        index = len(self._parts) - 1
         return self._event(kind, item_id=self._item_id(index), output_index=index, **fields)
 
     def _event(self, kind: str, **fields: Any) -> str:
         return named_event(
             {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
         )
+
+
+def _call_fields(tool: ClientTool, arguments: str) -> Json:
+    """A function's call, in the form of the tool that it stands for."""
+    if tool.item_type == "tool_search_call":
+        try:
+            return {"execution": "client", "arguments": without_nan(json.loads(arguments))}
+        except (ValueError, RecursionError):  # It has not begun, or was cut short.
+            return {"execution": "client", "arguments": arguments}
+    names = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+    if tool.item_type == "custom_tool_call":
+        return names | {"input": CustomInput().push(arguments)}
+    return names | {"arguments": arguments}
 
 
 def _content(part: Part, text: str) -> Json:

@@ -1,19 +1,25 @@
 """The request of OpenAI's /v1/responses. Nothing is stored, so each request holds its whole conversation."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
+from pydantic import PrivateAttr
+
+from tp_engine.chat.known_keys import SCHEMA_KEYS
 from tp_engine.chat.response_format import schema_params
+from tp_engine.chat.templates import KEEP_ALL_REASONING
+from tp_engine.config.request_fields import KnownKeys, known_keys
 from tp_engine.errors import InputError
 from tp_engine.server.bodies import GenerationBody, Strict
 from tp_engine.server.generation import Generation
+from tp_engine.server.json_text import without_nan
 from tp_engine.server.protocols.choices import StreamOptions
 from tp_engine.server.protocols.response_events import ResponseReply
-from tp_engine.server.reply import Json, ReplyContext
-from tp_engine.text.chat import Message, text_of
+from tp_engine.server.protocols.response_items import ITEM_KEYS, NOTHING_IS_STORED, ItemReader
+from tp_engine.server.protocols.response_tools import TOOL_KEYS, ClientTool, ResponseTools
+from tp_engine.server.reply import ReplyContext
 
-NOTHING_IS_STORED = "This server stores no responses. Send the whole conversation as input each time."
-NEED_STATE = ("previous_response_id", "conversation", "prompt", "background", "store")
+NEED_STATE = ("previous_response_id", "conversation", "prompt", "background")
 
 
 class Reasoning(Strict):
@@ -23,24 +29,31 @@ class Reasoning(Strict):
     # The thought itself is returned, so there is no summary.
     summary: str | None = None
     generate_summary: str | None = None
-    context: Literal["auto"] = "auto"
+    context: str | None = None  # With `all_turns`, the model sees its reasoning from earlier turns too.
 
 
 class Text(Strict):
     """The form of the answer."""
 
     format: dict[str, Any] | None = None
-    verbosity: Literal["medium"] = "medium"
+    verbosity: str = "medium"  # No open model has such a setting.
 
 
 class ResponsesBody(GenerationBody):
     """A conversation, as a list of items."""
 
-    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {
+    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {"top_logprobs": [0]}
+    IGNORED: ClassVar[Mapping[str, list[Any]]] = {
+        "store": [False],
         "truncation": ["disabled"],
-        "top_logprobs": [0],
         "context_management": [[]],
     }
+    NESTED_KEYS: ClassVar[KnownKeys] = known_keys(
+        input=ITEM_KEYS,
+        tools=TOOL_KEYS,
+        tool_choice=known_keys("type", "name", "namespace", "mode", "tools"),
+        text=known_keys("verbosity", format=known_keys("type", *SCHEMA_KEYS)),
+    )
     PARAMETERS: ClassVar[Mapping[str, str]] = {
         "prompt": "input",
         "messages": "input",
@@ -61,7 +74,9 @@ class ResponsesBody(GenerationBody):
     text: Text = Text()
     include: list[str] = []  # noqa: RUF012
     stream_options: StreamOptions = StreamOptions()
+    include_reasoning: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
+    _client_tools: dict[str, ClientTool] = PrivateAttr()
 
     @classmethod
     def from_fields(cls, given: dict[str, Any]) -> Self:
@@ -73,13 +88,19 @@ class ResponsesBody(GenerationBody):
     def generation(self) -> Generation:
         if "message.output_text.logprobs" in self.include:
             raise InputError("Responses have no logprobs here. Use /v1/chat/completions.", "include")
+        if self.text.verbosity != "medium":
+            self.ignored.add("text.verbosity")
+        tools = ResponseTools(self.tools, self.ignored)
+        self._client_tools = tools.by_function
+        messages = ItemReader(tools, self.ignored).messages(self.instructions, self.input)
+        switches = KEEP_ALL_REASONING if self.reasoning.context == "all_turns" else {}
         chat = {
-            "messages": _messages(self.instructions, self.input),
-            "tools": list(map(_nested_tool, self.tools)),
-            "tool_choice": _nested_choice(self.tool_choice),
+            "messages": messages,
+            **tools.catalog.chat_fields(),
+            "tool_choice": tools.chat_choice(self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning.effort,
-            "chat_template_kwargs": self.chat_template_kwargs,
+            "chat_template_kwargs": switches | (self.chat_template_kwargs or {}),
         }
         format = self.text.format
         if format and format.get("type") == "json_schema":
@@ -100,67 +121,4 @@ class ResponsesBody(GenerationBody):
         settings |= {name: self._sampling.get(name) for name in ("temperature", "top_p")}
         settings["text"] = {"format": self.text.format or {"type": "text"}}
         settings["reasoning"] = {"effort": self.reasoning.effort, "summary": None}
-        return ResponseReply(context, settings)
-
-
-def _nested_tool(tool: Json) -> Json:
-    function = {name: value for name, value in tool.items() if name != "type" and value is not None}
-    return {"type": tool.get("type"), "function": function}
-
-
-def _nested_choice(choice: Any) -> Any:
-    match choice:
-        case {"type": "allowed_tools"}:
-            return {"type": "allowed_tools", "allowed_tools": choice}
-    return choice
-
-
-def _messages(instructions: str | None, items: object) -> list[Message]:
-    if isinstance(items, str):
-        items = [{"role": "user", "content": items}]
-    if not isinstance(items, list) or not items:
-        raise InputError("input must be a string or a list of at least one item.", "input")
-    messages: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
-    for index, item in enumerate(items):
-        _add_item(messages, item, f"input[{index}]")
-    return messages
-
-
-def _add_item(messages: list[Message], item: Any, where: str) -> None:
-    match item:
-        case {"role": "system" | "developer", "content": content}:
-            text = text_of(content, f"{where}.content", "input")
-            if messages and messages[-1]["role"] == "system":  # Many templates take only one.
-                messages[-1]["content"] += f"\n\n{text}"
-            else:
-                messages.append({"role": "system", "content": text})
-        case {"role": "user", "content": content}:
-            messages.append({"role": "user", "content": text_of(content, f"{where}.content", "input")})
-        case {"role": "assistant", "content": content}:
-            _assistants_turn(messages)["content"] += text_of(content, f"{where}.content", "input")
-        case {"type": "reasoning"}:
-            thought = text_of(item.get("content") or item.get("summary") or "", f"{where}.content", "input")
-            if thought:
-                turn = _assistants_turn(messages)
-                turn["reasoning_content"] = turn.get("reasoning_content", "") + thought
-        case {"type": "function_call", "call_id": str(id), "name": str(name), "arguments": str(arguments)}:
-            call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-            _assistants_turn(messages).setdefault("tool_calls", []).append(call)
-        case {"type": "function_call_output", "call_id": str(id), "output": output}:
-            text = text_of(output, f"{where}.output", "input")
-            messages.append({"role": "tool", "tool_call_id": id, "content": text})
-        case {"type": "item_reference"}:
-            raise InputError(f"{where} refers to a stored item. {NOTHING_IS_STORED}", "input")
-        case _:
-            raise InputError(
-                f"{where} must be a message with a role and content, or an item of the type reasoning, "
-                "function_call (with call_id, name and arguments) or function_call_output.",
-                "input",
-            )
-
-
-def _assistants_turn(messages: list[Message]) -> Message:
-    """The items of one reply are one turn for a template."""
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
-    return messages[-1]
+        return ResponseReply(context, without_nan(settings), self._client_tools, self.include_reasoning)
