@@ -104,9 +104,8 @@ class OpenRequests:
             if choice := self.choices.get(id):
                 choice.output.cached_tokens = count
         for id, scores in progress.prompt_logprobs.items():
-            choice = self.choices.get(id)
-            if choice and choice.output.prompt_logprobs is not None:
-                choice.output.prompt_logprobs += scores
+            if choice := self.choices.get(id):
+                choice.add_prompt_scores(scores)
         stopped = []
         for place, (id, token) in enumerate(zip(progress.ids, progress.tokens, strict=True)):
             choice = self.choices.get(id)
