@@ -6,11 +6,11 @@ A least-squares scale has less error, but it moves those weights and some models
 
 import numpy as np
 import torch
-from numba import njit
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tp_engine.declarations.formats import INT4
+from tp_engine.kernels.numba_cache import cached_njit
 
 GROUP = INT4.group
 
@@ -24,7 +24,7 @@ def quantize_int4(values: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(codes).view(shape), torch.from_numpy(scales.astype(np.float16)).view(shape)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")  # type: ignore[untyped-decorator]
+@cached_njit(nogil=True, error_model="numpy")
 def _round_groups(groups: NDArray[np.float32]) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
     codes = np.empty((len(groups), GROUP // 2), np.uint8)
     scales = np.empty(len(groups), np.float32)

@@ -13,6 +13,7 @@ from tp_engine.checkpoints.manifest import is_checkpoint, read_manifest
 from tp_engine.declarations.families.table import WRAPPERS
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import InputError
+from tp_engine.user_files.temporary import temporary_folder
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -120,7 +121,7 @@ def _convert(files: dict[str, bytes], origin: Path) -> dict[str, str]:
     """transformers rebuilds parts of a tokenizer as it loads one, so a tokenizer.json goes through it too."""
     from transformers import AutoTokenizer
 
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir=temporary_folder()) as scratch:
         folder = Path(scratch)
         for name, content in files.items():
             (folder / name).parent.mkdir(exist_ok=True)

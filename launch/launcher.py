@@ -13,11 +13,12 @@ from tp_engine.launch import mpirun
 from tp_engine.launch.hostfiles import deal_hosts, hostfile_text
 from tp_engine.launch.rendezvous import NETWORK_VARIABLE, Address
 from tp_engine.processes import Lifeline
-from tp_engine.user_files.temporary import SHARED_MEMORY, has_room
+from tp_engine.user_files.temporary import has_room
 
 log = logging.getLogger("tp_engine")
 
 RANK_MODULE = "tp_engine.launch.rank"
+SHARED_MEMORY = Path("/dev/shm")
 SHARED_SEGMENT_BYTES = 20 * 2**20  # Open MPI wants room for a rank's segment of 16 MiB, and a little more.
 GENTLY = "--gently"  # Tells a rank that its world begins as a spare.
 MAX_OUTPUT_LINE_BYTES = 2**24

@@ -13,7 +13,6 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import types
 from torch import Tensor
@@ -30,6 +29,7 @@ from tp_engine.kernels.cpu.intrinsics import (
     fields_of,
     instruction,
 )
+from tp_engine.kernels.numba_cache import cached_cfunc
 
 # A launch: the kernel's address, its count of tasks, its integers and pointers, and the bits of its floats.
 Launch = list[int]
@@ -82,7 +82,7 @@ class Kernel:
         function = FunctionType(self._function.__code__, self._function.__globals__)
         function.__qualname__ = f"{self._function.__name__}_{digest[:12]}"
         signature = types.void(*map(self._numba_type, self._annotations))
-        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+        return cached_cfunc(function, signature, error_model="numpy")
 
     def _numba_type(self, annotation: Any) -> Any:
         if fields := fields_of(annotation):

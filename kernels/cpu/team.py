@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numpy.typing import NDArray
 
 from tp_engine.kernels.cpu.intrinsics import I32, I64, Longs, call, fetch_add, instruction, subroutine
 from tp_engine.kernels.cpu.launch import TASKS, WIDTH, Launch, invoke
+from tp_engine.kernels.numba_cache import cached_njit
 
 # The words of a team's state, apart so that no two busy ones share a cache line. Every task that the team
 # ever runs has a ticket, and tickets only grow.
@@ -86,7 +87,7 @@ def _work(state: Longs, thread: int) -> bool:
         fetch_add(state + DONE, 1)
 
 
-@njit("void(int64, int64)", nogil=True, cache=True)
+@cached_njit("void(int64, int64)", nogil=True)
 def _help(address: int, thread: int) -> None:
     state = _at(address)
     spins = IDLE_SPINS
@@ -99,7 +100,7 @@ def _help(address: int, thread: int) -> None:
             spins = 0
 
 
-@njit("void(int64, int64[:, ::1], float32[:, ::1])", nogil=True, cache=True)
+@cached_njit("void(int64, int64[:, ::1], float32[:, ::1])", nogil=True)
 def _lead(address: int, program: NDArray[np.int64], scratch: NDArray[np.float32]) -> None:
     state = _at(address)
     state[FIRST] = state[END]

@@ -29,6 +29,7 @@ from tp_engine.front.input_processor import Job, Prompt
 from tp_engine.front.models import make_options
 from tp_engine.front.outputs import CompletionOutput, RequestOutput
 from tp_engine.lora.request import LoRARequest
+from tp_engine.user_files.temporary import temporary_folder
 
 Messages = Sequence[Mapping[str, Any]]
 LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
@@ -84,7 +85,7 @@ class _Owner:
 
         if self.engine.tokenizer is None:
             raise InputError(f"{self.engine.spec.name} has no tokenizer files.")
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir=temporary_folder()) as folder:
             for name, text in tokenizer_files(self.engine.spec).items():
                 Path(folder, name).write_text(text, encoding="utf-8")
             tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)

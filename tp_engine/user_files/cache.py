@@ -16,7 +16,7 @@ from pathlib import Path
 
 log = logging.getLogger("tp_engine")
 
-SYSTEM_TEMPORARY_FOLDERS = ("/tmp", "/var/tmp")
+SYSTEM_TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
 def cache_folder() -> Path:
@@ -29,7 +29,7 @@ def cache_folder() -> Path:
 def read_entry(name: str) -> bytes | None:
     """What `write_entry` last saved under this name, or None if there is nothing that can be read."""
     copies = []
-    for folder in (cache_folder(), *filter(_is_private, _fallback_folders())):
+    for folder in existing_folders():
         with suppress(OSError):
             path = folder / name
             copies.append((path.stat().st_mtime_ns, path.read_bytes()))
@@ -51,6 +51,11 @@ def write_entry(name: str, data: bytes) -> Path | None:
         else:
             return path
     return None
+
+
+def existing_folders() -> list[Path]:
+    """The cache folder, and those of its private fallbacks that have been created."""
+    return [cache_folder(), *filter(_is_private, _fallback_folders())]
 
 
 def usable_folders() -> Iterator[Path]:

@@ -9,13 +9,12 @@ from pathlib import Path
 
 from tp_engine.user_files.cache import cache_folder, temporary_folders
 
-SHARED_MEMORY = Path("/dev/shm")
 AMPLE_BYTES = 2**26  # Enough for mpirun's session files, a tokenizer or a compiler's intermediate files.
 
 
 def temporary_folder() -> Path:
     """The first of $TMPDIR, /tmp and some others that has ample room, or else the first that has any."""
-    candidates = [*temporary_folders(), cache_folder(), SHARED_MEMORY]
+    candidates = [*temporary_folders(), cache_folder()]
     for needed in (AMPLE_BYTES, 1):
         for folder in candidates:
             if has_room(folder, needed):
