@@ -1,6 +1,7 @@
 """Rearranging the planes of a plain matrix (see declarations/formats.py). No weight changes its value."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,6 +66,23 @@ def sort_columns(matrix: Matrix) -> Matrix:
         group_of=None,
         order=order.int()[None],
     )
+
+
+def select_rows(matrix: Matrix, rows: slice | Tensor) -> Matrix:
+    """Some rows of a plain matrix, with their bias. A tensor of indices must be where the planes are."""
+    planes = zip(matrix.format.planes, matrix.planes.items(), strict=True)
+    selected: dict[str, Any] = {
+        name: as_indexable(tensor)[rows].view(tensor.dtype)
+        for plane, (name, tensor) in planes
+        if not plane.is_shared_by_rows
+    }
+    bias = None if matrix.bias is None else matrix.bias[rows]
+    return replace(matrix, rows=len(selected["data"]), bias=bias, **selected)
+
+
+def as_indexable(tensor: Tensor) -> Tensor:
+    """torch cannot gather from fp8 tensors or scatter to them on every device, but can with their bytes."""
+    return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
 
 
 def _columns_at(plane: Tensor, columns: Tensor) -> Tensor:

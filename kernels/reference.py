@@ -1,6 +1,7 @@
 """What each operation in `ops.py` computes, in plain float64 torch. Slow, and meant to be obvious."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,10 @@ from tp_engine.kernels.ops import L2_NORM_EPS, Attention, Choices, DeltaNet, Lat
 from tp_engine.kernels.planes import unpack_bits
 
 E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+LARGEST_FP8 = 448.0
+# The constants of SplitMix64, as signed 64-bit integers.
+SPLITMIX_STEP = 0x9E3779B97F4A7C15 - 2**64
+SPLITMIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
 
 
 def codes(matrix: Matrix) -> Tensor:
@@ -80,20 +85,40 @@ def activate(x: Tensor, activation: str) -> Tensor:
 
 
 def gated_linear(x: Tensor, matrix: Matrix, activation: str, limit: float = 0.0) -> Tensor:
-    gate, up = linear(x, matrix).chunk(2, dim=1)
+    return gate_times_up(linear(x, matrix), activation, limit)
+
+
+def gate_times_up(product: Tensor, activation: str, limit: float = 0.0) -> Tensor:
+    """[tokens, width] from [tokens, 2 * width], which holds the gates and then the ups."""
+    gate, up = product.chunk(2, dim=1)
     if activation != "clamped_swiglu":
         return activate(gate, activation) * up
     gate = gate.clamp(max=limit)
     return (up.clamp(-limit, limit) + 1) * gate * torch.sigmoid(1.702 * gate)
 
 
+def through_fp8(x: Tensor) -> Tensor:
+    """Activations [tokens, columns] as an fp8 GEMM sees them: rounded, under a scale for each token."""
+    scales = x.double().abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / LARGEST_FP8
+    return as_stored(x.double(), torch.float8_e4m3fn, scales)
+
+
 def route(logits: Tensor, router: Router) -> Choices:
+    return route_with_margins(logits, router)[0]
+
+
+def route_with_margins(logits: Tensor, router: Router) -> tuple[Choices, Tensor]:
+    """The choices, and for each token the smallest relative gap between two ranks that decided them."""
     rule = router.rule
+    gaps = [torch.ones_like(logits[:, :1], dtype=torch.float64)]
     scores = logits.double().softmax(dim=1) if rule.scoring == "softmax" else logits.double().sigmoid()
     ranks = scores if router.choice_bias is None else scores + router.choice_bias
 
     def best(values: Tensor, count: int) -> Tensor:
-        return values.sort(dim=1, descending=True, stable=True).indices[:, :count]
+        ranked, indices = values.sort(dim=1, descending=True, stable=True)
+        contenders = ranked[:, : count + 1]
+        gaps.append(-contenders.diff(dim=1) / contenders[:, :1].abs())
+        return indices[:, :count]
 
     if rule.groups > 1:
         grouped = ranks.unflatten(1, (rule.groups, -1))
@@ -108,25 +133,27 @@ def route(logits: Tensor, router: Router) -> Choices:
     shares = shares * rule.scale
     if router.expert_scales is not None:
         shares = shares * router.expert_scales[chosen]
-    return Choices(chosen.int(), shares)
+    return Choices(chosen.int(), shares), torch.cat(gaps, dim=1).amin(dim=1)
 
 
-def experts(
+def expert(
     x: Tensor,
-    choices: Choices,
-    held: Mapping[int, tuple[Matrix, Matrix]],
+    gate_up: Matrix,
+    down: Matrix,
     activation: str | None,
     limit: float = 0.0,
     first_column: int = 0,
+    *,
+    fp8_from: torch.dtype | None = None,
 ) -> Tensor:
-    """`held` has the plain gate-and-up and down matrices of some experts, by their index in the layer."""
-    shares = []
-    for expert, (gate_up, down) in held.items():
-        gated = gated_linear(x, gate_up, activation, limit) if activation else linear(x, gate_up)
-        gated = functional.pad(gated, (first_column, down.columns - first_column - gated.shape[1]))
-        weight = torch.where(choices.experts == expert, choices.weights.double(), 0.0).sum(dim=1)
-        shares.append(weight[:, None] * linear(gated, down))
-    return torch.stack(shares).sum(dim=0)
+    """One expert's output [tokens, hidden], from its plain matrices.
+
+    With `fp8_from`, the inputs of `down` are stored in that type and then rounded to fp8, as in an fp8 MoE.
+    """
+    gated = gated_linear(x, gate_up, activation, limit) if activation else linear(x, gate_up)
+    if fp8_from is not None:
+        gated = through_fp8(gated.to(fp8_from))
+    return linear(functional.pad(gated, (first_column, down.columns - first_column - gated.shape[1])), down)
 
 
 def rope(qkv: Tensor, cos_sin: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
@@ -237,15 +264,50 @@ def distribution(logits: Tensor, temperature: float, top_k: int, top_p: float, m
     return scores.masked_fill((scores - scores.max()).exp() < min_p, -torch.inf).softmax(dim=0)
 
 
+def uniform_noise(noise: Tensor, ids: Tensor) -> Tensor:
+    """For each id, a number between 0 and 1: output id + 1 of the SplitMix64 stream that `noise` seeds."""
+
+    def shifted(bits: Tensor, places: int) -> Tensor:
+        return (bits >> places) & (2 ** (64 - places) - 1)  # torch shifts the sign bit in.
+
+    bits = noise + (ids.long() + 1) * SPLITMIX_STEP
+    for places, multiplier in SPLITMIX_ROUNDS:
+        bits = (bits ^ shifted(bits, places)) * multiplier
+    return (shifted(bits, 12).double() + 0.5) * 2.0**-52
+
+
+def sampling_scores(logits: Tensor, temperature: float, uniform: Tensor) -> Tensor:
+    """Each id's logit plus the temperature times its Gumbel noise. The highest that is kept wins."""
+    return logits.double() - temperature * (-torch.log1p(-uniform)).log()
+
+
+class DeltaState(NamedTuple):
+    """What a Gated DeltaNet remembers of a sequence."""
+
+    matrices: Tensor  # [value_heads, key_dim, value_dim]
+    recent_inputs: Tensor  # [taps - 1, channels]: the convolution's last inputs, oldest first
+
+
 def delta_net(x: Tensor, net: DeltaNet) -> Tensor:
     """[tokens, value_heads * value_dim], for one whole sequence."""
+    return torch.stack([output for output, _ in delta_net_steps(x, net, start=None)])
+
+
+def delta_net_steps(
+    x: Tensor, net: DeltaNet, start: DeltaState | None
+) -> Iterator[tuple[Tensor, DeltaState]]:
+    """Each token's output and the state after it. With no `start`, the tokens begin a sequence."""
     shape = net.shape
     heads = shape.value_heads
     key_width = shape.key_heads * shape.key_dim
     value_width = heads * shape.value_dim
     inputs, z, b, a = x.double().split_with_sizes([shape.channels, value_width, heads, heads], dim=1)
+    state, recent_inputs = start or (
+        inputs.new_zeros(heads, shape.key_dim, shape.value_dim),
+        inputs.new_zeros(shape.taps - 1, shape.channels),
+    )
 
-    padded = functional.pad(inputs, (0, 0, shape.taps - 1, 0))
+    padded = torch.cat([recent_inputs, inputs])
     convolved = functional.silu((padded.unfold(0, shape.taps, 1) * net.taps.T).sum(2))
     q, k, v = convolved.split_with_sizes([key_width, key_width, value_width], dim=1)
 
@@ -260,11 +322,10 @@ def delta_net(x: Tensor, net: DeltaNet) -> Tensor:
     decays = torch.exp(-net.log_rates.double().exp() * functional.softplus(a + net.time_bias))
     strengths = b.sigmoid()
 
-    state = values.new_zeros(heads, shape.key_dim, shape.value_dim)
-    outputs = torch.empty_like(values)
     for token in range(len(x)):
         state = state * decays[token, :, None, None]
         error = values[token] - torch.einsum("hk,hkv->hv", keys[token], state)
         state = state + torch.einsum("hk,hv->hkv", keys[token], strengths[token, :, None] * error)
-        outputs[token] = torch.einsum("hk,hkv->hv", queries[token], state)
-    return norm(outputs, net.norm, net.norm_eps).flatten(1) * functional.silu(z)
+        output = torch.einsum("hk,hkv->hv", queries[token], state)
+        gated = norm(output, net.norm, net.norm_eps).flatten() * functional.silu(z[token])
+        yield gated, DeltaState(state, padded[token + 1 : token + shape.taps])

@@ -112,11 +112,11 @@ def _of_the_model(shard: Shard) -> Extents:
         gated_rows=max((weight.rows for weight in dense if weight.is_gated), default=0),
         experts=experts,
         may_round_inputs=shard.precision.dtype != "float32",
-        latents=frozenset(_latent_shape(attention, shard) for attention in shard.arch.latent_attentions),
+        latents=frozenset(latent_shape(attention, shard) for attention in shard.arch.latent_attentions),
     )
 
 
-def _latent_shape(attention: LatentAttentionSpec, shard: Shard) -> LatentShape:
+def latent_shape(attention: LatentAttentionSpec, shard: Shard) -> LatentShape:
     return LatentShape(
         heads=len(attention.own_heads(shard.tp_size, shard.rank)),
         latent_dim=attention.latent_dim,

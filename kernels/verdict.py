@@ -1,4 +1,4 @@
-"""Whether a kernel passes, as `tp-engine doctor` and `make gpu-check` print it."""
+"""Whether a kernel passes a case, for the start-up check, the tuner and `make gpu-check`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,6 +14,7 @@ class Check(NamedTuple):
 
     passed: bool
     text: str
+    share_of_tolerance: float = 0.0  # For a kernel: its error over the error that is allowed.
 
     def __str__(self) -> str:
         return f"{'ok' if self.passed else 'FAIL':<6}{self.text}"
@@ -21,23 +22,27 @@ class Check(NamedTuple):
 
 def check_kernel(name: str, build: Callable[[], Case], runs: int = 2) -> Check:
     """Measure a case against the reference. A race shows as a difference between the runs."""
-    errors = []
-    outputs = []
     try:
-        for _ in range(runs):
-            case = build()
-            errors.append(case.error())
-            outputs.append(case.out[: len(case.expected())])
-    except TpEngineError:
+        return _check(name, build, runs)
+    except (TpEngineError, MemoryError, torch.OutOfMemoryError):  # These are no fault of the kernel.
         raise
     except Exception as error:  # The other kernels are still worth checking.
         return Check(False, f"{name}: {describe(error)}")
-    text = f"{name}: error {max(errors):.1e}, of {case.tolerance:.0e} allowed"
-    if max(errors) > case.tolerance:
+
+
+def _check(name: str, build: Callable[[], Case], runs: int) -> Check:
+    case = build()
+    case.run()
+    error, first = case.measure()
+    text = f"{name}: error {error:.1e}, of {case.tolerance:.0e} allowed"
+    if error > case.tolerance:
         return Check(False, text)
-    if not all(torch.equal(outputs[0], other) for other in outputs[1:]):
-        return Check(False, f"{text}, but two runs on the same inputs differ")
-    return Check(True, text)
+    for _ in range(runs - 1):
+        case = build()
+        case.run()
+        if not torch.equal(first, case.out[: len(first)]):
+            return Check(False, f"{text}, but two runs on the same inputs differ")
+    return Check(True, text, error / case.tolerance if case.tolerance else 0.0)
 
 
 def describe(error: Exception) -> str:

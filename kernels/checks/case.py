@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,14 @@ from tp_engine.kernels.sizes import Extents
 
 TOLERANCE = {"float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2}  # Of a row's largest value.
 MARGIN = 16  # Columns of NaN beside each activation, which a stray read or write would show.
+# Of all the outputs together, as a share of their root mean square. Rounding stays well under this in any
+# type, and it catches an error that is too even to stand out against a row's largest value.
+MAX_OVERALL_ERROR = 0.02
+# A large step repeats this many random tokens, so that its reference costs no more than a small step's.
+# The number is prime, so no tile size or split lines up with it.
+DISTINCT_TOKENS = 251
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,25 +32,73 @@ class Case:
     out: Tensor
     expected: Callable[[], Tensor]  # The first rows of `out`; any others are padding.
     tolerance: float
+    _: KW_ONLY
+    repeats_to: int = 0  # If this is more rows than `expected` has, those repeat in turn up to it.
+    # Errors are measured against at least this size, for rows so short that all their values can be near 0.
+    min_size: float = 1e-30
+    max_overall_error: float = MAX_OVERALL_ERROR
 
     def error(self) -> float:
-        """The worst row's largest error, as a share of its largest value. NaN counts as infinite."""
+        """Run the call, and measure it. The result is within `tolerance` if the call was right."""
         self.run()
+        return self.measure()[0]
+
+    def measure(self) -> tuple[float, Tensor]:
+        """The error of the last run, and the rows of `out` that count. NaN is an infinite error.
+
+        It is the worst row's largest error, as a share of that row's largest value. Two errors of all the
+        rows together count too, each scaled so that it reaches `tolerance` at its own limit: their root mean
+        square, and the factor by which they are too large or too small on average.
+        """
         expected = self.expected()
-        errors = (self.out[: len(expected)].double() - expected).abs().amax(dim=-1)
-        worst = float((errors / expected.abs().amax(dim=-1).clamp(min=1e-30)).max())
-        return math.inf if math.isnan(worst) else worst
+        rows = self.out[: max(len(expected), self.repeats_to)]
+        sizes = expected.abs().amax(dim=-1).clamp(min=self.min_size)
+        typical_size = expected.square().mean().sqrt().clamp(min=self.min_size)
+        errors = []
+        for part in rows.split_with_sizes(_periods(len(rows), len(expected))):
+            differences = part.double() - expected[: len(part)]
+            errors.append((differences.abs().amax(dim=-1) / sizes[: len(part)]).max())
+            overall = (differences.square().sum() / expected.numel()).sqrt() / typical_size
+            errors.append(overall * (self.tolerance / self.max_overall_error))
+            gain = (differences * expected[: len(part)]).sum() / expected.numel() / typical_size**2
+            errors.append(gain.abs() * (self.tolerance / MAX_OVERALL_ERROR))
+        worst = float(torch.stack(errors).max())
+        return math.inf if math.isnan(worst) else worst, rows
+
+
+def _periods(total: int, period: int) -> list[int]:
+    return [min(period, total - start) for start in range(0, total, period)]
+
+
+def repeated(rows: Tensor, count: int) -> Tensor:
+    """`count` rows, which go through these again and again."""
+    return rows[torch.arange(count, device=rows.device) % len(rows)]
 
 
 class Inputs:
     """Makes tensors for one back end and activation type. Each family of cases builds on it."""
 
-    def __init__(self, make_ops: Callable[[Extents], Ops], dtype: str, model_dtype: str = "") -> None:
-        """The CPU's activations are float32 in a 16-bit model too, whose matmuls round them to integers."""
+    def __init__(
+        self,
+        make_ops: Callable[[Extents], Ops],
+        dtype: str,
+        model_dtype: str = "",
+        *,
+        seed: int = 0,
+        margin: int = MARGIN,
+    ) -> None:
+        """The CPU's activations are float32 in a 16-bit model too, whose matmuls round them to integers.
+
+        With a `margin` of 0, activations are contiguous, as most of a model's are. Only then is torch's fp8
+        GEMM used.
+        """
         self.make_ops = make_ops
         self.dtype = dtype
         self.model_dtype = model_dtype or dtype
+        self.seed = seed
+        self.margin = margin
         self.tolerance = TOLERANCE[dtype]
+        self._last_weights: tuple[object, Any] | None = None
 
     def start(self, **extents: Any) -> Ops:
         """Begin a case, on a back end sized for it alone."""
@@ -60,8 +116,21 @@ class Inputs:
             may_round_inputs=self.model_dtype != self.dtype,
         )
         self.ops = self.make_ops(replace(smallest, **extents))
-        self.generator = torch.Generator(self.ops.device).manual_seed(0)
+        self.generator = torch.Generator(self.ops.device).manual_seed(2 * self.seed)
         return self.ops
+
+    def weights_for(self, description: object, make: Callable[[], T]) -> T:
+        """Make a case's weights, unless the case before had the same description and the same back end.
+
+        At a real model's sizes they cost far more than the calls that read them.
+        """
+        key = (self.ops, description)
+        if self._last_weights is None or self._last_weights[0] != key:
+            self._last_weights = None  # The old ones give up their memory first.
+            self._last_weights = key, make()
+        self.generator.manual_seed(2 * self.seed + 1)  # What follows is the same either way.
+        weights: T = self._last_weights[1]
+        return weights
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, device=self.ops.device)
@@ -73,7 +142,7 @@ class Inputs:
         return self.put(torch.tensor(values, dtype=torch.int32))
 
     def blank(self, rows: int, columns: int, dtype: str | None = None) -> Tensor:
-        whole = self.ops.empty((rows, columns + MARGIN), torch_dtype(dtype or self.dtype))
+        whole = self.ops.empty((rows, columns + self.margin), torch_dtype(dtype or self.dtype))
         return whole.fill_(math.nan)[:, :columns]
 
     def activations(self, rows: int, columns: int) -> Tensor:

@@ -1,7 +1,9 @@
 """Cases for routing and for mixtures of experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle, islice
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -9,10 +11,14 @@ from torch import Tensor
 from tp_engine.declarations.formats import FP8, WeightFormat
 from tp_engine.declarations.routing import Routing
 from tp_engine.kernels import reference
-from tp_engine.kernels.checks.case import Case
-from tp_engine.kernels.checks.matrices import FP8_TOLERANCE, MatrixCases, format_for, on_host
-from tp_engine.kernels.ops import Choices, Experts, Router
+from tp_engine.kernels.checks.case import DISTINCT_TOKENS, TOLERANCE, Case, repeated
+from tp_engine.kernels.checks.matrices import MatrixCases, format_for, on_host
+from tp_engine.kernels.ops import Choices, Experts, Matrix, Ops, Router
 from tp_engine.kernels.sizes import ExpertsShape, MatrixShape
+
+# Two roundings to fp8 that share nothing differ by this much overall. Such errors are as often up as down,
+# so a wrong scale still shows in the average.
+TIPPED_FP8_ERROR = 0.04
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,18 @@ class Mixture:
     activation: str | None = "silu"
     limit: float = 0.0
     bias: bool = False
+    has_down_bias: bool = True  # Where ranks add up their outputs, only the first has this part of the bias.
+    outputs: int | None = None  # The rows of `down`, which in LoRA are not `hidden`.
     first_column: int = 0
+    # If set, only so many experts differ, and the rest of the stacks repeat them. That bounds the reference.
+    distinct: int | None = None
+
+
+@runtime_checkable
+class RoundsExperts(Protocol):
+    """A back end that may round an MoE's activations to fp8."""
+
+    def rounds_experts_to_fp8(self, x: Tensor, choices: Choices, experts: Experts) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -39,6 +56,7 @@ class ExpertsCase(Case):
     x: Tensor
     choices: Choices
     experts: Experts
+    is_in_fp8: bool  # Whether the back end rounds the activations of this call to fp8.
 
 
 class ExpertCases(MatrixCases):
@@ -55,12 +73,15 @@ class ExpertCases(MatrixCases):
     ) -> Case:
         """A row of `out` is the weights, and then the experts as a share of their number."""
         ops = self.start(tokens=tokens)
-        logits = self.blank(tokens, experts, "float32").copy_(self.random(tokens, experts) * 2)
         router = Router(
             rule,
             choice_bias=self.put(self.random(experts) / 4) if choice_bias else None,
             expert_scales=self.put(self.random(experts).abs() + 0.5) if expert_scales else None,
         )
+        # Near a tie, float32 may rightly choose another expert than float64. The clearer draws have none.
+        drawn = self.random(2 * tokens + 8, experts) * 2
+        _, margins = reference.route_with_margins(drawn, router)
+        logits = self.blank(tokens, experts, "float32").copy_(drawn[margins.topk(tokens).indices])
         choices = self.blank_choices(tokens, rule.top_k)
         out = self.blank(tokens, 2 * rule.top_k, "float32")
 
@@ -73,58 +94,94 @@ class ExpertCases(MatrixCases):
 
         return Case(ops, run, out, lambda: side_by_side(reference.route(logits, router)), 1e-5)
 
-    def experts(self, mixture: Mixture, tokens: int, accumulate: bool = False) -> ExpertsCase:
-        """Tokens choose at random."""
+    def experts(
+        self, mixture: Mixture, tokens: int, accumulate: bool = False, padding: int = 0
+    ) -> ExpertsCase:
+        """Tokens choose at random. After them come `padding` tokens of NaN, which must reach no other row."""
         held = mixture.held or tuple(range(mixture.experts))
-        is_gated = mixture.activation is not None
-        gate_up = _shape(mixture.format, 2 * mixture.width if is_gated else mixture.width, mixture.hidden)
+        gate_up_rows = 2 * mixture.width if mixture.activation else mixture.width
+        gate_up = _shape(mixture.format, gate_up_rows, mixture.hidden)
         down_format = mixture.down_format or mixture.format
-        down = _shape(down_format, mixture.hidden, mixture.first_column + mixture.width)
+        down = _shape(down_format, mixture.outputs or mixture.hidden, mixture.first_column + mixture.width)
         shape = ExpertsShape(mixture.experts, len(held), mixture.top_k, gate_up, down)
-        ops = self.start(tokens=tokens, experts=frozenset({shape}))
-        plain = {
-            expert: (
-                self.plain_matrix(*gate_up, bias=mixture.bias, is_gated=is_gated),
-                self.plain_matrix(*down, bias=mixture.bias),
+        rows = tokens + padding
+        ops = self.start(tokens=rows, experts=frozenset({shape}))
+        plain, experts = self.weights_for(mixture, partial(self._stacks, mixture, held, shape))
+
+        distinct = min(tokens, DISTINCT_TOKENS)
+        x = self.matmul_inputs(rows, gate_up.columns, gate_up.format)
+        x[tokens:] = torch.nan
+        ranks = self.random(distinct, mixture.experts)
+        ranks[0, held[-1]] = -torch.inf  # So even a lone token meets an expert that this rank holds.
+        choices = Choices(
+            experts=self.put(repeated(ranks.argsort()[:, : mixture.top_k].int(), rows)),
+            weights=self.put(repeated(self.random(distinct, mixture.top_k).softmax(dim=1), rows)),
+        )
+        out = self.blank(rows, down.rows)
+        before = repeated(self.activations(distinct, down.rows), rows) if accumulate else None
+        is_in_fp8 = _is_in_fp8(ops, x, choices, experts)
+        rounds_gated_values = is_in_fp8 and down.format == FP8
+
+        def run() -> None:
+            if before is not None:
+                out.copy_(before)
+            ops.experts(x, choices, experts, out, accumulate)
+
+        def expected() -> Tensor:
+            places = experts.places[choices.experts[:distinct].long()]  # [distinct, top_k]
+            total = torch.zeros(distinct, down.rows, dtype=torch.float64, device=x.device)
+            inputs = x[:distinct]
+            if is_in_fp8 and gate_up.format == FP8:
+                inputs = reference.through_fp8(inputs)
+            for index, matrices in enumerate(plain):
+                is_chosen = (places >= 0) & (places % len(plain) == index)
+                weights = (choices.weights[:distinct].double() * is_chosen).sum(dim=1, keepdim=True)
+                total += weights * reference.expert(
+                    inputs,
+                    *matrices,
+                    mixture.activation,
+                    mixture.limit,
+                    mixture.first_column,
+                    fp8_from=x.dtype if rounds_gated_values else None,
+                )
+            return total if before is None else total + before[:distinct]
+
+        for_one_matmul = max(self.matmul_tolerance(matrix.format) for matrix in (gate_up, down))
+        arguments = (x, choices, experts, is_in_fp8)
+        case = ExpertsCase(ops, run, out, expected, 3 * for_one_matmul, *arguments, repeats_to=tokens)
+        if rounds_gated_values:  # The last bits of a sum can tip one of them into the next fp8 number.
+            return replace(case, tolerance=3 * TOLERANCE["bfloat16"], max_overall_error=TIPPED_FP8_ERROR)
+        return case
+
+    def _stacks(
+        self, mixture: Mixture, held: tuple[int, ...], shape: ExpertsShape
+    ) -> tuple[list[tuple[Matrix, Matrix]], Experts]:
+        """The plain matrices of each distinct expert, and the packed stacks that go through them in turn."""
+        plain = [
+            (
+                self.plain_matrix(*shape.gate_up, bias=mixture.bias, is_gated=mixture.activation is not None),
+                self.plain_matrix(*shape.down, bias=mixture.bias and mixture.has_down_bias),
             )
-            for expert in held
-        }
+            for _ in held[: mixture.distinct]
+        ]
+
+        def stack_of(matrices: list[Matrix]) -> Matrix:
+            return self.ops.pack_stack(islice(cycle(map(on_host, matrices)), len(held)), len(held))
+
         places = [held.index(expert) if expert in held else -1 for expert in range(mixture.experts)]
         experts = Experts(
-            gate_up=ops.pack_stack((on_host(pair[0]) for pair in plain.values()), len(held)),
-            down=ops.pack_stack((on_host(pair[1]) for pair in plain.values()), len(held)),
+            gate_up=stack_of([gate_up for gate_up, _ in plain]),
+            down=stack_of([down for _, down in plain]),
             places=self.integers(places),
             activation=mixture.activation,
             limit=mixture.limit,
             first_column=mixture.first_column,
         )
-        x = self.activations(tokens, gate_up.columns)
-        choices = Choices(
-            experts=self.put(self.random(tokens, mixture.experts).argsort()[:, : mixture.top_k].int()),
-            weights=self.put(self.random(tokens, mixture.top_k).softmax(dim=1)),
-        )
-        out = self.activations(tokens, mixture.hidden) if accumulate else self.blank(tokens, mixture.hidden)
-        before = out.clone()
-        call = partial(ops.experts, x, choices, experts, out, accumulate)
+        return plain, experts
 
-        def run() -> None:
-            if accumulate:
-                out.copy_(before)
-            call()
 
-        def expected() -> Tensor:
-            sums = reference.experts(
-                x, choices, plain, mixture.activation, mixture.limit, mixture.first_column
-            )
-            return sums + before if accumulate else sums
-
-        even_share = tokens * mixture.top_k / mixture.experts
-        may_round_inputs = (
-            FP8 in (gate_up.format, down.format) and even_share > 16 and self.dtype != "float32"
-        )
-        for_one_matmul = max(self.matmul_tolerance(matrix.format) for matrix in (gate_up, down))
-        tolerance = 2 * FP8_TOLERANCE if may_round_inputs else 3 * for_one_matmul
-        return ExpertsCase(ops, run, out, expected, tolerance, x, choices, experts)
+def _is_in_fp8(ops: Ops, x: Tensor, choices: Choices, experts: Experts) -> bool:
+    return isinstance(ops, RoundsExperts) and ops.rounds_experts_to_fp8(x, choices, experts)
 
 
 def _shape(format: WeightFormat | str, rows: int, columns: int) -> MatrixShape:

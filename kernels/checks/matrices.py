@@ -1,6 +1,6 @@
 """Random matrices in every format, and the cases that read one: embedding and matmuls."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -8,14 +8,16 @@ from torch import Tensor
 
 from tp_engine.declarations.formats import FORMATS, FP8, PUBLISHED_FORMATS, Plane, WeightFormat
 from tp_engine.kernels import reference
-from tp_engine.kernels.checks.case import Case, Inputs
+from tp_engine.kernels.checks.case import DISTINCT_TOKENS, TOLERANCE, Case, Inputs, repeated
 from tp_engine.kernels.ops import Matrix, torch_dtype
-from tp_engine.kernels.planes import pack_bits
+from tp_engine.kernels.planes import pack_bits, select_rows
 from tp_engine.kernels.sizes import MatrixShape
 
-FP8_TOLERANCE = 0.15  # Where a back end may round activations to fp8, which has 3 bits of mantissa.
-INT16_TOLERANCE = 1e-3  # Where the CPU rounds them to integers.
+INT16_TOLERANCE = 1e-3  # Where the CPU rounds activations to integers.
 INT8_TOLERANCE = 0.03
+# A taller matrix repeats this many random rows, which bounds the cost of its reference. It is prime.
+DISTINCT_ROWS = 1021
+FEW_ROWS = 16  # With fewer, all of a token's outputs may be small by chance.
 # One format for each kind of published file. The act-order one takes up to 256 columns.
 GROUPED_FORMATS = PUBLISHED_FORMATS | {
     "awq": WeightFormat("int4", scales="float16", group=128, offsets="zeros"),
@@ -30,6 +32,15 @@ def format_for(format: WeightFormat | str) -> WeightFormat:
 
 def on_host(matrix: Matrix) -> Matrix:
     return replace(matrix.with_planes(Tensor.cpu), bias=None if matrix.bias is None else matrix.bias.cpu())
+
+
+@dataclass(frozen=True)
+class LinearCase(Case):
+    """With the arguments of its call, from which a back end chooses an implementation."""
+
+    x: Tensor
+    matrix: Matrix
+    activation: str | None
 
 
 class MatrixCases(Inputs):
@@ -83,9 +94,22 @@ class MatrixCases(Inputs):
         return plain, self.ops.pack(on_host(plain))
 
     def matmul_tolerance(self, format: WeightFormat) -> float:
+        if format == FP8 and self.ops.device.type == "cuda" and self.dtype == "float16":
+            return TOLERANCE["bfloat16"]  # Hopper's fp8 tensor cores keep only about 14 bits of a sum.
         if self.model_dtype == self.dtype or format.codes in ("float32", "fp8"):
             return self.tolerance
         return INT8_TOLERANCE if format.is_quantized else INT16_TOLERANCE
+
+    def matmul_inputs(self, tokens: int, columns: int, format: WeightFormat) -> Tensor:
+        """Activations for a matrix of this format, which repeat after DISTINCT_TOKENS.
+
+        A back end may round the inputs of fp8 weights to fp8. So these are rounded beforehand, as it would
+        round them. The reference then reads what the kernel does, and the 16-bit tolerance applies.
+        """
+        distinct = self.random(min(tokens, DISTINCT_TOKENS), columns)
+        if format == FP8:
+            distinct = reference.through_fp8(distinct)
+        return self.blank(tokens, columns).copy_(repeated(distinct.to(torch_dtype(self.dtype)), tokens))
 
     def embed(self, format: WeightFormat | str, tokens: int, rows: int, width: int) -> Case:
         """The last two ids lie just outside the shard."""
@@ -109,7 +133,7 @@ class MatrixCases(Inputs):
         activation: str | None = None,
         bias: bool = False,
         logits: bool = False,
-    ) -> Case:
+    ) -> LinearCase:
         format = format_for(format)
         is_gated = activation is not None
         ops = self.start(
@@ -118,17 +142,39 @@ class MatrixCases(Inputs):
             matrices=frozenset({MatrixShape(format, rows, columns)}),
             gated_rows=rows if is_gated else 0,
         )
-        plain, packed = self.matrix(format, rows, columns, bias, is_gated)
-        x = self.activations(tokens, columns)
-        may_round_inputs = format == FP8 and tokens > 64 and self.dtype != "float32"
-        tolerance = FP8_TOLERANCE if may_round_inputs else self.matmul_tolerance(format)
+        description = (format, rows, columns, bias, is_gated)
+        plain, packed = self.weights_for(description, partial(self._repeating_matrix, *description))
+        x = self.matmul_inputs(tokens, columns, format)
+        tolerance = self.matmul_tolerance(format)
         if activation is None:
             out = self.blank(tokens, rows, "float32" if logits else None)
             run = partial(ops.linear, x, packed, out)
-            return Case(ops, run, out, partial(reference.linear, x, plain), tolerance)
-        out = self.blank(tokens, rows // 2)
-        run = partial(ops.gated_linear, x, packed, activation, out)
-        return Case(ops, run, out, partial(reference.gated_linear, x, plain, activation), 2 * tolerance)
+            distinct = partial(reference.linear, x[:DISTINCT_TOKENS], plain)
+        else:
+            out = self.blank(tokens, rows // 2)
+            run = partial(ops.gated_linear, x, packed, activation, out)
+            distinct = partial(reference.gated_linear, x[:DISTINCT_TOKENS], plain, activation)
+            tolerance *= 2
+
+        def expected() -> Tensor:
+            return repeated(distinct().T, out.shape[1]).T
+
+        case = LinearCase(ops, run, out, expected, tolerance, x, packed, activation, repeats_to=tokens)
+        if rows < FEW_ROWS:
+            return replace(case, min_size=float(reference.weights(plain).square().sum(dim=1).mean().sqrt()))
+        return case
+
+    def _repeating_matrix(
+        self, format: WeightFormat, rows: int, columns: int, bias: bool, is_gated: bool
+    ) -> tuple[Matrix, Matrix]:
+        """A plain matrix of the distinct rows, and a packed one of `rows` that goes through them in turn."""
+        halves = 2 if is_gated else 1  # The gates repeat, and so do the ups.
+        distinct = min(rows // halves, DISTINCT_ROWS)
+        plain = self.plain_matrix(format, halves * distinct, columns, bias, is_gated)
+        sources = torch.cat(
+            [torch.arange(rows // halves) % distinct + half * distinct for half in range(halves)]
+        )
+        return plain, self.ops.pack(select_rows(on_host(plain), sources))
 
 
 def _codes(format: WeightFormat, values: Tensor) -> tuple[list[Tensor], float]:

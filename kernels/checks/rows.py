@@ -67,3 +67,24 @@ class RowCases(Inputs):
                 ops.norm_by(x[:, shard], sums[:, 1], width, weight[shard], EPS)
 
         return self.in_place(normalize, x, reference.norm(x, weight, EPS))
+
+    def replay(self, tokens: int, width: int) -> Case:
+        """Two adds are captured once, and replayed twice, each time on new inputs."""
+        ops = self.start(tokens=tokens)
+        x, first, last = (self.activations(tokens, width) for _ in range(3))
+        out = self.activations(tokens, width)
+
+        def forward() -> None:
+            ops.add(x, out, out_scale=0.5)
+            ops.add(x, out)
+
+        forward()
+        replay = ops.capture(forward)
+
+        def run() -> None:
+            for inputs in (first, last):
+                x.copy_(inputs)
+                out.zero_()
+                replay()
+
+        return Case(ops, run, out, lambda: 1.5 * last.double(), self.tolerance)

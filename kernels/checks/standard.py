@@ -1,4 +1,4 @@
-"""One small case of every kernel, which is what `tp-engine doctor` runs."""
+"""One small case of every kernel and format, for the tests and `make gpu-check`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,6 +30,12 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
     grouped_rule = Routing(top_k=4, scoring="sigmoid", scale=2.5, groups=4, top_groups=2)
     clamped = Mixture("mxfp4", activation="clamped_swiglu", limit=1.0, bias=True)
     state = RecurrentState(key_heads=1, value_heads=2, key_dim=32, value_dim=32, taps=4)
+    # Thousands of draws would take minutes in Triton's interpreter, where each draw is checked instead.
+    is_interpreted = getattr(cases.start(), "is_interpreted", False)
+    frequencies = {
+        "sample, frequencies under top-k": partial(cases.frequencies, top_k=3),
+        "sample, frequencies under top-p": partial(cases.frequencies, top_p=0.45),
+    }
     return {
         "embed": partial(cases.embed, cases.model_dtype, 5, 48, 64),
         "norm": partial(cases.norm, 5, 192),
@@ -73,6 +79,6 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
         "sample, greedy": partial(cases.sample, 2, 5000, 0.0),
         "sample, top-k and top-p": partial(cases.sample, 2, 5000, 2.0, 20, 0.8),
         "sample, in slices": partial(cases.sample_in_slices, 4, 5000),
-        "sample, frequencies under top-k": partial(cases.frequencies, top_k=3),
-        "sample, frequencies under top-p": partial(cases.frequencies, top_p=0.45),
+        "replay": partial(cases.replay, 2, 64),
+        **({} if is_interpreted else frequencies),
     }

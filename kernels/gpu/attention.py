@@ -29,7 +29,11 @@ class PreparedTable(NamedTuple):
 class PagedAttention:
     """Attention on one device. It keeps the groups and the splits of the batches that were prepared last."""
 
-    def __init__(self, planner: DecodePlanner, group_buffers: Tensor, split_buffers: Tensor) -> None:
+    def __init__(
+        self, planner: DecodePlanner, may_split: bool, group_buffers: Tensor, split_buffers: Tensor
+    ) -> None:
+        """Unless it `may_split`, the context FMHA takes every sequence, however short."""
+        self.may_split = may_split
         self.target = planner.target
         self.planner = planner
         self.group_buffers = group_buffers  # [page tables, 3, sequences], which are taken in turn
@@ -41,7 +45,7 @@ class PagedAttention:
         turn = next(self._turns)
         groups = Groups(*self.group_buffers[turn].unbind())
         splits = Splits(*self.split_buffers[turn].unbind())
-        plan = self.planner.plan(batch, attention)
+        plan = self.planner.plan(batch, attention) if self.may_split else None
         if plan and plan.prefix_splits:
             find_groups(self.target, batch, attention, plan, groups)
         if plan and plan.spares:

@@ -13,12 +13,12 @@ from tp_engine.kernels.gpu.decode_plan import DecodePlanner
 from tp_engine.kernels.gpu.delta_net import delta_net
 from tp_engine.kernels.gpu.embed import embed
 from tp_engine.kernels.gpu.epilogue import Activation
-from tp_engine.kernels.gpu.experts import run_experts
+from tp_engine.kernels.gpu.experts import rounds_to_fp8, run_experts
 from tp_engine.kernels.gpu.gate import gate
 from tp_engine.kernels.gpu.graphs import GraphRecorder
 from tp_engine.kernels.gpu.latent_attention import LatentPasses
 from tp_engine.kernels.gpu.latent_store import store_latents
-from tp_engine.kernels.gpu.linear import Linear
+from tp_engine.kernels.gpu.linear import Gemm, Linear
 from tp_engine.kernels.gpu.log_normalizer import log_normalizer
 from tp_engine.kernels.gpu.mask_logits import mask_logits
 from tp_engine.kernels.gpu.norm import norm
@@ -29,6 +29,7 @@ from tp_engine.kernels.gpu.sample import sample
 from tp_engine.kernels.gpu.scratch import Scratch
 from tp_engine.kernels.gpu.square_sums import square_sums
 from tp_engine.kernels.gpu.target import IS_INTERPRETED, LARGEST_HEAD, Target
+from tp_engine.kernels.implementations import AS_PREFERRED, FP8_MOE, SPLIT_KV_ATTENTION, Selection
 from tp_engine.kernels.ops import (
     Attention,
     Batch,
@@ -53,18 +54,28 @@ class TritonOps:
     only on the model, and on the powers of two that the step's tokens and its longest query round up to.
     """
 
-    def __init__(self, device: torch.device, extents: Extents, target: Target | None = None) -> None:
+    is_interpreted = IS_INTERPRETED
+
+    def __init__(
+        self,
+        device: torch.device,
+        extents: Extents,
+        target: Target | None = None,
+        selection: Selection = AS_PREFERRED,
+    ) -> None:
         """`target` stands in for the device's own, to check another card's launches without it."""
         self.device = device
         self.target = target or Target.of(device)
         _check_supported(device, self.target, extents)
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)
+        self.selection = selection
         self.dtype = torch_dtype(extents.dtype)
         self.scratch = self.empty((workspace.scratch_bytes(extents),), torch.uint8)
         self.counters = self.empty((workspace.COUNTERS,), torch.int32).zero_()
         self.matmuls = Linear(
             target=self.target,
+            selection=selection,
             scratch=self.scratch,
             counters=self.counters,
             gate_up=self.empty((extents.tokens, extents.gated_rows), self.dtype),
@@ -79,6 +90,7 @@ class TritonOps:
         )
         self.attention = PagedAttention(
             planner,
+            may_split=selection.allows(SPLIT_KV_ATTENTION),
             group_buffers=self.empty(workspace.groups_shape(extents), torch.int32),
             split_buffers=self.empty(workspace.splits_shape(extents), torch.int32),
         )
@@ -116,11 +128,11 @@ class TritonOps:
         gate(gates, activation, x)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        self.matmuls.multiply(x, matrix, out)
+        self.matmuls.multiply(Gemm(x, matrix, out))
 
     def gated_linear(self, x: Tensor, matrix: Matrix, activation: str, out: Tensor) -> None:
         _check_activation(activation, "silu", "gelu_tanh")
-        self.matmuls.multiply(x, matrix, out, Activation(activation))
+        self.matmuls.multiply(Gemm(x, matrix, out, Activation(activation)))
 
     def route(self, logits: Tensor, router: Router, out: Choices) -> None:
         route(logits, router, out)
@@ -128,7 +140,13 @@ class TritonOps:
     def experts(self, x: Tensor, choices: Choices, experts: Experts, out: Tensor, accumulate: bool) -> None:
         if experts.activation is not None:
             _check_activation(experts.activation, "silu", "gelu_tanh", "clamped_swiglu")
-        run_experts(self.target, Scratch(self.scratch), x, choices, experts, out, accumulate=accumulate)
+        in_fp8 = self.rounds_experts_to_fp8(x, choices, experts)
+        scratch = Scratch(self.scratch)
+        run_experts(self.target, scratch, x, choices, experts, out, accumulate=accumulate, in_fp8=in_fp8)
+
+    def rounds_experts_to_fp8(self, x: Tensor, choices: Choices, experts: Experts) -> bool:
+        """Whether `experts` would round the inputs of this call's fp8 stacks to fp8."""
+        return self.selection.allows(FP8_MOE) and rounds_to_fp8(self.target, x, choices, experts)
 
     def rope_and_store(self, qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention) -> None:
         rope_and_store(Rotation(qkv, cos_sin, batch.positions, batch.slots), attention)

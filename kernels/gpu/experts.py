@@ -37,7 +37,9 @@ def run_experts(
     out: Tensor,
     *,
     accumulate: bool,
+    in_fp8: bool,
 ) -> None:
+    """`in_fp8` rounds the inputs of each fp8 stack to fp8. It is for calls that `rounds_to_fp8` accepts."""
     pairs = choices.experts.numel()
     width = experts.width
     gated = scratch.take((pairs, experts.down.columns), x.dtype)
@@ -56,7 +58,7 @@ def run_experts(
     if x.shape[0] == 1:
         multiply = partial(expert_gemv, target, chosen_experts=choices.experts, places=experts.places)
     else:
-        multiply = _sort(target, scratch, x, choices, experts)
+        multiply = _sort(target, scratch, x, choices, experts, in_fp8)
     written = gated[:, experts.first_column : experts.first_column + width]
     activation = Activation(experts.activation, experts.limit) if experts.activation else None
     multiply(in_order_of(experts.gate_up, x), experts.gate_up, activation, written)
@@ -64,19 +66,32 @@ def run_experts(
     sum_choices(results, choices, experts.places, out, accumulate=accumulate)
 
 
-def _sort(target: Target, scratch: Scratch, x: Tensor, choices: Choices, experts: Experts) -> Multiply:
+def rounds_to_fp8(target: Target, x: Tensor, choices: Choices, experts: Experts) -> bool:
+    """Whether a call has an fp8 stack, and enough tokens for each expert that fp8 tensor cores pay."""
+    stacks = (experts.gate_up, experts.down)
+    if x.shape[0] == 1 or not any(suits_fp8_instructions(target, stack, x.dtype) for stack in stacks):
+        return False
+    return _tile_for(target, x, choices, experts, experts.gate_up).tokens > SMALL_BATCH
+
+
+def _tile_for(target: Target, x: Tensor, choices: Choices, experts: Experts, stack: Matrix) -> MatmulTile:
+    """The tile for one of a call's two stacks. Both stacks' tiles hold equally many pairs."""
+    if torch.float32 in (x.dtype, experts.gate_up.data.dtype, experts.down.data.dtype):
+        return FLOAT32_MATMUL
+    # A tile holds twice an expert's even share, so that most experts are read once. Rounding the tokens
+    # up means that a warm-up at powers of two meets every tile.
+    tokens, top_k = choices.experts.shape
+    share = cdiv(next_power_of_2(tokens) * top_k, experts.places.shape[0])
+    return target.matmul_tiles(2 * share, x.dtype, stack.format)[0]
+
+
+def _sort(
+    target: Target, scratch: Scratch, x: Tensor, choices: Choices, experts: Experts, in_fp8: bool
+) -> Multiply:
     """Sort the pairs into tiles, and return the matmul that reads them."""
     tokens, top_k = choices.experts.shape
     held = experts.gate_up.data.shape[0]
-    # A tile holds twice an expert's even share, so that most experts are read once. Rounding the tokens
-    # up means that a warm-up at powers of two meets every tile.
-    share = cdiv(next_power_of_2(tokens) * top_k, experts.places.shape[0])
-    has_float32 = torch.float32 in (x.dtype, experts.gate_up.data.dtype, experts.down.data.dtype)
-
-    def tile_for(stack: Matrix) -> MatmulTile:
-        """Both stacks' tiles hold equally many pairs."""
-        return FLOAT32_MATMUL if has_float32 else target.matmul_tiles(2 * share, x.dtype, stack.format)[0]
-
+    tile_for = partial(_tile_for, target, x, choices, experts)
     tile_pairs = tile_for(experts.gate_up).tokens
     tiles = most_pair_tiles(tokens * min(top_k, held), held, tile_pairs)
     sorted_pairs = SortedPairs(
@@ -86,7 +101,7 @@ def _sort(target: Target, scratch: Scratch, x: Tensor, choices: Choices, experts
     launch = partial(expert_matmul, target, sorted_pairs=sorted_pairs)
 
     def multiply(inputs: Tensor, stack: Matrix, activation: Activation | None, out: Tensor) -> None:
-        if tile_pairs > SMALL_BATCH and suits_fp8_instructions(target, stack, inputs.dtype):
+        if in_fp8 and suits_fp8_instructions(target, stack, inputs.dtype):
             rounded, scales = quantize(inputs, Scratch(scratch.rest))
             tile = target.matmul_tiles(tile_pairs, rounded.dtype, stack.format)[0]
             launch(rounded, stack, activation, out, tile=tile, x_scales=scales)

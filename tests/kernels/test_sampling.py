@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from tp_engine.kernels import reference
-from tp_engine.kernels.checks import standard_cases
 
 INF = math.inf
 NAN = math.nan
@@ -144,14 +143,30 @@ def test_log_normalizer_exposes_nan_and_infinity_but_takes_masked_ids(logit_case
     assert out[2].item() == pytest.approx(2)
 
 
-@pytest.mark.parametrize("name", ["sample, frequencies under top-k", "sample, frequencies under top-p"])
-@pytest.mark.parametrize("fault", ["greedy", "unfiltered"])
-def test_the_quick_check_fails_a_wrong_sampler(triton_cases, monkeypatch, name, fault):
-    def sample(ops, logits, sampling, out):
-        chances = (logits.cpu() / sampling.temperature.cpu()[:, None]).softmax(1)
-        drawn = chances.multinomial(1, generator=torch.Generator().manual_seed(0))[:, 0]
-        out.ids.copy_(chances.argmax(1) if fault == "greedy" else drawn)
+@pytest.mark.parametrize("filters", [{}, {"top_k": 40, "top_p": 0.8}, {"top_p": 0.5}, {"min_p": 0.1}])
+def test_each_draw_is_the_one_that_the_reference_makes_of_the_same_noise(logit_cases, filters):
+    assert logit_cases.sample(4, 2500, 2.0, first_id=1000, **filters).error() == 0
 
-    monkeypatch.setattr(type(triton_cases.start()), "sample", sample)
-    case = standard_cases(triton_cases)[name]()
-    assert case.error() > case.tolerance
+
+@pytest.mark.parametrize("filters", [{"top_k": 3}, {"top_p": 0.45}])
+@pytest.mark.parametrize("fault", ["greedy", "unfiltered", "uniform among the kept", "temperature of 1"])
+def test_the_cases_fail_a_wrong_sampler(numba_cases, monkeypatch, filters, fault):
+    generator = torch.Generator().manual_seed(0)
+
+    def sample(ops, logits, sampling, out, first_id=0):
+        chances = (logits / sampling.temperature[:, None]).softmax(1)
+        is_kept = chances >= chances.topk(3).values[:, -1:]
+        chances = {
+            "greedy": chances == chances.amax(1, keepdim=True),
+            "unfiltered": chances,
+            "uniform among the kept": is_kept,
+            "temperature of 1": logits.softmax(1) * is_kept,
+        }[fault]
+        out.ids.copy_(chances.float().multinomial(1, generator=generator)[:, 0])
+        out.scores.copy_(logits.gather(1, out.ids[:, None].long())[:, 0])
+
+    sound = numba_cases.frequencies(**filters)
+    assert sound.error() <= sound.tolerance < 0.08
+    monkeypatch.setattr(type(numba_cases.start()), "sample", sample)
+    for case in (numba_cases.frequencies(**filters), numba_cases.sample(2, 300, 2.0, **filters)):
+        assert case.error() > case.tolerance

@@ -175,9 +175,11 @@ def test_hoppers_tiles_and_fp8_instructions_match_the_reference(monkeypatch):
     monkeypatch.setattr(workspace, "SCRATCH_LIMIT", 48 * 100)  # 48 tokens at a time
     for activation in (None, "silu"):
         case = cases.linear("fp8", 70, 80, 96, activation, bias=True)
-        assert cases.tolerance < case.error() <= case.tolerance  # The activations were rounded to fp8.
+        assert case.error() <= case.tolerance <= 2 * cases.tolerance
+        case.x.copy_(cases.random(70, 96))  # These the reference does not round, but the kernel does.
+        assert case.error() > case.tolerance
     case = cases.experts(Mixture("fp8", experts=3, held=(2, 0), bias=True), 70)
-    assert 3 * cases.tolerance < case.error() <= case.tolerance
+    assert case.is_in_fp8 and case.error() <= case.tolerance
 
 
 def test_each_run_of_sequences_shares_its_shortest_common_prefix(triton_cases):

@@ -1,0 +1,140 @@
+"""The implementations of each operation, in order of preference. The planner reads this, so it has no torch.
+
+The start-up check tries them on the user's own machine, and an implementation that fails there gives way to
+the next. Every operation ends with the plain torch reference, so a failure costs speed and not the service.
+"""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from tp_engine.kernels.sizes import Extents
+
+REFERENCE_SLICE = 2**21  # The reference works on about this many elements at a time.
+REFERENCE_TEMPORARIES = 12  # Of that size, at most, are alive at once.
+FLOAT64_BYTES = 8
+
+
+class Operation(StrEnum):
+    """A group of `Ops` methods that one implementation must serve together, since they share a layout."""
+
+    NORM = "RMSNorm"
+    ELEMENTWISE = "elementwise"
+    EMBEDDING = "embedding"
+    GEMM = "GEMM"
+    ROUTING = "MoE routing"
+    MOE = "MoE"  # LoRA adapters run as experts too.
+    ATTENTION = "attention"
+    MLA = "MLA"
+    DELTA_NET = "Gated DeltaNet"
+    LOGITS = "logit processing"
+    SAMPLING = "sampling"
+    REPLAY = "graph replay"
+
+
+class Implementation(NamedTuple):
+    """One way to run some operations. If it fails the check for one of them, it is rejected for all."""
+
+    name: str
+    operations: tuple[Operation, ...]
+    # A special implementation serves only some shapes, formats or cards, and is chosen call by call.
+    is_special: bool = False
+
+
+REFERENCE = Implementation("plain torch", tuple(Operation))
+
+# gpu/linear.py says which calls each of these supports, and gpu/workspace.py sizes the scratch they share.
+GEMV = Implementation("Triton GEMV", (Operation.GEMM,), is_special=True)
+SCALED_MM = Implementation("torch._scaled_mm", (Operation.GEMM,), is_special=True)
+FP8_GEMM = Implementation("Triton fp8 GEMM", (Operation.GEMM,), is_special=True)
+CUBLAS = Implementation("cuBLAS", (Operation.GEMM,), is_special=True)
+CUBLAS_TO_FLOAT32 = Implementation("cuBLAS with float32 results", (Operation.GEMM,), is_special=True)
+DEQUANTIZED_CUBLAS = Implementation("cuBLAS on dequantized weights", (Operation.GEMM,), is_special=True)
+SPLIT_K_GEMM = Implementation("Triton GEMM", (Operation.GEMM,), is_special=True)
+UNSPLIT_GEMM = Implementation("Triton GEMM without split-K", (Operation.GEMM,))
+FP8_MOE = Implementation("Triton MoE with fp8 activations", (Operation.MOE,), is_special=True)
+SPLIT_KV_ATTENTION = Implementation("Triton attention with split-KV decoding", (Operation.ATTENTION,))
+
+TRITON = (
+    Implementation("Triton RMSNorm", (Operation.NORM,)),
+    Implementation("Triton elementwise", (Operation.ELEMENTWISE,)),
+    Implementation("Triton embedding", (Operation.EMBEDDING,)),
+    GEMV,
+    SCALED_MM,
+    FP8_GEMM,
+    CUBLAS,
+    CUBLAS_TO_FLOAT32,
+    DEQUANTIZED_CUBLAS,
+    SPLIT_K_GEMM,
+    UNSPLIT_GEMM,
+    Implementation("Triton routing", (Operation.ROUTING,)),
+    FP8_MOE,
+    Implementation("Triton MoE", (Operation.MOE,)),
+    SPLIT_KV_ATTENTION,
+    Implementation("Triton context FMHA alone", (Operation.ATTENTION,)),
+    Implementation("Triton MLA", (Operation.MLA,)),
+    Implementation("Triton Gated DeltaNet", (Operation.DELTA_NET,)),
+    Implementation("Triton logit processing", (Operation.LOGITS,)),
+    Implementation("Triton sampler", (Operation.SAMPLING,)),
+    Implementation("CUDA graphs", (Operation.REPLAY,)),
+)
+
+# On a CPU the weights are packed for the tiles that read them, so all their readers change together.
+READERS_OF_WEIGHTS = (Operation.EMBEDDING, Operation.GEMM, Operation.MOE, Operation.MLA)
+INTEGER_TILES = Implementation("Numba integer tiles", READERS_OF_WEIGHTS)
+
+NUMBA = (
+    Implementation("Numba RMSNorm", (Operation.NORM,)),
+    Implementation("Numba elementwise", (Operation.ELEMENTWISE,)),
+    INTEGER_TILES,
+    Implementation("Numba float32 tiles", READERS_OF_WEIGHTS),
+    Implementation("Numba routing", (Operation.ROUTING,)),
+    Implementation("Numba attention", (Operation.ATTENTION,)),
+    Implementation("Numba Gated DeltaNet", (Operation.DELTA_NET,)),
+    Implementation("Numba logit processing", (Operation.LOGITS,)),
+    Implementation("Numba sampler", (Operation.SAMPLING,)),
+    Implementation("recorded launches", (Operation.REPLAY,)),
+)
+
+IMPLEMENTATION_NAMES = tuple(it.name for it in (*TRITON, *NUMBA))
+
+
+def implementations_of(triton: bool, may_round_inputs: bool) -> tuple[Implementation, ...]:
+    """A back end's implementations. A float32 model may not round its inputs, so it has no integer tiles."""
+    if triton:
+        return TRITON
+    return tuple(it for it in NUMBA if may_round_inputs or it is not INTEGER_TILES)
+
+
+class Selection(Struct, frozen=True, forbid_unknown_fields=True):
+    """How a machine departs from the order of preference. All the ranks of a world have the same one."""
+
+    rejected: dict[str, str] = field(default_factory=dict)  # Why each implementation failed, by its name.
+    # The implementation that was timed as clearly faster than the preferred one, by a GEMM's description.
+    fastest: dict[str, str] = field(default_factory=dict)
+
+    def allows(self, implementation: Implementation) -> bool:
+        return implementation.name not in self.rejected
+
+    def general(self, operation: Operation, implementations: tuple[Implementation, ...]) -> Implementation:
+        """The first implementation that is left and supports every call of the operation."""
+        for implementation in implementations:
+            is_general = operation in implementation.operations and not implementation.is_special
+            if is_general and self.allows(implementation):
+                return implementation
+        return REFERENCE
+
+    def on_reference(self, implementations: tuple[Implementation, ...]) -> frozenset[Operation]:
+        """The operations that have only the plain torch reference left."""
+        return frozenset(it for it in Operation if self.general(it, implementations) is REFERENCE)
+
+
+AS_PREFERRED = Selection()
+
+
+def reference_workspace_bytes(extents: Extents) -> int:
+    """A bound on what the reference allocates. Attention expands one head's keys and values at a time."""
+    head_width = max([2 * extents.head_dim, *(it.cached_dim + it.query_dim for it in extents.latents)])
+    slices = REFERENCE_TEMPORARIES * max(REFERENCE_SLICE, extents.vocab)
+    return FLOAT64_BYTES * (slices + 3 * extents.context * head_width)
