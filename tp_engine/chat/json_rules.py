@@ -5,9 +5,10 @@ and numbers with constraints, and for a strict schema that only it can enforce.
 """
 
 import json
+import re
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from tp_engine.chat.lark import GAP, MAX_TRACKED_MEMBERS, Grammar, Members, quoted
 from tp_engine.chat.schemas import (
@@ -17,6 +18,7 @@ from tp_engine.chat.schemas import (
     SchemaReader,
     exactly,
     json_type,
+    objects_in,
     property_schema,
     types_in,
 )
@@ -32,7 +34,25 @@ INTEGER = "/-?(0|[1-9][0-9]*)/"
 NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
 COMMA = f'" "? "," {GAP}'
 COLON = f'" "? ":" {GAP}'
+# A key of these characters has one spelling, unless it escapes printable ASCII, which nothing needs.
+PLAIN_KEY = re.compile(r"[ !#-&(-.0-\[\]-~]*")
+HAS_ESCAPED_ASCII = rf"/(?s:.*)\\u00([2-6]{HEX}|7[0-9a-eA-E])(?s:.*)/"
+SHORT_ESCAPES = dict(zip("\"'\\/\b\f\n\r\t", "\"'\\/bfnrt", strict=True))
 SCALAR_OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
+
+
+class ExclusiveBound(NamedTuple):
+    """The side of an exclusive bound on which the valid numbers lie, and the keywords that end that side."""
+
+    direction: int
+    opposites: tuple[str, str]
+
+
+EXCLUSIVE_BOUNDS = {
+    "exclusiveMinimum": ExclusiveBound(+1, ("maximum", "exclusiveMaximum")),
+    "exclusiveMaximum": ExclusiveBound(-1, ("minimum", "exclusiveMinimum")),
+}
+NUDGE = 1e-9  # A bound that llguidance would let through moves inwards by this much.
 
 MAX_DEPTH = 48
 # A row of the parser holds 2,000 items, and a member takes two or three.
@@ -54,6 +74,7 @@ class JsonRules:
         self._grammar = grammar
         self._size_limit = size_limit
         self._rules: dict[str, str | None] = {}  # By the schema's text.
+        self._reused: set[str] = set()
         self._depth = 0
         self._constrained_scalars = 0
 
@@ -68,6 +89,7 @@ class JsonRules:
             schema = True
         key = json.dumps(_without_notes(schema), sort_keys=True)
         if key in self._rules:
+            self._reused.add(key)
             return self._rules[key]
         name = self._grammar.new_name()
         self._rules[key] = name  # Before it is defined, for a schema that refers to itself.
@@ -77,6 +99,8 @@ class JsonRules:
         self._grammar.define(name, *options or ['"null"'])
         if not options:
             self._rules[key] = None
+            if key in self._reused:  # Other rules already take its name for a rule that can be met.
+                self.reader.omit("a part that refers to itself, and that no value fits")
         return self._rules[key]
 
     def _alternatives(self, schema: Any) -> list[Plain]:
@@ -147,7 +171,7 @@ class JsonRules:
         untracked = [member(terminal(group), schema) for group, schema in groups]
         unlisted = None
         if (additional := plain.get("additionalProperties", True)) is not False:
-            other_key = self._grammar.terminal(f"{any_key} & ~{terminal(keys)}") if keys else any_key
+            other_key = self._other_key(any_key, keys, terminal(keys)) if keys else any_key
             unlisted = member(other_key, additional)
         return Members(
             required=list(filter(None, tracked[: len(required)])),
@@ -155,6 +179,15 @@ class JsonRules:
             untracked=list(filter(None, untracked)),
             unlisted=unlisted,
         )
+
+    def _other_key(self, any_key: str, keys: list[str], listed: str) -> str:
+        """A terminal for a key that is none of `keys`, however it is spelled.
+
+        Otherwise "\\u0061" would count as unlisted, and give the key "a" a value that its schema bars.
+        """
+        respelled = [_every_spelling(key) for key in keys if not PLAIN_KEY.fullmatch(key)]
+        barred = self._grammar.terminal(listed, HAS_ESCAPED_ASCII, *respelled)
+        return self._grammar.terminal(f"{any_key} & ~{barred}")
 
     def _grouped(self, plain: Plain, keys: list[str]) -> list[tuple[list[str], Any]]:
         """The keys that have the same schema, each time with that schema."""
@@ -207,6 +240,8 @@ class JsonRules:
 
     def _number(self, plain: Plain) -> str:
         kind, unconstrained = ("number", NUMBER) if "number" in plain["type"] else ("integer", INTEGER)
+        for keyword, bound in _leaky_bounds([plain]):
+            plain = plain | {keyword: bound + EXCLUSIVE_BOUNDS[keyword].direction * NUDGE}
         return self._constrained(kind, plain, NUMBER_KEYWORDS) or self._grammar.terminal(unconstrained)
 
     def _constrained(self, kind: str, plain: Plain, keywords: dict[str, Any]) -> str | None:
@@ -242,6 +277,18 @@ class JsonRules:
         return [option for option in options if option is not None]
 
 
+def _every_spelling(key: str) -> str:
+    """A regex for a quoted key, in which each character may be written as it is or with any escape."""
+    characters = []
+    for character in key:
+        units = character.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
+        forms = [rf"\x{{{ord(character):x}}}", "".join(rf"\\u(?i:{unit})" for unit in units)]
+        if character in SHORT_ESCAPES:
+            forms.append(rf"\\\x{{{ord(SHORT_ESCAPES[character]):x}}}")
+        characters.append(f"({'|'.join(forms)})")
+    return f"""/["']{"".join(characters)}["']/"""
+
+
 def _breadth(plain: Plain) -> int:
     """About how many members the parser expects at once, at the start of such a value."""
     if "enum" in plain:
@@ -260,6 +307,10 @@ def _without_notes(schema: Any) -> Any:
 
 
 def llguidance_rule(schema: Any) -> str:
+    if schema.get("type") not in ("string", "number", "integer"):
+        # In an object, a listed key that is written with \u would pass for an unlisted one.
+        options = schema.get("x-guidance", {}) | {"json_allowed_escapes": 'nrbtf\\"'}
+        schema = schema | {"x-guidance": options}
     return f"%json {json.dumps(schema)}"
 
 
@@ -267,5 +318,37 @@ def llguidance_objection(schema: Any) -> str | None:
     """Why llguidance cannot enforce a schema, if it cannot."""
     from llguidance import LLMatcher
 
+    if flaw := _llguidance_flaw(schema):
+        return flaw
     problem = LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]}))
     return problem.partition("\n")[0][:200] if problem else None
+
+
+def _llguidance_flaw(schema: Any) -> str | None:
+    """What llguidance would accept in a schema, and then not enforce."""
+    parts = list(objects_in(schema))
+    for part in parts:
+        if part is schema.get("x-guidance") and (part.get("lenient") or part.get("coerce_one_of")):
+            return "x-guidance asks for parts of it to be ignored"
+        # It counts a key as often as it is written, so one key written twice would pass for two.
+        required = part.get("required")
+        sure_keys = max(1, len(required) if isinstance(required, list) else 0)
+        if any(least > sure_keys for least in _numbers([part], "minProperties")):
+            return "minProperties may be at most 1, or the number of required keys"
+    for keyword, bound in _leaky_bounds(parts):
+        return f"{keyword} {bound} is within 1 of the opposite bound"
+    return None
+
+
+def _leaky_bounds(parts: list[Plain]) -> Iterator[tuple[str, float]]:
+    """llguidance allows a whole exclusive bound itself, if the opposite bound has the same whole part."""
+    for keyword, (direction, opposites) in EXCLUSIVE_BOUNDS.items():
+        # Each fractional opposite bound, rounded to the whole number on the exclusive bound's side of it.
+        at_risk = {direction * (direction * other // 1) for other in _numbers(parts, *opposites) if other % 1}
+        yield from ((keyword, bound) for bound in _numbers(parts, keyword) if bound in at_risk)
+
+
+def _numbers(parts: list[Plain], *keywords: str) -> list[float]:
+    return [
+        part[keyword] for part in parts for keyword in keywords if type(part.get(keyword)) in (int, float)
+    ]

@@ -4,7 +4,8 @@ Whatever cannot be carried over is left out, so the result never bars a value th
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from itertools import combinations
 from typing import Any
 from urllib.parse import unquote
@@ -41,8 +42,6 @@ UNSUPPORTED = frozenset(
         "x-guidance",  # Options for llguidance's own translation.
     }
 )
-LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems")
-UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems")
 MAX_ALTERNATIVES = 1000  # For one value.
 MAX_COMPARED_OPTIONS = 64
 MAX_STEPS = 50_000  # For one schema. References can make a small one stand for a huge one.
@@ -64,6 +63,7 @@ class SchemaReader:
         self.root = root
         self.omissions: list[str] = []
         self._steps = 0
+        self._targets: dict[str, list[Plain]] = {}  # By reference.
 
     def omit(self, what: str) -> None:
         if what not in self.omissions and len(self.omissions) < MAX_OMISSIONS:
@@ -143,10 +143,15 @@ class SchemaReader:
         return conditions
 
     def _follow(self, reference: str, references: tuple[str, ...]) -> list[Plain]:
+        """Each target is reduced once, since references in pairs can stand for millions of paths."""
+        if reference in self._targets:
+            return self._targets[reference]
         problem = f"the reference {reference!r:.80}"
         is_local = reference == "#" or reference.startswith("#/")
         if not is_local or reference in references or len(references) >= MAX_REFERENCE_CHAIN:
             return self._anything(problem)
+        if self._has_inner_resource:
+            return self._anything(f"{problem}, whose meaning an inner $id may change")
         target = self.root
         try:
             for step in unquote(reference).split("/")[1:]:
@@ -154,7 +159,14 @@ class SchemaReader:
                 target = target[int(key) if isinstance(target, list) else key]
         except (LookupError, TypeError, ValueError):
             return self._anything(problem)
-        return self.alternatives(target, (*references, reference))
+        self._targets[reference] = self.alternatives(target, (*references, reference))
+        return self._targets[reference]
+
+    @cached_property
+    def _has_inner_resource(self) -> bool:
+        """Whether a subschema has an address of its own, and references that are relative to it."""
+        resources = (part for part in objects_in(self.root) if part is not self.root and _has_address(part))
+        return any("$ref" in part for resource in resources for part in objects_in(resource))
 
     def _both(self, first: Plain, second: Plain) -> Plain:
         """The values that fit two plain schemas."""
@@ -162,29 +174,23 @@ class SchemaReader:
         for keyword in first.keys() & second.keys():
             one = first[keyword]
             other = second[keyword]
-            if keyword == "type":
-                both[keyword] = one & other
-            elif keyword in LOWER_BOUNDS:
-                both[keyword] = max(one, other)
-            elif keyword in UPPER_BOUNDS:
-                both[keyword] = min(one, other)
-            elif keyword == "required":
-                both[keyword] = one + other
-            elif keyword == "enum":
-                allowed = {json.dumps(value, sort_keys=True) for value in other}
-                both[keyword] = [value for value in one if json.dumps(value, sort_keys=True) in allowed]
-            elif keyword in ("items", "additionalProperties"):
-                both[keyword] = _all_of(one, other)
-            elif keyword != "properties" and one != other:
+            if one is other:
+                continue
+            if keyword in INTERSECTIONS:
+                both[keyword] = INTERSECTIONS[keyword](one, other)
+            elif keyword not in ("properties", "prefixItems") and one != other:
                 self.omit(f"two values of {keyword}")
+        # In each schema, additionalProperties and items apply to whatever that schema alone does not list.
         if "properties" in both:
             keys = first.get("properties", {}) | second.get("properties", {})
             both["properties"] = {
                 key: _all_of(property_schema(first, key), property_schema(second, key)) for key in keys
             }
-        if "prefixItems" in both and "items" in first and "items" in second:
-            self.omit("prefixItems beside two values of items")
-            del both["items"]
+        if "prefixItems" in both:
+            length = max(len(plain.get("prefixItems", ())) for plain in (first, second))
+            both["prefixItems"] = [
+                _all_of(_item_schema(first, index), _item_schema(second, index)) for index in range(length)
+            ]
         return both
 
 
@@ -192,10 +198,54 @@ def property_schema(plain: Plain, key: str) -> Any:
     return plain.get("properties", {}).get(key, plain.get("additionalProperties", True))
 
 
+def _item_schema(plain: Plain, index: int) -> Any:
+    prefix = plain.get("prefixItems", ())
+    return prefix[index] if index < len(prefix) else plain.get("items", True)
+
+
 def _all_of(first: Any, second: Any) -> Any:
-    if first is True or first == second:
+    # Python's == alone would take {"const": 1} and {"const": true} for the same schema.
+    if first is True or first is second or (first == second and _as_text(first) == _as_text(second)):
         return second
     return first if second is True else {"allOf": [first, second]}
+
+
+def _common_values(one: list[Any], other: list[Any]) -> list[Any]:
+    allowed = set(map(_as_text, other))
+    return [value for value in one if _as_text(value) in allowed]
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+# For each keyword, what two of its values come to when both must hold.
+INTERSECTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "type": frozenset.intersection,
+    **dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems"), max),
+    **dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems"), min),
+    "required": lambda one, other: list(dict.fromkeys(one + other)),
+    "enum": _common_values,
+    "items": _all_of,
+    "additionalProperties": _all_of,
+}
+
+
+def objects_in(value: Any) -> Iterator[dict[str, Any]]:
+    """Every JSON object in a value, at any depth."""
+    unvisited = [value]
+    while unvisited:
+        part = unvisited.pop()
+        if isinstance(part, dict):
+            yield part
+            unvisited += part.values()
+        elif isinstance(part, list):
+            unvisited += part
+
+
+def _has_address(schema: dict[str, Any]) -> bool:
+    address = schema.get("$id")
+    return isinstance(address, str) and not address.startswith("#")
 
 
 def _exclude_each_other(options: list[Plain]) -> bool:
