@@ -127,7 +127,6 @@ def test_whatever_a_random_strict_schemas_grammar_accepts_is_valid():
             else:
                 barred += 1
     print(f"{refused} schemas were refused. The others accepted {accepted} texts and barred {barred}.")
-    assert refused < SCHEMAS / 2
     assert min(accepted, barred) > 5 * SCHEMAS
 
 

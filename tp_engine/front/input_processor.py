@@ -24,6 +24,7 @@ from tp_engine.front.outputs import RequestOutput
 from tp_engine.front.prompts import (
     Prompt,
     PromptReader,
+    Reading,
     ReadPrompt,
     TooLong,
     split_cache_salt,
@@ -150,7 +151,7 @@ class InputProcessor:
         if not isinstance(cache_salt, str):
             raise InputError("cache_salt must be a string.", "cache_salt")
         prompt, own_salt = split_cache_salt(prompt)
-        read = self._read(prompt, checked.params, limits)
+        read = self._read(prompt, checked.params, limits, budget)
         template = self._request(read, checked, limits, cache_salt + own_salt)
         reply_format = read.chat.reply if read.chat else None
         if grammar := self._grammar(read, checked, budget):
@@ -202,14 +203,12 @@ class InputProcessor:
         }
         return replace(params, **defaults)
 
-    def _read(self, prompt: Prompt, params: SamplingParams, limits: Limits) -> ReadPrompt:
+    def _read(
+        self, prompt: Prompt, params: SamplingParams, limits: Limits, budget: RequestBudget
+    ) -> ReadPrompt:
         if isinstance(prompt, Mapping) and "messages" in prompt:
             prompt = {"reasoning_parser": self.options.reasoning_parser, **prompt}
         keep = params.truncate_prompt_tokens
-        if keep is None:
-            return self._reader.read(
-                prompt, limits.max_seq_len, params.is_constrained, params.add_special_tokens
-            )
         if keep == -1:
             room_for_output = 1 if params.max_tokens is None else params.max_tokens
             keep = limits.max_seq_len - room_for_output
@@ -219,7 +218,8 @@ class InputProcessor:
                     "truncate_prompt_tokens of -1 would keep nothing of the prompt.",
                     "max_tokens",
                 )
-        return self._reader.read(prompt, None, params.is_constrained, params.add_special_tokens).last(keep)
+        reading = Reading(limits.max_seq_len, keep, params.is_constrained, params.add_special_tokens, budget)
+        return self._reader.read(prompt, reading)
 
     def _request(self, read: ReadPrompt, checked: CheckedParams, limits: Limits, cache_salt: str) -> Request:
         """All that the request's choices have in common, but for the grammar."""

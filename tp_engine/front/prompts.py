@@ -13,6 +13,7 @@ from tp_engine.config.request_fields import Unsupported, refuse_unsupported
 from tp_engine.config.values import plain_str, plain_token_ids
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import InputError
+from tp_engine.front.budget import RequestBudget
 from tp_engine.inputs import PromptType
 from tp_engine.text import Tokenizer
 
@@ -51,6 +52,17 @@ def split_cache_salt(prompt: Prompt) -> tuple[Prompt, str]:
     return given, plain_str("cache_salt", given.pop("cache_salt", ""))
 
 
+class Reading(NamedTuple):
+    """How to read a prompt."""
+
+    max_seq_len: int  # Text that is far too long for it is refused unread, unless it is to be truncated.
+    keep: int | None  # Truncate the prompt to this many of its last tokens.
+    is_constrained: bool  # Whether a schema or a grammar holds the answer.
+    # By default text gets the tokenizer's special tokens, and a chat does not: its template writes its own.
+    add_special_tokens: bool | None
+    budget: RequestBudget
+
+
 class ReadPrompt(NamedTuple):
     """A prompt as the model will see it."""
 
@@ -59,8 +71,8 @@ class ReadPrompt(NamedTuple):
     embeddings: NDArray[np.float32] | None = None  # [tokens, hidden]
     chat: ChatPrompt | None = None
 
-    def last(self, count: int) -> "ReadPrompt":
-        if len(self.tokens) <= count:
+    def last(self, count: int | None) -> "ReadPrompt":
+        if count is None or len(self.tokens) <= count:
             return self
         embeddings = None if self.embeddings is None else self.embeddings[-count:]
         return self._replace(tokens=self.tokens[-count:], text=None, embeddings=embeddings)
@@ -81,40 +93,29 @@ class PromptReader:
             )
         return self._tokenizer
 
-    def read(
-        self,
-        prompt: Prompt,
-        max_seq_len: int | None,
-        is_constrained: bool = False,
-        add_special_tokens: bool | None = None,
-    ) -> ReadPrompt:
-        """Text that is far too long for `max_seq_len` is refused unread.
-
-        `is_constrained` says that a schema or a grammar holds the answer. By default text gets the
-        tokenizer's special tokens, and a chat does not, because its template writes its own.
-        """
+    def read(self, prompt: Prompt, reading: Reading) -> ReadPrompt:
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         forms = prompt.keys() & FORMS if "messages" in prompt else prompt.keys()
         if forms == {"prompt", "prompt_token_ids"}:  # As in vLLM, the text only comes back on the result.
-            read = self.read({"prompt_token_ids": prompt["prompt_token_ids"]}, max_seq_len)
-            return read._replace(text=plain_str("prompt", prompt["prompt"]))
+            read = self.read({"prompt_token_ids": prompt["prompt_token_ids"]}, reading._replace(keep=None))
+            return read._replace(text=plain_str("prompt", prompt["prompt"])).last(reading.keep)
         if len(forms) != 1 or not forms <= FORMS:
             raise InputError(
                 "Give exactly one of prompt, prompt_token_ids, prompt_embeds and messages.", "prompt"
             )
         (form,) = forms
         if form == "prompt":
-            read = self._read_text(prompt[form], max_seq_len, add_special_tokens is not False)
+            read = self._read_text(prompt[form], reading)
         elif form == "messages":
-            read = self._read_chat(prompt, max_seq_len, is_constrained, add_special_tokens is True)
+            read = self._read_chat(prompt, reading)
         elif form == "prompt_embeds":
             read = self._read_embeddings(prompt[form])
         else:
             read = ReadPrompt(self.token_ids("input_ids", prompt[form]))
         if not read.tokens or read.text == "":
             raise InputError("The prompt is empty.", "prompt")
-        return read
+        return read.last(reading.keep)
 
     def token_ids(self, field: str, values: object) -> list[int]:
         """A copy of the ids, if the model has them all."""
@@ -128,27 +129,31 @@ class PromptReader:
             )
         return ids
 
-    def _read_text(self, value: object, max_seq_len: int | None, add_special_tokens: bool) -> ReadPrompt:
+    def _read_text(self, value: object, reading: Reading) -> ReadPrompt:
         text = plain_str("prompt", value)
-        _check_characters("prompt", len(text), max_seq_len)
-        tokens = self.tokenizer("prompt").encode(text, add_special_tokens)
-        return ReadPrompt(self.token_ids("prompt", tokens), text)
+        return ReadPrompt(
+            self._tokenize("prompt", text, reading.add_special_tokens is not False, reading), text
+        )
 
-    def _read_chat(
-        self,
-        prompt: Mapping[str, Any],
-        max_seq_len: int | None,
-        is_constrained: bool,
-        add_special_tokens: bool,
-    ) -> ReadPrompt:
+    def _tokenize(self, field: str, text: str, add_special_tokens: bool, reading: Reading) -> list[int]:
+        """Of a text that is to be truncated, this keeps one token too many, which shows that it was cut."""
+        _check_characters(field, len(text), reading)
+        tokens: list[int] = []
+        for run in self.tokenizer(field).encode_in_runs(text, add_special_tokens):
+            reading.budget.check_wanted()
+            tokens += run
+            if reading.keep is not None:
+                del tokens[: -(reading.keep + 1)]
+        return self.token_ids(field, tokens)
+
+    def _read_chat(self, prompt: Mapping[str, Any], reading: Reading) -> ReadPrompt:
         try:
-            _check_characters("messages", len(str(prompt["messages"])), max_seq_len)
-            chat = self._chat_processor.prepare(ChatRequest.from_mapping(prompt), is_constrained)
+            _check_characters("messages", len(str(prompt["messages"])), reading)
+            chat = self._chat_processor.prepare(ChatRequest.from_mapping(prompt), reading.is_constrained)
         except RecursionError as error:
             raise InputError("messages nest their values too deeply.", "messages") from error
-        _check_characters("messages", len(chat.text), max_seq_len)
-        tokens = self.tokenizer("messages").encode(chat.text, add_special_tokens)
-        return ReadPrompt(self.token_ids("messages", tokens), chat=chat)
+        tokens = self._tokenize("messages", chat.text, reading.add_special_tokens is True, reading)
+        return ReadPrompt(tokens, chat=chat)
 
     @cached_property
     def _chat_processor(self) -> ChatProcessor:
@@ -176,6 +181,6 @@ class PromptReader:
         return ReadPrompt([0] * len(embeddings), embeddings=embeddings)
 
 
-def _check_characters(field: str, characters: int, max_seq_len: int | None) -> None:
-    if max_seq_len is not None and characters > MAX_CHARACTERS_A_TOKEN * max_seq_len:
-        raise TooLong(too_long_message(f"{characters} characters", max_seq_len), field)
+def _check_characters(field: str, characters: int, reading: Reading) -> None:
+    if reading.keep is None and characters > MAX_CHARACTERS_A_TOKEN * reading.max_seq_len:
+        raise TooLong(too_long_message(f"{characters} characters", reading.max_seq_len), field)

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property, lru_cache
+from itertools import chain
 
 import tokenizers
 
 from tp_engine.checkpoints.tokenizer_files import DUMMY_PREFIX, TEMPLATES, tokenizer_files
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import InputError
+from tp_engine.text.windows import windows_of
 
 BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's fallback for a character that it lacks.
 REPLACEMENT_CHARACTER = "\ufffd"
@@ -60,21 +62,36 @@ class Tokenizer:
         return id
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return list(chain.from_iterable(self.encode_in_runs(text, add_special_tokens)))
+
+    def encode_in_runs(self, text: str, add_special_tokens: bool = True) -> Iterator[list[int]]:
+        """The ids of `encode`, a run at a time. The memory that this takes does not grow with the text."""
         _check_unicode(text, "prompt")
-        text = self._missing_prefix(text) + text
-        if len(text) < LONG_TEXT:
-            return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
-        # The batch call lets other threads run meanwhile.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+
+        def encode(part: str) -> tokenizers.Encoding:
+            if len(part) < LONG_TEXT:
+                return self._backend.encode(part, add_special_tokens=add_special_tokens)
+            # The batch call lets other threads run meanwhile.
+            return self._backend.encode_batch_fast([part], add_special_tokens=add_special_tokens)[0]
+
+        for window in windows_of(self._missing_prefix(text) + text, encode):
+            yield window.encoding.ids[window.kept]
 
     def text_offsets(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """For each token of `encode(text)`, the index in `text` at which it starts."""
         prefix = self._missing_prefix(text)
-        (encoding,) = self._backend.encode_batch([prefix + text], add_special_tokens=add_special_tokens)
+
+        def encode(part: str) -> tokenizers.Encoding:
+            return self._backend.encode_batch([part], add_special_tokens=add_special_tokens)[0]
+
+        spans = (
+            (window.start + start, window.start + end) if end else (0, 0)  # An added special token has none.
+            for window in windows_of(prefix + text, encode)
+            for start, end in window.encoding.offsets[window.kept]
+        )
         starts = []
         covered = 0
-        for start, end in encoding.offsets:
+        for start, end in spans:
             # Tokens that split a character all start at it. Other spans may leave out their spaces.
             shares_a_character = start < covered <= end
             starts.append(max(0, (start if shares_a_character else covered) - len(prefix)))
