@@ -20,7 +20,10 @@ from tp_engine.kernels.ops import torch_dtype
 
 Tensors = dict[str, Tensor]
 LLAMA_CPPS = {"int8": gguf.GGMLQuantizationType.Q8_0, "int4": gguf.GGMLQuantizationType.Q4_0}
-NEVER_ROUNDED = re.compile(r"bias$|router|\.gate\.|shared_expert_gate|kv_b_proj|vision|projector")
+NEVER_ROUNDED = re.compile(
+    r"bias$|router|\.gate\.|shared_expert_gate|kv_b_proj|vision|projector|conv1d|in_proj_(a|b|ba)\."
+)
+TABLES = re.compile(r"embed_tokens|lm_head")
 
 
 def load(model: Path, tp_size: int = 1, rank: int = 0, **options: Any) -> Tensors:
@@ -82,10 +85,7 @@ def load_rounded(path, quantization):
     for name, weight in model.named_parameters() if quantization else ():
         if weight.dim() < 2 or NEVER_ROUNDED.search(name):
             continue
-        if re.search(r"conv1d|in_proj_(a|b|ba)\.", name):
-            continue
-        is_table = "embed_tokens" in name or "lm_head" in name
-        format = "int8 by row" if quantization == "fp8" and is_table else quantization
+        format = "int8 by row" if quantization == "fp8" and TABLES.search(name) else quantization
         is_head = weight is model.get_output_embeddings().weight
         if quantization == "int4" and (is_head or ".v_proj" in name):
             format = "int8 by row"
@@ -98,6 +98,11 @@ def load_rounded(path, quantization):
         else:
             weight.data = rounded(weight.data, format)
     return model
+
+
+def is_rounded_to_fp8(name):
+    """Whether --quantization fp8 stores the matrix of this name in fp8."""
+    return not NEVER_ROUNDED.search(name) and not TABLES.search(name)
 
 
 def assert_matches(model, outcome, requests):

@@ -21,6 +21,7 @@ class Job:
     name: str
     command: list[str]
     shows_output: bool = False  # It prints figures, and its exit status is the verdict.
+    skipped_because: str = ""  # What this machine lacks for it.
 
 
 class Report:
@@ -53,6 +54,9 @@ class Report:
 
 def run_job(job, report, deadline):
     """A job that exits badly, says nothing or meets the deadline has failed."""
+    if job.skipped_because:
+        report.write(f"skip  {job.name}: not checked. {job.skipped_because}")
+        return
     if time.monotonic() >= deadline:
         report.add(job, False, "there was no time left to start it")
         return

@@ -1,4 +1,4 @@
-"""Each Triton kernel against the reference, twice over."""
+"""Each kernel of one back end against the reference, twice over."""
 
 import sys
 from functools import partial
@@ -56,11 +56,12 @@ def latent_cases(cases):
 
 
 def main(size, which):
+    """`size` is "full" for the GPU, "tiny" for Triton's interpreter, or "cpu" for the CPU's own kernels."""
     if size == "tiny":
         use_interpreter()
-    device = torch.device("cpu" if size == "tiny" else "cuda")
+    device = torch.device("cuda" if size == "full" else "cpu")
     dtype = "float16" if size == "tiny" else "bfloat16"
-    cases = Cases(partial(make_ops, device, True, threads=1), dtype)
+    cases = Cases(partial(make_ops, device, size != "cpu", threads=2), dtype)
     if which == "standard":
         builders = standard_cases(cases)
     else:  # A race needs enough programs to fill the card.

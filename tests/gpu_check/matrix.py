@@ -13,10 +13,9 @@ from tp_engine.launch import mpirun
 SECONDS_A_VARIANT = 1200  # At most.
 
 
-def run_matrix(tp_size, pairs, report):
-    """`pairs` are (model, quantization)."""
-    variants = [Variant(model, {"quantization": quantization}) for model, quantization in pairs]
-    command = mpirun.command(tp_size, ["tests.gpu_check.models", *to_arguments("tiny", variants)])
+def run_variants(tp_size, size, variants, report, module="tests.gpu_check.models"):
+    """Check each variant in turn, on the ranks of one mpirun."""
+    command = mpirun.command(tp_size, [module, *to_arguments(size, variants)])
     run_job(Job(f"tp_size {tp_size}", command), report, time.monotonic() + SECONDS_A_VARIANT * len(variants))
 
 
@@ -28,13 +27,12 @@ def main():
     parser.add_argument("--output_dir", type=Path, default=Path("out/parity"))
     args = parser.parse_args()
     report = Report(args.output_dir)
-    pairs = []
+    variants = []
     for model in args.models:
-        pairs.append((model, None))
-        if model in FAMILIES:
-            pairs += [(model, quantization) for quantization in QUANTIZATIONS]
+        quantizations = [None, *QUANTIZATIONS] if model in FAMILIES else [None]
+        variants += [Variant(model, {"quantization": quantization}) for quantization in quantizations]
     for tp_size in args.tp_sizes:
-        run_matrix(tp_size, pairs, report)
+        run_variants(tp_size, "tiny", variants, report)
     report.write(f"{report.passed} passed and {report.failed} failed.")
     return 1 if report.failed else 0
 

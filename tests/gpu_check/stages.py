@@ -1,5 +1,7 @@
 """What `make gpu-check` runs. A family joins through tests/tiny.py, and a kernel through kernels/checks."""
 
+from importlib.util import find_spec
+
 from tests.gpu_check.jobs import Job
 from tests.gpu_check.variants import ADAPTER, PUBLISHED, QUANTIZATIONS, Variant, to_arguments
 from tests.tiny import FAMILIES
@@ -26,6 +28,11 @@ FEATURES = [
 
 def _python(module, *arguments):
     return mpirun.python_command([module, *arguments])
+
+
+def _variants_on_ranks(ranks, size, variants):
+    """Under mpirun the same ranks serve engine after engine, and the probes reach them."""
+    return mpirun.command(ranks, ["tests.gpu_check.models", *to_arguments(size, variants)])
 
 
 def _size(tiny):
@@ -56,17 +63,30 @@ def models(tiny):
             for family, quantization in pairs[index::MODEL_JOBS]
             for eager in (True, False)
         ]
-        # Under mpirun one rank serves engine after engine, and imports torch once.
-        command = mpirun.command(1, ["tests.gpu_check.models", *to_arguments(_size(tiny), variants)])
-        jobs.append(Job(f"models {index + 1}", command))
+        jobs.append(Job(f"models {index + 1}", _variants_on_ranks(1, _size(tiny), variants)))
     return jobs
 
 
 def features(tiny):
     """What changes a step's kernels or its graphs, each against transformers."""
     return [
-        Job(f"features {index + 1}", _python("tests.gpu_check.models", *to_arguments("full", [variant])))
+        Job(f"features {index + 1}", _variants_on_ranks(variant.options.get("tp_size", 1), "full", [variant]))
         for index, variant in enumerate([] if tiny else FEATURES)
+    ]
+
+
+def cpu(tiny):
+    """This machine's CPU kernels, which differ with its instruction set: each one, and then each family."""
+    if tiny:  # The test suite runs all of this.
+        return []
+    if not find_spec("numba"):
+        return [
+            Job("cpu", [], skipped_because='Numba is missing. Add ARGS="numba llvmlite" to make gpu-wheels')
+        ]
+    variants = [Variant(family, {}) for family in FAMILIES]
+    return [
+        Job("cpu kernels", _python("tests.gpu_check.kernels", "cpu", "standard")),
+        Job("cpu models", _variants_on_ranks(1, "cpu", variants)),
     ]
 
 
@@ -134,5 +154,6 @@ SIDE_BY_SIDE = {
     "steps": steps,
     "drills": drills,
     "memory": memory,
+    "cpu": cpu,
 }
 NAMES = [*SIDE_BY_SIDE, "speed"]

@@ -1,4 +1,4 @@
-"""`make gpu-check` at tiny sizes, and the part of `make parity` that reaches every path."""
+"""`make gpu-check` at tiny sizes."""
 
 import json
 import subprocess
@@ -10,7 +10,6 @@ import pytest
 from tests.absent import absent_on_a_gpu_machine, without
 from tests.gpu_check.environment import ROOT
 from tests.gpu_check.jobs import Job, Report, run_job
-from tests.gpu_check.matrix import run_matrix
 from tp_engine.benchmarks.results import OURS
 
 A_NORM_WITHOUT_EPSILON = """
@@ -78,11 +77,3 @@ def test_a_part_that_does_not_finish_its_checks_fails(tmp_path, program, seconds
     run_job(Job("part", [sys.executable, "-c", program]), report, time.monotonic() + seconds)
     assert (report.passed, report.failed) == (passed, 1)
     assert verdict in report.path.read_text().splitlines()[-1]
-
-
-def test_quantized_shards_match_transformers_in_float16_through_each_matmul_regime(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    pairs = [("qwen2", "int4"), ("gemma2", "fp8")]
-    report = Report(tmp_path)
-    run_matrix(2, pairs, report)
-    assert (report.passed, report.failed) == (len(pairs), 0), report.path.read_text()

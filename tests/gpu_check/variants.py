@@ -13,10 +13,12 @@ ADAPTER = "tuned"  # Any `lora_modules` gets a random adapter of this name.
 class Variant(NamedTuple):
     model: str  # A key of tests.tiny.FAMILIES, or a published format.
     options: dict  # For LLM.
+    size: str = ""  # A key of `models.SIZES`, if it is not the job's.
+    fault: str = ""  # The name of a function in faults.py.
 
     def __str__(self):
         settings = [f"{name}={value}" for name, value in self.options.items() if value]
-        return " ".join([self.model, *settings])
+        return " ".join(filter(None, [self.model, *settings, self.size, self.fault]))
 
 
 def to_arguments(size, variants):

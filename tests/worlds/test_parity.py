@@ -1,5 +1,6 @@
-"""Real MPI ranks against transformers, in float32."""
+"""Real MPI ranks against transformers, in float32. tests/gpu_check has each family in 16 bits."""
 
+from dataclasses import replace
 from functools import cache
 from random import Random
 
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 from tests.checkpoints.reference import assert_matches, reference_model
+from tests.gpu_check.accuracy import Answer, check_accuracy
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import SMALL, run_jobs
 from tp_engine import SamplingParams
@@ -40,7 +42,8 @@ WITH_EXPERTS = ("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "gpt_oss", "g
 # The original length of this longrope is 16, which the second sequence outgrows as it decodes.
 AROUND_16 = [(STEM[:6], GREEDY), (STEM[:13], GREEDY), (STEM[:20], GREEDY)]
 TEXTS = ["The capital of France is", "def fibonacci(n):\n    if n < 2:\n        return n\n" * 3]
-NARROW = {"float16": 0.03, "bfloat16": 0.25}  # The error allowed in a logprob.
+NARROW = ("float16", "bfloat16")
+WITH_TOP_LOGPROBS = [(prompt, replace(GREEDY, logprobs=5)) for prompt, _ in REQUESTS]
 QUANTIZATIONS = ("int8", "int4", "fp8")
 QUANTIZED = [  # (family, quantization, whether it is split by expert)
     ("qwen2_moe", "int4", False),
@@ -105,7 +108,8 @@ def world(models):
             # The same goes for these, in the CPU's own kernels. Two ranks share a card if there is only one.
             drills = {"inject_fault": ["kind=error,rank=1,step=4", "kind=nan,rank=0,layer=1,step=9"]}
             jobs |= {
-                dtype: (models["llama"], SMALL | drills | {"dtype": dtype}, REQUESTS) for dtype in NARROW
+                dtype: (models["llama"], SMALL | drills | {"dtype": dtype}, WITH_TOP_LOGPROBS)
+                for dtype in NARROW
             }
         return {key: (outcome, jobs[key][2]) for key, outcome in run_jobs(ranks, jobs).items()}
 
@@ -185,11 +189,12 @@ def test_longrope_takes_the_factors_of_each_sequences_own_length(world, models):
 def test_16_bit_types_stay_close_to_transformers_across_failed_steps(world, models, dtype):
     outcome, requests = world(2)[dtype]
     assert outcome.stats["recovered_steps"] == 2
-    for (prompt, params), output in zip(requests, outcome.outputs, strict=True):
-        tokens = torch.tensor(prompt + output.token_ids)
-        logprobs = reference_model(models["llama"])(tokens[None, :-1]).logits[0].log_softmax(-1)
-        expected = logprobs.gather(1, tokens[1:, None])[-params.max_tokens :, 0].tolist()
-        assert [one.value for one in output.logprobs] == pytest.approx(expected, abs=NARROW[dtype])
+    answers = [
+        Answer("output", prompt, output)
+        for (prompt, _), output in zip(requests, outcome.outputs, strict=True)
+    ]
+    check = check_accuracy(reference_model(models["llama"]), dtype, answers)
+    assert check.passed, check.text
 
 
 def test_a_page_larger_than_the_context_matches(world, models):

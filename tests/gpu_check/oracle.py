@@ -1,0 +1,171 @@
+"""transformers' model, made to take the same discrete decisions as the engine.
+
+A rounding error can tip a router between two experts that are nearly tied, after which the two models are no
+longer comparable. So the oracle is given the engine's expert ids, and reports how far each was from its own
+choice. It also rounds its KV cache and its activations to fp8 wherever the engine did.
+"""
+
+import copy
+import inspect
+import itertools
+import re
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import transformers
+from torch.overrides import TorchFunctionMode
+
+from tests.checkpoints.reference import TABLES, is_rounded_to_fp8, rounded
+from tp_engine.kernels.reference import as_stored
+
+LAYER = re.compile(r"(?<!vision_tower\.encoder)\.layers\.(\d+)$")
+
+
+class Pass(NamedTuple):
+    """The results of one forward over a sequence."""
+
+    logprobs: torch.Tensor  # [positions, vocab] float32, from the first position asked for
+    router_scores: dict  # [tokens, experts] for each MoE layer: what its router ranks the experts by
+
+
+class Oracle:
+    """One of transformers' models in one type."""
+
+    def __init__(self, model, dtype=torch.float32, fp8_cache_scales=None):
+        """`fp8_cache_scales`, if the cache is fp8, has [2, kv_heads, head_dim] for each layer: K and V."""
+        self.model = model
+        self.fp8_cache_scales = fp8_cache_scales
+        if dtype != torch.float32:
+            self.model = copy.deepcopy(model)
+            for parameter in self.model.parameters():  # Buffers stay float32, as from_pretrained leaves them.
+                parameter.data = parameter.data.to(dtype)
+
+    @torch.no_grad()
+    def run(self, tokens, records=None, first=0):
+        """`records` has a `TokenRecord` for each token. A dense model in 16 bits needs none."""
+        routing = ForcedRouting(records, len(tokens))
+        with ExitStack() as hooks, routing:
+            for name, module in self.model.named_modules():
+                if match := LAYER.search(name):
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(partial(routing.enter, int(match[1])))
+                    )
+                if hook := _round_inputs(name, module, records):
+                    hooks.enter_context(hook)
+            logits = self.model(torch.tensor([tokens]), **self._cache()).logits[0, first:]
+        return Pass(logits.float().log_softmax(-1), routing.scores)
+
+    def _cache(self):
+        if self.fp8_cache_scales is None:
+            return {}
+        cache = transformers.DynamicCache(config=self.model.config)
+        update = cache.update
+
+        def store_rounded(keys, values, layer, *rest, **more):
+            pairs = zip((keys, values), self.fp8_cache_scales[layer], strict=True)
+            stored = [as_stored(x.float(), torch.float8_e4m3fn, scales[:, None]).to(x) for x, scales in pairs]
+            return update(*stored, layer, *rest, **more)
+
+        cache.update = store_rounded
+        # transformers has renamed this argument within the versions that we support.
+        return {
+            "cache"
+            if "cache" in inspect.signature(self.model.forward).parameters
+            else "past_key_values": cache
+        }
+
+
+def with_scaled_matrices(model, gain):
+    """A copy of the model in which the matrices of every layer are `gain` times as large."""
+    scaled = copy.deepcopy(model)
+    for name, parameter in scaled.named_parameters():
+        if parameter.dim() >= 2 and not TABLES.search(name) and not name.endswith("bias"):
+            parameter.data *= gain
+    return scaled
+
+
+class ForcedRouting(TorchFunctionMode):
+    """Answers each router's top-k with the engine's expert ids, and keeps the scores that it was asked about.
+
+    Every family's router calls `topk` on [tokens, experts]. One with groups first calls it on
+    [tokens, groups, experts in a group], before any expert is masked, and then on [tokens, groups].
+    """
+
+    def __init__(self, records, tokens):
+        super().__init__()
+        self.records = records
+        self.tokens = tokens
+        self.layer = None
+        self.scores = {}
+
+    def enter(self, layer, *_):
+        self.layer = layer
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function not in (torch.topk, torch.Tensor.topk) or len(args[0]) != self.tokens:
+            return result
+        assert self.records, "an MoE can be checked only under mpirun, where the probes see its expert ids"
+        ranked = args[0]
+        scores = self.scores.setdefault(self.layer, ranked.flatten(1).float())
+        if ranked.shape != scores.shape:
+            return result
+        ids = expert_ids_of(self.records, self.layer)
+        return torch.return_types.topk((ranked.gather(1, ids), ids))
+
+
+def expert_ids_of(records, layer):
+    """[tokens, top_k] int64."""
+    return torch.stack([record.expert_ids[layer] for record in records]).long()
+
+
+def routing_shortfalls(scores, ids, groups=1, top_groups=1):
+    """[tokens]: by how much a score would have to change for `ids` to be the router's choice. 0 if they are.
+
+    `scores` is [tokens, experts]. With groups, each set of groups that holds the ids is considered.
+    """
+    is_chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, ids, True)
+    worst_chosen = scores.gather(1, ids).amin(1)
+    group_of = torch.arange(scores.shape[1]) // (scores.shape[1] // groups)
+    # A group ranks by the sum of its two best scores, which moves twice as far as one score does.
+    group_scores = scores.unflatten(1, (groups, -1)).topk(2).values.mean(2)
+    candidates = []
+    for kept in map(torch.tensor, itertools.combinations(range(groups), top_groups)):
+        is_open = torch.isin(group_of, kept)
+        best_passed_over = scores.masked_fill(is_chosen | ~is_open, -torch.inf).amax(1)
+        best_closed_group = group_scores.index_fill(1, kept, -torch.inf).amax(1)
+        gap = torch.maximum(
+            best_passed_over - worst_chosen, best_closed_group - group_scores[:, kept].amin(1)
+        )
+        candidates.append(gap.masked_fill((is_chosen & ~is_open).any(1), torch.inf))
+    has_repeats = is_chosen.sum(1) < ids.shape[1]
+    return torch.stack(candidates).amin(0).clamp(min=0).masked_fill(has_repeats, torch.inf)
+
+
+def _round_inputs(name, module, records):
+    """Hook a module so that it rounds its matmuls' inputs to fp8, for the tokens where the engine did."""
+    is_experts = name.endswith(".experts")
+    if not is_experts and not (isinstance(module, torch.nn.Linear) and is_rounded_to_fp8(f"{name}.weight")):
+        return None
+    part = "experts" if is_experts else "dense"
+    rounds = torch.tensor([part in record.fp8_parts for record in records or ()])
+    if not rounds.any():
+        return None
+
+    def replace_rows(module, args, kwargs, output):
+        with Fp8Inputs():
+            with_rounding = module.forward(*args, **kwargs)
+        return torch.where(rounds[:, None], with_rounding, output)
+
+    return module.register_forward_hook(replace_rows, with_kwargs=True)
+
+
+class Fp8Inputs(TorchFunctionMode):
+    """Rounds the left operand of each matmul to fp8, with a scale for each token."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (torch.nn.functional.linear, torch.Tensor.matmul, torch.Tensor.__matmul__):
+            args = (rounded(args[0].float(), "fp8").to(args[0]), *args[1:])
+        return function(*args, **kwargs or {})

@@ -1,0 +1,145 @@
+"""Watches an engine from inside its ranks, for what its answers do not show.
+
+The reference needs each token's experts, and whether its activations were rounded to fp8. Both are copied out
+by work that is queued among the kernels, so a graph records it too. Each replay of a graph is also compared
+with an eager forward. The probes reach only ranks that run this module, as those under mpirun do.
+"""
+
+from collections import defaultdict
+from functools import cache, wraps
+from typing import NamedTuple
+
+import torch
+
+EXPERT_IDS = "probe: expert ids of layer "  # With a layer's number, a key of a runner's buffers.
+FP8_PARTS = ("dense", "experts")
+
+
+class TokenRecord(NamedTuple):
+    """What the engine did with one token."""
+
+    expert_ids: dict  # [top_k] for each MoE layer
+    fp8_parts: frozenset  # Those of FP8_PARTS whose inputs were rounded to fp8.
+
+
+class Probes:
+    """What has been seen since the last `reset`, in this process."""
+
+    def __init__(self):
+        self.fp8_flags = None  # [FP8_PARTS] bool, on the device: which have rounded their inputs in this step
+        self.reset()
+
+    def reset(self):
+        self.steps = []  # (chunks, expert ids, fp8 flags), of each step that the leader launched
+        self.graph_differences = []  # For each replay, whether it differed from the eager forward.
+
+    def install(self, triton):
+        """Call it on every rank, before any engine starts. Its imports start MPI."""
+        from tp_engine.engine.leader import Leader
+        from tp_engine.model.blocks.experts import ExpertsBlock
+        from tp_engine.worker.model_runner import ModelRunner
+
+        _wrap(ExpertsBlock, "mix", _keep_expert_ids)
+        _wrap(Leader, "_launch", self._record_step)
+        _wrap(ModelRunner, "_forward", self._compare_graph)
+        if triton:
+            from tp_engine.kernels.gpu import experts, linear
+
+            _wrap(linear, "quantize", self._flag_dense)
+            _wrap(experts, "quantize", self._flag_experts)
+
+    def records(self, sequences):
+        """A `TokenRecord` for each token of each (prompt, tokens), or None if the leader is another process.
+
+        A token that was computed twice, after a failed step or a rejected draft, has its last record. One
+        that came from the prefix cache has the record of the first request that computed it.
+        """
+        if not self.steps:
+            return [None] * len(sequences)
+        by_prompt = defaultdict(dict)
+        for chunks, expert_ids, flags in self.steps:
+            expert_ids = {layer: ids.cpu() for layer, ids in expert_ids.items()}
+            parts = frozenset(part for part, is_set in zip(FP8_PARTS, flags.tolist(), strict=True) if is_set)
+            places = [(prompt, position) for prompt, positions in chunks for position in positions]
+            for row, (prompt, position) in enumerate(places):
+                own_ids = {layer: ids[row] for layer, ids in expert_ids.items()}
+                by_prompt[prompt][position] = TokenRecord(own_ids, parts)
+
+        def record_of(prompt, position):
+            prefix = prompt[: position + 1]
+            sharers = (other for other in (prompt, *by_prompt) if other[: len(prefix)] == prefix)
+            return next(by_prompt[other][position] for other in sharers if position in by_prompt[other])
+
+        return [[record_of(tuple(prompt), at) for at in range(len(tokens))] for prompt, tokens in sequences]
+
+    def _record_step(self, launch, leader, step):
+        runner = leader.ranks.runner
+        flags = self._flags_on(runner.ops.device).zero_()
+        launch(leader, step)
+        chunks = [
+            (tuple(chunk.seq.prompt.tokens), range(chunk.start, chunk.end + len(chunk.drafts)))
+            for chunk in step.chunks
+        ]
+        expert_ids = {
+            layer: runner.buffers[f"{EXPERT_IDS}{layer}"].clone()
+            for layer in range(len(runner.shard.arch.layers))
+            if f"{EXPERT_IDS}{layer}" in runner.buffers
+        }
+        self.steps.append((chunks, expert_ids, flags.clone()))
+
+    def _flag_dense(self, quantize, x, *rest):
+        self._flags_on(x.device)[:1].fill_(True)
+        return quantize(x, *rest)
+
+    def _flag_experts(self, quantize, x, *rest):
+        self._flags_on(x.device)[1:].fill_(True)
+        return quantize(x, *rest)
+
+    def _flags_on(self, device):
+        if self.fp8_flags is None:  # The warm-up comes first, so this is never within a capture.
+            self.fp8_flags = torch.zeros(len(FP8_PARTS), dtype=torch.bool, device=device)
+        return self.fp8_flags
+
+    def _compare_graph(self, forward, runner, launched):
+        """Make the step's graph be followed by an eager forward, on the same inputs at the same padded shape.
+
+        A draft layer's pass and a later stage overwrite their inputs, and so cannot run twice. In Triton's
+        interpreter, a graph is the eager forward itself.
+        """
+        graph = launched.graph
+        is_eager_forward = getattr(graph, "func", None) == runner._forward_alone
+        if graph is None or is_eager_forward or launched.shape.is_draft or runner.shard.receives:
+            return forward(runner, launched)
+
+        def replay_and_compare():
+            outputs = runner.decoder.states(launched.plan.num_tokens)
+            recurrent_states = runner.states.pool.clone()
+            graph()
+            replayed = outputs.clone()
+            runner.states.pool.copy_(recurrent_states)
+            runner._forward_alone(launched.shape)
+            self.graph_differences.append((replayed != outputs).any())
+            outputs.copy_(replayed)  # The logits are the graph's.
+
+        launched.graph = replay_and_compare
+        return forward(runner, launched)
+
+
+def _keep_expert_ids(mix, block, x, choices):
+    """Every layer writes its choices to the same buffer, so each gets one of its own here."""
+    context = block.context
+    name = f"{EXPERT_IDS}{context.layer}"
+    if name not in context.buffers:
+        context.buffers[name] = torch.zeros_like(block.chosen)
+    context.copy(choices.experts, context.buffers[name][: len(x)])
+    mix(block, x, choices)
+
+
+@cache  # So that it is done once, however often the probes are installed.
+def _wrap(owner, name, wrapper):
+    """Replace a function by `wrapper`, which is given the original as its first argument."""
+    original = getattr(owner, name)
+    setattr(owner, name, wraps(original)(lambda *arguments: wrapper(original, *arguments)))
+
+
+PROBES = Probes()
