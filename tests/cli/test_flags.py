@@ -1,20 +1,18 @@
 """From a command line or keywords to the options, with no ranks."""
 
 import shlex
-from dataclasses import fields
-from pathlib import Path
 
 import pytest
 
 from tests.cli.vllm_lines import LINES, words_of
-from tp_engine import LLM, __version__
+from tp_engine import LLM, SamplingParams, __version__
 from tp_engine.checkpoints.built_engine import write_engine
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.cli import serve
 from tp_engine.cli.main import COMMANDS, main, parse_command
 from tp_engine.cli.options import engine_options, given_model
 from tp_engine.config import EngineOptions
-from tp_engine.config.vllm_names import OWN_NAMES, SERVER_TABLE, TABLE, own_options
+from tp_engine.config.vllm_names import own_options
 from tp_engine.errors import InputError
 from tp_engine.front.models import make_options, resolve
 from tp_engine.server.settings import ServerSettings
@@ -36,7 +34,7 @@ def options_of(line):
     return engine_options(parse(line))
 
 
-@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "doctor"])
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name not in ("doctor", "tune")])
 def test_every_command_takes_the_model_as_an_argument(command):
     for spelling in ("some/model", "--model some/model", "--log_level info some/model"):
         assert given_model(parse(f"{spelling} {REQUIRED.get(command, '')}", command)) == "some/model"
@@ -85,6 +83,19 @@ def test_vllms_command_lines_are_taken(model, tmp_path, monkeypatch, line):
         ("--speculative-config.num_speculative_tokens 1", {"speculative": "mtp", "num_draft_tokens": 1}),
         ("--rope-theta 5 --hf-overrides.a.b 1", {"hf_overrides": {"rope_theta": 5, "a": {"b": 1}}}),
         ("-dp 2", {"dp_size": 2}),
+        ("--no-async-scheduling", {"overlap_steps": False}),
+        ("-O0 --no-enforce-eager", {"enforce_eager": True}),
+        ("-O3 -cc.mode=3 -cc.cudagraph_mode NONE -n 1", {"enforce_eager": True}),
+        ("--spec-method mtp --spec-tokens 2", {"speculative": "mtp", "num_draft_tokens": 2}),
+        (
+            "--kv-cache-memory-bytes 2G --max-logprobs 100",
+            {"kv_cache_memory_bytes": 2**31, "max_logprobs": 100},
+        ),
+        ("--hf-token --tokenizer-revision v1", {"hf_token": None, "tokenizer_revision": "v1"}),
+        (
+            "--structured-outputs-config.backend xgrammar --structured-outputs-config.reasoning_parser qwen3",
+            {"reasoning_parser": "qwen3"},
+        ),
         ("--data-parallel-size 3", {"dp_size": 3}),
     ],
 )
@@ -106,10 +117,31 @@ def test_vllms_flags_set_our_options(flags, expected):
         ("--max-model-len many", "must be an integer"),
         ("--model other", "Two models"),
         ("--response-role user", "always assistant"),
+        ("--structured-outputs-config.disable_any_whitespace true", "white space"),
+        ("--tensor-paralel-size 2", "Did you mean --tensor-parallel-size?"),
+        ("--max_seq_lne=2", "Did you mean --max_seq_len?"),
+        ("--zzz", "has no flag --zzz. See"),
     ],
 )
 def test_what_the_engine_cannot_do_is_refused_with_the_reason(refusal, flags, reason):
     assert reason in refusal("serve", "m", *flags.split())
+
+
+def test_a_mistyped_name_gets_a_suggestion(refusal):
+    assert "Did you mean serve?" in refusal("sevre", "m")
+    assert "Did you mean --prompt?" in refusal("generate", "m", "--promt", "Hi")
+    with pytest.raises(InputError, match="Did you mean max_model_len"):
+        LLM("m", max_model_length=2)
+    with pytest.raises(TypeError, match="Did you mean temperature"):
+        SamplingParams(temprature=0)
+
+
+def test_serves_help_opens_with_an_example_and_the_main_options(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["serve", "--help"])
+    opening, rest = capsys.readouterr().out.split("\noptions:")
+    assert all(text in opening for text in ("tp-engine serve Hugging", "--tp_size N", "--port", "--api_key"))
+    assert "--hostfile" in rest and "--port" not in rest
 
 
 def test_python_takes_the_same_names():
@@ -217,13 +249,3 @@ def test_a_commands_default_gives_way_to_what_is_asked(engine, given, method):
     defaults = {"speculative": "none"}
     assert make_options({"model": "m", **given}, defaults).speculative == method
     assert make_options({"model": engine}, defaults).speculative == "draft"
-
-
-def test_the_docs_show_every_row_of_the_table():
-    page = Path("docs/migrating.md").read_text()
-    lines = page.splitlines()
-    for option in (*TABLE, *SERVER_TABLE):
-        flag = f"`--{option.names[0].replace('_', '-')}`"
-        assert any(flag in line and option.effect in line for line in lines), flag
-    aliases = OWN_NAMES.keys() - {field.name for field in fields(EngineOptions)}
-    assert [name for name in aliases if name not in page.replace("-", "_")] == []

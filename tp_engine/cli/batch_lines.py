@@ -26,7 +26,14 @@ def is_batch_line(request: dict[str, Any]) -> bool:
 class BatchRequest:
     """One line, from its checks to its result. A bad one raises InputError."""
 
-    def __init__(self, engine: EngineClient, line: dict[str, Any], id: str, defaults: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        engine: EngineClient,
+        line: dict[str, Any],
+        id: str,
+        defaults: dict[str, Any],
+        settings: ServerSettings,
+    ) -> None:
         require("OpenAI's batch lines", "fastapi", "prometheus_client", "pydantic")
         from tp_engine.server.app import GENERATION_ROUTES
         from tp_engine.server.reply import ReplyContext
@@ -37,10 +44,11 @@ class BatchRequest:
             raise InputError("a batch line cannot stream")
         self.ignored = body.ignored
         self.ignored.remove_unknown(line, BATCH_KEYS)
-        adapter_for(engine, body.model, self.ignored)
-        generation = body.generation().for_model(body.model, engine)
-        params = replace(generation.params, **_unset_defaults(line["body"], defaults))
-        settings = ServerSettings(served_model_name=[engine.spec.name])
+        generation = body.generation()
+        changes = _unset_defaults(line["body"], defaults)
+        if adapter := adapter_for(body.model, engine, settings, self.ignored):
+            changes["lora"] = adapter
+        params = replace(generation.params, **changes)
         generation = replace(generation, params=params)
         self.jobs, size = generation.prepare(engine, settings, tenant="", budget=RequestBudget())
 
@@ -53,6 +61,7 @@ class BatchRequest:
             request_id=id,
             tokenizer=engine.tokenizer,
             is_streamed=False,
+            settings=settings,
         )
         self._reply = body.reply(context)
         self._deltas: list[CompletionOutput] = []
@@ -74,17 +83,19 @@ class BatchRequest:
         }
 
 
-def adapter_for(engine: EngineClient, model: object, ignored: IgnoredFields) -> str | None:
+def adapter_for(
+    model: object, engine: EngineClient, settings: ServerSettings, ignored: IgnoredFields
+) -> str | None:
     """The adapter that a line's `model` names, or None for the base model.
 
     Without adapters a name chooses nothing, so a file that was written for another model can be run.
     """
-    adapters = [adapter.name for adapter in engine.spec.adapters]
+    adapters = settings.adapter_names
     if model in adapters:
         return str(model)
-    if model not in (None, engine.spec.name, engine.options.model):
+    if model not in (None, engine.spec.name, *settings.served_model_name):
         if adapters:
-            names = ", ".join(map(repr, [engine.spec.name, *adapters]))
+            names = ", ".join(map(repr, [*settings.served_model_name, *adapters]))
             raise InputError(f"the models are {names}, not {model!r:.200}", "model")
         ignored.add("model")
     return None

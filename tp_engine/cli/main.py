@@ -11,7 +11,8 @@ from typing import NoReturn
 
 from tp_engine import __version__
 from tp_engine.cli.parser import Parser, add_flag
-from tp_engine.errors import TpEngineError
+from tp_engine.config.keywords import did_you_mean
+from tp_engine.errors import InputError, TpEngineError
 from tp_engine.launch.mpirun import users_launch
 
 COMMANDS = {
@@ -27,7 +28,10 @@ COMMANDS = {
     "doctor": "check MPI, the devices, the collectives and each kernel",
     "tune": "find the fastest tile sizes for this GPU, and keep them in the cache",
 }
-LOG_LEVELS = {"verbose": "DEBUG", "debug": "DEBUG", "info": "INFO", "warning": "WARNING", "error": "ERROR"}
+VLLM_COMMANDS = {"run-batch": "generate", "collect-env": "doctor"}  # Other names for ours.
+LOG_LEVELS = {"verbose": "DEBUG"} | {
+    name: name.upper() for name in ("debug", "info", "warning", "error", "critical")
+}
 
 
 class Terminated(KeyboardInterrupt):
@@ -44,7 +48,7 @@ def _run(argv: list[str]) -> int:
         from tp_engine.launch import external_mpirun
 
         external_mpirun.take_place()
-    if not argv or argv[0] not in COMMANDS:
+    if not argv or argv[0] not in COMMANDS | VLLM_COMMANDS:
         _answer_without_command(argv)
     name, *words = argv
     args = parse_command(name, words)
@@ -56,6 +60,7 @@ def _run(argv: list[str]) -> int:
 
 def parse_command(name: str, words: list[str]) -> argparse.Namespace:
     """The command's arguments, and as `run` the function that takes them."""
+    name = VLLM_COMMANDS.get(name, name)
     command = import_module(f"tp_engine.cli.{name}")  # Only this one, as some import torch.
     parser = _parser(f"tp-engine {name}", COMMANDS[name])
     command.add_arguments(parser)
@@ -73,6 +78,9 @@ def _parser(prog: str, description: str | None) -> Parser:
 
 def _answer_without_command(argv: list[str]) -> NoReturn:
     """Print the help or the version, or say what is wrong."""
+    if argv and not argv[0].startswith("-"):
+        hint = did_you_mean(argv[0], COMMANDS | VLLM_COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
+        raise InputError(f"There is no command {argv[0]!r:.60}.{hint}")
     parser = _parser("tp-engine", __doc__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():

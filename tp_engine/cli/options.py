@@ -8,7 +8,8 @@ from typing import Any
 from tp_engine.cli.parser import add_flag
 from tp_engine.config import EngineOptions, SamplingParams
 from tp_engine.config.values import plain_bool, plain_int
-from tp_engine.config.vllm_names import RESPELLINGS, TABLE, VllmOption, own_options
+from tp_engine.config.vllm_names import RESPELLINGS, own_options
+from tp_engine.config.vllm_options import TABLE, VllmOption
 from tp_engine.errors import InputError
 
 # Each is a flag of generate and chat, and a key of a request file.
@@ -28,6 +29,7 @@ SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
     "frequency_penalty": (float, "subtracted for each time that a token is in the output"),
 }
 LENGTH_NAMES = ("max_new_tokens", "max_tokens", "max_completion_tokens")
+MAX_SHOWN_CHOICES = 8
 
 
 def add_model(parser: argparse.ArgumentParser, flags: Sequence[str], help: str) -> None:
@@ -50,7 +52,7 @@ def add_engine_options(
     (model,) = (field for field in fields(EngineOptions) if field.name == "model")
     if "model" not in without and (not only or "model" in only):
         add_model(parser, ["model", *model.metadata["aliases"]], model.metadata["help"])
-    parser.set_defaults(engine_option_names=add_engine_flags(parser, only, without))
+    parser.set_defaults(engine_option_names=add_engine_flags(parser, only, [*without, "log_level"]))
 
 
 def add_engine_flags(
@@ -64,15 +66,24 @@ def add_engine_flags(
             _add_engine_option(group, field)
             names.append(field.name)
     if not only:
-        add_vllm_options(parser, TABLE)
-        names += [option.names[0] for option in TABLE]
+        table = [option for option in TABLE if option.name not in without]
+        add_vllm_options(parser, table)
+        names += [option.name for option in table]
         parser.epilog = "vLLM's flags are taken too: see docs/migrating.md."
     return names
 
 
 def add_vllm_options(parser: argparse.ArgumentParser, table: Sequence[VllmOption]) -> None:
     for option in table:
-        add_flag(parser, option.names, option.type, argparse.SUPPRESS)
+        details = {"nargs": "+"} if option.type is list else {}
+        add_flag(parser, [option.name], option.type, argparse.SUPPRESS, **details)
+
+
+def check_vllm_options(args: argparse.Namespace, table: Sequence[VllmOption]) -> None:
+    """For a table whose options change nothing, or are refused."""
+    for option in table:
+        if (value := getattr(args, option.name)) is not None:
+            option.to_options(value)
 
 
 def _add_engine_option(group: argparse._ArgumentGroup, field: Field[Any]) -> None:
@@ -84,11 +95,16 @@ def _add_engine_option(group: argparse._ArgumentGroup, field: Field[Any]) -> Non
     if "each" in details:
         add_flag(group, names, list, help, nargs="+", metavar=details["each"])
         return
+    if field.name == "hf_token":  # In vLLM the flag may stand alone.
+        add_flag(group, names, str, help, nargs="?", const=True, metavar="TOKEN")
+        return
     if field.name not in RESPELLINGS:
         add_flag(group, names, details.get("type", str), help, choices=details.get("choices"))
         return
-    choices = details.get("choices")
-    add_flag(group, names, str, help, metavar=f"{{{','.join(choices)}}}" if choices else "N")
+    metavar = "N"
+    if choices := details.get("choices"):
+        metavar = f"{{{','.join(choices)}}}" if len(choices) <= MAX_SHOWN_CHOICES else "NAME"
+    add_flag(group, names, str, help, metavar=metavar)
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -3,17 +3,22 @@
 import argparse
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tp_engine.cli.config_file import read_config
+from tp_engine.config.keywords import did_you_mean
 from tp_engine.config.values import merged
+from tp_engine.config.vllm_options import SHORT_FLAGS
 from tp_engine.errors import InputError
 
 TRUE_WORDS = ("true", "1", "enable", "on", "yes")
 FALSE_WORDS = ("false", "0", "disable", "off", "no")
 METAVARS = {int: "N", float: "X", dict: "JSON", Path: "FILE"}
+FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
+OPTIMIZATION_LEVEL = re.compile(r"-O\d")  # vLLM's -O3, as a compiler spells it.
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,9 +30,29 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")
 
+    def lead_help_with(self, example: str, names: Sequence[str]) -> None:
+        """Open the help with an example, and with the flags of these names."""
+        self.usage = "%(prog)s MODEL [options]"
+        self.description = example
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
+        leading = [self._option_string_actions[f"--{name}"] for name in names]
+        for group in self._action_groups:
+            group._group_actions = [action for action in group._group_actions if action not in leading]
+        main = self.add_argument_group("main options")
+        main._group_actions = [*self._positionals._group_actions, *leading]
+        self._positionals._group_actions = []
+        self._action_groups.insert(0, self._action_groups.pop())
+
     def parse(self, words: Sequence[str]) -> argparse.Namespace:
         """Flags may come on either side of a positional argument, and win over a --config file's."""
         words = list(self._respelled(words))
+        try:
+            return self._parse_with_config(words)
+        except InputError:
+            self._refuse_unknown_flag(words)  # It is the cause of whatever argparse has met first.
+            raise
+
+    def _parse_with_config(self, words: list[str]) -> argparse.Namespace:
         finder = Parser(prog=self.prog, add_help=False)
         finder.add_argument("--config", type=Path)
         config = finder.parse_known_args(words)[0].config
@@ -39,20 +64,41 @@ class Parser(argparse.ArgumentParser):
             args.model = None
         return args
 
+    def _refuse_unknown_flag(self, words: Sequence[str]) -> None:
+        for word in words:
+            if FLAG.fullmatch(word) and word not in self._option_string_actions and not self._action(word):
+                typed = word.partition("=")[0]
+                hint = self._closest_flag(typed) or f" See {self.prog} --help."
+                raise InputError(f"{self.prog} has no flag {typed:.60}.{hint}")
+
+    def _closest_flag(self, typed: str) -> str:
+        """A suggestion, spelled with dashes or with underscores as the user's flag is."""
+        hint = did_you_mean(_flag(typed), self._option_string_actions)
+        return hint if "_" in typed else hint.replace("_", "-")
+
     def _action(self, word: str) -> argparse.Action | None:
         return self._option_string_actions.get(_flag(word)) if word.startswith("-") else None
+
+    def _in_full(self, word: str) -> str:
+        """The long form of one of vLLM's short flags, unless this parser has a flag of that name."""
+        if OPTIMIZATION_LEVEL.fullmatch(word):
+            word = f"-O={word[-1]}"
+        short = re.split("[=.]", word, maxsplit=1)[0]
+        if short not in SHORT_FLAGS or short in self._option_string_actions or self._action(short):
+            return word
+        return f"--{SHORT_FLAGS[short]}{word.removeprefix(short)}"
 
     def _respelled(self, words: Sequence[str]) -> Iterator[str]:
         rest = list(reversed(words))
         while rest:
-            word = rest.pop()
+            word = self._in_full(rest.pop())
             action = self._action(word)
             if action is None:
                 yield word
                 continue
             name, equals, value = word.partition("=")
             _, *keys = name.split(".")
-            if keys and isinstance(action, MergeObjects) and (equals or rest):
+            if keys and isinstance(action, MergeObjects | AnyValue) and (equals or rest):
                 yield f"{_flag(word)}={_nested_json(keys, value if equals else rest.pop())}"
             elif keys:
                 yield word
@@ -65,7 +111,7 @@ class Parser(argparse.ArgumentParser):
         for key, value in read_config(path).items():
             action = self._action(f"--{key}")
             if action is None or action.dest == "config":
-                raise InputError(f"{path}: {self.prog} has no option {key!r:.60}.")
+                raise InputError(f"{path}: {self.prog} has no option {key!r:.60}.{self._closest_flag(key)}")
             if action.dest in typed:
                 continue
             flag = _flag(f"--{key}")
@@ -76,6 +122,8 @@ class Parser(argparse.ArgumentParser):
                     yield flag
             elif isinstance(value, str):
                 yield f"{flag}={value}"
+            elif isinstance(action, AnyValue):
+                yield f"{flag}={json.dumps(value)}"
             elif action.nargs == "+":
                 yield from (flag, *value)
             elif isinstance(action, argparse._AppendAction):
@@ -95,6 +143,16 @@ class MergeObjects(argparse.Action):
         if not isinstance(value, dict):
             raise argparse.ArgumentError(self, "must be a JSON object")
         setattr(args, self.dest, merged(getattr(args, self.dest) or {}, value))
+
+
+class AnyValue(argparse.Action):
+    """A flag that takes any one value. A JSON object is read as one, and adds up as in `MergeObjects`."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, text: Any, flag: str | None = None) -> None:
+        value = _json_or_text(text) if text.lstrip().startswith("{") else text
+        earlier = getattr(args, self.dest)
+        are_objects = isinstance(earlier, dict) and isinstance(value, dict)
+        setattr(args, self.dest, merged(earlier, value) if are_objects else value)
 
 
 def switch(word: str) -> bool:
@@ -120,6 +178,8 @@ def add_flag(
         details.setdefault("action", "extend" if "nargs" in details else "append")
     elif kind is dict:
         details["action"] = MergeObjects
+    elif kind is object:
+        details["action"] = AnyValue
     elif kind is Path:
         details["type"] = user_path
     elif kind in (int, float):
@@ -141,12 +201,16 @@ def _is_switch_word(word: object) -> bool:
     return isinstance(word, str) and word.lower() in (*TRUE_WORDS, *FALSE_WORDS)
 
 
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
 def _nested_json(keys: list[str], text: str) -> str:
     """vLLM's --flag.a.b 1 stands for --flag '{"a": {"b": 1}}'."""
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = text
+    value = _json_or_text(text)
     for key in reversed(keys):
         value = {key.replace("-", "_"): value}
     return json.dumps(value)

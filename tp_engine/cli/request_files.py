@@ -32,6 +32,7 @@ from tp_engine.front.choice import Choice
 from tp_engine.front.client import EngineClient
 from tp_engine.front.input_processor import Job
 from tp_engine.front.outputs import CompletionOutput
+from tp_engine.server.settings import ServerSettings
 from tp_engine.user_files.records import read_records, whole_numbers
 
 MAX_FILE_GIB = 4
@@ -93,7 +94,11 @@ class OpenRequest:
 
 
 def answer_all(
-    engine: EngineClient, requests: RequestFile, results: ResultFile, defaults: dict[str, Any]
+    engine: EngineClient,
+    requests: RequestFile,
+    results: ResultFile,
+    defaults: dict[str, Any],
+    settings: ServerSettings,
 ) -> None:
     """`defaults` are the sampling flags."""
     with tqdm(
@@ -105,7 +110,7 @@ def answer_all(
             progress.update()
 
         to_do = deque(index for index in range(len(requests)) if index not in results.done)
-        _Feeder(engine, requests, defaults, record).run(to_do)
+        _Feeder(engine, requests, defaults, settings, record).run(to_do)
     if engine.error:
         raise engine.error
 
@@ -118,11 +123,13 @@ class _Feeder:
         engine: EngineClient,
         requests: RequestFile,
         defaults: dict[str, Any],
+        settings: ServerSettings,
         record: Callable[[int, Result], None],
     ) -> None:
         self._engine = engine
         self._requests = requests
         self._defaults = defaults
+        self._settings = settings
         self._record = record
         self._open: dict[int, OpenRequest] = {}  # By the id of each unfinished choice.
         self._finished: SimpleQueue[Choice] = SimpleQueue()
@@ -168,10 +175,10 @@ class _Feeder:
         try:
             request = self._requests.parse(index)
             if is_batch_line(request):
-                batch_request = BatchRequest(self._engine, request, batch_id, self._defaults)
+                batch_request = BatchRequest(self._engine, request, batch_id, self._defaults, self._settings)
                 return OpenRequest(index, batch_request.jobs, batch_request.result, batch_request.ignored)
             ignored = IgnoredFields()
-            job = _job(self._engine, request, self._defaults, ignored)
+            job = _job(self._engine, request, self._defaults, self._settings, ignored)
         except (InputError, RecursionError) as error:
             problem = f"{self._requests.place(index)}: {error}"
             if is_batch_line(request):
@@ -185,12 +192,16 @@ class _Feeder:
 
 
 def _job(
-    engine: EngineClient, request: dict[str, Any], defaults: dict[str, Any], ignored: IgnoredFields
+    engine: EngineClient,
+    request: dict[str, Any],
+    defaults: dict[str, Any],
+    settings: ServerSettings,
+    ignored: IgnoredFields,
 ) -> Job:
     refuse_unsupported(request, UNSUPPORTED_KEYS)
     rename_guided_forms(request)
     ignored.remove_unknown(request, KEYS)
-    adapter = adapter_for(engine, request.get("model"), ignored)
+    adapter = adapter_for(request.get("model"), engine, settings, ignored)
     if adapter and request.setdefault("lora", adapter) != adapter:
         raise InputError("model and lora name different adapters")
     prompt = {ours: whole_numbers(request[key]) for key, ours in PROMPT_KEYS.items() if key in request}
@@ -199,7 +210,9 @@ def _job(
     chat = {key: request[key] for key in CHAT_KEYS if key in request}
     if chat and "messages" not in prompt:
         raise InputError(f"{min(chat)} goes with messages")
-    return engine.prepare(prompt | chat, sampling_params(defaults | _sampling_settings(request)))
+    if "messages" in prompt:
+        prompt = settings.with_chat_defaults(prompt | chat)
+    return engine.prepare(prompt, sampling_params(defaults | _sampling_settings(request)))
 
 
 def _sampling_settings(request: dict[str, Any]) -> dict[str, Any]:

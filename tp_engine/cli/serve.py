@@ -1,32 +1,39 @@
 """Run an OpenAI-compatible server."""
 
 import argparse
-import json
 import os
-from dataclasses import fields
-from typing import Any
 
-from tp_engine.cli.options import add_engine_options, add_vllm_options, given_options
-from tp_engine.cli.parser import add_flag
-from tp_engine.config import EngineOptions, check_number, parse_bytes
-from tp_engine.config.vllm_names import SERVER_TABLE
-from tp_engine.errors import InputError
-from tp_engine.front.adapters import parse_module
+from tp_engine.cli.options import add_engine_options, given_options
+from tp_engine.cli.parser import Parser, add_flag
+from tp_engine.cli.server_flags import SEVERAL, add_reply_flags, server_settings
+from tp_engine.config import check_number
 from tp_engine.front.models import check_files, make_options
 from tp_engine.packages import require
-from tp_engine.server.settings import LOG_FORMATS, UVICORN_LOG_LEVELS, ServerSettings
+from tp_engine.server.settings import LOG_FORMATS, UVICORN_LOG_LEVELS
 
 KEY_VARIABLES = ("TP_ENGINE_API_KEY", "VLLM_API_KEY")
-CORS_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
 TLS_FILES = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
-SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}  # --flag A B, or --flag A --flag B
+EXAMPLE = """\
+Run a server that speaks OpenAI's and Anthropic's APIs. For example:
+
+  tp-engine serve HuggingFaceTB/SmolLM2-135M-Instruct --tp_size 2
+
+  curl http://127.0.0.1:8000/v1/chat/completions -H 'Content-Type: application/json' \\
+    -d '{"messages": [{"role": "user", "content": "Hello"}]}'
+
+Only the model is needed. The limits are fitted to the memory, and the formats of
+tool calls and reasoning are found from the chat template."""
+MAIN_FLAGS = ("tp_size", "max_seq_len", "quantization", "host", "port", "api_key", "served_model_name")
+# vLLM counts these among its engine's options. Here they are the server's.
+OWN_FLAGS = ("served_model_name", "max_num_queued_reqs", "shutdown_timeout")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     _add_access_flags(parser.add_argument_group("who may connect"))
     _add_service_flags(parser.add_argument_group("requests and logs"))
-    add_vllm_options(parser, SERVER_TABLE)
-    add_engine_options(parser)
+    add_reply_flags(parser)
+    add_engine_options(parser, without=OWN_FLAGS)
+    parser.lead_help_with(EXAMPLE, MAIN_FLAGS)
 
 
 def _add_access_flags(group: argparse._ArgumentGroup) -> None:
@@ -51,15 +58,20 @@ def _add_access_flags(group: argparse._ArgumentGroup) -> None:
 
 
 def _add_service_flags(group: argparse._ArgumentGroup) -> None:
-    add_flag(
-        group, ["served_model_name"], list, "names in the API (default: MODEL)", metavar="NAME", **SEVERAL
-    )
     add_flag(group, ["max_body_size"], str, "a larger one gets 413 (default: 8MiB)", metavar="SIZE")
     add_flag(group, ["max_reply_size"], str, "a larger one gets 400 (default: 256MiB)", metavar="SIZE")
-    add_flag(group, ["max_queue"], int, "most sequences, running or waiting; more get 429 (default: 4096)")
-    add_flag(group, ["drain_timeout"], float, "seconds that requests may go on after SIGTERM (default: 30)")
-    add_flag(group, ["tool_call_parser"], str, "the format of calls (default: found from the template)")
-    add_flag(group, ["default_chat_template_kwargs"], dict, "defaults for the template's variables")
+    add_flag(
+        group,
+        ["max_queue", "max_num_queued_reqs"],
+        int,
+        "most sequences, running or waiting; more get 429 (default: 4096)",
+    )
+    add_flag(
+        group,
+        ["drain_timeout", "shutdown_timeout"],
+        float,
+        "seconds that requests may go on after SIGTERM (default: 30)",
+    )
     add_flag(
         group, ["access_log", "enable_uvicorn_access_log"], bool, "a line for each request (default: true)"
     )
@@ -84,22 +96,6 @@ def run(args: argparse.Namespace) -> int:
         return serve(Service(settings, access), listener, options)
 
 
-def server_settings(args: argparse.Namespace, options: EngineOptions) -> ServerSettings:
-    for option in SERVER_TABLE:
-        name = option.names[0]
-        if getattr(args, name) is not None:
-            option.to_options(name, getattr(args, name))  # It changes nothing, or is refused.
-    flags = {field.name: getattr(args, field.name, None) for field in fields(ServerSettings)}
-    given = {name: value for name, value in flags.items() if value is not None}
-    given.setdefault("served_model_name", [options.model])
-    given["adapter_names"] = tuple(parse_module(module).name for module in options.lora_modules)
-    for name in given.keys() & {"max_body_size", "max_reply_size"}:
-        given[name] = parse_bytes(given[name])
-    for name in given.keys() & CORS_LISTS:
-        given[name] = [item for word in given[name] for item in _items(name, word)]
-    return ServerSettings(**given)
-
-
 def api_keys(args: argparse.Namespace) -> list[str]:
     """A variable counts even if it is empty: a secret that failed to arrive must not mean no key."""
     ours, vllms = KEY_VARIABLES
@@ -109,16 +105,3 @@ def api_keys(args: argparse.Namespace) -> list[str]:
     if ours in os.environ:
         keys += map(str.strip, os.environ[ours].split(","))
     return keys
-
-
-def _items(name: str, word: str) -> list[str]:
-    """vLLM takes these as a JSON list."""
-    if not word.lstrip().startswith("["):
-        return [word]
-    try:
-        items: list[str] = json.loads(word)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"--{name} is not a valid JSON list ({error}).") from error
-    if not all(isinstance(item, str) for item in items):
-        raise InputError(f"--{name} must list strings.")
-    return items

@@ -125,7 +125,7 @@ class EngineOptions:
     )
     max_logprobs: int = option(
         DEFAULT_MAX_LOGPROBS,
-        "most of the likeliest tokens that a request may ask for; -1 is the whole vocabulary",
+        "the most top logprobs that a request may ask for; -1 is the whole vocabulary",
         type=int,
         range=(-1, MAX_INT32),
     )
@@ -170,7 +170,7 @@ class EngineOptions:
     )
     quantization: str | None = option(
         None,
-        "quantize the weights, or confirm their published format",
+        "int8, int4 or fp8 quantizes the weights; a published format, such as awq, needs no flag",
         choices=tuple(QUANTIZATIONS),
         aliases=["q"],
     )

@@ -194,6 +194,7 @@ class Service:
                     request_id=record.request_id,
                     tokenizer=llm.engine.tokenizer,
                     is_streamed=body.stream,
+                    settings=self.settings,
                 )
                 return llm, body.reply(context)
             except BaseException:

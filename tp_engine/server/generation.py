@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tp_engine.config import SamplingParams
 from tp_engine.errors import InputError
@@ -44,25 +43,9 @@ class Generation:
             if prompt is None:
                 prompt = _start_of_document(engine)
             elif isinstance(prompt, Mapping):
-                prompt = with_server_defaults(prompt, settings)
+                prompt = settings.with_chat_defaults(prompt)
             jobs.append(engine.prepare(prompt, params, salt, budget))
         return jobs, ReplySize.checked(jobs, self.params, budget.reply_bytes)
-
-
-def with_server_defaults(chat: Mapping[str, Any], settings: ServerSettings) -> dict[str, Any]:
-    defaults = dict(settings.default_chat_template_kwargs)
-    says_whether_to_think = any(
-        chat.get(name) is not None for name in ("reasoning_effort", "enable_thinking")
-    )
-    if says_whether_to_think:
-        for name in ("reasoning_effort", "enable_thinking", "thinking"):
-            defaults.pop(name, None)
-    return {
-        **chat,
-        "chat_template_kwargs": defaults | (chat.get("chat_template_kwargs") or {}),
-        "tool_call_parser": settings.tool_call_parser,
-        "reasoning_parser": settings.reasoning_parser,
-    }
 
 
 def _start_of_document(engine: EngineClient) -> list[int]:

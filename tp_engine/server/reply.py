@@ -12,6 +12,7 @@ from tp_engine.front.input_processor import Job
 from tp_engine.front.outputs import CompletionOutput
 from tp_engine.server.errors import ApiError
 from tp_engine.server.reply_size import ReplySize
+from tp_engine.server.settings import ServerSettings
 from tp_engine.text import Tokenizer
 
 Json = dict[str, Any]
@@ -27,6 +28,7 @@ class ReplyContext:
     request_id: str
     tokenizer: Tokenizer | None
     is_streamed: bool
+    settings: ServerSettings
 
 
 class Usage(NamedTuple):

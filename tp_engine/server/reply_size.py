@@ -27,8 +27,9 @@ class ReplySize(NamedTuple):
     def checked(cls, jobs: list[Job], params: SamplingParams, limit: int) -> "ReplySize":
         """Raise InputError if the reply is sure to be too large. Otherwise that shows only as it grows."""
         prompt_tokens = params.n * sum(len(job.prompt_token_ids) for job in jobs)
-        size = cls(prompt_tokens * _token_bytes(params.prompt_logprobs), _token_bytes(params.logprobs), limit)
         requests = [choice.request for job in jobs for choice in job.choices]
+        counts = requests[0].params  # Here a count of -1 has become the size of the vocabulary.
+        size = cls(prompt_tokens * _token_bytes(counts.prompt_logprobs), _token_bytes(counts.logprobs), limit)
         fewest_tokens = len(requests) * params.min_tokens
         if not (requests[0].stop_ids or params.stop_strings):
             fewest_tokens = sum(request.max_len - request.prompt_len for request in requests)

@@ -28,6 +28,8 @@ class ServerSettings:
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    return_tokens_as_token_ids: bool = False  # The default of the request field.
+    enable_force_include_usage: bool = False
 
     allowed_origins: Sequence[str] = ()  # With none, there is no CORS.
     allowed_methods: Sequence[str] = ("*",)
@@ -69,6 +71,23 @@ class ServerSettings:
     @property
     def scheme(self) -> str:
         return "https" if self.ssl_certfile else "http"
+
+    def with_chat_defaults(self, chat: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields of a chat, with the server's parsers and template variables where it gives none."""
+        defaults = dict(self.default_chat_template_kwargs)
+        says_whether_to_think = any(
+            chat.get(name) is not None for name in ("reasoning_effort", "enable_thinking")
+        )
+        if says_whether_to_think:
+            for name in ("reasoning_effort", "enable_thinking", "thinking"):
+                defaults.pop(name, None)
+        variables = check_template_kwargs("chat_template_kwargs", chat.get("chat_template_kwargs"))
+        return {
+            "tool_call_parser": self.tool_call_parser,
+            "reasoning_parser": self.reasoning_parser,
+            **chat,
+            "chat_template_kwargs": defaults | variables,
+        }
 
     def _check_tls(self) -> None:
         """uvicorn reads the files on its own thread, where an error could not be told to the user."""

@@ -45,11 +45,7 @@ class ChatFields(Strict):
 class ChatBody(ChoicesBody, ChatFields):
     """A conversation to reply to."""
 
-    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {
-        "add_special_tokens": [False],
-        "echo": [False],
-        "best_of": [1],
-    }
+    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {"echo": [False], "best_of": [1]}
     NESTED_KEYS: ClassVar[KnownKeys] = {**ChoicesBody.NESTED_KEYS, **CONVERSATION_KEYS}
 
     max_tokens: Any = None
@@ -57,6 +53,7 @@ class ChatBody(ChoicesBody, ChatFields):
     logprobs: bool = False
     top_logprobs: int = 0
     include_reasoning: bool = True
+    return_prompt_text: bool = False
 
     def parameters(self) -> Mapping[str, str]:
         names = {"prompt": "messages", "json_schema": "response_format", "logprobs": "top_logprobs"}
@@ -91,6 +88,11 @@ class ChatReply(ChoicesReply):
     def __init__(self, context: ReplyContext, body: ChatBody) -> None:
         super().__init__(context, body)
         self._reasoning_fields = REASONING_FIELDS if body.include_reasoning else ()
+        tokens = context.jobs[0].prompt_token_ids
+        if body.return_token_ids:
+            self.prompt_fields["prompt_token_ids"] = tokens
+        if body.return_prompt_text and context.tokenizer:
+            self.prompt_fields["prompt_text"] = context.tokenizer.decode(tokens, skip_special_tokens=False)
 
     def opening(self) -> str:
         """The official client's stream helper fails unless it first meets the choices in order."""

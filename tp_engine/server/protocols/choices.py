@@ -13,7 +13,7 @@ from tp_engine.config.request_fields import KnownKeys
 from tp_engine.errors import InputError
 from tp_engine.front.input_processor import Job
 from tp_engine.front.outputs import CompletionOutput
-from tp_engine.messages import Logprob
+from tp_engine.logprobs import PositionLogprobs
 from tp_engine.server.bodies import GenerationBody, Strict
 from tp_engine.server.errors import ApiError
 from tp_engine.server.json_text import OneByOne, json_pieces, to_json
@@ -40,6 +40,7 @@ class ChoicesBody(GenerationBody):
     stream_options: StreamOptions = StreamOptions()
     response_format: Any = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None  # None leaves it to the server's flag.
     prompt_logprobs: int | None = None
 
     def sampling_params(self, **own: Any) -> SamplingParams:
@@ -59,9 +60,15 @@ class ChoicesReply(Reply):
         super().__init__(context)
         self._jobs = [job for job in context.jobs for _ in job.choices]  # For each choice.
         self._options = body.stream_options
+        if context.settings.enable_force_include_usage:
+            self._options = StreamOptions(include_usage=True, continuous_usage_stats=True)
+        self._names_tokens_by_id = body.return_tokens_as_token_ids
+        if self._names_tokens_by_id is None:
+            self._names_tokens_by_id = context.settings.return_tokens_as_token_ids
         self._includes_ids = body.return_token_ids or context.tokenizer is None
         self._includes_prompt_logprobs = body.prompt_logprobs is not None
         self.gives_prompt_logprobs_in_choices = True
+        self.prompt_fields: Json = {}  # At the top level of a whole reply, or of a stream's first chunk.
         self._begun: set[int] = set()
         self._head = {
             "id": f"{self.id_prefix}-{context.request_id}",
@@ -76,6 +83,7 @@ class ChoicesReply(Reply):
 
     def events(self, output: CompletionOutput, deltas: list[Delta]) -> str:
         usage = ""
+        prompt = "" if self._begun or not self.prompt_fields else f", {to_json(self.prompt_fields)[1:-1]}"
         if self._options.continuous_usage_stats:
             usage = f', "usage": {json.dumps(self._usage())}'
         elif self._options.include_usage:
@@ -83,7 +91,7 @@ class ChoicesReply(Reply):
         is_large = output.index not in self._begun and self.context.size.prompts > LARGE_REPLY_BYTES
         choice = self._render(output, deltas)
         text = "".join(json_pieces(choice)) if is_large else to_json(choice)
-        return f"{self._chunk_start}{text}]{usage}}}\n\n"
+        return f"{self._chunk_start}{text}]{prompt}{usage}}}\n\n"
 
     def closing(self) -> str:
         if not self._options.include_usage:
@@ -95,7 +103,7 @@ class ChoicesReply(Reply):
 
     def whole(self) -> Json:
         choices = OneByOne(lambda choice: self._render(choice.output, []), self.choices)
-        return self._head | {"choices": choices, "usage": self._usage()}
+        return self._head | {"choices": choices, "usage": self._usage()} | self.prompt_fields
 
     @abstractmethod
     def choice(self, output: CompletionOutput, deltas: list[Delta], job: Job, is_first: bool) -> Json:
@@ -121,8 +129,7 @@ class ChoicesReply(Reply):
         """The field that scores a choice's prompt, if it was asked for."""
         if not (self._includes_prompt_logprobs and output.prompt_logprobs):
             return {}
-        tokens = self._jobs[output.index].prompt_token_ids
-        return {"prompt_logprobs": map(self._by_token_id, tokens, output.prompt_logprobs)}
+        return {"prompt_logprobs": map(self._by_token_id, output.prompt_logprobs)}
 
     def _usage(self) -> Json:
         usage = self.usage()
@@ -134,14 +141,13 @@ class ChoicesReply(Reply):
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
         }
 
-    def _by_token_id(self, token: int, score: Logprob | None) -> Json | None:
-        """As vLLM writes it. A token that is not among the likeliest has no rank."""
-        if score is None:
+    def _by_token_id(self, position: PositionLogprobs | None) -> Json | None:
+        """As vLLM writes it."""
+        if position is None:
             return None
-        ranked = [(token, score.value, None), *((*top, rank) for rank, top in enumerate(score.top, 1))]
         return {
-            str(id): {"logprob": value, "rank": rank, "decoded_token": self.token_name(id)}
-            for id, value, rank in ranked
+            str(id): {"logprob": entry.logprob, "rank": entry.rank, "decoded_token": self._spelling(id)}
+            for id, entry in position.items()
         }
 
     def token_bytes(self, token: int) -> bytes:
@@ -149,6 +155,9 @@ class ChoicesReply(Reply):
         return tokenizer.piece_bytes(token) if tokenizer else b""
 
     def token_name(self, token: int) -> str:
+        return f"token_id:{token}" if self._names_tokens_by_id else self._spelling(token)
+
+    def _spelling(self, token: int) -> str:
         """Tokens that have no text of their own still need names that differ."""
         piece = self.token_bytes(token)
         try:

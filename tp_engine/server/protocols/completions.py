@@ -7,7 +7,7 @@ from tp_engine.chat.reply import Delta
 from tp_engine.errors import InputError
 from tp_engine.front.input_processor import Job
 from tp_engine.front.outputs import CompletionOutput
-from tp_engine.messages import Logprob
+from tp_engine.logprobs import PositionLogprobs
 from tp_engine.server.generation import Generation
 from tp_engine.server.protocols.choices import ChoicesBody, ChoicesReply
 from tp_engine.server.reply import Json, ReplyContext
@@ -17,7 +17,6 @@ from tp_engine.text import Detokenizer, Tokenizer
 class CompletionBody(ChoicesBody):
     """One prompt or several, as text or as token ids."""
 
-    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {"add_special_tokens": [True]}
     PARAMETERS: ClassVar[Mapping[str, str]] = {"input_ids": "prompt", "json_schema": "response_format"}
 
     prompt: Any = None
@@ -25,6 +24,7 @@ class CompletionBody(ChoicesBody):
     echo: bool = False
     logprobs: int | None = None
     best_of: int | None = None
+    add_special_tokens: bool = True
 
     @classmethod
     def from_fields(cls, given: dict[str, Any]) -> Self:
@@ -36,9 +36,13 @@ class CompletionBody(ChoicesBody):
         prompt_logprobs = self.prompt_logprobs
         # The engine takes max_tokens 0 only from a request that scores its prompt.
         if self.echo and (self.logprobs is not None or self.max_tokens == 0):
-            prompt_logprobs = max(self.logprobs or 0, prompt_logprobs or 0)
+            counts = (self.logprobs or 0, prompt_logprobs or 0)
+            prompt_logprobs = -1 if -1 in counts else max(counts)
         params = self.sampling_params(
-            max_tokens=self.max_tokens, logprobs=self.logprobs, prompt_logprobs=prompt_logprobs
+            max_tokens=self.max_tokens,
+            logprobs=self.logprobs,
+            prompt_logprobs=prompt_logprobs,
+            add_special_tokens=self.add_special_tokens,
         )
         if self.best_of not in (None, 1, params.n):
             raise InputError("best_of is supported only when it equals n.", "best_of")
@@ -67,6 +71,7 @@ class CompletionReply(ChoicesReply):
     def __init__(self, context: ReplyContext, body: CompletionBody) -> None:
         super().__init__(context, body)
         self._echo = body.echo
+        self._adds_special_tokens = body.add_special_tokens
         self._offsets: dict[int, _Offsets] = {}  # By choice.
 
     def choice(self, output: CompletionOutput, deltas: list[Delta], job: Job, is_first: bool) -> Json:
@@ -80,7 +85,7 @@ class CompletionReply(ChoicesReply):
             start = len(self._prompt_text(job))
             self._offsets[output.index] = _Offsets(self.context.tokenizer, job.prompt_token_ids, start)
         tokens = output.token_ids
-        scores: list[Logprob | None] = list(output.logprobs)
+        scores: list[PositionLogprobs | None] = list(output.logprobs)
         offsets = self._offsets[output.index].place(tokens)
         if self._echo and is_first:
             tokens = job.prompt_token_ids + tokens
@@ -100,10 +105,10 @@ class CompletionReply(ChoicesReply):
     def _prompt_offsets(self, job: Job) -> list[int]:
         tokenizer = self.context.tokenizer
         if job.prompt and tokenizer:  # Its text shows the special tokens that were typed in it.
-            return tokenizer.text_offsets(job.prompt)[-len(job.prompt_token_ids) :]
+            return tokenizer.text_offsets(job.prompt, self._adds_special_tokens)[-len(job.prompt_token_ids) :]
         return _Offsets(tokenizer, before=[], start=0).place(job.prompt_token_ids)
 
-    def _top(self, token: int, score: Logprob | None) -> dict[str, float] | None:
+    def _top(self, token: int, score: PositionLogprobs | None) -> dict[str, float] | None:
         """The likeliest tokens and the chosen one. Of two with the same text, the likelier stands."""
         if score is None:
             return None

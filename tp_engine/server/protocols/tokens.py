@@ -13,7 +13,6 @@ from tp_engine.config.request_fields import KnownKeys
 from tp_engine.errors import InputError
 from tp_engine.front.client import EngineClient
 from tp_engine.server.bodies import Body
-from tp_engine.server.generation import with_server_defaults
 from tp_engine.server.protocols.chat import ChatFields
 from tp_engine.server.protocols.messages import ConversationBody
 from tp_engine.server.reply import Json
@@ -33,7 +32,7 @@ class PromptTokenizer:
         self._chat = ChatProcessor(self.tokenizer)
 
     def encode_chat(self, chat: Mapping[str, Any], add_special_tokens: bool = False) -> list[int]:
-        request = ChatRequest.from_mapping(with_server_defaults(chat, self._settings))
+        request = ChatRequest.from_mapping(self._settings.with_chat_defaults(chat))
         return self.tokenizer.encode(self._chat.prepare(request).text, add_special_tokens)
 
 
