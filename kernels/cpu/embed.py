@@ -37,6 +37,8 @@ def _embed(token: int, _: Floats, lookup: Lookup, table: Panels, out: Rows) -> N
             value = weight_at(panel, row % PANEL, stored)
             if is_given(table.row_scales):
                 value *= table.row_scales[row]
+            if is_given(table.column_scales):
+                value *= table.column_scales[column]
             target[column] = value * lookup.scale
 
 

@@ -30,7 +30,7 @@ from tp_engine.kernels.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.cpu.matmul import Work, call_matmul, even_block, kernel_for
 from tp_engine.kernels.cpu.panels import PANEL, Panels, panels_of
 from tp_engine.kernels.cpu.simd import fma, load_upto, splat, store_upto
-from tp_engine.kernels.cpu.workspace import EXPERT_TOKENS, block_tokens, padded_stride
+from tp_engine.kernels.cpu.workspace import CHUNK, EXPERT_TOKENS, block_tokens, padded_stride
 from tp_engine.kernels.ops import Choices, Experts, Matrix
 
 READ_COST = 3  # Reading an expert's weights takes about as long as multiplying this many tokens by them.
@@ -115,11 +115,15 @@ def _panel_cost(buckets: Buckets, expert: int) -> int:
 @subroutine
 def matrix_in(first: Panels, stack: Stack, expert: int) -> Panels:
     row_scales = first.row_scales
+    column_scales = first.column_scales
+    if is_given(column_scales):
+        column_scales = column_scales + expert * ceil_div(first.columns, CHUNK) * CHUNK
     bias = first.bias
     order = first.order
     return Panels(
         data=first.data + expert * stack.data_stride,
         row_scales=row_scales + expert * stack.row_scale_stride if is_given(row_scales) else row_scales,
+        column_scales=column_scales,
         bias=bias + expert * first.rows if is_given(bias) else bias,
         order=order + expert * first.columns if is_given(order) else order,
         rows=first.rows,

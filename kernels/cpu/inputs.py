@@ -42,7 +42,7 @@ def _round_row(b: Any, packing: Packing, weights: Panels, x: Any, spans: Rows) -
         count = call(b, "llvm.umin.i64", I64, span, b.sub(weights.columns, first))
         rounded = offset(b, spans.data, (loop.index, spans.stride))
         if packing.operands is Operands.INT16:
-            round_to_int16(b, numbers, "float32", count, rounded)
+            round_to_int16(b, numbers, "float32", count, b.gep(weights.column_scales, [first]), rounded)
         elif packing.format.group:
             round_to_int8(b, packing, numbers, rounded)
         else:

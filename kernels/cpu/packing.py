@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tp_engine.declarations.formats import FLOAT32
 from tp_engine.declarations.sharding import round_up
+from tp_engine.kernels.cpu import balance
 from tp_engine.kernels.cpu.dots import NO_DOTS, Dots
 from tp_engine.kernels.cpu.intrinsics import (
     LANES,
@@ -23,9 +24,17 @@ from tp_engine.kernels.cpu.intrinsics import (
     subroutine,
 )
 from tp_engine.kernels.cpu.launch import Kernel, Launch
-from tp_engine.kernels.cpu.panels import PANEL, Block, Operands, PackedMatrix, packing_for, packing_of
+from tp_engine.kernels.cpu.panels import (
+    PANEL,
+    Block,
+    Operands,
+    PackedMatrix,
+    column_scales_of,
+    packing_for,
+    packing_of,
+)
 from tp_engine.kernels.cpu.rounding import round_to_int16
-from tp_engine.kernels.cpu.workspace import INT16_SPAN, ROW_ALIGNMENT, WORD_BYTES, integer_row_bytes
+from tp_engine.kernels.cpu.workspace import CHUNK, INT16_SPAN, ROW_ALIGNMENT, WORD_BYTES, integer_row_bytes
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.planes import sort_columns
 
@@ -79,14 +88,14 @@ def _transpose(
                     target[block * block_size] = source[block * items] if row >= 0 else 0
 
 
-@instruction(types.void, Stored, int, Floats)
-def _round_weights(b: Any, numbers: Typed, count: Any, out: Any) -> None:
-    round_to_int16(b, numbers.address, numbers.kind.number_type, count, out)
+@instruction(types.void, Stored, int, Floats, Floats)
+def _round_weights(b: Any, numbers: Typed, count: Any, factors: Any, out: Any) -> None:
+    round_to_int16(b, numbers.address, numbers.kind.number_type, count, factors, out)
 
 
 @Kernel
 def _round_and_transpose(
-    panel: int, scratch: Floats, plain: Stored, packed: Floats, size: Size, words: int
+    panel: int, scratch: Floats, plain: Stored, factors: Floats, packed: Floats, size: Size, words: int
 ) -> None:
     """A packed row has `words`: for each span its scale, and its pairs of int16."""
     for span in range(ceil_div(size.columns, INT16_SPAN)):
@@ -96,7 +105,9 @@ def _round_and_transpose(
             rounded = scratch + place * SPAN_WORDS
             if row >= 0:
                 count = min(INT16_SPAN, size.columns - first_column)
-                _round_weights(plain + (row * size.columns + first_column), count, rounded)
+                _round_weights(
+                    plain + (row * size.columns + first_column), count, factors + first_column, rounded
+                )
             else:
                 for word in range(SPAN_WORDS):
                     rounded[word] = 0
@@ -160,6 +171,8 @@ class Packer:
                 tensors[name] = self.empty((count, 1, matrix.columns), torch.int32)
             else:
                 tensors[name] = self.empty((count, rows, 1), torch.float32)
+        if packing.operands is Operands.INT16:
+            tensors["column_scales"] = self.empty((count, round_up(matrix.columns, CHUNK)), torch.float32)
         if matrix.bias is not None:
             tensors["bias"] = self.empty((count, matrix.rows), torch.float32)
         return PackedMatrix(**(vars(matrix) | tensors), packing=packing)
@@ -199,7 +212,12 @@ class Packer:
         kernel = _round_and_transpose.reading(Numbers(packed.format.codes))
         size = Size(packed.rows, packed.columns, packed.is_gated)
         words = packed.data.shape[1] // WORD_BYTES
-        self.run(kernel(len(packed.data) // PANEL, plain=plane, packed=packed.data, size=size, words=words))
+        scales = column_scales_of(packed)
+        assert scales is not None
+        scales.fill_(1)[: packed.columns] = balance.column_scales(plane)
+        factors = 1 / scales
+        panels = len(packed.data) // PANEL
+        self.run(kernel(panels, plain=plane, factors=factors, packed=packed.data, size=size, words=words))
 
     def _transpose(self, plane: Tensor, packed: Tensor, block: Block, name: str, is_gated: bool) -> None:
         """Lay a contiguous plane out in its section of each block. Rows beyond the plane's become zero."""
@@ -232,4 +250,6 @@ class Packer:
 def pick(stack: Matrix, index: int) -> Matrix:
     """One matrix of a stack."""
     matrix = stack.with_planes(lambda plane: plane[index])
-    return replace(matrix, bias=None if stack.bias is None else stack.bias[index])
+    others = {"bias": stack.bias, "column_scales": column_scales_of(stack)}
+    picked: dict[str, Any] = {name: tensor[index] for name, tensor in others.items() if tensor is not None}
+    return replace(matrix, **picked)

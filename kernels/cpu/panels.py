@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from numba import types
 from numba.extending import models, register_model
+from torch import Tensor
 
 from tp_engine.declarations.formats import ITEM_BYTES, WeightFormat
 from tp_engine.kernels.cpu.dots import Dots
@@ -173,11 +174,18 @@ class PackedMatrix(Matrix):
     """
 
     packing: Packing = field(kw_only=True)
+    # Of int16 weights: what each column was divided by (balance.py), filled out with ones to whole chunks.
+    column_scales: Tensor | None = field(default=None, kw_only=True)
 
 
 def packing_of(matrix: Matrix) -> Packing:
     assert isinstance(matrix, PackedMatrix)
     return matrix.packing
+
+
+def column_scales_of(matrix: Matrix) -> Tensor | None:
+    assert isinstance(matrix, PackedMatrix)
+    return matrix.column_scales
 
 
 class Packed(types.CPointer):
@@ -204,7 +212,8 @@ class Panels(NamedTuple):
     """A packed matrix, as kernels take it."""
 
     data: Stored
-    row_scales: Floats  # These three may be absent.
+    row_scales: Floats  # These four may be absent.
+    column_scales: Floats
     bias: Floats
     order: Ints
     rows: int
@@ -226,6 +235,7 @@ def panels_of(matrix: Matrix) -> Panels:
     return Panels(
         data=matrix.data,
         row_scales=matrix.row_scales if format.group else matrix.scales,
+        column_scales=column_scales_of(matrix),
         bias=matrix.bias,
         order=matrix.order,
         rows=matrix.rows,

@@ -38,7 +38,7 @@ from tp_engine.kernels.cpu.intrinsics import (
 )
 from tp_engine.kernels.cpu.number_types import decode_halves
 from tp_engine.kernels.cpu.panels import LARGEST_INT8, WORD_COLUMNS, Packing
-from tp_engine.kernels.cpu.workspace import INT16_SPAN
+from tp_engine.kernels.cpu.workspace import CHUNK, INT16_SPAN
 
 # The words of a header.
 SCALE = 0
@@ -46,7 +46,6 @@ START = 1
 TOTAL = 2
 
 FLOAT = ir.FloatType()
-CHUNK = 32  # Numbers of an int16 span that are taken side by side.
 LARGEST_INT16 = 32767
 LARGEST_NORM = 46000  # With what rounding adds, its square is under 2^31.
 LARGEST_MULTIPLIED = 2**17  # Of a byte times its multiplier. A span's sum then stays under 2^31.
@@ -56,17 +55,20 @@ ROUNDER_BITS = 0x4B400000
 EXPONENT_BITS = 0x7F800000
 
 
-def round_to_int16(b: Any, numbers: Any, number_type: str, count: Any, out: Any) -> None:
-    """Up to INT16_SPAN numbers. Zeros fill out the last chunk."""
+def round_to_int16(b: Any, numbers: Any, number_type: str, count: Any, factors: Any, out: Any) -> None:
+    """Up to INT16_SPAN numbers, each times its float32 factor (balance.py). Zeros fill out the last chunk."""
     floats = ir.VectorType(FLOAT, CHUNK)
     chunks = divide_up(b, count, I64(CHUNK))
     numbers = in_whole_chunks(b, numbers, ITEM_BYTES[number_type], count, INT16_SPAN)
 
     def read_chunk(index: Any) -> Any:
         address = offset(b, numbers, (index, CHUNK))
-        if number_type == "float32":
-            return read(b, address, floats)
-        return decode_halves(b, address, number_type, CHUNK)
+        x = (
+            read(b, address, floats)
+            if number_type == "float32"
+            else decode_halves(b, address, number_type, CHUNK)
+        )
+        return b.fmul(x, read(b, offset(b, factors, (index, CHUNK)), floats))
 
     sizes = cgutils.alloca_once_value(b, every(floats, SMALLEST))
     squares = cgutils.alloca_once_value(b, every(floats, SMALLEST))

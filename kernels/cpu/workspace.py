@@ -15,6 +15,7 @@ FLOAT_CODES = ("float32", "fp8")  # Never multiplied as integers: they span too 
 INT16_SPAN = 256  # The most columns of int16 that share a scale.
 INT16_TURN = 16  # Columns in one turn of a tile's loop over int16.
 INT8_SPAN = 32
+CHUNK = 32  # Numbers of a span that are rounded side by side.
 
 SPAN = 512  # Positions whose scores attention holds at once.
 SCORE_STRIDE = SPAN + 48  # A tile may write one panel past the span.
@@ -52,7 +53,8 @@ def packed_bytes(format: WeightFormat, rows: int, columns: int, is_exact: bool) 
     rows = round_up(rows, ROW_ALIGNMENT)
     if is_exact or format.group or format.codes in FLOAT_CODES:
         return format.size(rows, columns)
-    return rows * integer_row_bytes(format, columns) + format.size(rows, 0)
+    column_scales = 0 if format.is_quantized else WORD_BYTES * round_up(columns, CHUNK)
+    return rows * integer_row_bytes(format, columns) + format.size(rows, 0) + column_scales
 
 
 def parked_shape(extents: Extents, threads: int) -> tuple[int, int]:

@@ -147,18 +147,52 @@ def test_zeros_give_zeros(format):
     assert multiply(torch.zeros(2, 64), random_matrix(format, 20, 64)).count_nonzero() == 0
 
 
-@pytest.mark.parametrize("outliers_in", ["inputs", "weights"])
+def assert_as_accurate_as_bfloat16_activations(x, weights):
+    """In each output by itself, since the rows may differ in size."""
+    matrix = Matrix.of(FORMATS["bfloat16"], [weights.bfloat16()])
+    expected = reference.linear(x, matrix)
+    with_bfloat16 = reference.linear(x.bfloat16().float(), matrix)
+    assert ((multiply(x, matrix) - expected).norm(dim=0) <= (with_bfloat16 - expected).norm(dim=0)).all()
+
+
+@pytest.mark.parametrize("outliers_in", [("inputs",), ("weights",), ("inputs", "weights")], ids=" and ".join)
 def test_with_outliers_16_bits_are_as_accurate_as_bfloat16_activations(outliers_in):
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(32, 2048, generator=generator)
     weights = torch.randn(64, 2048, generator=generator)
-    values = x if outliers_in == "inputs" else weights
-    sizes = 1000 * values.abs().median() * (1 + torch.rand(len(values), 8, generator=generator) / 10)
-    values[:, 5::256] = sizes * values[:, 5::256].sign()
-    matrix = Matrix.of(FORMATS["bfloat16"], [weights.bfloat16()])
-    expected = reference.linear(x, matrix)
-    with_bfloat16 = reference.linear(x.bfloat16().float(), matrix)
-    assert (multiply(x, matrix) - expected).norm() <= (with_bfloat16 - expected).norm()
+    for name in outliers_in:
+        values = x[:, 5::256] if name == "inputs" else weights[:, 9::256]
+        values.copy_(700 * (1 + torch.rand(values.shape, generator=generator) / 10) * values.sign())
+    assert_as_accurate_as_bfloat16_activations(x, weights)
+
+
+@pytest.mark.parametrize("share", [0.002, 0.5, 1.0])
+@pytest.mark.parametrize("shape", [(300, 600), (5, 600), (300, 12)], ids=str)
+def test_rescaling_rows_and_columns_by_powers_of_two_costs_no_accuracy(shape, share):
+    """An input is scaled against its column, as a norm's weight and the matrix after it can be."""
+    generator = torch.Generator().manual_seed(0)
+
+    def factors(count):
+        exponents = torch.randint(-20, 21, (count,), generator=generator).float()
+        exponents[torch.rand(count, generator=generator) > share] = 0
+        exponents[:2] = torch.tensor([15, -15])
+        return exponents.exp2()
+
+    rows, columns = shape
+    by_column = factors(columns)
+    weights = torch.randn(shape, generator=generator) * factors(rows)[:, None] * by_column
+    x = torch.randn(64, columns, generator=generator) / by_column
+    assert_as_accurate_as_bfloat16_activations(x, weights)
+
+
+def test_columns_that_few_rows_or_none_use_cost_no_accuracy():
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(64, 600, generator=generator)
+    weights = torch.randn(300, 600, generator=generator)
+    weights[:, [3, 4]] = 0
+    weights[1, 3] = 2.0  # No sample of the rows has this one.
+    x[:, 4] = 1e9
+    assert_as_accurate_as_bfloat16_activations(x, weights)
 
 
 def test_a_float32_model_rounds_nothing():
