@@ -29,11 +29,11 @@ class Outcome:
         return [(o.token_ids, o.logprobs, o.prompt_logprobs, o.text, o.finish_reason) for o in self.outputs]
 
 
-def run_jobs(ranks, jobs):
+def run_jobs(ranks, jobs, program="tests.worlds.jobs"):
     """Each job is (model, options, [(prompt, params)]). Gives an Outcome under each job's key."""
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(pickle.dumps(jobs))
-        command = [word for word in mpirun.command(ranks, ["tests.worlds.jobs", file.name]) if word != "-P"]
+        command = [word for word in mpirun.command(ranks, [program, file.name]) if word != "-P"]
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
         assert done.returncode == 0, done.stderr[-3000:]
         return {key: Outcome(*value) for key, value in pickle.loads(Path(file.name).read_bytes()).items()}
