@@ -78,7 +78,11 @@ def build_runner(model: Model, target: Target) -> ModelRunner:
     )
     plan = Fitter(spec, None, options, [AMPLE_MEMORY] * model.tp_size).fit()
     shard = Shard(spec.arch, spec.precision, model.tp_size)
-    with record_launches(target), mock.patch.object(torch, "get_device_module", lambda device: torch.cpu):
+    with (
+        record_launches(target),
+        mock.patch.object(torch, "get_device_module", lambda device: torch.cpu),
+        mock.patch("tp_engine.worker.build.find_kv_scales", return_value={}),  # The weights have no values.
+    ):
         return build_model_runner(_read, shard, plan, Backend(META, triton=True))
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from mpi4py import MPI
 
-from tp_engine.checkpoints.sources import open_source
+from tp_engine.checkpoints.sources import Source, open_source
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.offload import Offload
@@ -25,6 +25,7 @@ from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device, draft_limits
 from tp_engine.planner.plan import MemoryPlan
 from tp_engine.worker.build import Backend, build_model_runner
+from tp_engine.worker.kv_scales import own_embedding_peaks
 from tp_engine.worker.likeness import rounding_signature
 from tp_engine.worker.model_runner import ModelRunner
 
@@ -115,10 +116,11 @@ def load(control: Control, start: Start, placement: Placement, status: Callable[
             stage,
             shares_routing=are_unlike,
         )
+        peaks = _embedding_peaks(control, source, shard) if plan.limits.has_kv_scales else None
         runner = together(
             control,
             lambda: build_model_runner(
-                source.read, shard, plan, backend, connections.transport, connections.links
+                source.read, shard, plan, backend, connections.transport, connections.links, peaks
             ),
         )
 
@@ -130,6 +132,12 @@ def load(control: Control, start: Start, placement: Placement, status: Callable[
         capture_failures = capture_ladders(control, runner, drafter)
         on_failure.pop_all()
     return Loaded(stage_control, runner, drafter, plan, names, capture_failures)
+
+
+def _embedding_peaks(control: Control, source: Source, shard: Shard) -> torch.Tensor:
+    """The one input of the KV scales that is spread over the ranks."""
+    own = together(control, lambda: own_embedding_peaks(source.read, shard).tolist())
+    return torch.tensor(control.agree(own)).amax(dim=0)
 
 
 def connect(control: Control, choice: str, device: torch.device, names: list[str]) -> Transport | None:

@@ -9,6 +9,7 @@ from tp_engine.declarations.buffers import (
     activation_buffers,
     cache_layout,
     kv_pool,
+    kv_scales_buffer,
     sampling_buffers,
     state_pool,
 )
@@ -27,6 +28,7 @@ from tp_engine.model.weights import Read, Weights
 from tp_engine.packages import require
 from tp_engine.planner.plan import MemoryPlan
 from tp_engine.worker.graphs import ExactGraphs, Graphs, LadderGraphs
+from tp_engine.worker.kv_scales import find_kv_scales
 from tp_engine.worker.model_runner import ModelRunner
 
 
@@ -79,8 +81,12 @@ def build_model_runner(
     backend: Backend,
     transport: Transport | None = None,
     links: Links | None = None,
+    embedding_peaks: torch.Tensor | None = None,
 ) -> ModelRunner:
-    """`transport` spans the shard's stage, and `links` lead to the other stages."""
+    """`transport` spans the shard's stage, and `links` lead to the other stages.
+
+    `embedding_peaks` is as `find_kv_scales` takes it.
+    """
     limits = plan.limits
     ops = make_ops(
         backend.device, backend.triton, Extents.of(shard, limits), backend.threads, backend.selection
@@ -94,6 +100,9 @@ def build_model_runner(
             buffers[name].zero_()
     if shard.adapters:
         buffers["adapter_weights"].fill_(1)
+    if limits.has_kv_scales:
+        for layer, scales in find_kv_scales(read, shard, limits.kv_dtype, embedding_peaks).items():
+            buffers[kv_scales_buffer(layer)].copy_(scales)
     context = Context(
         shard=shard,
         ops=ops,

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from tp_engine.declarations.blocks import AttentionSpec
+from tp_engine.declarations.buffers import kv_scales_buffer
 from tp_engine.declarations.hand_over import lent_buffer
 from tp_engine.kernels.ops import Attention
 from tp_engine.model.context import Context, StepInputs
@@ -13,6 +14,7 @@ def paged_attention(spec: AttentionSpec, context: Context) -> tuple[Attention, i
     cache_layer = context.layer if spec.reads_cache_of is None else spec.reads_cache_of
     assert cache_layer is not None
     keys, values = context.cache.keys_and_values(cache_layer, context.shard.caches[cache_layer])
+    key_scales, value_scales = context.buffers.get(kv_scales_buffer(cache_layer), (None, None))
     norms_each_head = spec.qk_norm == "each head"
     attention = Attention(
         keys=keys,
@@ -27,6 +29,8 @@ def paged_attention(spec: AttentionSpec, context: Context) -> tuple[Attention, i
         normalizes_values=spec.normalizes_values,
         sinks=context.optional_vector("sinks"),
         writes_cache=spec.reads_cache_of is None,
+        key_scales=key_scales,
+        value_scales=value_scales,
     )
     table = context.cache.layout.places[cache_layer].table
     context.table_layers.setdefault(table, attention)

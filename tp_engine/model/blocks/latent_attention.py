@@ -5,6 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from tp_engine.declarations.blocks import LatentAttentionSpec
+from tp_engine.declarations.buffers import kv_scales_buffer
 from tp_engine.kernels.ops import LatentAttention
 from tp_engine.model.context import Context, StepInputs
 
@@ -29,6 +30,7 @@ class LatentAttentionBlock:
             norm_eps=spec.norm_eps,
             scale=spec.scale,
             pairs_neighbours=spec.pairs_neighbours,
+            cache_scales=context.buffers.get(kv_scales_buffer(context.layer)),
         )
 
     def forward(self, x: Tensor, step: StepInputs) -> None:
