@@ -60,6 +60,7 @@ class Request(Message):
     stop_ids: frozenset[int] = frozenset()
     adapter: int = 0  # Its number, or 0 for the base model.
     cache_salt: bytes = b""  # Only requests with the same salt share pages.
+    ends_with_user_turn: bool = False  # Templates may rewrite what follows it, once the user speaks again.
     embeddings: bytes | None = None  # float32 [prompt_len, hidden], in place of the prompt's tokens
     score_from: int | None = None  # The first prompt position whose logprob is still wanted.
     grammar: str | None = None

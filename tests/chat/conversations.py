@@ -3,6 +3,10 @@
 import json
 from itertools import count
 
+from tp_engine.server.protocols.chat import ChatBody
+from tp_engine.server.protocols.messages import MessagesBody
+from tp_engine.server.protocols.responses import ResponsesBody
+
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string", "description": "A path."}}}
 NAMES = ("read", "list_files", "search")
 DESCRIPTIONS = {name: f"About-{name}." for name in NAMES}
@@ -92,3 +96,18 @@ def messages_request(messages, has_tools):
         turns.append({"role": message["role"].replace("developer", "system"), "content": blocks})
     tools = [{"name": name, "description": DESCRIPTIONS[name], "input_schema": SCHEMA} for name in NAMES]
     return {"messages": turns, "tools": tools if has_tools else [], "max_tokens": 16}
+
+
+REQUESTS = {"chat": chat_request, "responses": responses_request, "messages": messages_request}
+BODIES = {"chat": ChatBody, "responses": ResponsesBody, "messages": MessagesBody}
+
+
+def chat_of(api, body):
+    """What the server makes of a request's body."""
+    (chat,) = BODIES[api].parse(json.dumps(body).encode()).generation().prompts
+    return chat
+
+
+def shared_length(first, second):
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -37,6 +37,7 @@ class ChatPrompt:
     reply: ReplyFormat
     mark_tokens: dict[str, int]  # The added tokens among the reply's marks, which the parser must see.
     barred_ids: frozenset[int]  # Tokens that only a call has, if tool_choice allows none.
+    ends_with_user_turn: bool  # Leaving aside any system turns after it.
 
 
 class ChatProcessor:
@@ -80,7 +81,8 @@ class ChatProcessor:
             earlier_calls=earlier_calls,
         )
         reply = _placed_after(reply, text, begun)
-        return ChatPrompt(text, reply, self._mark_tokens(reply), self._barred_ids(reply))
+        last_role = next((turn["role"] for turn in reversed(messages) if turn["role"] != "system"), None)
+        return ChatPrompt(text, reply, self._mark_tokens(reply), self._barred_ids(reply), last_role == "user")
 
     def _template(self, request: ChatRequest) -> str:
         if request.chat_template is not None:

@@ -242,6 +242,7 @@ class InputProcessor:
             adapter=checked.adapter,
             # An adapter changes the keys and values, so it shares pages with no other.
             cache_salt=str.encode(f"{checked.adapter} {cache_salt}", errors="surrogatepass"),
+            ends_with_user_turn=read.chat is not None and read.chat.ends_with_user_turn,
             embeddings=None if read.embeddings is None else read.embeddings.tobytes(),
             allowed_tokens=checked.allowed_tokens,
             bad_words=checked.bad_words,

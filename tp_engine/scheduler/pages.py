@@ -95,6 +95,13 @@ class PagePool:
             else:
                 self._blank.append(page)
 
+    def refresh(self, key: bytes) -> None:
+        """Count a page as just used, if it is still cached, so that it is the last to be evicted."""
+        if key in self._on_host:
+            self._on_host.move_to_end(key)
+        elif self._page_of.get(key) in self._evictable:
+            self._evictable.move_to_end(self._page_of[key])
+
     def withdraw(self, key: bytes) -> None:
         """Take one page out of the prefix cache, if it is still there."""
         if key in self._on_host:

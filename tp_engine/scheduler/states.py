@@ -60,6 +60,8 @@ class StateTables(PageTables):
         # The shared prefixes that were used last, by hash. They are held, so that no load can evict them.
         self._pinned: dict[bytes, int] = {}
         self._replaceable: set[bytes] = set()  # Each `latest` that no other sequence has reused.
+        self._user_turns: dict[bytes, None] = {}  # Hashes of the snapshots that end one, oldest first.
+        self._max_user_turns = limits.state_slots + host_slots
 
     @property
     def slots_in_use(self) -> int:
@@ -74,6 +76,7 @@ class StateTables(PageTables):
         self._pinned.clear()
         self.slots.forget()
         self._guesses.clear()
+        self._user_turns.clear()
 
     def find_hit(self, seq: Sequence) -> tuple[int, bytes | None]:
         paged, next_hash = super().find_hit(seq)
@@ -96,6 +99,7 @@ class StateTables(PageTables):
             states.snapshots = self._snapshots_in_prompt(seq, hit)
             if shared > hit:
                 states.snapshots[shared * size] = Snapshot.SHARED
+            self._keep_latest_user_turn(seq)
         if hit:
             page_hash = seq.page_hashes(hit, size)[hit - 1]
             (states.slots[hit * size],) = self.slots.reuse([page_hash])
@@ -142,9 +146,30 @@ class StateTables(PageTables):
         if states.latest is not None:
             self._replaceable.discard(states.latest)
 
+    def _keep_latest_user_turn(self, seq: Sequence) -> None:
+        """Keep the snapshot at the end of the user's latest turn for as long as the conversation goes on.
+
+        When the user next speaks, many templates drop the reasoning since that turn, so the prompt changes
+        from there on. By then an agent's many calls would have pushed that snapshot out of the cache.
+        """
+        hashes = seq.page_hashes(self._last_prompt_edge(seq), self.limits.page_size)
+        for page in reversed(range(self._last_prompt_edge(seq))):
+            page_hash = hashes[page]
+            if seq.request.ends_with_user_turn or page_hash in self._user_turns:
+                self._user_turns.pop(page_hash, None)
+                self._user_turns[page_hash] = None
+                self.slots.refresh(page_hash)
+                break
+        if len(self._user_turns) > self._max_user_turns:
+            del self._user_turns[next(iter(self._user_turns))]
+
+    def _last_prompt_edge(self, seq: Sequence) -> int:
+        """In pages: the last edge that the conversation's next prompt is sure to share."""
+        return max(0, seq.request.prompt_len - TEMPLATE_TAIL) // self.limits.page_size
+
     def _snapshots_in_prompt(self, seq: Sequence, hit: int) -> dict[int, Snapshot]:
         size = self.limits.page_size
-        last_edge = (seq.request.prompt_len - TEMPLATE_TAIL) // size
+        last_edge = self._last_prompt_edge(seq)
         snapshots = {last_edge * size: Snapshot.PROMPT}
         distance = 1
         while last_edge - distance > hit:
