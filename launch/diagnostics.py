@@ -1,108 +1,154 @@
-"""What each rank runs for `tp-engine doctor`. Rank 0 prints a line for each check."""
+"""What each rank runs for `tp-engine doctor`: the start-up check, afresh. Rank 0 prints the report.
 
-import json
-import socket
+The report is meant to be sent with a bug, so it names no host, user or folder.
+"""
+
+import pickle
+import platform
 import sys
 import time
 from collections.abc import Iterator
-from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
 import torch
 from mpi4py import MPI
 
 from tp_engine.config import EngineOptions
-from tp_engine.distributed.control import Control
+from tp_engine.distributed.control import Control, together
 from tp_engine.distributed.transports import Transport
-from tp_engine.engine.startup import Placement, connect, together
+from tp_engine.engine import startup
+from tp_engine.engine.connections import Placement, connect_and_measure
+from tp_engine.engine.handshake import Fatal, Start, Status
 from tp_engine.errors import TpEngineError
-from tp_engine.kernels.checks import Cases, standard_cases
-from tp_engine.kernels.verdict import Check, check_kernel
+from tp_engine.kernels.ops import torch_dtype
+from tp_engine.kernels.verdict import Check
 from tp_engine.launch.placement import place
 from tp_engine.launch.rank import join_world
 from tp_engine.planner.plan import show_bytes
-from tp_engine.worker.build import make_ops
+from tp_engine.startup_check.machine import describe_machine
+from tp_engine.startup_check.sample import sample_subject
+from tp_engine.startup_check.verdicts import Verdicts, source_digest
+from tp_engine.startup_check.world import StartupCheck
+from tp_engine.worker.build import Backend
 
 ALL_REDUCE_SIZES = (2**10, 2**17)  # float32 elements
 TIMED_CALLS = 50
 
 
-def _check_kernels(control: Control, options: EngineOptions, placement: Placement) -> Iterator[Check]:
-    device = placement.device
-    triton = device.type == "cuda" or options.kernels == "triton"
-    dtype = "bfloat16" if device.type == "cuda" else "float32"
-    model_dtype = dtype if triton else "bfloat16"  # Which makes the CPU's matmuls integer ones.
-    cases = Cases(partial(make_ops, device, triton, threads=placement.share.threads), dtype, model_dtype)
-    advice = f"Clear the kernel cache and update {'triton' if triton else 'numba'}"
-    for name, build in standard_cases(cases).items():
-        own = together(control, partial(check_kernel, name, build))
-        failed = [check for check in control.agree(own) if not check.passed]
-        yield Check(False, f"{failed[0].text}. {advice}") if failed else own
+class Doctor:
+    """Runs the checks on every rank at once, and remembers whether any has failed."""
 
+    def __init__(self, control: Control) -> None:
+        self.control = control
+        self.all_passed = True
 
-def _check_all_reduce(control: Control, transport: Transport, device: torch.device, size: int) -> Check:
-    x = torch.full((size,), control.rank + 1.0, device=device)
-    all_reduce = transport.all_reduce(x)
-    all_reduce()
-    expected = sum(range(1, control.size + 1))
-    is_right = all(control.agree(bool((x == expected).all())))
+    def show(self, check: Check) -> None:
+        self.all_passed = self.all_passed and check.passed
+        if self.control.rank == 0:
+            print(check, flush=True)
 
-    x.zero_()
-    control.comm.Barrier()
-    started = time.perf_counter()
-    for _ in range(TIMED_CALLS):
-        all_reduce()
-    torch.get_device_module(device).synchronize()
-    microseconds = (time.perf_counter() - started) / TIMED_CALLS * 1e6
+    def tell(self, message: Status | Fatal) -> None:
+        """What the engine would log. A warning means that something has failed, and was worked around."""
+        if isinstance(message, Fatal):
+            self.show(Check(False, message.cause))
+        elif message.is_warning:
+            self.show(Check(False, message.text))
+        elif self.control.rank == 0:
+            print(f"{'':<6}{message.text}", flush=True)
 
-    text = f"all-reduce of {show_bytes(x.nbytes)} on {type(transport).__name__}: {microseconds:.0f} µs"
-    if not is_right:
-        text += ". The sum is wrong: try NCCL_P2P_DISABLE=1, or --collectives mpi"
-    return Check(is_right, text)
+    def examine(self, options: EngineOptions, start: Start | None) -> StartupCheck:
+        """Check the model that `start` describes, or else the sample model's kernels."""
+        control = self.control
+        library, release = MPI.get_vendor()
+        self.show(Check(True, f"MPI: {control.size} ranks on {library} {'.'.join(map(str, release))}"))
+        placement = place(control, options)
+        backend = startup.backend_of(options, placement)
+        self._show_by_rank(together(control, lambda: list(_machine_lines(placement, backend))))
 
+        verdicts = Verdicts({}, reads_cache=False)
+        if start is None:
+            subject = sample_subject(backend)
+            dtype = torch_dtype(subject.limits.activation_dtype)
+            connections, _ = connect_and_measure(control, options, placement, dtype, self.tell)
+            self._time_all_reduces(connections.transport, placement.device)
+            connections.close()
+            check = startup.new_check(control, options, verdicts, self.tell)
+            check.choose_kernels([subject], backend, placement.name)
+        else:
+            loaded = startup.load(control, start, placement, self.tell, verdicts)
+            self._time_all_reduces(loaded.runner.collectives.transport, placement.device)
+            loaded.runner.close()
+            check = loaded.check
+        self._show_by_rank(list(check.verdict.passed_lines()))
+        for gemm, name in check.selection.fastest.items():
+            self.show(Check(True, f"{name} is faster than the preferred GEMM at {gemm}"))
+        if check.compared_shapes and not check.graphs_objection:
+            self.show(
+                Check(True, f"graphs: replayed steps equal eager ones at {check.compared_shapes} shapes")
+            )
+        self.show(Check(True, f"the kernels' check took {max(control.agree(check.verdict.seconds)):.1f} s"))
+        return check
 
-def _describe(placement: Placement) -> str:
-    if placement.device.type == "cuda":
-        device = torch.cuda.get_device_name(placement.device)
-    else:
-        device = f"CPU, {placement.share.threads} threads"
-    return f"{socket.gethostname()}: {device}, {show_bytes(placement.share.free)} free"
+    def _show_by_rank(self, own: list[str]) -> None:
+        """A line that every rank has is shown once."""
+        by_rank = self.control.agree(own)
+        for line in dict.fromkeys(line for lines in by_rank for line in lines):
+            ranks = [str(rank) for rank, lines in enumerate(by_rank) if line in lines]
+            self.show(Check(True, line if len(ranks) == len(by_rank) else f"rank {', '.join(ranks)}: {line}"))
 
-
-def _checks(world_size: int, options: EngineOptions) -> Iterator[Check]:
-    control = join_world(world_size)
-    library, release = MPI.get_vendor()
-    yield Check(True, f"MPI: {world_size} ranks on {library} {'.'.join(map(str, release))}")
-
-    placement = place(control, options)
-    for rank, description in enumerate(control.agree(_describe(placement))):
-        yield Check(True, f"rank {rank} on {description}")
-
-    names = control.agree(placement.name)
-    transport = together(control, lambda: connect(control, options.collectives, placement.device, names))
-    if transport is not None:
+    def _time_all_reduces(self, transport: Transport | None, device: torch.device) -> None:
+        """Connecting has already compared each kind of collective with its true result."""
+        if transport is None:
+            return
         for size in ALL_REDUCE_SIZES:
-            yield _check_all_reduce(control, transport, placement.device, size)
-        transport.close()
+            x = torch.zeros(size, device=device)
+            all_reduce = transport.all_reduce(x)
+            all_reduce()
+            started = time.perf_counter()
+            for _ in range(TIMED_CALLS):
+                all_reduce()
+            torch.get_device_module(device).synchronize()
+            microseconds = (time.perf_counter() - started) / TIMED_CALLS * 1e6
+            kind = type(transport).__name__
+            self.show(Check(True, f"all-reduce of {show_bytes(x.nbytes)} on {kind}: {microseconds:.0f} µs"))
 
-    yield from _check_kernels(control, options, placement)
+
+def _machine_lines(placement: Placement, backend: Backend) -> Iterator[str]:
+    share = placement.share
+    yield f"system: {platform.system()} {platform.release()}, Python {platform.python_version()}"
+    yield f"engine source: {source_digest()}"
+    for name, fact in describe_machine(backend).items():
+        yield f"{name}: {fact}"
+    yield f"memory: {show_bytes(share.total)}" + (
+        f", threads: {share.threads}" if share.kind == "cpu" else ""
+    )
 
 
-def _show(check: Check) -> None:
-    if MPI.COMM_WORLD.rank == 0:
-        print(check, flush=True)
+class Orders(NamedTuple):
+    """What the command sends rank 0, in a file."""
+
+    options: EngineOptions
+    start: Start | None  # If a model is given.
+    save_selection: Path | None
 
 
-def main(world_size: int, options: EngineOptions) -> int:
-    all_passed = True
+def main(world_size: int, orders_file: Path) -> int:
+    control = join_world(world_size)
+    orders = Orders(
+        *control.comm.bcast(pickle.loads(orders_file.read_bytes()) if control.rank == 0 else None)
+    )
+    doctor = Doctor(control)
     try:
-        for check in _checks(world_size, options):
-            _show(check)
-            all_passed = all_passed and check.passed
+        check = doctor.examine(orders.options, orders.start)
     except TpEngineError as error:
-        _show(Check(False, str(error)))
+        doctor.show(Check(False, str(error)))
         return 1
-    return 0 if all_passed else 1
+    if orders.save_selection and control.rank == 0:
+        orders.save_selection.write_bytes(msgspec.json.format(msgspec.json.encode(check.selection)) + b"\n")
+    return 0 if doctor.all_passed else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), EngineOptions(model="none", **json.loads(sys.argv[2]))))
+    sys.exit(main(int(sys.argv[1]), Path(sys.argv[2])))

@@ -1,46 +1,50 @@
 """Load a rank's share of the model, and take the digests of the files that it came from."""
 
 import os
-from collections.abc import Callable
 
 from mpi4py import MPI
 
 from tp_engine.checkpoints import fingerprints
 from tp_engine.declarations.stages import WorldShape
-from tp_engine.distributed.control import Control
+from tp_engine.distributed.control import Control, together
 from tp_engine.engine import startup
+from tp_engine.engine.connections import NO_PEER_ACCESS, Tell
 from tp_engine.engine.handshake import NoRoom, Preload, Ready, Start
 from tp_engine.launch import placement, preload
 from tp_engine.launch.host import host_memory
 from tp_engine.planner.spare import with_spare
+from tp_engine.startup_check.verdicts import Verdicts
 
 MAX_HASHING_THREADS = 8  # A rank's. More would only wait for memory.
 
 
-def load(control: Control, start: Start, status: Callable[[str], None]) -> tuple[startup.Loaded, Ready]:
+def load(control: Control, start: Start, tell: Tell) -> tuple[startup.Loaded, Ready]:
     """Every rank calls this at once."""
     host = control.comm.Split_type(MPI.COMM_TYPE_SHARED)
     hosts_ranks = host.allgather(control.rank)
     host.Free()
-    watched = startup.together(control, lambda: _watch_files(start, control.size, hosts_ranks))
+    watched = together(control, lambda: _watch_files(start, control.size, hosts_ranks))
 
     where = placement.place(control, start.options, start.avoid, start.may_share, start.seat)
     if min(control.agree(where.share.free)) < start.needs:
         raise NoRoom("The ranks have their devices, but not the memory that the first world had.")
-    _, host_free = startup.together(control, host_memory)
+    _, host_free = together(control, host_memory)
     host_shares = control.agree(host_free // (len(hosts_ranks) * start.seat.count))
-    loaded = startup.load(control, start, where, status)
+    if start.without_peer_access:
+        os.environ[NO_PEER_ACCESS] = "1"
+    loaded = startup.load(control, start, where, tell, Verdicts(start.verdicts))
 
     # Each host hashes its own copies, and its ranks divide the work.
     share = hosts_ranks.index(control.rank)
     threads = min(max(1, len(os.sched_getaffinity(0)) // len(hosts_ranks)), MAX_HASHING_THREADS)
-    blocks = startup.together(control, lambda: watched.hash_share(share, len(hosts_ranks), threads))
+    blocks = together(control, lambda: watched.hash_share(share, len(hosts_ranks), threads))
     digests = fingerprints.combine(control.agree(blocks))
+    verdicts = {key: it for known in control.agree(loaded.check.verdicts.known) for key, it in known.items()}
 
     if not start.options.spare_world:
-        return loaded, Ready(loaded.plan, loaded.devices, digests)
+        return loaded, Ready(loaded.plan, loaded.devices, digests, verdicts=verdicts)
     plan = with_spare(loaded.plan, start.options, where.device.type == "cpu", host_shares, start.seat.count)
-    return loaded, Ready(plan, loaded.devices, digests, _loaded_by_any_rank(control))
+    return loaded, Ready(plan, loaded.devices, digests, _loaded_by_any_rank(control), verdicts)
 
 
 def _loaded_by_any_rank(control: Control) -> Preload:

@@ -9,14 +9,15 @@ import torch
 from mpi4py import MPI
 
 from tp_engine.config import EngineOptions
-from tp_engine.distributed.control import Control
+from tp_engine.distributed.control import Control, together
+from tp_engine.engine.connections import Placement
 from tp_engine.engine.handshake import Seat
-from tp_engine.engine.startup import Placement, together
 from tp_engine.errors import InputError
 from tp_engine.launch.host import cpu_quota, host_memory
 from tp_engine.planner.footprint import Device
 
 WHOLE_HOST = Seat()
+OLDEST_GENERATION = 8
 
 
 def place(
@@ -95,6 +96,11 @@ def _usable_gpus(device_option: str, avoid: Collection[str], seat: Seat) -> dict
     """This process's index for each GPU, by UUID. It is empty if the rank is to run on the CPU."""
     if device_option == "cpu" or (device_option == "auto" and not torch.cuda.is_available()):
         return {}
+    if torch.version.hip:  # It reports AMD's cards as CUDA devices, with capabilities that are NVIDIA's too.
+        raise InputError(
+            "This torch is a ROCm build, and the GPU kernels run only on NVIDIA's cards. AMD's are not "
+            "supported. Use --device cpu."
+        )
     gpus = {}
     for index in range(torch.cuda.device_count()):
         uuid = str(torch.cuda.get_device_properties(index).uuid)
@@ -109,6 +115,12 @@ def _usable_gpus(device_option: str, avoid: Collection[str], seat: Seat) -> dict
 
 def _create_context(device: torch.device) -> None:
     if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        if card.major < OLDEST_GENERATION:
+            raise InputError(
+                f"The GPU kernels need sm_{OLDEST_GENERATION}0 (Ampere) or newer, and {card.name} is "
+                f"sm_{card.major}{card.minor}. Use --device cpu, or hide the card with CUDA_VISIBLE_DEVICES."
+            )
         torch.cuda.set_device(device)
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()  # An earlier engine in this process may have left memory in torch's cache.

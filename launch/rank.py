@@ -59,7 +59,7 @@ def serve(control: "Control", start: Start, watchdog: Watchdog, channel: Channel
                 channel.send(message)
 
     try:
-        loaded, ready = loading.load(control, start, lambda text: tell_front(Status(text)))
+        loaded, ready = loading.load(control, start, tell_front)
     except TpEngineError as error:
         tell_front(Fatal.of(error))
         return

@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from tests.interpreter import use_interpreter
 
 if not torch.cuda.is_available():
     use_interpreter()
+# Each of hundreds of tiny models would be a first start. The tests of the check ask for it by its option.
+os.environ.setdefault("TP_ENGINE_STARTUP_CHECK", "0")
 torch.set_num_threads(1)  # The models are tiny, and its threads would spin against the other worker.
 
 # Files start in the order of their folders. While one worker runs the longest test, the other compiles each

@@ -25,10 +25,9 @@ from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.offload import Offload
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.shard import Shard
-from tp_engine.declarations.stages import WorldShape
 from tp_engine.declarations.weights import Precision
 from tp_engine.distributed.transports import TorchTransport
-from tp_engine.engine import startup
+from tp_engine.engine import connections
 from tp_engine.engine.ranks import Ranks
 from tp_engine.kernels.gpu import packing
 from tp_engine.kernels.gpu.graphs import GraphRecorder
@@ -258,15 +257,16 @@ def test_the_plan_counts_what_the_communicator_and_the_one_shot_buffer_took(monk
         taken += 6 * MIB if transport.try_one_shot.called else 0
         return CARD.free - taken, CARD.total
 
-    monkeypatch.setattr(startup, "connect", lambda *_: transport)
+    monkeypatch.setattr(connections, "connect", lambda *_: transport)
+    monkeypatch.setattr(connections, "objection_to_collectives", lambda it, *_: it.all_reduce() and None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", free_and_total)
     monkeypatch.setattr(torch.cuda, "synchronize", Mock())
-    control = Mock(size=2, agree=lambda own: [own, own])
+    control = Mock(size=2, agree=lambda own: [own, "b" if own == "a" else own])
+    told = []
     with FakeTensorMode():
-        connections, share = startup.connect_and_measure(
-            control, OPTIONS, startup.Placement(CUDA, "a", CARD), ["a", "b"], WorldShape(2, 1)
-        )
-    assert connections.note == transport.try_one_shot.return_value
+        placement = connections.Placement(CUDA, "a", CARD)
+        _, share = connections.connect_and_measure(control, OPTIONS, placement, torch.bfloat16, told.append)
+    assert [status.text for status in told] == [transport.try_one_shot.return_value]
     assert plan_memory(SPEC, None, OPTIONS, [share, share]).ranks[0].terms["collectives"] == 906 * MIB
 
 

@@ -1,52 +1,70 @@
-"""Check MPI, the devices, the collectives and each kernel on this machine, and say what to fix."""
+"""Run the start-up check afresh, on a model or on samples of every kernel, and print a report."""
 
 import argparse
-import json
+import pickle
 import subprocess
-from importlib.metadata import version
-from importlib.util import find_spec
+import tempfile
+from pathlib import Path
 
 from tp_engine import __version__
-from tp_engine.cli.options import add_engine_options
+from tp_engine.cli.options import add_engine_options, given_model, given_options
+from tp_engine.cli.parser import add_flag
+from tp_engine.config import EngineOptions
+from tp_engine.engine.handshake import Start
 from tp_engine.errors import InputError
+from tp_engine.front.models import check_files, make_options, resolve, world_size
 from tp_engine.launch import mpirun
+from tp_engine.messages import Stats
+from tp_engine.processes import Lifeline
+from tp_engine.user_files.replacing import FileKind, Output
 
-TIMEOUT_SECONDS = 900
-RANK_OPTIONS = ("device", "kernels", "collectives")
-PACKAGES = ("torch", "triton", "numba", "mpi4py")  # A machine needs only one of the two compilers.
+SELECTION = FileKind("a selection of kernels that tp-engine wrote", rb'\{\s*"rejected": \{')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_engine_options(parser, only=("tp_size", "pp_size", *RANK_OPTIONS, "hostfile", "mpirun_args"))
+    add_flag(parser, ["save_selection"], str, "write the chosen implementations here, for --kernel_selection")
+    add_engine_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if mpirun.users_launch():
         raise InputError("doctor starts its own ranks. Run it without mpirun, and give it --tp_size.")
-    if args.tp_size or args.pp_size:
-        world_size = (args.tp_size or 1) * (args.pp_size or 1)
+    given = given_options(args) | {"startup_check": True}
+    start = None
+    if given_model(args):
+        options = make_options(given)
+        size = world_size(options)
+        start = Start(*resolve(options, size), Stats())
+        options = start.options
     else:
-        world_size = _default_world_size(args.device)
-    options = {name: getattr(args, name) for name in RANK_OPTIONS if getattr(args, name)}
-    module = ["tp_engine.launch.diagnostics", str(world_size), json.dumps(options)]
-    command = mpirun.command(world_size, module, args.hostfile, args.mpirun_args or "")
+        options = EngineOptions(**given | {"model": "the sample model"})
+        size = (options.tp_size or 1) * (options.pp_size or 1)
+        if not (options.tp_size or options.pp_size):
+            size = _default_world_size(options.device)
+    selection = Path(args.save_selection).expanduser().absolute() if args.save_selection else None
+    check_files(options, [Output("--save_selection", selection, SELECTION)] if selection else [])
 
-    versions = [f"{name} {version(name)}" for name in PACKAGES if find_spec(name)]
-    print(f"ok    packages: tp-engine {__version__}, {', '.join(versions)}")
-    print(f"ok    launcher: {command[0]}", flush=True)
-    try:
-        ranks = subprocess.run(command, timeout=TIMEOUT_SECONDS)
-    except subprocess.TimeoutExpired:
-        print("FAIL  The next check hangs. On several hosts, check that each reaches the others on any port.")
-        return 1
-    if ranks.returncode != 0:
-        print("Something is wrong: see the first message above that is not `ok`.")
+    print(f"ok    tp-engine {__version__}", flush=True)
+    with tempfile.NamedTemporaryFile() as orders:
+        Path(orders.name).write_bytes(pickle.dumps((options, start, selection)))
+        module = ["tp_engine.launch.diagnostics", str(size), orders.name]
+        status = _run_ranks(mpirun.command(size, module, options.hostfile, options.mpirun_args))
+    if status != 0:
+        print("Something is wrong: see the first line above that says FAIL.")
         return 1
     print("All checks passed.")
     return 0
 
 
-def _default_world_size(device: str | None) -> int:
+def _run_ranks(command: list[str]) -> int:
+    """The ranks keep their own deadlines, and end if this process does."""
+    lifeline = Lifeline()
+    with subprocess.Popen(command, pass_fds=[lifeline.far_end]) as ranks:
+        lifeline.tie(ranks.pid)
+        return ranks.wait()
+
+
+def _default_world_size(device: str) -> int:
     """A rank for each GPU. On a CPU it is two, so that the collectives are checked."""
     if device != "cpu":
         import torch

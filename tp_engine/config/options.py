@@ -215,6 +215,17 @@ class EngineOptions:
     )
     enforce_eager: bool = option(False, "use no CUDA graphs", type=bool)
 
+    startup_check: bool | None = option(
+        None, "prove the kernels and graphs on this machine at a first start (default: on)", type=bool
+    )
+    startup_check_timeout: float = option(
+        120.0,
+        "seconds after which a kernel or a collective in that check is hung",
+        type=float,
+        range=(1, 1e6),
+    )
+    kernel_selection: str | None = option(None, "a file from doctor that pins each kernel's implementation")
+
     lora_modules: Sequence[str] = option(
         (), "LoRA adapters that requests may choose", type=list, each="NAME=PATH"
     )

@@ -1,13 +1,18 @@
 """The control plane: the leader's commands go out, and each rank's vote comes back."""
 
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from mpi4py import MPI
+
+from tp_engine.errors import EngineError, TpEngineError
 
 LEADER = 0
 WAKE_TAG = 1
 POLL_SECONDS = 0.002
+
+T = TypeVar("T")
 
 
 def sleep_until_message(comm: MPI.Intracomm, source: int, tag: int) -> None:
@@ -75,3 +80,18 @@ class Control:
         sleep_until_message(self.comm, LEADER, WAKE_TAG)
         self.comm.recv(source=LEADER, tag=WAKE_TAG)
         self._followers_sleep = False
+
+
+def together(control: Control, stage: Callable[[], T]) -> T:
+    """Run a stage on every rank, and raise the first rank's error on all of them."""
+    own_error = None
+    try:
+        result = stage()
+    except TpEngineError as error:
+        own_error = error
+    except Exception as error:
+        own_error = EngineError(f"rank {control.rank} could not start: {type(error).__name__}: {error}")
+    for vote in control.agree(own_error):
+        if vote is not None:
+            raise vote
+    return result

@@ -10,6 +10,7 @@ from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import EngineError, InputError, TpEngineError
 from tp_engine.messages import Message, Stats, printable
 from tp_engine.planner.plan import MemoryPlan
+from tp_engine.startup_check.verdicts import Verdict
 
 
 class Seat(Struct, frozen=True):
@@ -40,12 +41,15 @@ class Start(Message):
     may_share: bool = True  # Whether ranks may share a GPU if there are too few.
     seat: Seat = Seat()
     needs: int = 0  # Free bytes for each rank. With fewer, the world ends with NoRoom before it loads.
+    without_peer_access: bool = False  # NCCL has failed with it.
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # Of the start-up check, in an earlier world.
 
 
 class Status(Message):
-    """What a starting world is busy with."""
+    """What a starting world is busy with, or has found."""
 
     text: str
+    is_warning: bool = False
 
 
 class Ready(Message):
@@ -55,10 +59,15 @@ class Ready(Message):
     devices: list[str]  # For each rank: its GPU's UUID, or "cpu".
     digests: dict[Path, str]  # Of the files that the weights came from.
     preload: Preload = field(default_factory=Preload)
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # Every rank's, of the start-up check.
 
 
 class NoRoom(EngineError):
     """Every rank has its device, but another world holds the memory."""
+
+
+class PeerAccessError(EngineError):
+    """NCCL has hung or given wrong results, and may work if the GPUs do not access each other's memory."""
 
 
 class Fatal(Message):
@@ -67,13 +76,17 @@ class Fatal(Message):
     cause: str
     is_bad_input: bool
     lacks_room: bool = False
+    blames_peer_access: bool = False
 
     @classmethod
     def of(cls, error: TpEngineError) -> Self:
-        return cls(printable(str(error)), isinstance(error, InputError), isinstance(error, NoRoom))
+        kinds = (InputError, NoRoom, PeerAccessError)
+        return cls(printable(str(error)), *(isinstance(error, kind) for kind in kinds))
 
     @property
     def error(self) -> TpEngineError:
         if self.lacks_room:
             return NoRoom(self.cause)
+        if self.blames_peer_access:
+            return PeerAccessError(self.cause)
         return InputError(self.cause) if self.is_bad_input else EngineError(self.cause)

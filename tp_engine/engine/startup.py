@@ -1,9 +1,7 @@
 """Bring up one rank. After each stage the ranks vote, so one rank's error ends them all with that error."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
 
 import torch
 from mpi4py import MPI
@@ -13,41 +11,24 @@ from tp_engine.config import EngineOptions
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.offload import Offload
 from tp_engine.declarations.shard import Shard
-from tp_engine.declarations.stages import WorldShape
-from tp_engine.distributed.control import Control
-from tp_engine.distributed.links import Links
-from tp_engine.distributed.transports import MpiTransport, StagedTransport, TorchTransport, Transport
-from tp_engine.engine.handshake import Start
+from tp_engine.distributed.control import Control, together
+from tp_engine.engine.connections import Placement, Tell, connect_and_measure
+from tp_engine.engine.handshake import Start, Status
 from tp_engine.engine.warm_up import capture_ladders, warm_up
-from tp_engine.errors import EngineError, InputError, TpEngineError
+from tp_engine.errors import InputError
+from tp_engine.kernels.ops import torch_dtype
 from tp_engine.messages import Failure
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device, draft_limits
 from tp_engine.planner.plan import MemoryPlan
+from tp_engine.startup_check.machine import rounding_signature, tuning_advice
+from tp_engine.startup_check.messages import Subject
+from tp_engine.startup_check.verdicts import Verdicts
+from tp_engine.startup_check.world import StartupCheck
 from tp_engine.worker.build import Backend, build_model_runner
+from tp_engine.worker.graphs import Graphs
 from tp_engine.worker.kv_scales import own_embedding_peaks
-from tp_engine.worker.likeness import rounding_signature
 from tp_engine.worker.model_runner import ModelRunner
-
-T = TypeVar("T")
-TRIAL_SIZES = (2**8, 2**16, 2**22)  # float32 elements. NCCL takes another algorithm as messages grow.
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where a rank runs, and its share of what is there."""
-
-    device: torch.device
-    name: str  # The GPU's UUID, or "cpu".
-    share: Device
-
-
-class Connections(NamedTuple):
-    """How a rank's tensors reach the others."""
-
-    transport: Transport | None  # Within its stage, unless it is alone there.
-    links: Links | None  # To the other stages, if there are any.
-    note: str | None = None  # For the log: which all-reduce was chosen, if there was a choice.
 
 
 @dataclass(frozen=True)
@@ -60,61 +41,71 @@ class Loaded:
     plan: MemoryPlan
     devices: list[str]  # Each rank's `Placement.name`.
     capture_failures: list[Failure]
+    check: StartupCheck
 
 
-def together(control: Control, stage: Callable[[], T]) -> T:
-    """Run a stage on every rank, and raise the first rank's error on all of them."""
-    own_error = None
-    try:
-        result = stage()
-    except TpEngineError as error:
-        own_error = error
-    except Exception as error:
-        own_error = EngineError(f"rank {control.rank} could not start: {type(error).__name__}: {error}")
-    for vote in control.agree(own_error):
-        if vote is not None:
-            raise vote
-    return result
-
-
-def load(control: Control, start: Start, placement: Placement, status: Callable[[str], None]) -> Loaded:
-    """Every rank calls this at once."""
-    options = start.options
+def backend_of(options: EngineOptions, placement: Placement) -> Backend:
     device = placement.device
-    on_gpu = device.type == "cuda"
-    backend = Backend(device, triton=on_gpu or options.kernels == "triton", threads=placement.share.threads)
+    return Backend(device, device.type == "cuda" or options.kernels == "triton", placement.share.threads)
+
+
+def new_check(control: Control, options: EngineOptions, verdicts: Verdicts, tell: Tell) -> StartupCheck:
+    """A start-up check whose findings go to the front."""
+    return StartupCheck(
+        control,
+        options,
+        verdicts,
+        status=lambda text: tell(Status(text)),
+        warn=lambda text: tell(Status(text, is_warning=True)),
+    )
+
+
+def load(control: Control, start: Start, placement: Placement, tell: Tell, verdicts: Verdicts) -> Loaded:
+    """Connect, plan, check the kernels, load the weights, and capture the graphs.
+
+    Every rank calls this at once.
+    """
+    options = start.options
+    backend = backend_of(options, placement)
+    on_gpu = backend.device.type == "cuda"
     names = control.agree(placement.name)
     if len({name == "cpu" for name in names}) > 1:
         raise InputError("Some ranks have a GPU and some do not. Check the hosts, or choose --device cpu.")
     spec = _runnable(start.spec, backend, options)
     draft = _runnable(start.draft, backend, options) if start.draft else None
+    dtype = torch_dtype(spec.precision.dtype) if backend.triton else torch.float32
+    if on_gpu:
+        _advise_tuning(control, backend, tell)
 
     with ExitStack() as on_failure:
-        shape = WorldShape.of(control.size, options.pp_size)
-        connections, share = connect_and_measure(control, options, placement, names, shape)
-        if connections.note:
-            status(connections.note)
-        for connection in (connections.links, connections.transport):
-            if connection is not None:
-                on_failure.callback(connection.close)
-        plan = plan_memory(spec, draft, options, control.agree(share))
-        if not plan.fits:
-            raise InputError(f"{spec.name} does not fit. {' '.join(plan.advice)}")
+        connections, share = connect_and_measure(control, options, placement, dtype, tell)
+        on_failure.callback(connections.close)
+        shares = control.agree(share)
+        plan = _plan_that_fits(spec, draft, options, shares)
         source = together(control, lambda: open_source(spec))
 
-        status("loading weights")
-        stage = plan.stage_of(control.rank)
-        stage_control = control if shape.pp_size == 1 else control.split(shape.tp_size)
+        check = new_check(control, options, verdicts, tell)
+        subjects = _subjects(control.rank, spec, draft, plan, backend)
+        backend = check.choose_kernels(subjects, backend, placement.name)
+        if check.uses_reference:  # It allocates, and no CUDA graph can hold it.
+            shares = [replace(share, uses_reference=True) for share in shares]
+            eager = replace(
+                options, enforce_eager=True, pp_partition=",".join(map(str, plan.depths)), pp_size=None
+            )
+            plan = _plan_that_fits(spec, draft, eager, shares)
+
+        tell(Status("loading weights"))
+        tp_size = plan.shape.tp_size
+        stage_control = control if plan.shape.pp_size == 1 else control.split(tp_size)
         signature = together(control, lambda: rounding_signature(backend))
-        are_unlike = len(set(stage_control.agree(signature))) > 1
         shard = Shard(
             spec.arch,
             spec.precision,
-            shape.tp_size,
+            tp_size,
             stage_control.rank,
             spec.adapters,
-            stage,
-            shares_routing=are_unlike,
+            plan.stage_of(control.rank),
+            shares_routing=len(set(stage_control.agree(signature))) > 1,
         )
         peaks = _embedding_peaks(control, source, shard) if plan.limits.has_kv_scales else None
         runner = together(
@@ -124,78 +115,52 @@ def load(control: Control, start: Start, placement: Placement, status: Callable[
             ),
         )
 
-        status("preparing kernels (the first run compiles them)")
+        tell(Status("preparing kernels (the first run compiles them)"))
         drafter = None
         if draft is not None:
             drafter = together(control, lambda: None if control.rank else _load_drafter(draft, plan, backend))
         warm_up(control, runner, every_variant=on_gpu)
         capture_failures = capture_ladders(control, runner, drafter)
+        if not check.trusts_graphs(runner, plan.pages):
+            for each in filter(None, (runner, drafter)):
+                each.graphs = Graphs()
         on_failure.pop_all()
-    return Loaded(stage_control, runner, drafter, plan, names, capture_failures)
+    return Loaded(stage_control, runner, drafter, plan, names, capture_failures, check)
+
+
+def _advise_tuning(control: Control, backend: Backend, tell: Tell) -> None:
+    """Log a line for each kind of card that has not been tuned."""
+    own = together(control, lambda: tuning_advice(backend))
+    for advice in dict.fromkeys(filter(None, control.agree(own))):
+        tell(Status(advice))
+
+
+def _plan_that_fits(
+    spec: ModelSpec, draft: ModelSpec | None, options: EngineOptions, shares: list[Device]
+) -> MemoryPlan:
+    plan = plan_memory(spec, draft, options, shares)
+    if not plan.fits:
+        raise InputError(f"{spec.name} does not fit. {' '.join(plan.advice)}")
+    return plan
+
+
+def _subjects(
+    rank: int, spec: ModelSpec, draft: ModelSpec | None, plan: MemoryPlan, backend: Backend
+) -> list[Subject]:
+    """The models whose kernels a rank runs: its shard, and on the leader any draft model."""
+    tp_size = plan.shape.tp_size
+    own = Subject(
+        spec.arch, spec.precision, plan.limits, tp_size, rank % tp_size, spec.adapters, plan.stage_of(rank)
+    )
+    if draft is None or rank != 0:
+        return [own]
+    return [own, Subject(draft.arch, draft.precision, draft_limits(plan.limits, draft, backend.triton))]
 
 
 def _embedding_peaks(control: Control, source: Source, shard: Shard) -> torch.Tensor:
     """The one input of the KV scales that is spread over the ranks."""
     own = together(control, lambda: own_embedding_peaks(source.read, shard).tolist())
     return torch.tensor(control.agree(own)).amax(dim=0)
-
-
-def connect(control: Control, choice: str, device: torch.device, names: list[str]) -> Transport | None:
-    """`choice` is the option `collectives`, and `names` has each rank's `Placement.name`."""
-    if control.size == 1:
-        return None
-    on_gpu = device.type == "cuda"
-    gpus_are_shared = on_gpu and len(set(names)) < len(names)
-    if choice == "torch" or (choice == "auto" and on_gpu and not gpus_are_shared):
-        return TorchTransport(control.comm, device, gpus_are_shared)
-    return StagedTransport(control.comm) if on_gpu else MpiTransport(control.comm)
-
-
-def connect_and_measure(
-    control: Control, options: EngineOptions, placement: Placement, names: list[str], shape: WorldShape
-) -> tuple[Connections, Device]:
-    """The connections, and this rank's share with what they really take of a GPU."""
-    device = placement.device
-
-    def connect_stages() -> Connections:
-        world = connect(control, options.collectives, device, names)
-        if world is None or shape.pp_size == 1:
-            return Connections(world, links=None)
-        within_stage = world.split(shape.tp_size) if shape.tp_size > 1 else None
-        return Connections(within_stage, Links(control.comm, world, shape.tp_size))
-
-    if device.type == "cpu" or control.size == 1:
-        return together(control, connect_stages), placement.share
-
-    free_before = _free_bytes(control, device)
-    connections = together(control, connect_stages)
-    together(control, lambda: _try_each_collective(connections, device, shape.tp_size))
-    wants_one_shot = options.collectives == "auto" and not options.disable_custom_all_reduce
-    if wants_one_shot and isinstance(connections.transport, TorchTransport):
-        connections = connections._replace(note=connections.transport.try_one_shot(control, device))
-    taken = max(0, free_before - _free_bytes(control, device))
-    return connections, replace(placement.share, collectives=taken // names.count(placement.name))
-
-
-def _free_bytes(control: Control, device: torch.device) -> int:
-    """Once every rank, and so any other on this GPU, has given back what it no longer uses."""
-    together(control, torch.cuda.empty_cache)
-    free, _ = together(control, lambda: torch.cuda.mem_get_info(device))
-    return free
-
-
-def _try_each_collective(connections: Connections, device: torch.device, tp_size: int) -> None:
-    """NCCL allocates the buffers of an algorithm, or of a pair of ranks, when they are first used."""
-    transport, links, _ = connections
-    for size in TRIAL_SIZES:
-        x = torch.zeros(size, device=device)
-        if transport is not None:
-            transport.all_reduce(x)()
-            transport.broadcast(x)()
-            transport.all_gather(x, x.new_empty((tp_size, size)))()
-        if links is not None:
-            links.relay(x)
-    torch.cuda.synchronize(device)
 
 
 def _runnable(spec: ModelSpec, backend: Backend, options: EngineOptions) -> ModelSpec:

@@ -19,11 +19,12 @@ from tp_engine.messages import (
 from tp_engine.worker.model_runner import ModelRunner, failure_of
 
 ONE_TOKEN = Shape(tokens=1, sequences=1, max_query=1)
+TRIED_TOKENS = 8
 
 
 def warm_up(control: Control, runner: ModelRunner, every_variant: bool) -> None:
     """Only Triton's compiler has variants. Any other back end is ready after one step."""
-    _run_step(control, runner, ONE_TOKEN)
+    _check_output_is_finite(control, runner)
     if not every_variant:
         return
     shapes = dict.fromkeys([*warm_up_shapes(runner.limits), *runner.graphs.ladder])
@@ -31,6 +32,18 @@ def warm_up(control: Control, runner: ModelRunner, every_variant: bool) -> None:
         _run_step(control, runner, shape, rows or 1, with_extras=True)
         if rows and runner.shard.tp_size > 1:  # A slice of the logits takes other variants.
             _run_step(control, runner, ONE_TOKEN, rows)
+
+
+def _check_output_is_finite(control: Control, runner: ModelRunner) -> None:
+    """A few tokens that overflow fail only their own requests. A model whose every token does is broken."""
+    vocab_size = runner.shard.arch.vocab_size
+    for token in range(0, vocab_size, -(-vocab_size // TRIED_TOKENS)):
+        if _run_step(control, runner, ONE_TOKEN, token=token):
+            return
+    raise EngineError(
+        "The model's output is not finite for any token that was tried, so the engine does not start. "
+        f"Its weights may be damaged, or it may overflow {runner.shard.precision.dtype}: try another --dtype."
+    )
 
 
 def capture_ladders(control: Control, runner: ModelRunner, drafter: ModelRunner | None) -> list[Failure]:
@@ -84,13 +97,21 @@ def _check_device_survived(control: Control, runner: ModelRunner, cause: Failure
 
 
 def _run_step(
-    control: Control, runner: ModelRunner, shape: Shape, rows: int = 1, with_extras: bool = False
-) -> None:
-    """One token, on a page that nothing holds yet, padded to `shape` and sampled `rows` times."""
+    control: Control,
+    runner: ModelRunner,
+    shape: Shape,
+    rows: int = 1,
+    with_extras: bool = False,
+    token: int = 0,
+) -> bool:
+    """Run one token on a page that nothing holds yet, and say whether its output was finite.
+
+    The step is padded to `shape`, and sampled `rows` times.
+    """
     zero = np.int32(0).tobytes()
     one = np.int32(1).tobytes()
     plan = StepPlan(
-        token_ids=zero,
+        token_ids=np.int32(token).tobytes(),
         query_lens=one,
         context_lens=one,
         page_counts=one,
@@ -111,14 +132,14 @@ def _run_step(
     runner.launch(plan, sampling, shape)
     outcome = runner.collect()
 
-    # What is not finite fails its own request, later.
-    is_error = isinstance(outcome, Failure) and outcome.kind is not FailureKind.NAN
-    for failure in control.agree(outcome if is_error else None):
-        if failure is not None:
+    failures = _votes_against(control, outcome if isinstance(outcome, Failure) else None)
+    for failure in failures:
+        if failure.kind is not FailureKind.NAN:
             raise EngineError(
                 f"rank {failure.rank} failed a forward of {shape.tokens} tokens before the first request: "
                 f"{failure.cause}\n{failure.traceback}"
             )
+    return not failures
 
 
 def _every_extra(vocab_size: int, max_logprobs: int) -> RowExtras:

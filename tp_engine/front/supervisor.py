@@ -167,8 +167,9 @@ class Supervisor:
             self._spawn(starter.load_first(world, start))
             for starter, world in zip(self._starters, worlds, strict=True)
         ]
-        readies = [await load for load in loads]
-        for replica, world, ready in zip(self.replicas, worlds, readies, strict=True):
+        loaded = [await load for load in loads]
+        readies = [ready for _, ready in loaded]
+        for replica, (world, ready) in zip(self.replicas, loaded, strict=True):
             replica.begin(world, ready)
             self._spawn(self._run_replica(replica))
             self._spawn(grow_back(replica, self._succeed))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tp_engine.checkpoints.fingerprints import changed_files
 from tp_engine.config import EngineOptions, Fault
-from tp_engine.engine.handshake import Fatal, Ready, Seat, Start, Status
+from tp_engine.engine.handshake import Fatal, PeerAccessError, Ready, Seat, Start, Status
 from tp_engine.errors import EngineError
 from tp_engine.front.hang_detector import timeout_in_ticks
 from tp_engine.front.launched_world import LaunchedWorld
@@ -78,17 +78,26 @@ class WorldStarter:
             raise
         return world
 
-    async def load_first(self, world: World, start: Start) -> Ready:
+    async def load_first(self, world: World, start: Start) -> tuple[World, Ready]:
+        """The world that is ready, which is another than `world` if that one had to be started again."""
         options = _with_faults(start.options, lambda fault: fault.applies_to(self.number))
         options.spare_world = options.spare_world and self.can_restart
         start = replace(start, options=options, seat=self._seat)
         began_at = time.monotonic()
-        ready = await self._load(world, start)
+        try:
+            ready = await self._load(world, start)
+        except PeerAccessError as error:
+            if not self.can_restart:
+                raise
+            log.warning("%s Starting the ranks again with that set.", error)
+            await self.end(world)  # NCCL reads its settings once in a process.
+            start = replace(start, without_peer_access=True)
+            world, ready = await self._launch_and_load(self.size, start)
         self._start_limit = start_limit(time.monotonic() - began_at, self.options.step_timeout)
         self._start = _for_later_worlds(start, ready)
         # A default pool on a CPU takes half of the memory that is left.
         self._room_needed = max(min(it.budget, it.total + it.terms["KV pool"]) for it in ready.plan.ranks)
-        return ready
+        return world, ready
 
     async def start(self, size: int, stats: Stats, avoid: frozenset[str]) -> tuple[World, Ready]:
         """In the place of a world that has ended."""
@@ -154,7 +163,8 @@ class WorldStarter:
                 await world.connected()
                 world.send(start)
                 while isinstance(message := await world.receive(), Status):
-                    log.log(logging.DEBUG if self.number else logging.INFO, "%s", message.text)
+                    usual = logging.DEBUG if self.number else logging.INFO
+                    log.log(logging.WARNING if message.is_warning else usual, "%s", message.text)
         except TimeoutError:
             raise EngineError(f"The ranks were not ready after {self._start_limit:.0f} s.") from None
         except WorldLost:
@@ -164,6 +174,8 @@ class WorldStarter:
             raise message.error
         assert isinstance(message, Ready)
         self._check_same_weights(message)
+        if self._start is not None:
+            self._start.verdicts.update(message.verdicts)
         return message
 
     def _check_same_weights(self, ready: Ready) -> None:
@@ -184,7 +196,8 @@ def _for_later_worlds(first: Start, ready: Ready) -> Start:
     seat = first.seat
     if seat.count > 1:
         seat = replace(seat, gpus=frozenset(gpus), memory=sum(rank.budget for rank in ready.plan.ranks))
-    return replace(first, options=options, seat=seat, may_share=len(set(gpus)) < len(gpus))
+    may_share = len(set(gpus)) < len(gpus)
+    return replace(first, options=options, seat=seat, may_share=may_share, verdicts=dict(ready.verdicts))
 
 
 def _with_faults(options: EngineOptions, keep: Callable[[Fault], bool]) -> EngineOptions:

@@ -14,6 +14,7 @@ from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
 from tp_engine.kernels.cpu import workspace as cpu
 from tp_engine.kernels.gpu import workspace as gpu
+from tp_engine.kernels.implementations import reference_workspace_bytes
 from tp_engine.kernels.sizes import Extents
 
 MIB = 2**20
@@ -34,6 +35,7 @@ class Device:
     free: int
     threads: int = 1
     collectives: int | None = None  # What the communicator was seen to take of `free`.
+    uses_reference: bool = False  # The start-up check has left some operation to plain torch.
 
 
 class Footprint:
@@ -114,9 +116,10 @@ class Footprint:
         }
 
     def _workspace_bytes(self, extents: Extents) -> int:
-        if self.triton:
-            return gpu.workspace_bytes(extents)
-        return cpu.workspace_bytes(extents, self.device.threads)
+        own = (
+            gpu.workspace_bytes(extents) if self.triton else cpu.workspace_bytes(extents, self.device.threads)
+        )
+        return own + (reference_workspace_bytes(extents) if self.device.uses_reference else 0)
 
     def _count(self, weight: Weight) -> None:
         if weight.columns is None:

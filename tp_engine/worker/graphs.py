@@ -50,7 +50,7 @@ class ExactGraphs(Graphs):
         super().__init__()
         self._max_batch_size = limits.max_batch_size
 
-    def shape_for(self, exact: Shape) -> Shape | None:
+    def shape_for(self, exact: Shape) -> Shape:
         tokens = exact.tokens
         return Shape(tokens, min(tokens, self._max_batch_size), tokens, exact.is_draft)
 

@@ -126,14 +126,19 @@ class ModelRunner:
         return self._forward_collectives(plan) + gathers
 
     def launch(
-        self, plan: StepPlan, sampling: SamplingBatch | None = None, shape: Shape | None = None
+        self,
+        plan: StepPlan,
+        sampling: SamplingBatch | None = None,
+        shape: Shape | None = None,
+        replays: bool = False,
     ) -> bool:
         """Start a step, and say whether a graph replays it.
 
-        Only a stage's first rank has `sampling`. With a `shape`, the step is padded to it and runs eagerly.
+        Only a stage's first rank has `sampling`. With a `shape`, the step is padded to it, and runs eagerly
+        unless it `replays` that shape's graph.
         """
         self.step = plan.step
-        replayable = None
+        replayable = shape if replays else None
         if shape is None:
             shape = _exact_shape(plan)
             if not plan.injection and not plan.embeddings:  # Both change what the forward does.

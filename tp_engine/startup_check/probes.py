@@ -1,0 +1,407 @@
+"""The calls that the start-up check makes: each operation that one rank's model uses, at its real shapes.
+
+Which kernel a call takes depends on the power of two that its tokens round up to. So on a GPU each shape is
+tried at every power of two and just above it, which covers both sides of every crossover.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from tp_engine.declarations.blocks import (
+    AnyBlockSpec,
+    AttentionSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    LayerEmbeddingSpec,
+    LayerInputSpec,
+    MlpAndExpertsSpec,
+    MlpSpec,
+)
+from tp_engine.declarations.buffers import Limits
+from tp_engine.declarations.shapes import DECODE_SIZES, doublings
+from tp_engine.declarations.shard import Shard
+from tp_engine.declarations.weights import Role, Weight
+from tp_engine.kernels.checks import Case, Cases, LatentLayer, Layer, Mixture, Span
+from tp_engine.kernels.implementations import Operation
+from tp_engine.kernels.sizes import latent_shape
+
+RAGGED_EDGE = 256  # A size that is cut down keeps its remainder by this, and so its last tile and group.
+MAX_EMBEDDING_ROWS = 1024
+ROW_TOKENS = (1, 37)  # For the operations that treat each token alone, and so have no crossover.
+SHARING_SEQUENCES = 8  # The fewest whose common prefix a GPU attends to in a pass of its own.
+PADDING = 3  # Tokens, and as many sequences.
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much of a model the check can afford to try on one kind of device."""
+
+    runs: int  # Of each call. They must all give the same bits.
+    step_sizes: tuple[int, ...] | None  # In tokens. None is both sides of every power of two.
+    max_context: int
+    max_prompt: int
+    max_width: int | None  # Of any matrix or vocabulary. None keeps the real sizes.
+    max_expert_width: int | None
+    max_held_experts: int | None
+    distinct_experts: int
+    draws_frequencies: bool = True
+
+
+GPU_EFFORT = Effort(
+    runs=3,
+    step_sizes=None,
+    max_context=4500,  # Past the usual window of 4,096.
+    max_prompt=300,
+    max_width=None,
+    max_expert_width=None,
+    max_held_experts=None,
+    distinct_experts=3,
+)
+# A CPU's kernel is the same at any size. These steps meet each height of its tiles, and several blocks.
+CPU_EFFORT = Effort(
+    runs=2,
+    step_sizes=(1, 2, 3, 4, 5, 6, 24, 103),
+    max_context=1100,  # Three spans of its softmax.
+    max_prompt=70,
+    max_width=None,
+    max_expert_width=512,
+    max_held_experts=8,
+    distinct_experts=3,
+)
+# Triton's interpreter takes milliseconds for each tile.
+INTERPRETER_EFFORT = Effort(
+    runs=2,
+    step_sizes=(1, 24, 65),
+    max_context=140,
+    max_prompt=20,
+    max_width=256,
+    max_expert_width=256,
+    max_held_experts=4,
+    distinct_experts=3,
+    draws_frequencies=False,
+)
+
+
+class Probe(NamedTuple):
+    """One call to check."""
+
+    operation: Operation
+    name: str
+    build: Callable[[Cases], Case]
+    # Whether its activations are contiguous. Otherwise NaN lies beside them, which shows a stray access.
+    is_contiguous: bool = False
+
+
+def probes_of(shard: Shard, limits: Limits, effort: Effort) -> list[Probe]:
+    """Each distinct call, in the order of the operations. Those that share weights stay together."""
+    lister = _Lister(shard, limits, effort)
+    distinct = {probe.name: probe for probe in lister.all()}
+    order = list(Operation)
+    return sorted(distinct.values(), key=lambda probe: order.index(probe.operation))
+
+
+def _probe(operation: Operation, name: str, method: Callable[..., Case], *args: Any, **options: Any) -> Probe:
+    """`method` is one of those of `Cases`, and the rest are its arguments."""
+    return Probe(operation, name, lambda cases: method(cases, *args, **options))
+
+
+def _shrunk(size: int, most: int | None) -> int:
+    return size if most is None or size <= most else min(size, most + size % RAGGED_EDGE)
+
+
+class _Lister:
+    """Goes through what a shard declares. Layers that are alike give probes of the same names."""
+
+    def __init__(self, shard: Shard, limits: Limits, effort: Effort) -> None:
+        self.shard = shard
+        self.limits = limits
+        self.effort = effort
+        self.weights = {weight.name: weight for weight in shard.weights}
+
+    def all(self) -> Iterator[Probe]:
+        hidden = self.shard.arch.hidden_size
+        yield _probe(Operation.REPLAY, "replay of two adds", Cases.replay, 2, hidden)
+        yield from self._norms(hidden)
+        for tokens in ROW_TOKENS:
+            yield _probe(Operation.ELEMENTWISE, f"add, {tokens} tokens", Cases.add, tokens, hidden)
+        for weight in self.shard.weights:
+            yield from self._matrix(weight)
+        for layer, block in self._blocks():
+            yield from self._block(block, layer)
+        for state in set(self.shard.states.values()):
+            for step, spans, padding in self._steps(max_context=self.effort.max_prompt, can_share=False):
+                name = f"Gated DeltaNet {tuple(state)}, {step}"
+                yield _probe(Operation.DELTA_NET, name, Cases.delta_net, state, spans, padding)
+        if self.shard.stage.is_last:
+            yield from self._logits()
+
+    def _blocks(self) -> Iterator[tuple[int | None, AnyBlockSpec]]:
+        """Each block that this rank runs, with the number of its layer."""
+        arch = self.shard.arch
+        stage = self.shard.stage
+        layers = {number: arch.layers[number] for number in stage.layers}
+        if arch.draft_layer:
+            layers[len(arch.layers)] = arch.draft_layer.layer
+        if stage.is_first:
+            yield from ((None, block) for block in arch.input_blocks)
+        for number, layer in layers.items():
+            yield from ((number, branch.block) for branch in layer.branches)
+
+    def _block(self, block: AnyBlockSpec, layer: int | None) -> Iterator[Probe]:
+        """What a block does beside multiplying by its dense matrices."""
+        match block:
+            case AttentionSpec():
+                yield from self._attention(block)
+            case LatentAttentionSpec():
+                yield from self._mla(block)
+            case MlpSpec() if "gates" in self.shard.buffers:  # Its gate and its up are two matrices.
+                yield from self._gates(self.shard.buffers["gates"].columns, block.activation)
+            case ExpertsSpec():
+                yield from self._moe(block, layer)
+            case MlpAndExpertsSpec():
+                yield from self._block(block.mlp, layer)
+                yield from self._block(block.experts, layer)
+            case LayerEmbeddingSpec():
+                yield from self._norms(block.width)
+            case LayerInputSpec():
+                yield from self._gates(block.width, "gelu_tanh")
+
+    def _step_sizes(self, most: int) -> list[int]:
+        sizes = self.effort.step_sizes or [size + more for size in doublings(most) for more in (0, 1)]
+        return sorted({min(size, most) for size in sizes})
+
+    # Operations on each token alone
+
+    def _norms(self, width: int) -> Iterator[Probe]:
+        for tokens in ROW_TOKENS:
+            for residual in (True, False):
+                name = f"RMSNorm of {width}{' with a residual' * residual}, {tokens} tokens"
+                yield _probe(Operation.NORM, name, Cases.norm, tokens, width, residual)
+
+    def _gates(self, width: int, activation: str, one_gate: bool = False) -> Iterator[Probe]:
+        for tokens in ROW_TOKENS:
+            name = f"{'one ' * one_gate}{activation} gate on {width}, {tokens} tokens"
+            yield _probe(Operation.ELEMENTWISE, name, Cases.gate, tokens, width, activation, one_gate)
+
+    # Matrices
+
+    def _matrix(self, weight: Weight) -> Iterator[Probe]:
+        if weight.columns is None or weight.head_rows:  # MLA's own cases have its heads' matrices.
+            return
+        if weight.role is Role.ADAPTER and weight.name.endswith(".a"):
+            yield from self._experts(weight, self.weights[weight.name.removesuffix("a") + "b"], spec=None)
+        if weight.role is Role.LOOKUP or weight.name == "embedding":
+            width = _shrunk(weight.columns.width, self.effort.max_width)
+            rows = min(weight.rows, MAX_EMBEDDING_ROWS)
+            name = f"embedding of {width} in {weight.format}"
+            yield _probe(Operation.EMBEDDING, name, Cases.embed, weight.format, ROW_TOKENS[-1], rows, width)
+        if weight.role is not Role.LOOKUP and not weight.experts:
+            yield from self._gemms(weight)
+
+    def _gemms(self, weight: Weight) -> Iterator[Probe]:
+        most = self.effort.max_width
+        rows = 2 * _shrunk(weight.rows // 2, most) if weight.is_gated else _shrunk(weight.rows, most)
+        columns = _shrunk(len(weight.stored_columns), most)
+        is_head = weight.role is Role.HEAD
+        options = {
+            "activation": self._mlp_activation(weight.layer) if weight.is_gated else None,
+            "bias": self._has_bias(weight),
+            "logits": is_head or weight.name.endswith("router"),
+        }
+        details = "".join(f", {name if value is True else value}" for name, value in options.items() if value)
+        for tokens in self._step_sizes(self.limits.logit_rows if is_head else self.limits.max_num_tokens):
+            name = f"GEMM of {rows} x {columns} in {weight.format}{details}, {tokens} tokens"
+            probe = _probe(
+                Operation.GEMM, name, Cases.linear, weight.format, tokens, rows, columns, **options
+            )
+            yield probe._replace(
+                is_contiguous=tokens.bit_count() == 1 or tokens == self.limits.max_num_tokens
+            )
+
+    def _has_bias(self, weight: Weight) -> bool:
+        """Where ranks add up their outputs, only the first has the bias."""
+        assert weight.columns is not None
+        return f"{weight.name}.bias" in self.weights and weight.columns.used.start == 0
+
+    def _mlp_activation(self, layer: int | None) -> str:
+        for number, block in self._blocks():
+            mlp = block.shared if isinstance(block, ExpertsSpec) else block
+            mlp = mlp.mlp if isinstance(mlp, MlpAndExpertsSpec) else mlp
+            if number == layer and isinstance(mlp, MlpSpec):
+                return mlp.activation
+        raise ValueError(f"Layer {layer} has a gated matrix, but no MLP.")
+
+    def _moe(self, spec: ExpertsSpec, layer: int | None) -> Iterator[Probe]:
+        extras = (spec.has_choice_bias, spec.has_expert_scales)
+        for tokens in ROW_TOKENS:
+            name = f"routing among {spec.count} by {spec.routing} with {extras}, {tokens} tokens"
+            yield _probe(Operation.ROUTING, name, Cases.route, tokens, spec.count, spec.routing, *extras)
+        if spec.shared:
+            yield from self._block(spec.shared, layer)
+        if spec.has_shared_gate:
+            yield from self._gates(self.shard.arch.hidden_size, "sigmoid", one_gate=True)
+        for gate_up in self.shard.weights:
+            if (
+                gate_up.layer == layer
+                and gate_up.experts
+                and gate_up.is_gated
+                and gate_up.role is Role.MATRIX
+            ):
+                yield from self._experts(
+                    gate_up, self.weights[gate_up.name.removesuffix("gate_up") + "down"], spec
+                )
+
+    def _experts(self, gate_up: Weight, down: Weight, spec: ExpertsSpec | None) -> Iterator[Probe]:
+        """Without a `spec`, the two stacks are LoRA's A and B."""
+        effort = self.effort
+        most = effort.max_expert_width
+        top_k, experts = gate_up.sparsity
+        mixture = Mixture(
+            format=gate_up.format,
+            down_format=down.format,
+            experts=experts,
+            top_k=top_k,
+            hidden=_shrunk(len(gate_up.stored_columns), most),
+            width=_shrunk(gate_up.rows // 2 if spec else gate_up.rows, most),
+            outputs=_shrunk(down.rows, most),
+            held=gate_up.experts[: effort.max_held_experts],
+            distinct=effort.distinct_experts,
+            activation=spec.activation if spec else None,
+            limit=spec.limit if spec else 0.0,
+            bias=self._has_bias(gate_up),
+            has_down_bias=self._has_bias(down),
+            first_column=down.used_columns.start,
+        )
+        sizes = f"{mixture.hidden} x {mixture.width} x {mixture.outputs}"
+        name = f"{len(gate_up.experts)} of {experts} experts of {sizes} in {gate_up.format} and {down.format}"
+        name += f", {mixture.activation}, from column {mixture.first_column}"
+        # An MoE adds to its shared expert's output, or to that of its other stacks. LoRA always adds.
+        accumulates = spec is None or spec.shared is not None or ".piece" in gate_up.name
+        most_tokens = self.limits.max_num_tokens
+        graph_sizes = [size for size in DECODE_SIZES if size <= most_tokens and not effort.step_sizes]
+        steps = [(tokens, 0) for tokens in sorted({*self._step_sizes(most_tokens), *graph_sizes})]
+        if most_tokens > 2 * PADDING:
+            steps.append((min(most_tokens, 24) - PADDING, PADDING))
+        for tokens, padding in steps:
+            step = f"{name}{', added' * accumulates}, {tokens} tokens and {padding} of padding"
+            yield _probe(Operation.MOE, step, Cases.experts, mixture, tokens, accumulates, padding)
+
+    # Attention
+
+    def _attention(self, spec: AttentionSpec) -> Iterator[Probe]:
+        limits = self.limits
+        share = spec.head_share(self.shard.tp_size, self.shard.rank)
+        layer = Layer(
+            heads=len(share.queries),
+            kv_heads=len(share.kv),
+            head_dim=spec.head_dim,
+            page_size=limits.page_size,
+            cache=limits.kv_dtype,
+            rotary_dim=2 * len(spec.rope.frequencies),
+            window=spec.window,
+            softcap=spec.softcap,
+            qk_norm=spec.qk_norm == "each head",
+            normalizes_values=spec.normalizes_values,
+            sinks=spec.has_sinks,
+            writes_cache=spec.reads_cache_of is None,
+            frees_pages=any(limits.windows),
+            has_kv_scales=limits.has_kv_scales,
+        )
+        for step, spans, padding in self._steps(self.effort.max_context):
+            name = f"attention of {_differences(layer, Layer(0, 0, 0))}, {step}"
+            yield _probe(Operation.ATTENTION, name, Cases.attention, layer, spans, padding, with_rope=True)
+        width = layer.heads * layer.head_dim
+        if spec.has_output_gate:
+            yield from self._gates(width, "sigmoid")
+        if spec.qk_norm == "all heads":
+            yield _probe(
+                Operation.NORM, f"RMSNorm of {width} in shards", Cases.split_norm, ROW_TOKENS[-1], width
+            )
+
+    def _mla(self, spec: LatentAttentionSpec) -> Iterator[Probe]:
+        layer = LatentLayer(
+            shape=latent_shape(spec, self.shard),
+            page_size=self.limits.page_size,
+            cache=self.limits.kv_dtype,
+            pairs_neighbours=spec.pairs_neighbours,
+            has_kv_scales=self.limits.has_kv_scales,
+        )
+        # The reference expands the keys and values of every head, so its contexts are shorter.
+        for step, spans, padding in self._steps(max_context=self.effort.max_context // 2):
+            name = f"MLA of {tuple(layer.shape)}, {step}"
+            yield _probe(Operation.MLA, name, Cases.latent_attention, layer, spans, padding)
+        if spec.query_rank:
+            yield from self._norms(spec.query_rank)
+
+    def _steps(self, max_context: int, can_share: bool = True) -> Iterator[tuple[str, list[Span], int]]:
+        """Each kind of step that the limits allow: its name, its sequences, and its padding."""
+        limits = self.limits
+        context = min(max_context, limits.max_seq_len)
+        page = limits.page_size
+
+        def span(cached: int, new: int, shared: int = 0) -> Span:
+            new = min(new, context, limits.max_num_tokens)
+            return Span(min(cached, context - new), new, shared)
+
+        steps = {"one long context": [span(context, 1)]}
+        most_sequences = min(limits.max_batch_size, limits.max_num_tokens)
+        for count in doublings(most_sequences)[1:] if self.effort.step_sizes is None else [2]:
+            steps[f"{count} decoding"] = [
+                span(index * 37 % 90 if index else 600, 1) for index in range(count)
+            ]
+        prefix = (min(context, 200) - 1) // page * page
+        if can_share and prefix:
+            others = [span(prefix + index, 1, shared=prefix) for index in range(SHARING_SEQUENCES - 1)]
+            steps["a shared prefix"] = [span(prefix, 1), *others]
+        for new in self._step_sizes(self.effort.max_prompt)[1:]:
+            steps[f"{new} new tokens"] = [span(130, new)]
+        steps["prompts beside decoding"] = [span(0, self.effort.max_prompt), span(600, 1), span(70, 3)]
+
+        for name, spans in steps.items():
+            spans = spans[: limits.max_batch_size]
+            while len(spans) > 1 and sum(it.new for it in spans) > limits.max_num_tokens:
+                spans[0] = spans[0]._replace(new=spans[0].new // 2)
+                spans = [it for it in spans if it.new]
+            room = min(
+                limits.max_batch_size - len(spans), limits.max_num_tokens - sum(it.new for it in spans)
+            )
+            is_padded = name in ("a shared prefix", "prompts beside decoding")
+            yield name, spans, min(PADDING, room) if is_padded else 0
+
+    # Logits
+
+    def _logits(self) -> Iterator[Probe]:
+        shard = self.shard
+        most = self.effort.max_width and 16 * self.effort.max_width
+        vocab = _shrunk(shard.arch.vocab_size, most)
+        own = shard.vocab_spans[shard.rank]
+        most_rows = self.limits.logit_rows
+        for rows in sorted(
+            {1, min(3, most_rows), most_rows} if self.effort.step_sizes is None else {min(2, most_rows)}
+        ):
+            size = f"{rows} x {vocab}"
+            yield _probe(Operation.LOGITS, f"log-sum-exp of {size}", Cases.log_normalizer, rows, vocab)
+            yield _probe(Operation.LOGITS, f"grammar masks on {size}", Cases.mask_logits, rows, vocab)
+            sample = partial(_probe, Operation.SAMPLING)
+            yield sample(f"greedy sampling of {size}", Cases.sample, rows, vocab, 0.0)
+            yield sample(f"top-k and top-p sampling of {size}", Cases.sample, rows, vocab, 2.0, 40, 0.8)
+            yield sample(f"top-p sampling of {size}", Cases.sample, rows, vocab, 1.5, top_p=0.6)
+            yield sample(f"min-p sampling of {size}", Cases.sample, rows, vocab, 3.0, min_p=0.1)
+            name = f"sampling from this rank's slice of {size}"
+            yield sample(name, Cases.sample, rows, _shrunk(len(own), most), 1.0, first_id=own.start)
+        if self.effort.draws_frequencies:
+            yield _probe(
+                Operation.SAMPLING, "frequencies under top-k", Cases.frequencies, top_k=3, rows=most_rows
+            )
+
+
+def _differences(layer: Layer, plain: Layer) -> str:
+    """The settings in which a layer differs from a plain one, as a probe's name shows them."""
+    return " ".join(f"{name}={value}" for name, value in vars(layer).items() if value != getattr(plain, name))
+
+
+def frugal(effort: Effort) -> Effort:
+    """A smaller effort, for a device whose memory the usual one has exhausted."""
+    return replace(effort, max_width=4096, max_expert_width=1024, max_held_experts=8, max_context=1100)

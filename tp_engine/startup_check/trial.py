@@ -1,0 +1,178 @@
+"""The child process of the start-up check, which runs each probe against the float64 reference.
+
+A kernel that hangs, crashes or ruins the CUDA context costs only this process. It tells its rank what it is
+about to run, so that the rank knows which implementation to blame.
+"""
+
+import gc
+import os
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from functools import cache, partial
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, NoReturn, cast
+
+import torch
+
+from tp_engine.errors import TpEngineError
+from tp_engine.kernels.checks import Case, Cases
+from tp_engine.kernels.checks.case import MARGIN
+from tp_engine.kernels.checks.experts import ExpertsCase
+from tp_engine.kernels.checks.matrices import LinearCase
+from tp_engine.kernels.implementations import (
+    FP8_MOE,
+    REFERENCE,
+    Implementation,
+    Operation,
+    implementations_of,
+)
+from tp_engine.kernels.ops import Ops
+from tp_engine.kernels.sizes import Extents
+from tp_engine.kernels.tuning.timing import Clock
+from tp_engine.kernels.verdict import check_kernel, describe
+from tp_engine.processes import become_expendable
+from tp_engine.startup_check import probes
+from tp_engine.startup_check.messages import (
+    Failed,
+    Faster,
+    Finished,
+    Job,
+    OutOfMemory,
+    Report,
+    Subject,
+    Trying,
+)
+from tp_engine.startup_check.probes import Probe
+from tp_engine.startup_check.verdicts import Proof
+from tp_engine.worker.build import make_ops
+
+if TYPE_CHECKING:
+    from tp_engine.kernels.gpu.backend import TritonOps
+
+# A rival must be this much faster to replace the preferred implementation. Noise should not choose, since
+# the choice changes the last bits of the results.
+TIMING_MARGIN = 0.05
+TIMED_REPLAYS = 9
+
+
+class WrongResult(Exception):
+    """An implementation has failed a probe."""
+
+
+class Trial:
+    """Runs one model's probes on the implementations that the job's selection leaves."""
+
+    def __init__(self, job: Job, subject: Subject) -> None:
+        backend = job.backend
+        shard = subject.shard()
+        extents = Extents.of(shard, subject.limits)
+        self._job = job
+        self._effort = _effort_for(job)
+        self._probes = probes.probes_of(shard, subject.limits, self._effort)
+        self._implementations = implementations_of(backend.triton, extents.may_round_inputs)
+        # The back end reads this copy at each call, so a GEMM can be steered to each of its candidates.
+        self._selection = deepcopy(backend.selection)
+        ops = make_ops(backend.device, backend.triton, extents, backend.threads, self._selection)
+        model_dtype = subject.precision.dtype
+        self._cases = Cases(lambda _: ops, extents.dtype, model_dtype, seed=job.seed)
+        self._ops: Ops = ops
+
+    def run(self) -> Iterator[Report]:
+        for probe in self._probes:
+            general = self._selection.general(probe.operation, self._implementations)
+            self._cases.margin = 0 if probe.is_contiguous else MARGIN
+            build = partial(probe.build, self._cases)
+            is_chosen_by_call = self._job.backend.triton and general is not REFERENCE
+            if is_chosen_by_call and probe.operation is Operation.GEMM:
+                yield from self._try_gemm(probe, build)
+            elif (
+                is_chosen_by_call
+                and probe.operation is Operation.MOE
+                and cast(ExpertsCase, build()).is_in_fp8
+            ):
+                yield from self._try(probe, build, FP8_MOE)
+            else:
+                yield from self._try(probe, build, general)
+
+    def _try(
+        self, probe: Probe, build: Callable[[], Case], implementation: Implementation
+    ) -> Iterator[Report]:
+        if (implementation.name, probe.name) in self._job.proved:
+            return
+        yield Trying(probe.operation, implementation.name, probe.name)
+        check = check_kernel(probe.name, build, self._effort.runs)
+        if not check.passed:
+            raise WrongResult(check.text)
+        yield Proof(probe.operation, implementation.name, probe.name, check.share_of_tolerance)
+
+    def _try_gemm(self, probe: Probe, build: Callable[[], Case]) -> Iterator[Report]:
+        """Check each implementation that the timer may choose, and time them on contiguous activations."""
+        from tp_engine.kernels.gpu.epilogue import Activation
+        from tp_engine.kernels.gpu.linear import Gemm
+
+        case = cast(LinearCase, build())  # On this back end, building a GEMM's case launches no kernel.
+        gemm = Gemm(case.x, case.matrix, case.out, Activation(case.activation) if case.activation else None)
+        candidates = cast("TritonOps", self._ops).matmuls.candidates(gemm)
+        if not self._job.may_time:
+            yield from self._try(probe, build, candidates[0])
+            return
+        can_replay = Operation.REPLAY not in self._selection.on_reference(self._implementations)
+        is_timed = probe.is_contiguous and len(candidates) > 1 and can_replay
+        times = {}
+        for candidate in candidates:
+            self._selection.fastest[gemm.description] = candidate.name
+            yield from self._try(probe, build, candidate)
+            if is_timed:
+                yield Trying(probe.operation, candidate.name, probe.name)
+                times[candidate.name] = microseconds(self._ops.device, case.run)
+        del self._selection.fastest[gemm.description]
+        if is_timed:
+            fastest = min(times, key=times.__getitem__)
+            if times[fastest] < (1 - TIMING_MARGIN) * times[candidates[0].name]:
+                yield Faster(gemm.description, fastest)
+
+
+def microseconds(device: torch.device, call: Callable[[], None]) -> float:
+    """Time a call. On a GPU it is replayed as a graph with the L2 cache flushed, as it is in a model."""
+    return _clock(device).microseconds(call)
+
+
+@cache
+def _clock(device: torch.device) -> Clock:
+    return Clock(device, TIMED_REPLAYS)
+
+
+def _effort_for(job: Job) -> probes.Effort:
+    if job.backend.device.type == "cuda":
+        effort = probes.GPU_EFFORT
+    else:
+        effort = probes.INTERPRETER_EFFORT if job.backend.triton else probes.CPU_EFFORT
+    return probes.frugal(effort) if job.is_frugal else effort
+
+
+def reports_of(job: Job) -> Iterator[Report | TpEngineError]:
+    """Run a job, up to its first failure."""
+    try:
+        for subject in job.subjects:
+            yield from Trial(job, subject).run()
+    except WrongResult as error:
+        yield Failed(str(error))
+    except (MemoryError, torch.OutOfMemoryError):
+        yield OutOfMemory()
+    except TpEngineError as error:
+        yield error
+    except Exception as error:
+        yield Failed(describe(error))
+    else:
+        yield Finished()
+
+
+def main() -> NoReturn:
+    """The entry point of the child."""
+    rank = Connection(become_expendable(niceness=0).detach())
+    job: Job = rank.recv()
+    gc.freeze()
+    torch.set_num_threads(1)  # On a CPU its threads would spin against the kernels' own.
+    for report in reports_of(job):
+        rank.send(report)
+    os._exit(0)  # Tearing down torch takes most of a second, and saves nothing.
