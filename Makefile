@@ -10,7 +10,7 @@ GPU_PROCESSOR ?= x86_64
 # The tests start hundreds of processes, and without bytecode each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run test lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
+.PHONY: stop-each-process bad-disks setup run test lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
 
 setup: .venv/installed
 
@@ -51,6 +51,12 @@ launch-report: setup
 
 parity: setup
 	$(BIN)/python -m tests.gpu_check.matrix $(ARGS)
+
+stop-each-process: setup
+	$(BIN)/python -m tests.manual.stop_each_process $(ARGS)
+
+bad-disks: setup
+	$(BIN)/python -m tests.manual.bad_disks
 
 # These three install nothing in .venv: the GPU machine may have no network. See docs/first-gpu.md.
 gpu-wheels:

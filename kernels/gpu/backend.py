@@ -29,6 +29,7 @@ from tp_engine.kernels.gpu.sample import sample
 from tp_engine.kernels.gpu.scratch import Scratch
 from tp_engine.kernels.gpu.square_sums import square_sums
 from tp_engine.kernels.gpu.target import IS_INTERPRETED, LARGEST_HEAD, Target
+from tp_engine.kernels.gpu.triton_cache import use_tolerant_cache
 from tp_engine.kernels.implementations import AS_PREFERRED, FP8_MOE, SPLIT_KV_ATTENTION, Selection
 from tp_engine.kernels.ops import (
     Attention,
@@ -64,6 +65,7 @@ class TritonOps:
         selection: Selection = AS_PREFERRED,
     ) -> None:
         """`target` stands in for the device's own, to check another card's launches without it."""
+        use_tolerant_cache()
         self.device = device
         self.target = target or Target.of(device)
         _check_supported(device, self.target, extents)

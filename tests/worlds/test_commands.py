@@ -128,12 +128,13 @@ def test_a_signal_while_loading_leaves_no_process(long_job, ending):
     assert "Traceback" not in front.communicate()[1]
 
 
-def test_a_killed_front_leaves_no_process_though_mpirun_is_stuck(long_job):
+def test_a_killed_front_leaves_no_process_though_mpirun_and_every_rank_are_stopped(long_job):
     front = start(*long_job[0], "--tp_size", 2)
     wait_until(lambda: len(ranks_of(front)) == 2)
     family = front.children(recursive=True)
-    mpirun = ranks_of(front)[0].parent()
-    mpirun.suspend()
+    wait_until(lambda: all(rank.num_threads() > 1 for rank in ranks_of(front).values()))  # They have begun.
+    for process in family:
+        process.suspend()
     front.kill()
     wait_until(lambda: all(map(is_gone, family)))
 

@@ -122,11 +122,17 @@ def test_shrinking_reshards_and_carries_on_and_then_grows_back(tiny, clean, monk
     assert tokens(outputs) == tokens(clean)
 
 
-def test_a_request_that_kills_its_world_fails_alone(tiny, clean):
-    with LLM(tiny, inject_fault=f"kind=kill,rank=0,token={POISON}", **OPTIONS) as llm:
-        poisoned, healthy = answer(llm, [([POISON], SamplingParams(max_tokens=4)), REQUESTS[0]]).outputs
+def test_a_request_that_kills_its_world_fails_alone_and_the_next_time_at_once(tiny, clean, caplog):
+    poison = ([POISON], SamplingParams(max_tokens=4))
+    with LLM(tiny, inject_fault=f"kind=kill,rank=0,token={POISON}", stats="/dev/full", **OPTIONS) as llm:
+        poisoned, healthy = answer(llm, [poison, REQUESTS[0]]).outputs
+        ranks_lost = llm.stats()["ranks_lost"]
+        (again,) = answer(llm, [poison]).outputs
     assert "ends every world that runs it: rank 0 died on signal 9" in poisoned.error
+    assert (again.error, llm.stats()["ranks_lost"]) == (poisoned.error, ranks_lost)
     assert healthy.token_ids == clean[0].token_ids
+    # Statistics that do not fit on their disk go to the log, and cost the caller nothing.
+    assert "No space left on device" in caplog.text and f'"ranks_lost": {ranks_lost}' in caplog.text
 
 
 @contextmanager
