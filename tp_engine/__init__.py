@@ -3,8 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tp_engine.config import SamplingParams, StructuredOutputsParams
+from tp_engine.config import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from tp_engine.config.vllm_python import MISSING_NAMES
 from tp_engine.errors import EngineError, InputError
+from tp_engine.inputs import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 from tp_engine.lora.request import LoRARequest
 
 if TYPE_CHECKING:
@@ -13,26 +15,45 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "AsyncLLM",
+    "AsyncLLMEngine",
+    "CompletionOutput",
+    "EmbedsPrompt",
     "EngineArgs",
     "EngineError",
     "FlexibleArgumentParser",
     "InputError",
+    "LLMEngine",
     "LoRARequest",
+    "PromptType",
+    "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 # These load on first use, so that a rank or `--help` does not pay for them.
 _MODULE_OF = {
     "LLM": "front.llm",
     "AsyncLLM": "front.llm",
+    "AsyncLLMEngine": "front.vllm_engines",
+    "LLMEngine": "front.vllm_engines",
+    "CompletionOutput": "front.outputs",
+    "RequestOutput": "front.outputs",
+    "AsyncEngineArgs": "cli.engine_args",
     "EngineArgs": "cli.engine_args",
     "FlexibleArgumentParser": "cli.engine_args",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name in MISSING_NAMES:  # `from ... import` would drop the message of an AttributeError.
+        raise ImportError(f"tp_engine has no {name}. {MISSING_NAMES[name]}")
+    if name in ("logprobs", "outputs", "sampling_params"):  # vLLM has these loaded with its package.
+        return import_module(f"tp_engine.{name}")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'tp_engine' has no attribute {name!r}")
     return getattr(import_module(f"tp_engine.{_MODULE_OF[name]}"), name)

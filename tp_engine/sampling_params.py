@@ -1,5 +1,5 @@
 """Where vLLM's users look for these."""
 
-from tp_engine.config import SamplingParams, StructuredOutputsParams
+from tp_engine.config import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-__all__ = ["SamplingParams", "StructuredOutputsParams"]
+__all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]

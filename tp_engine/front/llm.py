@@ -12,14 +12,16 @@ from functools import cached_property
 from pathlib import Path
 from queue import SimpleQueue
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakValueDictionary
 
 from tqdm import tqdm
 
 from tp_engine.checkpoints.tokenizer_files import tokenizer_files
 from tp_engine.config import EngineOptions, SamplingParams
+from tp_engine.config.request_fields import UNSUPPORTED, refuse_unsupported
 from tp_engine.config.vllm_names import own_options
+from tp_engine.config.vllm_python import MISSING_METHODS
 from tp_engine.errors import InputError
 from tp_engine.front.adapters import adapter_name
 from tp_engine.front.budget import RequestBudget
@@ -38,7 +40,7 @@ Mail = deque[tuple[Callable[[Any], None], Any]]  # Values on their way to a loop
 CHECKING_THREADS = 64  # So many that a request seldom waits for another's large schema to be checked.
 
 
-class _Owner:
+class EngineOwner:
     """Owns an engine, from its start to `close`."""
 
     def __init__(self, model: Any, **options: Any) -> None:
@@ -48,6 +50,15 @@ class _Owner:
         elif options:
             raise InputError(f"Give an EngineOptions or keywords such as {min(options)}, not both.")
         self.engine = EngineClient(model)
+
+    @classmethod
+    def from_engine_args(
+        cls, engine_args: Any, *, usage_context: object = None, stat_loggers: object = None
+    ) -> Self:
+        """Start an engine from an `EngineArgs`. `usage_context` has no effect, since no usage is reported."""
+        if stat_loggers:
+            raise InputError("stat_loggers is not supported. Read the statistics with `stats`.")
+        return cls(**vars(engine_args))
 
     def stats(self) -> dict[str, Any]:
         """What --stats writes."""
@@ -64,14 +75,38 @@ class _Owner:
     def close(self) -> None:
         self.engine.close()
 
-    def _with_adapter(
-        self, params: SamplingParams | None, request: LoRARequest | None
-    ) -> SamplingParams | None:
-        if request is None:
-            return params
-        if not isinstance(request, LoRARequest):
-            raise InputError(f"lora_request must be a LoRARequest, not {type(request).__name__}.")
-        return replace(params or SamplingParams(), lora=adapter_name(request, self.engine.spec.adapters))
+    def _wait_until_ready(self) -> None:
+        try:
+            self.engine.wait_until_ready()
+        except BaseException:
+            self.close()
+            raise
+
+    def _request_params(
+        self,
+        params: SamplingParams | None,
+        priority: int | None = None,
+        lora_request: LoRARequest | None = None,
+        tokenization: Mapping[str, Any] | None = None,
+    ) -> SamplingParams:
+        """The params, with what vLLM takes as arguments beside them."""
+        params = SamplingParams() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
+        changes = _tokenization_params(tokenization) if tokenization else {}
+        if priority is not None:
+            changes["priority"] = priority
+        if lora_request is not None:
+            if not isinstance(lora_request, LoRARequest):
+                raise InputError(f"lora_request must be a LoRARequest, not {type(lora_request).__name__}.")
+            changes["lora"] = adapter_name(lora_request, self.engine.spec.adapters)
+        return replace(params, **changes) if changes else params
+
+    if not TYPE_CHECKING:  # A type checker would take any attribute for valid.
+
+        def __getattr__(self, name: str) -> Any:
+            why = f" {MISSING_METHODS[name]}" if name in MISSING_METHODS else ""
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{why}")
 
     def __enter__(self) -> Self:
         return self
@@ -92,6 +127,20 @@ class _Owner:
         if len(self.engine.tokenizer.chat_templates) > 1:
             tokenizer.chat_template = dict(self.engine.tokenizer.chat_templates)
         return tokenizer
+
+
+def _tokenization_params(tokenization: Mapping[str, Any]) -> dict[str, Any]:
+    """vLLM's `tokenization_kwargs`, as fields of SamplingParams."""
+    given = {name: value for name, value in tokenization.items() if value is not None}
+    refuse_unsupported(given, {"truncation_side": UNSUPPORTED["truncation_side"]})
+    if given.pop("truncation", False) not in (False, "do_not_truncate"):
+        given["truncate_prompt_tokens"] = given.pop("max_length", -1)
+    if unknown := given.keys() - {"add_special_tokens", "truncate_prompt_tokens"}:
+        raise InputError(
+            f"tokenization_kwargs cannot have {min(unknown)!r:.60}. It takes add_special_tokens, "
+            "truncate_prompt_tokens, and truncation with its max_length."
+        )
+    return given
 
 
 def _as_list(prompts: Any) -> list[Prompt]:
@@ -116,16 +165,12 @@ def _for_each_prompt(name: str, values: Any, count: int) -> list[Any]:
     return list(values)
 
 
-class LLM(_Owner):
+class LLM(EngineOwner):
     """Starts its own ranks, or uses mpirun's. There, ranks but the first exit in the constructor."""
 
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__(model, **options)
-        try:
-            self.engine.wait_until_ready()
-        except BaseException:
-            self.close()
-            raise
+        self._wait_until_ready()
 
     def generate(
         self,
@@ -135,16 +180,18 @@ class LLM(_Owner):
         *,
         priority: Sequence[int] | None = None,
         lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Results in the prompts' order. A bad prompt raises InputError before any is started."""
         batch = _as_list(prompts)
-        params = _for_each_prompt("sampling_params", sampling_params, len(batch))
-        if priority is not None:
-            pairs = zip(params, _for_each_prompt("priorities", priority, len(batch)), strict=True)
-            params = [replace(own or SamplingParams(), priority=rank) for own, rank in pairs]
-        if lora_request is not None:
-            adapters = zip(params, _for_each_prompt("lora_requests", lora_request, len(batch)), strict=True)
-            params = [self._with_adapter(own, request) for own, request in adapters]
+        given = SamplingParams() if sampling_params is None else sampling_params
+        params = _for_each_prompt("sampling_params", given, len(batch))
+        priorities = _for_each_prompt("priorities", priority, len(batch))
+        adapters = _for_each_prompt("lora_requests", lora_request, len(batch))
+        params = [
+            self._request_params(own, rank, adapter, tokenization_kwargs)
+            for own, rank, adapter in zip(params, priorities, adapters, strict=True)
+        ]
         distinct = {id(own): own for own in params}
         checked = {key: self.engine.check_params(own) for key, own in distinct.items()}
         jobs = [
@@ -167,12 +214,35 @@ class LLM(_Owner):
         use_tqdm: bool = True,
         tools: Messages | None = None,
         lora_request: LoRARequests = None,
+        *,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        chat_template_content_format: str = "auto",
         **options: Any,
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each of a list of them. `options` are those of `ChatRequest`."""
+        if chat_template_content_format not in ("auto", "string"):
+            raise InputError("chat_template_content_format must be auto or string: content is one string.")
         conversations = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         prompts = [{**options, "messages": turns, "tools": tools} for turns in conversations]
-        return self.generate(prompts, sampling_params, use_tqdm, lora_request=lora_request)
+        return self.generate(
+            prompts,
+            sampling_params,
+            use_tqdm,
+            priority=priority,
+            lora_request=lora_request,
+            tokenization_kwargs=tokenization_kwargs,
+        )
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix that no open request holds."""
+        self.engine.clear_prefix_cache()
+        return True
+
+    def get_world_size(self, include_dp: bool = True) -> int:
+        """The number of ranks: those of all the replicas, or of one."""
+        replicas = self.engine.options.dp_size if include_dp else 1
+        return len(self.engine.plan.ranks) * replicas
 
     def stream(
         self, prompt: Prompt | Job, sampling_params: SamplingParams | None = None
@@ -190,7 +260,7 @@ class LLM(_Owner):
             self.engine.cancel([job])
 
 
-class AsyncLLM(_Owner):
+class AsyncLLM(EngineOwner):
     """The constructor returns while the ranks load. Requests wait for them."""
 
     def __init__(self, model: Any, **options: Any) -> None:

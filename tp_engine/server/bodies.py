@@ -41,6 +41,15 @@ class Strict(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
+    @classmethod
+    @cache
+    def field_keys(cls) -> KnownKeys:
+        """Its fields' names, each with the keys of the `Strict` classes inside it."""
+        return {
+            field.alias or name: _keys_of(field.annotation) or None
+            for name, field in cls.model_fields.items()
+        }
+
     @model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, given: Any) -> Any:
@@ -91,7 +100,7 @@ class Body(Strict):
     def from_fields(cls, given: dict[str, Any]) -> Self:
         """A subclass first takes out of `given` the fields that it reads in a way of its own."""
         ignored = IgnoredFields()
-        ignored.remove_unknown(given, {**_keys_of(cls), **cls.NESTED_KEYS})
+        ignored.remove_unknown(given, {**cls.field_keys(), **cls.NESTED_KEYS})
         body = cls.model_validate(given)
         body._ignored = ignored
         return body
@@ -143,14 +152,10 @@ class GenerationBody(Body):
         return SamplingParams(**given)
 
 
-@cache
 def _keys_of(annotation: Any) -> KnownKeys:
     """The known keys of the `Strict` classes in a type, such as `list[Tool] | None`."""
     if isinstance(annotation, type) and issubclass(annotation, Strict):
-        return {
-            field.alias or name: _keys_of(field.annotation) or None
-            for name, field in annotation.model_fields.items()
-        }
+        return annotation.field_keys()
     return {key: nested for part in get_args(annotation) for key, nested in _keys_of(part).items()}
 
 

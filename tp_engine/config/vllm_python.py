@@ -1,0 +1,60 @@
+"""The public names of vLLM's Python API that the engine lacks, each with the reason that a user is given."""
+
+
+def _each(names: str, reason: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), reason)
+
+
+ONLY_GENERATES = "The engine only generates text."
+
+# What `from vllm import ...` offers.
+MISSING_NAMES = {
+    **_each(
+        """PoolingParams PoolingOutput PoolingRequestOutput EmbeddingOutput EmbeddingRequestOutput
+        ClassificationOutput ClassificationRequestOutput ScoringOutput ScoringRequestOutput""",
+        ONLY_GENERATES,
+    ),
+    "ModelRegistry": "The engine loads no plugins. A family of models is added in its source.",
+    "initialize_ray_cluster": "Ranks are started by mpirun, on the hosts of `hostfile`.",
+}
+
+# The methods and properties of vLLM's LLM, AsyncLLMEngine and LLMEngine.
+MISSING_METHODS = {
+    **_each("encode embed classify score get_supported_tasks", ONLY_GENERATES),
+    "beam_search": "The engine has no beam search.",
+    **_each(
+        "enqueue enqueue_chat wait_for_completion add_request llm_engine",
+        "Use `generate`, or queue requests on an `LLMEngine`.",
+    ),
+    **_each(
+        """sleep wake_up is_sleeping release_kv_cache_memory checkpoint_prepare checkpoint_restore
+        checkpoint_state init_weight_transfer_engine shutdown_weight_transfer_engine start_weight_update
+        start_draft_weight_update update_weights finish_weight_update update_weight_version
+        set_weight_version get_weight_version compute_weight_checksums""",
+        "The weights stay as they were loaded until the engine closes.",
+    ),
+    **_each(
+        "add_lora remove_lora pin_lora list_loras", "Adapters are given at the start, as `lora_modules`."
+    ),
+    **_each(
+        "collective_rpc apply_model get_model_inspection get_kv_cache_group_metadata from_vllm_config",
+        "The engine has none of vLLM's workers, modules or configs.",
+    ),
+    **_each("reset_mm_cache reset_encoder_cache", "Only the text model is loaded."),
+    **_each(
+        """get_metrics get_status get_num_queued_tokens do_log_stats_with_interval is_tracing_enabled
+        dead_error check_health_generate should_keep_api_server_alive""",
+        "Use `stats`, or `check_health` on an `AsyncLLMEngine`.",
+    ),
+    **_each(
+        """pause_generation resume_generation is_paused wait_for_requests_to_drain check_admission
+        has_unfinished_requests_dp scale_elastic_ep get_external_elastic_ep_status handle_fault""",
+        "The engine admits requests and replaces lost ranks by itself.",
+    ),
+    **_each(
+        "notify_kv_transfer_request_rejected get_kv_event_sources",
+        "The engine does not share its cache with other servers.",
+    ),
+    **_each("chat_template chat_template_config", "Give `chat_template` to the constructor or to `chat`."),
+    **_each("start_profile stop_profile", "Profiling is not supported."),
+}
