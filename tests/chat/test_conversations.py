@@ -26,8 +26,6 @@ from tests.server.scripts import OWN_TEMPLATES
 from tp_engine.chat import templates
 from tp_engine.chat.processor import ChatProcessor
 from tp_engine.chat.request import ChatRequest
-from tp_engine.errors import InputError
-from tp_engine.text import chat
 
 CONVERSATIONS_A_TEMPLATE = 12
 TEXT = re.compile(r"text-\d+-end")
@@ -250,10 +248,3 @@ def test_a_template_is_probed_once(monkeypatch):
     first = prompt_of("gptoss", request, reasoning_effort="none")
     monkeypatch.setattr(templates, "render_chat", None)
     assert prompt_of("gptoss", request, reasoning_effort="none") == first
-
-
-def test_a_template_that_takes_too_long_is_stopped(monkeypatch):
-    prompt_of("gemma4", conversation("user"))
-    monkeypatch.setattr(chat, "MAX_RENDER_SECONDS", -1)
-    with pytest.raises(InputError, match="of CPU time"):
-        prompt_of("gemma4", conversation("user"))

@@ -23,6 +23,7 @@ from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import EXPERT, Precision
 from tp_engine.front.budget import RequestBudget
 from tp_engine.front.prompts import PromptReader, Reading
+from tp_engine.front.workers import WorkerPool
 
 RANKS = 3
 ON_CPU = SMALL | {"device": "cpu", "speculative": "none"}
@@ -181,6 +182,6 @@ def test_a_window_layer_frees_its_pages_and_offloaded_experts_give_the_same_bits
 def test_per_layer_embeddings_refuse_a_prompt_with_no_token_ids(tmp_path):
     spec = resolve_model(str(tiny_model(tmp_path, tokenizer=False, **FAMILIES["gemma4"])))
     with pytest.raises(InputError, match="per-layer embeddings"):
-        PromptReader(spec, None).read(
+        PromptReader(spec, None, WorkerPool()).read(
             {"prompt_embeds": [[0.0] * 100]}, Reading(16, None, False, None, RequestBudget())
         )

@@ -1,7 +1,7 @@
 """Turns a chat request into a prompt, and into what the sampler and the parser need for its reply."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -22,7 +22,10 @@ from tp_engine.chat.tools import read_tool_choice, read_tools
 from tp_engine.config.values import plain_str
 from tp_engine.errors import InputError
 from tp_engine.text import Tokenizer
-from tp_engine.text.chat import Message, TooSlow, render_chat
+from tp_engine.text.chat import Message, render_chat
+
+# Takes the arguments of `render_chat`. The front gives one that runs it in a worker process.
+Renderer = Callable[..., str]
 
 SHORTEST_MARK = 4  # Characters. A shorter added token, such as a run of spaces, is ordinary text.
 # DeepSeek's and Granite's templates call their switch `thinking`.
@@ -48,7 +51,9 @@ class ChatProcessor:
         self._probe = lru_cache(maxsize=16)(self._new_probe)
         self._tokens_in = lru_cache(maxsize=64)(self._find_tokens_in)
 
-    def prepare(self, request: ChatRequest, answer_is_constrained: bool = False) -> ChatPrompt:
+    def prepare(
+        self, request: ChatRequest, answer_is_constrained: bool = False, renderer: Renderer = render_chat
+    ) -> ChatPrompt:
         messages = read_messages(request.messages)
         functions = read_tools(request.tools, request.unlisted_tools)
         choice = read_tool_choice(request.tool_choice, functions)
@@ -66,7 +71,7 @@ class ChatProcessor:
             describe_tools(messages, request.tools, support.format)
         adapter = ConversationAdapter(probe, support, has_tools=bool(tools))
         messages = adapter.adapt(messages, opens_turn=bool(request.add_generation_prompt))
-        text = self._render(request, probe, messages, tools)
+        text = self._render(renderer, request, probe, messages, tools)
         plain_str("messages", text)  # It must be valid Unicode.
 
         reply = ReplyFormat(
@@ -106,12 +111,17 @@ class ChatProcessor:
         return TemplateProbe(template, self._tokenizer.named_tokens, tool_call_parser)
 
     def _render(
-        self, request: ChatRequest, probe: TemplateProbe, messages: list[Message], tools: list[Any]
+        self,
+        renderer: Renderer,
+        request: ChatRequest,
+        probe: TemplateProbe,
+        messages: list[Message],
+        tools: list[Any],
     ) -> str:
         variables = self._tokenizer.named_tokens | _variables(request, probe)
 
         def render(tools: list[Any]) -> str:
-            return render_chat(
+            return renderer(
                 probe.template,
                 messages,
                 tools or None,
@@ -123,8 +133,6 @@ class ChatProcessor:
 
         try:
             return render(tools)
-        except TooSlow:
-            raise
         except InputError:
             # Some templates need fields of a tool that a caller may leave out, or fail on parts of a schema.
             complete = [_with_all_fields(tool) for tool in tools]

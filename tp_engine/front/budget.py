@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 # For the work that runs in a worker process. The largest grammar allowed takes a second or two, and 150 MiB.
-MAX_WORKER_CPU_SECONDS = 10.0
+# Gemma 4's template takes several seconds for the two thousand messages of a long session with an agent.
+MAX_GRAMMAR_CPU_SECONDS = 10.0
+MAX_TEMPLATE_CPU_SECONDS = 30.0
 MAX_WORKER_BYTES = 512 * 2**20
 MAX_REPLY_BYTES = 256 * 2**20
 POLL_SECONDS = 0.1  # How soon a waiting thread notices that its request has ended.
@@ -20,7 +22,8 @@ class Abandoned(Exception):
 class RequestBudget:
     """What one request may use. All of its prompts and choices draw on the same budget."""
 
-    worker_cpu_seconds: float = MAX_WORKER_CPU_SECONDS  # Each call to a worker takes its time off this.
+    grammar_cpu_seconds: float = MAX_GRAMMAR_CPU_SECONDS
+    template_cpu_seconds: float = MAX_TEMPLATE_CPU_SECONDS
     worker_bytes: int = MAX_WORKER_BYTES
     reply_bytes: int = MAX_REPLY_BYTES  # For a reply in one of the HTTP APIs' formats.
     # Entered while the request's thread waits for a worker, so that its owner can let another request work.

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -110,6 +110,10 @@ class EngineClient:
         self._has_started.wait()
         if not self._supervisor.has_started:
             raise self._supervisor.error or EngineError("The engine was closed before it was ready.")
+
+    def chat_text(self, chat: Mapping[str, Any], budget: RequestBudget) -> str:
+        """The prompt that the model's template makes of a conversation, however long it is."""
+        return self._inputs.chat_text(chat, budget)
 
     def check_params(self, params: SamplingParams | None) -> CheckedParams:
         """Check parameters once, for several prompts that are then to share them."""

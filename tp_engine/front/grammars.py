@@ -69,7 +69,13 @@ class GrammarCache:
         self._reader.tokenizer(source.field)
         require(source.field, "llguidance")
         try:
-            entry.grammar = self._workers.run(build_grammar, pickled, self._added_tokens, budget=budget)
+            entry.grammar = self._workers.run(
+                build_grammar,
+                pickled,
+                self._added_tokens,
+                budget=budget,
+                cpu_seconds=budget.grammar_cpu_seconds,
+            )
         except InputError as error:
             entry.refusal = (str(error), error.field)
         except WorkerFailure as failure:

@@ -5,6 +5,7 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from hashlib import blake2b
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -108,14 +109,18 @@ class InputProcessor:
         self.spec = spec
         self.options = options
         self._tokenizer = tokenizer
-        self._reader = PromptReader(spec, tokenizer)
-        self._grammars = GrammarCache(self._reader, workers or WorkerPool())
+        workers = workers or WorkerPool()
+        self._reader = PromptReader(spec, tokenizer, workers)
+        self._grammars = GrammarCache(self._reader, workers)
         self._sequence_ids = itertools.count()
         self._job_ids = itertools.count()
         self._seeds = random.SystemRandom() if options.seed is None else random.Random(str(options.seed))
 
     def tokenizer(self, needed_for: str) -> Tokenizer:
         return self._reader.tokenizer(needed_for)
+
+    def chat_text(self, chat: Mapping[str, Any], budget: RequestBudget) -> str:
+        return self._reader.prepare_chat(chat, budget).text
 
     def check_params(self, params: SamplingParams) -> CheckedParams:
         """Check the parameters once, for any number of prompts."""

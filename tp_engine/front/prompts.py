@@ -1,7 +1,7 @@
 """Read a prompt, in any of its forms, into token ids or embeddings."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +14,15 @@ from tp_engine.config.values import plain_str, plain_token_ids
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import InputError
 from tp_engine.front.budget import RequestBudget
+from tp_engine.front.rendering import render_within
+from tp_engine.front.workers import WorkerFailure, WorkerPool
 from tp_engine.inputs import PromptType
 from tp_engine.text import Tokenizer
 
 Prompt = PromptType
 FORMS = {"prompt", "prompt_token_ids", "prompt_embeds", "messages"}
 MAX_CHARACTERS_A_TOKEN = 64  # A longer text cannot fit, and is refused before it is tokenized.
+TOO_DEEP = "messages nest their values too deeply."
 # What vLLM takes in a prompt beside its text or tokens.
 UNSUPPORTED_KEYS = dict.fromkeys(
     ("multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "media_io_kwargs", "token_type_ids"),
@@ -81,9 +84,10 @@ class ReadPrompt(NamedTuple):
 class PromptReader:
     """Checks prompts and token ids against one model and its tokenizer."""
 
-    def __init__(self, spec: ModelSpec, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, spec: ModelSpec, tokenizer: Tokenizer | None, workers: WorkerPool) -> None:
         self.spec = spec
         self._tokenizer = tokenizer
+        self._workers = workers
 
     def tokenizer(self, needed_for: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -146,12 +150,25 @@ class PromptReader:
                 del tokens[: -(reading.keep + 1)]
         return self.token_ids(field, tokens)
 
+    def prepare_chat(
+        self, chat: Mapping[str, Any], budget: RequestBudget, is_constrained: bool = False
+    ) -> ChatPrompt:
+        """Check and render a conversation, which has the fields of `ChatRequest`."""
+        renderer = partial(render_within, self._workers, budget)
+        try:
+            return self._chat_processor.prepare(ChatRequest.from_mapping(chat), is_constrained, renderer)
+        except RecursionError as error:
+            raise InputError(TOO_DEEP, "messages") from error
+        except WorkerFailure as failure:
+            message = f"messages cannot be used: the model's chat template {failure}."
+            raise InputError(message, "messages") from failure
+
     def _read_chat(self, prompt: Mapping[str, Any], reading: Reading) -> ReadPrompt:
         try:
             _check_characters("messages", len(str(prompt["messages"])), reading)
-            chat = self._chat_processor.prepare(ChatRequest.from_mapping(prompt), reading.is_constrained)
         except RecursionError as error:
-            raise InputError("messages nest their values too deeply.", "messages") from error
+            raise InputError(TOO_DEEP, "messages") from error
+        chat = self.prepare_chat(prompt, reading.budget, reading.is_constrained)
         tokens = self._tokenize("messages", chat.text, reading.add_special_tokens is True, reading)
         return ReadPrompt(tokens, chat=chat)
 

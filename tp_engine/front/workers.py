@@ -1,8 +1,8 @@
 """Expendable worker processes, for work whose cost a request controls.
 
-The front holds every open request and has no recovery, so it never expands a schema or gives users' input to
-a native parser itself. It calls `WorkerPool.run` with any importable function. A crash there, or a call that
-goes over its request's budget, fails only that request.
+The front holds every open request and has no recovery, so it does not expand a schema, compile a grammar or
+render a complex conversation itself. It calls `WorkerPool.run`, which takes any importable function. A crash
+there, or a call that goes over its request's budget, fails only that request.
 """
 
 import os
@@ -11,7 +11,6 @@ import select
 import signal
 import socket
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -69,7 +68,6 @@ class _Outcome(NamedTuple):
 
     value: Any
     error: Exception | None
-    cpu_seconds: float
     is_reusable: bool
 
 
@@ -83,13 +81,15 @@ class WorkerPool:
         self._idle: list[Helper] = []
         self._is_closed = False
 
-    def run(self, function: Callable[..., Result], *arguments: Any, budget: RequestBudget) -> Result:
+    def run(
+        self, function: Callable[..., Result], *arguments: Any, budget: RequestBudget, cpu_seconds: float
+    ) -> Result:
         """Return `function(*arguments)`. All three must be picklable, and the call may be made again.
 
         An InputError passes through. This raises WorkerFailure for a crash or a spent budget, and Abandoned
         if the request ends first.
         """
-        call = _frame(_Call(function, arguments, budget.worker_cpu_seconds, budget.worker_bytes))
+        call = _Call(function, arguments, cpu_seconds, budget.worker_bytes)
         is_slow = False
         losses = 0
         while losses < MAX_ATTEMPTS:
@@ -101,7 +101,6 @@ class WorkerPool:
                 losses += 1
                 self._close_idle()  # Whatever killed or stopped one worker may have reached them all.
             else:
-                budget.worker_cpu_seconds -= outcome.cpu_seconds
                 if outcome.error:
                     raise outcome.error
                 result: Result = outcome.value
@@ -119,10 +118,11 @@ class WorkerPool:
         for worker in idle:
             worker.close()
 
-    def _attempt(self, call: bytes, budget: RequestBudget, is_slow: bool) -> _Outcome:
+    def _attempt(self, call: _Call, budget: RequestBudget, is_slow: bool) -> _Outcome:
         with ExitStack() as place:
             place.enter_context(budget.holding(self._slow_places if is_slow else self._quick_places))
-            exchange = _Exchange(self._take_worker(), call)
+            message = _frame(call)
+            exchange = _Exchange(self._take_worker(), message)
             try:
                 for used_seconds in exchange.wait():
                     budget.check_wanted()
@@ -133,7 +133,7 @@ class WorkerPool:
                         place.close()
                         place.callback(self._slow_places.release)
                         is_slow = True
-                outcome = exchange.outcome(budget)
+                outcome = exchange.outcome(call)
             except BaseException:
                 exchange.worker.close()
                 raise
@@ -165,9 +165,9 @@ class WorkerPool:
 class _Exchange:
     """One call to one worker. Neither sending nor receiving blocks, since the worker may stop at any byte."""
 
-    def __init__(self, worker: Helper, call: bytes) -> None:
+    def __init__(self, worker: Helper, message: bytes) -> None:
         self.worker = worker
-        self._unsent = memoryview(call)
+        self._unsent = memoryview(message)
         self._received = bytearray()
 
     def wait(self) -> Iterator[float]:
@@ -185,15 +185,15 @@ class _Exchange:
             else:
                 yield cpu_seconds(self.worker.process) - cpu_at_start
 
-    def outcome(self, budget: RequestBudget) -> _Outcome:
+    def outcome(self, call: _Call) -> _Outcome:
         if self._is_answered():
             outcome: _Outcome = pickle.loads(memoryview(self._received)[LENGTH_BYTES:])
             return outcome
         status = self.worker.close()
         if status == -signal.SIGPROF:
-            raise WorkerFailure(f"takes more than {budget.worker_cpu_seconds:g} seconds of CPU time to check")
+            raise WorkerFailure(f"takes more than {call.cpu_seconds:g} seconds of CPU time to process")
         if status == -signal.SIGABRT:  # This is how Rust and C++ react to a failed allocation.
-            raise WorkerFailure(_needs_too_much_memory(budget.worker_bytes))
+            raise WorkerFailure(_needs_too_much_memory(call.memory_bytes))
         if -status in CRASH_SIGNALS:
             name = signal.Signals(-status).name
             raise WorkerFailure(f"crashed the process that checked it ({name}), and may be nested too deeply")
@@ -222,7 +222,7 @@ def _frame(message: _Call | _Outcome) -> bytes:
 
 
 def _needs_too_much_memory(limit: int) -> str:
-    return f"takes more than {limit // 2**20} MiB of memory to check"
+    return f"takes more than {limit // 2**20} MiB of memory to process"
 
 
 def main() -> None:
@@ -237,7 +237,6 @@ def main() -> None:
 
 
 def _answer(call: _Call) -> _Outcome:
-    started_at = time.process_time()
     value = None
     error: Exception | None = None
     try:
@@ -253,14 +252,14 @@ def _answer(call: _Call) -> _Outcome:
         traceback.print_exc(limit=-20)
         error = WorkerFailure(f"could not be checked: {failure!r:.200}")
     is_reusable = not isinstance(error, WorkerFailure) and data_bytes() < MAX_IDLE_BYTES
-    return _Outcome(value, error, time.process_time() - started_at, is_reusable)
+    return _Outcome(value, error, is_reusable)
 
 
 @contextmanager
 def _caps(call: _Call) -> Iterator[None]:
     """The kernel enforces both caps, so they hold in native code. A busy machine uses up no CPU time."""
     cap_memory(data_bytes() + call.memory_bytes)
-    signal.setitimer(signal.ITIMER_PROF, max(call.cpu_seconds, 0.001))
+    signal.setitimer(signal.ITIMER_PROF, call.cpu_seconds)
     try:
         yield
     finally:

@@ -1,8 +1,7 @@
 """Renders a chat template in a sandbox, with the names that transformers offers to templates."""
 
 import json
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cache
 from typing import Any, NoReturn
@@ -21,12 +20,6 @@ TEXT_FIELDS = {
     "refusal": "refusal",
 }
 CONTINUE_HERE = "TP_ENGINE_CONTINUES_HERE"
-# Some templates, such as Gemma 4's and gpt-oss's, scan all the messages once for each message.
-MAX_RENDER_SECONDS = 30
-
-
-class TooSlow(InputError):
-    """The template has used up its CPU time."""
 
 
 def render_chat(
@@ -52,32 +45,19 @@ def render_chat(
             turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in conversation
         ]
     try:
-        pieces = _compile(template).generate(
+        text = _compile(template).render(
             {"documents": None, **variables},
             messages=conversation,
             tools=tools,
             add_generation_prompt=add_generation_prompt,
         )
-        text = "".join(_within_budget(pieces))
-    except TooSlow:
+    except MemoryError:
         raise
     except Exception as error:  # A template is a program, and can fail in any way on unexpected input.
         raise InputError(
             f"The model's chat template rejects these messages: {error!s:.500}", "messages"
         ) from error
     return _cut_where_it_continues(text) if continue_final_message else text
-
-
-def _within_budget(pieces: Iterable[str]) -> Iterator[str]:
-    deadline = time.thread_time() + MAX_RENDER_SECONDS
-    for piece in pieces:
-        if time.thread_time() > deadline:
-            raise TooSlow(
-                f"The model's chat template needs over {MAX_RENDER_SECONDS} s of CPU time for these "
-                "messages. Send fewer of them.",
-                "messages",
-            )
-        yield piece
 
 
 def _cut_where_it_continues(text: str) -> str:
