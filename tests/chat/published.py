@@ -4,15 +4,15 @@ import json
 import subprocess
 import sys
 import tempfile
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 from filelock import FileLock
-from llguidance import LLMatcher
 
 from tests.tiny import save_tokenizer
-from tp_engine.engine.grammar_process import Setup, make_vocabulary
+from tp_engine.engine.grammar_process import Setup, Vocabularies
 from tp_engine.errors import InputError
 from tp_engine.text import Tokenizer
 
@@ -95,8 +95,12 @@ def make_tokenizer(template: str, has_marks: bool = False) -> Tokenizer:
     return Tokenizer(files)
 
 
-def vocabulary_of(tokenizer: Tokenizer):
-    return make_vocabulary(Setup(tokenizer.to_json(), tokenizer.vocab_size, (EOS,)))
+def vocabularies_of(tokenizer: Tokenizer) -> Vocabularies:
+    return Vocabularies(Setup(tokenizer.to_json(), tokenizer.vocab_size, (EOS,)))
+
+
+def allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] >> token % 8 & 1)
 
 
 class Walker:
@@ -104,34 +108,42 @@ class Walker:
 
     def __init__(self, has_marks: bool = False) -> None:
         self.tokenizer = make_tokenizer("", has_marks)
-        self._vocabulary = vocabulary_of(self.tokenizer)
+        self._compiled = lru_cache(8)(vocabularies_of(self.tokenizer).compile)
 
     def check(self, grammar: str) -> None:
-        if problem := LLMatcher.validate_grammar(grammar, self._vocabulary):
+        if problem := self._compiled(grammar).inner.get_error():
             raise InputError(problem)
 
-    def accepts(self, grammar: str, text: str) -> bool:
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
-        for token in [*self.tokenizer.encode(text, add_special_tokens=False), EOS]:
-            is_allowed = matcher.compute_logit_bias()[token]
-            assert not matcher.is_error(), matcher.get_error()
+    def start(self, grammar: str):
+        return self._compiled(grammar).copy()
+
+    def encode(self, text: str, is_spelled: bool = False) -> list[int]:
+        """If the text `is_spelled`, its marks are made of ordinary tokens."""
+        pieces = text if is_spelled else [text]
+        return [token for piece in pieces for token in self.tokenizer.encode(piece, add_special_tokens=False)]
+
+    def accepts(self, grammar: str, text: str, is_spelled: bool = False) -> bool:
+        matcher = self.start(grammar)
+        for token in [*self.encode(text, is_spelled), EOS]:
+            is_allowed = allows(matcher.mask(), token)
+            assert not matcher.inner.is_error(), matcher.inner.get_error()
             if not is_allowed:
                 return False
-            matcher.consume_token(token)
+            matcher.consume(token)
         return True
 
     def sample(self, grammar: str, rng, limit: int = 600) -> str | None:
         """A random text of the grammar, or None if it is still going after `limit` tokens."""
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+        matcher = self.start(grammar)
         closers = [self.tokenizer.token_id(text) for text in '"}],'] + [*self.tokenizer.added_tokens.values()]
         tokens = []
         for _ in range(limit):
-            allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
-            assert not matcher.is_error(), matcher.get_error()
-            likely = [token for token in closers if token in allowed]
-            token = rng.choice(likely if likely and rng.random() < 0.4 else allowed)
+            bits = np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")
+            assert not matcher.inner.is_error(), matcher.inner.get_error()
+            likely = [token for token in closers if bits[token]]
+            token = rng.choice(likely if likely and rng.random() < 0.4 else np.flatnonzero(bits).tolist())
             if token == EOS:
                 return self.tokenizer.decode(tokens, skip_special_tokens=False)
-            matcher.consume_token(token)
+            matcher.consume(token)
             tokens.append(token)
         return None

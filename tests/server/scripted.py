@@ -18,9 +18,8 @@ import anthropic
 import httpx2
 import openai
 import uvicorn
-from llguidance import LLMatcher
 
-from tests.chat.published import EOS, make_tokenizer, vocabulary_of
+from tests.chat.published import EOS, allows, make_tokenizer, vocabularies_of
 from tests.tiny import SIZES
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.config import EngineOptions
@@ -76,9 +75,9 @@ class ScriptedLLM:
         request = choice.request
         if isinstance(text, Exception):
             return choice.finish("error", str(text))
-        matcher = request.grammar and LLMatcher(vocabulary_of(self.tokenizer), request.grammar, log_level=0)
+        matcher = request.grammar and vocabularies_of(self.tokenizer).compile(request.grammar)
         for count, token in enumerate([*self.tokenizer.encode(text, add_special_tokens=False), EOS], 1):
-            if matcher and not (matcher.compute_logit_bias()[token] and matcher.consume_token(token)):
+            if matcher and not (allows(matcher.mask(), token) and matcher.consume(token)):
                 return choice.finish("error", f"the grammar bars token {count} of {text!r}")
             if choice.add(token, None) or token == EOS:
                 return choice.finish("stop")

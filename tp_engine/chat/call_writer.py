@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tp_engine.chat.formats import GEMMA_QUOTE, Notation, Tags, ToolFormat
+from tp_engine.chat.formats import GEMMA_QUOTE, Notation, Tags, ToolFormat, bare_key_regex
 
 
 def write_calls(format: ToolFormat, calls: Sequence[Mapping[str, Any]]) -> str:
@@ -31,7 +31,7 @@ def _write_arguments(style: Notation | Tags, arguments: dict[str, Any]) -> str:
     if isinstance(style, Tags):
         return "\n".join(_write_tag(style, key, value) for key, value in arguments.items())
     if style is Notation.PYTHON:
-        return f"({', '.join(f'{key}={to_json(value)}' for key, value in arguments.items())})"
+        return "(" + ", ".join(f"{_write_key(key, '=')}={to_json(it)}" for key, it in arguments.items()) + ")"
     return _write_gemma(arguments) if style is Notation.GEMMA else to_json(arguments)
 
 
@@ -44,10 +44,19 @@ def _write_tag(tags: Tags, key: str, value: Any) -> str:
 
 def _write_gemma(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_write_gemma(item)}" for key, item in value.items()) + "}"
+        return (
+            "{"
+            + ",".join(f"{_write_key(key, ':')}:{_write_gemma(item)}" for key, item in value.items())
+            + "}"
+        )
     if isinstance(value, list):
         return "[" + ",".join(map(_write_gemma, value)) + "]"
-    return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else to_json(value)
+    is_raw = isinstance(value, str) and GEMMA_QUOTE not in value
+    return GEMMA_QUOTE + value + GEMMA_QUOTE if is_raw else to_json(value)
+
+
+def _write_key(key: str, key_end: str) -> str:
+    return key if re.fullmatch(bare_key_regex(key_end), key) else to_json(key)
 
 
 def to_json(value: Any) -> str:

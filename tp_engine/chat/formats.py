@@ -1,4 +1,4 @@
-"""How each family of models writes thoughts and tool calls. The grammar and the parser both read this.
+"""How each family of models writes reasoning and tool calls. The grammar and the parser both read this.
 
 A pattern is literal text with slots, such as `$name`. Any white space may stand where it has a line break or
 a `~`. When a call is written out, the line break is kept and the `~` is dropped.
@@ -39,16 +39,41 @@ class Notation(Enum):
 
 
 GEMMA_QUOTE = '<|"|>'
+MAX_SPACE_AFTER_CLOSE = 40  # Characters between a closing tag and the mark that makes it end a value.
 
 
-@dataclass(frozen=True)
+def bare_key_regex(key_end: str) -> str:
+    """The keys that need no quotes in Gemma's or Python's notation, where a key ends at `key_end`.
+
+    Such a key cannot begin as a string, a comma or a closing bracket does, or have a space at either end.
+    """
+    first = rf"""([^{key_end} \t\r\n'",)}}\]<]|<[^{key_end} \n|])"""
+    return rf"{first}([^{key_end}\n]*[^{key_end} \n])?"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Tags:
-    """Each argument stands between tags: a string as it is, and any other value as JSON."""
+    """Each argument stands between tags: a string as it is, and any other value as JSON.
+
+    A string has no escapes, so it may hold `close`. That tag ends the value only where the next argument's
+    `lead` follows it, or the `end` of the arguments.
+    """
 
     open: str  # A pattern with $key.
+    key_end: str  # The text that follows $key in `open` and in `open_json`.
     close: str
+    end: str  # The text that follows $arguments in the format's calls.
     open_json: str | None = None  # If the tag itself tells JSON from strings. Otherwise the schema must.
     padding: str = ""  # On both sides of a value, and no part of it.
+
+    @property
+    def lead(self) -> str:
+        """The text before a key."""
+        return self.open.partition(Slot.KEY.value)[0]
+
+    def after_key(self, pattern: str) -> str:
+        """The part of `open` or `open_json` that follows `key_end`."""
+        return pattern.partition(Slot.KEY.value + self.key_end)[2]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,11 +84,31 @@ class ToolFormat:
     openers: tuple[str, ...]  # An empty one lets a section begin the answer with no mark.
     start: str = ""
     calls: tuple[str, ...]  # Patterns. The first is the usual one.
+    bare_opener: str | None = None  # The start of `calls`, if models also write a call outside a section.
     between: str | None = None  # None if each call has a section of its own.
     end: str = ""
     arguments: Notation | Tags = Notation.JSON
     call_id: str = "call_{random}"  # Or from the function's {name} and the call's {number} in the chat.
     hint: str | None = None  # A regex that finds the format in a template which only describes it.
+
+    @property
+    def separator(self) -> str | None:
+        """The pattern between two calls of a section. Calls with a bare opener can always share one."""
+        return "~" if self.between is None and self.bare_opener else self.between
+
+    @property
+    def first_marks(self) -> tuple[str, ...]:
+        """The ways in which a call's arguments can begin."""
+        if isinstance(self.arguments, Tags):
+            return (self.arguments.lead, self.arguments.end)
+        return ("(",) if self.arguments is Notation.PYTHON else ("{",)
+
+    def head_and_tail(self, pattern: str) -> tuple[str, str]:
+        """The parts of a call's pattern before and after its arguments, which include the `end` of tags."""
+        head, _, tail = pattern.partition(Slot.ARGUMENTS.value)
+        if isinstance(self.arguments, Tags):
+            tail = tail.partition(self.arguments.end)[2]
+        return head, tail
 
     @property
     def marks(self) -> str:
@@ -74,6 +119,10 @@ class ToolFormat:
         if self.arguments is Notation.GEMMA:
             marks.append(GEMMA_QUOTE)
         return " ".join(marks)
+
+
+def has_name_first(pattern: str) -> bool:
+    return pattern.index(Slot.NAME.value) < pattern.index(Slot.ARGUMENTS.value)
 
 
 NAME_FIRST = '{~"name":~ "$name",~ "arguments":~ $arguments~}'
@@ -90,14 +139,24 @@ HERMES = ToolFormat(
 QWEN3_CODER = ToolFormat(
     name="qwen3_coder",
     openers=("<tool_call>",),
-    calls=("\n<function=$name>\n$arguments\n</function>\n</tool_call>",),
-    arguments=Tags("<parameter=$key>", "</parameter>", padding="\n"),
+    start="\n",
+    calls=("<function=$name>\n$arguments\n</function>",),
+    bare_opener="<function=",
+    end="\n</tool_call>",
+    arguments=Tags(
+        open="<parameter=$key>", key_end=">", close="</parameter>", end="</function>", padding="\n"
+    ),
 )
 GLM = ToolFormat(
     name="glm",
     openers=("<tool_call>",),
     calls=("$name\n$arguments\n</tool_call>",),
-    arguments=Tags("<arg_key>$key</arg_key>\n<arg_value>", "</arg_value>"),
+    arguments=Tags(
+        open="<arg_key>$key</arg_key>\n<arg_value>",
+        key_end="</arg_key>",
+        close="</arg_value>",
+        end="</tool_call>",
+    ),
 )
 LLAMA = ToolFormat(
     name="llama",
@@ -139,22 +198,17 @@ GEMMA4 = ToolFormat(
     calls=("call:$name$arguments<tool_call|>",),
     arguments=Notation.GEMMA,
 )
-# gpt-oss. Its reply is a list of messages, of which a call is the last: see harmony.py.
+# gpt-oss. Its reply is a list of messages, of which a call is the last. harmony.py has the other headers.
 HARMONY = ToolFormat(
     name="harmony",
     openers=("",),
-    calls=(
-        " to=functions.$name~<|channel|>commentary~ json<|message|>$arguments",
-        " to=functions.$name~<|channel|>commentary~ <|constrain|>json<|message|>$arguments",
-        "<|channel|>commentary to=functions.$name~ <|constrain|>json<|message|>$arguments",
-        "<|channel|>commentary to=functions.$name~ json<|message|>$arguments",
-        "<|channel|>commentary to=functions.$name~<|message|>$arguments",
-    ),
+    calls=(" to=functions.$name<|channel|>commentary json<|message|>$arguments",),
 )
 DEEPSEEK_V3 = ToolFormat(
     name="deepseek_v3",
     openers=("<｜tool▁calls▁begin｜>",),
     calls=("<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n$arguments\n```<｜tool▁call▁end｜>",),
+    bare_opener="<｜tool▁call▁begin｜>",
     between="\n",
     end="~<｜tool▁calls▁end｜>",
 )
@@ -162,6 +216,7 @@ DEEPSEEK_V31 = ToolFormat(
     name="deepseek_v31",
     openers=("<｜tool▁calls▁begin｜>",),
     calls=("<｜tool▁call▁begin｜>$name<｜tool▁sep｜>~$arguments~<｜tool▁call▁end｜>",),
+    bare_opener="<｜tool▁call▁begin｜>",
     between="~",
     end="~<｜tool▁calls▁end｜>",
 )
@@ -173,12 +228,15 @@ def _dsml(name: str, section: str, prefix: str = "｜DSML｜") -> ToolFormat:
         openers=(f"<{prefix}{section}>",),
         start="\n",
         calls=(f'<{prefix}invoke name="$name">\n$arguments\n</{prefix}invoke>',),
+        bare_opener=f'<{prefix}invoke name="',
         between="\n",
         end=f"\n</{prefix}{section}>",
         arguments=Tags(
             open=f'<{prefix}parameter name="$key" string="true">',
             open_json=f'<{prefix}parameter name="$key" string="false">',
+            key_end='" string="',
             close=f"</{prefix}parameter>",
+            end=f"</{prefix}invoke>",
         ),
     )
 
@@ -193,6 +251,7 @@ KIMI = ToolFormat(
     calls=(
         "<|tool_call_begin|>~functions.$name:$id~<|tool_call_argument_begin|>~$arguments~<|tool_call_end|>",
     ),
+    bare_opener="<|tool_call_begin|>",
     between="~",
     end="~<|tool_calls_section_end|>",
     call_id="functions.{name}:{number}",
@@ -263,7 +322,7 @@ TOOL_CALL_PARSERS: dict[str, tuple[ToolFormat, ...]] = {format.name: (format,) f
 
 @dataclass(frozen=True)
 class ThoughtFormat:
-    """The marks around a thought, which comes before the answer."""
+    """The marks around the reasoning, which comes before the answer."""
 
     open: str
     close: str

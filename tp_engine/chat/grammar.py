@@ -1,17 +1,34 @@
-"""The grammar of a whole reply: a free thought, and then an answer or calls that fit their schemas."""
+"""The grammar of a whole reply: free reasoning, and then an answer or calls that fit their schemas.
 
+It describes the text that the parser reads, in which a mark is the same whether the model wrote its token or
+spelled it out. llguidance's lexer never backtracks: it runs every lexeme that may come next, and takes the
+longest, or the first lazy one that matches. So a stretch of free text is one lazy lexeme up to a mark, and a
+call that might also be prose is recognized by one lazy lexeme for its whole head.
+"""
+
+import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tp_engine.chat.formats import HARMONY_THINK, Notation, Slot, Tags, ToolFormat
+from tp_engine.chat.formats import HARMONY_THINK, Notation, Slot, Tags, ToolFormat, has_name_first
 from tp_engine.chat.harmony import messages_rule
-from tp_engine.chat.json_rules import JsonRules, llguidance_objection, llguidance_rule
+from tp_engine.chat.json_rules import llguidance_objection, llguidance_rule
 from tp_engine.chat.lark import ANY_TEXT, GAP, GAP_PATTERN, Grammar, quoted
-from tp_engine.chat.notations import GemmaRules, PythonRules, TagRules, pattern_rule
-from tp_engine.chat.reply import ReplyFormat
+from tp_engine.chat.notations import (
+    ANY_SPACE,
+    Arguments,
+    GemmaRules,
+    JsonArguments,
+    PythonRules,
+    TagRules,
+    pattern_rule,
+)
+from tp_engine.chat.reply import Opening, ReplyFormat
+from tp_engine.chat.scanner import CALL_ID
+from tp_engine.engine.grammar_process import Header, ReasoningBudget
 from tp_engine.errors import InputError
 
 # Raises InputError for a grammar that cannot be used.
@@ -20,12 +37,11 @@ Check = Callable[[str], object]
 # Characters of grammar after which a schema that is not strict is no longer enforced in depth. The later ones
 # are tried if the grammar turns out too costly. With the last, any JSON object will do.
 SIZE_LIMITS = (300_000, 30_000, 0)
-# Until a call's name has come, the parser follows the schemas of all the functions at once.
-MAX_PROPERTIES_BEFORE_NAME = 200
-MAX_CALL_PATTERNS = 800  # Summed over the functions.
-CALL_ID = "/[A-Za-z0-9]{1,12}/"
+SHORT_CALL_ID = "/[A-Za-z0-9]{1,12}/"
 LINE_BREAKS = r"/\n{1,4}/?"
-NOTATIONS = {Notation.JSON: JsonRules, Notation.GEMMA: GemmaRules, Notation.PYTHON: PythonRules}
+NOTATIONS = {Notation.JSON: JsonArguments, Notation.GEMMA: GemmaRules, Notation.PYTHON: PythonRules}
+# The keys under which a call that is written as a JSON object has its arguments.
+ARGUMENTS_KEYS = ("arguments", "parameters")
 
 
 class Schema(NamedTuple):
@@ -42,15 +58,17 @@ def reply_grammar(
     tokens: Mapping[str, int],
     check: Check,
     on_omission: Callable[[str], object] = lambda _: None,
+    budget: ReasoningBudget | None = None,
 ) -> str:
     """A checked grammar. `answer` is a schema or a Lark grammar; `tokens` are the marks that are tokens.
 
     `on_omission` gets a sentence for each schema that is not strict, and that is not enforced in full.
     """
+    header = Header(text_tokens=tuple(tokens.values()), budget=budget)
     refused = None
     for size_limit in SIZE_LIMITS:
-        rules = _ReplyRules(reply, Grammar(tokens), size_limit)
-        text = rules.text(answer)
+        rules = _ReplyRules(reply, Grammar(tokens), size_limit, budget)
+        text = header.added_to(rules.text(answer))
         if refused is not None and text == refused[0]:
             continue
         try:
@@ -66,185 +84,263 @@ def reply_grammar(
 
 
 class _ReplyRules:
-    def __init__(self, reply: ReplyFormat, grammar: Grammar, size_limit: int) -> None:
+    """Builds one grammar. Its methods return expressions."""
+
+    def __init__(
+        self, reply: ReplyFormat, grammar: Grammar, size_limit: int, budget: ReasoningBudget | None
+    ) -> None:
         self._reply = reply
         self._grammar = grammar
         self._size_limit = size_limit
+        self._end_of_budget = None if budget is None else f"<[{budget.end_token}]>"
         self.omissions: dict[str, list[str]] = {}  # For each schema that is not strict, by its subject.
-        self._any_values: dict[tuple[bool, Notation | Tags], str] = {}
+        self._any_values: dict[tuple[bool, Notation | Tags], Arguments] = {}
 
     def text(self, answer: Schema | str | None) -> str:
         reply = self._reply
-        answer_rule = None if answer is None or reply.must_call else self._answer(answer)
+        grammar = self._grammar
+        constrained = None if answer is None or reply.must_call else self._constrained_answer(answer)
         if reply.thought is HARMONY_THINK:
-            call = self._any_call if reply.functions else None
-            final = None if reply.must_call else answer_rule or "TEXT?"
-            return self._grammar.text(messages_rule(self._grammar, reply, final, call))
-        options = [] if answer_rule is None else [answer_rule]
-        if reply.functions and (reply.must_call or answer is not None):
-            options.append(self._only_calls())
-        elif reply.functions:
-            options.append(self._text_and_calls())
-        return self._grammar.text(f"{self._thought()} {self._grammar.rule(*options)}")
+            arguments = {name: rules[""] for name, rules in self._arguments.items()}
+            return grammar.text(messages_rule(grammar, reply, constrained, arguments, self._end_of_budget))
+        is_free = constrained is None and not reply.must_call
+        if is_free:
+            rule = self._text_and_calls() if reply.functions else "TEXT?"
+        else:
+            options = [constrained, self._only_calls() if reply.functions else None]
+            rule = grammar.rule(*filter(None, options))
+        return grammar.text(self._with_reasoning(rule, is_free) if reply.may_think else rule)
 
-    def _thought(self) -> str:
-        thought = self._reply.thought
-        if thought is None or self._reply.starts_in_answer:
-            return ""
-        rest = f"{self._grammar.text_until(thought.close)} {LINE_BREAKS}"
-        if self._reply.starts_in_thought:
-            return rest
-        return f"{LINE_BREAKS} ({self._grammar.literal(thought.open)} {rest})?"
+    # The reasoning.
 
-    def _answer(self, answer: Schema | str) -> str:
+    def _with_reasoning(self, answer: str, is_free: bool) -> str:
+        """The reasoning and then `answer`. `is_free` says that the answer may be any text, or none."""
+        reply = self._reply
+        grammar = self._grammar
+        assert reply.thought is not None
+        line_breaks = "" if is_free else LINE_BREAKS
+        endings = [f"{grammar.text_until(reply.thought.close, self._free_text)} {line_breaks} {answer}"]
+        if self._end_of_budget:
+            forced_close = f"{self._end_of_budget} {grammar.as_tokens(reply.thought.close)}"
+            endings.append(f"{self._some_text}? {forced_close} {line_breaks} {answer}")
+        if is_free:
+            endings.append(f"{self._some_text}?")
+        reasoning = grammar.rule(*endings)
+        if reply.functions:
+            # Only what follows a call tells a draft from a real one, so a draft is held to its schema too.
+            calls = grammar.rule(*map(self._recognized_calls, self._openings_in_text))
+            mentions = self._mentions_in(self._openings_in_text)
+            if self._calls_end_the_reply:
+                reasoning = f"{mentions}* ({reasoning} | {calls})"
+            else:
+                section_end = f"({pattern_rule(self._format.end)})?" if self._format.bare_opener else ""
+                last_words = grammar.terminal(f"{section_end} {GAP}")
+                reasoning = f"({mentions} | {calls})* ({reasoning} | {calls} {last_words}?)"
+        if reply.starts_in_thought:
+            return reasoning
+        opener = grammar.lazy(f"{ANY_SPACE if is_free else ''} {quoted(reply.thought.open)}")
+        return f"{line_breaks} ({opener} {reasoning} | {answer})"
+
+    # The answer.
+
+    def _constrained_answer(self, answer: Schema | str) -> str:
         if isinstance(answer, str):
             return self._grammar.rule(f"%lark {{\n{answer}\n}}")
-        return self._value(answer, Notation.JSON, "The schema")
+        reply = self._reply
+        if any(function.is_strict for function in reply.functions.values()) and "" in reply.openings:
+            answer = answer._replace(definition=_unlike_a_call(answer.definition))
+        return self._value(answer, Notation.JSON, "The schema")[""]
+
+    def _only_calls(self) -> str:
+        grammar = self._grammar
+        openers = [grammar.as_tokens(mark) or '""' for mark in self._format.openers]
+        if not self._reply.must_call:  # The parser takes an opener for one however it is written.
+            openers += [grammar.lazy(quoted(mark)) for mark in self._format.openers if mark]
+        section = f"{grammar.rule(*openers)} {self._calls_after(self._marked_openings[0])}"
+        if self._reply.may_call_several and self._format.between is None:
+            return f"{section} ({GAP} {section})*"
+        return section
+
+    def _text_and_calls(self) -> str:
+        """Free text, in which whatever the parser takes for a call is a valid one."""
+        grammar = self._grammar
+        committing = [opening for opening in self._marked_openings if self._commits(opening)]
+        # The text can never get past an opener that commits however it is written.
+        tentative = [it for it in self._openings_in_text if it not in committing or grammar.is_token(it.mark)]
+        calls = grammar.rule(*map(self._committed_calls, committing), *map(self._recognized_calls, tentative))
+        mentions = self._mentions_in(tentative)
+        if self._reply.may_call_several and not self._calls_end_the_reply:
+            return f"({mentions} | {calls})* {self._some_text}?"
+        options = [f"{mentions}* ({calls} | {self._some_text}?)"]
+        if "" in self._reply.openings:
+            options.append(self._recognized_calls(self._reply.openings[""]))
+        return grammar.rule(*options)
+
+    def _commits(self, opening: Opening) -> bool:
+        """Whether a mark in the answer commits the model to a call, so that even a wrong name is mended."""
+        return opening.mark == self._format.openers[0] or self._grammar.is_token(opening.mark)
+
+    def _committed_calls(self, opening: Opening) -> str:
+        """Text, a mark that commits the model, and calls.
+
+        Of a mark that has a token, only the token commits. If the model spells the mark out, or puts it in
+        backticks, it may be only speaking of it.
+        """
+        grammar = self._grammar
+        if not grammar.is_token(opening.mark):
+            return f"{grammar.text_until(opening.mark, self._free_text)} {self._calls_after(opening)}"
+        text = grammar.terminal(f'{self._some_text} & ~({ANY_TEXT} "`")')
+        return f"{text}? {grammar.as_tokens(opening.mark)} {self._calls_after(opening)}"
+
+    def _mentions_in(self, openings: Iterable[Opening]) -> str:
+        """Text up to a mark that no call follows."""
+        mentions = [self._grammar.text_until(opening.mark, self._free_text) for opening in openings]
+        return self._grammar.rule(*mentions or ['""'])
+
+    @cached_property
+    def _free_text(self) -> str:
+        """A terminal for any text that could not be taken for one more argument of a call before it."""
+        tags = self._format.arguments if self._reply.functions else None
+        if not isinstance(tags, Tags):
+            return ANY_TEXT
+        return self._grammar.terminal(f"{ANY_TEXT} & ~({ANY_SPACE} {quoted(tags.lead)} {ANY_TEXT})")
+
+    @property
+    def _some_text(self) -> str:
+        return self._grammar.terminal(f"TEXT & {self._free_text}")
+
+    # Calls.
 
     @property
     def _format(self) -> ToolFormat:
         assert self._reply.tools is not None
         return self._reply.tools
 
-    def _only_calls(self) -> str:
-        opener = self._grammar.rule(*(self._grammar.literal(mark) or '""' for mark in self._format.openers))
-        section = f"{opener} {self._section()}"
-        if self._reply.may_call_several and self._format.between is None:
-            return f"{section} ({GAP} {section})*"
-        return section
+    @property
+    def _marked_openings(self) -> list[Opening]:
+        return [opening for opening in self._reply.openings.values() if opening.mark]
 
-    def _text_and_calls(self) -> str:
-        """Free text, in which an opener commits the model to valid calls."""
-        grammar = self._grammar
-        marks = [opener for opener in self._format.openers if opener]
-        section = self._section()
-        if "" in self._format.openers:
-            return self._text_or_unmarked_calls(marks, section)
-        marked = grammar.rule(*(f"{grammar.text_until(mark)} {section}" for mark in marks))
-        if self._reply.may_call_several:
-            return f"{marked}* TEXT?"
-        return grammar.rule(marked, "TEXT?")
+    @property
+    def _openings_in_text(self) -> list[Opening]:
+        """The marks that free text is searched for. A bare opener also finds the calls within a section."""
+        return [opening for opening in self._marked_openings if opening.is_bare] or self._marked_openings
 
-    def _text_or_unmarked_calls(self, marks: list[str], section: str) -> str:
-        """With no opener, the model commits to a call by writing its lead and a function's name.
+    @property
+    def _calls_end_the_reply(self) -> bool:
+        """Where calls need no opener, later text could not be told from another call."""
+        return "" in self._reply.openings
 
-        The lexer is greedy, so each stretch of free text must end wherever a call could go on.
-        """
-        grammar = self._grammar
-        spelled = [quoted(mark) for mark in marks if not grammar.has_token(mark)]
-        opening = f"{GAP} ({grammar.terminal(*spelled)} {GAP})?" if spelled else GAP
-        calls_by_lead: dict[str, list[str]] = defaultdict(list)
-        for pattern in filter(_has_name_first, self._patterns):
-            before, _, after = pattern.partition(Slot.NAME.value)
-            lead = pattern_rule(grammar, (self._format.start + before).lstrip("~"), {})
-            calls_by_lead[grammar.terminal(f"{opening} {lead}")] += self._calls(Slot.NAME.value + after)
+    def _calls_after(self, opening: Opening) -> str:
+        """All that follows an opening's mark, where the model has to write a call."""
+        return f"{self._any_call(opening.patterns)} {self._after_first_call(opening)}"
 
-        end_of_name = quoted("(" if self._format.arguments is Notation.PYTHON else '"')
-        other_name = self._text_without(
-            f"{grammar.terminal(*map(quoted, self._reply.functions))} {end_of_name}"
-        )
-        options = [
-            f"{lead} ({grammar.rule(*calls)} {self._section_end()} | {other_name}?)"
-            for lead, calls in calls_by_lead.items()
-        ]
-        beginnings = list(calls_by_lead)
-        thought = self._reply.thought
-        if thought is not None and not grammar.has_token(thought.open):
-            beginnings.append(quoted(thought.open))
-        text = self._text_without(grammar.terminal(*beginnings))
-        # Only an opener that is a token counts after text. A lexeme for another would hide the leads.
-        options += [f"{text}? {grammar.literal(mark)} {section}" for mark in marks if grammar.has_token(mark)]
-        return grammar.rule(*options, f"{text}?")
-
-    def _text_without(self, beginning: str) -> str:
-        return self._grammar.terminal(f"TEXT & ~({beginning} {ANY_TEXT})")
-
-    def _section(self) -> str:
-        """All of a section that follows its opener."""
-        start = pattern_rule(self._grammar, self._format.start, {})
-        return self._grammar.rule(f"{start} {self._any_call} {self._section_end()}")
-
-    def _section_end(self) -> str:
-        end = pattern_rule(self._grammar, self._format.end, {})
-        if self._format.between is None or not self._reply.may_call_several:
+    def _after_first_call(self, opening: Opening) -> str:
+        end = pattern_rule(self._format.end)
+        if opening.is_bare:  # The model may still close the section. Where text may follow, that is text.
+            return "" if self._reply.may_call_several else f"({end})?"
+        separator = self._format.separator
+        if separator is None or not self._reply.may_call_several:
             return end
-        return f"({pattern_rule(self._grammar, self._format.between, {})} {self._any_call})* {end}"
+        return f"({pattern_rule(separator)} {self._any_call(self._reply.call_patterns)})* {end}"
+
+    def _any_call(self, patterns: Iterable[str]) -> str:
+        """A call in one of these patterns, where the model has to write one."""
+        calls = []
+        for pattern in patterns:
+            head, tail = self._format.head_and_tail(pattern)
+            for name, arguments in self._arguments.items():
+                ways = [f"{quoted(first)} {rest}" if first else rest for first, rest in arguments.items()]
+                slots = {Slot.ARGUMENTS: self._grammar.rule(*ways), Slot.ID: SHORT_CALL_ID}
+                calls.append(pattern_rule(_named(head + Slot.ARGUMENTS.value + tail, name), slots))
+        return self._grammar.rule(*calls)
+
+    def _recognized_calls(self, opening: Opening) -> str:
+        """Text, an opening's mark and calls. The text stays free until the first call's head is whole."""
+        grammar = self._grammar
+        loose_slots = {Slot.GAP: ANY_SPACE, Slot.ID: f"/{CALL_ID.pattern}/"}
+        heads_by_rest: defaultdict[str, list[str]] = defaultdict(list)
+        for pattern in opening.patterns:
+            head, tail = self._format.head_and_tail(pattern)
+            lead, _, after_name = head.partition(Slot.NAME.value)
+            for name, arguments in self._arguments.items():
+                ending = pattern_rule(_named(tail, name), {Slot.ID: SHORT_CALL_ID})
+                for first, rest in arguments.items():
+                    parts = [lead, after_name] if has_name_first(pattern) else [lead]
+                    if not first:  # A lazy lexeme cannot end with white space that may be missing.
+                        parts[-1] = parts[-1].rstrip("~ \n")
+                    terminals = [grammar.terminal(pattern_rule(part, loose_slots) or '""') for part in parts]
+                    written = f"{f' {quoted(name)} '.join(terminals)} {quoted(first)}"
+                    heads_by_rest[f"{'' if first else GAP} {rest} {ending}"].append(written)
+        calls = [f"{grammar.lazy(*heads)} {rest}" for rest, heads in heads_by_rest.items()]
+        text = grammar.text_until(opening.mark, self._free_text) if opening.mark else ""
+        return f"{text} {grammar.rule(*calls)} {self._after_first_call(opening)}"
+
+    # Schemas.
 
     @cached_property
-    def _any_call(self) -> str:
-        return self._grammar.rule(*(call for pattern in self._patterns for call in self._calls(pattern)))
-
-    def _calls(self, pattern: str) -> list[str]:
-        """An expression for each function's call in `pattern`."""
-        return [
-            pattern_rule(
-                self._grammar,
-                pattern.replace(Slot.NAME.value, name),
-                {Slot.ARGUMENTS: arguments, Slot.ID: CALL_ID},
-            )
-            for name, arguments in self._arguments.items()
-        ]
-
-    @cached_property
-    def _patterns(self) -> list[str]:
-        """The ways to write a call, or the commonest of them if there are many functions."""
-        functions = self._reply.functions.values()
-        patterns = list(self._format.calls)
-        listed = [function.schema.get("properties") for function in functions]
-        if sum(1 + len(keys) for keys in listed if isinstance(keys, dict)) > MAX_PROPERTIES_BEFORE_NAME:
-            patterns = list(filter(_has_name_first, patterns))
-        return patterns[: MAX_CALL_PATTERNS // len(functions)]
-
-    @cached_property
-    def _arguments(self) -> dict[str, str]:
-        """The rule for each function's arguments, by its name."""
+    def _arguments(self) -> dict[str, Arguments]:
+        """The rules for each function's arguments, by its name."""
         rules = {}
         for name, function in self._reply.functions.items():
             schema = Schema(function.schema, function.is_strict, "tools")
             rules[name] = self._value(schema, self._format.arguments, f"The tool {name}")
         return rules
 
-    def _value(self, schema: Schema, notation: Notation | Tags, subject: str) -> str:
+    def _value(self, schema: Schema, notation: Notation | Tags, subject: str) -> Arguments:
         anything = {"type": "object"} if _is_object(schema.definition) else True
         if not schema.is_strict:
             rules = self._rules(schema.definition, notation, self._size_limit)
             rule = None
             if self._grammar.size >= self._size_limit:
                 rules.reader.omit("all of it, since the grammar would be too large")
-            elif (rule := rules.root()) is None:
+            elif (rule := rules.arguments()) is None:
                 rules.reader.omit("all of it, since no value fits it")
             if rules.reader.omissions:
                 self.omissions[subject] = rules.reader.omissions
             return rule or self._any_value(anything, notation)
         rules = self._rules(schema.definition, notation, math.inf)
-        rule = rules.root()
+        rule = rules.arguments()
         problem = "no value fits it" if rule is None else next(iter(rules.reader.omissions), None)
         if rule is not None and problem:
             objection = llguidance_objection(schema.definition)
             if objection is None and notation is Notation.JSON:
                 options = {"whitespace_pattern": GAP_PATTERN} | schema.definition.get("x-guidance", {})
-                return self._grammar.rule(llguidance_rule(schema.definition | {"x-guidance": options}))
+                return {"": self._grammar.rule(llguidance_rule(schema.definition | {"x-guidance": options}))}
             problem = objection or f"there is no support for {problem}"
         if rule is None or problem:
             raise InputError(f"{subject} is strict, but cannot be enforced: {problem}.", schema.field)
         return rule
 
-    def _any_value(self, schema: Any, notation: Notation | Tags) -> str:
+    def _any_value(self, schema: Any, notation: Notation | Tags) -> Arguments:
         key = (schema is True, notation)
         if key not in self._any_values:
-            rule = self._rules(schema, notation, math.inf).root()
+            rule = self._rules(schema, notation, math.inf).arguments()
             assert rule is not None
             self._any_values[key] = rule
         return self._any_values[key]
 
-    def _rules(self, schema: Any, notation: Notation | Tags, size_limit: float) -> JsonRules:
+    def _rules(self, schema: Any, notation: Notation | Tags, size_limit: float) -> JsonArguments:
         if isinstance(notation, Tags):
             return TagRules(self._grammar, schema, size_limit, notation)
         return NOTATIONS[notation](self._grammar, schema, size_limit)
 
 
-def _has_name_first(pattern: str) -> bool:
-    return pattern.index(Slot.NAME.value) < pattern.index(Slot.ARGUMENTS.value)
+def _named(pattern: str, name: str) -> str:
+    return pattern.replace(Slot.NAME.value, name)
+
+
+def _unlike_a_call(schema: dict[str, Any]) -> dict[str, Any]:
+    """The schema for an answer that the parser cannot take for a call with no opener.
+
+    Such a call is an object, or the first in a list, that has one of `ARGUMENTS_KEYS`. A key that the schema
+    names somewhere is left to it.
+    """
+    text = json.dumps(schema)
+    barred = {key: False for key in ARGUMENTS_KEYS if json.dumps(key) not in text}
+    return {
+        **schema,
+        "allOf": [*schema.get("allOf", ()), {"properties": barred, "items": {"properties": barred}}],
+    }
 
 
 def _is_object(schema: Any) -> bool:

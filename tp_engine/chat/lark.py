@@ -64,24 +64,23 @@ class Grammar:
         """One lexeme. It cannot refer to rules or tokens."""
         return self._shared("T", " | ".join(alternatives))
 
-    def has_token(self, mark: str) -> bool:
-        return self._token_finder.search(mark) is not None
+    def lazy(self, *alternatives: str) -> str:
+        """One lexeme, which ends as soon as it matches, even if another lexeme could go on."""
+        return self._shared("lazy", " | ".join(alternatives), options="[lazy]")
 
-    def literal(self, text: str) -> str:
+    def text_until(self, mark: str, body: str = ANY_TEXT) -> str:
+        """Text that the terminal `body` matches, and then the first `mark`."""
+        return self.lazy(f"{body} {quoted(mark)}")
+
+    def is_token(self, mark: str) -> bool:
+        return mark in self._tokens
+
+    def as_tokens(self, text: str) -> str:
+        """A literal whose marks must be written with their own tokens. Anywhere else they may be spelled."""
         parts = filter(None, self._token_finder.split(text))
         return " ".join(
             f"<[{self._tokens[part]}]>" if part in self._tokens else quoted(part) for part in parts
         )
-
-    def text_until(self, mark: str, body: str = ANY_TEXT) -> str:
-        """Text that the terminal `body` matches, and then the first `mark`."""
-        before, *rest = self._token_finder.split(mark, maxsplit=1)
-        if not rest:
-            return self._shared("lazy", f"{body} {quoted(mark)}", options="[lazy]")
-        after = self.literal("".join(rest))
-        if before:
-            return f"{self.terminal(f'{body} {quoted(before)}')} {after}"
-        return f"TEXT? {after}" if body == ANY_TEXT else f"{body} {after}"
 
     def in_any_order(self, members: Members, separator: str) -> str:
         """The members, with separators between them. It is empty if there can be none."""

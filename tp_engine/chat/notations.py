@@ -1,77 +1,50 @@
-"""Grammar rules for arguments in the notations other than JSON. `root` is all of a call's arguments."""
+"""Grammar rules for a call's arguments in each notation. `arguments.py` reads the same notations."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from tp_engine.chat.formats import GEMMA_QUOTE, Slot, Tags, pieces_of
-from tp_engine.chat.json_rules import COMMA, ESCAPE, STRING, JsonRules, MemberRule
-from tp_engine.chat.lark import ANY_TEXT, GAP, Grammar, quoted
+from tp_engine.chat.formats import GEMMA_QUOTE, MAX_SPACE_AFTER_CLOSE, Slot, Tags, bare_key_regex, pieces_of
+from tp_engine.chat.json_rules import COLON, COMMA, JsonRules, MemberRule
+from tp_engine.chat.lark import (
+    ANY_TEXT,
+    COUNTER,
+    GAP,
+    MAX_UNLISTED_BEFORE_REQUIRED,
+    Grammar,
+    Members,
+    quoted,
+)
+from tp_engine.chat.scanner import SPACE
 from tp_engine.chat.schemas import STRING_KEYWORDS, Plain
 
-BARE_KEY = r"/[A-Za-z0-9_.$@\-]{1,128}/"
-SINGLE_QUOTED = rf"/'([^'\\\x00-\x1F]|\\'|{ESCAPE})*'/"
-PYTHON_CONSTANTS = {True: "True", False: "False", None: "None"}
+# A call's arguments: for each text that they can begin with, an expression for the rest of them.
+Arguments = dict[str, str]
+
+# White space with no bound, for where the text is free anyway. It is what the parser skips.
+ANY_SPACE = f"/{SPACE.pattern}/"
+SPACE_AFTER_CLOSE = rf"/[ \t\r\n]{{0,{MAX_SPACE_AFTER_CLOSE}}}/"
+MAX_RAW_MIN_LENGTH = 1000
+# The complement of nothing. Unlike with ANY_TEXT, llguidance sees at once that its own complement is empty.
+ANY_BYTES = r"(~/[^\s\S]/)"
+# Python's strings may hold line breaks as they are, and a backslash before any character.
+PYTHON_STRING = " | ".join(
+    rf"/(?s:{q}([^{q}\\]|\\.)*{q}|{q}{{3}}({q}{{0,2}}([^{q}\\]|\\.))*{q}{{3}})/" for q in "'\""
+)
 
 
-class _OtherNotation(JsonRules):
-    def _bare_key(self, key: str) -> list[str]:
-        if not re.fullmatch(r'[^,:=(){}\[\]<>"\n]+', key):
-            self.reader.omit(f"the key {key!r:.40} in this model's notation")
-        return [quoted(key or " ")]
+class JsonArguments(JsonRules):
+    """{"city": "Oslo", "days": 3}"""
 
-    def _raw_text(self, plain: Plain) -> str:
-        """A terminal for a string that is written with no escapes. Of its constraints, the length holds."""
-        for keyword in ("pattern", "format"):
-            if keyword in plain:
-                self.reader.omit(f"a string's {keyword} in this model's notation")
-        least = plain.get("minLength", 0)
-        most = plain.get("maxLength")
-        if least <= 0 and most is None:
-            return ANY_TEXT
-        if not 0 <= least <= (least if most is None else most) < 2**31:
-            self.reader.omit("a string's length")
-            return ANY_TEXT
-        return f"/(?s:.){{{least},{'' if most is None else most}}}/"
-
-    def _arguments(self, member: MemberRule, separator: str) -> str | None:
-        """The members of the root object, with nothing around them."""
-        options = []
-        for plain in self.reader.alternatives(self.reader.root):
-            members = self.members(plain, member, self._bare_key, BARE_KEY)
-            if members is not None and "object" in plain["type"]:
-                options.append(self._grammar.in_any_order(members, separator) or '""')
-        return self._grammar.rule(*options) if options else None
+    def arguments(self) -> Arguments | None:
+        """None if no arguments fit the schema."""
+        root = self.root()
+        return None if root is None else {"": root}
 
 
-class GemmaRules(_OtherNotation):
-    """{city:<|"|>Oslo<|"|>,days:3}"""
-
-    def strings(self, values: list[str]) -> str:
-        quote = self._grammar.literal(GEMMA_QUOTE)
-        return f"{quote} {_one_of(self._grammar, values)} {quote}"
-
-    def string(self, plain: Plain) -> str:
-        text = self._grammar.text_until(GEMMA_QUOTE, self._raw_text(plain))
-        return f"{self._grammar.literal(GEMMA_QUOTE)} {text}"
-
-    def key_spellings(self, key: str) -> list[str]:
-        return self._bare_key(key)
-
-    def any_key(self) -> str:
-        return BARE_KEY
-
-
-class PythonRules(_OtherNotation):
-    """(city='Oslo', days=3)"""
-
-    def root(self) -> str | None:
-        def member(key: str, schema: Any) -> str | None:
-            value = self.value(schema)
-            return None if value is None else f'{key} "=" {value}'
-
-        arguments = self._arguments(member, COMMA)
-        return None if arguments is None else f'"(" {arguments} ")"'
+class _PythonValues(JsonArguments):
+    """The other notations take values as JSON or as Python writes them, since models mix the two."""
 
     def spellings(self, scalar: Any) -> list[str]:
         if scalar is None or isinstance(scalar, str | bool):
@@ -79,76 +52,210 @@ class PythonRules(_OtherNotation):
         return super().spellings(scalar)
 
     def string(self, plain: Plain) -> str:
-        return super().string(plain) if plain.keys() & STRING_KEYWORDS else self.any_key()
+        if plain.keys() & STRING_KEYWORDS:
+            return super().string(plain)
+        return self._grammar.terminal(PYTHON_STRING)
 
     def any_key(self) -> str:
-        return self._grammar.terminal(STRING, SINGLE_QUOTED)
+        return self._grammar.terminal(PYTHON_STRING)
+
+    def _root_members(
+        self, member: MemberRule, spell: Callable[[str], list[str]], any_key: str
+    ) -> list[Members]:
+        """The members of each kind of object that the arguments can be."""
+        objects = [plain for plain in self.reader.alternatives(self.reader.root) if "object" in plain["type"]]
+        found = [self.members(plain, member, spell, any_key) for plain in objects]
+        return [members for members in found if members is not None]
+
+    def _bracketed(
+        self, brackets: str, key_end: str, spell: Callable[[str], list[str]], any_key: str
+    ) -> Arguments | None:
+        """Arguments between two brackets, with commas between them and perhaps after the last."""
+
+        def member(key: str, schema: Any) -> str | None:
+            value = self.value(schema)
+            return None if value is None else f"{key} {key_end} {value}"
+
+        grammar = self._grammar
+        kinds = [grammar.in_any_order(it, COMMA) or '""' for it in self._root_members(member, spell, any_key)]
+        if not kinds:
+            return None
+        return {brackets[0]: f"{GAP} {grammar.rule(*kinds)} ({COMMA} | {GAP}) {quoted(brackets[1])}"}
+
+    def _raw_lengths(self, plain: Plain) -> tuple[int, int | None]:
+        """The bounds on the length of a string that has no escapes. Its other constraints cannot hold."""
+        for keyword in ("pattern", "format"):
+            if keyword in plain:
+                self.reader.omit(f"a string's {keyword} in this model's notation")
+        least = max(plain.get("minLength", 0), 0)
+        most = plain.get("maxLength")
+        if not least <= (least if most is None else most) < 2**31:
+            self.reader.omit("a string's length")
+            return 0, None
+        if least > MAX_RAW_MIN_LENGTH:
+            self.reader.omit(f"a minLength over {MAX_RAW_MIN_LENGTH} in this model's notation")
+        return min(least, MAX_RAW_MIN_LENGTH), most
+
+    def _raw_string(self, plain: Plain, ending: str, any_ending: str, padding: str = "") -> str:
+        """One lexeme for a string that has no escapes, and its `ending`.
+
+        The parser ends the string at the first match of `any_ending`, and takes `padding` off both sides.
+        So neither may count towards a `minLength`.
+        """
+        least, most = self._raw_lengths(plain)
+        body = ANY_TEXT if most is None else f"{padding} /(?s:.){{0,{most}}}/ {padding}"
+        if not least:
+            return self._grammar.lazy(f"{body} {ending}")
+        too_short = f"{padding} /(?s:.){{0,{least - 1}}}/ {padding} {any_ending}"
+        return self._grammar.lazy(f"({body} {ending}) & ~({too_short} {ANY_BYTES})")
 
 
-class TagRules(_OtherNotation):
-    """<parameter=city>Oslo</parameter><parameter=days>3</parameter>"""
+def _bare_spellings(key: str, key_end: str) -> list[str]:
+    return [f'{quoted(key)} " "?'] if re.fullmatch(bare_key_regex(key_end), key) else []
+
+
+def _any_bare_key(key_end: str) -> str:
+    """A space may follow the key. It is in the same lexeme, since more of the key could have followed it."""
+    return f"/{bare_key_regex(key_end)} ?/"
+
+
+class PythonRules(_PythonValues):
+    """(city='Oslo', days=3)"""
+
+    def arguments(self) -> Arguments | None:
+        def spell(key: str) -> list[str]:
+            return [*_bare_spellings(key, "="), *self.spellings(key)]
+
+        any_key = self._grammar.terminal(_any_bare_key("="), self.any_key())
+        return self._bracketed("()", '" "? "=" " "?', spell, any_key)
+
+
+class GemmaRules(_PythonValues):
+    """{city:<|"|>Oslo<|"|>,days:3}"""
+
+    def arguments(self) -> Arguments | None:
+        return self._bracketed("{}", COLON, self.key_spellings, self.any_key())
+
+    def spellings(self, scalar: Any) -> list[str]:
+        if isinstance(scalar, str) and GEMMA_QUOTE not in scalar:
+            return [quoted(GEMMA_QUOTE + scalar + GEMMA_QUOTE), *super().spellings(scalar)]
+        return super().spellings(scalar)
+
+    def string(self, plain: Plain) -> str:
+        quote = quoted(GEMMA_QUOTE)
+        return self._grammar.rule(f"{quote} {self._raw_string(plain, quote, quote)}", super().string(plain))
+
+    def key_spellings(self, key: str) -> list[str]:
+        return [*_bare_spellings(key, ":"), *self.spellings(key)]
+
+    def any_key(self) -> str:
+        quote = quoted(GEMMA_QUOTE)
+        in_quotes = f"{quote} ({ANY_TEXT} & ~({ANY_TEXT} {quote} {ANY_TEXT})) {quote}"
+        return self._grammar.terminal(_any_bare_key(":"), in_quotes, super().any_key())
+
+
+class TagRules(_PythonValues):
+    """<parameter=city>Oslo</parameter><parameter=days>3</parameter></function>
+
+    A value ends only with the mark after its closing tag: the `lead` of another argument, or the `end`. If
+    the grammar barred the wrong one of these, the model's attempt at it would become part of its string.
+    So both are always allowed, and a wrong one is taken back. An `end` that comes before a required argument
+    must be followed by a `lead`, and a `lead` with no argument to give by a line break and the `end`.
+    """
 
     def __init__(self, grammar: Grammar, schema: Any, size_limit: float, tags: Tags) -> None:
         super().__init__(grammar, schema, size_limit)
         self._tags = tags
 
-    def root(self) -> str | None:
-        return self._arguments(self._member, GAP)
+    def arguments(self) -> Arguments | None:
+        tags = self._tags
+        key_end = quoted(tags.key_end)
+        any_key = self._grammar.terminal(rf"(/[^\n]*/ {key_end}) & ~({ANY_TEXT} {key_end} TEXT)")
+        before_lead, before_end = (
+            self._root_members(partial(self._member, mark), self._spell_key, any_key)
+            for mark in (tags.lead, tags.end)
+        )
+        kinds = [self._in_any_order(*pair) for pair in zip(before_lead, before_end, strict=True)]
+        if not kinds:
+            return None
+        return {mark: self._grammar.rule(*(kind[mark] for kind in kinds)) for mark in (tags.lead, tags.end)}
 
-    def _member(self, key: str, schema: Any) -> str | None:
+    def _spell_key(self, key: str) -> list[str]:
+        if "\n" in key or self._tags.key_end in key:
+            self.reader.omit(f"the key {key!r:.40} in this model's notation")
+            key = ""
+        return [quoted(key + self._tags.key_end)]
+
+    def _in_any_order(self, before_lead: Members, before_end: Members) -> Arguments:
+        """The rules for one kind of object, given its members as they are written before each mark.
+
+        As in `Grammar.in_any_order`, a rule's parameter has a bit for each tracked member that has come.
+        """
         grammar = self._grammar
         tags = self._tags
-        close = grammar.literal(tags.close)
+        after_lead = grammar.new_name()
+        after_end = grammar.new_name()
+        required = len(before_lead.required)
+        is_complete = f"is_ones([0:{required}])" if required else "true"
+        may_go_on = f"and(not({is_complete}), lt({COUNTER}, {MAX_UNLISTED_BEFORE_REQUIRED}))"
+
+        steps = [f"{quoted(chr(10) + tags.end)} %if {is_complete}"]
+        for members, then in ((before_lead, after_lead), (before_end, after_end)):
+            for bit, member in enumerate([*members.required, *members.optional]):
+                steps.append(f"{member} {then}::set_bit({bit}) %if bit_clear({bit})")
+            if members.untracked:
+                steps.append(f"{grammar.rule(*members.untracked)} {then}::_")
+            if members.unlisted:
+                steps.append(f"{members.unlisted} {then}::_ %if {is_complete}")
+                steps.append(f"{members.unlisted} {then}::incr({COUNTER}) %if {may_go_on}")
+        if len(steps) == 1:  # The function takes no arguments.
+            return {tags.lead: quoted(f"\n{tags.end}"), tags.end: '""'}
+        grammar.define(f"{after_lead}::_", *steps)
+        grammar.define(
+            f"{after_end}::_",
+            f'"" %if {is_complete}',
+            f"{GAP} {quoted(tags.lead)} {after_lead}::_ %if not({is_complete})",
+        )
+        return {tags.lead: f"{after_lead}::0x0", tags.end: f"{after_end}::0x0"}
+
+    def _member(self, next_mark: str, key: str, schema: Any) -> str | None:
+        """An argument, from its key to the mark that follows its closing tag."""
+        grammar = self._grammar
+        tags = self._tags
         padding = f"{quoted(tags.padding)}?" if tags.padding else ""
+        close = f"{quoted(tags.close)} {SPACE_AFTER_CLOSE}"
+        ending = f"{close} {quoted(next_mark)}"
+        any_ending = f"{close} ({quoted(tags.lead)} | {quoted(tags.end)})"
         texts = []
         values = []
         is_any_text = False
         for plain in self.reader.alternatives(schema):
-            values += self._top_level_options(plain | {"type": plain["type"] - {"string"}})
+            values += self.options(plain | {"type": plain["type"] - {"string"}})
             if "string" not in plain["type"]:
                 continue
             if "enum" not in plain:
-                body = self._raw_text(plain)
-                is_any_text |= body == ANY_TEXT
-                padded = body if body == ANY_TEXT else grammar.terminal(f"{padding} {body} {padding}")
-                texts.append(grammar.text_until(tags.close, padded))
+                is_any_text |= self._raw_lengths(plain) == (0, None)
+                texts.append(self._raw_string(plain, ending, any_ending, padding))
             elif strings := [value for value in plain["enum"] if isinstance(value, str)]:
-                texts.append(f"{padding} {_one_of(grammar, strings)} {padding} {close}")
+                choices = grammar.terminal(*map(quoted, strings))
+                texts.append(grammar.terminal(f"{padding} {choices} {padding} {ending}"))
         options = []
         if texts:
-            options.append(f"{self._tag(tags.open, key)} {grammar.rule(*texts)}")
+            options.append(f"{pattern_rule(tags.after_key(tags.open))} {grammar.rule(*texts)}")
         if values and (tags.open_json or not is_any_text):  # Otherwise any text includes them.
-            tag = self._tag(tags.open_json or tags.open, key)
-            options.append(f"{tag} {GAP} {grammar.rule(*values)} {GAP} {close}")
-        return grammar.rule(*options) if options else None
-
-    def _top_level_options(self, plain: Plain) -> list[str]:
-        """Some templates write a value with Python's `str`, and their models have learnt it."""
-        options = self.options(plain)
-        for constant, spelling in PYTHON_CONSTANTS.items():
-            kind = "null" if constant is None else "boolean"
-            if kind in plain["type"] and any(value is constant for value in plain.get("enum", [constant])):
-                options.append(quoted(spelling))
-        return options
-
-    def _tag(self, pattern: str, key: str) -> str:
-        return pattern_rule(self._grammar, pattern, {Slot.KEY: key})
+            tag = pattern_rule(tags.after_key(tags.open_json or tags.open))
+            options.append(f"{tag} {GAP} {grammar.rule(*values)} {GAP} {ending}")
+        return f"{key} {grammar.rule(*options)}" if options else None
 
 
-def pattern_rule(grammar: Grammar, pattern: str, slots: Mapping[Slot, str]) -> str:
-    """An expression for a pattern, given one for each of its slots but the gaps."""
+def pattern_rule(pattern: str, slots: Mapping[Slot, str] | None = None) -> str:
+    """An expression for a pattern, given one for each of its slots. Unless it is given, a gap is `GAP`."""
+    slots = {Slot.GAP: GAP, **(slots or {})}
     expressions: list[str] = []
     for piece in pieces_of(pattern):
         if isinstance(piece, str):
             # Cut as the rules for JSON cut it, or the longer lexeme would hide theirs.
-            expressions += map(grammar.literal, re.split(r'("[\w.-]+")', piece))
+            expressions += map(quoted, filter(None, re.split(r'("[\w.-]+")', piece)))
         else:
-            expressions.append(GAP if piece is Slot.GAP else slots[piece])
+            expressions.append(slots[piece])
     return " ".join(expressions)
-
-
-def _one_of(grammar: Grammar, texts: list[str]) -> str:
-    written = [quoted(text) for text in texts if text]
-    if not written:
-        return ""
-    return grammar.terminal(*written) + ("?" if "" in texts else "")

@@ -4,10 +4,23 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from tp_engine.chat.formats import HARMONY, ThoughtFormat, ToolFormat
+from tp_engine.chat.formats import HARMONY, ThoughtFormat, ToolFormat, has_name_first
 from tp_engine.chat.tools import Function
+
+# Until a call's name has come, llguidance follows the schemas of all the functions at once.
+MAX_PROPERTIES_BEFORE_NAME = 200
+MAX_CALL_PATTERNS = 800  # Summed over the functions.
+
+
+class Opening(NamedTuple):
+    """One way to begin calling: a mark, and then the rest of a first call."""
+
+    mark: str  # If it is empty, these calls can only begin the answer.
+    patterns: tuple[str, ...]
+    is_bare: bool = False  # The call stands alone, outside a section.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +45,28 @@ class ReplyFormat:
     def restricts_calls(self) -> bool:
         """Whether the tools need a grammar. gpt-oss has no one token to bar when it may call none."""
         return bool(self.functions) or self.tools is HARMONY
+
+    @cached_property
+    def call_patterns(self) -> tuple[str, ...]:
+        """The ways to write a call, or the commonest of them if there are many functions."""
+        assert self.tools is not None
+        patterns = self.tools.calls
+        listed = [function.schema.get("properties") for function in self.functions.values()]
+        if sum(1 + len(keys) for keys in listed if isinstance(keys, dict)) > MAX_PROPERTIES_BEFORE_NAME:
+            patterns = tuple(filter(has_name_first, patterns))
+        return patterns[: max(1, MAX_CALL_PATTERNS // max(1, len(self.functions)))]
+
+    @cached_property
+    def openings(self) -> dict[str, Opening]:
+        """Every way to begin calling, by its mark. The grammar and the parser both go by these."""
+        assert self.tools is not None
+        first_calls = tuple(self.tools.start + pattern for pattern in self.call_patterns)
+        unmarked = tuple(f"~{pattern}" for pattern in filter(has_name_first, first_calls))
+        openings = [Opening(mark, first_calls if mark else unmarked) for mark in self.tools.openers]
+        if mark := self.tools.bare_opener:
+            rests = tuple(pattern.removeprefix(mark) for pattern in self.call_patterns)
+            openings.append(Opening(mark, rests, is_bare=True))
+        return {opening.mark: opening for opening in openings}
 
     def new_call_id(self, name: str, calls_in_reply: int) -> str:
         assert self.tools is not None
@@ -93,7 +128,9 @@ class Transcript:
 
     def __init__(self) -> None:
         self.parts: list[Part] = []
-        self.is_thinking = False  # Whether the text so far ends within a thought.
+        self.is_thinking = False  # Whether the text so far ends within the reasoning.
+        # The offsets in the reply's text at which the answer begins. gpt-oss's may also end and begin again.
+        self.answer_edges: list[int] = []
         self._calls = 0
         self._unsent: list[tuple[Part, int, bool]] = []  # A part, its first new piece, and whether it is new.
 
@@ -132,6 +169,11 @@ class Transcript:
         self._calls += 1
         self._open(call)
         return call
+
+    def add_call(self, name: str, arguments: str, reply: ReplyFormat) -> None:
+        """Add a call that is already whole."""
+        self.open_call(name, reply).is_whole = True
+        self.write_arguments(arguments)
 
     def take_deltas(self) -> list[Delta]:
         deltas = [Delta(part, "".join(part.pieces[start:]), is_new) for part, start, is_new in self._unsent]

@@ -4,9 +4,9 @@ So a parser is a generator that reads like one for a whole text, and cannot tell
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import lru_cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tp_engine.chat.formats import Piece, Slot
 
@@ -14,47 +14,68 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Emit = Callable[[str], object]
 
-SPACE = re.compile(r"\s*")
-# What may fill each slot. A name's and a key's length are for the caller to judge.
-SLOT_TEXT = {
-    Slot.GAP: SPACE,
-    Slot.NAME: re.compile(r"[\w.-]*"),
-    Slot.ID: re.compile(r"\w*"),
-    Slot.KEY: re.compile(r'[^<>"\n]*'),
-}
+# The grammar is built from the next two as well, so they use only what Python and Rust read alike.
+SPACE = re.compile(r"[ \t\r\n]*")
+CALL_ID = re.compile(r"[A-Za-z0-9_]*")
+SLOT_TEXT = {Slot.GAP: SPACE, Slot.NAME: re.compile(r"[\w.-]*"), Slot.ID: CALL_ID}
 
 
 class EndOfText(Exception):
     """The text has ended, and a step needs more."""
 
 
+class Checkpoint(NamedTuple):
+    """A place in the text that a scanner can go back to."""
+
+    depth: int  # How many earlier checkpoints are still open.
+    offset: int
+    first_piece: int  # Among the pieces that the scanner has kept.
+
+
 class Scanner:
-    """It keeps only the text that is undecided, so the work is linear in the text's length."""
+    """A cursor in the text. It keeps only what is undecided, so the work is linear in the text's length."""
 
     def __init__(self) -> None:
         self._text = ""
         self._position = 0
+        self._length = 0  # Of all that has been fed.
         self._is_closed = False
-        self._taken: list[str] | None = None  # Since the checkpoint, if there is one.
+        self._checkpoints: list[Checkpoint] = []
+        self._kept: list[str] = []  # What has been taken since the first of the checkpoints.
+
+    @property
+    def offset(self) -> int:
+        """How many characters have been taken."""
+        return self._length - len(self._text) + self._position
+
+    @property
+    def decided(self) -> int:
+        """How many characters have been taken for good."""
+        return self._checkpoints[0].offset if self._checkpoints else self.offset
 
     def feed(self, text: str, is_last: bool) -> None:
         self._text = self._text[self._position :] + text
         self._position = 0
+        self._length += len(text)
         self._is_closed = is_last
 
-    def checkpoint(self) -> None:
-        """Remember this place, until `commit` or `rewind`."""
-        self._taken = []
+    def checkpoint(self) -> Checkpoint:
+        """Remember this place, until `commit` or `rewind`. Those also close any later checkpoints."""
+        self._checkpoints.append(Checkpoint(len(self._checkpoints), self.offset, len(self._kept)))
+        return self._checkpoints[-1]
 
-    def commit(self) -> None:
-        self._taken = None
+    def taken_since(self, place: Checkpoint) -> str:
+        return "".join(self._kept[place.first_piece :])
 
-    def has_taken(self, mark: str) -> bool:
-        return mark in "".join(self._taken or ())
+    def commit(self, place: Checkpoint) -> None:
+        del self._checkpoints[place.depth :]
+        if not self._checkpoints:
+            self._kept.clear()
 
-    def rewind(self) -> None:
-        taken = "".join(self._taken or ())
-        self._taken = None
+    def rewind(self, place: Checkpoint) -> None:
+        taken = self.taken_since(place)
+        del self._kept[place.first_piece :]
+        del self._checkpoints[place.depth :]
         if len(taken) <= self._position:
             self._position -= len(taken)
         else:
@@ -104,6 +125,13 @@ class Scanner:
             self._take_to(self._position + len(mark))
         return is_next
 
+    def accept_any(self, marks: Iterable[str]) -> Reading[str | None]:
+        """Take the first of `marks` that comes next, if one does."""
+        for mark in marks:
+            if (yield from self.accept(mark)):
+                return mark
+        return None
+
     def match(self, pieces: tuple[Piece, ...]) -> Reading[dict[Slot, str] | None]:
         """What fills a pattern's slots. None if the text departs from it, with that much of it taken."""
         slots = {}
@@ -116,13 +144,26 @@ class Scanner:
 
     def attempt(self, pieces: tuple[Piece, ...]) -> Reading[dict[Slot, str] | None]:
         """As `match`, but it takes all of the pattern or nothing."""
-        self.checkpoint()
+        place = self.checkpoint()
         slots = yield from self.match(pieces)
         if slots is None:
-            self.rewind()
+            self.rewind(place)
         else:
-            self.commit()
+            self.commit(place)
         return slots
+
+    def skip(self, pieces: tuple[Piece, ...]) -> Reading[bool]:
+        """Take a pattern if all of it comes next. Unlike `attempt`, it does not mind if the text ends."""
+        place = self.checkpoint()
+        try:
+            is_next = (yield from self.match(pieces)) is not None
+        except EndOfText:
+            is_next = False
+        if is_next:
+            self.commit(place)
+        else:
+            self.rewind(place)
+        return is_next
 
     def _more(self) -> Reading[None]:
         if self._is_closed:
@@ -132,8 +173,8 @@ class Scanner:
     def _take_to(self, end: int) -> str:
         text = self._text[self._position : end]
         self._position = end
-        if self._taken is not None:
-            self._taken.append(text)
+        if self._checkpoints:
+            self._kept.append(text)
         return text
 
 

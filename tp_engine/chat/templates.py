@@ -291,7 +291,9 @@ class TemplateProbe:
             text.removeprefix(self._prompt_with_tools) if is_continuation else text.partition(QUESTION)[2]
         )
         thought = HARMONY_THINK if support.format is HARMONY else None
-        reply = ReplyFormat(thought=thought, tools=support.format, functions=read_tools(TOOLS))
+        # Some formats differ only in the marks of a section, so a call with none must not count.
+        format = replace(support.format, bare_opener=None)
+        reply = ReplyFormat(thought=thought, tools=format, functions=read_tools(TOOLS))
         calls = parse_reply(reply, written.partition(RESULT)[0]).tool_calls
         return bool(calls) and re.sub(r"\s", "", calls[0].arguments) == json.dumps(ARGUMENTS).replace(" ", "")
 

@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import cached_property
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 IDLE_GRAMMARS = 16  # This many that no request uses stay compiled.
 MAX_ERROR_CHARACTERS = 300
+HEADER_START = "// tp_engine: "
 BRACKETED = re.compile("<[!-~]*>")  # Only visible ASCII is spelled alike in added tokens and in pieces.
 # The cap on memory, beyond what the vocabulary takes. Each sequence has its own copy of a grammar's tables.
 MAX_BYTES = 2**30
@@ -72,6 +74,34 @@ class Answer(Struct):
     seconds: float = 0.0  # From the question's arrival.
 
 
+class ReasoningBudget(Struct, frozen=True):
+    """A limit on the length of the reasoning, which only the grammar can tell from the rest of a reply.
+
+    The rules allow `end_token` within the reasoning, and force the closing mark after it. The model never
+    writes that token. It is given to the grammar once the reasoning has `tokens` tokens.
+    """
+
+    tokens: int
+    end_token: int  # The id after the tokenizer's last.
+
+
+class Header(Struct, frozen=True, omit_defaults=True):
+    """How a grammar is followed, beyond what its rules say. It is a comment on the grammar's first line."""
+
+    # Special tokens that are shown in the reply, such as the marks of a call. The grammar reads their text.
+    text_tokens: tuple[int, ...] = ()
+    budget: ReasoningBudget | None = None
+
+    def added_to(self, grammar: str) -> str:
+        return f"{HEADER_START}{msgspec.json.encode(self).decode()}\n{grammar}"
+
+    @classmethod
+    def of(cls, grammar: str) -> "Header":
+        if not grammar.startswith(HEADER_START):
+            return cls()
+        return msgspec.json.decode(grammar.removeprefix(HEADER_START).partition("\n")[0], type=cls)
+
+
 def short_error(error: str) -> str:
     """llguidance's errors may quote the whole grammar."""
     text = " ".join(error.removesuffix("<non-verbose/>").split())
@@ -89,16 +119,23 @@ class Vocabularies:
         self._lock = threading.Lock()
         self._as_text = make_vocabulary(setup)
 
-    def compile(self, grammar: str) -> "LLMatcher":
+    def compile(self, grammar: str) -> "Matcher":
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._as_text, grammar, log_level=0, limits=limits)
-        if "unknown special token" not in matcher.get_error():
-            return matcher
-        with self._lock:
-            vocabulary = self._as_special
-        return LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        vocabulary = self._as_text
+        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        if "unknown special token" in matcher.get_error():
+            with self._lock:
+                vocabulary = self._as_special
+            matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        header = Header.of(grammar)
+        spellings = {
+            token: vocabulary.greedy_tokenize(vocabulary.decode_str([token]))
+            for token in header.text_tokens
+            if vocabulary.is_special_token(token) and token not in self._setup.eos_ids
+        }
+        return Matcher(matcher, header, spellings)
 
     @cached_property
     def _as_special(self) -> "LLTokenizer":
@@ -112,7 +149,8 @@ def make_vocabulary(setup: Setup, added_as_text: bool = True) -> "LLTokenizer":
     pieces = description["model"]["vocab"]  # A map to ids, or for Unigram a list.
     added = description["added_tokens"]
     # A mask may have more bits than the model has rows. The sampler reads only the first.
-    size = max(setup.vocab_size, len(pieces), *(token["id"] + 1 for token in added))
+    # The id after the tokenizer's last serves as `ReasoningBudget.end_token`.
+    size = max(setup.vocab_size, len(pieces) + 1, *(token["id"] + 2 for token in added))
     if added_as_text and isinstance(pieces, dict):
         description["added_tokens"] = []
         for token in added:
@@ -123,6 +161,55 @@ def make_vocabulary(setup: Setup, added_as_text: bool = True) -> "LLTokenizer":
     return LLTokenizer(json.dumps(description), n_vocab=size, eos_token=list(setup.eos_ids) or None)
 
 
+@dataclass
+class Matcher:
+    """One sequence's place in a grammar. It adds to llguidance's matcher what the `Header` asks for."""
+
+    inner: "LLMatcher"
+    header: Header
+    spellings: dict[int, list[int]]  # For each of the header's special tokens, its text in ordinary ones.
+    reasoning_tokens: int = 0
+
+    def copy(self) -> "Matcher":
+        return replace(self, inner=self.inner.deep_copy())
+
+    def consume(self, token: int) -> bool:
+        """Take a token, and say whether the grammar allows it."""
+        self._end_reasoning_if_due()  # After a restart, tokens come with no mask between them.
+        if self.reasoning_tokens or self._is_in_reasoning():
+            self.reasoning_tokens += 1
+        if token in self.spellings and not self._allows([token]):
+            return self.inner.consume_tokens(self.spellings[token])
+        return self.inner.consume_token(token)
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next."""
+        self._end_reasoning_if_due()
+        mask = self.inner.compute_bitmask()
+        allowed = [token for token, spelling in self.spellings.items() if self._allows(spelling)]
+        budget = self.header.budget
+        if not allowed and budget is None:
+            return mask
+        bits = bytearray(mask)
+        for token in allowed:
+            bits[token // 8] |= 1 << token % 8
+        if budget is not None:
+            bits[budget.end_token // 8] &= ~(1 << budget.end_token % 8)
+        return bytes(bits)
+
+    def _end_reasoning_if_due(self) -> None:
+        """Within a character or a call, the grammar does not allow the end, so it comes after that."""
+        budget = self.header.budget
+        if budget is not None and self.reasoning_tokens >= budget.tokens and self._is_in_reasoning():
+            self.inner.consume_token(budget.end_token)
+
+    def _is_in_reasoning(self) -> bool:
+        return self.header.budget is not None and self._allows([self.header.budget.end_token])
+
+    def _allows(self, tokens: list[int]) -> bool:
+        return self.inner.validate_tokens(tokens) == len(tokens)
+
+
 class Grammar:
     """One grammar, compiled once, and the state of each sequence that follows it."""
 
@@ -130,34 +217,34 @@ class Grammar:
         self.thread = ThreadPoolExecutor(1)
         self.users = 0
         self._compiled = self.thread.submit(vocabularies.compile, text)
-        self._matchers: dict[int, LLMatcher] = {}
+        self._matchers: dict[int, Matcher] = {}
 
     def answer(self, ask: Ask) -> Answer:
         if ask.id not in self._matchers:
-            self._matchers[ask.id] = self._compiled.result().deep_copy()
+            self._matchers[ask.id] = self._compiled.result().copy()
         matcher = self._matchers[ask.id]
         for token in ask.tokens:  # One at a time, so that other grammars get their turns.
-            matcher.consume_token(token)
-        is_complete = bool(ask.tokens) and matcher.is_stopped()
-        masks = [] if is_complete else [matcher.compute_bitmask()]
-        if matcher.is_error():
-            return Answer(ask.id, [], short_error(matcher.get_error()))
+            matcher.consume(token)
+        is_complete = bool(ask.tokens) and matcher.inner.is_stopped()
+        masks = [] if is_complete else [matcher.mask()]
+        if matcher.inner.is_error():
+            return Answer(ask.id, [], short_error(matcher.inner.get_error()))
         if masks and ask.drafts:
-            masks += _masks_after(ask.drafts, matcher.deep_copy())
+            masks += _masks_after(ask.drafts, matcher.copy())
         return Answer(ask.id, masks)
 
     def forget(self, id: int) -> None:
         self._matchers.pop(id, None)
 
 
-def _masks_after(drafts: list[int], matcher: "LLMatcher") -> list[bytes]:
+def _masks_after(drafts: list[int], matcher: Matcher) -> list[bytes]:
     """A draft that would complete the text is left out, since no token is sampled after it."""
     masks = []
     for draft in drafts:
-        if not matcher.consume_token(draft) or matcher.is_stopped():
+        if not matcher.consume(draft) or matcher.inner.is_stopped():
             break
-        mask = matcher.compute_bitmask()
-        if matcher.is_error():
+        mask = matcher.mask()
+        if matcher.inner.is_error():
             break
         masks.append(mask)
     return masks
