@@ -6,16 +6,14 @@ import random
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher
 
-from tests.chat.published import Walker, vocabulary_of
+from tests.chat.published import Walker
 from tp_engine.chat.grammar import Schema, reply_grammar
 from tp_engine.chat.reply import ReplyFormat
 from tp_engine.errors import InputError
 
 SCHEMAS = int(os.environ.get("TP_ENGINE_RANDOM_SCHEMAS", 150))
 WALKER = Walker()
-VOCABULARY = vocabulary_of(WALKER.tokenizer)
 KEYS = ["a", "b", "é/"]
 SCALARS = [None, True, False, -3, 0, 1, 2, 6, 1.0, 0.5, 2.5, "", "a", "ab", "b1", "é", "a\n", "😀😀"]
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
@@ -105,7 +103,7 @@ def strict_grammar(schema):
 
 def accepts(matcher, text):
     matcher = matcher.deep_copy()
-    return matcher.consume_tokens(VOCABULARY.tokenize_str(text)) and matcher.is_accepting()
+    return matcher.consume_tokens(WALKER.encode(text)) and matcher.is_accepting()
 
 
 def test_whatever_a_random_strict_schemas_grammar_accepts_is_valid():
@@ -115,7 +113,7 @@ def test_whatever_a_random_strict_schemas_grammar_accepts_is_valid():
         kind = rng.choice(["array", "array", "object", "object", "number", "string"])
         schema = random_schema(rng, 2, kind) | {"$defs": {"shared": random_schema(rng, 1, kind)}}
         try:
-            matcher = LLMatcher(VOCABULARY, strict_grammar(schema), log_level=0)
+            matcher = WALKER.start(strict_grammar(schema)).inner
         except InputError:
             refused += 1
             continue
@@ -152,7 +150,7 @@ INNER = {"$id": "urn:inner", "$defs": {"it": STRING}, "type": "array", "items": 
 def test_keywords_that_meet_are_enforced_together(schema, valid, invalid):
     validator = jsonschema.Draft202012Validator(schema)
     assert validator.is_valid(json.loads(valid)) and not validator.is_valid(json.loads(invalid))
-    matcher = LLMatcher(VOCABULARY, strict_grammar(schema), log_level=0)
+    matcher = WALKER.start(strict_grammar(schema)).inner
     assert accepts(matcher, valid)
     assert not accepts(matcher, invalid)
 

@@ -30,6 +30,11 @@ def pieces_of(pattern: str) -> tuple[Piece, ...]:
     return tuple(slots.get(part, part) for part in parts if part)
 
 
+def pattern_of(pieces: tuple[Piece, ...]) -> str:
+    """The inverse of `pieces_of`."""
+    return "".join(piece if isinstance(piece, str) else piece.value for piece in pieces)
+
+
 class Notation(Enum):
     """Ways to write a call's arguments as one value."""
 

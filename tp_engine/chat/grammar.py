@@ -13,7 +13,16 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tp_engine.chat.formats import HARMONY_THINK, Notation, Slot, Tags, ToolFormat, has_name_first
+from tp_engine.chat.formats import (
+    HARMONY_THINK,
+    Notation,
+    Slot,
+    Tags,
+    ToolFormat,
+    has_name_first,
+    pattern_of,
+    pieces_of,
+)
 from tp_engine.chat.harmony import messages_rule
 from tp_engine.chat.json_rules import llguidance_objection, llguidance_rule
 from tp_engine.chat.lark import ANY_TEXT, GAP, GAP_PATTERN, Grammar, quoted
@@ -245,14 +254,23 @@ class _ReplyRules:
 
     def _any_call(self, patterns: Iterable[str]) -> str:
         """A call in one of these patterns, where the model has to write one."""
-        calls = []
+        grammar = self._grammar
+        ways = []
         for pattern in patterns:
             head, tail = self._format.head_and_tail(pattern)
+            # What all the functions share is followed only once. It ends at a gap, so no lexeme is cut.
+            before_name = pieces_of(head.partition(Slot.NAME.value)[0])
+            gaps = [index for index, piece in enumerate(before_name) if piece is Slot.GAP]
+            count = gaps[-1] + 1 if gaps else 0
+            pieces = pieces_of(head + Slot.ARGUMENTS.value + tail)
+            shared, own = pattern_of(pieces[:count]), pattern_of(pieces[count:])
+            calls = []
             for name, arguments in self._arguments.items():
-                ways = [f"{quoted(first)} {rest}" if first else rest for first, rest in arguments.items()]
-                slots = {Slot.ARGUMENTS: self._grammar.rule(*ways), Slot.ID: SHORT_CALL_ID}
-                calls.append(pattern_rule(_named(head + Slot.ARGUMENTS.value + tail, name), slots))
-        return self._grammar.rule(*calls)
+                whole = [f"{quoted(first)} {rest}" if first else rest for first, rest in arguments.items()]
+                slots = {Slot.ARGUMENTS: grammar.rule(*whole), Slot.ID: SHORT_CALL_ID}
+                calls.append(pattern_rule(_named(own, name), slots))
+            ways.append(f"{pattern_rule(shared)} {grammar.rule(*calls)}")
+        return grammar.rule(*ways)
 
     def _recognized_calls(self, opening: Opening) -> str:
         """Text, an opening's mark and calls. The text stays free until the first call's head is whole."""

@@ -55,7 +55,7 @@ EXCLUSIVE_BOUNDS = {
 NUDGE = 1e-9  # A bound that llguidance would let through moves inwards by this much.
 
 MAX_DEPTH = 48
-# A row of the parser holds 2,000 items, and a member takes two or three.
+# A row of the parser holds only so many items, and a member takes two or three.
 MAX_KINDS_OF_PROPERTY = 500  # In one object.
 MAX_MEMBERS_IN_UNION = 500
 MAX_CONSTRAINED_SCALARS = 500  # Each takes a millisecond to check.

@@ -22,10 +22,13 @@ from msgspec import Struct
 from tp_engine.processes import become_expendable, cap_memory, data_bytes
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 IDLE_GRAMMARS = 16  # This many that no request uses stay compiled.
 MAX_ERROR_CHARACTERS = 300
+MAX_ITEMS_IN_ROW = 10_000  # The rules that may be under way at one place in the text.
+MAX_ITEMS_FOR_MASK = 500_000
+MAX_LEXER_FUEL = 600_000  # For one mask.
 HEADER_START = "// tp_engine: "
 BRACKETED = re.compile("<[!-~]*>")  # Only visible ASCII is spelled alike in added tokens and in pieces.
 # The cap on memory, beyond what the vocabulary takes. Each sequence has its own copy of a grammar's tables.
@@ -110,6 +113,18 @@ def short_error(error: str) -> str:
     return text if len(text) <= MAX_ERROR_CHARACTERS else text[:MAX_ERROR_CHARACTERS] + "..."
 
 
+def parser_limits() -> "LLParserLimits":
+    """llguidance's limits, with room for thousands of tools and for long strings with bounds."""
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(
+        max_items_in_row=MAX_ITEMS_IN_ROW,
+        step_max_items=MAX_ITEMS_FOR_MASK,
+        step_lexer_fuel=MAX_LEXER_FUEL,
+        verbose_errors=False,
+    )
+
+
 class Vocabularies:
     """llguidance takes any added token in angle brackets, such as <think>, for a special one, which no text
     can hold. Here such a token is text, except for a grammar that names it as a special token."""
@@ -120,9 +135,9 @@ class Vocabularies:
         self._as_text = make_vocabulary(setup)
 
     def compile(self, grammar: str) -> "Matcher":
-        from llguidance import LLMatcher, LLParserLimits
+        from llguidance import LLMatcher
 
-        limits = LLParserLimits(verbose_errors=False)
+        limits = parser_limits()
         vocabulary = self._as_text
         matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
         if "unknown special token" in matcher.get_error():

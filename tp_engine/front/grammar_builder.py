@@ -17,7 +17,7 @@ from tp_engine.chat.lark import quoted
 from tp_engine.chat.reply import ReplyFormat
 from tp_engine.chat.tools import ArgumentTypes, find_argument_types
 from tp_engine.config import StructuredOutputsParams
-from tp_engine.engine.grammar_process import short_error
+from tp_engine.engine.grammar_process import parser_limits, short_error
 from tp_engine.errors import InputError
 
 if TYPE_CHECKING:
@@ -127,10 +127,10 @@ def _check_lark(field: str, vocabulary: "LLTokenizer", lark: str) -> None:
 
     Parsing a grammar shows little of what it costs, so this compiles it and computes its first mask.
     """
-    from llguidance import LLMatcher, LLParserLimits
+    from llguidance import LLMatcher
 
     _check_size(field, lark)
-    matcher = LLMatcher(vocabulary, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = LLMatcher(vocabulary, lark, log_level=0, limits=parser_limits())
     matcher.compute_bitmask()
     if matcher.is_error():
         raise InputError(f"{field} cannot be used: {short_error(matcher.get_error())}", field)
