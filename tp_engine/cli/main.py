@@ -60,6 +60,10 @@ def _run(argv: list[str]) -> int:
 
 def parse_command(name: str, words: list[str]) -> argparse.Namespace:
     """The command's arguments, and as `run` the function that takes them."""
+    return command_parser(name).parse(words)
+
+
+def command_parser(name: str) -> Parser:
     name = VLLM_COMMANDS.get(name, name)
     command = import_module(f"tp_engine.cli.{name}")  # Only this one, as some import torch.
     parser = _parser(f"tp-engine {name}", COMMANDS[name])
@@ -67,7 +71,7 @@ def parse_command(name: str, words: list[str]) -> argparse.Namespace:
     add_flag(parser, ["config"], Path, "a YAML file of `option: value`; flags win over it")
     parser.add_argument("--log_level", choices=LOG_LEVELS, default="info", type=str.lower)
     parser.set_defaults(run=command.run)
-    return parser.parse(words)
+    return parser
 
 
 def _parser(prog: str, description: str | None) -> Parser:

@@ -45,7 +45,9 @@ SAMPLING_KEYS = [
     field.name for field in fields(SamplingParams) if field.name not in ("prompt_logprobs", "output_kind")
 ]
 CHAT_KEYS = [field.name for field in fields(ChatRequest) if field.name != "messages"]
-KEYS = known_keys("id", "model", *PROMPT_KEYS, *LENGTH_NAMES, *SAMPLING_KEYS, *CHAT_KEYS, *NO_EFFECT)
+KEYS = known_keys(
+    "id", "model", "cache_salt", *PROMPT_KEYS, *LENGTH_NAMES, *SAMPLING_KEYS, *CHAT_KEYS, *NO_EFFECT
+)
 KEYS = {**KEYS, **CONVERSATION_KEYS, **CONSTRAINT_KEYS}
 UNSUPPORTED_KEYS = {name: field for name, field in UNSUPPORTED.items() if name not in KEYS} | dict.fromkeys(
     ("prompt_logprobs", "top_logprobs", "echo", "best_of"),
@@ -212,7 +214,9 @@ def _job(
         raise InputError(f"{min(chat)} goes with messages")
     if "messages" in prompt:
         prompt = settings.with_chat_defaults(prompt | chat)
-    return engine.prepare(prompt, sampling_params(defaults | _sampling_settings(request)))
+    return engine.prepare(
+        prompt, sampling_params(defaults | _sampling_settings(request)), request.get("cache_salt", "")
+    )
 
 
 def _sampling_settings(request: dict[str, Any]) -> dict[str, Any]:

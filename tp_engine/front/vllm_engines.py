@@ -212,6 +212,9 @@ class LLMEngine(NamedRequests):
         """End these requests. `step` returns nothing more for them."""
         self.engine.cancel([self._open.pop(id).job for id in self._open.keys() & _as_ids(request_ids)])
 
+    def do_log_stats(self) -> None:
+        log.info("%s", self.engine.journal.stats)
+
     def has_unfinished_requests(self) -> bool:
         return bool(self._open)
 

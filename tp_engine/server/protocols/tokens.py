@@ -51,6 +51,7 @@ class TokenizeBody(TokensBody, ChatFields):
     prompt: str | None = None
     add_special_tokens: bool | None = None  # By default a prompt gets them, and a template writes its own.
     return_token_strs: bool = False
+    response_format: Any = None  # It changes no prompt.
 
     def answer(self, prompts: PromptTokenizer) -> Json:
         if self.prompt is None:
