@@ -36,7 +36,7 @@ def cached_njit(signature: str | None = None, **options: Any) -> Callable[[Calla
 
 def cached_cfunc(function: Callable[..., Any], signature: Any, **options: Any) -> Any:
     """Like `numba.cfunc(signature, cache=True, **options)(function)`."""
-    compiled = CFunc(function, sigutils.normalize_signature(signature), locals={}, options=options)
+    compiled: Any = CFunc(function, sigutils.normalize_signature(signature), locals={}, options=options)
     compiled._cache = TolerantCache(function)
     compiled.compile()
     return compiled

@@ -21,7 +21,7 @@ def use_tolerant_cache() -> None:
         knobs.cache.manager_class = TolerantCacheManager
 
 
-class _OneFolder(FileCacheManager):  # type: ignore[misc]
+class _OneFolder(FileCacheManager):
     """Triton's own manager, in a folder of our choice that is created only when a file is put there."""
 
     def __init__(self, folder: Path) -> None:
@@ -29,7 +29,7 @@ class _OneFolder(FileCacheManager):  # type: ignore[misc]
         self.lock_path = str(folder / "lock")
 
 
-class TolerantCacheManager(FileCacheManager):  # type: ignore[misc]
+class TolerantCacheManager(FileCacheManager):
     """The files of one kernel. Each is in Triton's own folder, or failing that in the engine's cache."""
 
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
