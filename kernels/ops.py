@@ -8,7 +8,7 @@ row stride. They are float32 on the Numba back end and the model's type on the T
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -28,6 +28,13 @@ def torch_dtype(name: str) -> torch.dtype:
 
 def format_of(tensor: Tensor) -> str:
     return "fp8" if tensor.dtype == torch.float8_e4m3fn else str(tensor.dtype).removeprefix("torch.")
+
+
+class Int8Rounding(NamedTuple):
+    """How a GEMM's inputs are rounded to int8. `reference.through_int8` spells it out."""
+
+    span: int  # The columns that share a scale.
+    has_multipliers: bool  # Whether each pair of columns has a whole multiplier too.
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,11 @@ class Matrix:
         names = (plane.suffix.removeprefix(".") or "data" for plane in self.format.planes)
         # A back end may pack several planes into one.
         return {name: tensor for name in names if (tensor := getattr(self, name)) is not None}
+
+    @property
+    def int8_rounding(self) -> Int8Rounding | None:
+        """How a back end that has packed this matrix rounds its inputs to int8, if it does."""
+        return None
 
     def with_planes(self, convert: Callable[[Tensor], Tensor]) -> "Matrix":
         converted: dict[str, Any] = {name: convert(tensor) for name, tensor in self.planes.items()}

@@ -68,6 +68,12 @@ def sort_columns(matrix: Matrix) -> Matrix:
     )
 
 
+def of_stack(stack: Matrix, place: int) -> Matrix:
+    """One matrix of a stack, packed or plain."""
+    matrix = stack.with_planes(lambda plane: plane[place])
+    return replace(matrix, bias=None if stack.bias is None else stack.bias[place])
+
+
 def select_rows(matrix: Matrix, rows: slice | Tensor) -> Matrix:
     """Some rows of a plain matrix, with their bias. A tensor of indices must be where the planes are."""
     planes = zip(matrix.format.planes, matrix.planes.items(), strict=True)

@@ -1,13 +1,22 @@
 """What each operation in `ops.py` computes, in plain float64 torch. Slow, and meant to be obvious."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tp_engine.kernels.ops import L2_NORM_EPS, Attention, Choices, DeltaNet, LatentAttention, Matrix, Router
+from tp_engine.kernels.ops import (
+    L2_NORM_EPS,
+    Attention,
+    Choices,
+    DeltaNet,
+    Int8Rounding,
+    LatentAttention,
+    Matrix,
+    Router,
+)
 from tp_engine.kernels.planes import unpack_bits
 
 E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -103,6 +112,18 @@ def through_fp8(x: Tensor) -> Tensor:
     return as_stored(x.double(), torch.float8_e4m3fn, scales)
 
 
+def through_int8(x: Tensor, rounding: Int8Rounding) -> Tensor:
+    """Activations [tokens, columns] as the CPU's int8 tiles see them: rounded, with a scale for each span."""
+    spans = functional.pad(x.double(), (0, -x.shape[1] % rounding.span)).unflatten(1, (-1, rounding.span))
+    steps = spans.abs().amax(dim=2, keepdim=True).clamp(min=1e-30) / (
+        2**17 if rounding.has_multipliers else 127
+    )
+    if rounding.has_multipliers:  # Each is the least under which the sizes of its pair add up to 127.
+        pair_sizes = (spans.abs() / steps).unflatten(2, (-1, 2)).sum(dim=3)
+        steps = steps * (pair_sizes / 127 + 0.51).round().repeat_interleave(2, dim=2)
+    return ((spans / steps).round() * steps).flatten(1)[:, : x.shape[1]]
+
+
 def route(logits: Tensor, router: Router) -> Choices:
     return route_with_margins(logits, router)[0]
 
@@ -143,17 +164,15 @@ def expert(
     activation: str | None,
     limit: float = 0.0,
     first_column: int = 0,
-    *,
-    fp8_from: torch.dtype | None = None,
+    as_multiplied: Callable[[Tensor], Tensor] = Tensor.double,
 ) -> Tensor:
     """One expert's output [tokens, hidden], from its plain matrices.
 
-    With `fp8_from`, the inputs of `down` are stored in that type and then rounded to fp8, as in an fp8 MoE.
+    `as_multiplied` rounds the inputs of `down` as a kernel does.
     """
     gated = gated_linear(x, gate_up, activation, limit) if activation else linear(x, gate_up)
-    if fp8_from is not None:
-        gated = through_fp8(gated.to(fp8_from))
-    return linear(functional.pad(gated, (first_column, down.columns - first_column - gated.shape[1])), down)
+    padded = functional.pad(gated, (first_column, down.columns - first_column - gated.shape[1]))
+    return linear(as_multiplied(padded), down)
 
 
 def rope(qkv: Tensor, cos_sin: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:

@@ -31,7 +31,7 @@ from tp_engine.kernels.ops import (
     Sampling,
     StateBatch,
 )
-from tp_engine.kernels.planes import as_indexable, select_rows, unpack_bits
+from tp_engine.kernels.planes import as_indexable, of_stack, select_rows, unpack_bits
 
 Arguments = ParamSpec("Arguments")
 Call = Callable[[], None]
@@ -187,12 +187,12 @@ class TorchOps:
             places = experts.places[choices.experts[tokens].long()]  # [tokens, top_k]
             for place in sorted(set(places.flatten().tolist()) - {-1}):
                 routed, choice = torch.nonzero(places == place, as_tuple=True)
-                gated = self._product(x[tokens][routed], _of_stack(experts.gate_up, place))
+                gated = self._product(x[tokens][routed], of_stack(experts.gate_up, place))
                 if experts.activation:
                     gated = reference.gate_times_up(gated, experts.activation, experts.limit)
                 gated = functional.pad(gated, (experts.first_column, after_width))
                 weights = choices.weights[tokens][routed, choice, None]
-                total[routed] += weights * self._product(gated, _of_stack(down, place))
+                total[routed] += weights * self._product(gated, of_stack(down, place))
             out[tokens] = total
 
     def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -340,11 +340,6 @@ def _slices(count: int, width: int) -> list[slice]:
     """Cut `count` rows of `width` elements into slices of about REFERENCE_SLICE elements."""
     step = max(1, REFERENCE_SLICE // width)
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
-
-
-def _of_stack(stack: Matrix, place: int) -> Matrix:
-    matrix = stack.with_planes(lambda plane: plane[place])
-    return replace(matrix, bias=None if stack.bias is None else stack.bias[place])
 
 
 def _store(pool: Tensor, slots: Tensor, values: Tensor) -> None:

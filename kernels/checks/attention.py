@@ -1,7 +1,7 @@
 """Cases for RoPE, the KV write and attention together, since the layout in a page is the back end's own."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -14,6 +14,11 @@ from tp_engine.kernels import reference
 from tp_engine.kernels.checks.case import TOLERANCE, Case, Inputs
 from tp_engine.kernels.checks.rows import EPS
 from tp_engine.kernels.ops import Attention, Batch, torch_dtype
+
+EDGE_SLACK = 3e-7  # A few roundings of float32.
+
+# From tokens [tokens, width] and the first one's position, to what the cache is to round: [tokens, values].
+CachedValues = Callable[[Tensor, int], Tensor]
 
 
 class Span(NamedTuple):
@@ -81,8 +86,13 @@ class AttentionCases(Inputs):
         attention = self.empty_layer(layer, pool_size)
         angles = self.random(longest, (layer.rotary_dim or layer.head_dim) // 2) * 3
         cos_sin = self.put(torch.cat([angles.cos(), angles.sin()], dim=1))
-        histories = self.histories(spans, (layer.heads + 2 * layer.kv_heads) * layer.head_dim)
         query_width = layer.heads * layer.head_dim
+        histories = self.histories(
+            spans,
+            query_width + 2 * layer.kv_heads * layer.head_dim,
+            layer.cache,
+            partial(_cached_values, cos_sin, attention),
+        )
 
         def qkv_of(batch: Batch, ranges: list[range], attention: Attention) -> Tensor:
             """For these positions of each sequence."""
@@ -180,13 +190,36 @@ class AttentionCases(Inputs):
         whole.view(torch.uint8).fill_(0xFF)  # NaN in every type.
         return whole[:, :page_items].view(pages, *page_shape)
 
-    def histories(self, spans: Sequence[Span], width: int) -> list[Tensor]:
-        """Each sequence's queries, keys and values before RoPE: [length, width]."""
+    def histories(
+        self, spans: Sequence[Span], width: int, cache: str | None, cached_values: CachedValues
+    ) -> list[Tensor]:
+        """Each sequence's queries, keys and values before RoPE: [length, width].
+
+        `cached_values` gives what a token will store. In an fp8 `cache`, one that would store a number on the
+        edge between two fp8 numbers is drawn again, since float32 may round it the other way than float64.
+        """
         histories: list[Tensor] = []
         for span in spans:
             own = self.random(span.length - span.shared, width).to(torch_dtype(self.dtype))
+            while cache == "fp8" and (again := _on_an_edge(cached_values(own, span.shared), own.dtype)).any():
+                own[again] = self.random(int(again.sum()), width).to(own.dtype)
             histories.append(torch.cat([histories[-1][: span.shared], own]) if span.shared else own)
         return histories
+
+
+def _cached_values(cos_sin: Tensor, attention: Attention, qkv: Tensor, first_position: int) -> Tensor:
+    unrounded = replace(attention, keys=torch.empty((0, *attention.keys.shape[1:]), dtype=torch.float64))
+    _, keys, values = reference.rope(qkv, cos_sin[first_position:][: len(qkv)], unrounded)
+    if attention.key_scales is not None and attention.value_scales is not None:
+        keys, values = keys / attention.key_scales, values / attention.value_scales
+    return torch.cat([keys, values], dim=1).flatten(1)
+
+
+def _on_an_edge(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """[tokens] bool. A value that passes through in the activations' type is rounded alike by both sides."""
+    slack = EDGE_SLACK * (values.abs() + values.std())
+    below, above = (reference.as_stored(values + it, torch.float8_e4m3fn) for it in (-slack, slack))
+    return ((below != above) & (values.to(dtype) != values)).any(dim=1)
 
 
 def _expected(

@@ -12,8 +12,9 @@ from tp_engine.declarations.formats import FP8, WeightFormat
 from tp_engine.declarations.routing import Routing
 from tp_engine.kernels import reference
 from tp_engine.kernels.checks.case import DISTINCT_TOKENS, TOLERANCE, Case, repeated
-from tp_engine.kernels.checks.matrices import MatrixCases, format_for, on_host
+from tp_engine.kernels.checks.matrices import MatrixCases, as_multiplied, format_for, on_host
 from tp_engine.kernels.ops import Choices, Experts, Matrix, Ops, Router
+from tp_engine.kernels.planes import of_stack
 from tp_engine.kernels.sizes import ExpertsShape, MatrixShape
 
 # Two roundings to fp8 that share nothing differ by this much overall. Such errors are as often up as down,
@@ -130,20 +131,13 @@ class ExpertCases(MatrixCases):
         def expected() -> Tensor:
             places = experts.places[choices.experts[:distinct].long()]  # [distinct, top_k]
             total = torch.zeros(distinct, down.rows, dtype=torch.float64, device=x.device)
-            inputs = x[:distinct]
-            if is_in_fp8 and gate_up.format == FP8:
-                inputs = reference.through_fp8(inputs)
             for index, matrices in enumerate(plain):
                 is_chosen = (places >= 0) & (places % len(plain) == index)
                 weights = (choices.weights[:distinct].double() * is_chosen).sum(dim=1, keepdim=True)
-                total += weights * reference.expert(
-                    inputs,
-                    *matrices,
-                    mixture.activation,
-                    mixture.limit,
-                    mixture.first_column,
-                    fp8_from=x.dtype if rounds_gated_values else None,
-                )
+                inputs = as_multiplied(x[:distinct], of_stack(experts.gate_up, index), is_in_fp8)
+                rounds = partial(_stored_and_multiplied, x.dtype, of_stack(experts.down, index), is_in_fp8)
+                settings = (mixture.activation, mixture.limit, mixture.first_column)
+                total += weights * reference.expert(inputs, *matrices, *settings, rounds)
             return total if before is None else total + before[:distinct]
 
         for_one_matmul = max(self.matmul_tolerance(matrix.format) for matrix in (gate_up, down))
@@ -178,6 +172,11 @@ class ExpertCases(MatrixCases):
             first_column=mixture.first_column,
         )
         return plain, experts
+
+
+def _stored_and_multiplied(dtype: torch.dtype, down: Matrix, in_fp8: bool, gated: Tensor) -> Tensor:
+    """Between an expert's two GEMMs, its gated values are stored in the activations' type."""
+    return as_multiplied(gated.to(dtype), down, in_fp8)
 
 
 def _is_in_fp8(ops: Ops, x: Tensor, choices: Choices, experts: Experts) -> bool:

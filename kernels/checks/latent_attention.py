@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -68,7 +68,9 @@ class LatentCases(AttentionCases):
         angles = self.random(longest, shape.rotary_dim // 2) * 3
         cos_sin = self.put(torch.cat([angles.cos(), angles.sin()], dim=1))
         widths = [shape.heads * shape.query_dim, shape.cached_dim]
-        histories = self.histories(spans, sum(widths))
+        histories = self.histories(
+            spans, sum(widths), layer.cache, partial(_cached_values, cos_sin, attention)
+        )
 
         def store(batch: Batch, ranges: list[range]) -> Tensor:
             """Call `store_latents` on these positions of each sequence, and return the queries."""
@@ -119,3 +121,10 @@ class LatentCases(AttentionCases):
     def _stack(self, weights: Tensor) -> Matrix:
         matrices = (Matrix.of(FORMATS[self.model_dtype], [head.cpu()]) for head in weights)
         return self.ops.pack_stack(matrices, len(weights))
+
+
+def _cached_values(cos_sin: Tensor, attention: LatentAttention, rows: Tensor, first_position: int) -> Tensor:
+    unrounded = replace(attention, pages=torch.empty((0, *attention.pages.shape[1:]), dtype=torch.float64))
+    queries, latents = rows.tensor_split([rows.shape[1] - attention.shape.cached_dim], dim=1)
+    _, cached = reference.store_latents(queries, latents, cos_sin[first_position:][: len(rows)], unrounded)
+    return cached if attention.cache_scales is None else cached / attention.cache_scales

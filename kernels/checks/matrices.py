@@ -14,7 +14,7 @@ from tp_engine.kernels.planes import pack_bits, select_rows
 from tp_engine.kernels.sizes import MatrixShape
 
 INT16_TOLERANCE = 1e-3  # Where the CPU rounds activations to integers.
-INT8_TOLERANCE = 0.03
+INT8_TOLERANCE = 0.01  # The reference rounds them too, but float32 may tip one into the next integer.
 # A taller matrix repeats this many random rows, which bounds the cost of its reference. It is prime.
 DISTINCT_ROWS = 1021
 FEW_ROWS = 16  # With fewer, all of a token's outputs may be small by chance.
@@ -32,6 +32,20 @@ def format_for(format: WeightFormat | str) -> WeightFormat:
 
 def on_host(matrix: Matrix) -> Matrix:
     return replace(matrix.with_planes(Tensor.cpu), bias=None if matrix.bias is None else matrix.bias.cpu())
+
+
+def as_multiplied(x: Tensor, packed: Matrix, in_fp8: bool = False) -> Tensor:
+    """Inputs [tokens, columns], rounded as the kernel rounds them for one packed matrix."""
+    if in_fp8 and packed.format == FP8:
+        return reference.through_fp8(x)
+    rounding = packed.int8_rounding
+    if rounding is None:
+        return x
+    if packed.order is None:
+        return reference.through_int8(x, rounding)
+    order = packed.order.flatten().long()  # The spans are of the sorted columns, where -1 is filling.
+    rounded = reference.through_int8(torch.where(order >= 0, x[:, order], 0), rounding)
+    return torch.zeros_like(x, dtype=torch.float64).index_copy_(1, order[order >= 0], rounded[:, order >= 0])
 
 
 @dataclass(frozen=True)
@@ -149,15 +163,15 @@ class MatrixCases(Inputs):
         if activation is None:
             out = self.blank(tokens, rows, "float32" if logits else None)
             run = partial(ops.linear, x, packed, out)
-            distinct = partial(reference.linear, x[:DISTINCT_TOKENS], plain)
+            distinct = partial(reference.linear, matrix=plain)
         else:
             out = self.blank(tokens, rows // 2)
             run = partial(ops.gated_linear, x, packed, activation, out)
-            distinct = partial(reference.gated_linear, x[:DISTINCT_TOKENS], plain, activation)
+            distinct = partial(reference.gated_linear, matrix=plain, activation=activation)
             tolerance *= 2
 
         def expected() -> Tensor:
-            return repeated(distinct().T, out.shape[1]).T
+            return repeated(distinct(as_multiplied(x[:DISTINCT_TOKENS], packed)).T, out.shape[1]).T
 
         case = LinearCase(ops, run, out, expected, tolerance, x, packed, activation, repeats_to=tokens)
         if rows < FEW_ROWS:

@@ -27,7 +27,7 @@ from tp_engine.kernels.cpu.dots import Dots
 from tp_engine.kernels.cpu.intrinsics import LANES, Floats, Ints, Numbers, Stored, ceil_div
 from tp_engine.kernels.cpu.number_types import gain_of
 from tp_engine.kernels.cpu.workspace import FLOAT_CODES, INT8_SPAN, INT16_SPAN, WORD_BYTES, padded_stride
-from tp_engine.kernels.ops import Matrix
+from tp_engine.kernels.ops import Int8Rounding, Matrix
 
 PANEL = 2 * LANES
 WORD_COLUMNS = 8
@@ -176,6 +176,13 @@ class PackedMatrix(Matrix):
     packing: Packing = field(kw_only=True)
     # Of int16 weights: what each column was divided by (balance.py), filled out with ones to whole chunks.
     column_scales: Tensor | None = field(default=None, kw_only=True)
+
+    @property
+    def int8_rounding(self) -> Int8Rounding | None:
+        packing = self.packing
+        return (
+            Int8Rounding(packing.span, packing.has_multipliers) if packing.operands is Operands.INT8 else None
+        )
 
 
 def packing_of(matrix: Matrix) -> Packing:

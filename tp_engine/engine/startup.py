@@ -95,18 +95,9 @@ def load(control: Control, start: Start, placement: Placement, tell: Tell, verdi
             plan = _plan_that_fits(spec, draft, eager, shares)
 
         tell(Status("loading weights"))
-        tp_size = plan.shape.tp_size
-        stage_control = control if plan.shape.pp_size == 1 else control.split(tp_size)
+        stage_control = control if plan.shape.pp_size == 1 else control.split(plan.shape.tp_size)
         signature = together(control, lambda: rounding_signature(backend))
-        shard = Shard(
-            spec.arch,
-            spec.precision,
-            tp_size,
-            stage_control.rank,
-            spec.adapters,
-            plan.stage_of(control.rank),
-            shares_routing=len(set(stage_control.agree(signature))) > 1,
-        )
+        shard = subjects[0].shard(shares_routing=len(set(stage_control.agree(signature))) > 1)
         peaks = _embedding_peaks(control, source, shard) if plan.limits.has_kv_scales else None
         runner = together(
             control,

@@ -25,8 +25,9 @@ class Subject:
     adapters: tuple[Adapter, ...] = ()
     stage: Stage | None = None
 
-    def shard(self) -> Shard:
-        return Shard(self.arch, self.precision, self.tp_size, self.rank, self.adapters, self.stage)
+    def shard(self, shares_routing: bool = False) -> Shard:
+        arguments = (self.arch, self.precision, self.tp_size, self.rank, self.adapters, self.stage)
+        return Shard(*arguments, shares_routing=shares_routing)
 
     def facts(self) -> tuple[object, ...]:
         """What a verdict depends on. Sizes that follow the free memory would make every start a first one."""

@@ -20,6 +20,7 @@ from tp_engine.declarations.blocks import (
     MlpSpec,
 )
 from tp_engine.declarations.buffers import Limits
+from tp_engine.declarations.formats import WeightFormat
 from tp_engine.declarations.shapes import DECODE_SIZES, doublings
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
@@ -105,6 +106,10 @@ def probes_of(shard: Shard, limits: Limits, effort: Effort) -> list[Probe]:
 def _probe(operation: Operation, name: str, method: Callable[..., Case], *args: Any, **options: Any) -> Probe:
     """`method` is one of those of `Cases`, and the rest are its arguments."""
     return Probe(operation, name, lambda cases: method(cases, *args, **options))
+
+
+def _label(format: WeightFormat) -> str:
+    return f"{format.name} ({format.scales} scales)" if format.is_quantized else format.name
 
 
 def _shrunk(size: int, most: int | None) -> int:
@@ -195,7 +200,7 @@ class _Lister:
         if weight.role is Role.LOOKUP or weight.name == "embedding":
             width = _shrunk(weight.columns.width, self.effort.max_width)
             rows = min(weight.rows, MAX_EMBEDDING_ROWS)
-            name = f"embedding of {width} in {weight.format}"
+            name = f"embedding of {width} in {_label(weight.format)}"
             yield _probe(Operation.EMBEDDING, name, Cases.embed, weight.format, ROW_TOKENS[-1], rows, width)
         if weight.role is not Role.LOOKUP and not weight.experts:
             yield from self._gemms(weight)
@@ -212,7 +217,7 @@ class _Lister:
         }
         details = "".join(f", {name if value is True else value}" for name, value in options.items() if value)
         for tokens in self._step_sizes(self.limits.logit_rows if is_head else self.limits.max_num_tokens):
-            name = f"GEMM of {rows} x {columns} in {weight.format}{details}, {tokens} tokens"
+            name = f"GEMM of {rows} x {columns} in {_label(weight.format)}{details}, {tokens} tokens"
             probe = _probe(
                 Operation.GEMM, name, Cases.linear, weight.format, tokens, rows, columns, **options
             )
@@ -275,7 +280,8 @@ class _Lister:
             first_column=down.used_columns.start,
         )
         sizes = f"{mixture.hidden} x {mixture.width} x {mixture.outputs}"
-        name = f"{len(gate_up.experts)} of {experts} experts of {sizes} in {gate_up.format} and {down.format}"
+        name = f"{len(gate_up.experts)} of {experts} experts of {sizes}"
+        name += f" in {_label(gate_up.format)} and {_label(down.format)}"
         name += f", {mixture.activation}, from column {mixture.first_column}"
         # An MoE adds to its shared expert's output, or to that of its other stacks. LoRA always adds.
         accumulates = spec is None or spec.shared is not None or ".piece" in gate_up.name

@@ -11,7 +11,6 @@ import msgspec
 import xxhash
 from msgspec import Struct, field
 
-import tp_engine
 from tp_engine.errors import InputError
 from tp_engine.kernels.implementations import IMPLEMENTATION_NAMES, Selection
 from tp_engine.user_files.cache import read_entry, write_entry
@@ -84,7 +83,7 @@ def key_of(*facts: object) -> str:
 
 @cache
 def source_digest() -> str:
-    root = Path(tp_engine.__file__).parent
+    root = Path(__file__).parents[1]
     digest = xxhash.xxh3_64()
     for package in CHECKED_PACKAGES:
         for path in sorted((root / package).rglob("*.py")):
