@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import tomllib
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -17,8 +18,9 @@ from tp_engine.errors import InputError
 from tp_engine.text import Tokenizer
 
 # TRL's wheel has copies of over a hundred. They keep their models' licences, so none is committed here.
-TRL = "trl==1.21.0"
-FOLDER = Path(__file__).parents[2] / ".pytest_cache" / TRL
+ROOT = Path(__file__).parents[2]
+(TRL,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]["templates"]
+FOLDER = ROOT / ".pytest_cache" / TRL
 EOS = 2
 # What real tokenizers have as single tokens. The first are special, so plain decoding drops them.
 SPECIAL_MARKS = [

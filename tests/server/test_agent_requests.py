@@ -98,7 +98,10 @@ def test_tool_choice_names_any_tool_of_the_client(server, choice, name):
 
 
 def test_what_only_a_hosted_service_does_is_left_out_and_named(server):
-    server.load(template("qwen3"), *["Fine."] * 4)
+    server.load(template("qwen3"), *["Fine."] * 5)
+    chat = {"messages": ASK, "tools": [{"type": "web_search"}]}
+    assert ignored_in(post(server, "/v1/chat/completions", chat)) == {"tools[].web_search"}
+
     codex = codex_session()[-1]
     usual = {"tools[].web_search", "tools[].external_web_access", "tools[].format", "text.verbosity"}
     assert ignored_in(post(server, "/v1/responses", codex)) == usual

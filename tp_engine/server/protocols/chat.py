@@ -1,13 +1,13 @@
 """OpenAI's /v1/chat/completions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from pydantic import Field
 
 from tp_engine.chat.known_keys import CONVERSATION_KEYS
 from tp_engine.chat.reply import Delta, PartKind, Transcript
-from tp_engine.config.request_fields import KnownKeys
+from tp_engine.config.request_fields import IgnoredFields, KnownKeys
 from tp_engine.errors import InputError
 from tp_engine.front.input_processor import Job
 from tp_engine.front.outputs import CompletionOutput
@@ -34,12 +34,25 @@ class ChatFields(Strict):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    def chat(self) -> dict[str, Any]:
+    def chat(self, ignored: IgnoredFields) -> dict[str, Any]:
         for index, message in enumerate(self.messages):
             if message.get("role") not in ROLES:
                 where = f"messages[{index}].role"
                 raise InputError(f"{where} must be one of {', '.join(ROLES)}.", where)
-        return {name: getattr(self, name) for name in ChatFields.model_fields}
+        fields = {name: getattr(self, name) for name in ChatFields.model_fields}
+        if isinstance(self.tools, list):
+            fields["tools"] = list(_without_hosted_tools(self.tools, ignored))
+        return fields
+
+
+def _without_hosted_tools(tools: list[Any], ignored: IgnoredFields) -> Iterator[Any]:
+    """Leave out those that a provider's servers would run, such as web search."""
+    for tool in tools:
+        match tool:
+            case {"type": str(kind)} if kind not in ("function", "custom") and "function" not in tool:
+                ignored.add(f"tools[].{kind}")
+            case _:
+                yield tool
 
 
 class ChatBody(ChoicesBody, ChatFields):
@@ -72,7 +85,7 @@ class ChatBody(ChoicesBody, ChatFields):
             logprobs=self.top_logprobs if self.logprobs else None,
             prompt_logprobs=self.prompt_logprobs,
         )
-        return Generation([self.chat()], params, self.cache_salt)
+        return Generation([self.chat(self.ignored)], params, self.cache_salt)
 
     def reply(self, context: ReplyContext) -> "ChatReply":
         return ChatReply(context, self)

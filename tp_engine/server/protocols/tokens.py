@@ -55,7 +55,7 @@ class TokenizeBody(TokensBody, ChatFields):
 
     def answer(self, prompts: PromptTokenizer) -> Json:
         if self.prompt is None:
-            tokens = prompts.encode_chat(self.chat(), self.add_special_tokens is True)
+            tokens = prompts.encode_chat(self.chat(self.ignored), self.add_special_tokens is True)
         elif self.model_fields_set.isdisjoint(ChatFields.model_fields):
             tokens = prompts.tokenizer.encode(self.prompt, self.add_special_tokens is not False)
         else:
