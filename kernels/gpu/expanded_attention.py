@@ -16,6 +16,7 @@ from tp_engine.kernels.gpu.latent_prompts import Prompts, owner_of
 from tp_engine.kernels.gpu.latent_workspace import KEY_TILE
 from tp_engine.kernels.gpu.online_softmax import NO_PEAK
 from tp_engine.kernels.gpu.row_tiles import Rows, rows_of
+from tp_engine.kernels.gpu.target import BLACKWELL, HOPPER, Target
 from tp_engine.kernels.ops import Batch, LatentAttention
 
 
@@ -28,13 +29,15 @@ class Tile(NamedTuple):
     stages: int
 
 
-def tile_for(attention: LatentAttention, dtype: torch.dtype) -> Tile:
-    """They fit every card, and were not chosen by timing."""
+def tile_for(target: Target, attention: LatentAttention, dtype: torch.dtype) -> Tile:
+    """These were chosen to fit the registers and the shared memory, and not by timing."""
     if dtype == torch.float32:
         return Tile(tokens=16, span=16, warps=8, stages=1)
     if max(attention.shape.plain_dim, attention.shape.value_dim) > 128:
         return Tile(tokens=64, span=16, warps=8, stages=3)
-    return Tile(tokens=128, span=32, warps=8, stages=3)
+    # The older matrix instructions need both operands in registers, which leaves room for fewer positions.
+    span = 32 if target.generation in (HOPPER, BLACKWELL) else 16
+    return Tile(tokens=128, span=span, warps=8, stages=3)
 
 
 @triton.jit(do_not_specialize=["query_starts", "context_lens", "sequences", "first_head", "head_rows"])
@@ -98,6 +101,7 @@ def expanded_attention_kernel(
 
 
 def expanded_attention(
+    target: Target,
     queries: Tensor,
     batch: Batch,
     attention: LatentAttention,
@@ -107,7 +111,7 @@ def expanded_attention(
     prompts: Prompts,
     first_head: int,
 ) -> None:
-    tile = tile_for(attention, queries.dtype)
+    tile = tile_for(target, attention, queries.dtype)
     heads, rows, _ = expanded.shape
     sequences = batch.context_lens.shape[0]
     expanded_attention_kernel[queries.shape[0] // tile.tokens + sequences, heads](

@@ -53,7 +53,7 @@ class LatentPasses:
     def _expand(self, queries: Tensor, batch: Batch, attention: LatentAttention, out: Tensor) -> None:
         shape = attention.shape
         prompts = self.prompts
-        query_tile = tile_for(attention, queries.dtype).tokens
+        query_tile = tile_for(self.target, attention, queries.dtype).tokens
         choose_prompts(batch, attention, prompts, most_rows=self.expanded_rows, query_tile=query_tile)
 
         room = self.scratch.view(queries.dtype)
@@ -64,5 +64,12 @@ class LatentPasses:
             expanded = room[: heads * head_items].view(heads, self.expanded_rows, -1)
             expand_latents(self.target, batch, attention, expanded, prompts=prompts, first_head=first_head)
             expanded_attention(
-                queries, batch, attention, out, expanded=expanded, prompts=prompts, first_head=first_head
+                self.target,
+                queries,
+                batch,
+                attention,
+                out,
+                expanded=expanded,
+                prompts=prompts,
+                first_head=first_head,
             )

@@ -79,52 +79,76 @@ def rotate_heads(
     QUERIES_ONLY: tl.constexpr = False,
 ) -> None:
     HALF: tl.constexpr = rope.HALF
-    WIDTH: tl.constexpr = LAYER.padded_dim // 2
+    PAIRS: tl.constexpr = min((HALF + 3) // 4 * 4, LAYER.head_dim // 2)
     is_query = head < LAYER.heads
     is_value = head >= LAYER.heads + LAYER.kv_heads
 
-    pair = tl.arange(0, WIDTH)[None, :]
-    tail = tl.arange(0, 2 * WIDTH)[None, :] + 2 * HALF
-    in_pairs = live & (pair < HALF)
+    pair = tl.arange(0, LAYER.padded_dim // 2)[None, :]
+    first_dim, second_dim = _dims_of_pairs(pair, HALF, PAIRS)
+    tail = tl.arange(0, LAYER.padded_dim)[None, :] + 2 * PAIRS
+    in_pairs = live & (pair < PAIRS)
     in_tail = live & (tail < LAYER.head_dim)
     source = rope.qkv.base + token.to(tl.int64) * rope.qkv.stride + head * LAYER.head_dim
-    first = tl.load(source + pair, in_pairs, other=0.0).to(tl.float32)
-    second = tl.load(source + HALF + pair, in_pairs, other=0.0).to(tl.float32)
+    first = tl.load(source + first_dim, in_pairs, other=0.0).to(tl.float32)
+    second = tl.load(source + second_dim, in_pairs, other=0.0).to(tl.float32)
     rest = tl.load(source + tail, in_tail, other=0.0).to(tl.float32)
 
     if rope.norms.q_weight is not None or rope.norms.k_weight is not None or rope.norms.OF_VALUES:
         is_key = ~is_query & ~is_value
         squares = tl.sum(first * first + second * second, 1) + tl.sum(rest * rest, 1)
         factor = _norm_factors(rope.norms, squares[:, None] / LAYER.head_dim, is_query, is_key)
-        first *= factor * _norm_weights(rope.norms, pair, pair < HALF, is_query, is_key)
-        second *= factor * _norm_weights(rope.norms, pair + HALF, pair < HALF, is_query, is_key)
+        first *= factor * _norm_weights(rope.norms, first_dim, pair < PAIRS, is_query, is_key)
+        second *= factor * _norm_weights(rope.norms, second_dim, pair < PAIRS, is_query, is_key)
         rest *= factor * _norm_weights(rope.norms, tail, tail < LAYER.head_dim, is_query, is_key)
 
     angles = rope.cos_sin + tl.load(positions + token, live, other=0) * (2 * HALF) + pair
-    cos = tl.load(angles, in_pairs & ~is_value, other=1.0)
-    sin = tl.load(angles + HALF, in_pairs & ~is_value, other=0.0)
-    rotated_first = _with_kv_scales(first * cos - second * sin, rope.cache, head, pair, in_pairs, LAYER)
+    rotates = live & (pair < HALF) & ~is_value
+    cos = tl.load(angles, rotates, other=1.0)
+    sin = tl.load(angles + HALF, rotates, other=0.0)
+    rotated_first = _with_kv_scales(first * cos - second * sin, rope.cache, head, first_dim, in_pairs, LAYER)
     rotated_second = _with_kv_scales(
-        second * cos + first * sin, rope.cache, head, HALF + pair, in_pairs, LAYER
+        second * cos + first * sin, rope.cache, head, second_dim, in_pairs, LAYER
     )
     rest = _with_kv_scales(rest, rope.cache, head, tail, in_tail, LAYER)
 
     DTYPE: tl.constexpr = queries.base.dtype.element_ty
     query = queries.base + token.to(tl.int64) * queries.stride + head * LAYER.head_dim
-    tl.store(query + pair, narrow(rotated_first, DTYPE), in_pairs & is_query)
-    tl.store(query + HALF + pair, narrow(rotated_second, DTYPE), in_pairs & is_query)
+    tl.store(query + first_dim, narrow(rotated_first, DTYPE), in_pairs & is_query)
+    tl.store(query + second_dim, narrow(rotated_second, DTYPE), in_pairs & is_query)
     tl.store(query + tail, narrow(rest, DTYPE), in_tail & is_query)
 
     if rope.WRITES_CACHE and not QUERIES_ONLY:
         STORED: tl.constexpr = rope.cache.k.dtype.element_ty
         slot = tl.load(slots + token, live, other=-1).to(tl.int64)
         is_cached = (slot >= 0) & ~is_query
-        in_page = (_kv_head_of(head, LAYER) * LAYER.page_size + slot % LAYER.page_size) * LAYER.head_dim
-        pool = tl.where(is_value, rope.cache.v, rope.cache.k)
-        place = pool + slot // LAYER.page_size * LAYER.page_stride + in_page
-        tl.store(place + pair, narrow(rotated_first, STORED), in_pairs & is_cached)
-        tl.store(place + HALF + pair, narrow(rotated_second, STORED), in_pairs & is_cached)
+        place = _place_in_cache(rope.cache, slot, head, is_value, LAYER)
+        tl.store(place + first_dim, narrow(rotated_first, STORED), in_pairs & is_cached)
+        tl.store(place + second_dim, narrow(rotated_second, STORED), in_pairs & is_cached)
         tl.store(place + tail, narrow(rest, STORED), in_tail & is_cached)
+
+
+@triton.jit
+def _dims_of_pairs(pair: tl.tensor, HALF: tl.constexpr, PAIRS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The two elements of each pair. The first HALF pairs rotate.
+
+    The elements that do not rotate take wide loads only if they start at a multiple of 8. Any before that
+    point are treated as further pairs, up to PAIRS, which turn by no angle.
+    """
+    first = pair
+    second = HALF + pair
+    if PAIRS > HALF:
+        first = tl.where(pair < HALF, first, HALF + pair)
+        second = tl.where(pair < HALF, second, PAIRS + pair)
+    return first, second
+
+
+@triton.jit
+def _place_in_cache(
+    cache: Cache, slot: tl.tensor, head: tl.tensor, is_value: tl.tensor, LAYER: tl.constexpr
+) -> tl.tensor:
+    """The address of a key or a value in its slot."""
+    in_page = (_kv_head_of(head, LAYER) * LAYER.page_size + slot % LAYER.page_size) * LAYER.head_dim
+    return tl.where(is_value, cache.v, cache.k) + slot // LAYER.page_size * LAYER.page_stride + in_page
 
 
 @triton.jit

@@ -28,6 +28,8 @@ IS_INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 LARGEST_HEAD = 512
 ROW_KERNEL_REGISTERS = 128  # Ample. With no limit given, ptxas may spill a little to reach a round number.
 HOPPER = 9
+BLACKWELL = 10
+SMALL_BLACKWELL = 12  # The RTX 50 series, which multiplies as Ada does.
 FULL_SHARE = 0.95  # Of the processors. 128 programs fill a card that has 132.
 FP8_TOKENS = (64, 128, 256)  # The steps that the tiles for fp8 inputs are named after.
 
@@ -102,8 +104,14 @@ class Target:
         if torch.float32 in (dtype, cache_dtype):
             return FLOAT32_ATTENTION._replace(rows=16) if padded_head >= 256 else FLOAT32_ATTENTION
         tile: AttentionTile = self.tiles[f"attention {attention_pass}, head {padded_head}"]
-        if cache_dtype == torch.float8_e4m3fn and not self.has_fp8:  # Decoding by arithmetic takes registers.
+        if cache_dtype != torch.float8_e4m3fn:
+            return tile
+        # Widening an fp8 cache takes registers: in any pass before sm_89, and for prompts on sm_120.
+        is_context = attention_pass is AttentionPass.CONTEXT
+        if not self.has_fp8 or (is_context and self.generation == SMALL_BLACKWELL):
             return tile._replace(span=max(16, tile.span // 2))
+        if is_context and self.generation == BLACKWELL and padded_head <= 256:
+            return tile._replace(stages=max(5, tile.stages))  # With fewer, K and V are not loaded ahead.
         return tile
 
     def gemv_size(self, format: WeightFormat) -> GemvSize:
