@@ -10,9 +10,10 @@ from tp_engine.benchmarks.kernel_peers import Peers
 from tp_engine.benchmarks.machine import Machine
 from tp_engine.benchmarks.results import OURS, Cell, Row
 from tp_engine.errors import EngineError
+from tp_engine.kernels.checks import Cases
 from tp_engine.kernels.ops import Ops, torch_dtype
 from tp_engine.kernels.sizes import Extents
-from tp_engine.kernels.tuning.timing import REPEATS, Clock, ContiguousCases
+from tp_engine.kernels.tuning.timing import REPEATS, Clock
 
 
 def kernel_rows(
@@ -20,7 +21,7 @@ def kernel_rows(
 ) -> Iterator[Row]:
     """A row for each kernel and peer, at Llama-3.1-8B's shapes unless `tiny`."""
     clock = Clock(device, repeats=1 if tiny else REPEATS)
-    cases = ContiguousCases(make_ops, dtype)
+    cases = Cases(make_ops, dtype, margin=0)  # As in a model. Only then is torch's fp8 matmul used.
     jobs = kernel_jobs(cases, Peers(device, torch_dtype(dtype)), TINY if tiny else LLAMA_8B)
     for job in jobs:
         ours, error = _measure(job, clock)

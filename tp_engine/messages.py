@@ -1,7 +1,8 @@
 """The plain data that passes between the front, the leader and the followers."""
 
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -115,7 +116,22 @@ class ClearCache(Message):
     """Forget every cached prefix that no request holds."""
 
 
-Command = Request | Cancel | Withdraw | Vocabulary | ClearCache
+class StartProfile(Message):
+    """Start every rank's profiler, and answer with `ProfilerAnswer`."""
+
+    stem: Path  # See `trace_path`.
+
+
+class StopProfile(Message):
+    """Have every rank write its trace, and answer with `ProfilerAnswer`."""
+
+
+def trace_path(stem: Path, rank: int) -> Path:
+    """Where a rank writes its Chrome trace, on its own host."""
+    return Path(f"{stem}-rank{rank}.pt.trace.json")
+
+
+Command = Request | Cancel | Withdraw | Vocabulary | ClearCache | StartProfile | StopProfile
 
 
 # From the leader to the front.
@@ -223,6 +239,12 @@ class Withdrawn(Message):
     ids: list[int]
 
 
+class ProfilerAnswer(Message):
+    """The leader's answer to `StartProfile` or `StopProfile`."""
+
+    error: str | None = None
+
+
 # Between the leader and the followers.
 
 
@@ -284,6 +306,22 @@ class PageMoves(Struct):
     """Copies between the KV pool and the host's cache, in order."""
 
     moves: list[PageMove]
+
+
+class ProfilerAction(Enum):
+    """What a rank's profiler can be told to do."""
+
+    MARK_NVTX = auto()  # From now on.
+    START = auto()
+    SAVE = auto()  # Stop, and write the trace.
+    DISCARD = auto()  # Stop, if it has started.
+
+
+class ProfilerCommand(Struct):
+    """An action for every rank's profiler."""
+
+    action: ProfilerAction
+    stem: Path = Path()  # See `trace_path`.
 
 
 class Failure(Struct):

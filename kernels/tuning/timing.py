@@ -6,9 +6,6 @@ from collections.abc import Callable
 
 import torch
 
-from tp_engine.kernels.checks import Cases
-from tp_engine.kernels.ops import torch_dtype
-
 REPEATS = 20
 FLUSH_FLOATS = 64 << 20  # Several times any card's L2 cache.
 
@@ -43,10 +40,3 @@ def _time_on_host(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return 1e6 * (time.perf_counter() - start)
-
-
-class ContiguousCases(Cases):
-    """Activations have no margins, as most of a model's have none. Only then is torch's fp8 matmul used."""
-
-    def blank(self, rows: int, columns: int, dtype: str | None = None) -> torch.Tensor:
-        return self.ops.empty((rows, columns), torch_dtype(dtype or self.dtype)).fill_(torch.nan)

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from tp_engine.kernels.checks import GROUPED_FORMATS, Case, Layer, Mixture, Span
+from tp_engine.kernels.checks import GROUPED_FORMATS, Case, Cases, Layer, Mixture, Span
 from tp_engine.kernels.gpu.backend import TritonOps
 from tp_engine.kernels.gpu.target import Target
 from tp_engine.kernels.gpu.tiles import CROSSOVERS
-from tp_engine.kernels.tuning.timing import ContiguousCases
 
 Builders = list[Callable[[], Case]]
 # In case time runs out, what takes most of a common model's step comes first.
@@ -51,7 +50,8 @@ class Workloads:
     def __init__(self, device: torch.device, target: Target, sizes: Sizes) -> None:
         self.target = target
         self.sizes = sizes
-        self.cases = ContiguousCases(partial(TritonOps, device, target=target), sizes.dtype)
+        # A model's activations have no margins, and only then is torch's fp8 matmul used.
+        self.cases = Cases(partial(TritonOps, device, target=target), sizes.dtype, margin=0)
 
     def names(self) -> list[str]:
         def priority(name: str) -> int:

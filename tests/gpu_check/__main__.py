@@ -11,10 +11,11 @@ from pathlib import Path
 from tests.gpu_check import stages
 from tests.gpu_check.jobs import Report, run_job
 
-TIME_LIMIT = 480  # Seconds.
+TIME_LIMIT = 570  # Seconds.
 TINY_TIME_LIMIT = 3600  # The interpreter is slow, and nothing is timed there.
-SIDE_BY_SIDE_SHARE = 0.7  # Of the time limit, at most, if speed is to follow.
+SIDE_BY_SIDE_SHARE = 0.6  # Of the time limit, at most, if speed is to follow.
 WHOLE_CARD_SECONDS = 60
+PROFILE_SECONDS = 90
 SPEED_MARGIN = 20  # Seconds for the suite's imports and its report.
 FIND_GPU = "import torch; print(torch.cuda.get_device_name(), 'with torch', torch.__version__)"
 
@@ -54,6 +55,12 @@ def main():
 
     if "memory" in args.stages and not args.tiny:
         run_job(stages.whole_card(), report, min(deadline, time.monotonic() + WHOLE_CARD_SECONDS))
+    if "profile" in args.stages:
+        run_job(
+            stages.kernel_times(args.tiny),
+            report,
+            deadline if args.tiny else min(deadline, time.monotonic() + PROFILE_SECONDS),
+        )
     if "speed" in args.stages:
         seconds = deadline - time.monotonic() - SPEED_MARGIN
         run_job(stages.speed(args.tiny, seconds, args.output_dir), report, deadline)

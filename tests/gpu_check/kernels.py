@@ -12,7 +12,6 @@ from tp_engine.declarations.states import RecurrentState
 from tp_engine.kernels.checks import Cases, LatentLayer, Span, standard_cases
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.sizes import LatentShape
-from tp_engine.kernels.tuning.timing import ContiguousCases
 from tp_engine.kernels.verdict import check_kernel
 from tp_engine.worker.build import make_ops
 
@@ -66,7 +65,7 @@ def main(size, which):
         builders = standard_cases(cases)
     else:  # A race needs enough programs to fill the card.
         jobs = kernel_jobs(
-            ContiguousCases(cases.make_ops, dtype), Peers(device, torch_dtype(dtype)), LLAMA_8B
+            Cases(cases.make_ops, dtype, margin=0), Peers(device, torch_dtype(dtype)), LLAMA_8B
         )
         builders = {job.name: job.build for job in jobs} | fused_cases(cases) | delta_net_cases(cases)
         builders |= latent_cases(cases)

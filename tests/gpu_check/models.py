@@ -48,17 +48,23 @@ class Size(NamedTuple):
     has_outliers: bool = False
 
 
-LIMITS = {"tokens_per_block": 16, "max_batch_size": 80, "max_tokens_in_paged_kvcache": 2048}
+# Without the start-up check, a wrong kernel fails here and is not replaced. The `doctor` stage runs it.
+SHARED_OPTIONS = {
+    "tokens_per_block": 16,
+    "max_batch_size": 80,
+    "max_tokens_in_paged_kvcache": 2048,
+    "startup_check": False,
+}
 SIZES = {
     "tiny": Size(
-        LIMITS | {"device": "cpu", "kernels": "triton", "dtype": "float16", "max_num_tokens": 128},
+        SHARED_OPTIONS | {"device": "cpu", "kernels": "triton", "dtype": "float16", "max_num_tokens": 128},
         config={"vocab_size": 301},
         long_prompt=SMALL_BATCH + 2,
         batch=3,
         new_tokens=3,
     ),
     "full": Size(
-        LIMITS | {"device": "cuda", "dtype": "bfloat16", "max_num_tokens": 256},
+        SHARED_OPTIONS | {"device": "cuda", "dtype": "bfloat16", "max_num_tokens": 256},
         config={},
         long_prompt=300,  # It takes two chunks.
         batch=20,  # Enough to share the prefix in attention.
@@ -67,7 +73,7 @@ SIZES = {
 }
 # The CPU's own kernels, which in bfloat16 multiply integers.
 SIZES["cpu"] = Size(
-    LIMITS | {"device": "cpu", "dtype": "bfloat16", "max_num_tokens": 32},
+    SHARED_OPTIONS | {"device": "cpu", "dtype": "bfloat16", "max_num_tokens": 32},
     config={"vocab_size": 301},
     long_prompt=40,
     batch=2,
@@ -173,7 +179,9 @@ def check_model(folder, variant, size, capture_fails):
 
 
 def fp8_cache_scales(spec):
-    return find_kv_scales(open_source(spec).read, Shard(spec.arch, spec.precision), "fp8")
+    return find_kv_scales(
+        open_source(spec).read, Shard(spec.arch, spec.precision, adapters=spec.adapters), "fp8"
+    )
 
 
 def main(size, variants, capture_fails=False):

@@ -47,6 +47,11 @@ def kernels(tiny):
     ]
 
 
+def doctor(tiny):
+    """The start-up check, on samples of every kernel. It fails if any implementation is rejected."""
+    return [] if tiny else [Job("doctor", _python("tp_engine.cli", "doctor"), shows_output=True)]
+
+
 def models(tiny):
     """Each family and weight format against transformers: eager, and then with graphs and overlap."""
     if tiny:
@@ -111,6 +116,7 @@ def drills(tiny):
     jobs = []
     for collectives in ["torch"] if tiny else ["torch", "mpi"]:
         options = {"tp_size": 2, "collectives": collectives, "inject_fault": DRILLS, "overlap_steps": True}
+        options["startup_check"] = not tiny  # The world that replaces the killed one finds its verdict.
         arguments = to_arguments("brief" if tiny else "full", [Variant("llama", options)])
         jobs.append(Job(f"two ranks over {collectives}", _python("tests.gpu_check.models", *arguments)))
     if not tiny:
@@ -140,6 +146,13 @@ def whole_card():
     return Job("memory, whole card", mpirun.command(1, ["tests.gpu_check.memory", "whole", "none"]))
 
 
+def kernel_times(tiny):
+    """Each kernel's time in the steps of the headline rows, which also needs the card to itself."""
+    return Job(
+        "kernel times", mpirun.command(1, ["tests.gpu_check.kernel_times", _size(tiny)]), shows_output=True
+    )
+
+
 def speed(tiny, seconds, folder):
     flags = ["--suite", "gpu", "--time_limit", f"{max(1, seconds):.0f}", "--output_dir", str(folder)]
     if tiny:
@@ -149,6 +162,7 @@ def speed(tiny, seconds, folder):
 
 SIDE_BY_SIDE = {
     "kernels": kernels,
+    "doctor": doctor,
     "models": models,
     "features": features,
     "steps": steps,
@@ -156,4 +170,4 @@ SIDE_BY_SIDE = {
     "memory": memory,
     "cpu": cpu,
 }
-NAMES = [*SIDE_BY_SIDE, "speed"]
+NAMES = [*SIDE_BY_SIDE, "profile", "speed"]

@@ -35,6 +35,7 @@ def test_the_tiny_form_passes_every_stage_without_the_servers_packages(tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     for stage in ("kernels, standard", "models 1", "two ranks over torch", "memory, none", "speed"):
         assert f"s  {stage}: " in report
+    assert "bf16, one stream\n\n| Kernel | Launches" in report and "| gated_linear | " in report
 
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
     assert all(OURS in row["medians"] for row in rows)

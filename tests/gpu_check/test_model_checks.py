@@ -12,28 +12,27 @@ from tests.gpu_check.oracle import routing_shortfalls
 from tests.gpu_check.variants import Variant
 from tests.tiny import FAMILIES
 
-UNCHECKED = {}  # The start-up check would replace a faulty kernel.
-FP8 = UNCHECKED | {"quantization": "fp8"}
+FP8 = {"quantization": "fp8"}
 # In bfloat16 on the CPU's integer matmuls, with outlier channels, unless they have a size of their own.
-FAMILY_VARIANTS = {family: Variant(family, UNCHECKED) for family in FAMILIES}
+FAMILY_VARIANTS = {family: Variant(family, {}) for family in FAMILIES}
 SOUND = {
-    "an fp8 KV cache": Variant("qwen2", UNCHECKED | {"kv_cache_dtype": "fp8"}),
+    "an fp8 KV cache": Variant("qwen2", {"kv_cache_dtype": "fp8"}),
     "fp8 activations": Variant("llama", FP8, "one prompt", "card_with_fp8"),
-    "a padded MoE batch": Variant("mixtral", UNCHECKED, "cpu batch", "padded_steps"),
-    "drafts in an MoE": Variant("deepseek_v3", UNCHECKED | {"speculative": "mtp", "num_draft_tokens": 3}),
+    "a padded MoE batch": Variant("mixtral", {}, "cpu batch", "padded_steps"),
+    "drafts in an MoE": Variant("deepseek_v3", {"speculative": "mtp", "num_draft_tokens": 3}),
 }
 # By the figure that must give each away.
 FAULTS = {
-    "mean in prompt": Variant("llama", UNCHECKED, fault="matmuls_4_percent_off"),
+    "mean in prompt": Variant("llama", {}, fault="matmuls_4_percent_off"),
     "matmul scale": Variant("llama", FP8, "one prompt", "fp8_scale_5_percent_off"),
-    "worst token": Variant("mixtral", UNCHECKED, "cpu batch", "garbage_in_padded_moe_rows"),
-    "routing": Variant("deepseek_v3", UNCHECKED, fault="router_skips_an_expert"),
+    "worst token": Variant("mixtral", {}, "cpu batch", "garbage_in_padded_moe_rows"),
+    "routing": Variant("deepseek_v3", {}, fault="router_skips_an_expert"),
 }
-STALE_GRAPH = Variant("llama", UNCHECKED, fault="graph_replays_stale_positions")
-WRONG_SUMS = Variant("llama", UNCHECKED, fault="wrong_all_reduce")
+STALE_GRAPH = Variant("llama", {}, fault="graph_replays_stale_positions")
+WRONG_SUMS = Variant("llama", {}, fault="wrong_all_reduce")
 SOUND_ON_TWO_RANKS = [
-    Variant("qwen2_moe", UNCHECKED | {"inject_fault": ["kind=error,rank=1,step=4"]}),
-    Variant("qwen2", UNCHECKED | {"quantization": "int4"}, "tiny"),  # Triton, through each matmul regime.
+    Variant("qwen2_moe", {"inject_fault": ["kind=error,rank=1,step=4"]}),
+    Variant("qwen2", {"quantization": "int4"}, "tiny"),  # Triton, through each matmul regime.
     Variant("gemma2", FP8, "tiny"),
 ]
 
@@ -93,7 +92,7 @@ def test_a_wrong_all_reduce_is_caught(verdict_on_two_ranks):
 
 
 def test_a_sampler_that_ignores_the_probabilities_is_caught(tmp_path):
-    sound = Variant("llama", UNCHECKED | {"max_num_tokens": 256})
+    sound = Variant("llama", {"max_num_tokens": 256})
     faulty = sound._replace(fault="sampler_ignores_probabilities")
     verdicts = verdicts_of(1, [sound, faulty], tmp_path, "tests.gpu_check.steps")
     assert all(line.startswith("ok") for line in verdicts[str(sound)]), verdicts

@@ -100,7 +100,8 @@ def _measure_engine(
         if args.log_iteration_data:
             logging.getLogger("tp_engine.steps").setLevel(logging.DEBUG)
         before = copy(engine.journal.stats)
-        trials = drive(target, samples, args.concurrency, progress=True)
+        with engine.profiling():
+            trials = drive(target, samples, args.concurrency, progress=True)
         after = engine.journal.stats
     speculation = {} if options.speculative == "none" else report.acceptance(before, after)
     figures = report.summarize(trials, speculation) | report.step_counts(before, after)

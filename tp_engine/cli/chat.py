@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     if params.logprobs is not None:
         raise InputError("chat does not show logprobs. Use generate --input, or the server.")
     status = 0
-    with LLM(options) as llm:
+    with LLM(options) as llm, llm.engine.profiling():
         if not llm.engine.tokenizer or not llm.engine.tokenizer.has_chat_template:
             raise InputError(f"{options.model} has no chat template. Use generate --prompt to continue text.")
         conversation = Conversation(llm, params, args.system)

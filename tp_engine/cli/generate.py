@@ -61,7 +61,7 @@ def _answer_prompt(args: argparse.Namespace) -> int:
     settings = server_settings(args, options)
     params = sampling_params(given_sampling(args))
     check_files(options, reads=[args.config])
-    with LLM(options) as llm:
+    with LLM(options) as llm, llm.engine.profiling():
         tokenizer = llm.engine.tokenizer
         prompt: Prompt = args.prompt
         if args.prompt and not args.raw and tokenizer and tokenizer.has_chat_template:
@@ -87,7 +87,7 @@ def _answer_file(args: argparse.Namespace) -> int:
         run = describe_run(engine.spec, engine.options, defaults | given_reply_flags(args, options))
         results.read_earlier(run)  # While the ranks load, so that a wrong --resume is refused at once.
         engine.wait_until_ready()
-        with results.open(run):
+        with results.open(run), engine.profiling():
             answer_all(engine, requests, results, defaults, settings)
     if results.failed:
         log.error("%d of %d requests failed; see their `error` fields", results.failed, len(requests))

@@ -93,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
     access = Access(api_keys(args), bool(args.allow_no_api_key))
     configure_logging(settings)
     with access.listen(args.host, args.port) as listener:
-        return serve(Service(settings, access), listener, options)
+        return serve(Service(settings, access, may_profile=bool(options.profiler_dir)), listener, options)
 
 
 def api_keys(args: argparse.Namespace) -> list[str]:

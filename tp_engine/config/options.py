@@ -251,6 +251,21 @@ class EngineOptions:
     hostfile: str | None = option(None, "passed to mpirun")
     mpirun_args: str = option("", "more arguments for mpirun")
     stats: str | None = option(None, "write statistics to this JSON file at exit")
+    profiler_dir: str | None = option(
+        None, "allow profiling, and write each rank's Chrome trace to this folder"
+    )
+    profiler_delay_steps: int = option(
+        0, "steps to skip before a profile begins", type=int, range=(0, MAX_INT32)
+    )
+    profiler_max_steps: int = option(
+        100, "steps after which a profile ends by itself", type=int, range=(1, 10_000)
+    )
+    enable_nvtx: bool = option(
+        False,
+        "mark steps, layers and blocks for Nsight Systems",
+        type=bool,
+        aliases=["enable_layerwise_nvtx_tracing"],
+    )
     inject_fault: Sequence[str] = option((), "a drill, such as kind=error,rank=1,step=5", type=list)
 
     def __post_init__(self) -> None:

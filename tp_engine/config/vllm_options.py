@@ -26,6 +26,17 @@ SPECULATIVE_TUNING = {
     *("prompt_lookup_max", "prompt_lookup_min", "draft_tensor_parallel_size", "enforce_eager"),
     *("attention_backend", "moe_backend", "kv_cache_dtype", "max_model_len", "disable_padded_drafter_batch"),
 }
+PROFILER_SETTINGS = {
+    "torch_profiler_dir": "profiler_dir",
+    "delay_iterations": "profiler_delay_steps",
+    "max_iterations": "profiler_max_steps",
+}
+# What else vLLM's traces hold, and how they are stored.
+PROFILER_DETAILS = {
+    *("torch_profiler_with_stack", "torch_profiler_with_flops", "torch_profiler_with_memory"),
+    *("torch_profiler_record_shapes", "torch_profiler_use_gzip", "torch_profiler_dump_cuda_time_total"),
+    "ignore_frontend",
+}
 NO_PLUGINS = "The engine loads no plugins"
 # vLLM's flags of one dash that are not a name of ours.
 SHORT_FLAGS = {
@@ -125,6 +136,18 @@ def _speculative_config(value: Any) -> Options:
     return {"speculative": "draft" if model else "mtp"} | options
 
 
+def _profiler_config(value: Any) -> Options:
+    settings = plain_object("profiler_config", value)
+    if settings.pop("profiler", None) not in (None, "torch"):
+        raise InputError("profiler_config's profiler must be torch. For Nsight Systems, use enable_nvtx.")
+    if unknown := settings.keys() - PROFILER_SETTINGS.keys() - PROFILER_DETAILS:
+        raise InputError(
+            f"profiler_config's {min(unknown)!r:.60} is not supported. "
+            f"It takes {', '.join(PROFILER_SETTINGS)}."
+        )
+    return {ours: settings[name] for name, ours in PROFILER_SETTINGS.items() if settings.get(name)}
+
+
 def _structured_outputs_config(value: Any) -> Options:
     settings = plain_object("structured_outputs_config", value)
     unsupported = {
@@ -157,6 +180,12 @@ def _tokenizer_mode(mode: str) -> Options:
 
 
 TRANSLATED = (
+    VllmOption(
+        "profiler_config",
+        dict,
+        "Sets `profiler_dir`, `profiler_delay_steps` and `profiler_max_steps`",
+        _profiler_config,
+    ),
     VllmOption(
         "speculative_config",
         dict,
@@ -337,7 +366,7 @@ ACCEPTED = (
         "the log and `/metrics` have the engine's own entries, and never a prompt",
         switches="""disable_log_stats enable_log_requests aggregate_engine_logging kv_cache_metrics
             cudagraph_metrics enable_mfu_metrics enable_logging_iteration_details jit_monitor_verbose
-            enable_layerwise_nvtx_tracing fail_on_environ_validation ray_workers_use_nsight""",
+            fail_on_environ_validation ray_workers_use_nsight""",
         values="""logging_config show_hidden_metrics_for_version kv_cache_metrics_sample
             custom_histogram_buckets jit_monitor_mode""",
     ),
@@ -412,7 +441,6 @@ REFUSED = (
     ),
     *_refused("Use `kv_host_cache_bytes`, which is for each rank", values="kv_offloading_size"),
     *_refused("The queue is limited in sequences, by `--max_queue`", values="max_num_queued_tokens"),
-    *_refused("Profiling is not supported", values="profiler_config"),
 )
 
 # The engine's options, which every command that runs a model takes, and `LLM(...)` too.

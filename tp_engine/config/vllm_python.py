@@ -56,5 +56,4 @@ MISSING_METHODS = {
         "The engine does not share its cache with other servers.",
     ),
     **_each("chat_template chat_template_config", "Give `chat_template` to the constructor or to `chat`."),
-    **_each("start_profile stop_profile", "Profiling is not supported."),
 }

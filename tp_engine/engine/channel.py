@@ -15,6 +15,7 @@ from tp_engine.messages import (
     SETTINGS,
     Began,
     Command,
+    ProfilerAnswer,
     Progress,
     Request,
     RequestParams,
@@ -26,7 +27,7 @@ from tp_engine.messages import (
 ToLeader = Preload | Start | list[Command]
 Abbreviated = Command | Sibling | SameSettings
 OnWire = Preload | Start | list[Abbreviated]
-ToFront = Status | Ready | Fatal | Began | Progress | Withdrawn
+ToFront = Status | Ready | Fatal | Began | Progress | Withdrawn | ProfilerAnswer
 
 MAX_LINE_BYTES = 2**40  # For the front's `asyncio.StreamReader`, whose own limit is 64 KiB.
 READ_BYTES = 2**16

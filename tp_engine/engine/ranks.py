@@ -3,7 +3,15 @@
 from typing import NamedTuple
 
 from tp_engine.distributed.control import Control
-from tp_engine.messages import Failure, FailureKind, PageMoves, SamplingBatch, StepPlan, StepResult
+from tp_engine.messages import (
+    Failure,
+    FailureKind,
+    PageMoves,
+    ProfilerCommand,
+    SamplingBatch,
+    StepPlan,
+    StepResult,
+)
 from tp_engine.worker.model_runner import ModelRunner, failure_of
 
 
@@ -19,11 +27,14 @@ class Stop(NamedTuple):
     """The front is done with this engine."""
 
 
-def move_pages(command: PageMoves, runner: ModelRunner) -> Failure | None:
-    """This runs no collective, so a rank that fails leaves no one waiting."""
+def run_between_steps(command: PageMoves | ProfilerCommand, runner: ModelRunner) -> Failure | None:
+    """These commands run no collective, so a rank that fails leaves no one waiting."""
     try:
-        runner.cache.move([move for move in command.moves if not move.is_state])
-        runner.states.move([move for move in command.moves if move.is_state])
+        if isinstance(command, ProfilerCommand):
+            runner.profiler.run(command)
+        else:
+            runner.cache.move([move for move in command.moves if not move.is_state])
+            runner.states.move([move for move in command.moves if move.is_state])
     except Exception as error:
         return failure_of(error, runner.rank)
     return None
@@ -43,8 +54,8 @@ def follow(control: Control, runner: ModelRunner) -> None:
                 control.vote(outcome if isinstance(outcome, Failure) else None)
             case Stop():
                 return
-            case PageMoves():
-                control.vote(move_pages(command, runner))
+            case PageMoves() | ProfilerCommand():
+                control.vote(run_between_steps(command, runner))
             case _:
                 raise unknown_command(command)
 
@@ -85,9 +96,9 @@ class Ranks:
             return followers_failures
         return [outcome, *followers_failures]
 
-    def run(self, command: PageMoves) -> list[Failure]:
+    def run(self, command: PageMoves | ProfilerCommand) -> list[Failure]:
         self.control.send(command)
-        return self._failures(own=move_pages(command, self.runner))
+        return self._failures(own=run_between_steps(command, self.runner))
 
     def rest(self) -> None:
         """Let the others sleep until the next command."""

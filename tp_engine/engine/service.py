@@ -10,11 +10,26 @@ from tp_engine.engine.grammars import Grammars
 from tp_engine.engine.handshake import Start
 from tp_engine.engine.leader import Leader
 from tp_engine.engine.pipeline import all_ranks
+from tp_engine.engine.profiling import Profile
 from tp_engine.engine.proposers import DraftModel, Medusa, Ngram, Proposer
 from tp_engine.engine.ranks import Ranks, unknown_command
 from tp_engine.engine.speculation import Speculator
 from tp_engine.engine.startup import Loaded
-from tp_engine.messages import Cancel, ClearCache, Command, Progress, Request, Vocabulary, Withdraw, Withdrawn
+from tp_engine.messages import (
+    Cancel,
+    ClearCache,
+    Command,
+    ProfilerAction,
+    ProfilerAnswer,
+    ProfilerCommand,
+    Progress,
+    Request,
+    StartProfile,
+    StopProfile,
+    Vocabulary,
+    Withdraw,
+    Withdrawn,
+)
 from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence, SharedPrompt
@@ -30,6 +45,7 @@ class Service:
         plan = loaded.plan
         self.ranks = all_ranks(loaded.control, loaded.runner)
         self.spec = start.spec
+        self.options = options
         self.channel = channel
         self.scheduler = Scheduler(
             plan.limits,
@@ -52,12 +68,15 @@ class Service:
         )
         self._prompts: WeakValueDictionary[int, SharedPrompt] = WeakValueDictionary()  # By `prompt_id`.
         self._capture_failures = loaded.capture_failures
+        self._profile: Profile | None = None
 
     def run(self) -> None:
         """Serve until the front closes the socket."""
         gc.freeze()  # A full collection would walk all of torch, in the middle of a step.
         try:
             self.leader.note(self._capture_failures, "run every step without a graph")
+            if self.options.enable_nvtx:
+                self._mark_nvtx_ranges()
             while True:
                 if self.leader.is_idle and not self.channel.has_message(LINGER_SECONDS):
                     self.ranks.rest()
@@ -66,6 +85,8 @@ class Service:
                     self._take(self.channel.receive_commands())
                 if not self.leader.is_idle:
                     self.leader.step()
+                    if self._profile:
+                        self._profile.follow_steps()
         except (EOFError, ConnectionError):
             return
         finally:
@@ -88,10 +109,27 @@ class Service:
                     self.leader.grammars = Grammars(setup, self.scheduler)
                 case ClearCache():
                     self.scheduler.tables.forget()
+                case StartProfile(stem):
+                    self._profile = Profile(self.ranks, self.leader.stats, self.options, stem)
+                    self.channel.send(ProfilerAnswer(self._profile.error))
+                case StopProfile():
+                    self.channel.send(ProfilerAnswer(self._stop_profile()))
                 case _:
                     raise unknown_command(command)
         if self.leader.is_idle:  # No step will tell the front that the pages have returned.
             self.leader.report(Progress())
+
+    def _stop_profile(self) -> str | None:
+        """Returns why the traces are missing, if they are."""
+        profile, self._profile = self._profile, None
+        if profile is None:
+            return "the ranks that held it have been replaced"
+        profile.end()
+        return profile.error
+
+    def _mark_nvtx_ranges(self) -> None:
+        failures = self.ranks.run(ProfilerCommand(ProfilerAction.MARK_NVTX))
+        self.leader.note(failures, "go on without NVTX ranges")
 
     def _shared_prompt(self, request: Request) -> SharedPrompt | None:
         if request.prompt_id is None:

@@ -6,10 +6,11 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from tp_engine.config import EngineOptions, SamplingParams
@@ -21,6 +22,7 @@ from tp_engine.front.input_processor import CheckedParams, InputProcessor, Job, 
 from tp_engine.front.journal import Journal
 from tp_engine.front.models import check_files, resolve, stats_output, world_size
 from tp_engine.front.outputs import CompletionOutput
+from tp_engine.front.profiles import Profiles
 from tp_engine.front.supervisor import State, Supervisor
 from tp_engine.front.workers import WorkerPool
 from tp_engine.launch import external_mpirun
@@ -33,6 +35,7 @@ log = logging.getLogger("tp_engine")
 
 # This many ranks may as well start while the model resolves. More wait until their number is checked.
 MAX_EAGER_RANKS = 4
+T = TypeVar("T")
 
 
 class EngineClient:
@@ -60,6 +63,7 @@ class EngineClient:
         self._has_started = threading.Event()  # Also set if it never will.
         self._supervisor = Supervisor(options, size, launchers, self.journal)
         self._workers = WorkerPool()
+        self._profiles = Profiles(options)
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._supervise())
         self._thread = threading.Thread(target=self._loop.run_forever, name="supervisor", daemon=True)
@@ -175,6 +179,30 @@ class EngineClient:
     def clear_prefix_cache(self) -> None:
         self._call_unless_closed(self._supervisor.clear_prefix_cache)
 
+    def start_profile(self, prefix: str | None = None) -> None:
+        """Profile the steps from now on, in every rank. The traces' names begin with `prefix`."""
+        self.wait_until_ready()
+        self._run_on_loop(lambda: self._profiles.start(self._supervisor.replicas, prefix))
+
+    def stop_profile(self) -> list[Path]:
+        """End the profile, and return the path of each rank's Chrome trace once all are written."""
+        return self._run_on_loop(self._profiles.stop)
+
+    @contextmanager
+    def profiling(self) -> Iterator[None]:
+        """Profile a command's work if `profiler_dir` is set. A profile that fails costs no results."""
+        if not self.options.profiler_dir:
+            yield
+            return
+        self.start_profile()
+        try:
+            yield
+        finally:
+            try:
+                self.stop_profile()
+            except EngineError as error:
+                log.error("%s", error)
+
     def close(self) -> None:
         """End the ranks, fail any open request, and write the statistics. In a forked child, do nothing."""
         if self._is_in_forked_child():
@@ -214,6 +242,14 @@ class EngineClient:
                 "This engine belongs to the process that made it, and cannot be used after a fork. "
                 "Use threads, make an engine in the child, or send requests to `tp-engine serve`."
             )
+
+    def _run_on_loop(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        self._refuse_forked_child()
+        with self._lock:
+            if self._is_closed or self.error:
+                raise self.error or EngineError("The engine is closed.")
+            future = asyncio.run_coroutine_threadsafe(work(), self._loop)
+        return future.result()
 
     def _call_unless_closed(self, function: Callable[..., None], *arguments: Any) -> None:
         if self._is_in_forked_child():

@@ -244,6 +244,14 @@ class LLM(EngineOwner):
         replicas = self.engine.options.dp_size if include_dp else 1
         return len(self.engine.plan.ranks) * replicas
 
+    def start_profile(self, profile_prefix: str | None = None) -> None:
+        """Profile the steps that follow, in every rank. It needs the option `profiler_dir`."""
+        self.engine.start_profile(profile_prefix)
+
+    def stop_profile(self) -> list[Path]:
+        """End the profile, and return the path of each rank's Chrome trace."""
+        return self.engine.stop_profile()
+
     def stream(
         self, prompt: Prompt | Job, sampling_params: SamplingParams | None = None
     ) -> Generator[CompletionOutput, None, None]:
@@ -331,6 +339,14 @@ class AsyncLLM(EngineOwner):
                 yield batch
         finally:
             self.engine.cancel(jobs)
+
+    async def start_profile(self, profile_prefix: str | None = None) -> None:
+        """As `LLM.start_profile`."""
+        await asyncio.to_thread(self.engine.start_profile, profile_prefix)
+
+    async def stop_profile(self) -> list[Path]:
+        """As `LLM.stop_profile`."""
+        return await asyncio.to_thread(self.engine.stop_profile)
 
     def _forwarder(self, deliver: Callable[[Any], None]) -> Callable[[Any], None]:
         """Carries values from the supervisor's thread to this loop, waking it once for a whole step's."""

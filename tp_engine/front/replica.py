@@ -18,10 +18,20 @@ from tp_engine.front.router import PrefixIndex
 from tp_engine.front.suspects import Blame
 from tp_engine.front.world import Loss, World, WorldLost
 from tp_engine.front.world_starter import WeightsChanged, WorldStarter
-from tp_engine.messages import Began, FailureKind, Progress, Request, Withdrawn
+from tp_engine.messages import (
+    Began,
+    FailureKind,
+    ProfilerAnswer,
+    Progress,
+    Request,
+    StartProfile,
+    StopProfile,
+    Withdrawn,
+)
 from tp_engine.planner.plan import MemoryPlan
 
 log = logging.getLogger("tp_engine")
+PROFILE_LOST = "the ranks that held it were lost"
 
 
 class State(StrEnum):
@@ -78,11 +88,16 @@ class Replica:
         self._has_left = False
         self._has_failed_to_start = False
         self._took_requests = False  # When the owner was last told.
+        self._profiler_answer: asyncio.Future[str | None] | None = None  # While one is awaited.
 
     @property
     def plan(self) -> MemoryPlan:
         assert self._ready is not None
         return self._ready.plan
+
+    @property
+    def world_size(self) -> int:
+        return self._world.size if self._world else 0
 
     @property
     def load(self) -> int:
@@ -138,6 +153,8 @@ class Replica:
         except TpEngineError:
             self.state = State.FAILED
             raise
+        finally:  # The engine may be closing.
+            self._settle_profiler_answer(PROFILE_LOST)
 
     def leave(self, why: Leaving) -> None:
         """Take no request that another replica can, and end the world once it has none."""
@@ -153,6 +170,19 @@ class Replica:
         if self._leaving and self._world and not self.load:
             self._has_left = True
             self._stop_serving().hang_up()
+
+    def ask_profiler(self, command: StartProfile | StopProfile) -> asyncio.Future[str | None]:
+        """Send the leader one command at a time. The future gives its error, or None if it worked."""
+        answer = self._profiler_answer = asyncio.Future()
+        if self._world:
+            self._world.send([command])
+        else:
+            self._settle_profiler_answer(PROFILE_LOST)
+        return answer
+
+    def _settle_profiler_answer(self, error: str | None) -> None:
+        if self._profiler_answer and not self._profiler_answer.done():
+            self._profiler_answer.set_result(error)
 
     async def _serve(self) -> asyncio.Future[Loss]:
         """Returns once the world has given up its memory. The cause may take longer to learn."""
@@ -197,6 +227,7 @@ class Replica:
         self.state = State.RECOVERING
         world.is_ready = False
         self.requests.detach()
+        self._settle_profiler_answer(PROFILE_LOST)
         self.journal.end_world()
         return world
 
@@ -215,6 +246,8 @@ class Replica:
                     case Withdrawn(ids):
                         self._owner.on_withdrawn(self.requests.take_withdrawn(ids))
                         self.carry_on()
+                    case ProfilerAnswer(error):
+                        self._settle_profiler_answer(error)
                     case Fatal() as fatal:
                         return fatal
         except WorldLost:

@@ -18,6 +18,7 @@ from tp_engine.kernels.ops import Attention, Batch, Choices, Experts, Ops, State
 from tp_engine.model.kv_cache import KVCache
 from tp_engine.model.linear import Linear, Projection
 from tp_engine.model.lora import LowRankUpdate
+from tp_engine.model.ranges import Ranges
 from tp_engine.model.state_pool import StatePool
 from tp_engine.model.weights import Weights
 
@@ -59,6 +60,7 @@ class Context:
     states: StatePool
     rope_tables: dict[Rope, Tensor]
     table_layers: dict[int, Attention]  # For each page table, one layer that has been built on it.
+    ranges: Ranges
     prefix: str = ""
     layer: int | None = None
 

@@ -17,6 +17,7 @@ from tp_engine.model.context import Block, Context, StepInputs
 class BuiltBranch(NamedTuple):
     """A block with the weights of its norms."""
 
+    name: str  # Such as "attention", for profiles.
     input_norm: Tensor | None
     block: Block
     output_norm: Tensor | None
@@ -42,9 +43,10 @@ class ResidualStream:
 
     def pass_through(self, layer: BuiltLayer, step: StepInputs) -> None:
         for branch in layer.branches:
-            x = self.read(branch.input_norm)
-            branch.block.forward(x, step)
-            self.write(branch.output_norm)
+            with self.context.ranges.among_kernels(branch.name):
+                x = self.read(branch.input_norm)
+                branch.block.forward(x, step)
+                self.write(branch.output_norm)
         if layer.output_scale is not None:
             self.add_update(then_scale=layer.output_scale)
 
@@ -111,7 +113,8 @@ class Decoder:
             borrowed.store(step)
 
         for index in context.weights.staging.in_turn(self.stage.layers):
-            stream.pass_through(self.layers[index], step)
+            with context.ranges.among_kernels(f"layer {index}"):
+                stream.pass_through(self.layers[index], step)
         if self.stage.is_last:
             stream.read(self.final_norm)
         elif stream.has_update:
@@ -125,6 +128,7 @@ class Decoder:
 def build_layer(spec: LayerSpec, context: Context) -> BuiltLayer:
     branches = [
         BuiltBranch(
+            name=branch.name,
             input_norm=context.optional_vector(f"{branch.name}_norm"),
             block=build_block(branch.block, context),
             output_norm=context.optional_vector(f"{branch.name}_out_norm"),

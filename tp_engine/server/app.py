@@ -24,6 +24,7 @@ from tp_engine.server.generation import Generation, refusals_in_terms_of
 from tp_engine.server.logs import IGNORED_HEADER, AccessLog, RequestRecord
 from tp_engine.server.metrics import Metrics, Snapshot
 from tp_engine.server.preparation import Preparer
+from tp_engine.server.profiling import add_profile_routes
 from tp_engine.server.protocols.chat import ChatBody
 from tp_engine.server.protocols.completions import CompletionBody
 from tp_engine.server.protocols.messages import MessagesBody
@@ -56,13 +57,14 @@ TOKEN_ROUTES: dict[str, type[TokensBody]] = {
 class Service:
     """Its handlers run on one event loop. The main thread sets `llm` and `is_draining`."""
 
-    def __init__(self, settings: ServerSettings, access: Access) -> None:
+    def __init__(self, settings: ServerSettings, access: Access, may_profile: bool = False) -> None:
         self.settings = settings
         self.llm: AsyncLLM | None = None  # Until the model is loaded.
         self.is_draining = False
         self.open_sequences = 0  # From admission until the reply has been sent.
         self._queue_lock = threading.Lock()  # Requests are admitted on their own threads.
         self._access = access
+        self._may_profile = may_profile
         self._preparer = Preparer(settings)
         self._created = int(time.time())
         self._metrics = Metrics(settings.model_name, self._snapshot)
@@ -88,6 +90,8 @@ class Service:
             routes.add_route(path, partial(self._generate, generation_body), ["POST"])
         for path, tokens_body in TOKEN_ROUTES.items():
             routes.add_route(path, partial(self._tokens, tokens_body), ["POST"])
+        if self._may_profile:
+            add_profile_routes(routes, self._access, self._serving)
         for kind in (ApiError, InputError, HTTPException, ClientDisconnect, Exception):
             routes.add_exception_handler(kind, self._refuse)
 

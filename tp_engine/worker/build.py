@@ -23,6 +23,7 @@ from tp_engine.kernels.sizes import Extents
 from tp_engine.model.context import Context
 from tp_engine.model.decoder import cos_sin_table
 from tp_engine.model.kv_cache import KVCache
+from tp_engine.model.ranges import Ranges
 from tp_engine.model.state_pool import StatePool
 from tp_engine.model.weights import Read, Weights
 from tp_engine.packages import require
@@ -113,6 +114,7 @@ def build_model_runner(
         collectives=Collectives(shard, buffers, transport, ops.enqueue, links),
         rope_tables={rope: cos_sin_table(rope, limits.max_seq_len).to(ops.device) for rope in shard.ropes},
         table_layers={},
+        ranges=Ranges(ops.enqueue),
     )
     return ModelRunner(context, limits, _choose_graphs(plan, backend, transport))
 

@@ -25,6 +25,9 @@ class Graphs:
         """For a shape from `shape_for`. `capture` adds one to `captured`."""
         return self.captured[shape]
 
+    def record_again(self) -> None:
+        """The forward's ranges have changed. Only a CPU's recordings hold any."""
+
 
 class LadderGraphs(Graphs):
     """For a GPU, where a capture is slow and takes memory, and padding costs little."""
@@ -60,3 +63,6 @@ class ExactGraphs(Graphs):
                 del self.captured[next(iter(self.captured))]
             capture(shape)
         return self.captured[shape]
+
+    def record_again(self) -> None:
+        self.captured.clear()

@@ -24,6 +24,7 @@ from tp_engine.model.head import LogitsHead
 from tp_engine.worker.fault_injection import inject_fault, injection_point
 from tp_engine.worker.graphs import Graph, Graphs
 from tp_engine.worker.inputs import Inputs, words
+from tp_engine.worker.profiler import Profiler
 from tp_engine.worker.sampler import Sample, Sampler
 from tp_engine.worker.transfer import download, upload, upload_into
 
@@ -91,6 +92,8 @@ class ModelRunner:
         self.sampler = Sampler(context)
         self.runtime = torch.get_device_module(self.ops.device)
         self.graphs = graphs
+        self.ranges = context.ranges
+        self.profiler = Profiler(context, graphs)
 
         self.step: int | None = None  # The latest launched, until every one is collected.
         self._launched: deque[Launched] = deque()
@@ -137,6 +140,16 @@ class ModelRunner:
         Only a stage's first rank has `sampling`. With a `shape`, the step is padded to it, and runs eagerly
         unless it `replays` that shape's graph.
         """
+        if not self.ranges.markers:
+            return self._launch(plan, sampling, shape, replays)
+        kind = "draft pass" if plan.draft_from else "step"
+        name = f"{kind} {plan.step}: {plan.num_tokens} tokens, {plan.num_sequences} sequences"
+        with self.ranges.on_host(name):
+            return self._launch(plan, sampling, shape, replays)
+
+    def _launch(
+        self, plan: StepPlan, sampling: SamplingBatch | None, shape: Shape | None, replays: bool
+    ) -> bool:
         self.step = plan.step
         replayable = shape if replays else None
         if shape is None:
@@ -148,7 +161,8 @@ class ModelRunner:
         try:
             if replayable:
                 launched.graph = self.graphs.graph_at(replayable, self.capture)
-            self._forward(launched)
+            with self.ranges.on_host("forward"):
+                self._forward(launched)
         except Exception as error:
             launched.failure = failure_of(error, self.rank)
             self._drain_forward(launched)
@@ -167,7 +181,8 @@ class ModelRunner:
                 if self.head is None:
                     self._send_on()
                 else:
-                    self._sample(self.head, launched, sampling)
+                    with self.ranges.on_host("logits and sampling"):
+                        self._sample(self.head, launched, sampling)
             except Exception as error:
                 launched.failure = failure_of(error, self.rank)
         if launched.failure is not None:
@@ -192,6 +207,7 @@ class ModelRunner:
         self.graphs.captured[shape] = self.ops.capture(partial(self._forward_alone, shape))
 
     def close(self) -> None:
+        self.profiler.close()
         self.graphs.captured.clear()  # NCCL cannot shut down while a graph holds its communicator.
         if self.collectives.transport:
             self.collectives.transport.close()
