@@ -6,6 +6,8 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
+from tp_engine.benchmarks.adapters import write_random_adapter
+from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.cli.main import main
 from tp_engine.cli.request_files import RequestFile
 from tp_engine.errors import InputError
@@ -46,6 +48,9 @@ REQUESTS = {
     "batch url": batch_line("/v1/embeddings", input="a"),
     "batch value": batch_line("/v1/chat/completions", messages=HI, top_p=2),
     "unknown": {"messages": [HI[0] | {"mood": 1}], "new\n": 1, "user": "me"},
+    "role": {"messages": [{"role": "User", "content": "Hi"}]},
+    "allowed": {"prompt": "a", "allowed_token_ids": [8.0]},
+    "batch floats": batch_line("/v1/completions", prompt=[5.0, 6.0], max_tokens=3.0, logprobs=1.0),
     "unsupported": {"prompt": "a", "use_beam_search": True},
     "batch unknown": {"note": 1, **batch_line("/v1/chat/completions", messages=HI, new=1)},
 }
@@ -69,6 +74,29 @@ def test_a_length_has_several_names_and_a_whole_number_may_have_a_point(results)
     for name in ("floats", "max_tokens"):
         assert results[name]["output_ids"] == results["plain"]["output_ids"]
     assert "request 4: give only one of" in results["two lengths"]["error"]
+    assert results["allowed"]["output_ids"] == [8] * 6
+    assert results["batch floats"]["response"]["body"]["choices"][0]["text"] == results["plain"]["text"]
+
+
+def test_a_usual_role_in_another_spelling_fails_its_line(results):
+    assert "must be written as 'user'" in results["role"]["error"]
+
+
+def test_run_batch_takes_the_servers_flags_and_fails_a_line_that_misspells_an_adapter(model, tmp_path):
+    adapter = write_random_adapter(tmp_path / "adapter", resolve_model(str(model)).arch)
+    body = {"prompt": [5, 6], "max_tokens": 1, "temperature": 0, "logprobs": 0}
+    lines = [batch_line("/v1/completions", **body, model=name) for name in ("house", "sql", "sqll")]
+    lines.append({"prompt": "a", "model": "sqll"})
+    (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
+    flags = f"--lora-modules sql={adapter} --served-model-name house --return-tokens-as-token-ids"
+    assert main(f"run-batch -i {tmp_path}/in -o {tmp_path}/out --model {model} {flags}".split()) == 1
+    base, tuned, misspelt, plain = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    bodies = [result["response"]["body"] for result in (base, tuned)]
+    assert [body["model"] for body in bodies] == ["house", "sql"]
+    first, second = (body["choices"][0]["logprobs"] for body in bodies)
+    assert first["token_logprobs"] != second["token_logprobs"]
+    assert first["tokens"][0].startswith("token_id:")
+    assert "not 'sqll'" in misspelt["error"]["message"] and "not 'sqll'" in plain["error"]
 
 
 def test_n_gives_several_choices(results):

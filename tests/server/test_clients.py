@@ -55,10 +55,34 @@ def test_hundreds_of_optional_properties_work(server):
 def test_prompt_logprobs_have_vllms_shape(server):
     body = {"messages": HELLO, "max_tokens": 1, "prompt_logprobs": 1, "return_token_ids": True}
     _, reply = server.fetch("/v1/chat/completions", body)
-    prompt = reply["choices"][0]["prompt_token_ids"]
+    prompt = reply["prompt_token_ids"]
+    assert prompt == reply["choices"][0]["prompt_token_ids"]
     echoed = server.complete(prompt, echo=True, logprobs=1, max_tokens=0).choices[0].logprobs
     first, *scores = reply["prompt_logprobs"]
     assert first is None
     own = [score[str(token)]["logprob"] for score, token in zip(scores, prompt[1:], strict=True)]
     assert own == echoed.token_logprobs[1:]
     assert all(1 in (entry["rank"] for entry in score.values()) for score in scores)
+    ranks = [score[str(token)]["rank"] for score, token in zip(scores, prompt[1:], strict=True)]
+    assert max(ranks) > 2
+
+
+def test_vllms_fields_shape_the_prompt_the_tokens_and_their_names(server):
+    def complete(**given):
+        body = {"prompt": "the thing", "max_tokens": 3, "return_token_ids": True} | given
+        return server.fetch("/v1/completions", body)[1]["choices"][0]
+
+    bos, *text = complete()["prompt_token_ids"]
+    bare = complete(
+        add_special_tokens=False, allowed_token_ids=[40], logprobs=0, return_tokens_as_token_ids=True
+    )
+    assert (bare["prompt_token_ids"], bare["token_ids"]) == (text, [40] * 3)
+    assert bare["logprobs"]["tokens"] == ["token_id:40"] * 3
+
+    extra = {"add_special_tokens": True, "return_token_ids": True, "return_prompt_text": True}
+    first, *rest = server.client.chat.completions.create(
+        model=MODEL, messages=HELLO, max_tokens=2, stream=True, extra_body=extra
+    )
+    plain = server.fetch("/tokenize", {"messages": HELLO})[1]["tokens"]
+    assert first.prompt_token_ids == [bos, *plain] and HELLO[0]["content"] in first.prompt_text
+    assert not any("prompt_token_ids" in chunk.model_extra for chunk in rest)

@@ -1,11 +1,11 @@
-"""A field that the server does not know is ignored, and named in a header and in the log."""
+"""The fields of other servers' clients. One that is unknown is ignored, and named in a header and the log."""
 
 import logging
 
 import pytest
 
 from tests.server.clients import post
-from tests.server.scripted import scripted_server
+from tests.server.scripted import KEY, scripted_server
 from tests.server.scripts import ASK, FUNCTION, template
 
 CHAT = "/v1/chat/completions"
@@ -64,6 +64,10 @@ def test_nested_fields_are_named_by_their_path(server, path, given, names):
 
 def test_the_names_are_escaped_and_bounded(server):
     assert ignored(server, CHAT, {"a\r\nb: é,": 1}) == "a%0D%0Ab:%20%C3%A9%2C"
+    half_a_character = b'{"\\ud83d": 1, "tokens": [5]}'
+    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+    reply = server.http.post("/detokenize", content=half_a_character, headers=headers)
+    assert reply.headers["x-ignored-fields"] == "%3F"
     header = ignored(server, CHAT, {f"{index}{'é' * 100}": 1 for index in range(100)})
     assert len(header) < 2048 and header.endswith(",...")
 
@@ -76,6 +80,13 @@ def test_a_known_field_that_cannot_be_honoured_is_refused(server, given):
     server.load(template("qwen3"))
     reply = post(server, CHAT, BODIES[CHAT] | given)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, *given)
+
+
+def test_the_servers_flag_puts_usage_in_every_chunk():
+    with scripted_server(enable_force_include_usage=True) as server:
+        server.load(template("switch"), "abc")
+        chunks = server.openai.chat.completions.create(model="scripted", messages=ASK, stream=True)
+        assert [chunk.usage.completion_tokens for chunk in chunks] == [0, 1, 2, 3, 4, 4, 4]
 
 
 def test_vllms_earlier_names_still_constrain_the_text(server):

@@ -14,9 +14,12 @@ from tp_engine.front.outputs import CompletionOutput
 from tp_engine.packages import require
 from tp_engine.server.json_text import to_json
 from tp_engine.server.settings import ServerSettings
+from tp_engine.user_files.records import whole_numbers
 
 BATCH_KEYS = known_keys("custom_id", "method", "url", "body")
 BODY_LENGTH_NAMES = (*LENGTH_NAMES, "max_output_tokens")
+TOKEN_ID_LISTS = {"prompt", "stop_token_ids", "allowed_token_ids"}
+LOGPROB_COUNTS = {"logprobs", "top_logprobs", "prompt_logprobs"}
 
 
 def is_batch_line(request: dict[str, Any]) -> bool:
@@ -39,7 +42,7 @@ class BatchRequest:
         from tp_engine.server.reply import ReplyContext
 
         _check_line(line, urls=list(GENERATION_ROUTES))
-        body = GENERATION_ROUTES[line["url"]].parse(json.dumps(line["body"]).encode())
+        body = GENERATION_ROUTES[line["url"]].parse(json.dumps(_with_whole_numbers(line["body"])).encode())
         if body.stream:
             raise InputError("a batch line cannot stream")
         self.ignored = body.ignored
@@ -113,6 +116,13 @@ def _check_line(line: dict[str, Any], urls: list[str]) -> None:
         raise InputError(f"url must be one of {', '.join(urls)}")
     if not isinstance(line.get("body"), dict):
         raise InputError("body must be a JSON object")
+
+
+def _with_whole_numbers(body: dict[str, Any]) -> dict[str, Any]:
+    """Data frames write 3 as 3.0, which these fields do not take over HTTP."""
+    lists = {key: whole_numbers(body[key]) for key in body.keys() & TOKEN_ID_LISTS}
+    counts = {key: whole_numbers([body[key]])[0] for key in body.keys() & LOGPROB_COUNTS}
+    return body | lists | counts
 
 
 def _unset_defaults(body: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:

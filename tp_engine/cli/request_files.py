@@ -1,6 +1,7 @@
 """The request file of `generate`, and the loop that keeps the engine supplied from it."""
 
 import re
+import unicodedata
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -14,7 +15,13 @@ from tqdm import tqdm
 from tp_engine.chat.known_keys import CONSTRAINT_KEYS, CONVERSATION_KEYS
 from tp_engine.chat.request import ChatRequest
 from tp_engine.chat.response_format import schema_params
-from tp_engine.cli.batch_lines import BatchRequest, adapter_for, failed_batch_line, is_batch_line
+from tp_engine.cli.batch_lines import (
+    TOKEN_ID_LISTS,
+    BatchRequest,
+    adapter_for,
+    failed_batch_line,
+    is_batch_line,
+)
 from tp_engine.cli.options import LENGTH_NAMES, sampling_params
 from tp_engine.cli.result_files import Result, ResultFile
 from tp_engine.config import SamplingParams
@@ -54,6 +61,7 @@ UNSUPPORTED_KEYS = {name: field for name, field in UNSUPPORTED.items() if name n
     Unsupported("Use one of OpenAI's batch lines.", ()),
 )
 TOKEN_ID = re.compile("[0-9]{1,10}")
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class RequestFile:
@@ -213,10 +221,20 @@ def _job(
     if chat and "messages" not in prompt:
         raise InputError(f"{min(chat)} goes with messages")
     if "messages" in prompt:
+        _check_spelling_of_roles(prompt["messages"])
         prompt = settings.with_chat_defaults(prompt | chat)
     return engine.prepare(
         prompt, sampling_params(defaults | _sampling_settings(request)), request.get("cache_salt", "")
     )
+
+
+def _check_spelling_of_roles(messages: object) -> None:
+    """A template may have roles of its own, but "User" would reach the model as a role that it never saw."""
+    for message in messages if isinstance(messages, list) else ():
+        role = str(message.get("role")) if isinstance(message, dict) else ""
+        usual = re.sub(r"\W", "", unicodedata.normalize("NFKC", role)).lower()
+        if usual != role and usual in USUAL_ROLES:
+            raise InputError(f"the role {role!r:.60} must be written as {usual!r}")
 
 
 def _sampling_settings(request: dict[str, Any]) -> dict[str, Any]:
@@ -230,8 +248,8 @@ def _sampling_settings(request: dict[str, Any]) -> dict[str, Any]:
     if both := constraint.keys() & settings.keys():
         raise InputError(f"give response_format or {min(both)}, not both")
     settings |= constraint
-    if "stop_token_ids" in settings:
-        settings["stop_token_ids"] = whole_numbers(settings["stop_token_ids"])
+    for key in settings.keys() & TOKEN_ID_LISTS:
+        settings[key] = whole_numbers(settings[key])
     if isinstance(biases := settings.get("logit_bias"), dict):  # JSON's keys are strings.
         settings["logit_bias"] = {int(id) if TOKEN_ID.fullmatch(id) else id: biases[id] for id in biases}
     return settings
