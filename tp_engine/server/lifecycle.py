@@ -5,6 +5,7 @@ with the main thread, whose handlers differ under mpirun.
 """
 
 import asyncio
+import gc
 import logging
 import socket
 import threading
@@ -47,6 +48,7 @@ def serve(service: Service, listener: socket.socket, options: EngineOptions) -> 
         AsyncLLM(options) as llm,
     ):
         llm.engine.wait_until_ready()
+        gc.freeze()  # Or each full collection that a large body sets off would walk all of the imports too.
         try:
             service.llm = llm
             log.info("serving %s at %s/v1", service.settings.model_name, url)
