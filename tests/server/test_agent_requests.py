@@ -189,6 +189,12 @@ def test_a_deferred_tool_that_no_search_can_load_is_listed(server):
     assert all('"deferred"' in prompt for prompt in llm.prompts)
 
 
+def test_a_long_namespace_is_refused_before_it_is_copied_into_its_tools(server):
+    server.load(template("qwen3"))
+    tools = [{"type": "namespace", "name": "n" * 1000, "tools": [{"type": "function", "name": "f"}]}]
+    assert "A namespace's name" in post(server, "/v1/responses", {"input": "?", "tools": tools}).text
+
+
 def test_a_request_may_have_hundreds_of_tools(server):
     server.load(template("qwen3"), call("tool_399", query="a"))
     tools = [{"name": f"tool_{number}", "input_schema": QUERY} for number in range(400)]

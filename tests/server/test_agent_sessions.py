@@ -1,4 +1,4 @@
-"""A coding agent's whole session finds its earlier turns in the prefix cache, on real ranks.
+"""A coding agent's whole session finds its earlier turns in the prefix cache of a real server.
 
 The model is the hardest case: a hybrid, which can reuse a prefix only up to a snapshot of its recurrent
 state, and which drafts with its own layer.
@@ -35,7 +35,7 @@ def hybrid(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(hybrid):
-    flags = f"--speculative mtp --num_draft_tokens 3 --max_seq_len {CONTEXT} --max_batch_size 4"
+    flags = f"--tp_size 1 --speculative mtp --num_draft_tokens 3 --max_seq_len {CONTEXT} --max_batch_size 4"
     with serving(hybrid, hybrid.parent / "log", flags) as server:
         server.logged("serving tiny")
         yield server

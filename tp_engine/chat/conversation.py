@@ -7,12 +7,12 @@ conversation grows, and the prefix cache hits.
 """
 
 import hashlib
-import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count, takewhile
+from string import digits
 from typing import Any
 
 from tp_engine.chat.call_writer import to_json, write_calls
@@ -161,7 +161,10 @@ class ConversationAdapter:
         self._call_numbers = count()
 
     def adapt(self, messages: list[Message], opens_turn: bool) -> list[Message]:
-        """`messages` come from `read_messages`. Unless a new turn is opened, the last is not completed."""
+        """The messages for the template, from those of `read_messages`.
+
+        `opens_turn` says that a new turn follows. If none does, the last turn may be empty or lack results.
+        """
         turns = list(self._with_exchanges_fitted(list(map(Turn.from_message, messages)), opens_turn))
         turns = self._with_roles_in_order(turns)
         turns = list(self._with_text_beside_calls_kept(turns))
@@ -195,6 +198,7 @@ class ConversationAdapter:
     def _exchange(
         self, turn: Turn, following: list[Turn], call_ids: set[str], is_unfinished: bool
     ) -> list[Turn]:
+        """Unless the template takes the exchange as it is, each call gets a result, right after the call."""
         results = _results_of(turn.calls, following, call_ids)
         self._fit_ids(turn.calls, results)
         must_split = (
@@ -248,7 +252,7 @@ class ConversationAdapter:
             if not isinstance(id, str) or not id or id in taken:
                 id = f"call_{number}"
             # Kimi's ids name the function, and the model copies whatever form it sees in earlier turns.
-            if "{name}" in pattern and re.sub(r"\d+$", "", id) != pattern.format(name=name, number=""):
+            if "{name}" in pattern and id.rstrip(digits) != pattern.format(name=name, number=""):
                 id = pattern.format(name=name, number=number)
             if not self._support.takes_any_call_id and len(id) != SHORT_ID_LENGTH:
                 id = hashlib.sha256(id.encode(errors="replace")).hexdigest()[:SHORT_ID_LENGTH]
@@ -279,12 +283,16 @@ class ConversationAdapter:
             yield turn
 
     def _has_one_place_for_both(self) -> bool:
-        return self._takes("user reasoning+call result") and not self._takes(
-            "user reasoning+text+call result"
-        )
+        """Whether a call may have reasoning or text beside it, but not both, as in gpt-oss's template."""
+        takes_both = self._takes("user reasoning+text+call result")
+        return not takes_both and self._takes("user reasoning+call result")
 
     def _text_moved_out(self, turn: Turn, next_turns: list[Turn]) -> list[Turn]:
-        """Leave `turn` with only text or only calls. Returns the turn to put before it, if there is one."""
+        """Leave `turn` with only text or only calls, and return the turn to put before it, if any.
+
+        The best is to write the calls into the text, as the model did. The next best is a turn for the text
+        alone. The last resort is to put the text into the result.
+        """
         calls_may_follow_text = "" not in self._support.format.openers
         if calls_may_follow_text and self._takes("user assistant result assistant user"):
             self._write_calls_in_text(turn)
@@ -310,7 +318,7 @@ class ConversationAdapter:
                 self._add_system_turn(fitted, turn, latest)
             elif latest is None:
                 self._add_opening_turn(fitted, turn, has_user)
-            elif turn is not given and fitted[-1].role == "user":
+            elif turn is not given and fitted[-1].role == "user":  # It has only now become the user's.
                 fitted[-1].join(turn)
             else:
                 self._add_later_turn(fitted, turn, latest)
@@ -353,6 +361,7 @@ class ConversationAdapter:
             fitted.append(turn.as_users(SYSTEM_LABEL))
 
     def _add_opening_turn(self, fitted: list[Turn], turn: Turn, has_user: bool) -> None:
+        """Many templates insist that the user speaks first."""
         if turn.role == "assistant":
             after = GOING_ON[turn.kind] if has_user else GOING_ON[turn.kind].removesuffix("user")
             if not self._takes("system" if fitted else "", turn.kind, after):

@@ -28,7 +28,8 @@ from tp_engine.server.profiling import add_profile_routes
 from tp_engine.server.protocols.chat import ChatBody
 from tp_engine.server.protocols.completions import CompletionBody
 from tp_engine.server.protocols.messages import MessagesBody
-from tp_engine.server.protocols.responses import NOTHING_IS_STORED, ResponsesBody
+from tp_engine.server.protocols.response_items import NOTHING_IS_STORED
+from tp_engine.server.protocols.responses import ResponsesBody
 from tp_engine.server.protocols.tokens import (
     CountTokensBody,
     DetokenizeBody,

@@ -13,6 +13,7 @@ _OWN_KEYS = ("type", "name", "description", "parameters", "strict", "format", "e
 TOOL_KEYS = known_keys(*_OWN_KEYS, tools=known_keys(*_OWN_KEYS))
 
 DEFAULT_NAMESPACE = "functions"
+MAX_NAMESPACE_LENGTH = 125  # It is copied into the name of each of its functions, which may have 128.
 TOOL_SEARCH = "tool_search"
 # A custom tool takes free text, which becomes its function's one argument.
 CUSTOM_PARAMETERS = {
@@ -91,6 +92,10 @@ class ResponseTools:
         for tool in tools:
             match tool:
                 case {"type": "namespace", "name": str(name)} if namespace is None:
+                    if len(name) > MAX_NAMESPACE_LENGTH:
+                        raise InputError(
+                            f"A namespace's name may have {MAX_NAMESPACE_LENGTH} characters.", "tools"
+                        )
                     members = self._functions(tool.get("tools"), name)
                     if members and tool.get("description"):  # The first speaks for the whole namespace.
                         first, _ = members[0]
