@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-SAMPLED_ROWS = 32
+SAMPLED_ROWS = 16
 MAX_ITERATIONS = 12
 MAX_EXPONENT = (
     60  # Of a scale. A column of zeros gets the smallest, so that its input cannot crowd out others.
@@ -31,7 +31,9 @@ def column_scales(weights: Tensor) -> Tensor:
     if len(doubted) and len(sample) < len(weights):
         rows_with_their_peaks = weights[:, doubted].abs().argmax(dim=0).unique()
         exponents = _balancing_exponents(torch.cat([sample, weights[rows_with_their_peaks]]))
-    return torch.from_numpy(np.exp2(exponents)).float()
+    # A factor of two is left as it is. In real models, a column that is a little larger tends to have a
+    # larger input too, and scaling that up costs the other inputs more than it gains the weights.
+    return torch.from_numpy(np.exp2(exponents - np.sign(exponents))).float()
 
 
 def _balancing_exponents(rows: Tensor) -> NDArray[np.float64]:
