@@ -132,7 +132,8 @@ def test_a_killed_front_leaves_no_process_though_mpirun_and_every_rank_are_stopp
     front = start(*long_job[0], "--tp_size", 2)
     wait_until(lambda: len(ranks_of(front)) == 2)
     family = front.children(recursive=True)
-    wait_until(lambda: all(rank.num_threads() > 1 for rank in ranks_of(front).values()))  # They have begun.
+    for rank in ranks_of(front).values():  # A rank ties itself to mpirun before it loads MPI.
+        wait_until(lambda rank=rank: any("libmpi" in mapping.path for mapping in rank.memory_maps()))
     for process in family:
         process.suspend()
     front.kill()
