@@ -55,9 +55,8 @@ class ScriptedLLM:
         self.ready_spares = 0
         self.spec = model_spec(self.tokenizer.vocab_size)
         self._processor = InputProcessor(self.spec, self.tokenizer, EngineOptions(model="scripted"))
-
-    def check_params(self, params):
-        return self._processor.check_params(params)
+        self.check_params = self._processor.check_params
+        self.chat_text = self._processor.chat_text
 
     def prepare(self, prompt, params, cache_salt="", budget=None):
         return self._processor.prepare(prompt, params, LIMITS, cache_salt, budget)
@@ -98,7 +97,6 @@ class ScriptedServer:
         llm = ScriptedLLM(template)
         self._service.llm = llm
         llm.script += script
-        vars(self._service).pop("_prompt_tokenizer", None)
         return llm
 
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from functools import cached_property, partial
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -148,7 +148,7 @@ class Service:
             body = schema.parse(raw)
             request.state.record.ignored_fields = body.ignored
             self._check_model(body.model)
-            prompts = self._prompt_tokenizer
+            prompts = PromptTokenizer(self._serving().engine, self.settings, budget)
             with refusals_in_terms_of(body.parameters()):
                 return Response(json_within(body.answer(prompts), budget), media_type="application/json")
 
@@ -215,10 +215,6 @@ class Service:
             "parent": self.settings.model_name if name in self.settings.adapter_names else None,
             "max_model_len": self._serving().engine.plan.limits.max_seq_len,
         }
-
-    @cached_property
-    def _prompt_tokenizer(self) -> PromptTokenizer:
-        return PromptTokenizer(self._serving().engine, self.settings)
 
     def _snapshot(self) -> Snapshot:
         if self.llm is None:
