@@ -25,7 +25,7 @@ from tp_engine.chat.formats import (
 )
 from tp_engine.chat.harmony import messages_rule
 from tp_engine.chat.json_rules import llguidance_objection, llguidance_rule
-from tp_engine.chat.lark import ANY_TEXT, GAP, GAP_PATTERN, Grammar, quoted
+from tp_engine.chat.lark import ANY_BYTES, ANY_TEXT, GAP, GAP_PATTERN, Grammar, quoted
 from tp_engine.chat.notations import (
     ANY_SPACE,
     Arguments,
@@ -37,6 +37,7 @@ from tp_engine.chat.notations import (
 )
 from tp_engine.chat.reply import Opening, ReplyFormat
 from tp_engine.chat.scanner import CALL_ID
+from tp_engine.chat.structural_tags import FIELD, StructuralTag, StructuralTagRules
 from tp_engine.engine.grammar_process import Header, ReasoningBudget
 from tp_engine.errors import InputError
 
@@ -61,19 +62,25 @@ class Schema(NamedTuple):
     field: str = "json_schema"  # The request's field that gave it.
 
 
+# What holds an answer. A string is a grammar in Lark.
+Answer = Schema | StructuralTag | str
+
+
 def reply_grammar(
     reply: ReplyFormat,
-    answer: Schema | str | None,
+    answer: Answer | None,
     tokens: Mapping[str, int],
     check: Check,
     on_omission: Callable[[str], object] = lambda _: None,
     budget: ReasoningBudget | None = None,
 ) -> str:
-    """A checked grammar. `answer` is a schema or a Lark grammar; `tokens` are the marks that are tokens.
+    """A checked grammar. `tokens` are the marks that are tokens, which are shown in the reply.
 
     `on_omission` gets a sentence for each schema that is not strict, and that is not enforced in full.
     """
-    header = Header(text_tokens=tuple(tokens.values()), budget=budget)
+    # A budget alone must leave the model as free as it would be with no grammar.
+    only_counts = budget is not None and answer is None and not reply.restricts_calls
+    header = Header(tuple(tokens.values()), budget, only_counts)
     refused = None
     for size_limit in SIZE_LIMITS:
         rules = _ReplyRules(reply, Grammar(tokens), size_limit, budget)
@@ -105,10 +112,14 @@ class _ReplyRules:
         self.omissions: dict[str, list[str]] = {}  # For each schema that is not strict, by its subject.
         self._any_values: dict[tuple[bool, Notation | Tags], Arguments] = {}
 
-    def text(self, answer: Schema | str | None) -> str:
+    def text(self, answer: Answer | None) -> str:
         reply = self._reply
         grammar = self._grammar
         constrained = None if answer is None or reply.must_call else self._constrained_answer(answer)
+        is_tag = isinstance(answer, StructuralTag)
+        if isinstance(answer, StructuralTag) and self._describes_whole_reply(answer):
+            assert constrained is not None
+            return grammar.text(constrained)
         if reply.thought is HARMONY_THINK:
             arguments = {name: rules[""] for name, rules in self._arguments.items()}
             return grammar.text(messages_rule(grammar, reply, constrained, arguments, self._end_of_budget))
@@ -116,13 +127,33 @@ class _ReplyRules:
         if is_free:
             rule = self._text_and_calls() if reply.functions else "TEXT?"
         else:
-            options = [constrained, self._only_calls() if reply.functions else None]
+            options = [constrained, self._only_calls() if reply.functions and not is_tag else None]
             rule = grammar.rule(*filter(None, options))
-        return grammar.text(self._with_reasoning(rule, is_free) if reply.may_think else rule)
+        if reply.may_think:
+            rule = self._with_reasoning(rule, is_free, may_begin_with_text=is_free or is_tag)
+        return grammar.text(rule)
+
+    def _describes_whole_reply(self, tag: StructuralTag) -> bool:
+        """A structural tag holds the answer, unless it has a place for the end of the reasoning itself."""
+        reply = self._reply
+        if reply.must_call or any(function.is_strict for function in reply.functions.values()):
+            raise InputError(
+                "A structural tag decides how calls are written, so it cannot be combined with a strict "
+                "tool, or with a tool_choice that requires a call.",
+                FIELD,
+            )
+        if reply.thought is None or reply.thought.close not in tag.literals():
+            return False
+        if self._end_of_budget:
+            raise InputError(
+                "thinking_token_budget cannot limit reasoning that a structural tag describes.",
+                "thinking_token_budget",
+            )
+        return True
 
     # The reasoning.
 
-    def _with_reasoning(self, answer: str, is_free: bool) -> str:
+    def _with_reasoning(self, answer: str, is_free: bool, may_begin_with_text: bool) -> str:
         """The reasoning and then `answer`. `is_free` says that the answer may be any text, or none."""
         reply = self._reply
         grammar = self._grammar
@@ -147,18 +178,24 @@ class _ReplyRules:
                 reasoning = f"({mentions} | {calls})* ({reasoning} | {calls} {last_words}?)"
         if reply.starts_in_thought:
             return reasoning
-        opener = grammar.lazy(f"{ANY_SPACE if is_free else ''} {quoted(reply.thought.open)}")
+        opener = grammar.lazy(f"{ANY_SPACE if may_begin_with_text else ''} {quoted(reply.thought.open)}")
         return f"{line_breaks} ({opener} {reasoning} | {answer})"
 
     # The answer.
 
-    def _constrained_answer(self, answer: Schema | str) -> str:
+    def _constrained_answer(self, answer: Answer) -> str:
         if isinstance(answer, str):
             return self._grammar.rule(f"%lark {{\n{answer}\n}}")
+        if isinstance(answer, StructuralTag):
+            return StructuralTagRules(self._grammar, answer, self._json_in_tag).root()
         reply = self._reply
         if any(function.is_strict for function in reply.functions.values()) and "" in reply.openings:
             answer = answer._replace(definition=_unlike_a_call(answer.definition))
         return self._value(answer, Notation.JSON, "The schema")[""]
+
+    def _json_in_tag(self, definition: Any) -> str:
+        schema = Schema(definition, is_strict=True, field=FIELD)
+        return self._value(schema, Notation.JSON, "A schema of the structural tag")[""]
 
     def _only_calls(self) -> str:
         grammar = self._grammar
@@ -212,7 +249,7 @@ class _ReplyRules:
         tags = self._format.arguments if self._reply.functions else None
         if not isinstance(tags, Tags):
             return ANY_TEXT
-        return self._grammar.terminal(f"{ANY_TEXT} & ~({ANY_SPACE} {quoted(tags.lead)} {ANY_TEXT})")
+        return self._grammar.terminal(f"{ANY_TEXT} & ~({ANY_SPACE} {quoted(tags.lead)} {ANY_BYTES})")
 
     @property
     def _some_text(self) -> str:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 GAP_PATTERN = r"[ ]{1,4}|\n{1,2}([ ]{1,32}|\t{1,8})?"
 GAP = "GAP?"
 ANY_TEXT = "/(?s:.*)/"
+# The complement of nothing. Unlike with ANY_TEXT, llguidance sees at once that its own complement is empty.
+ANY_BYTES = r"(~/[^\s\S]/)"
 PREAMBLE = (
     # Otherwise the mask would bar all but one way to cut a fixed text into tokens.
     '%llguidance {"no_forcing": true}',

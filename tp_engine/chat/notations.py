@@ -8,6 +8,7 @@ from typing import Any
 from tp_engine.chat.formats import GEMMA_QUOTE, MAX_SPACE_AFTER_CLOSE, Slot, Tags, bare_key_regex, pieces_of
 from tp_engine.chat.json_rules import COLON, COMMA, JsonRules, MemberRule
 from tp_engine.chat.lark import (
+    ANY_BYTES,
     ANY_TEXT,
     COUNTER,
     GAP,
@@ -26,8 +27,6 @@ Arguments = dict[str, str]
 ANY_SPACE = f"/{SPACE.pattern}/"
 SPACE_AFTER_CLOSE = rf"/[ \t\r\n]{{0,{MAX_SPACE_AFTER_CLOSE}}}/"
 MAX_RAW_MIN_LENGTH = 1000
-# The complement of nothing. Unlike with ANY_TEXT, llguidance sees at once that its own complement is empty.
-ANY_BYTES = r"(~/[^\s\S]/)"
 # Python's strings may hold line breaks as they are, and a backslash before any character.
 PYTHON_STRING = " | ".join(
     rf"/(?s:{q}([^{q}\\]|\\.)*{q}|{q}{{3}}({q}{{0,2}}([^{q}\\]|\\.))*{q}{{3}})/" for q in "'\""

@@ -89,6 +89,20 @@ class ChatProcessor:
         last_role = next((turn["role"] for turn in reversed(messages) if turn["role"] != "system"), None)
         return ChatPrompt(text, reply, self._mark_tokens(reply), self._barred_ids(reply), last_role == "user")
 
+    def continuing(self, text: str) -> ChatPrompt:
+        """What to expect after a raw prompt whose reasoning has a budget."""
+        template = self._tokenizer.chat_templates.get("default", "")
+        thought = find_thought_format(template, self._tokenizer.added_tokens)
+        if thought is None or (thought is HARMONY_THINK and not text.endswith(harmony.NEXT_MESSAGE)):
+            raise InputError(
+                "thinking_token_budget needs a model that marks its reasoning. With gpt-oss, a raw prompt "
+                f"must also end with {harmony.NEXT_MESSAGE}.",
+                "thinking_token_budget",
+            )
+        is_open = thought is not HARMONY_THINK and text.rfind(thought.open) > text.rfind(thought.close)
+        reply = ReplyFormat(thought=thought, starts_in_thought=is_open)
+        return ChatPrompt(text, reply, self._mark_tokens(reply), frozenset(), ends_with_user_turn=False)
+
     def _template(self, request: ChatRequest) -> str:
         if request.chat_template is not None:
             return request.chat_template

@@ -13,6 +13,8 @@ def schema_params(response_format: object) -> dict[str, Any]:
             is_strict = named.get("strict")
             if isinstance(schema, dict | None) and isinstance(is_strict, bool | None):
                 return {"json_schema": schema or {}, "strict_schema": is_strict is True}
+        case {"type": "structural_tag"}:
+            return {"structured_outputs": {"structural_tag": response_format}}
         case {"json_schema": {}}:
             pass
         case None | {"type": "text"}:
@@ -20,7 +22,7 @@ def schema_params(response_format: object) -> dict[str, Any]:
         case {"type": "json_object"}:
             return {"json_schema": {"type": "object"}}
     raise InputError(
-        'response_format must have the type "text" or "json_object", or else the type "json_schema" and a '
-        'json_schema such as {"name": NAME, "schema": OBJECT, "strict": false}.',
+        'response_format must have the type "text", "json_object" or "structural_tag", or else the type '
+        '"json_schema" and a json_schema such as {"name": NAME, "schema": OBJECT, "strict": false}.',
         "response_format",
     )

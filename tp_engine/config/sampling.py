@@ -36,6 +36,7 @@ CONSTRAINTS = ("structured_outputs", "json_schema", "grammar")
 OPTIONAL_INTEGERS = {
     "top_k": (-1, MAX_INT32),
     "seed": (-(2**63), 2**64 - 1),
+    "thinking_token_budget": (-1, 2**63 - 1),
     "truncate_prompt_tokens": (-1, MAX_INT32),
     "logprobs": (-1, MAX_INT32),
     "prompt_logprobs": (-1, MAX_INT32),
@@ -79,6 +80,7 @@ class SamplingParams:
     n: int = 1
     max_tokens: int | None = None  # None runs to the end of text, or of the context.
     min_tokens: int = 0  # Until this many, nothing that would stop the text is sampled.
+    thinking_token_budget: int | None = None  # The reasoning is closed after this many. -1 is no limit.
     truncate_prompt_tokens: int | None = None  # Keep this many of the prompt's last. -1 keeps all that fit.
     add_special_tokens: bool | None = None  # By default text gets them, and a chat template writes its own.
     temperature: float | None = None  # 0 is greedy.
@@ -151,6 +153,11 @@ class SamplingParams:
     def is_constrained(self) -> bool:
         return any(getattr(self, name) is not None for name in CONSTRAINTS)
 
+    @property
+    def has_structural_tag(self) -> bool:
+        form = self.structured_outputs
+        return isinstance(form, StructuredOutputsParams) and form.structural_tag is not None
+
     def _check_numbers(self) -> None:
         self.n = plain_int("n", self.n, 1, MAX_CHOICES)
         if self.max_tokens is not None:
@@ -167,6 +174,8 @@ class SamplingParams:
         for name, bounds in OPTIONAL_FLOATS.items():
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, plain_float(name, value, *bounds))
+        if self.thinking_token_budget == -1:
+            self.thinking_token_budget = None
         if self.truncate_prompt_tokens == 0:
             raise InputError("truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens")
 

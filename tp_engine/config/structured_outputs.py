@@ -32,6 +32,7 @@ class StructuredOutputsParams:
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None  # In llguidance's Lark, or in GBNF.
+    structural_tag: str | Mapping[str, Any] | None = None  # Free text with constrained parts, or its JSON.
 
     def __post_init__(self) -> None:
         if self.json_object is not None:
@@ -39,13 +40,12 @@ class StructuredOutputsParams:
         given = [form.name for form in fields(self) if getattr(self, form.name) is not None]
         if len(given) != 1:
             raise InputError(f"{FIELD} takes exactly one of {_form_names()}.", FIELD)
-        if isinstance(self.json, str):
-            try:
-                self.json = json_text.loads(self.json)
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{FIELD}'s json is not JSON: {error}.", FIELD) from error
-        if given == ["json"]:
-            self.json = plain_schema(FIELD, self.json)
+        if self.json is not None:
+            self.json = plain_schema(FIELD, _decoded("json", self.json))
+        if self.structural_tag is not None:
+            self.structural_tag = plain_json(FIELD, _decoded("structural_tag", self.structural_tag))
+            if not isinstance(self.structural_tag, dict):
+                raise InputError(f"{FIELD}'s structural_tag must be an object, or the JSON of one.", FIELD)
         if self.regex is not None:
             self.regex = plain_str(FIELD, self.regex)
         if self.grammar is not None:
@@ -54,6 +54,16 @@ class StructuredOutputsParams:
             if isinstance(self.choice, str) or not self.choice:
                 raise InputError(f"{FIELD}'s choice must be a list of one or more strings.", FIELD)
             self.choice = plain_strings(FIELD, self.choice, MAX_ALTERNATIVES, MAX_ALTERNATIVE_LENGTH)
+
+
+def _decoded(form: str, value: object) -> object:
+    """A form that is JSON may also be given as its text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json_text.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{FIELD}'s {form} is not JSON: {error}.", FIELD) from error
 
 
 def plain_schema(name: str, value: object) -> dict[str, Any]:

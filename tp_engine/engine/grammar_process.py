@@ -94,6 +94,8 @@ class Header(Struct, frozen=True, omit_defaults=True):
     # Special tokens that are shown in the reply, such as the marks of a call. The grammar reads their text.
     text_tokens: tuple[int, ...] = ()
     budget: ReasoningBudget | None = None
+    # The rules are only there for the budget. Wherever they would let the text end, any token may come.
+    only_counts: bool = False
 
     def added_to(self, grammar: str) -> str:
         return f"{HEADER_START}{msgspec.json.encode(self).decode()}\n{grammar}"
@@ -150,7 +152,7 @@ class Vocabularies:
             for token in header.text_tokens
             if vocabulary.is_special_token(token) and token not in self._setup.eos_ids
         }
-        return Matcher(matcher, header, spellings)
+        return Matcher(matcher, vocabulary, header, spellings)
 
     @cached_property
     def _as_special(self) -> "LLTokenizer":
@@ -181,6 +183,7 @@ class Matcher:
     """One sequence's place in a grammar. It adds to llguidance's matcher what the `Header` asks for."""
 
     inner: "LLMatcher"
+    vocabulary: "LLTokenizer"
     header: Header
     spellings: dict[int, list[int]]  # For each of the header's special tokens, its text in ordinary ones.
     reasoning_tokens: int = 0
@@ -193,6 +196,8 @@ class Matcher:
         self._end_reasoning_if_due()  # After a restart, tokens come with no mask between them.
         if self.reasoning_tokens or self._is_in_reasoning():
             self.reasoning_tokens += 1
+        if self._allows_any_token():
+            return self.inner.consume_tokens(self._as_free_text(token))
         if token in self.spellings and not self._allows([token]):
             return self.inner.consume_tokens(self.spellings[token])
         return self.inner.consume_token(token)
@@ -201,6 +206,8 @@ class Matcher:
         """A bit for each token that may come next."""
         self._end_reasoning_if_due()
         mask = self.inner.compute_bitmask()
+        if self._allows_any_token():
+            return b"\xff" * len(mask)
         allowed = [token for token, spelling in self.spellings.items() if self._allows(spelling)]
         budget = self.header.budget
         if not allowed and budget is None:
@@ -220,6 +227,16 @@ class Matcher:
 
     def _is_in_reasoning(self) -> bool:
         return self.header.budget is not None and self._allows([self.header.budget.end_token])
+
+    def _allows_any_token(self) -> bool:
+        return self.header.only_counts and self.inner.is_accepting()
+
+    def _as_free_text(self, token: int) -> list[int]:
+        """Tokens that free text allows in place of any token. Only the marks matter, and they are ASCII."""
+        if self.vocabulary.is_special_token(token) and token not in self.spellings:
+            return []
+        text = self.vocabulary.decode_str([token]).encode("ascii", "replace").decode()
+        return self.vocabulary.greedy_tokenize(text)
 
     def _allows(self, tokens: list[int]) -> bool:
         return self.inner.validate_tokens(tokens) == len(tokens)

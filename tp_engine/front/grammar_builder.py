@@ -12,12 +12,13 @@ from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
 from tp_engine.chat.formats import THOUGHT_FORMATS, TOOL_FORMATS, Tags
-from tp_engine.chat.grammar import Schema, reply_grammar
+from tp_engine.chat.grammar import Answer, Schema, reply_grammar
 from tp_engine.chat.lark import quoted
 from tp_engine.chat.reply import ReplyFormat
+from tp_engine.chat.structural_tags import StructuralTag
 from tp_engine.chat.tools import ArgumentTypes, find_argument_types
 from tp_engine.config import StructuredOutputsParams
-from tp_engine.engine.grammar_process import parser_limits, short_error
+from tp_engine.engine.grammar_process import Header, ReasoningBudget, parser_limits, short_error
 from tp_engine.errors import InputError
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class GrammarSource(NamedTuple):
     is_strict: bool
     reply: ReplyFormat
     mark_tokens: Mapping[str, int]
+    reasoning_budget: int | None = None
 
     @property
     def blamed_field(self) -> str:
@@ -47,6 +49,8 @@ class BuiltGrammar(NamedTuple):
     text: str
     omissions: list[str]  # For each schema that is not strict and not enforced in full, what is left out.
     argument_types: dict[str, ArgumentTypes]  # By function, if the parser needs them.
+    shown_ids: frozenset[int] = frozenset()  # The added tokens that it reads as text.
+    only_counts: bool = False  # It limits the reasoning, and holds the model to nothing else.
 
 
 class AddedTokens(NamedTuple):
@@ -60,17 +64,26 @@ def build_grammar(pickled_source: bytes, pickled_tokens: bytes) -> BuiltGrammar:
     """The checked grammar for a `GrammarSource`, given the `AddedTokens`. A chat's leaves reasoning free."""
     source: GrammarSource = pickle.loads(pickled_source)
     reply = _with_known_formats(source.reply)
-    vocabulary = _small_vocabulary(pickled_tokens)
-    answer = None if source.form is None else _answer(source.field, source.form, source.is_strict)
+    added, vocabulary = _small_vocabulary(pickled_tokens)
+    answer = None if source.form is None else _answer(source.field, source.form, source.is_strict, added)
     if isinstance(answer, str):
         # It is checked alone first, so that an error's line numbers are the user's.
         _check_lark(source.field, vocabulary, answer)
         if not (reply.may_think or reply.restricts_calls):
             return BuiltGrammar(answer, [], {})
+    tokens = source.mark_tokens
+    if isinstance(answer, StructuralTag):
+        literals = answer.literals()
+        in_tag = {text: id for text, id in added.ids.items() if text in literals}
+        tokens = {**tokens, **in_tag}
+    budget = None
+    if source.reasoning_budget is not None:
+        budget = ReasoningBudget(source.reasoning_budget, end_token=added.vocab_size)
     omissions: list[str] = []
     check = partial(_check_lark, source.blamed_field, vocabulary)
-    text = reply_grammar(reply, answer, source.mark_tokens, check, omissions.append)
-    return BuiltGrammar(text, omissions, _argument_types(reply))
+    text = reply_grammar(reply, answer, tokens, check, omissions.append, budget)
+    only_counts = Header.of(text).only_counts
+    return BuiltGrammar(text, omissions, _argument_types(reply), frozenset(tokens.values()), only_counts)
 
 
 def _with_known_formats(reply: ReplyFormat) -> ReplyFormat:
@@ -87,10 +100,12 @@ def _argument_types(reply: ReplyFormat) -> dict[str, ArgumentTypes]:
     return {name: find_argument_types(function.schema) for name, function in reply.functions.items()}
 
 
-def _answer(field: str, form: StructuredOutputsParams, is_strict: bool) -> Schema | str:
-    """A schema, or a grammar in Lark."""
+def _answer(field: str, form: StructuredOutputsParams, is_strict: bool, added: AddedTokens) -> Answer:
     from llguidance import regex_to_lark
 
+    if isinstance(form.structural_tag, Mapping):
+        names = {id: name for name, id in added.ids.items()}
+        return StructuralTag(form.structural_tag, names, partial(_from_gbnf_or_lark, field))
     if form.grammar is not None:
         return _from_gbnf_or_lark(field, form.grammar)
     if form.regex is not None:
@@ -143,20 +158,22 @@ class _BytesAndAddedTokens:
 
     def __init__(self, added: AddedTokens) -> None:
         by_id = {id: name.encode() for name, id in added.ids.items()}
+        by_id[added.vocab_size] = b"<end of budget>"
         free_ids = (id for id in count() if id not in by_id)
         self.eos_token_id = next(free_ids)
         by_id[self.eos_token_id] = b"<end of text>"
         self.special_token_ids = list(by_id)
         self._byte_ids = [next(free_ids) for _ in range(256)]
         by_id |= {id: bytes([byte]) for byte, id in enumerate(self._byte_ids)}
-        self.tokens = [by_id.get(id, b"") for id in range(max(added.vocab_size, max(by_id) + 1))]
+        self.tokens = [by_id.get(id, b"") for id in range(max(by_id) + 1)]
 
     def __call__(self, text: bytes) -> list[int]:
         return [self._byte_ids[byte] for byte in text]
 
 
 @lru_cache(maxsize=1)
-def _small_vocabulary(pickled_tokens: bytes) -> "LLTokenizer":
+def _small_vocabulary(pickled_tokens: bytes) -> tuple[AddedTokens, "LLTokenizer"]:
     from llguidance import LLTokenizer, TokenizerWrapper
 
-    return LLTokenizer(TokenizerWrapper(_BytesAndAddedTokens(pickle.loads(pickled_tokens))), slices=[])
+    added: AddedTokens = pickle.loads(pickled_tokens)
+    return added, LLTokenizer(TokenizerWrapper(_BytesAndAddedTokens(added)), slices=[])

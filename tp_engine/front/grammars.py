@@ -103,14 +103,17 @@ def with_argument_types(reply: ReplyFormat, grammar: BuiltGrammar) -> ReplyForma
 
 
 def _source_of(params: SamplingParams, chat: ChatPrompt | None) -> GrammarSource | None:
-    name, form = _constraint_of(params) or ("tools", None)
     reply = chat.reply if chat else ReplyFormat()
-    if form is None and not reply.restricts_calls:
+    budget = params.thinking_token_budget if reply.may_think else None
+    name, form = _constraint_of(params) or (
+        "tools" if reply.restricts_calls else "thinking_token_budget",
+        None,
+    )
+    if form is None and budget is None and not reply.restricts_calls:
         return None
     same_on_every_turn = replace(reply, earlier_calls=0)
-    return GrammarSource(
-        name, form, params.strict_schema, same_on_every_turn, chat.mark_tokens if chat else {}
-    )
+    marks = chat.mark_tokens if chat else {}
+    return GrammarSource(name, form, params.strict_schema, same_on_every_turn, marks, budget)
 
 
 def _constraint_of(params: SamplingParams) -> tuple[str, StructuredOutputsParams] | None:

@@ -2,15 +2,16 @@
 
 import itertools
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from hashlib import blake2b
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from tp_engine.chat.parser import parse_reply
+from tp_engine.chat.parser import AnswerSplitter, parse_reply
 from tp_engine.chat.reply import ReplyFormat
 from tp_engine.config import EngineOptions, SamplingParams
 from tp_engine.declarations.adapters import BASE_MODEL
@@ -159,28 +160,40 @@ class InputProcessor:
         read = self._read(prompt, checked.params, limits, budget)
         template = self._request(read, checked, limits, cache_salt + own_salt)
         reply_format = read.chat.reply if read.chat else None
+        shown_ids = frozenset(read.chat.mark_tokens.values() if read.chat else ())
         if grammar := self._grammar(read, checked, budget):
             template.grammar = grammar.text
-            template.stop_ids = checked.stop_and_eos_ids
+            if not grammar.only_counts:
+                template.stop_ids = checked.stop_and_eos_ids
+                shown_ids |= grammar.shown_ids
             reply_format = reply_format and with_argument_types(reply_format, grammar)
-        return self._job(read, template, checked.params, reply_format)
+        new_detokenizer = partial(
+            self._detokenizer, self._text_before(read), checked.params, shown_ids, reply_format
+        )
+        return self._job(read, template, checked.params, reply_format, new_detokenizer)
 
     def _grammar(
         self, read: ReadPrompt, checked: CheckedParams, budget: RequestBudget
     ) -> BuiltGrammar | None:
-        """A chat's grammar depends on its prompt. All other prompts share one."""
+        """A chat's grammar depends on its prompt, and so does a budget's. All other prompts share one."""
         if read.chat:
             return self._grammars.get(checked.params, read.chat, budget)
+        if checked.params.thinking_token_budget is not None:
+            return self._grammars.get(checked.params, self._reader.as_continued(read), budget)
         checked.grammar = checked.grammar or self._grammars.get(checked.params, None, budget)
         return checked.grammar
 
     def _job(
-        self, read: ReadPrompt, template: Request, params: SamplingParams, reply_format: ReplyFormat | None
+        self,
+        read: ReadPrompt,
+        template: Request,
+        params: SamplingParams,
+        reply_format: ReplyFormat | None,
+        new_detokenizer: Callable[[], Detokenizer | None],
     ) -> Job:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         job_id = next(self._job_ids)
         choices: list[Choice] = []
-        text_before = self._text_before(read)
         for index in range(params.n):
             request = msgspec.structs.replace(
                 template,
@@ -189,8 +202,7 @@ class InputProcessor:
                 prompt_id=job_id,
                 group=job_id,
             )
-            detokenizer = self._detokenizer(read, text_before, params)
-            choice = Choice(request, index, detokenizer, self.spec.eos_ids)
+            choice = Choice(request, index, new_detokenizer(), self.spec.eos_ids)
             if choices:  # One choice scores the prompt for all.
                 choice.output.prompt_logprobs = choices[0].output.prompt_logprobs
             choices.append(choice)
@@ -224,7 +236,12 @@ class InputProcessor:
                     "max_tokens",
                 )
         reading = Reading(limits.max_seq_len, keep, params.is_constrained, params.add_special_tokens, budget)
-        return self._reader.read(prompt, reading)
+        read = self._reader.read(prompt, reading)
+        if params.has_structural_tag and read.chat and read.chat.reply.functions:
+            # The tag says where calls may stand, so the parser looks for them everywhere.
+            reply = replace(read.chat.reply, answer_is_constrained=False)
+            return read._replace(chat=replace(read.chat, reply=reply))
+        return read
 
     def _request(self, read: ReadPrompt, checked: CheckedParams, limits: Limits, cache_salt: str) -> Request:
         """All that the request's choices have in common, but for the grammar."""
@@ -317,7 +334,11 @@ class InputProcessor:
         return list(itertools.islice(filter(self._tokenizer.is_text, read.tokens), 1))
 
     def _detokenizer(
-        self, read: ReadPrompt, text_before: list[int], params: SamplingParams
+        self,
+        text_before: list[int],
+        params: SamplingParams,
+        shown_ids: frozenset[int],
+        reply: ReplyFormat | None,
     ) -> Detokenizer | None:
         if self._tokenizer is None or not params.detokenize:
             return None
@@ -329,5 +350,8 @@ class InputProcessor:
             include_stop_str_in_output=params.include_stop_str_in_output,
             min_tokens=params.min_tokens,
             keep_leading_space=params.is_constrained,
-            shown_ids=frozenset(read.chat.mark_tokens.values()) if read.chat else frozenset(),
+            shown_ids=shown_ids,
+            answer_finder=AnswerSplitter(reply)
+            if params.stop_strings and reply and reply.may_think
+            else None,
         )

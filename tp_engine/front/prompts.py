@@ -163,6 +163,11 @@ class PromptReader:
             message = f"messages cannot be used: the model's chat template {failure}."
             raise InputError(message, "messages") from failure
 
+    def as_continued(self, read: ReadPrompt) -> ChatPrompt:
+        """A raw prompt as the start of a reply, whose reasoning it may have opened."""
+        text = self.tokenizer("thinking_token_budget").decode(read.tokens, skip_special_tokens=False)
+        return self._chat_processor.continuing(text)
+
     def _read_chat(self, prompt: Mapping[str, Any], reading: Reading) -> ReadPrompt:
         try:
             _check_characters("messages", len(str(prompt["messages"])), reading)

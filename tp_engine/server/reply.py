@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from tp_engine.chat.parser import ReplyParser
 from tp_engine.chat.reply import Delta
+from tp_engine.front.choice import Choice
 from tp_engine.front.input_processor import Job
 from tp_engine.front.outputs import CompletionOutput
+from tp_engine.server.answer_tokens import AnswerTokens
 from tp_engine.server.errors import ApiError
 from tp_engine.server.reply_size import ReplySize
 from tp_engine.server.settings import ServerSettings
@@ -55,6 +57,7 @@ class Reply(ABC):
         self.parsers = [
             ReplyParser(job.reply_format) for job in context.jobs if job.reply_format for _ in job.choices
         ]
+        self.answer_tokens: list[AnswerTokens] = []  # For each choice, if the reasoning is hidden.
         self.output_tokens = 0
 
     def advance(self, output: CompletionOutput) -> str:
@@ -63,7 +66,17 @@ class Reply(ABC):
         if self.parsers:
             is_last = output.finish_reason is not None
             deltas = self.parsers[output.index].push(output.text, len(output.token_ids), is_last)
+        if self.answer_tokens:
+            output = self.answer_tokens[output.index].push(output)
         return self.events(output, deltas) if self.context.is_streamed else ""
+
+    def hide_reasoning_tokens(self) -> None:
+        """Have only the answer's token ids and logprobs in the outputs that are rendered."""
+        self.answer_tokens = list(map(AnswerTokens, self.parsers))
+
+    def finished_output(self, choice: Choice) -> CompletionOutput:
+        output = choice.output
+        return self.answer_tokens[output.index].whole(output) if self.answer_tokens else output
 
     def usage(self) -> Usage:
         """So far."""

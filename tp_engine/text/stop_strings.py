@@ -51,8 +51,11 @@ class StopStrings:
         return self._release(self._with_hidden_tokens.push(marked, self.are_ignored))
 
     def flush(self) -> str:
+        """The text that is held back. No stop string will match across this place."""
         rest = self._held
         self._held = ""
+        self._in_shown_text.tail = ""
+        self._with_hidden_tokens.tail = ""
         return rest
 
     def _release(self, *matches: Match | None) -> str:

@@ -2,9 +2,20 @@
 
 import codecs
 from collections.abc import Collection, Sequence
+from typing import Protocol
 
 from tp_engine.text.stop_strings import StopStrings
 from tp_engine.text.tokenizer import Tokenizer
+
+
+class AnswerFinder(Protocol):
+    """Tells the answer of a chat's reply from its reasoning."""
+
+    @property
+    def is_in_reasoning(self) -> bool: ...
+
+    def push(self, text: str, is_last: bool = False) -> list[tuple[str, bool]]:
+        """The stretches of text that are now decided, each with whether it is a part of the answer."""
 
 
 class Detokenizer:
@@ -13,7 +24,7 @@ class Detokenizer:
     With no prompt the tokens begin a text, so the space that SentencePiece puts before a text is dropped.
     `keep_leading_space` keeps it, as a grammar has counted it. `shown_ids` are special tokens that are
     written out even with `skip_special_tokens`, such as those that mark a tool call. The first
-    `min_tokens` tokens complete no stop string.
+    `min_tokens` tokens complete no stop string. With an `answer_finder`, neither does the reasoning.
     """
 
     def __init__(
@@ -27,11 +38,13 @@ class Detokenizer:
         min_tokens: int = 0,
         keep_leading_space: bool = False,
         shown_ids: Collection[int] = (),
+        answer_finder: AnswerFinder | None = None,
     ) -> None:
         self.include_stop_str_in_output = include_stop_str_in_output
         self.tokenizer = tokenizer
         self._shown_ids = shown_ids if skip_special_tokens else tokenizer.special_ids
         self._stops = StopStrings(stops, tokenizer, include_stop_str_in_output) if stops else None
+        self._answer_finder = answer_finder
         self._at_start = not keep_leading_space and not any(map(tokenizer.is_text, prompt_ids))
         self._partial_character = b""
         self._tokens_until_stops = min_tokens
@@ -53,9 +66,9 @@ class Detokenizer:
         text = self.tokenizer.whole_piece(token_id)
         if text is None or self._at_start or self._partial_character:
             if not self.tokenizer.is_text(token_id) and token_id not in self._shown_ids:
-                return self._stops.push_hidden(self.tokenizer.piece(token_id)) if self._stops else ""
+                return self._push_hidden(token_id)
             text = self._decode(token_id)
-        return self._stops.push(text) if self._stops else text
+        return self._up_to_stop(self._stops, text) if self._stops else text
 
     def flush(self) -> str:
         """Whatever is still held back, once no more tokens will come."""
@@ -63,7 +76,21 @@ class Detokenizer:
         self._partial_character = b""
         if self._stops is None:
             return text
-        return self._stops.push(text) + self._stops.flush()
+        return self._up_to_stop(self._stops, text, is_last=True) + self._stops.flush()
+
+    def _push_hidden(self, token_id: int) -> str:
+        if self._stops is None or (self._answer_finder and self._answer_finder.is_in_reasoning):
+            return ""
+        return self._stops.push_hidden(self.tokenizer.piece(token_id))
+
+    def _up_to_stop(self, stops: StopStrings, text: str, is_last: bool = False) -> str:
+        if self._answer_finder is None:
+            return stops.push(text)
+        released = ""
+        for stretch, is_answer in self._answer_finder.push(text, is_last):
+            if stops.found is None:
+                released += stops.push(stretch) if is_answer else stops.flush() + stretch
+        return released
 
     def _decode(self, token_id: int) -> str:
         """The characters that this token completes."""

@@ -101,6 +101,8 @@ class ChatReply(ChoicesReply):
     def __init__(self, context: ReplyContext, body: ChatBody) -> None:
         super().__init__(context, body)
         self._reasoning_fields = REASONING_FIELDS if body.include_reasoning else ()
+        if not body.include_reasoning and (body.logprobs or body.return_token_ids):
+            self.hide_reasoning_tokens()
         tokens = context.jobs[0].prompt_token_ids
         if body.return_token_ids:
             self.prompt_fields["prompt_token_ids"] = tokens

@@ -102,7 +102,7 @@ class ChoicesReply(Reply):
         return data_event(error.body()) + DONE
 
     def whole(self) -> Json:
-        choices = OneByOne(lambda choice: self._render(choice.output, []), self.choices)
+        choices = OneByOne(lambda choice: self._render(self.finished_output(choice), []), self.choices)
         return self._head | {"choices": choices, "usage": self._usage()} | self.prompt_fields
 
     @abstractmethod

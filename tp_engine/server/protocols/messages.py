@@ -19,7 +19,7 @@ class Thinking(Strict):
     """Whether the model thinks before it answers."""
 
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # The last counts as disabled.
-    budget_tokens: int | None = None  # A target at Anthropic too. The limit is max_tokens.
+    budget_tokens: int | None = None  # It counts only with the type enabled.
     display: str | None = None
 
 
@@ -56,6 +56,7 @@ class ConversationBody(Body):
     PARAMETERS: ClassVar[Mapping[str, str]] = {
         "prompt": "messages",
         "stop": "stop_sequences",
+        "thinking_token_budget": "thinking.budget_tokens",
         "json_schema": "output_config.format",
     }
     NESTED_KEYS: ClassVar[KnownKeys] = known_keys(messages=MESSAGE_KEYS, system=BLOCK_KEYS, tools=TOOL_KEYS)
@@ -111,8 +112,10 @@ class MessagesBody(GenerationBody, ConversationBody):
 
     def generation(self) -> Generation:
         format = self.output_config.format or self.output_format
+        thinking = self.thinking
         params = self.sampling_params(
             max_tokens=self.max_tokens,
+            thinking_token_budget=thinking.budget_tokens if thinking and thinking.type == "enabled" else None,
             stop=self.stop_sequences,
             json_schema=format.definition if format else None,
         )
