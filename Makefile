@@ -10,7 +10,7 @@ GPU_PROCESSOR ?= x86_64
 # The tests start hundreds of processes, and without bytecode each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: stop-each-process bad-disks setup run test lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
+.PHONY: fuzz request-scaling stop-each-process bad-disks setup run test lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
 
 setup: .venv/installed
 
@@ -45,6 +45,12 @@ compile-gate-oldest: setup $(OLDEST_TRITON)
 
 $(OLDEST_TRITON): | setup
 	$(BIN)/pip install --quiet --no-deps --target $@ 'triton==3.6.*'
+
+fuzz: setup
+	$(BIN)/python -m tests.manual.fuzz_server $(ARGS)
+
+request-scaling: setup
+	$(BIN)/python -m tests.manual.request_scaling $(ARGS)
 
 launch-report: setup
 	$(BIN)/python -m tests.kernels.launch_report $(ARGS)

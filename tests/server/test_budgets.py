@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 import tracemalloc
 from urllib.parse import urlsplit
 
@@ -143,7 +144,7 @@ def test_truncating_a_text_takes_little_more_memory_than_the_text(monkeypatch):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert job.prompt_token_ids == llm.tokenizer.encode(text[-30:])[-10:]
-    assert peak < 4 * 2**20
+    assert peak < 5 * sys.getsizeof(text)
 
 
 @pytest.mark.parametrize(
