@@ -23,8 +23,8 @@ from tp_engine.benchmarks.workloads import Workload
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.states import RecurrentState
+from tp_engine.kernels.backends import make_ops
 from tp_engine.kernels.checks import Cases, Span
-from tp_engine.worker.build import make_ops
 
 SHAPES = Path(__file__).parent / "model_shapes"
 PERIOD = 4  # Layers.

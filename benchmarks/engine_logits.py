@@ -11,13 +11,14 @@ from tp_engine.config import EngineOptions
 from tp_engine.declarations.shard import Shard
 from tp_engine.errors import EngineError
 from tp_engine.front.models import resolve
+from tp_engine.kernels.backends import Backend
 from tp_engine.messages import Request, RequestParams, Stats
 from tp_engine.model.head import LogitsHead
 from tp_engine.planner.advice import plan_memory
 from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
-from tp_engine.worker.build import Backend, build_model_runner
+from tp_engine.worker.build import build_model_runner
 
 SCORE_THE_PROMPT = RequestParams(temperature=0, prompt_logprobs=0)
 

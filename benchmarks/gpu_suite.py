@@ -21,7 +21,7 @@ from tp_engine.benchmarks.results import OURS, Cell, Row
 from tp_engine.benchmarks.workloads import Workload
 from tp_engine.config import EngineOptions
 from tp_engine.front.models import resolve
-from tp_engine.worker.build import make_ops
+from tp_engine.kernels.backends import make_ops
 
 log = logging.getLogger("tp_engine")
 TIME_LIMIT = 450.0  # Seconds.

@@ -18,10 +18,10 @@ import torch
 from tp_engine.checkpoints.codecs import encode
 from tp_engine.declarations.formats import FORMATS, WeightFormat
 from tp_engine.errors import EngineError
+from tp_engine.kernels.backends import make_ops
 from tp_engine.kernels.ops import Matrix, torch_dtype
 from tp_engine.kernels.sizes import Extents, MatrixShape
 from tp_engine.launch.host import cpu_quota
-from tp_engine.worker.build import make_ops
 
 Result = TypeVar("Result")
 Call = Callable[[], object]

@@ -22,16 +22,16 @@ from tp_engine.engine import startup
 from tp_engine.engine.connections import Placement, connect_and_measure
 from tp_engine.engine.handshake import Fatal, Start, Status
 from tp_engine.errors import TpEngineError
+from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.verdict import Check
 from tp_engine.launch.placement import place
-from tp_engine.launch.rank import join_world
+from tp_engine.launch.rank import crash, join_world
 from tp_engine.planner.plan import show_bytes
 from tp_engine.startup_check.machine import describe_machine
 from tp_engine.startup_check.sample import sample_subject
 from tp_engine.startup_check.verdicts import Verdicts, source_digest
 from tp_engine.startup_check.world import StartupCheck
-from tp_engine.worker.build import Backend
 
 ALL_REDUCE_SIZES = (2**10, 2**17)  # float32 elements
 TIMED_CALLS = 50
@@ -145,6 +145,8 @@ def main(world_size: int, orders_file: Path) -> int:
     except TpEngineError as error:
         doctor.show(Check(False, str(error)))
         return 1
+    except Exception:  # The other ranks would wait for this one for ever.
+        crash(control.rank)
     if orders.save_selection and control.rank == 0:
         orders.save_selection.write_bytes(msgspec.json.format(msgspec.json.encode(check.selection)) + b"\n")
     return 0 if doctor.all_passed else 1

@@ -26,6 +26,7 @@ from tp_engine.engine.ranks import Ranks
 from tp_engine.engine.speculation import Speculator
 from tp_engine.engine.warm_up import capture_ladders, warm_up
 from tp_engine.errors import EngineError
+from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.gpu.target import Target
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.tuning.launches import record_launches
@@ -35,7 +36,7 @@ from tp_engine.planner.footprint import GRAPH_BYTES_A_LAYER, Device
 from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
-from tp_engine.worker.build import Backend, build_model_runner
+from tp_engine.worker.build import build_model_runner
 
 H100 = Target(90, 132)
 CARD = Device("cuda", total=80 * 2**30, free=80 * 2**30)

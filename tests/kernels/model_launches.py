@@ -24,13 +24,14 @@ from tp_engine.declarations.rounding import rounded_precision
 from tp_engine.declarations.shapes import Shape
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
+from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.checks import GROUPED_FORMATS
 from tp_engine.kernels.gpu.target import Target
 from tp_engine.kernels.ops import Draws, Sampling, torch_dtype
 from tp_engine.kernels.tuning.launches import Launch, LibraryCall, Pointer, record_launches
 from tp_engine.planner.fit import Fitter
 from tp_engine.planner.footprint import Device
-from tp_engine.worker.build import Backend, build_model_runner
+from tp_engine.worker.build import build_model_runner
 from tp_engine.worker.model_runner import ModelRunner
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "model_shapes"

@@ -6,11 +6,11 @@ import torch
 
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.config import EngineOptions
+from tp_engine.kernels.backends import Backend
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device
 from tp_engine.startup_check.messages import Failed, Finished, Job, Subject
 from tp_engine.startup_check.trial import reports_of
-from tp_engine.worker.build import Backend
 
 CPU = torch.device("cpu")
 NUMBA = Backend(CPU, triton=False)

@@ -16,6 +16,7 @@ from tp_engine.engine.connections import Placement, Tell, connect_and_measure
 from tp_engine.engine.handshake import Start, Status
 from tp_engine.engine.warm_up import capture_ladders, warm_up
 from tp_engine.errors import InputError
+from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.messages import Failure
 from tp_engine.planner.advice import plan_memory
@@ -25,7 +26,7 @@ from tp_engine.startup_check.machine import rounding_signature, tuning_advice
 from tp_engine.startup_check.messages import Subject
 from tp_engine.startup_check.verdicts import Verdicts
 from tp_engine.startup_check.world import StartupCheck
-from tp_engine.worker.build import Backend, build_model_runner
+from tp_engine.worker.build import build_model_runner
 from tp_engine.worker.graphs import Graphs
 from tp_engine.worker.kv_scales import own_embedding_peaks
 from tp_engine.worker.model_runner import ModelRunner

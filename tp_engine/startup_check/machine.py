@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import xxhash
 
-from tp_engine.worker.build import Backend, require_back_end
+from tp_engine.kernels.backends import Backend, require_back_end
 
 DRIVER_VERSION_FILE = Path("/sys/module/nvidia/version")
 # The variables that make a compiler or a library produce other code.

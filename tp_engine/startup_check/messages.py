@@ -9,8 +9,8 @@ from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.stages import Stage
 from tp_engine.declarations.weights import Precision
+from tp_engine.kernels.backends import Backend
 from tp_engine.startup_check.verdicts import Proof
-from tp_engine.worker.build import Backend
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from tp_engine.declarations.formats import FP8, INT4, INT8, PUBLISHED_FORMATS
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.routing import Routing
 from tp_engine.declarations.weights import EXPERT, Precision
+from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.checks import GROUPED_FORMATS
 from tp_engine.startup_check.messages import Subject
-from tp_engine.worker.build import Backend
 
 WHOLE_MLPS = (FP8, INT4)
 # Between them these have the other kinds of code, scale and offset. Each is one layer's down projection.

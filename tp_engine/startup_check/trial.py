@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NoReturn, cast
 import torch
 
 from tp_engine.errors import TpEngineError
+from tp_engine.kernels.backends import make_ops
 from tp_engine.kernels.checks import Case, Cases
 from tp_engine.kernels.checks.case import MARGIN
 from tp_engine.kernels.checks.experts import ExpertsCase
@@ -44,7 +45,6 @@ from tp_engine.startup_check.messages import (
 )
 from tp_engine.startup_check.probes import Probe
 from tp_engine.startup_check.verdicts import Proof
-from tp_engine.worker.build import make_ops
 
 if TYPE_CHECKING:
     from tp_engine.kernels.gpu.backend import TritonOps

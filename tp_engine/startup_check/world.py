@@ -8,12 +8,12 @@ from tp_engine.config import EngineOptions
 from tp_engine.declarations.shapes import Shape
 from tp_engine.distributed.control import Control, together
 from tp_engine.distributed.transports import TorchTransport
+from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.implementations import AS_PREFERRED, Operation, Selection, implementations_of
 from tp_engine.startup_check.graphs import objection_to_graphs
 from tp_engine.startup_check.judge import agree_on_selection, key_of_job
 from tp_engine.startup_check.messages import Job, Subject
 from tp_engine.startup_check.verdicts import Verdict, Verdicts, key_of, read_selection
-from tp_engine.worker.build import Backend
 from tp_engine.worker.graphs import ExactGraphs
 from tp_engine.worker.model_runner import ModelRunner
 

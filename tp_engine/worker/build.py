@@ -1,8 +1,5 @@
 """Loads a shard, and allocates what the memory plan says."""
 
-import os
-from dataclasses import dataclass
-
 import torch
 
 from tp_engine.declarations.buffers import (
@@ -17,8 +14,8 @@ from tp_engine.declarations.shard import Shard
 from tp_engine.distributed.collectives import Collectives
 from tp_engine.distributed.links import Links
 from tp_engine.distributed.transports import Transport
-from tp_engine.kernels.implementations import AS_PREFERRED, INTEGER_TILES, Selection, implementations_of
-from tp_engine.kernels.ops import Ops, torch_dtype
+from tp_engine.kernels.backends import Backend, make_ops
+from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.sizes import Extents
 from tp_engine.model.context import Context
 from tp_engine.model.decoder import cos_sin_table
@@ -26,53 +23,10 @@ from tp_engine.model.kv_cache import KVCache
 from tp_engine.model.ranges import Ranges
 from tp_engine.model.state_pool import StatePool
 from tp_engine.model.weights import Read, Weights
-from tp_engine.packages import require
 from tp_engine.planner.plan import MemoryPlan
 from tp_engine.worker.graphs import ExactGraphs, Graphs, LadderGraphs
 from tp_engine.worker.kv_scales import find_kv_scales
 from tp_engine.worker.model_runner import ModelRunner
-
-
-@dataclass(frozen=True)
-class Backend:
-    """Where a rank's kernels run, and which of their implementations it may use."""
-
-    device: torch.device
-    triton: bool
-    threads: int = 1
-    selection: Selection = AS_PREFERRED
-
-
-def require_back_end(device: torch.device, triton: bool) -> None:
-    """Make a back end ready to import. A CPU needs no Triton, and a GPU no Numba."""
-    if not triton:
-        require("Running on a CPU", "numba")
-        return
-    require("Running on a GPU, or with --kernels triton,", "triton")
-    if device.type == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
-
-
-def make_ops(
-    device: torch.device, triton: bool, extents: Extents, threads: int, selection: Selection = AS_PREFERRED
-) -> Ops:
-    """A back end's operations, each on the first of its implementations that `selection` leaves."""
-    require_back_end(device, triton)
-    ops: Ops
-    if triton:
-        from tp_engine.kernels.gpu.backend import TritonOps
-
-        ops = TritonOps(device, extents, selection=selection)
-    else:
-        from tp_engine.kernels.cpu.backend import NumbaOps
-        from tp_engine.kernels.cpu.dots import HOST_DOTS, NO_DOTS
-
-        ops = NumbaOps(extents, threads, HOST_DOTS if selection.allows(INTEGER_TILES) else NO_DOTS)
-    if on_reference := selection.on_reference(implementations_of(triton, extents.may_round_inputs)):
-        from tp_engine.kernels.torch_ops import with_reference
-
-        return with_reference(ops, on_reference, torch_dtype(extents.dtype))
-    return ops
 
 
 def build_model_runner(

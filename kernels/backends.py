@@ -1,0 +1,53 @@
+"""Chooses a back end, and makes its operations. Each back end is imported only if it is used."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from tp_engine.kernels.implementations import AS_PREFERRED, INTEGER_TILES, Selection, implementations_of
+from tp_engine.kernels.ops import Ops, torch_dtype
+from tp_engine.kernels.sizes import Extents
+from tp_engine.packages import require
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Where a rank's kernels run, and which of their implementations it may use."""
+
+    device: torch.device
+    triton: bool
+    threads: int = 1
+    selection: Selection = AS_PREFERRED
+
+
+def require_back_end(device: torch.device, triton: bool) -> None:
+    """Make a back end ready to import. A CPU needs no Triton, and a GPU no Numba."""
+    if not triton:
+        require("Running on a CPU", "numba")
+        return
+    require("Running on a GPU, or with --kernels triton,", "triton")
+    if device.type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+def make_ops(
+    device: torch.device, triton: bool, extents: Extents, threads: int, selection: Selection = AS_PREFERRED
+) -> Ops:
+    """A back end's operations, each on the first of its implementations that `selection` leaves."""
+    require_back_end(device, triton)
+    ops: Ops
+    if triton:
+        from tp_engine.kernels.gpu.backend import TritonOps
+
+        ops = TritonOps(device, extents, selection=selection)
+    else:
+        from tp_engine.kernels.cpu.backend import NumbaOps
+        from tp_engine.kernels.cpu.dots import HOST_DOTS, NO_DOTS
+
+        ops = NumbaOps(extents, threads, HOST_DOTS if selection.allows(INTEGER_TILES) else NO_DOTS)
+    if on_reference := selection.on_reference(implementations_of(triton, extents.may_round_inputs)):
+        from tp_engine.kernels.torch_ops import with_reference
+
+        return with_reference(ops, on_reference, torch_dtype(extents.dtype))
+    return ops
