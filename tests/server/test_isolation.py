@@ -50,7 +50,7 @@ BAD_CHATS = [
     ("messages", [{"role": "user", "content": "x" * 3000}]),
     ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]),
     ("max_completion_tokens", 0),
-    ("max_completion_tokens", 5000),
+    ("max_completion_tokens", -1),
     ("top_logprobs", 2),
     ("tools", tools(name='a"b')),
     ("tools", tools() * 2),

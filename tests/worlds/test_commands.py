@@ -53,7 +53,7 @@ def test_a_bad_line_fails_alone_in_a_file_from_windows(tiny, tmp_path):
         '{"prompt": ""}',
         '{"prompt": "\\ud800"}',
         '{"prompt": "x", "max_new_tokens": 9999, "min_tokens": 9999}',
-        '{"prompt": "x", "temprature": 1}',
+        '{"prompt": "x", "top_p": 7}',
         '{"messages": [{"role": "user", "content": "hi"}], "stop": "zzz"}',
         '{"id": 7, "prompt": "caf\u00e9", "logprobs": true}',
     ]
@@ -89,7 +89,7 @@ def test_a_bad_line_fails_alone_in_a_file_from_windows(tiny, tmp_path):
         "empty",
         "Unicode",
         "max_seq_len",
-        "temprature",
+        "top_p",
     ]
     assert all(cause in result["error"] for cause, result in zip(causes, bad, strict=True))
     assert (first["id"], last["id"], chat["finish_reason"], len(first["logprobs"])) == ("a", 7, "length", 5)
