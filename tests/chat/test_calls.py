@@ -1,6 +1,7 @@
 """Calls as models really write them: none is lost or changed, and none escapes its schema."""
 
 import json
+import os
 import random
 import re
 
@@ -23,7 +24,9 @@ from tp_engine.chat.formats import Tags
 from tp_engine.chat.parser import AnswerSplitter, ReplyParser, parse_reply
 from tp_engine.chat.scanner import Scanner
 from tp_engine.chat.tools import read_tools
+from tp_engine.errors import InputError
 
+ROUNDS = int(os.environ.get("TP_ENGINE_RANDOM_CALLS", 24))  # For each format.
 WALKER = WALKERS[True]
 every_format = pytest.mark.parametrize("format", formats.TOOL_FORMATS, ids=lambda format: format.name)
 NOT_HARMONY = [format for format in formats.TOOL_FORMATS if format is not formats.HARMONY]
@@ -133,11 +136,11 @@ def spells_another_type(text):
 
 
 @every_format
-def test_any_arguments_come_back_unchanged_through_the_grammar_and_the_parser(format, rounds=24):
+def test_any_arguments_come_back_unchanged_through_the_grammar_and_the_parser(format):
     rng = random.Random(format.name)
     fragments = fragments_of(format)
     written = kept = 0
-    for round in range(rounds):
+    for round in range(ROUNDS):
         is_typed = round % 2 == 0
         drawn = random_object(rng, fragments) | {"code": random_value(rng, fragments)}
         arguments = {key: value for key, value in drawn.items() if can_express(format, key, value, is_typed)}
@@ -186,6 +189,12 @@ def test_keys_and_values_are_taken_as_the_model_spells_them(format, text, argume
     empty = call(format)
     written = re.sub(r"\{\}|\(\)|(?<=\n)(?=\n</)", lambda _: text, empty)
     assert read(reply, written) == ("", "", [("look", arguments)])
+
+
+def test_gemma_may_write_a_listed_key_that_holds_a_colon():
+    reply = offering(formats.GEMMA4, closed_object(**{"og:title": {"type": "boolean"}}))
+    text = "<|tool_call>call:look{og:title:true}<tool_call|>"
+    assert read(reply, text) == ("", "", [("look", {"og:title": True})])
 
 
 # Where a call may stand.
@@ -323,14 +332,14 @@ def test_a_call_that_is_spelled_from_ordinary_tokens_is_held_to_its_schema(forma
 
 
 @every_format
-def test_whatever_the_model_tries_a_strict_tool_gets_only_valid_arguments(format, rounds=25):
+def test_whatever_the_model_tries_a_strict_tool_gets_only_valid_arguments(format):
     rng = random.Random(format.name)
     schema = closed_object(
         at={"enum": ["sky", "sea"]}, why={"type": "string", "minLength": 2, "maxLength": 6}
     )
     marks, plain = fragments_of(format)
     calls_seen = 0
-    for _ in range(rounds):
+    for _ in range(ROUNDS):
         reply = offering(format, schema, may_call_several=rng.random() < 0.8)
         pieces = []
         for _ in range(rng.randrange(1, 4)):
@@ -361,6 +370,19 @@ def test_a_model_that_ends_too_early_or_too_late_keeps_its_string_whole(format):
     for text in (too_early, too_late):
         assert read(reply, text) == ("", "", [("look", {"code": "x", "why": "y"})])
     assert not WALKER.accepts(grammar_of(reply, has_marks=True), call(format, code="x"))
+
+
+@named([formats.QWEN3_CODER, formats.GLM])
+def test_a_strict_argument_that_may_be_a_string_is_held_to_its_other_types_too(format):
+    def either(other):
+        return offering(format, closed_object(at={"anyOf": [{"type": "string"}, other]}))
+
+    reply = either({"type": "array", "items": {"type": "integer"}})
+    for value in ("a [b]", [1, 2]):
+        assert read(reply, call(format, at=value)) == ("", "", [("look", {"at": value})])
+    assert not WALKER.accepts(grammar_of(reply, has_marks=True), call(format, at=["a"]))
+    with pytest.raises(InputError, match="may also be any string"):
+        grammar_of(either({"type": "integer", "minimum": 5}), has_marks=True)
 
 
 @named([formats.LLAMA, formats.GRANITE])

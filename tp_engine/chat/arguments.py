@@ -8,7 +8,16 @@ import re
 import sys
 from collections.abc import Callable
 
-from tp_engine.chat.formats import GEMMA_QUOTE, MAX_SPACE_AFTER_CLOSE, Notation, Slot, Tags, pieces_of
+from tp_engine.chat.formats import (
+    CONSTANTS,
+    GEMMA_QUOTE,
+    MAX_SPACE_AFTER_CLOSE,
+    WORD,
+    Notation,
+    Slot,
+    Tags,
+    pieces_of,
+)
 from tp_engine.chat.scanner import SPACE, Emit, Reading, Scanner
 from tp_engine.chat.schemas import ALL_TYPES, json_type
 
@@ -93,13 +102,22 @@ def _read_closer(scanner: Scanner) -> Reading[str | None]:
 
 
 def _read_key(scanner: Scanner, key_end: str, emit: Emit) -> Reading[None]:
-    """A key with no quotes is all the text up to `key_end`."""
     is_quoted = yield from _read_string(scanner, emit)
     bare_key: list[str] = []
     yield from scanner.until((key_end,), bare_key.append)
+    while not (is_quoted or (yield from _may_see_value(scanner))):  # As in xml:lang.
+        bare_key.append(key_end)
+        yield from scanner.until((key_end,), bare_key.append)
     if not is_quoted:
         emit(_quoted("".join(bare_key).rstrip(" ")))
     emit(": ")
+
+
+def _may_see_value(scanner: Scanner) -> Reading[bool]:
+    start = scanner.checkpoint()
+    word = yield from scanner.run(WORD)
+    scanner.rewind(start)
+    return not word or word in CONSTANTS
 
 
 def _read_string(scanner: Scanner, emit: Emit) -> Reading[bool]:

@@ -44,6 +44,8 @@ class Notation(Enum):
 
 
 GEMMA_QUOTE = '<|"|>'
+CONSTANTS = ("true", "false", "null", "True", "False", "None")
+WORD = re.compile(r"[A-Za-z_/]*")  # A value that begins with one is among the CONSTANTS.
 MAX_SPACE_AFTER_CLOSE = 40  # Characters between a closing tag and the mark that makes it end a value.
 
 
@@ -52,8 +54,16 @@ def bare_key_regex(key_end: str) -> str:
 
     Such a key cannot begin as a string, a comma or a closing bracket does, or have a space at either end.
     """
-    first = rf"""([^{key_end} \t\r\n'",)}}\]<]|<[^{key_end} \n|])"""
-    return rf"{first}([^{key_end}\n]*[^{key_end} \n])?"
+    first = rf"""([^{key_end} \t\r\n'",)}}\]<]|<[^{key_end} \n|]|<\|[^{key_end} \n"])"""
+    return rf"({first}([^{key_end}\n]*[^{key_end} \n])?|<)"
+
+
+def can_be_bare(key: str, key_end: str) -> bool:
+    """Whether a key that a schema lists needs no quotes. It may hold a colon that no value could follow."""
+    first, *later = key.split(":") if key_end == ":" else [key]
+    words = [WORD.findall(part)[0] for part in later]
+    is_whole = not any(word in ("", *CONSTANTS) for word in words)
+    return is_whole and re.fullmatch(bare_key_regex(key_end), "_".join([first, *later])) is not None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -353,7 +353,7 @@ class _ReplyRules:
             if rules.reader.omissions:
                 self.omissions[subject] = rules.reader.omissions
             return rule or self._any_value(anything, notation)
-        rules = self._rules(schema.definition, notation, math.inf)
+        rules = self._rules(schema.definition, notation, math.inf, is_strict=True)
         rule = rules.arguments()
         problem = "no value fits it" if rule is None else next(iter(rules.reader.omissions), None)
         if rule is not None and problem:
@@ -374,9 +374,11 @@ class _ReplyRules:
             self._any_values[key] = rule
         return self._any_values[key]
 
-    def _rules(self, schema: Any, notation: Notation | Tags, size_limit: float) -> JsonArguments:
+    def _rules(
+        self, schema: Any, notation: Notation | Tags, size_limit: float, is_strict: bool = False
+    ) -> JsonArguments:
         if isinstance(notation, Tags):
-            return TagRules(self._grammar, schema, size_limit, notation)
+            return TagRules(self._grammar, schema, size_limit, notation, is_strict)
         return NOTATIONS[notation](self._grammar, schema, size_limit)
 
 

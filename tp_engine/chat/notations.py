@@ -1,11 +1,19 @@
 """Grammar rules for a call's arguments in each notation. `arguments.py` reads the same notations."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from tp_engine.chat.formats import GEMMA_QUOTE, MAX_SPACE_AFTER_CLOSE, Slot, Tags, bare_key_regex, pieces_of
+from tp_engine.chat.formats import (
+    GEMMA_QUOTE,
+    MAX_SPACE_AFTER_CLOSE,
+    Slot,
+    Tags,
+    bare_key_regex,
+    can_be_bare,
+    pieces_of,
+)
 from tp_engine.chat.json_rules import COLON, COMMA, JsonRules, MemberRule
 from tp_engine.chat.lark import (
     ANY_BYTES,
@@ -18,7 +26,7 @@ from tp_engine.chat.lark import (
     quoted,
 )
 from tp_engine.chat.scanner import SPACE
-from tp_engine.chat.schemas import STRING_KEYWORDS, Plain
+from tp_engine.chat.schemas import NUMBER_KEYWORDS, STRING_KEYWORDS, Plain
 
 # A call's arguments: for each text that they can begin with, an expression for the rest of them.
 Arguments = dict[str, str]
@@ -27,6 +35,14 @@ Arguments = dict[str, str]
 ANY_SPACE = f"/{SPACE.pattern}/"
 SPACE_AFTER_CLOSE = rf"/[ \t\r\n]{{0,{MAX_SPACE_AFTER_CLOSE}}}/"
 MAX_RAW_MIN_LENGTH = 1000
+BRACKETS = {"array": "[", "object": "{"}
+# The keywords that constrain each type other than a string, beside `enum`.
+KEYWORDS_BY_TYPE = {
+    "boolean": (),
+    "integer": tuple(NUMBER_KEYWORDS),
+    "array": ("items", "prefixItems", "minItems", "maxItems"),
+    "object": ("properties", "required", "additionalProperties"),
+}
 # Python's strings may hold line breaks as they are, and a backslash before any character.
 PYTHON_STRING = " | ".join(
     rf"/(?s:{q}([^{q}\\]|\\.)*{q}|{q}{{3}}({q}{{0,2}}([^{q}\\]|\\.))*{q}{{3}})/" for q in "'\""
@@ -56,7 +72,8 @@ class _PythonValues(JsonArguments):
         return self._grammar.terminal(PYTHON_STRING)
 
     def any_key(self) -> str:
-        return self._grammar.terminal(PYTHON_STRING)
+        """Most of Python's escapes are left out, since with them a listed key could pass for another."""
+        return self._grammar.terminal(super().any_key(), r"/'([^'\\\x00-\x1F]|\\[\\ntr])*'/")
 
     def _root_members(
         self, member: MemberRule, spell: Callable[[str], list[str]], any_key: str
@@ -95,22 +112,25 @@ class _PythonValues(JsonArguments):
             self.reader.omit(f"a minLength over {MAX_RAW_MIN_LENGTH} in this model's notation")
         return min(least, MAX_RAW_MIN_LENGTH), most
 
-    def _raw_string(self, plain: Plain, ending: str, any_ending: str, padding: str = "") -> str:
+    def _raw_string(
+        self, plain: Plain, ending: str, any_ending: str, padding: str = "", barred_starts: Sequence[str] = ()
+    ) -> str:
         """One lexeme for a string that has no escapes, and its `ending`.
 
         The parser ends the string at the first match of `any_ending`, and takes `padding` off both sides.
-        So neither may count towards a `minLength`.
+        So neither may count towards a `minLength`. The string begins with none of `barred_starts`.
         """
         least, most = self._raw_lengths(plain)
         body = ANY_TEXT if most is None else f"{padding} /(?s:.){{0,{most}}}/ {padding}"
-        if not least:
-            return self._grammar.lazy(f"{body} {ending}")
-        too_short = f"{padding} /(?s:.){{0,{least - 1}}}/ {padding} {any_ending}"
-        return self._grammar.lazy(f"({body} {ending}) & ~({too_short} {ANY_BYTES})")
+        barred = list(barred_starts)
+        if least:
+            barred.append(f"{padding} /(?s:.){{0,{least - 1}}}/ {padding} {any_ending}")
+        exclusion = f" & ~(({' | '.join(barred)}) {ANY_BYTES})" if barred else ""
+        return self._grammar.lazy(f"({body} {ending}){exclusion}")
 
 
 def _bare_spellings(key: str, key_end: str) -> list[str]:
-    return [f'{quoted(key)} " "?'] if re.fullmatch(bare_key_regex(key_end), key) else []
+    return [f'{quoted(key)} " "?'] if can_be_bare(key, key_end) else []
 
 
 def _any_bare_key(key_end: str) -> str:
@@ -162,8 +182,9 @@ class TagRules(_PythonValues):
     must be followed by a `lead`, and a `lead` with no argument to give by a line break and the `end`.
     """
 
-    def __init__(self, grammar: Grammar, schema: Any, size_limit: float, tags: Tags) -> None:
+    def __init__(self, grammar: Grammar, schema: Any, size_limit: float, tags: Tags, is_strict: bool) -> None:
         super().__init__(grammar, schema, size_limit)
+        self._is_strict = is_strict
         self._tags = tags
 
     def arguments(self) -> Arguments | None:
@@ -228,13 +249,15 @@ class TagRules(_PythonValues):
         texts = []
         values = []
         is_any_text = False
-        for plain in self.reader.alternatives(schema):
+        alternatives = self.reader.alternatives(schema)
+        brackets = self._brackets_that_bind(alternatives)
+        for plain in alternatives:
             values += self.options(plain | {"type": plain["type"] - {"string"}})
             if "string" not in plain["type"]:
                 continue
             if "enum" not in plain:
-                is_any_text |= self._raw_lengths(plain) == (0, None)
-                texts.append(self._raw_string(plain, ending, any_ending, padding))
+                is_any_text |= self._raw_lengths(plain) == (0, None) and not brackets
+                texts.append(self._raw_string(plain, ending, any_ending, padding, brackets))
             elif strings := [value for value in plain["enum"] if isinstance(value, str)]:
                 choices = grammar.terminal(*map(quoted, strings))
                 texts.append(grammar.terminal(f"{padding} {choices} {padding} {ending}"))
@@ -245,6 +268,27 @@ class TagRules(_PythonValues):
             tag = pattern_rule(tags.after_key(tags.open_json or tags.open))
             options.append(f"{tag} {GAP} {grammar.rule(*values)} {GAP} {ending}")
         return f"{key} {grammar.rule(*options)}" if options else None
+
+    def _brackets_that_bind(self, alternatives: list[Plain]) -> list[str]:
+        """Terminals for the brackets that cannot begin a string, since they begin a value with constraints.
+
+        If a value may be any string, the parser still takes it for another allowed type that it spells. Only
+        a strict tool is worth barring some strings to hold that other type to its schema.
+        """
+        has_free_string = any("string" in plain["type"] and "enum" not in plain for plain in alternatives)
+        if self._tags.open_json or not has_free_string:
+            return []
+        constrained = {
+            kind
+            for plain in alternatives
+            for kind in plain["type"] & KEYWORDS_BY_TYPE.keys()
+            if plain.keys() & {"enum", *KEYWORDS_BY_TYPE[kind]}
+        }
+        if constrained - BRACKETS.keys() or (constrained and not self._is_strict):
+            self.reader.omit("constraints on a value that may also be any string, in this model's notation")
+        if not self._is_strict:
+            return []
+        return [f"{ANY_SPACE} {quoted(BRACKETS[kind])}" for kind in BRACKETS if kind in constrained]
 
 
 def pattern_rule(pattern: str, slots: Mapping[Slot, str] | None = None) -> str:
