@@ -17,9 +17,8 @@ from torch import Tensor
 
 SAMPLED_ROWS = 16
 MAX_ITERATIONS = 12
-MAX_EXPONENT = (
-    60  # Of a scale. A column of zeros gets the smallest, so that its input cannot crowd out others.
-)
+# Of a scale. A column of zeros gets the smallest, so that its input cannot crowd out the others.
+MAX_EXPONENT = 60
 MIN_TRUSTED_EXPONENT = -3  # A column that looks smaller may just have its weights in rows outside the sample.
 
 

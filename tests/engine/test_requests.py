@@ -14,7 +14,7 @@ import pytest
 import torch
 from msgspec import structs
 
-from tests.tiny import tiny_model
+from tests.tiny import FAMILIES, tiny_model
 from tp_engine import InputError, SamplingParams
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.buffers import Limits
@@ -146,3 +146,14 @@ def test_the_handshake_crosses_unchanged(inputs):
     error = decode_from_leader(encode(Fatal.of(InputError(f"no {spec.path}")))).error
     assert isinstance(error, InputError)
     assert str(error).startswith("no not utf-8")
+
+
+def test_embeddings_are_refused_only_where_an_fp8_cache_could_clip_them(inputs, tmp_path):
+    options, spec, _ = resolve(EngineOptions(model=tiny_model(tmp_path, **FAMILIES["olmo2-one-kv-head"])), 1)
+    without_a_norm = InputProcessor(spec, load_tokenizer(spec), options)
+    prompt, params = {"prompt_embeds": np.ones((2, 96))}, SamplingParams(max_tokens=1)
+    in_fp8 = replace(LIMITS, kv_dtype="fp8")
+    assert inputs.prepare(prompt, params, in_fp8).choices
+    assert without_a_norm.prepare(prompt, params, LIMITS).choices
+    with pytest.raises(InputError, match="range of an fp8 KV cache"):
+        without_a_norm.prepare(prompt, params, in_fp8)

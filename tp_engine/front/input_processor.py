@@ -250,6 +250,12 @@ class InputProcessor:
             raise InputError(
                 "A prompt of embeddings has no tokens to give prompt_logprobs for.", "prompt_logprobs"
             )
+        if read.embeddings is not None and limits.kv_dtype == "fp8" and self.spec.arch.attends_without_a_norm:
+            raise InputError(
+                f"{self.spec.name} has no norm before its attention, so prompt_embeds could exceed the range "
+                "of an fp8 KV cache. Leave out --kv_cache_dtype fp8.",
+                "prompt_embeds",
+            )
         max_len = self._max_len(len(read.tokens), params, limits)
         return Request(
             id=-1,
