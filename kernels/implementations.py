@@ -21,6 +21,7 @@ class Operation(StrEnum):
 
     NORM = "RMSNorm"
     ELEMENTWISE = "elementwise"
+    REPLAY = "graph replay"  # It is checked before the GEMMs, which are timed in graphs.
     EMBEDDING = "embedding"
     GEMM = "GEMM"
     ROUTING = "MoE routing"
@@ -30,7 +31,6 @@ class Operation(StrEnum):
     DELTA_NET = "Gated DeltaNet"
     LOGITS = "logit processing"
     SAMPLING = "sampling"
-    REPLAY = "graph replay"
 
 
 class Implementation(NamedTuple):

@@ -52,6 +52,12 @@ class Layer:
     frees_pages: bool = True  # Those behind the window are replaced by page 0.
     page_gap: int = 0  # Unused elements after each page.
     has_kv_scales: bool = False
+    scale: float | None = None  # Of the scores. The usual one unless given.
+
+    @property
+    def query_gain(self) -> float:
+        """What keeps the scores near unit size under any scale, as a trained model's are."""
+        return 1.0 if self.scale is None else self.head_dim**-0.5 / self.scale
 
 
 @dataclass(frozen=True)
@@ -87,12 +93,7 @@ class AttentionCases(Inputs):
         angles = self.random(longest, (layer.rotary_dim or layer.head_dim) // 2) * 3
         cos_sin = self.put(torch.cat([angles.cos(), angles.sin()], dim=1))
         query_width = layer.heads * layer.head_dim
-        histories = self.histories(
-            spans,
-            query_width + 2 * layer.kv_heads * layer.head_dim,
-            layer.cache,
-            partial(_cached_values, cos_sin, attention),
-        )
+        histories = self._qkv_histories(layer, spans, partial(_cached_values, cos_sin, attention))
 
         def qkv_of(batch: Batch, ranges: list[range], attention: Attention) -> Tensor:
             """For these positions of each sequence."""
@@ -155,8 +156,8 @@ class AttentionCases(Inputs):
         page_shape = (layer.kv_heads, layer.page_size, layer.head_dim)
         pool = partial(self.pages_of_nan, pages, page_shape, layer.cache, layer.page_gap)
 
-        def head_norm() -> Tensor | None:
-            return self.put(self.random(layer.head_dim) / 4 + 1) if layer.qk_norm else None
+        def head_norm(gain: float) -> Tensor | None:
+            return self.put((self.random(layer.head_dim) / 4 + 1) * gain) if layer.qk_norm else None
 
         def kv_scales() -> Tensor | None:
             return self.put(self.kv_scales(layer.kv_heads, layer.head_dim)) if layer.has_kv_scales else None
@@ -165,11 +166,11 @@ class AttentionCases(Inputs):
             keys=pool(),
             values=pool(),
             heads=layer.heads,
-            scale=layer.head_dim**-0.5,
+            scale=layer.scale or layer.head_dim**-0.5,
             window=layer.window,
             softcap=layer.softcap,
-            q_norm=head_norm(),
-            k_norm=head_norm(),
+            q_norm=head_norm(layer.query_gain),
+            k_norm=head_norm(1.0),
             norm_eps=EPS,
             normalizes_values=layer.normalizes_values,
             sinks=self.put(self.random(layer.heads) * 2 + 1) if layer.sinks else None,
@@ -189,6 +190,16 @@ class AttentionCases(Inputs):
         whole = self.ops.empty((pages, page_items + gap), torch_dtype(dtype or self.dtype))
         whole.view(torch.uint8).fill_(0xFF)  # NaN in every type.
         return whole[:, :page_items].view(pages, *page_shape)
+
+    def _qkv_histories(
+        self, layer: Layer, spans: Sequence[Span], cached_values: CachedValues
+    ) -> list[Tensor]:
+        width = (layer.heads + 2 * layer.kv_heads) * layer.head_dim
+        histories = self.histories(spans, width, layer.cache, cached_values)
+        if not layer.qk_norm:  # Otherwise the norm's weight has the gain.
+            for history in histories:
+                history[:, : layer.heads * layer.head_dim] *= layer.query_gain
+        return histories
 
     def histories(
         self, spans: Sequence[Span], width: int, cache: str | None, cached_values: CachedValues

@@ -31,6 +31,7 @@ class LatentLayer:
     page_gap: int = 0  # Unused elements after each page.
     context: int = 0  # What the back end is sized for, if that is more than the longest sequence.
     has_kv_scales: bool = False
+    scale: float | None = None  # Of the scores. The usual one unless given.
 
 
 class LatentCases(AttentionCases):
@@ -61,7 +62,7 @@ class LatentCases(AttentionCases):
             value_weights=self._stack(value_weights),
             norm=self.put(self.random(shape.latent_dim) / 4 + 1),
             norm_eps=EPS,
-            scale=shape.query_dim**-0.5,
+            scale=layer.scale or shape.query_dim**-0.5,
             pairs_neighbours=layer.pairs_neighbours,
             cache_scales=self._cache_scales(layer) if layer.has_kv_scales else None,
         )
@@ -71,6 +72,8 @@ class LatentCases(AttentionCases):
         histories = self.histories(
             spans, sum(widths), layer.cache, partial(_cached_values, cos_sin, attention)
         )
+        for history in histories:  # The scores stay near unit size, as a trained model's are.
+            history[:, : widths[0]] *= shape.query_dim**-0.5 / attention.scale
 
         def store(batch: Batch, ranges: list[range]) -> Tensor:
             """Call `store_latents` on these positions of each sequence, and return the queries."""

@@ -19,7 +19,7 @@ from tp_engine.declarations.blocks import (
     MlpAndExpertsSpec,
     MlpSpec,
 )
-from tp_engine.declarations.buffers import Limits
+from tp_engine.declarations.buffers import Limits, cache_layout
 from tp_engine.declarations.formats import WeightFormat
 from tp_engine.declarations.shapes import DECODE_SIZES, doublings
 from tp_engine.declarations.shard import Shard
@@ -188,7 +188,8 @@ class _Lister:
     def _gates(self, width: int, activation: str, one_gate: bool = False) -> Iterator[Probe]:
         for tokens in ROW_TOKENS:
             name = f"{'one ' * one_gate}{activation} gate on {width}, {tokens} tokens"
-            yield _probe(Operation.ELEMENTWISE, name, Cases.gate, tokens, width, activation, one_gate)
+            probe = _probe(Operation.ELEMENTWISE, name, Cases.gate, tokens, width, activation, one_gate)
+            yield probe._replace(is_contiguous=one_gate)  # A model's single column of gates is.
 
     # Matrices
 
@@ -313,7 +314,9 @@ class _Lister:
             sinks=spec.has_sinks,
             writes_cache=spec.reads_cache_of is None,
             frees_pages=any(limits.windows),
+            page_gap=self._page_gap(len(share.kv) * spec.head_dim),
             has_kv_scales=limits.has_kv_scales,
+            scale=spec.scale,
         )
         for step, spans, padding in self._steps(self.effort.max_context):
             name = f"attention of {_differences(layer, Layer(0, 0, 0))}, {step}"
@@ -332,7 +335,9 @@ class _Lister:
             page_size=self.limits.page_size,
             cache=self.limits.kv_dtype,
             pairs_neighbours=spec.pairs_neighbours,
+            page_gap=self._page_gap(spec.cached_dim),
             has_kv_scales=self.limits.has_kv_scales,
+            scale=spec.scale,
         )
         # The reference expands the keys and values of every head, so its contexts are shorter.
         for step, spans, padding in self._steps(max_context=self.effort.max_context // 2):
@@ -340,6 +345,10 @@ class _Lister:
             yield _probe(Operation.MLA, name, Cases.latent_attention, layer, spans, padding)
         if spec.query_rank:
             yield from self._norms(spec.query_rank)
+
+    def _page_gap(self, token_items: int) -> int:
+        """Every page of the pool has room for the widest layer, and a kernel is compiled for that stride."""
+        return (cache_layout(self.shard, self.limits).token_items - token_items) * self.limits.page_size
 
     def _steps(self, max_context: int, can_share: bool = True) -> Iterator[tuple[str, list[Span], int]]:
         """Each kind of step that the limits allow: its name, its sequences, and its padding."""
@@ -405,7 +414,11 @@ class _Lister:
 
 def _differences(layer: Layer, plain: Layer) -> str:
     """The settings in which a layer differs from a plain one, as a probe's name shows them."""
-    return " ".join(f"{name}={value}" for name, value in vars(layer).items() if value != getattr(plain, name))
+    return " ".join(
+        f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in vars(layer).items()
+        if value != getattr(plain, name)
+    )
 
 
 def frugal(effort: Effort) -> Effort:
