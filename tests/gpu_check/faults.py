@@ -12,7 +12,7 @@ import torch
 # These are named and not imported, since an import would start MPI, or load Numba or Triton.
 CPU_OPS = "tp_engine.kernels.cpu.backend.NumbaOps"
 QUANTIZE = "tp_engine.kernels.gpu.linear.quantize"
-ALL_REDUCE = "tp_engine.distributed.transports.MpiTransport.all_reduce"
+COLLECTIVE_CALL = "tp_engine.distributed.collectives.Collectives._call"
 
 
 def _after(name, spoil):
@@ -98,14 +98,16 @@ def graph_replays_stale_positions():
 
 
 def wrong_all_reduce():
-    """Rank 0's part of every sum is 10% too small."""
-    all_reduce = resolve_name(ALL_REDUCE)
+    """Rank 0's part of each block's sum is 10% too small. The engine's trial at the start is spared."""
+    make_call = resolve_name(COLLECTIVE_CALL)
 
-    def with_a_small_part(transport, x):
-        call = all_reduce(transport, x)
-        return lambda: (x.mul_(0.9), call())
+    def with_a_small_part(collectives, transport, collective):
+        call = make_call(collectives, transport, collective)
+        if collective.buffer != "update":
+            return call
+        return lambda: (collectives._tensor(collective).mul_(0.9), call())
 
-    yield mock.patch(ALL_REDUCE, with_a_small_part)
+    yield mock.patch(COLLECTIVE_CALL, with_a_small_part)
 
 
 def sampler_ignores_probabilities():

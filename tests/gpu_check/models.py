@@ -83,6 +83,7 @@ SIZES["cpu"] = Size(
 SIZES["cpu batch"] = SIZES["cpu"]._replace(
     options=SIZES["cpu"].options | {"max_num_tokens": 128}, long_prompt=16, batch=20, new_tokens=4
 )
+# The interpreter is slow. "one prompt" is just long enough for fp8 activations.
 SIZES["one prompt"] = SIZES["tiny"]._replace(batch=0, new_tokens=1)
 SIZES["brief"] = SIZES["tiny"]._replace(long_prompt=10, batch=2)
 
@@ -140,6 +141,8 @@ def write_model(folder, name, size):
     """What the engine loads, and what transformers does: a quantized file has a twin of float32 weights."""
     if name in FAMILIES:
         settings = FAMILIES[name] | size.config
+        if "index_topk" in settings:  # It limits a sequence's length, which must hold the long prompt.
+            settings["index_topk"] = max(settings["index_topk"], 2 * size.long_prompt)
         model = tiny_model(folder, tokenizer=False, **settings)
         if size.has_outliers:
             add_outlier_channels(model, settings)
@@ -179,9 +182,9 @@ def check_model(folder, variant, size, capture_fails):
 
 
 def fp8_cache_scales(spec):
-    return find_kv_scales(
-        open_source(spec).read, Shard(spec.arch, spec.precision, adapters=spec.adapters), "fp8"
-    )
+    """The scales that the engine gives its KV cache, for the whole model."""
+    shard = Shard(spec.arch, spec.precision, adapters=spec.adapters)
+    return find_kv_scales(open_source(spec).read, shard, "fp8")
 
 
 def main(size, variants, capture_fails=False):

@@ -58,6 +58,7 @@ class Oracle:
         return Pass(logits.float().log_softmax(-1), routing.scores)
 
     def _cache(self):
+        """The forward's keyword for a KV cache that rounds to fp8, if one is needed."""
         if self.fp8_cache_scales is None:
             return {}
         cache = transformers.DynamicCache(config=self.model.config)
@@ -70,11 +71,8 @@ class Oracle:
 
         cache.update = store_rounded
         # transformers has renamed this argument within the versions that we support.
-        return {
-            "cache"
-            if "cache" in inspect.signature(self.model.forward).parameters
-            else "past_key_values": cache
-        }
+        parameters = inspect.signature(self.model.forward).parameters
+        return {"cache" if "cache" in parameters else "past_key_values": cache}
 
 
 def with_scaled_matrices(model, gain):

@@ -181,11 +181,12 @@ def main(size_name, variants):
                 steps = Steps(llm, reference_model(model), size)
                 for name in (name for name in vars(Steps) if not name.startswith("_")):
                     try:
-                        passed, figures = getattr(steps, name)()
+                        check = getattr(steps, name)()
                     except Exception as error:
                         traceback.print_exc()
-                        passed, figures = False, describe(error)
-                    print(Check(passed, f"{variant}: {name.replace('_', ' ')}: {figures}"), flush=True)
+                        check = Check(False, describe(error))
+                    text = f"{variant}: {name.replace('_', ' ')}: {check.text}"
+                    print(Check(check.passed, text), flush=True)
 
 
 if __name__ == "__main__":

@@ -67,6 +67,8 @@ def test_a_bad_line_fails_alone_in_a_file_from_windows(tiny, tmp_path):
         folder / "out.jsonl",
         "--stats",
         folder / "stats.json",
+        "--profiler_dir",
+        tmp_path / "traces",
     ]
     done = run(
         "generate",
@@ -96,6 +98,7 @@ def test_a_bad_line_fails_alone_in_a_file_from_windows(tiny, tmp_path):
     assert first["output_ids"] == last["output_ids"]
     assert json.loads((folder / "stats.json").read_text())["tp_size"] == 2
     assert sorted(path.name for path in folder.iterdir()) == ["in.jsonl", "out.jsonl", "stats.json"]
+    assert ['"layer 1"' in trace.read_text() for trace in (tmp_path / "traces").iterdir()] == [True, True]
 
 
 def test_a_killed_front_leaves_no_rank_and_resume_completes_its_file(long_job):

@@ -1,4 +1,4 @@
-"""Profiles of real ranks, from Python, the command line and the server."""
+"""Profiles of real ranks, from Python and the server. test_commands.py has one from the command line."""
 
 import json
 from collections import Counter
