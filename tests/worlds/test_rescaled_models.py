@@ -4,13 +4,16 @@ Each is a tiny model in which a channel is multiplied by a power of two, and wha
 the same. That changes no result in any arithmetic that has bfloat16's range.
 """
 
+import inspect
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import DynamicCache
 
-from tests.checkpoints.reference import edit_json, reference_model
+from tests.checkpoints.reference import assert_matches, edit_json, reference_model
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import SMALL, run_jobs
 from tp_engine import SamplingParams
@@ -18,6 +21,7 @@ from tp_engine import SamplingParams
 SCORED = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 REQUESTS = [(list(range(5, 45)), SCORED), (list(range(200, 100, -11)), SCORED)]
 FP8 = {"dtype": "float32", "kv_cache_dtype": "fp8"}
+FILE_SCALES = (93.7, 71.3)  # Of keys and of values.
 # With no experts, so that no near tie of a router decides a result.
 MODELS = {name: FAMILIES[name] for name in ("gemma2", "qwen2", "qwen3", "olmo2", "gemma4")}
 MODELS["deepseek_v3"] = FAMILIES["deepseek_v3"] | {"first_k_dense_replace": 2}
@@ -68,6 +72,22 @@ def rescale(family, layer, channel, exponent):
             layer.columns(projection, 96, channel, -exponent)
 
 
+def publish_with_kv_scales(plain, folder):
+    """As modelopt does. The keys and the values reach thousands, so fp8 cannot hold them without scales."""
+    tensors = {name: it.float() for name, it in load_file(plain / "model.safetensors").items()}
+    for number in range(2):
+        layer = Layer(tensors, number)
+        for module, exponent in {"q_proj": -10, "k_proj": 10, "v_proj": 10}.items():
+            layer.rows(module, 1, 0, exponent)
+        layer.columns("o_proj", 1, 0, -10)
+        for name, scale in zip(("k_proj.k_scale", "v_proj.v_scale"), FILE_SCALES, strict=True):
+            tensors[f"model.layers.{number}.self_attn.{name}"] = torch.tensor(scale)
+    shutil.copytree(plain, folder)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    settings = {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"}
+    edit_json(folder / "config.json", quantization_config=settings)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rescaled")
@@ -81,6 +101,7 @@ def folder(tmp_path_factory):
                 rescale(family, Layer(tensors, number), channel, exponent)
         rescaled = shutil.copytree(plain, folder / f"{family}-rescaled")
         save_file(tensors, rescaled / "model.safetensors", {"format": "pt"})
+    publish_with_kv_scales(folder / "qwen2", folder / "modelopt")
     return folder
 
 
@@ -96,6 +117,8 @@ def world(folder):
         jobs[family, "plain fp8"] = job(family, **FP8)
     for family in ("olmo2", "gemma4"):  # Their later stages need the weights of earlier ones.
         jobs[family, "stages"] = job(f"{family}-rescaled", pp_size=2)
+    jobs["modelopt", "numba"] = job("modelopt", **FP8)
+    jobs["modelopt", "triton"] = folder / "modelopt", SMALL | FP8 | {"kernels": "triton"}, REQUESTS[1:]
     return run_jobs(2, jobs)
 
 
@@ -127,3 +150,26 @@ def test_so_do_the_stages_of_a_pipeline(folder, world, family):
 def test_an_fp8_cache_gives_the_bits_of_the_model_before_it_was_rescaled(world, family):
     assert [output.finish_reason for output in world[family, "fp8"].outputs] == ["length"] * len(REQUESTS)
     assert world[family, "fp8"].bits == world[family, "plain fp8"].bits
+
+
+def with_the_files_scales(model, ids):
+    """The forward of the model that was published, whose keys and values were 1,024 times smaller."""
+    cache = DynamicCache(config=model.config)
+    store = cache.update
+
+    def store_rounded(keys, values, *rest, **more):
+        pairs = zip((keys, values), (scale / 1024 for scale in FILE_SCALES), strict=True)
+        return store(
+            *((x / scale).to(torch.float8_e4m3fn).float() * scale for x, scale in pairs), *rest, **more
+        )
+
+    cache.update = store_rounded
+    # transformers has renamed this argument within the versions that we support.
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return model(ids, **{keyword: cache})
+
+
+@pytest.mark.parametrize(("kernels", "requests"), [("numba", REQUESTS), ("triton", REQUESTS[1:])])
+def test_a_modelopt_file_is_rounded_by_its_own_scales(folder, world, kernels, requests):
+    reference = partial(with_the_files_scales, reference_model(folder / "qwen2"))
+    assert_matches(reference, world["modelopt", kernels], requests)
