@@ -120,7 +120,7 @@ def test_vllms_flags_set_our_options(flags, expected):
         ("--structured-outputs-config.disable_any_whitespace true", "white space"),
         ("--tensor-paralel-size 2", "Did you mean --tensor-parallel-size?"),
         ("--max_seq_lne=2", "Did you mean --max_seq_len?"),
-        ("--zzz", "has no flag --zzz. See"),
+        ("--zzz", "unrecognized flag --zzz. See"),
     ],
 )
 def test_what_the_engine_cannot_do_is_refused_with_the_reason(refusal, flags, reason):

@@ -32,6 +32,8 @@ def test_kv_cache_memory_bytes_sizes_the_pool_and_never_causes_offload(plan, cap
         result = plan("llama-3-8b", f"--device_memory 80GiB --kv-cache-memory-bytes {size}")
         assert (result["kv_tokens"], result["max_seq_len"]) == (size // bytes_a_token, context)
         assert result["fits"] and not result["ranks"][0]["offloaded_bytes"]
+    (advice,) = plan("llama-3-8b", "--device_memory 24GiB --kv-cache-memory-bytes 20G")["advice"]
+    assert "less than kv_cache_memory_bytes" in advice
     flags = ["--kv-cache-memory-bytes", "128M", "--max-model-len", "2048"]
     assert main(["plan", str(SHAPES / "llama-3-8b"), *flags]) == 2
     assert "holds a context of only" in capsys.readouterr().err

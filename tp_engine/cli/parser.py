@@ -69,7 +69,7 @@ class Parser(argparse.ArgumentParser):
             if FLAG.fullmatch(word) and word not in self._option_string_actions and not self._action(word):
                 typed = word.partition("=")[0]
                 hint = self._closest_flag(typed) or f" See {self.prog} --help."
-                raise InputError(f"{self.prog} has no flag {typed:.60}.{hint}")
+                raise InputError(f"unrecognized flag {typed:.60}.{hint}")
 
     def _closest_flag(self, typed: str) -> str:
         """A suggestion, spelled with dashes or with underscores as the user's flag is."""
@@ -86,7 +86,8 @@ class Parser(argparse.ArgumentParser):
         short = re.split("[=.]", word, maxsplit=1)[0]
         if short not in SHORT_FLAGS or short in self._option_string_actions or self._action(short):
             return word
-        return f"--{SHORT_FLAGS[short]}{word.removeprefix(short)}"
+        in_full = f"--{SHORT_FLAGS[short]}{word.removeprefix(short)}"
+        return in_full if self._action(in_full) else word
 
     def _respelled(self, words: Sequence[str]) -> Iterator[str]:
         rest = list(reversed(words))

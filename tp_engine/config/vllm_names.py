@@ -45,7 +45,7 @@ def _quantization(value: Any) -> Any:
 
 def _token(value: Any) -> Any:
     """True stands for the token of `hf auth login`, which is used anyway."""
-    return None if value is True else value
+    return None if value in (True, "true", "True") else value
 
 
 # Our options whose values vLLM spells in more ways. None leaves the choice to the engine.

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -147,6 +148,12 @@ class AsyncLLMEngine(NamedRequests):
         self.engine.clear_prefix_cache()
         return True
 
+    async def start_profile(self, profile_prefix: str | None = None) -> None:
+        await self._llm.start_profile(profile_prefix)
+
+    async def stop_profile(self) -> list[Path]:
+        return await self._llm.stop_profile()
+
     async def do_log_stats(self) -> None:
         log.info("%s", self.engine.journal.stats)
 
@@ -211,6 +218,12 @@ class LLMEngine(NamedRequests):
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """End these requests. `step` returns nothing more for them."""
         self.engine.cancel([self._open.pop(id).job for id in self._open.keys() & _as_ids(request_ids)])
+
+    def start_profile(self, profile_prefix: str | None = None) -> None:
+        self.engine.start_profile(profile_prefix)
+
+    def stop_profile(self) -> list[Path]:
+        return self.engine.stop_profile()
 
     def do_log_stats(self) -> None:
         log.info("%s", self.engine.journal.stats)

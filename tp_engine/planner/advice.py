@@ -60,6 +60,9 @@ def _what_was_given_up(plan: MemoryPlan, spec: ModelSpec, options: EngineOptions
     wanted = options.max_seq_len or spec.arch.max_positions
     if plan.limits.max_seq_len < wanted:
         yield f"max_seq_len is {plan.limits.max_seq_len}, not {wanted}, because the KV pool holds no more."
+    pool = rank.terms["KV pool"] + rank.terms.get("recurrent states", 0)
+    if (options.kv_cache_memory_bytes or 0) > rank.budget - rank.total + pool:
+        yield f"The KV pool has {show_bytes(pool)}, less than kv_cache_memory_bytes, because no more is free."
     if not plan.offload:
         return
     layers = len(spec.arch.layers)

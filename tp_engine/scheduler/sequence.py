@@ -16,7 +16,8 @@ GREEDY_BELOW = 1e-5  # A temperature.
 
 
 def _has_bit(mask: bytes, token: int) -> bool:
-    return bool(mask[token // 8] >> token % 8 & 1)
+    """A config may name an end token that is past the vocabulary."""
+    return token // 8 < len(mask) and bool(mask[token // 8] >> token % 8 & 1)
 
 
 class SharedPrompt:
@@ -138,7 +139,7 @@ class Sequence:
         both = np.frombuffer(allowed, np.uint8) & np.frombuffer(grammar_mask, np.uint8, len(allowed))
         if not both.any():
             for token in self.request.stop_ids:
-                if _has_bit(grammar_mask, token):
+                if _has_bit(grammar_mask[: len(both)], token):
                     both[token // 8] |= 1 << token % 8
         return both.tobytes() if both.any() else grammar_mask
 
