@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx2
+from tqdm import tqdm
 
 from tests.chat.published import published_templates
 from tests.fuzz.fields import EXAMPLES, absent_fields, paths_in, value_at, with_value
@@ -124,29 +125,37 @@ class OneTokenLLM(ScriptedLLM):
 class Bench:
     def __init__(self, template: str) -> None:
         LIMITS.max_seq_len = LIMITS.max_num_tokens = 10**7
-        settings = ServerSettings(served_model_name=["scripted"], max_queue=10**6, access_log=False)
+        settings = ServerSettings(served_model_name=["scripted"], access_log=False)
         service = Service(settings, Access([KEY], allow_no_api_key=False))
         self._llm = service.llm = OneTokenLLM(template)
         headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
         transport = httpx2.ASGITransport(service.app(), raise_app_exceptions=False)
         self._client = httpx2.AsyncClient(transport=transport, base_url="http://localhost", headers=headers)
 
+    async def warm_up(self, case: Case) -> None:
+        """Or the start of a worker would count against the smaller size."""
+        await self._client.post(case.route, content=json.dumps(case.body(1000)))
+
     async def cost(self, case: Case, size: int, tries: int) -> Cost:
         body = json.dumps(case.body(size)).encode()
+        grammars = self._llm._processor._grammars._entry_for
+        misses = grammars.cache_info().misses
+
+        async def post() -> int:
+            if grammars.cache_info().misses != misses or tries > 1:  # This body has a grammar of its own.
+                grammars.cache_clear()
+            return (await self._client.post(case.route, content=body)).status_code
+
         seconds = []
         for _ in range(tries):
             started_at = cpu_seconds()
-            status = await self._post(case.route, body)
+            status = await post()
             seconds.append(cpu_seconds() - started_at)
         tracemalloc.start()
-        await self._post(case.route, body)
+        await post()
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return Cost(status, min(seconds), peak)
-
-    async def _post(self, route: str, body: bytes) -> int:
-        self._llm._processor._grammars._entry_for.cache_clear()
-        return (await self._client.post(route, content=body)).status_code
 
 
 def cpu_seconds() -> float:
@@ -160,6 +169,7 @@ def cpu_seconds() -> float:
 
 
 async def ratios(bench: Bench, case: Case, size: int, tries: int) -> tuple[float, float, Cost, Cost]:
+    await bench.warm_up(case)
     small = await bench.cost(case, size, tries)
     large = await bench.cost(case, 10 * size, tries)
     return large.seconds / small.seconds, large.bytes / small.bytes, small, large
@@ -176,9 +186,7 @@ async def main() -> int:
     gc.freeze()  # As in the server.
 
     results = []
-    for case in cases():
-        if flags.only not in case.name:
-            continue
+    for case in tqdm([case for case in cases() if flags.only in case.name], mininterval=30):
         cpu, memory, small, large = await ratios(bench, case, flags.size, tries=1)
         if max(cpu, memory) > MAX_RATIO:
             cpu, memory, small, large = await ratios(bench, case, 5 * flags.size, tries=3)

@@ -242,3 +242,11 @@ def test_a_stream_survives_the_death_of_the_grammar_process(llm):
         text += delta.text
     assert text == expected
     assert llm.generate("Hi", params)[0].outputs[0].text == expected
+
+
+def test_a_schema_that_crashes_its_compiler_fails_alone(llm):
+    links = {f"d{index}": {"$ref": f"#/$defs/d{index + 1}"} for index in range(3000)}
+    schema = {"$defs": links | {"d3000": {"type": "null"}}, "$ref": "#/$defs/d0"}
+    with pytest.raises(InputError, match="json_schema cannot be used: it crashed the process"):
+        llm.generate("Hi", SamplingParams(json_schema=schema))
+    assert llm.generate("Hi", SamplingParams(json_schema={"type": "null"}))[0].outputs[0].text == "null"

@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from hashlib import blake2b
+from typing import NamedTuple
 
 from tp_engine.chat.processor import ChatPrompt
 from tp_engine.chat.reply import ReplyFormat
@@ -19,7 +20,16 @@ from tp_engine.packages import require
 
 log = logging.getLogger("tp_engine")
 CACHED_GRAMMARS = 64  # An agent sends the same tools with every turn.
-MAX_LOGGED_CHARACTERS = 2000
+MAX_CACHED_TYPES_BYTES = 4 * 2**20  # For one grammar.
+BYTES_PER_ARGUMENT = 300
+MAX_LOGGED_CHARACTERS = 20_000
+
+
+class _Refusal(NamedTuple):
+    """What an InputError said. The error itself would keep its request alive, through its traceback."""
+
+    message: str
+    field: str | None
 
 
 @dataclass
@@ -27,12 +37,7 @@ class _CacheEntry:
     """A grammar or its refusal. Requests that need it at the same time take turns, so one builds it."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    grammar: BuiltGrammar | None = None
-    refusal: tuple[str, str | None] | None = None  # An InputError's message and field.
-
-    @property
-    def is_empty(self) -> bool:
-        return self.grammar is None and self.refusal is None
+    outcome: BuiltGrammar | _Refusal | None = None
 
 
 class GrammarCache:
@@ -55,40 +60,45 @@ class GrammarCache:
         except RecursionError as error:
             raise InputError(f"{source.blamed_field} is nested too deeply.", source.blamed_field) from error
         entry = self._entry_for(blake2b(pickled).digest())
-        if entry.is_empty:
+        outcome = entry.outcome
+        if outcome is None:
             with budget.while_waiting(), budget.holding(entry.lock):
-                if entry.is_empty:
-                    self._build(entry, source, pickled, budget)
-        if entry.refusal:
-            raise InputError(*entry.refusal)
-        return entry.grammar
+                outcome = entry.outcome or self._build(source, pickled, budget)
+                entry.outcome = outcome if _is_worth_keeping(outcome) else None
+        if isinstance(outcome, _Refusal):
+            raise InputError(*outcome)
+        return outcome
 
-    def _build(
-        self, entry: _CacheEntry, source: GrammarSource, pickled: bytes, budget: RequestBudget
-    ) -> None:
+    def _build(self, source: GrammarSource, pickled: bytes, budget: RequestBudget) -> BuiltGrammar | _Refusal:
         self._reader.tokenizer(source.field)
         require(source.field, "llguidance")
+        seconds = budget.grammar_cpu_seconds
         try:
-            entry.grammar = self._workers.run(
-                build_grammar,
-                pickled,
-                self._added_tokens,
-                budget=budget,
-                cpu_seconds=budget.grammar_cpu_seconds,
+            built = self._workers.run(
+                build_grammar, pickled, self._added_tokens, budget=budget, cpu_seconds=seconds
             )
         except InputError as error:
-            entry.refusal = (str(error), error.field)
+            return _Refusal(str(error), error.field)
         except WorkerFailure as failure:
-            entry.refusal = (f"{source.blamed_field} cannot be used: it {failure}.", source.blamed_field)
-            log.warning("refused a request: %s", entry.refusal[0])
-        else:
-            if omissions := " ".join(entry.grammar.omissions):
-                log.warning("%s", omissions[:MAX_LOGGED_CHARACTERS])
+            refusal = _Refusal(f"{source.blamed_field} cannot be used: it {failure}.", source.blamed_field)
+            log.warning("refused a request: %s", refusal.message)
+            return refusal
+        if built.omissions:
+            log.warning("%s", " ".join(built.omissions)[:MAX_LOGGED_CHARACTERS])
+        return built
 
     @cached_property
     def _added_tokens(self) -> bytes:
         tokenizer = self._reader.tokenizer("grammar")
         return pickle.dumps(AddedTokens(tokenizer.added_tokens, tokenizer.vocab_size))
+
+
+def _is_worth_keeping(outcome: BuiltGrammar | _Refusal) -> bool:
+    """A grammar's text has a limit, but a table of its arguments' types can be as large as the request."""
+    if isinstance(outcome, _Refusal):
+        return True
+    keys = (key for types in outcome.argument_types.values() for key in types.listed)
+    return sum(BYTES_PER_ARGUMENT + len(key) for key in keys) <= MAX_CACHED_TYPES_BYTES
 
 
 def with_argument_types(reply: ReplyFormat, grammar: BuiltGrammar) -> ReplyFormat:

@@ -299,7 +299,7 @@ class AsyncLLM(EngineOwner):
                 self._checkers, self.engine.prepare, prompt, sampling_params, cache_salt, budget
             )
         finally:
-            budget.is_abandoned = True  # If the task was cancelled, this ends the work on its schema.
+            budget.abandon()  # If the task was cancelled, this ends the work on its schema.
 
     async def generate(
         self, prompt: Prompt | Job, sampling_params: SamplingParams | None = None

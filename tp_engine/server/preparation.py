@@ -1,6 +1,8 @@
 """Prepares requests off the event loop, so that no request can hold up the probes or another request."""
 
 import asyncio
+import ctypes
+import gc
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -14,9 +16,11 @@ from tp_engine.server.settings import ServerSettings
 
 Result = TypeVar("Result")
 
+LARGE_BODY_BYTES = 2**20
 # How many bodies are worked on at once, by their least size in bytes. Parsing takes many times a body's size
 # in memory, and holds Python's global lock. Each size has its own queue, so a small body is never held up.
-TURNS_BY_SIZE = {2**20: 1, 2**16: 3, 0: 6}
+TURNS_BY_SIZE = {LARGE_BODY_BYTES: 1, 2**16: 3, 0: 6}
+RELEASE_SECONDS = 3  # After a large body, and at most this often.
 
 
 class Preparer:
@@ -27,6 +31,7 @@ class Preparer:
         self._turns = {size: asyncio.Semaphore(count) for size, count in TURNS_BY_SIZE.items()}
         # A thread starts only when none is idle. One that waits for a worker process has given up its turn.
         self._threads = ThreadPoolExecutor(settings.max_queue + sum(TURNS_BY_SIZE.values()), "request")
+        self._release: asyncio.TimerHandle | None = None
 
     async def run(self, request: Request, body_size: int, work: Callable[[RequestBudget], Result]) -> Result:
         """Return what `work` does, or raise ClientDisconnect if the client's leaving has cut it short."""
@@ -55,3 +60,15 @@ class Preparer:
             raise ClientDisconnect from error
         finally:
             departure.cancel()
+            if body_size >= LARGE_BODY_BYTES:
+                self._release_memory_soon(loop)
+
+    def _release_memory_soon(self, loop: asyncio.AbstractEventLoop) -> None:
+        if self._release is None or self._release.when() < loop.time():
+            self._release = loop.call_later(RELEASE_SECONDS, self._threads.submit, _release_memory)
+
+
+def _release_memory() -> None:
+    """Give back what large bodies took. Otherwise glibc keeps each thread's largest heap for good."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)

@@ -24,7 +24,7 @@ REASONING_FIELDS = ("reasoning", "reasoning_content")
 class ChatFields(Strict):
     """The fields that go to `ChatRequest` as they are."""
 
-    messages: list[dict[str, Any]] = Field([], fail_fast=True)
+    messages: list[dict[str, Any]] = Field([])
     tools: Any = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None

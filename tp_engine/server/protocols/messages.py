@@ -61,9 +61,9 @@ class ConversationBody(Body):
     }
     NESTED_KEYS: ClassVar[KnownKeys] = known_keys(messages=MESSAGE_KEYS, system=BLOCK_KEYS, tools=TOOL_KEYS)
 
-    messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)
+    messages: list[dict[str, Any]] = Field(min_length=1)
     system: Any = None
-    tools: list[dict[str, Any]] = Field([], fail_fast=True)
+    tools: list[dict[str, Any]] = Field([])
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
