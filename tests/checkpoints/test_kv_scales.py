@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints.reference import load_reference
+from tests.draft_layers import with_draft_layer
 from tests.tiny import FAMILIES, tiny_model
 from tp_engine.checkpoints.convert import convert
 from tp_engine.checkpoints.sources import open_source
@@ -103,3 +104,19 @@ def test_a_files_scale_is_used_and_is_doubled_only_where_it_could_clip(model, tm
     reference = load_reference(model)
     first_layer, *_ = stored_peaks(reference, scales, inputs_embeds=worst_inputs(reference.model.layers[0]))
     assert FP8_MAX / 2 < first_layer[1] < FP8_MAX
+
+
+@pytest.mark.parametrize("recipe", ["mixed", "gptq-own-orders", "latent-fp8", "gguf"])
+def test_a_quantized_model_has_the_scales_of_the_weights_that_it_decodes_to(published, gguf_model, recipe):
+    quantized, twin = gguf_model if recipe == "gguf" else published(recipe)
+    torch.testing.assert_close(scales_of(quantized, tp_size=3), scales_of(twin, tp_size=3), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next"])
+def test_a_draft_layers_cache_has_scales_too(tmp_path, family):
+    folder = with_draft_layer(tmp_path, family).folder
+    (plain,) = scales_of(folder)
+    (drafting,) = scales_of(folder, speculative="mtp")
+    (draft_layer,) = drafting.keys() - plain.keys()
+    assert drafting[draft_layer].shape == plain[1].shape
+    assert 0 < drafting[draft_layer].min() <= drafting[draft_layer].max() < 1

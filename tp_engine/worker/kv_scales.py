@@ -5,8 +5,8 @@ sqrt(hidden). By Cauchy-Schwarz, that bounds each channel of K and of V for any 
 Each channel's scale is the smallest power of two that brings its bound within the cache's range. Ordinary
 values are about sqrt(hidden) times smaller than the bound, which costs a floating-point type no precision.
 
-A scale that the model's files bring takes the place of 1: it is only ever doubled, so values are rounded as
-the files intend, but none is clipped where it exceeds what was seen in calibration.
+If the model's files bring a scale for an fp8 cache, each channel starts from that, and doubles it until its
+bound fits. Values are then rounded as the files intend, but one beyond the calibrated range is not clipped.
 
 A channel's scale depends only on that channel's weights. So it is the same at any tp_size and in any world.
 """
