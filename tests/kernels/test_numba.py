@@ -50,7 +50,7 @@ def test_packed_weights_take_exactly_what_the_planner_is_told(model_dtype, forma
     cases.start()
     columns = {"act-order": 96, "bfloat16": 300, "int8": 300}.get(format, 256)
     _, packed = cases.matrix(format, 37, columns)
-    taken = sum(plane.nbytes for plane in packed.planes.values())
+    taken = sum(it.nbytes for it in (*packed.planes.values(), packed.column_scales) if it is not None)
     assert taken == workspace.packed_bytes(format_for(format), 37, columns, is_exact=model_dtype == "float32")
 
 
