@@ -81,6 +81,8 @@ EXAMPLES: list[tuple[str, dict[str, Any]]] = [
     ("/v1/completions", HELLO | {"truncate_prompt_tokens": 8}),
     ("/v1/completions", HELLO | {"structured_outputs": {"json": SCHEMA}}),
     ("/v1/completions", HELLO | {"structured_outputs": {"choice": ["yes", "no"]}}),
+    ("/v1/completions", HELLO | {"structured_outputs": {"regex": "yes"}}),
+    ("/v1/completions", HELLO | {"structured_outputs": {"grammar": 'start: "yes"'}}),
     ("/v1/chat/completions", CHAT | SHORT),
     ("/v1/chat/completions", {"messages": CHAT["messages"][-1:], "prompt_logprobs": 1} | SHORT),
     (

@@ -67,6 +67,8 @@ def keyed(value: Any, key: str = "key{:06}") -> Grower:
 
 
 def growers_of(value: Any) -> dict[str, Grower]:
+    if isinstance(value, str) and value.startswith("start:"):
+        return {"options": lambda size: "start: ANY\nANY: " + " | ".join(map(json.dumps, keyed(1)(size)))}
     if isinstance(value, str):
         return {"words": lambda size: "some words " * (size // 11), "one word": lambda size: "a" * size}
     if isinstance(value, dict):

@@ -31,7 +31,7 @@ from tp_engine.processes import (
 Result = TypeVar("Result")
 
 # Calls start in one of the quick places. One that uses more CPU time than real requests do must move to a
-# slow place, so however many costly requests arrive, the ordinary ones do not queue behind them.
+# slow place, so an ordinary request never waits for a costly one to finish.
 QUICK_PLACES = 4
 SLOW_PLACES = 2
 QUICK_CPU_SECONDS = 0.5

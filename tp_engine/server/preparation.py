@@ -17,10 +17,17 @@ from tp_engine.server.settings import ServerSettings
 Result = TypeVar("Result")
 
 LARGE_BODY_BYTES = 2**20
-# How many bodies are worked on at once, by their least size in bytes. Parsing takes many times a body's size
-# in memory, and holds Python's global lock. Each size has its own queue, so a small body is never held up.
-TURNS_BY_SIZE = {LARGE_BODY_BYTES: 1, 2**16: 3, 0: 6}
+MAX_THREADS = 4096  # More than the lanes have places. A thread starts only when none is idle.
 RELEASE_SECONDS = 3  # After a large body, and at most this often.
+
+
+class _Lane:
+    """The queue for bodies of one size. Parsing takes many times a body's size, and Python's global lock."""
+
+    def __init__(self, min_bytes: int, turns: int, places: int) -> None:
+        self.min_bytes = min_bytes
+        self.turns = asyncio.Semaphore(turns)  # For the requests that are at work in the front.
+        self.places = asyncio.Semaphore(places)  # For those, and the ones that wait for a worker process.
 
 
 class Preparer:
@@ -28,23 +35,27 @@ class Preparer:
 
     def __init__(self, settings: ServerSettings) -> None:
         self._max_reply_size = settings.max_reply_size
-        self._turns = {size: asyncio.Semaphore(count) for size, count in TURNS_BY_SIZE.items()}
-        # A thread starts only when none is idle. One that waits for a worker process has given up its turn.
-        self._threads = ThreadPoolExecutor(settings.max_queue + sum(TURNS_BY_SIZE.values()), "request")
+        # With a lane for each size, a small body never waits for a large one.
+        self._lanes = [
+            _Lane(LARGE_BODY_BYTES, turns=1, places=8),
+            _Lane(2**16, turns=3, places=128),
+            _Lane(0, turns=6, places=2048),
+        ]
+        self._threads = ThreadPoolExecutor(MAX_THREADS, "request")
         self._release: asyncio.TimerHandle | None = None
 
     async def run(self, request: Request, body_size: int, work: Callable[[RequestBudget], Result]) -> Result:
         """Return what `work` does, or raise ClientDisconnect if the client's leaving has cut it short."""
         loop = asyncio.get_running_loop()
-        turn = next(turn for size, turn in self._turns.items() if body_size >= size)
+        lane = next(lane for lane in self._lanes if body_size >= lane.min_bytes)
 
         @contextmanager
         def without_turn() -> Iterator[None]:
-            loop.call_soon_threadsafe(turn.release)
+            loop.call_soon_threadsafe(lane.turns.release)
             try:
                 yield
             finally:
-                next_turn = asyncio.run_coroutine_threadsafe(turn.acquire(), loop)
+                next_turn = asyncio.run_coroutine_threadsafe(lane.turns.acquire(), loop)
                 while not (next_turn.done() or loop.is_closed()):
                     wait([next_turn], POLL_SECONDS)
 
@@ -53,7 +64,7 @@ class Preparer:
         departure = asyncio.ensure_future(request.receive())
         departure.add_done_callback(lambda _: budget.abandon())
         try:
-            async with turn:
+            async with lane.places, lane.turns:
                 budget.check_wanted()
                 return await loop.run_in_executor(self._threads, work, budget)
         except Abandoned as error:
