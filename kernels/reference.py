@@ -121,7 +121,8 @@ def through_int8(x: Tensor, rounding: Int8Rounding) -> Tensor:
     if rounding.has_multipliers:  # Each is the least under which the sizes of its pair add up to 127.
         pair_sizes = (spans.abs() / steps).unflatten(2, (-1, 2)).sum(dim=3)
         steps = steps * (pair_sizes / 127 + 0.51).round().repeat_interleave(2, dim=2)
-    return ((spans / steps).round() * steps).flatten(1)[:, : x.shape[1]]
+    rounded: Tensor = (spans / steps).round() * steps
+    return rounded.flatten(1)[:, : x.shape[1]]
 
 
 def route(logits: Tensor, router: Router) -> Choices:
@@ -287,7 +288,7 @@ def uniform_noise(noise: Tensor, ids: Tensor) -> Tensor:
     """For each id, a number between 0 and 1: output id + 1 of the SplitMix64 stream that `noise` seeds."""
 
     def shifted(bits: Tensor, places: int) -> Tensor:
-        return (bits >> places) & (2 ** (64 - places) - 1)  # torch shifts the sign bit in.
+        return (bits >> places) & ((1 << 64 - places) - 1)  # torch shifts the sign bit in.
 
     bits = noise + (ids.long() + 1) * SPLITMIX_STEP
     for places, multiplier in SPLITMIX_ROUNDS:

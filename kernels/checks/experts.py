@@ -131,13 +131,14 @@ class ExpertCases(MatrixCases):
         def expected() -> Tensor:
             places = experts.places[choices.experts[:distinct].long()]  # [distinct, top_k]
             total = torch.zeros(distinct, down.rows, dtype=torch.float64, device=x.device)
-            for index, matrices in enumerate(plain):
+            for index, (first, second) in enumerate(plain):
                 is_chosen = (places >= 0) & (places % len(plain) == index)
                 weights = (choices.weights[:distinct].double() * is_chosen).sum(dim=1, keepdim=True)
                 inputs = as_multiplied(x[:distinct], of_stack(experts.gate_up, index), is_in_fp8)
                 rounds = partial(_stored_and_multiplied, x.dtype, of_stack(experts.down, index), is_in_fp8)
-                settings = (mixture.activation, mixture.limit, mixture.first_column)
-                total += weights * reference.expert(inputs, *matrices, *settings, rounds)
+                total += weights * reference.expert(
+                    inputs, first, second, mixture.activation, mixture.limit, mixture.first_column, rounds
+                )
             return total if before is None else total + before[:distinct]
 
         for_one_matmul = max(self.matmul_tolerance(matrix.format) for matrix in (gate_up, down))

@@ -129,7 +129,7 @@ def test_doctor_reports_a_fault_and_its_selection_can_be_pinned(
     done = subprocess.run([sys.executable, "-m", "tp_engine.cli", *command], capture_output=True, text=True)
     assert done.returncode == 1, done.stdout + done.stderr
     assert "FAIL  start-up check: Numba integer tiles is not used on this machine: GEMM of" in done.stdout
-    assert "GEMM on Numba float32 tiles" in done.stdout and "replayed steps equal eager ones" in done.stdout
+    assert "GEMM: Numba float32 tiles" in done.stdout and "replayed steps equal eager ones" in done.stdout
     assert str(tmp_path) not in done.stdout
 
     assert_is_right(model, run(model, startup_check=False, kernel_selection=selection))

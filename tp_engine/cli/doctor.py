@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from tp_engine import __version__
 from tp_engine.cli.options import add_engine_options, given_model, given_options
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if mpirun.users_launch():
         raise InputError("doctor starts its own ranks. Run it without mpirun, and give it --tp_size.")
-    given = given_options(args) | {"startup_check": True}
+    given: dict[str, Any] = given_options(args) | {"startup_check": True}
     start = None
     if given_model(args):
         options = make_options(given)
@@ -37,7 +38,8 @@ def run(args: argparse.Namespace) -> int:
         start = Start(*resolve(options, size), Stats())
         options = start.options
     else:
-        options = EngineOptions(**given | {"model": "the sample model"})
+        given["model"] = "the sample model"
+        options = EngineOptions(**given)
         size = (options.tp_size or 1) * (options.pp_size or 1)
         if not (options.tp_size or options.pp_size):
             size = _default_world_size(options.device)

@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -33,6 +33,10 @@ class Interrupted(Exception):
     """Something outside has killed or stopped the child, which says nothing about what it was running."""
 
 
+class LacksMemory(Interrupted):
+    """The child needs more memory than the machine has."""
+
+
 def agree_on_selection(
     control: Control, job: Job, place: str, verdicts: Verdicts, timeout: float, status: Callable[[str], None]
 ) -> tuple[Selection, Verdict]:
@@ -41,21 +45,27 @@ def agree_on_selection(
     An implementation that fails on any rank is rejected on all, so that they round alike. `place` names the
     rank's device: of the ranks that have the same job there, only the first runs it.
     """
-    where = (socket.gethostname(), place)
-    verdict = None
-    while True:
-        key = together(control, lambda job=job: key_of_job(job))  # type: ignore[misc]
-        verdict = verdict or verdicts.find(key)
-        needs = control.agree(None if verdict else (key, where))
+
+    def find_or_reach(job: Job, known: Verdict | None) -> Verdict:
+        key = together(control, lambda: key_of_job(job))
+        known = known or verdicts.find(key)
+        need = None if known else (key, socket.gethostname(), place)
+        needs = control.agree(need)
         if any(needs):
             status("checking the kernels on this machine (only a first start does so, and it compiles them)")
-            runner = None if verdict else needs.index((key, where))
-            run = _nothing if runner != control.rank else lambda job=job: judge(job, timeout)
-            found = control.agree(together(control, run))
+            runner = needs.index(need) if need else None
+            reached = control.agree(
+                together(control, lambda: judge(job, timeout) if runner == control.rank else None)
+            )
             if runner is not None:
-                verdict = found[runner]
-                verdicts.keep(key, verdict)
-        assert verdict is not None
+                known = reached[runner]
+                verdicts.keep(key, known)
+        assert known is not None
+        return known
+
+    verdict = None
+    while True:
+        verdict = find_or_reach(job, verdict)
         selections = control.agree(verdict.selection)
         agreed = _merged(selections)
         if all(it.rejected.keys() == agreed.rejected.keys() for it in selections):
@@ -64,10 +74,6 @@ def agree_on_selection(
             # Another rank has rejected more, so this one has yet to prove what takes its place.
             verdict = None
             job = _with_rejected(job, agreed.rejected)
-
-
-def _nothing() -> None:
-    return None
 
 
 def key_of_job(job: Job) -> str:
@@ -136,17 +142,13 @@ def _merged(selections: Sequence[Selection]) -> Selection:
     return merged
 
 
-class LacksMemory(Interrupted):
-    """The child needs more memory than the machine has."""
-
-
-def _reports(job: Job, timeout: float) -> Iterator[Report]:
+def _reports(job: Job, timeout: float) -> Generator[Report, None, None]:
     """One child's reports. The last is `Finished` or `Failed`, and a crash or a hang becomes a `Failed`."""
     with closing(Helper(CHILD_MODULE)) as child, Connection(os.dup(child.socket.fileno())) as connection:
         probe = "starting"
         try:
             connection.send(job)
-            while _waits_for_report(connection, child.process, timeout):
+            while _reports_in_time(connection, child.process, timeout):
                 report = connection.recv()
                 if isinstance(report, TpEngineError):
                     raise report
@@ -158,14 +160,14 @@ def _reports(job: Job, timeout: float) -> Iterator[Report]:
                 probe = report.probe if isinstance(report, Trying) else probe
             yield Failed(f"{probe}: no result after {timeout:g} s")
         except (EOFError, ConnectionError):
-            status = child.process.wait()
+            status = child.process.wait() or 0
             if status == -signal.SIGKILL:  # No kernel does this to itself, but the OOM killer does.
                 raise LacksMemory("was killed") from None
             ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             yield Failed(f"{probe}: the process died ({ending})")
 
 
-def _waits_for_report(connection: Connection, child: psutil.Process, timeout: float) -> bool:
+def _reports_in_time(connection: Connection, child: psutil.Process, timeout: float) -> bool:
     """Whether a report comes in time. The time that a child spends waiting for a core does not count."""
     spent = 0.0
     used = cpu_seconds(child)

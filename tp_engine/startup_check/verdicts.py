@@ -50,7 +50,7 @@ class Verdict(Struct, frozen=True):
     def passed_lines(self) -> Iterator[str]:
         for operation, by_name in self.passed.items():
             for name, (calls, worst) in by_name.items():
-                yield f"{operation} on {name}: {calls} calls, errors within {worst:.0%} of the tolerance"
+                yield f"{operation}: {name}, {calls} of {calls} calls right, at {worst:.0%} of the tolerance"
 
 
 class Verdicts:
