@@ -89,6 +89,12 @@ def test_a_tag_allows_what_it_describes_and_nothing_else(format, valid, invalid)
         assert [text for text in valid + invalid if WALKER.accepts(grammar, text, is_spelled)] == valid
 
 
+def test_a_tag_may_end_with_the_token_that_ends_the_text():
+    grammar = grammar_of(sequence(const("a</s>"), tag("<", JSON, "</s>")))
+    assert WALKER.accepts(grammar, 'a</s><{"n": 1}', is_spelled=True)
+    assert not WALKER.accepts(grammar, "a")
+
+
 def test_the_older_shape_works_as_an_object_or_as_its_json():
     structures = [{"begin": "<f=one>", "schema": COUNT, "end": "</f>"}]
     older = {"type": "structural_tag", "structures": structures, "triggers": ["<f="]}

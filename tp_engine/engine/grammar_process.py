@@ -150,8 +150,10 @@ class Vocabularies:
         spellings = {
             token: vocabulary.greedy_tokenize(vocabulary.decode_str([token]))
             for token in header.text_tokens
-            if vocabulary.is_special_token(token) and token not in self._setup.eos_ids
+            if vocabulary.is_special_token(token)
         }
+        for token in spellings.keys() & self._setup.eos_ids:
+            spellings[token].append(token)  # It also ends the text, so nothing may be left to write.
         return Matcher(matcher, vocabulary, header, spellings)
 
     @cached_property
