@@ -171,5 +171,5 @@ def _load_drafter(draft: ModelSpec, plan: MemoryPlan, backend: Backend) -> Model
     own_plan = replace(plan, limits=limits, offload=Offload(), host_pages=0)
     shard = Shard(draft.arch, draft.precision)
     drafter = build_model_runner(open_source(draft).read, shard, own_plan, backend)
-    warm_up(Control(MPI.COMM_SELF), drafter, every_variant=backend.device.type == "cuda")
+    warm_up(Control(MPI.COMM_SELF), drafter, every_variant=backend.device.type == "cuda", is_drafter=True)
     return drafter

@@ -19,12 +19,13 @@ from tp_engine.messages import (
 from tp_engine.worker.model_runner import ModelRunner, failure_of
 
 ONE_TOKEN = Shape(tokens=1, sequences=1, max_query=1)
-TRIED_TOKENS = 8
+TRIED_TOKENS = 7  # Beside token 0.
 
 
-def warm_up(control: Control, runner: ModelRunner, every_variant: bool) -> None:
+def warm_up(control: Control, runner: ModelRunner, every_variant: bool, is_drafter: bool = False) -> None:
     """Only Triton's compiler has variants. Any other back end is ready after one step."""
-    _check_output_is_finite(control, runner)
+    if not _run_step(control, runner, ONE_TOKEN) and not is_drafter:  # A broken drafter is only turned off.
+        _check_other_tokens(control, runner)
     if not every_variant:
         return
     shapes = dict.fromkeys([*warm_up_shapes(runner.limits), *runner.graphs.ladder])
@@ -34,10 +35,10 @@ def warm_up(control: Control, runner: ModelRunner, every_variant: bool) -> None:
             _run_step(control, runner, ONE_TOKEN, rows)
 
 
-def _check_output_is_finite(control: Control, runner: ModelRunner) -> None:
+def _check_other_tokens(control: Control, runner: ModelRunner) -> None:
     """A few tokens that overflow fail only their own requests. A model whose every token does is broken."""
     vocab_size = runner.shard.arch.vocab_size
-    for token in range(0, vocab_size, -(-vocab_size // TRIED_TOKENS)):
+    for token in range(1, vocab_size, -(-vocab_size // TRIED_TOKENS)):
         if _run_step(control, runner, ONE_TOKEN, token=token):
             return
     raise EngineError(
