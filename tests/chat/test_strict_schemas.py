@@ -159,6 +159,7 @@ def test_keywords_that_meet_are_enforced_together(schema, valid, invalid):
     "schema",
     [
         {"type": "object", "minProperties": 2},  # One key, written twice, would pass.
+        {"type": "object", "required": list(map(str, range(2001)))},
         {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
         {
             "$defs": {"none": NO_VALUE, "list": ARRAY | {"items": {"$ref": "#/$defs/none"}}},

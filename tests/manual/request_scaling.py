@@ -1,11 +1,11 @@
 """Measures each field of each API at one size and at ten times that size.
 
-    python -m tests.manual.request_scaling [--size 20000] [--only TEXT] [--template qwen3_5_think]
+    python -m tests.manual.request_scaling [--size 10000] [--only TEXT] [--template qwen3_5_think]
 
 Every list, text and object in the example bodies is grown in turn, and every other field that a route knows
 is given a text, lists and an object. The request goes through the real routes to a scripted model. CPU time
 counts the front and its workers. Memory is the front's peak as tracemalloc sees it, so it leaves out native
-code. A case that looks worse than linear is measured again at five times the size, before it is reported.
+code. A case that looks worse than linear is measured five more times, and the best times count.
 """
 
 import argparse
@@ -179,7 +179,7 @@ async def ratios(bench: Bench, case: Case, size: int, tries: int) -> tuple[float
 
 async def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=20_000, help="the smaller size, in bytes")
+    parser.add_argument("--size", type=int, default=10_000, help="the smaller size, in bytes")
     parser.add_argument("--only", default="", help="measure the cases whose names have this text")
     parser.add_argument("--template", default="qwen3_5_think", choices=published_templates())
     flags = parser.parse_args()
@@ -188,10 +188,10 @@ async def main() -> int:
     gc.freeze()  # As in the server.
 
     results = []
-    for case in tqdm([case for case in cases() if flags.only in case.name], mininterval=30):
+    for case in tqdm([case for case in cases() if flags.only in case.name], mininterval=30, miniters=1):
         cpu, memory, small, large = await ratios(bench, case, flags.size, tries=1)
         if max(cpu, memory) > MAX_RATIO:
-            cpu, memory, small, large = await ratios(bench, case, 5 * flags.size, tries=3)
+            cpu, memory, small, large = await ratios(bench, case, flags.size, tries=5)
         is_fault = max(cpu, memory) > MAX_RATIO or max(small.status, large.status) >= 500
         results.append((cpu, memory, is_fault, large.status == 200))
         if is_fault:

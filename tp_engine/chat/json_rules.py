@@ -55,6 +55,7 @@ EXCLUSIVE_BOUNDS = {
 NUDGE = 1e-9  # A bound that llguidance would let through moves inwards by this much.
 
 MAX_DEPTH = 48
+MAX_REQUIRED_KEYS = 2000  # In one object. llguidance's own translation takes time that grows as their square.
 # A row of the parser holds only so many items, and a member takes two or three.
 MAX_KINDS_OF_PROPERTY = 500  # In one object.
 MAX_MEMBERS_IN_UNION = 500
@@ -325,7 +326,7 @@ def llguidance_objection(schema: Any) -> str | None:
 
 
 def _llguidance_flaw(schema: Any) -> str | None:
-    """What llguidance would accept in a schema, and then not enforce."""
+    """What llguidance would accept in a schema, and then not enforce or take too long over."""
     parts = list(objects_in(schema))
     for part in parts:
         if part is schema.get("x-guidance") and (part.get("lenient") or part.get("coerce_one_of")):
@@ -333,6 +334,8 @@ def _llguidance_flaw(schema: Any) -> str | None:
         # It counts a key as often as it is written, so one key written twice would pass for two.
         required = part.get("required")
         sure_keys = max(1, len(required) if isinstance(required, list) else 0)
+        if sure_keys > MAX_REQUIRED_KEYS:
+            return f"an object may have {MAX_REQUIRED_KEYS:,} required keys at most"
         if any(least > sure_keys for least in _numbers([part], "minProperties")):
             return "minProperties may be at most 1, or the number of required keys"
     for keyword, bound in _leaky_bounds(parts):
