@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tp_engine.chat.formats import GEMMA_QUOTE, Notation, Tags, ToolFormat, can_be_bare
+from tp_engine.chat.formats import GEMMA_QUOTE, Notation, Tags, ToolFormat, bare_key_regex
 
 
 def write_calls(format: ToolFormat, calls: Sequence[Mapping[str, Any]]) -> str:
@@ -56,7 +56,7 @@ def _write_gemma(value: Any) -> str:
 
 
 def _write_key(key: str, key_end: str) -> str:
-    return key if can_be_bare(key, key_end) else to_json(key)
+    return key if re.fullmatch(bare_key_regex(key_end), key) else to_json(key)
 
 
 def to_json(value: Any) -> str:
