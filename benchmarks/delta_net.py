@@ -40,7 +40,6 @@ def one_period(shape: str) -> dict[str, Any]:
     return config | {
         "vocab_size": config["vocab_size"] * PERIOD // config["num_hidden_layers"],
         "num_hidden_layers": PERIOD,
-        "layer_types": config["layer_types"][:PERIOD],
         "eos_token_id": None,
     }
 
