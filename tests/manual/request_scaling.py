@@ -114,8 +114,7 @@ class OneTokenLLM(ScriptedLLM):
     async def stream_batches(self, jobs):
         score = Logprob(-1.0, [(5, -1.0), (6, -2.0)])
         for job in jobs:
-            if (scores := job.choices[0].output.prompt_logprobs) is not None:
-                scores += [score] * (len(job.prompt_token_ids) - 1)
+            job.choices[0].add_prompt_scores([score] * (len(job.prompt_token_ids) - 1))
             for choice in job.choices:
                 outputs = []
                 choice.on_delta = outputs.append
@@ -146,7 +145,8 @@ class Bench:
         async def post() -> int:
             if grammars.cache_info().misses != misses or tries > 1:  # This body has a grammar of its own.
                 grammars.cache_clear()
-            return (await self._client.post(case.route, content=body)).status_code
+            reply = await self._client.post(case.route, content=body)
+            return reply.status_code if reply.content.endswith(b"}") else 500  # It broke off.
 
         seconds = []
         for _ in range(tries):

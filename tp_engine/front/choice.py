@@ -94,7 +94,7 @@ class Choice:
         position = PositionLogprobs()
         position.top_count = len(score.top)
         for id, value, rank in ranked:
-            text = tokenizer.piece_bytes(id).decode(errors="replace") if tokenizer else None
+            text = tokenizer.piece(id) if tokenizer else None
             position[id] = Logprob(value, rank, text)
         return position
 

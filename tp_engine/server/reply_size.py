@@ -12,7 +12,7 @@ from tp_engine.front.input_processor import Job
 from tp_engine.server.json_text import json_pieces
 
 BYTES_PER_TOKEN = 8
-BYTES_PER_LOGPROB = 48
+BYTES_PER_LOGPROB = 96
 LARGE_REPLY_BYTES = 2**18  # A larger reply, or part of a stream, is written in pieces.
 
 

@@ -43,6 +43,7 @@ class Tokenizer:
         self.vocab_size: int = max(self._backend.get_vocab_size(False), max(added, default=-1) + 1)
 
         self.piece_bytes = cache(self._piece_bytes)
+        self.piece = cache(self._piece)  # So that a million logprobs share their tokens' texts.
         self.whole_piece = cache(self._whole_piece)
 
     @property
@@ -103,7 +104,7 @@ class Tokenizer:
         pieces = (self.text_bytes(id, first=index == 0) for index, id in enumerate(shown))
         return b"".join(pieces).decode(errors="replace")
 
-    def piece(self, id: int) -> str:
+    def _piece(self, id: int) -> str:
         return self.piece_bytes(id).decode(errors="replace")
 
     def is_text(self, id: int) -> bool:
