@@ -26,7 +26,7 @@ def render_within(
     messages: Sequence[Message],
     tools: Sequence[Mapping[str, Any]] | None,
     variables: Mapping[str, Any],
-    **options: bool,
+    **options: Any,
 ) -> str:
     """What `render_chat` returns. This raises WorkerFailure if that takes more than the budget allows."""
     arguments = (template, messages, tools, variables)
