@@ -29,7 +29,7 @@ def render_within(
     **options: Any,
 ) -> str:
     """What `render_chat` returns. This raises WorkerFailure if that takes more than the budget allows."""
-    arguments = (template, messages, tools, variables)
+    arguments: Any = (template, messages, tools, variables)
     if not tools and len(messages) <= MAX_SIMPLE_MESSAGES and all(map(_is_flat, [*messages, variables])):
         return render_chat(*arguments, **options)
     try:
