@@ -14,6 +14,7 @@ from tp_engine.config import Fault
 INT32_BYTES = 4
 # A sequence's error starts with this if its own grammar is at fault. Any other error is the engine's.
 GRAMMAR_FAILED = "the grammar failed"
+NO_TOKEN_IS_ALLOWED = f"{GRAMMAR_FAILED}: it can go on with none of allowed_token_ids"
 
 
 class Message(Struct, tag=True, omit_defaults=True):

@@ -4,6 +4,7 @@ import json
 import socket
 import sys
 import tracemalloc
+from contextlib import nullcontext
 from urllib.parse import urlsplit
 
 import psutil
@@ -14,11 +15,15 @@ from tests.engine.test_requests import as_the_leader_gets
 from tests.fuzz.siege import Siege
 from tests.server.scripted import KEY, ScriptedLLM, scripted_server
 from tests.worlds.processes import wait_until
+from tp_engine.chat.conversation import read_messages
+from tp_engine.cli.batch_lines import BatchRequest
 from tp_engine.config import SamplingParams
 from tp_engine.errors import InputError
 from tp_engine.front.budget import RequestBudget
 from tp_engine.front.workers import WorkerPool
+from tp_engine.messages import NO_TOKEN_IS_ALLOWED
 from tp_engine.server.app import GENERATION_ROUTES
+from tp_engine.server.settings import ServerSettings
 
 ASK = [{"role": "user", "content": "Hello"}]
 HEADERS = {"Authorization": f"Bearer {KEY}"}
@@ -168,6 +173,52 @@ def test_a_body_of_too_many_costly_values_is_refused_but_a_text_may_spell_them(v
     with pytest.raises(InputError, match="more than 400,000 arrays, objects and fractional numbers"):
         schema.parse(f'{{"prompt": "x", "metadata": [{values}]}}'.encode())
     assert schema.parse(f'{{"prompt": "\\"{values}"}}'.encode()).prompt == f'"{values}'
+
+
+def test_json_within_strings_has_the_same_budget():
+    def holding(count):
+        return '{"examples": [' + "[]," * count + "[]]}"
+
+    for form in ("json", "structural_tag"):
+        with pytest.raises(InputError, match=f"{form} has more than 400,000 arrays"):
+            SamplingParams(structured_outputs={form: holding(400_000)})
+    call = {"function": {"name": "f", "arguments": holding(150_000)}}
+    assert read_messages([{"role": "assistant", "tool_calls": [call]}] * 2)
+    with pytest.raises(InputError, match="earlier calls has more than 400,000 arrays"):
+        read_messages([{"role": "assistant", "tool_calls": [call]}] * 3)
+
+
+@pytest.mark.parametrize(
+    ("route", "item", "count"),
+    [("/v1/messages", 0, 100_000), ("/v1/messages", "", 20_000), ("/v1/chat/completions", "", 300_000)],
+)
+def test_a_long_list_of_content_costs_a_few_pointers_for_each_item(route, item, count):
+    raw = json.dumps({"messages": [{"role": "user", "content": [item] * count}], "max_tokens": 1}).encode()
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=r"content\[0\]") if item == 0 else nullcontext():
+            GENERATION_ROUTES[route].parse(raw).generation()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 50 * count
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "kind", "code"),
+    [
+        (NO_TOKEN_IS_ALLOWED, 400, "invalid_request_error", "invalid_request"),
+        ("a rank died", 500, "server_error", "server_error"),
+    ],
+)
+def test_a_request_that_fails_by_its_own_fault_is_told_so(scripted, error, status, kind, code):
+    llm = scripted.load("", *[Exception(error)] * 3)
+    assert post(scripted, "/v1/completions", prompt="x").status_code == status
+    assert kind in post(scripted, "/v1/completions", prompt="x", stream=True).text
+    line = {"url": "/v1/completions", "body": {"prompt": "x"}}
+    request = BatchRequest(llm, line, "0", {}, ServerSettings(served_model_name=["scripted"]))
+    request.jobs[0].choices[0].finish("error", error)
+    assert request.result()["error"] == {"code": code, "message": error}
 
 
 def test_a_reply_that_is_sure_to_be_too_large_is_refused_before_any_work(scripted):

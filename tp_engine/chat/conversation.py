@@ -18,6 +18,7 @@ from typing import Any
 from tp_engine.chat.call_writer import to_json, write_calls
 from tp_engine.chat.formats import ToolFormat
 from tp_engine.chat.templates import TemplateProbe, ToolSupport, arguments_object
+from tp_engine.config.json_budget import check_costly_values
 from tp_engine.errors import InputError
 from tp_engine.text.chat import THOUGHT_FIELDS, Message, plain_messages
 
@@ -78,6 +79,9 @@ def read_messages(messages: object) -> list[Message]:
             raise InputError(f"messages[{index}] has tool_calls, but is not the assistant's.", "messages")
         if calls:
             message["tool_calls"] = [{**call, "type": call.get("type") or "function"} for call in calls]
+    arguments = [call["function"]["arguments"] for message in plain for call in message.get("tool_calls", ())]
+    texts = [given for given in arguments if isinstance(given, str)]
+    check_costly_values(texts, "The JSON in the arguments of earlier calls", "messages")
     return plain
 
 

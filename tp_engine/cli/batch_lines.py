@@ -11,6 +11,7 @@ from tp_engine.errors import InputError
 from tp_engine.front.budget import RequestBudget
 from tp_engine.front.client import EngineClient
 from tp_engine.front.outputs import CompletionOutput
+from tp_engine.messages import GRAMMAR_FAILED
 from tp_engine.packages import require
 from tp_engine.server.json_text import to_json
 from tp_engine.server.settings import ServerSettings
@@ -74,7 +75,8 @@ class BatchRequest:
     def result(self) -> Result:
         for delta in self._deltas:
             if delta.error:
-                return failed_batch_line(self._id, self._custom_id, delta.error, code="server_error")
+                code = "invalid_request" if delta.error.startswith(GRAMMAR_FAILED) else "server_error"
+                return failed_batch_line(self._id, self._custom_id, delta.error, code)
             self._reply.advance(delta)
         body = json.loads(to_json(self._reply.whole()))
         response = {"status_code": 200, "request_id": self._id, "body": body}

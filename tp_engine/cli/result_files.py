@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from tp_engine.cli.runs import Run, differences
 from tp_engine.errors import InputError
+from tp_engine.server.json_text import without_nan
 from tp_engine.user_files.cache import replace_file
 from tp_engine.user_files.replacing import FileKind, Output
 
@@ -172,4 +173,6 @@ def _is_cut_off(line: str) -> bool:
 
 
 def _line(result: Result) -> str:
-    return json.dumps(result) + "\n"
+    """Python reads NaN and the infinities in a request's id, but JSON has none, so they become null."""
+    ids = {name: without_nan(result[name]) for name in ("id", "custom_id") if name in result}
+    return json.dumps(result | ids) + "\n"

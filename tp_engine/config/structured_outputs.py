@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from tp_engine.config.json_budget import check_costly_values
 from tp_engine.config.keywords import with_vllm_keywords
 from tp_engine.config.request_fields import Unsupported, refuse_unsupported
 from tp_engine.config.values import plain_bool, plain_json, plain_str, plain_strings
@@ -60,6 +61,7 @@ def _decoded(form: str, value: object) -> object:
     """A form that is JSON may also be given as its text."""
     if not isinstance(value, str):
         return value
+    check_costly_values([value], f"{FIELD}'s {form}", FIELD)
     try:
         return json_text.loads(value)
     except (ValueError, RecursionError) as error:

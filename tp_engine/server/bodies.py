@@ -6,7 +6,6 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import fields
 from functools import cache
-from itertools import islice
 from typing import Any, ClassVar, Self, get_args
 
 from pydantic import (
@@ -22,6 +21,7 @@ from pydantic import (
 from tp_engine.chat.known_keys import STRUCTURED_OUTPUTS_KEYS
 from tp_engine.chat.schemas import objects_in
 from tp_engine.config import SamplingParams
+from tp_engine.config.json_budget import check_costly_values
 from tp_engine.config.request_fields import (
     NO_EFFECT,
     IgnoredFields,
@@ -44,11 +44,6 @@ HAS_ANOTHER_NAME = {
     "grammar": Unsupported("Use structured_outputs."),
     "lora": Unsupported("Give the adapter's name as the model."),
 }
-# A body may have this many arrays, objects and fractional numbers, or one for every 20 bytes if that is more.
-MAX_COSTLY_VALUES = 400_000
-BYTES_PER_COSTLY_VALUE = 20
-COSTLY_VALUE = re.compile(rb"[\[{]|\.[0-9eE]*|(?<=[0-9])[eE]")
-JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class Strict(BaseModel):
@@ -104,7 +99,7 @@ class Body(Strict):
 
     @classmethod
     def parse(cls, raw: bytes | bytearray) -> Self:
-        _check_costly_values(raw)
+        check_costly_values([raw], "The body")
         try:
             given = json.loads(raw)
         except (ValueError, RecursionError) as error:
@@ -182,16 +177,6 @@ def _keys_of(annotation: Any) -> KnownKeys:
     if isinstance(annotation, type) and issubclass(annotation, Strict):
         return annotation.field_keys()
     return {key: nested for part in get_args(annotation) for key, nested in _keys_of(part).items()}
-
-
-def _check_costly_values(raw: bytes | bytearray) -> None:
-    """Parsing or copying a body holds Python's global lock, and these values cost far more than others."""
-    limit = max(MAX_COSTLY_VALUES, len(raw) // BYTES_PER_COSTLY_VALUE)
-    if len(raw) <= 2 * limit:  # Each of them takes two bytes at least.
-        return
-    values = COSTLY_VALUE.finditer(JSON_STRING.sub(b"", raw))
-    if next(islice(values, limit, None), None):
-        raise InputError(f"The body has more than {limit:,} arrays, objects and fractional numbers.")
 
 
 def _by_token_id(bias: object) -> dict[int, Any] | None:

@@ -1,7 +1,8 @@
 """Reads the messages, content blocks and tools of Anthropic's API into a chat."""
 
 import re
-from itertools import groupby
+from collections.abc import Iterable
+from itertools import chain, groupby
 from typing import Any
 
 from tp_engine.chat.call_writer import to_json
@@ -59,15 +60,18 @@ class MessagesReader:
             )
         if not content or isinstance(content, str):
             return [{"role": role, "content": content or ""}]
-        blocks = [(block, f"{where}.content[{index}]") for index, block in enumerate(content)]
+        order: Iterable[int] = range(len(content))
         if role == "user":  # Results come before the user's words.
-            blocks.sort(key=lambda placed: not _is_result(placed[0]))
+            results = (index for index, block in enumerate(content) if _is_result(block))
+            words = (index for index, block in enumerate(content) if not _is_result(block))
+            order = chain(results, words)
+        blocks = ((content[index], f"{where}.content[{index}]") for index in order)
         turns = []
         for are_results, run in groupby(blocks, key=lambda placed: _is_result(placed[0])):
             if are_results:
                 turns += [self._result(block, place) for block, place in run]
             else:
-                turns.append(self._spoken_turn(role, list(run)))
+                turns.append(self._spoken_turn(role, run))
         return turns
 
     def _offer(self, tool: Json, is_deferred: bool) -> None:
@@ -81,7 +85,7 @@ class MessagesReader:
         texts = (BILLING_HEADER.sub("", text) for text in self._texts(content, where, field))
         return "\n".join(filter(None, texts))
 
-    def _spoken_turn(self, role: str, blocks: list[tuple[Any, str]]) -> Message:
+    def _spoken_turn(self, role: str, blocks: Iterable[tuple[Any, str]]) -> Message:
         texts, thoughts, calls = [], [], []
         for block, place in blocks:
             match role, block:
