@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 import re
 
@@ -22,9 +23,13 @@ from tp_engine.chat import formats, harmony
 from tp_engine.chat.call_writer import write_calls
 from tp_engine.chat.formats import Tags
 from tp_engine.chat.parser import AnswerSplitter, ReplyParser, parse_reply
+from tp_engine.chat.processor import ChatProcessor
 from tp_engine.chat.scanner import Scanner
 from tp_engine.chat.tools import read_tools
+from tp_engine.config import StructuredOutputsParams
 from tp_engine.errors import InputError
+from tp_engine.front.grammar_builder import AddedTokens, GrammarSource, build_grammar
+from tp_engine.front.grammars import with_argument_types
 
 ROUNDS = int(os.environ.get("TP_ENGINE_RANDOM_CALLS", 24))  # For each format.
 WALKER = WALKERS[True]
@@ -166,6 +171,12 @@ def test_a_string_may_hold_its_own_closing_tag(format, shape):
     assert read(reply, call(format, **arguments)) == ("", "", [("look", arguments)])
 
 
+def test_a_string_may_hold_the_end_of_a_call():
+    arguments = {"code": "a\n</function>\n</tool_call>\n<tool_call>\n<function=look>\nb"}
+    reply = offering(formats.QWEN3_CODER, closed_object(code={"type": "string"}))
+    assert read(reply, call(formats.QWEN3_CODER, **arguments)) == ("", "", [("look", arguments)])
+
+
 Q = formats.GEMMA_QUOTE
 QWEN_SKY = "<function=look>\n<parameter=at>\nsky\n</parameter>\n</function>"
 
@@ -219,7 +230,12 @@ def test_qwen_may_put_two_functions_in_one_section():
 
 @pytest.mark.parametrize(
     "text",
-    ["Write <function=other> for that.", "Write <function=look> or <function=", "A `<tool_call>` tag."],
+    [
+        "Write <function=other> for that.",
+        "Write <function=look> or <function=",
+        "A `<tool_call>` tag.",
+        "A `<tool_call>",
+    ],
 )
 def test_a_mention_in_the_answer_stays_text(text):
     assert read(offering(formats.QWEN3_CODER), text) == ("", text, [])
@@ -383,6 +399,64 @@ def test_a_strict_argument_that_may_be_a_string_is_held_to_its_other_types_too(f
     assert not WALKER.accepts(grammar_of(reply, has_marks=True), call(format, at=["a"]))
     with pytest.raises(InputError, match="may also be any string"):
         grammar_of(either({"type": "integer", "minimum": 5}), has_marks=True)
+
+
+def strings(**bounds):
+    return {"type": "array", "items": {"type": "string", **bounds}}
+
+
+@named([formats.QWEN3_CODER, formats.GLM])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        closed_object(at={"anyOf": [{"type": "string"}, strings()]}),
+        closed_object(at={"anyOf": [{"type": "string"}, strings(minLength=1, maxLength=99)]}),
+        closed_object(at={"anyOf": [{"enum": ["sky"]}, {"type": "array"}]}),
+        {"anyOf": [closed_object(at={"enum": ["sky"]}), closed_object(at=strings())]},
+    ],
+)
+def test_an_array_that_may_be_a_string_cannot_smuggle_in_arguments(format, schema):
+    tags = format.arguments
+    reply = offering(format, schema)
+    harmless = ["a", f"{tags.close} é"]
+    assert read(reply, call(format, at=harmless)) == ("", "", [("look", {"at": harmless})])
+    grammar = grammar_of(reply, has_marks=True)
+    for ending in (f"{tags.close}{tags.lead}x{tags.key_end}", f"{tags.close} {tags.end}"):
+        for value in ([ending], [{ending: 1}]):
+            assert not WALKER.accepts(grammar, call(format, at=value))
+            assert not WALKER.accepts(grammar, call(format, at=value), is_spelled=True)
+
+
+@named([formats.LLAMA, formats.GRANITE, formats.PYTHONIC])
+@pytest.mark.parametrize(
+    ("form", "requires_opener"),
+    [
+        ({"regex": ".*"}, True),
+        ({"grammar": "start: /[{\\[]/ /[^!]+/"}, True),
+        ({"json": {"properties": {"arguments": {}, "parameters": {}}}}, True),
+        ({"json": {"not": {"type": "null"}}}, True),
+        ({"json_object": True}, False),
+        ({"choice": ["yes", "no"]}, False),
+    ],
+)
+def test_calls_need_their_opener_beside_an_answer_that_could_pass_for_one(format, form, requires_opener):
+    reply = offering(format, answer_is_constrained=True)
+    marks = ChatProcessor(WALKER.tokenizer)._mark_tokens(reply)
+    source = GrammarSource("structured_outputs", StructuredOutputsParams(**form), False, reply, marks)
+    added = AddedTokens(WALKER.tokenizer.added_tokens, WALKER.tokenizer.vocab_size)
+    built = build_grammar(pickle.dumps(source), pickle.dumps(added))
+    reply = with_argument_types(reply, built)
+
+    def calls_from(text):
+        return calls_in(parse_reply(reply, text)) if WALKER.accepts(built.text, text) else []
+
+    def unmarked(at):
+        return call(format, at=at).removeprefix(format.openers[0])
+
+    assert calls_from(marked_call(format, at="sky")) == [SKY]
+    assert calls_from(marked_call(format, at="mud")) == []
+    assert calls_from(unmarked("sky")) == ([] if requires_opener else [SKY])
+    assert calls_from(unmarked("mud")) == []
 
 
 @named([formats.LLAMA, formats.GRANITE])

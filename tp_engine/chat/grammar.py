@@ -52,6 +52,7 @@ LINE_BREAKS = r"/\n{1,4}/?"
 NOTATIONS = {Notation.JSON: JsonArguments, Notation.GEMMA: GemmaRules, Notation.PYTHON: PythonRules}
 # The keys under which a call that is written as a JSON object has its arguments.
 ARGUMENTS_KEYS = ("arguments", "parameters")
+ANSWER_SUBJECT = "The schema"  # A sentence about the answer's schema begins with this.
 
 
 class Schema(NamedTuple):
@@ -188,10 +189,9 @@ class _ReplyRules:
             return self._grammar.rule(f"%lark {{\n{answer}\n}}")
         if isinstance(answer, StructuralTag):
             return StructuralTagRules(self._grammar, answer, self._json_in_tag).root()
-        reply = self._reply
-        if any(function.is_strict for function in reply.functions.values()) and "" in reply.openings:
+        if self._reply.has_unmarked_strict_calls:
             answer = answer._replace(definition=_unlike_a_call(answer.definition))
-        return self._value(answer, Notation.JSON, "The schema")[""]
+        return self._value(answer, Notation.JSON, ANSWER_SUBJECT)[""]
 
     def _json_in_tag(self, definition: Any) -> str:
         schema = Schema(definition, is_strict=True, field=FIELD)
@@ -386,14 +386,19 @@ def _named(pattern: str, name: str) -> str:
     return pattern.replace(Slot.NAME.value, name)
 
 
+def names_arguments(schema: Any) -> bool:
+    """Whether a schema names one of `ARGUMENTS_KEYS` anywhere, so that an answer may need that key."""
+    text = json.dumps(schema)
+    return any(json.dumps(key) in text for key in ARGUMENTS_KEYS)
+
+
 def _unlike_a_call(schema: dict[str, Any]) -> dict[str, Any]:
     """The schema for an answer that the parser cannot take for a call with no opener.
 
-    Such a call is an object, or the first in a list, that has one of `ARGUMENTS_KEYS`. A key that the schema
-    names somewhere is left to it.
+    Such a call is an object, or the first in a list, that has one of `ARGUMENTS_KEYS`. Beside a schema that
+    names one of them, calls are given an opener instead.
     """
-    text = json.dumps(schema)
-    barred = {key: False for key in ARGUMENTS_KEYS if json.dumps(key) not in text}
+    barred = dict.fromkeys(ARGUMENTS_KEYS, False)
     return {
         **schema,
         "allOf": [*schema.get("allOf", ()), {"properties": barred, "items": {"properties": barred}}],

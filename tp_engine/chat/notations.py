@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from tp_engine.chat.formats import (
@@ -14,7 +14,7 @@ from tp_engine.chat.formats import (
     can_be_bare,
     pieces_of,
 )
-from tp_engine.chat.json_rules import COLON, COMMA, JsonRules, MemberRule
+from tp_engine.chat.json_rules import COLON, COMMA, ESCAPE, JsonRules, MemberRule
 from tp_engine.chat.lark import (
     ANY_BYTES,
     ANY_TEXT,
@@ -26,7 +26,8 @@ from tp_engine.chat.lark import (
     quoted,
 )
 from tp_engine.chat.scanner import SPACE
-from tp_engine.chat.schemas import NUMBER_KEYWORDS, STRING_KEYWORDS, Plain
+from tp_engine.chat.schemas import NUMBER_KEYWORDS, STRING_KEYWORDS, Plain, SchemaReader
+from tp_engine.chat.tools import find_argument_types
 
 # A call's arguments: for each text that they can begin with, an expression for the rest of them.
 Arguments = dict[str, str]
@@ -173,6 +174,43 @@ class GemmaRules(_PythonValues):
         return self._grammar.terminal(_any_bare_key(":"), in_quotes, super().any_key())
 
 
+class _ValuesWithinRawText(_PythonValues):
+    """Values between tags that the parser reads as raw text, because they might also have been strings.
+
+    The parser ends that text at the first closing tag that `lead` or `end` follows, even within quotes, and
+    would read the rest as more arguments. So no string or key in these values may hold such an ending.
+    """
+
+    def __init__(self, grammar: Grammar, reader: SchemaReader, size_limit: float, tags: Tags) -> None:
+        super().__init__(grammar, reader.root, size_limit)
+        self.reader = reader  # So that all the tool's omissions are in one place.
+        self._close = tags.close
+        self._any_ending = _any_ending(tags)
+
+    def spellings(self, scalar: Any) -> list[str]:
+        if isinstance(scalar, str) and self._close in scalar:
+            self.reader.omit(f"a constant that holds {self._close} in a value that may also be a string")
+        return super().spellings(scalar)
+
+    def string(self, plain: Plain) -> str:
+        least, most = self._raw_lengths(plain)
+        if (least, most) == (0, None):
+            return self._without_ending(super().string({}))
+        count = f"{{{least},{'' if most is None else most}}}"
+        return self._without_ending(rf'/"([^"\\\x00-\x1F]|{ESCAPE}){count}"/')
+
+    def any_key(self) -> str:
+        return self._without_ending(super().any_key())
+
+    def _without_ending(self, terminal: str) -> str:
+        return self._grammar.terminal(f"{terminal} & ~({ANY_TEXT} {self._any_ending} {ANY_BYTES})")
+
+
+def _any_ending(tags: Tags) -> str:
+    """An expression for whatever ends a value that the parser reads as raw text."""
+    return f"{quoted(tags.close)} {SPACE_AFTER_CLOSE} ({quoted(tags.lead)} | {quoted(tags.end)})"
+
+
 class TagRules(_PythonValues):
     """<parameter=city>Oslo</parameter><parameter=days>3</parameter></function>
 
@@ -243,16 +281,16 @@ class TagRules(_PythonValues):
         grammar = self._grammar
         tags = self._tags
         padding = f"{quoted(tags.padding)}?" if tags.padding else ""
-        close = f"{quoted(tags.close)} {SPACE_AFTER_CLOSE}"
-        ending = f"{close} {quoted(next_mark)}"
-        any_ending = f"{close} ({quoted(tags.lead)} | {quoted(tags.end)})"
+        ending = f"{quoted(tags.close)} {SPACE_AFTER_CLOSE} {quoted(next_mark)}"
+        any_ending = _any_ending(tags)
         texts = []
         values = []
         is_any_text = False
         alternatives = self.reader.alternatives(schema)
         brackets = self._brackets_that_bind(alternatives)
+        value_rules = self._value_rules(alternatives)
         for plain in alternatives:
-            values += self.options(plain | {"type": plain["type"] - {"string"}})
+            values += value_rules.options(plain | {"type": plain["type"] - {"string"}})
             if "string" not in plain["type"]:
                 continue
             if "enum" not in plain:
@@ -268,6 +306,25 @@ class TagRules(_PythonValues):
             tag = pattern_rule(tags.after_key(tags.open_json or tags.open))
             options.append(f"{tag} {GAP} {grammar.rule(*values)} {GAP} {ending}")
         return f"{key} {grammar.rule(*options)}" if options else None
+
+    def _value_rules(self, alternatives: list[Plain]) -> JsonRules:
+        """The rules for those values of an argument that are not strings."""
+        if not self._is_strict or self._tags.open_json:
+            return self
+        may_be_string = any("string" in plain["type"] for plain in alternatives)
+        return self._within_raw_text if may_be_string or self._mixes_types_across_objects else self
+
+    @cached_property
+    def _within_raw_text(self) -> JsonRules:
+        return _ValuesWithinRawText(self._grammar, self.reader, self._size_limit, self._tags)
+
+    @cached_property
+    def _mixes_types_across_objects(self) -> bool:
+        """Whether a key may be a string in one kind of object, and an array or an object in another."""
+        if len(self.reader.alternatives(self.reader.root)) < 2:
+            return False
+        listed, unlisted = find_argument_types(self.reader.root)
+        return any("string" in types and types & BRACKETS.keys() for types in (*listed.values(), unlisted))
 
     def _brackets_that_bind(self, alternatives: list[Plain]) -> list[str]:
         """Terminals for the brackets that cannot begin a string, since they begin a value with constraints.

@@ -135,14 +135,21 @@ class ReplyParser:
         openings = self._reply.openings
         marks = tuple(filter(None, openings))
         content = TrimmedText(self.transcript, PartKind.CONTENT, follows_mark=follows_call)
+
+        def write(text: str) -> None:
+            nonlocal last_character
+            last_character = text[-1:] or last_character
+            content.write(text)
+
         while True:
+            last_character = ""
             try:
-                mark = yield from self._scanner.until(marks, content.write)
+                mark = yield from self._scanner.until(marks, write)
             except EndOfText:
                 if not follows_call:
                     content.flush()
                 raise
-            if (yield from reader.read(openings[mark])):
+            if (yield from reader.read(openings[mark], follows_backtick=last_character == "`")):
                 follows_call = True
                 content = TrimmedText(self.transcript, PartKind.CONTENT, follows_mark=True)
             else:
@@ -159,10 +166,10 @@ class _CallReader:
         self._format = reply.tools
         self._transcript = transcript
 
-    def read(self, opening: Opening) -> Reading[bool]:
+    def read(self, opening: Opening, follows_backtick: bool = False) -> Reading[bool]:
         """Read the calls that follow an opening's mark. If no call comes next, take nothing and say so."""
         # A reply that ends after a section's opener was cut short. Without one, its last words may be prose.
-        may_be_prose = opening.is_bare or not opening.mark
+        may_be_prose = opening.is_bare or not opening.mark or follows_backtick
         if not (yield from self._read_call(opening.patterns, may_be_prose)):
             return False
         separator = self._format.separator

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -67,6 +67,17 @@ class ReplyFormat:
             rests = tuple(pattern.removeprefix(mark) for pattern in self.call_patterns)
             openings.append(Opening(mark, rests, is_bare=True))
         return {opening.mark: opening for opening in openings}
+
+    @property
+    def has_unmarked_strict_calls(self) -> bool:
+        """Whether a strict tool may be called with no opener, where the answer could stand instead."""
+        is_strict = any(function.is_strict for function in self.functions.values())
+        return is_strict and not self.must_call and self.tools is not HARMONY and "" in self.openings
+
+    def requiring_opener(self) -> "ReplyFormat":
+        """The same format, in which text is a call only after one of the marks that open a section."""
+        assert self.tools is not None
+        return replace(self, tools=replace(self.tools, openers=tuple(filter(None, self.tools.openers))))
 
     def new_call_id(self, name: str, calls_in_reply: int) -> str:
         assert self.tools is not None

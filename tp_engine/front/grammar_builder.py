@@ -12,7 +12,7 @@ from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
 from tp_engine.chat.formats import THOUGHT_FORMATS, TOOL_FORMATS, Tags
-from tp_engine.chat.grammar import Answer, Schema, reply_grammar
+from tp_engine.chat.grammar import ANSWER_SUBJECT, Answer, Schema, names_arguments, reply_grammar
 from tp_engine.chat.lark import quoted
 from tp_engine.chat.reply import ReplyFormat
 from tp_engine.chat.structural_tags import StructuralTag
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 MAX_GRAMMAR_CHARACTERS = 2**20
+UNMARKED_CALL_STARTS = "{[ \t\r\n"  # The characters with which a call that has no opener can begin.
 
 
 class GrammarSource(NamedTuple):
@@ -51,6 +52,7 @@ class BuiltGrammar(NamedTuple):
     argument_types: dict[str, ArgumentTypes]  # By function, if the parser needs them.
     shown_ids: frozenset[int] = frozenset()  # The added tokens that it reads as text.
     only_counts: bool = False  # It limits the reasoning, and holds the model to nothing else.
+    requires_opener: bool = False  # The answer could pass for a call with no opener, so calls must have one.
 
 
 class AddedTokens(NamedTuple):
@@ -81,9 +83,28 @@ def build_grammar(pickled_source: bytes, pickled_tokens: bytes) -> BuiltGrammar:
         budget = ReasoningBudget(source.reasoning_budget, end_token=added.vocab_size)
     omissions: list[str] = []
     check = partial(_check_lark, source.blamed_field, vocabulary)
-    text = reply_grammar(reply, answer, tokens, check, omissions.append, budget)
+    requires_opener = reply.has_unmarked_strict_calls and _may_pass_for_a_call(answer, vocabulary)
+    if not requires_opener:
+        text = reply_grammar(reply, answer, tokens, check, omissions.append, budget)
+        # What was left out of the answer's schema may be the part that tells it from a call.
+        is_loose = any(omission.startswith(ANSWER_SUBJECT) for omission in omissions)
+        requires_opener = reply.has_unmarked_strict_calls and is_loose
+    if requires_opener:
+        omissions.clear()
+        text = reply_grammar(reply.requiring_opener(), answer, tokens, check, omissions.append, budget)
+    shown_ids = frozenset(tokens.values())
     only_counts = Header.of(text).only_counts
-    return BuiltGrammar(text, omissions, _argument_types(reply), frozenset(tokens.values()), only_counts)
+    return BuiltGrammar(text, omissions, _argument_types(reply), shown_ids, only_counts, requires_opener)
+
+
+def _may_pass_for_a_call(answer: Answer | None, vocabulary: "LLTokenizer") -> bool:
+    """Whether the parser could take an answer for a call with no opener, whose arguments nothing has held."""
+    from llguidance import LLMatcher
+
+    if not isinstance(answer, str):
+        return isinstance(answer, Schema) and names_arguments(answer.definition)
+    matcher = LLMatcher(vocabulary, answer, log_level=0, limits=parser_limits())
+    return any(matcher.validate_tokens(vocabulary.tokenize_str(first)) for first in UNMARKED_CALL_STARTS)
 
 
 def _with_known_formats(reply: ReplyFormat) -> ReplyFormat:

@@ -102,7 +102,12 @@ def _is_worth_keeping(outcome: BuiltGrammar | _Refusal) -> bool:
 
 
 def with_argument_types(reply: ReplyFormat, grammar: BuiltGrammar) -> ReplyFormat:
-    """The reply's format with the types that the worker found, so that the parser expands no schema."""
+    """The reply's format with the types that the worker found, so that the parser expands no schema.
+
+    If the grammar requires calls to have an opener, so does the result.
+    """
+    if grammar.requires_opener:
+        reply = reply.requiring_opener()
     if not grammar.argument_types:
         return reply
     functions = {
