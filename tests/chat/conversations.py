@@ -10,6 +10,7 @@ from tp_engine.server.protocols.responses import ResponsesBody
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string", "description": "A path."}}}
 NAMES = ("read", "list_files", "search")
 DESCRIPTIONS = {name: f"About-{name}." for name in NAMES}
+MARKS = ("<think>", "</think>", "<|channel>", "<channel|>", "<|channel|>final<|message|>", "[/THINK]")
 KINDS = ("system", "developer", "user", "user", "assistant", "calls", "calls", "result", "empty")
 
 
@@ -20,8 +21,9 @@ def random_conversation(rng, length):
     messages = []
     waiting = []  # The ids of calls that have no result yet.
 
-    def text():
-        texts.append(f"text-{len(texts)}-end")
+    def text(may_quote=True):
+        quote = f" {rng.choice(MARKS)} and {rng.choice(MARKS)} " if rng.random() < 0.3 else ""
+        texts.append(f"text-{len(texts)}{quote if may_quote else ''}-end")
         return texts[-1]
 
     def add_result():
@@ -33,7 +35,7 @@ def random_conversation(rng, length):
         if kind == "calls":
             message = {"role": "assistant", "content": text() if rng.random() < 0.5 else None, **thought}
             message["tool_calls"] = [
-                call(f"toolu_{next(numbers):020}", rng.choice(NAMES), text())
+                call(f"toolu_{next(numbers):020}", rng.choice(NAMES), text(may_quote=False))
                 for _ in range(rng.choice([1, 2, 3]))
             ]
             messages.append(message)

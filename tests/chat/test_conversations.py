@@ -24,6 +24,7 @@ from tests.chat.published import make_tokenizer, published_templates
 from tests.server.agent_sessions import ANSWER_TURNS, claude_code_session, codex_session
 from tests.server.scripts import OWN_TEMPLATES
 from tp_engine.chat import templates
+from tp_engine.chat.inlined_schemas import MAX_INLINED_CHARACTERS
 from tp_engine.chat.processor import ChatProcessor
 from tp_engine.chat.request import ChatRequest
 
@@ -91,6 +92,7 @@ def test_any_order_of_roles_calls_and_results_is_taken_with_all_its_texts(api):
             messages.insert(rng.randint(0, len(messages)), {"role": "user", "content": "Go on."})
             has_tools = rng.random() < 0.7
             prompt = prompt_of(name, chat_of(api, REQUESTS[api](messages, has_tools)))
+            prompt = prompt.replace("< |", "<|")  # Muse Spark's templates escape the marks in a text.
             texts += ["Go on.", *(DESCRIPTIONS.values() if has_tools else ())]
             assert [text for text in texts if text not in prompt] == [], (name, messages)
 
@@ -248,3 +250,75 @@ def test_a_template_is_probed_once(monkeypatch):
     first = prompt_of("gptoss", request, reasoning_effort="none")
     monkeypatch.setattr(templates, "render_chat", None)
     assert prompt_of("gptoss", request, reasoning_effort="none") == first
+
+
+def answered(content, **fields):
+    request = conversation("user assistant user")
+    request["messages"][1] |= {"content": content, **fields}
+    return request
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *[
+            (name, "<think>\nHidden.\n</think>\n\nSaid.")
+            for name in ("qwen3", "qwen3_6", "glm4_7", "deepseekv3")
+        ],
+        ("qwen3_6", "Hidden.\n</think>\n\nSaid."),  # The prompt had the opening mark.
+        ("deepseek_r1_distill", "Hidden.\n</think>\n\nSaid."),
+        ("glm4_7", "Hidden.</think>Said."),
+        ("gemma4", "<|channel>thought\nHidden.<channel|>Said."),
+    ],
+)
+def test_reasoning_that_is_sent_back_in_the_content_gets_the_prompt_of_transformers(name, content):
+    prompt = prompt_of(name, answered(content))
+    assert prompt == by_transformers(name, answered(content)) and "Hidden." not in prompt
+    assert "Said. It ends with </think> or <channel|>." in prompt_of(
+        name, answered(f"{content} It ends with </think> or <channel|>.")
+    )
+
+
+def test_every_template_takes_a_result_as_the_only_turn_of_the_user():
+    wrapped = "<tool_response>x</tool_response>"
+    for name in all_templates():
+        assert wrapped in prompt_of(name, {"messages": [{"role": "user", "content": wrapped}]}), name
+
+
+def test_every_template_shows_documents_once():
+    documents = [{"title": "A title", "text": "text-9-end"}]
+    for name in all_templates():
+        assert prompt_of(name, conversation("user"), documents=documents).count("text-9-end") == 1, name
+
+
+def tool_with(definitions, **properties):
+    parameters = {"type": "object", "properties": properties, "$defs": definitions}
+    return [{"type": "function", "function": {"name": "f", "description": "F.", "parameters": parameters}}]
+
+
+def test_every_template_shows_what_a_schema_refers_to():
+    node = {"$ref": "#/$defs/Node"}
+    definitions = {
+        "Node": {"type": "object", "properties": {"label": {"type": "string"}, "next": node}},
+        "Colour": {"type": "string", "enum": ["crimson"]},
+    }
+    tools = tool_with(
+        definitions, tree=node, colour={"anyOf": [{"$ref": "#/$defs/Colour"}, {"type": "null"}]}
+    )
+    for name in all_templates():
+        prompt = prompt_of(name, conversation("user"), tools=tools)
+        assert "label" in prompt and "crimson" in prompt, name
+    request = conversation("user") | {"tools": tools}
+    assert prompt_of("qwen3", request) == by_transformers("qwen3", request)
+
+
+def test_references_that_multiply_are_expanded_only_so_far():
+    definitions = {
+        f"D{level}": {
+            "type": "object",
+            "properties": {key: {"$ref": f"#/$defs/D{level + 1}"} for key in "abcdefgh"},
+        }
+        for level in range(40)
+    }
+    tools = tool_with(definitions, x={"$ref": "#/$defs/D0"})
+    assert len(prompt_of("gemma4", conversation("user"), tools=tools)) < 2 * MAX_INLINED_CHARACTERS

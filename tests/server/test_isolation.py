@@ -21,7 +21,7 @@ def tools(**function):
 
 BAD_COMPLETIONS = [
     *[("prompt", value) for value in ("", [], [[]], [301], [-1], [1.5], [True], 5, {"prompt": "x"})],
-    *[("prompt", value) for value in ("\ud83d", ["fine", ""], [5] * 2048, "x" * 150_000, [10**30])],
+    *[("prompt", value) for value in (["fine", ""], [5] * 2048, "x" * 150_000, [10**30])],
     *[("temperature", value) for value in (math.nan, math.inf, -1, 1e300, "hot", True)],
     *[("max_tokens", value) for value in (0, -1, 10**30, 1.5)],
     *[("logit_bias", value) for value in ({"301": 1}, {"a": 1}, {"5": math.nan}, {"5": 101}, [1])],
@@ -46,7 +46,6 @@ BAD_CHATS = [
     ("messages", []),
     ("messages", [{"role": "wizard", "content": "x"}]),
     ("messages", [{"role": "user"}]),
-    ("messages", [{"role": "user", "content": "\ud83d"}]),
     ("messages", [{"role": "user", "content": "x" * 3000}]),
     ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]),
     ("max_completion_tokens", 0),

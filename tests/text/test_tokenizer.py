@@ -116,12 +116,11 @@ def test_content_may_be_a_list_of_text_parts(tokenizer):
         (TEMPLATE, [*CHAT, {"content": "Hi"}], r"messages\[2\]"),
         (TEMPLATE, [{"role": "user"}], "content must be"),
         (TEMPLATE, [{"role": "user", "content": [{"type": "image_url"}]}], "text parts"),
-        (TEMPLATE, [{"role": "user", "content": "\ud83d"}], "not valid Unicode"),
         (TEMPLATE, [{"role": "robot", "content": "Hi"}], "No robots"),
         ("{{ messages.__class__.__name__ }}", CHAT, "unsafe"),
         (None, CHAT, "no chat template"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_a_chat_that_cannot_be_rendered_is_refused_by_field(tokenizer, template, messages, problem):
     with pytest.raises(InputError, match=problem) as caught:

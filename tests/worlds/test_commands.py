@@ -51,10 +51,10 @@ def test_a_bad_line_fails_alone_in_a_file_from_windows(tiny, tmp_path):
         '{"input_ids": [1, 999]}',
         '{"prompt": "x", "temperature": NaN}',
         '{"prompt": ""}',
-        '{"prompt": "\\ud800"}',
+        '{"prompt": "x", "stop": "\\ud800"}',
         '{"prompt": "x", "max_new_tokens": 9999, "min_tokens": 9999}',
         '{"prompt": "x", "top_p": 7}',
-        '{"messages": [{"role": "user", "content": "hi"}], "stop": "zzz"}',
+        '{"messages": [{"role": "user", "content": "hi"}], "stop": "zzz", "tools": [{"type": "web_search"}]}',
         '{"id": 7, "prompt": "caf\u00e9", "logprobs": true}',
     ]
     folder = tmp_path / "r\u00e9sultats 1"
@@ -96,6 +96,7 @@ def test_a_bad_line_fails_alone_in_a_file_from_windows(tiny, tmp_path):
     assert all(cause in result["error"] for cause, result in zip(causes, bad, strict=True))
     assert (first["id"], last["id"], chat["finish_reason"], len(first["logprobs"])) == ("a", 7, "length", 5)
     assert first["output_ids"] == last["output_ids"]
+    assert chat["ignored_fields"] == ["tools[].web_search"]
     assert json.loads((folder / "stats.json").read_text())["tp_size"] == 2
     assert sorted(path.name for path in folder.iterdir()) == ["in.jsonl", "out.jsonl", "stats.json"]
     assert ['"layer 1"' in trace.read_text() for trace in (tmp_path / "traces").iterdir()] == [True, True]

@@ -18,6 +18,7 @@ from typing import Any
 from tp_engine.chat.call_writer import to_json, write_calls
 from tp_engine.chat.formats import ToolFormat
 from tp_engine.chat.templates import TemplateProbe, ToolSupport, arguments_object
+from tp_engine.chat.tool_types import as_function_call
 from tp_engine.config.json_budget import check_costly_values
 from tp_engine.errors import InputError
 from tp_engine.text.chat import THOUGHT_FIELDS, Message, plain_messages
@@ -31,6 +32,10 @@ INSTRUCTIONS = """You can call these functions:
 To call one, write its name and its arguments like this:
 {example}
 If you need no function, or already have its result, answer in plain words."""
+DOCUMENTS = """You can use these documents:
+<documents>
+{documents}
+</documents>"""
 EXAMPLE = {"id": "0", "function": {"name": "the_name", "arguments": {"a_parameter": "its value"}}}
 # Text that is moved into a turn of another role says whose it is.
 RESULT_LABEL = "The function returned: "
@@ -69,7 +74,9 @@ def read_messages(messages: object) -> list[Message]:
             if name in message:
                 raise InputError(f"messages[{index}].{name} is not supported.", "messages")
         calls = message.pop("tool_calls", [])
-        if not isinstance(calls, list | tuple) or not all(map(_is_call, calls)):
+        if isinstance(calls, list | tuple):
+            calls = list(map(as_function_call, calls))
+        if not isinstance(calls, list) or not all(map(_is_call, calls)):
             raise InputError(
                 f"messages[{index}].tool_calls must be a list of calls, each with a function that has a name "
                 "and arguments.",
@@ -93,9 +100,16 @@ def _is_call(call: object) -> bool:
 
 
 def describe_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]], format: ToolFormat) -> None:
-    """Add the tools to the first turn. It need not be a system turn, which some templates lack."""
     listed = "\n".join(to_json(tool.get("function", tool)) for tool in tools)
-    instructions = INSTRUCTIONS.format(tools=listed, example=write_calls(format, [EXAMPLE]))
+    _add_to_first_turn(messages, INSTRUCTIONS.format(tools=listed, example=write_calls(format, [EXAMPLE])))
+
+
+def describe_documents(messages: list[Message], documents: Sequence[Mapping[str, Any]]) -> None:
+    _add_to_first_turn(messages, DOCUMENTS.format(documents="\n".join(map(to_json, documents))))
+
+
+def _add_to_first_turn(messages: list[Message], instructions: str) -> None:
+    """It need not be a system turn, which some templates lack."""
     first = messages[0]
     if first["role"] == "system":
         first["content"] = f"{first['content']}\n\n{instructions}"

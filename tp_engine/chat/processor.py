@@ -8,18 +8,20 @@ from typing import Any
 
 from tp_engine.chat import harmony
 from tp_engine.chat.call_writer import to_json
-from tp_engine.chat.conversation import ConversationAdapter, describe_tools, read_messages
+from tp_engine.chat.conversation import ConversationAdapter, describe_documents, describe_tools, read_messages
 from tp_engine.chat.formats import (
     HARMONY,
     HARMONY_THINK,
     REASONING_PARSERS,
     ThoughtFormat,
 )
+from tp_engine.chat.inlined_schemas import with_references_inlined
+from tp_engine.chat.quoted_marks import hide_quoted_marks, restore_marks
 from tp_engine.chat.reply import ReplyFormat
 from tp_engine.chat.request import ChatRequest
 from tp_engine.chat.templates import TemplateProbe, ToolSupport, find_thought_format
 from tp_engine.chat.tools import read_tool_choice, read_tools
-from tp_engine.config.values import plain_str
+from tp_engine.config.values import replace_surrogates
 from tp_engine.errors import InputError
 from tp_engine.text import Tokenizer
 from tp_engine.text.chat import Message, render_chat
@@ -41,6 +43,7 @@ class ChatPrompt:
     mark_tokens: dict[str, int]  # The added tokens among the reply's marks, which the parser must see.
     barred_ids: frozenset[int]  # Tokens that only a call has, if tool_choice allows none.
     ends_with_user_turn: bool  # Leaving aside any system turns after it.
+    continues_answer: bool = False  # Whether the prompt ends with the first words of the answer.
 
 
 class ChatProcessor:
@@ -67,12 +70,17 @@ class ChatProcessor:
         has_results = any(message["role"] == "tool" for message in messages)
         support = probe.tool_support if functions or earlier_calls or has_results else ToolSupport()
         tools = list(request.tools) if support.lists_tools else []
+        if tools and not probe.shows_definitions:
+            tools = with_references_inlined(tools)
+        if request.documents and not probe.shows_documents:
+            describe_documents(messages, request.documents)
         if choice.functions and not support.lists_tools:
             describe_tools(messages, request.tools, support.format)
         adapter = ConversationAdapter(probe, support, has_tools=bool(tools))
         messages = adapter.adapt(messages, opens_turn=bool(request.add_generation_prompt))
-        text = self._render(renderer, request, probe, messages, tools)
-        plain_str("messages", text)  # It must be valid Unicode.
+        opens_thought = thought is not None and probe.opens_thought(thought)
+        hide_quoted_marks(messages, thought, opens_thought, request.continue_final_message)
+        text = replace_surrogates(restore_marks(self._render(renderer, request, probe, messages, tools)))
 
         reply = ReplyFormat(
             thought=HARMONY_THINK if support.format is HARMONY else thought,
@@ -87,7 +95,15 @@ class ChatProcessor:
         )
         reply = _placed_after(reply, text, begun)
         last_role = next((turn["role"] for turn in reversed(messages) if turn["role"] != "system"), None)
-        return ChatPrompt(text, reply, self._mark_tokens(reply), self._barred_ids(reply), last_role == "user")
+        begun_answer = begun.rpartition(thought.close)[2] if thought else begun
+        return ChatPrompt(
+            text,
+            reply,
+            self._mark_tokens(reply),
+            self._barred_ids(reply),
+            ends_with_user_turn=last_role == "user",
+            continues_answer=bool(begun_answer.strip()) and not reply.starts_in_thought,
+        )
 
     def continuing(self, text: str) -> ChatPrompt:
         """What to expect after a raw prompt whose reasoning has a budget."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from tp_engine.chat.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
+from tp_engine.chat.tool_types import as_function_tool
 from tp_engine.config.values import plain_bool, plain_json, plain_str
 from tp_engine.errors import InputError
 
@@ -45,8 +46,10 @@ class ChatRequest:
         return cls(**{"messages": (), **present})
 
     def __post_init__(self) -> None:
-        self.tools = plain_json("tools", self.tools)
-        self.unlisted_tools = plain_json("tools", self.unlisted_tools)
+        self.tools = plain_json("tools", self.tools, is_for_prompt=True)
+        if isinstance(self.tools, list):
+            self.tools = list(map(as_function_tool, self.tools))
+        self.unlisted_tools = plain_json("tools", self.unlisted_tools, is_for_prompt=True)
         self.parallel_tool_calls = plain_bool("parallel_tool_calls", self.parallel_tool_calls)
         self.continue_final_message = plain_bool("continue_final_message", self.continue_final_message)
         if self.add_generation_prompt is None:
@@ -62,13 +65,15 @@ class ChatRequest:
         for name in ("reasoning_effort", "chat_template"):
             if getattr(self, name) is not None:
                 setattr(self, name, plain_str(name, getattr(self, name)))
-        self.documents = plain_json("documents", self.documents)
+        self.documents = plain_json("documents", self.documents, is_for_prompt=True)
+        if not isinstance(self.documents, list | None):
+            raise InputError("documents must be a list of objects.", "documents")
         self.chat_template_kwargs = check_template_kwargs("chat_template_kwargs", self.chat_template_kwargs)
         check_parser_names(self.tool_call_parser, self.reasoning_parser)
 
 
 def check_template_kwargs(field: str, given: object) -> dict[str, Any]:
-    variables = {} if given is None else plain_json(field, given)
+    variables = {} if given is None else plain_json(field, given, is_for_prompt=True)
     if not isinstance(variables, dict):
         raise InputError(f"{field} must be an object.", field)
     for name in RESERVED_VARIABLES:

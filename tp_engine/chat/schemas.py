@@ -147,17 +147,12 @@ class SchemaReader:
         if reference in self._targets:
             return self._targets[reference]
         problem = f"the reference {reference!r:.80}"
-        is_local = reference == "#" or reference.startswith("#/")
-        if not is_local or reference in references or len(references) >= MAX_REFERENCE_CHAIN:
+        if reference in references or len(references) >= MAX_REFERENCE_CHAIN:
             return self._anything(problem)
         if self._has_inner_resource:
             return self._anything(f"{problem}, whose meaning an inner $id may change")
-        target = self.root
-        try:
-            for step in unquote(reference).split("/")[1:]:
-                key = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(key) if isinstance(target, list) else key]
-        except (LookupError, TypeError, ValueError):
+        target = referenced_schema(self.root, reference)
+        if target is None:
             return self._anything(problem)
         self._targets[reference] = self.alternatives(target, (*references, reference))
         return self._targets[reference]
@@ -192,6 +187,20 @@ class SchemaReader:
                 _all_of(_item_schema(first, index), _item_schema(second, index)) for index in range(length)
             ]
         return both
+
+
+def referenced_schema(root: Any, reference: str) -> Any:
+    """The part of `root` that a `$ref` points to, or None if it points nowhere or to another document."""
+    if reference != "#" and not reference.startswith("#/"):
+        return None
+    target = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            target = target[int(key) if isinstance(target, list) else key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return target
 
 
 def property_schema(plain: Plain, key: str) -> Any:

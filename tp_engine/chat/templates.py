@@ -147,6 +147,29 @@ class TemplateProbe:
         except InputError:
             return ""
 
+    @cached_property
+    def shows_documents(self) -> bool:
+        return DESCRIPTION in self._render([ASKED], documents=[{"title": "probe", "text": DESCRIPTION}])
+
+    @cached_property
+    def shows_definitions(self) -> bool:
+        """Whether the prompt has what a tool's schema keeps under `$defs`."""
+        parameters = {
+            "type": "object",
+            "properties": {"x": {"$ref": "#/$defs/X"}},
+            "$defs": {"X": {"type": "object", "properties": {"probe_inner": {"type": "string"}}}},
+        }
+        function = {"name": "probe", "description": DESCRIPTION, "parameters": parameters}
+        return "probe_inner" in self._render([ASKED], [{"type": "function", "function": function}])
+
+    def opens_thought(self, thought: ThoughtFormat) -> bool:
+        """Whether the prompt can end with the opening mark, so that a reply has only the closing one."""
+        return self._prompt_for_reasoning.endswith(thought.open)
+
+    @cached_property
+    def _prompt_for_reasoning(self) -> str:
+        return self._render([ASKED], enable_thinking=True, thinking=True).rstrip()
+
     # The order of turns.
 
     def _takes(self, shape: str, has_tools: bool) -> bool:

@@ -88,7 +88,11 @@ def _read_tool(tool: object, where: str) -> Function:
     if not isinstance(tool, Mapping):
         raise InputError(f"{where} must be an object.", "tools")
     if tool.get("type", "function") != "function":
-        raise InputError(f"{where} has the type {tool['type']!r:.40}. Only functions are supported.", "tools")
+        raise InputError(
+            f"{where} has the type {tool['type']!r:.40}. Only functions are supported, and tools such as "
+            '{"type": "custom", "custom": {"name": NAME}}.',
+            "tools",
+        )
     function = tool.get("function", tool)
     name = function.get("name") if isinstance(function, Mapping) else None
     if not isinstance(name, str) or not re.fullmatch(r"[\w.-]{1,128}", name):
@@ -113,7 +117,7 @@ def read_tool_choice(choice: object, functions: dict[str, Function]) -> ToolChoi
             return ToolChoice(functions)
         case "required" if functions:
             return ToolChoice(functions, must_call=True)
-        case {"type": "function"}:
+        case {"type": "function" | "custom"}:
             return ToolChoice(_chosen([choice], functions), must_call=True, is_named=True)
         case {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [*allowed]}}:
             return ToolChoice(_chosen(allowed, functions))
@@ -129,7 +133,9 @@ def _chosen(references: list[Any], functions: dict[str, Function]) -> dict[str, 
     chosen = {}
     for reference in references:
         match reference:
-            case {"function": {"name": str(name)}} | {"name": str(name)} if name in functions:
+            case (
+                {"function": {"name": str(name)}} | {"custom": {"name": str(name)}} | {"name": str(name)}
+            ) if name in functions:
                 chosen[name] = functions[name]
             case _:
                 raise InputError(

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from tp_engine.chat.known_keys import CONSTRAINT_KEYS, CONVERSATION_KEYS
 from tp_engine.chat.request import ChatRequest
 from tp_engine.chat.response_format import schema_params
+from tp_engine.chat.tool_types import without_hosted_tools
 from tp_engine.cli.batch_lines import (
     TOKEN_ID_LISTS,
     BatchRequest,
@@ -222,6 +223,8 @@ def _job(
         raise InputError(f"{min(chat)} goes with messages")
     if "messages" in prompt:
         _check_spelling_of_roles(prompt["messages"])
+        if isinstance(chat.get("tools"), list):
+            chat["tools"] = without_hosted_tools(chat["tools"], ignored)
         prompt = settings.with_chat_defaults(prompt | chat)
     return engine.prepare(
         prompt, sampling_params(defaults | _sampling_settings(request)), request.get("cache_salt", "")

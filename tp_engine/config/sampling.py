@@ -154,6 +154,13 @@ class SamplingParams:
         return any(getattr(self, name) is not None for name in CONSTRAINTS)
 
     @property
+    def is_constrained_to_json(self) -> bool:
+        form = self.structured_outputs
+        if isinstance(form, StructuredOutputsParams):
+            return form.json is not None or bool(form.json_object)
+        return self.json_schema is not None
+
+    @property
     def has_structural_tag(self) -> bool:
         form = self.structured_outputs
         return isinstance(form, StructuredOutputsParams) and form.structural_tag is not None

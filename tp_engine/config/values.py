@@ -14,6 +14,8 @@ from tp_engine.errors import InputError
 
 MAX_INT32 = 2**31 - 1
 
+SURROGATE = re.compile("[\ud800-\udfff]")
+
 
 def parse_bytes(size: str | int) -> int:
     """Read a size such as 24GiB, 4762MiB, 1.5GB or 1000000."""
@@ -74,6 +76,15 @@ def plain_str(name: str, value: object) -> str:
         ) from error
 
 
+def replace_surrogates(text: str) -> str:
+    """The text with U+FFFD for each half of a surrogate pair, as is left of an emoji that is cut in two."""
+    return text if text.isascii() else SURROGATE.sub("\ufffd", text)
+
+
+def plain_prompt(name: str, value: object) -> str:
+    return plain_str(name, replace_surrogates(value) if isinstance(value, str) else value)
+
+
 def plain_strings(name: str, values: object, most: int, longest: int) -> tuple[str, ...]:
     """One string or a collection of them, none empty."""
     items = [values] if isinstance(values, str) else values
@@ -97,8 +108,8 @@ def plain_token_ids(name: str, values: Any) -> list[int]:
     raise InputError(f"{name} must be given as whole-number token ids.", name)
 
 
-def plain_json(name: str, value: object) -> Any:
-    """A deep copy that holds only JSON's types."""
+def plain_json(name: str, value: object, is_for_prompt: bool = False) -> Any:
+    """A deep copy that holds only JSON's types. Half of a surrogate pair is refused, except in a prompt."""
 
     def unwrap(item: Any) -> Any:
         if isinstance(item, Mapping):
@@ -111,7 +122,7 @@ def plain_json(name: str, value: object) -> Any:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=unwrap)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{name} is not JSON: {error}.", name) from error
-    return json.loads(plain_str(name, text))
+    return json.loads(replace_surrogates(text) if is_for_prompt else plain_str(name, text))
 
 
 def plain_object(name: str, value: object) -> dict[str, Any]:

@@ -237,6 +237,12 @@ class InputProcessor:
                 )
         reading = Reading(limits.max_seq_len, keep, params.is_constrained, params.add_special_tokens, budget)
         read = self._reader.read(prompt, reading)
+        if params.is_constrained_to_json and read.chat and read.chat.continues_answer:
+            raise InputError(
+                "A final assistant message cannot be continued (continue_final_message, or a prefill) under "
+                "a JSON schema or json_object, because the JSON would begin again. Leave out one of the two.",
+                "messages",
+            )
         if params.has_structural_tag and read.chat and read.chat.reply.functions:
             # The tag says where calls may stand, so the parser looks for them everywhere.
             reply = replace(read.chat.reply, answer_is_constrained=False)

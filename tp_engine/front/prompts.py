@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tp_engine.chat.processor import ChatProcessor, ChatPrompt
 from tp_engine.chat.request import ChatRequest
 from tp_engine.config.request_fields import Unsupported, refuse_unsupported
-from tp_engine.config.values import plain_str, plain_token_ids
+from tp_engine.config.values import plain_prompt, plain_str, plain_token_ids
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import InputError
 from tp_engine.front.budget import RequestBudget
@@ -103,7 +103,7 @@ class PromptReader:
         forms = prompt.keys() & FORMS if "messages" in prompt else prompt.keys()
         if forms == {"prompt", "prompt_token_ids"}:  # As in vLLM, the text only comes back on the result.
             read = self.read({"prompt_token_ids": prompt["prompt_token_ids"]}, reading._replace(keep=None))
-            return read._replace(text=plain_str("prompt", prompt["prompt"])).last(reading.keep)
+            return read._replace(text=plain_prompt("prompt", prompt["prompt"])).last(reading.keep)
         if len(forms) != 1 or not forms <= FORMS:
             raise InputError(
                 "Give exactly one of prompt, prompt_token_ids, prompt_embeds and messages.", "prompt"
@@ -134,7 +134,7 @@ class PromptReader:
         return ids
 
     def _read_text(self, value: object, reading: Reading) -> ReadPrompt:
-        text = plain_str("prompt", value)
+        text = plain_prompt("prompt", value)
         return ReadPrompt(
             self._tokenize("prompt", text, reading.add_special_tokens is not False, reading), text
         )

@@ -5,14 +5,23 @@ at once, and so that other threads get Python's global lock between the pieces.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 ITEMS_IN_PIECE = 256
 
-# It writes only ASCII, so that a message can quote text that is not valid Unicode.
-to_json = json.JSONEncoder(default=list).encode
+# In JSON's text: an escaped backslash or a whole surrogate pair, which are kept, or else half of a pair.
+SURROGATE_ESCAPE = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..")
+
+_encode = json.JSONEncoder(default=list).encode
+
+
+def to_json(value: object) -> str:
+    """JSON in ASCII. Half of a surrogate pair becomes U+FFFD, because many clients' parsers refuse it."""
+    text = _encode(value)
+    return SURROGATE_ESCAPE.sub(lambda found: found[1] or r"\ufffd", text) if r"\ud" in text else text
 
 
 class OneByOne(map):  # type: ignore[type-arg]

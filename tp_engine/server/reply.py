@@ -1,6 +1,5 @@
 """What the replies of all the APIs share. This is the per-token path, so they build plain dictionaries."""
 
-import json
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from tp_engine.front.input_processor import Job
 from tp_engine.front.outputs import CompletionOutput
 from tp_engine.server.answer_tokens import AnswerTokens
 from tp_engine.server.errors import ApiError
+from tp_engine.server.json_text import to_json
 from tp_engine.server.reply_size import ReplySize
 from tp_engine.server.settings import ServerSettings
 from tp_engine.text import Tokenizer
@@ -107,8 +107,8 @@ class Reply(ABC):
 
 
 def data_event(body: Json) -> str:
-    return f"data: {json.dumps(body)}\n\n"
+    return f"data: {to_json(body)}\n\n"
 
 
 def named_event(body: Json) -> str:
-    return f"event: {body['type']}\ndata: {json.dumps(body)}\n\n"
+    return f"event: {body['type']}\ndata: {to_json(body)}\n\n"

@@ -82,13 +82,33 @@ def _plain_message(message: object, where: str) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"{where} must be an object with a role and content.", "messages")
     plain = {key: value for key, value in message.items() if value is not None}
-    if "content" not in plain and plain["role"] == "assistant":
-        plain["content"] = plain.get("refusal", "")
+    if plain["role"] == "assistant":
+        _move_thinking_parts(plain, where)
+        plain["content"] = plain.get("content") or plain.get("refusal", "")
     plain["content"] = text_of(plain.get("content"), f"{where}.content", "messages")
     thought = next((plain[name] for name in THOUGHT_FIELDS if name in plain), None)
     if thought is not None:
         plain["reasoning_content"] = text_of(thought, f"{where}'s reasoning", "messages")
     return plain
+
+
+def _move_thinking_parts(message: Message, where: str) -> None:
+    """Some clients give the reasoning among the content's parts, as Anthropic's and Mistral's APIs do."""
+    if not isinstance(message.get("content"), list | tuple):
+        return
+    texts, thoughts = [], []
+    for index, part in enumerate(message["content"]):
+        place = f"{where}.content[{index}]"
+        match part:
+            case {"type": "thinking"}:
+                thoughts.append(part_text(part, place, "messages"))
+            case {"type": "redacted_thinking"}:
+                pass  # Only the model that wrote it can read it.
+            case _:
+                texts.append(part_text(part, place, "messages"))
+    message["content"] = "\n".join(texts)
+    if thoughts and not any(message.get(name) for name in THOUGHT_FIELDS):
+        message["reasoning_content"] = "".join(thoughts)
 
 
 def text_of(content: object, where: str, field: str) -> str:
@@ -105,6 +125,14 @@ def part_text(part: object, where: str, field: str) -> str:
         return part
     if not isinstance(part, Mapping):
         raise InputError(f"{where} must be an object with a type and text.", field)
+    match part:
+        case {"type": "thinking", "thinking": thought}:
+            return text_of(thought, f"{where}.thinking", field)
+        case {"type": "tool_reference", "name": str(name)} | {
+            "type": "tool_reference",
+            "tool_name": str(name),
+        }:
+            return f"The function {name} can be called."
     kind = str(part.get("type", "text"))
     if kind not in TEXT_FIELDS:
         raise InputError(

@@ -1,12 +1,14 @@
 """OpenAI's /v1/chat/completions."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from pydantic import Field
 
 from tp_engine.chat.known_keys import CONVERSATION_KEYS
-from tp_engine.chat.reply import Delta, PartKind, Transcript
+from tp_engine.chat.reply import Delta, PartKind, ToolCall, Transcript
+from tp_engine.chat.tool_types import without_hosted_tools
 from tp_engine.config.request_fields import IgnoredFields, KnownKeys
 from tp_engine.errors import InputError
 from tp_engine.front.input_processor import Job
@@ -14,6 +16,7 @@ from tp_engine.front.outputs import CompletionOutput
 from tp_engine.server.bodies import Strict
 from tp_engine.server.generation import Generation
 from tp_engine.server.protocols.choices import ChoicesBody, ChoicesReply
+from tp_engine.server.protocols.response_tools import CustomInput
 from tp_engine.server.reply import Json, ReplyContext
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -41,18 +44,8 @@ class ChatFields(Strict):
                 raise InputError(f"{where} must be one of {', '.join(ROLES)}.", where)
         fields = {name: getattr(self, name) for name in ChatFields.model_fields}
         if isinstance(self.tools, list):
-            fields["tools"] = list(_without_hosted_tools(self.tools, ignored))
+            fields["tools"] = without_hosted_tools(self.tools, ignored)
         return fields
-
-
-def _without_hosted_tools(tools: list[Any], ignored: IgnoredFields) -> Iterator[Any]:
-    """Leave out those that a provider's servers would run, such as web search."""
-    for tool in tools:
-        match tool:
-            case {"type": str(kind)} if kind not in ("function", "custom") and "function" not in tool:
-                ignored.add(f"tools[].{kind}")
-            case _:
-                yield tool
 
 
 class ChatBody(ChoicesBody, ChatFields):
@@ -101,6 +94,12 @@ class ChatReply(ChoicesReply):
     def __init__(self, context: ReplyContext, body: ChatBody) -> None:
         super().__init__(context, body)
         self._reasoning_fields = REASONING_FIELDS if body.include_reasoning else ()
+        self._custom_tools = {
+            tool["custom"]["name"] for tool in body.tools or () if tool.get("type") == "custom"
+        }
+        self._custom_inputs: dict[tuple[int, int], CustomInput] = defaultdict(
+            CustomInput
+        )  # By choice and call.
         if not body.include_reasoning and (body.logprobs or body.return_token_ids):
             self.hide_reasoning_tokens()
         tokens = context.jobs[0].prompt_token_ids
@@ -120,7 +119,7 @@ class ChatReply(ChoicesReply):
 
     def choice(self, output: CompletionOutput, deltas: list[Delta], job: Job, is_first: bool) -> Json:
         transcript = self.parsers[output.index].transcript
-        message = self._delta(deltas) if self.context.is_streamed else self._message(transcript)
+        message = self._delta(output.index, deltas) if self.context.is_streamed else self._message(transcript)
         if is_first:
             message["role"] = "assistant"
         choice = {
@@ -138,17 +137,26 @@ class ChatReply(ChoicesReply):
         if reasoning := transcript.reasoning:
             message |= dict.fromkeys(self._reasoning_fields, reasoning)
         if calls := transcript.tool_calls:
-            message["tool_calls"] = [call.to_json() for call in calls]
+            message["tool_calls"] = list(map(self._whole_call, calls))
         return message
 
-    def _delta(self, deltas: list[Delta]) -> Json:
+    def _whole_call(self, call: ToolCall) -> Json:
+        if call.name not in self._custom_tools:
+            return call.to_json()
+        custom = {"name": call.name, "input": CustomInput().push(call.arguments)}
+        return {"id": call.id, "type": "custom", "custom": custom}
+
+    def _delta(self, choice: int, deltas: list[Delta]) -> Json:
         message: Json = {}
         for part, text, opens_part in deltas:
             if part.kind is PartKind.CALL:
-                call: Json = {"index": part.number, "function": {"arguments": text}}
+                kind, fields = "function", {"arguments": text}
+                if part.name in self._custom_tools:
+                    kind, fields = "custom", {"input": self._custom_inputs[choice, part.number].push(text)}
+                call: Json = {"index": part.number, kind: fields}
                 if opens_part:
-                    call |= {"id": part.id, "type": "function"}
-                    call["function"]["name"] = part.name
+                    call |= {"id": part.id, "type": kind}
+                    fields["name"] = part.name
                 message.setdefault("tool_calls", []).append(call)
                 continue
             for name in ("content",) if part.kind is PartKind.CONTENT else self._reasoning_fields:

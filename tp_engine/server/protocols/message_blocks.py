@@ -141,6 +141,8 @@ class MessagesReader:
             case {"type": "tool_addition", "tool": {"definition": {"name": str(name)} as tool}}:
                 self._offer(dict(tool), is_deferred=True)
                 return self.catalog.load(name)
+            case {"type": "compaction", "content": str() | None as summary}:
+                return summary or ""
             case {"type": "tool_removal", "tool": {"name": str(name)}}:
                 return f"The function {name} can no longer be called."
             case (

@@ -92,14 +92,20 @@ class ConversationBody(Body):
 
     def _reasoning_switches(self) -> dict[str, bool]:
         """Templates clear earlier reasoning themselves, unless told not to. Nothing else is cleared."""
-        match (self.context_management or {}).get("edits") or []:
-            case []:
-                return {}
-            case [{"type": str(kind)} as edit] if kind.startswith("clear_thinking"):
-                return KEEP_ALL_REASONING if edit.get("keep") in ("all", {"type": "all"}) else {}
-        raise InputError(
-            "Of context_management's edits, only clear_thinking is supported.", "context_management"
-        )
+        edits = (self.context_management or {}).get("edits") or []
+        switches = {}
+        for edit in edits if isinstance(edits, list) else [None]:
+            match edit:
+                case {"type": str(kind)} if kind.startswith("clear_thinking"):
+                    switches = KEEP_ALL_REASONING if edit.get("keep") in ("all", {"type": "all"}) else {}
+                case {"type": str(kind)}:
+                    self.ignored.add(f"context_management.edits[].{kind}")
+                case _:
+                    raise InputError(
+                        "context_management.edits must be a list of objects, each with a type.",
+                        "context_management",
+                    )
+        return switches
 
 
 class MessagesBody(GenerationBody, ConversationBody):

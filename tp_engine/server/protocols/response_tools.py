@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
+from tp_engine.chat.tool_types import custom_function
 from tp_engine.config.request_fields import IgnoredFields, known_keys
 from tp_engine.errors import InputError
 from tp_engine.server.protocols.catalog import ToolCatalog, function_of
@@ -15,12 +16,6 @@ TOOL_KEYS = known_keys(*_OWN_KEYS, tools=known_keys(*_OWN_KEYS))
 DEFAULT_NAMESPACE = "functions"
 MAX_NAMESPACE_LENGTH = 125  # It is copied into the name of each of its functions, which may have 128.
 TOOL_SEARCH = "tool_search"
-# A custom tool takes free text, which becomes its function's one argument.
-CUSTOM_PARAMETERS = {
-    "type": "object",
-    "properties": {"input": {"type": "string", "description": "The tool's whole input, as plain text."}},
-    "required": ["input"],
-}
 
 
 class ClientTool(NamedTuple):
@@ -121,23 +116,15 @@ class ResponseTools:
             function["name"] = TOOL_SEARCH
         elif tool["type"] == "custom":
             item_type = "custom_tool_call"
-            function["description"] = _paragraphs(
-                tool.get("description"), self._format_text(tool.get("format"))
-            )
-            function["parameters"] = CUSTOM_PARAMETERS
+            function |= custom_function(tool)
+            match tool.get("format"):
+                case {"type": "grammar"}:
+                    self._ignored.add("tools[].format")
         if isinstance(name := function.get("name"), str):
             function["name"] = function_name(name, namespace)
             self.by_function[function["name"]] = ClientTool(item_type, name, namespace)
             self._by_own_name.setdefault(name, function["name"])
         return function
-
-    def _format_text(self, format: Any) -> str:
-        """The model is shown a custom tool's grammar, but is not held to it."""
-        match format:
-            case {"type": "grammar", "syntax": str(syntax), "definition": str(definition)}:
-                self._ignored.add("tools[].format")
-                return f"The input must match this {syntax} grammar:\n{definition}"
-        return ""
 
 
 def _paragraphs(*texts: Any) -> str:

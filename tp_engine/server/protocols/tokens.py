@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from tp_engine.chat.known_keys import CONVERSATION_KEYS
 from tp_engine.config.request_fields import KnownKeys
+from tp_engine.config.values import replace_surrogates
 from tp_engine.errors import InputError
 from tp_engine.front.budget import RequestBudget
 from tp_engine.front.client import EngineClient
@@ -32,7 +33,7 @@ class PromptTokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokens = []
-        for run in self.tokenizer.encode_in_runs(text, add_special_tokens):
+        for run in self.tokenizer.encode_in_runs(replace_surrogates(text), add_special_tokens):
             self.budget.check_wanted()
             tokens += run
         return tokens
