@@ -19,6 +19,12 @@ Result = TypeVar("Result")
 LARGE_BODY_BYTES = 2**20
 MAX_THREADS = 4096  # More than the lanes have places. A thread starts only when none is idle.
 RELEASE_SECONDS = 3  # After a large body, and at most this often.
+# glibc's mallopt: its parameters, and our values for them.
+MALLOC_SETTINGS = {
+    -1: 4 * 2**20,  # M_TRIM_THRESHOLD
+    -3: 2**20,  # M_MMAP_THRESHOLD
+    -8: 2,  # M_ARENA_MAX
+}
 
 
 class _Lane:
@@ -34,6 +40,7 @@ class Preparer:
     """Runs the work between a request's body and its jobs on a thread, for as long as its client waits."""
 
     def __init__(self, settings: ServerSettings) -> None:
+        _keep_heaps_small()
         self._max_reply_size = settings.max_reply_size
         # With a lane for each size, a small body never waits for a large one.
         self._lanes = [
@@ -79,7 +86,17 @@ class Preparer:
             self._release = loop.call_later(RELEASE_SECONDS, self._threads.submit, _release_memory)
 
 
+def _keep_heaps_small() -> None:
+    """Make glibc give back large blocks when they are freed, and share its heaps among the threads.
+
+    By default each thread gets a heap, and the first large body raises the size from which blocks are mapped
+    apart. Every thread's heap then grows to its largest body, and `malloc_trim` cannot shrink the top of one.
+    """
+    for parameter, value in MALLOC_SETTINGS.items():
+        ctypes.CDLL(None).mallopt(parameter, value)
+
+
 def _release_memory() -> None:
-    """Give back what large bodies took. Otherwise glibc keeps each thread's largest heap for good."""
+    """Give back the many small blocks that large bodies took."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
