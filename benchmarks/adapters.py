@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 from tp_engine import LLM, SamplingParams
-from tp_engine.benchmarks.workloads import Workload
-from tp_engine.checkpoints.adapters import CONFIG, WEIGHT_FILES, adaptable_matrices
+from tp_engine.benchmarks.compare.workloads import Workload
+from tp_engine.checkpoints.hf.adapters import CONFIG, WEIGHT_FILES, adaptable_matrices
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.declarations.architecture import Architecture
 

@@ -23,13 +23,13 @@ from typing import Any
 
 import httpx2
 
-from tp_engine.chat.formats import HERMES, THINK
-from tp_engine.chat.parser import ReplyParser
-from tp_engine.chat.reply import ReplyFormat
-from tp_engine.chat.tools import read_tools
 from tp_engine.config import SamplingParams
+from tp_engine.entrypoints.llm import LLM
 from tp_engine.errors import EngineError
-from tp_engine.front.llm import LLM
+from tp_engine.frontend.chat.reply import ReplyFormat
+from tp_engine.frontend.chat.tool_calls.formats import HERMES, THINK
+from tp_engine.frontend.chat.tool_calls.parser import ReplyParser
+from tp_engine.frontend.chat.tools import read_tools
 
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 TOOLS = [{"type": "function", "function": {"name": "save", "description": "Saves.", "parameters": SCHEMA}}]
@@ -93,7 +93,7 @@ def served(model: str) -> Iterator[httpx2.Client]:
     flags += ["--port=0", "--no_spare_world", f"--reasoning_parser={REASONING_PARSER}"]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", "tp_engine.cli", "serve", model, *flags], stderr=log
+            [sys.executable, "-m", "tp_engine.entrypoints.cli", "serve", model, *flags], stderr=log
         )
         try:
             while not (found := re.search(r" at (http://\S+/v1)", Path(log.name).read_text())):

@@ -18,13 +18,13 @@ import torch
 import transformers
 
 from tp_engine import LLM, SamplingParams
-from tp_engine.benchmarks import machine
-from tp_engine.benchmarks.workloads import Workload
+from tp_engine.benchmarks.compare import machine
+from tp_engine.benchmarks.compare.workloads import Workload
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.declarations.shard import Shard
-from tp_engine.declarations.states import RecurrentState
 from tp_engine.kernels.backends import make_ops
-from tp_engine.kernels.checks import Cases, Span
+from tp_engine.kernels.cases import Cases, Span
+from tp_engine.kv_cache.state_spec import RecurrentState
 
 SHAPES = Path(__file__).parent / "model_shapes"
 PERIOD = 4  # Layers.

@@ -15,8 +15,8 @@ from statistics import median
 from string import ascii_lowercase
 
 from tp_engine import AsyncLLM, SamplingParams
-from tp_engine.front.grammar_builder import MAX_GRAMMAR_CHARACTERS
-from tp_engine.front.outputs import CompletionOutput
+from tp_engine.frontend.grammar_builder import MAX_GRAMMAR_CHARACTERS
+from tp_engine.frontend.outputs import CompletionOutput
 
 LONG = 8000  # Tokens.
 SECONDS = 8.0  # Of each load.

@@ -15,15 +15,15 @@ from tp_engine.config import EngineOptions, SamplingParams
 from tp_engine.declarations.buffers import Limits
 from tp_engine.engine.channel import decode_from_leader, encode
 from tp_engine.engine.leader import Leader
-from tp_engine.front.input_processor import InputProcessor
-from tp_engine.front.models import resolve
-from tp_engine.front.open_requests import OpenRequests
-from tp_engine.front.restart_policy import RestartPolicy
+from tp_engine.frontend.input_processor import InputProcessor
+from tp_engine.frontend.models import resolve
+from tp_engine.frontend.replicas.open_requests import OpenRequests
+from tp_engine.frontend.supervisor.restart_policy import RestartPolicy
+from tp_engine.frontend.text import load_tokenizer
+from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.messages import Progress, SamplingBatch, Stats, StepPlan, StepResult
-from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
-from tp_engine.text import load_tokenizer
 
 BATCH = 256
 STEPS = 128

@@ -79,7 +79,7 @@ class OwnServer:
 
 @contextmanager
 def own_server(model: str, flags: Sequence[str]) -> Iterator[OwnServer]:
-    command = [sys.executable, "-m", "tp_engine.cli", "serve", model, "--port", "0", *flags]
+    command = [sys.executable, "-m", "tp_engine.entrypoints.cli", "serve", model, "--port", "0", *flags]
     with tempfile.NamedTemporaryFile() as log:
         process = psutil.Popen(command, stdin=subprocess.DEVNULL, stderr=log)
         try:

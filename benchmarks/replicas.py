@@ -11,7 +11,7 @@ from random import Random
 from statistics import median
 
 from tp_engine import LLM, SamplingParams
-from tp_engine.benchmarks.workloads import Workload
+from tp_engine.benchmarks.compare.workloads import Workload
 
 RUNS = 3
 BATCH = Workload("batch", sequences=32, input_len=128, output_len=64)

@@ -10,10 +10,10 @@ from pydoc_data.topics import topics
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from tp_engine.benchmarks.peers_suite import WORKLOADS
+from tp_engine.benchmarks.compare.peers_suite import WORKLOADS
 from tp_engine.config import SamplingParams
-from tp_engine.front.choice import Choice
-from tp_engine.front.llm import LLM
+from tp_engine.entrypoints.llm import LLM
+from tp_engine.frontend.choice import Choice
 
 EDITS = {
     "truth": "Repeat this text exactly, but write 'item' wherever it says 'object':",

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from tp_engine.declarations.formats import WeightFormat
+from tp_engine.quantization.formats import WeightFormat
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
-    from tp_engine.checkpoints.codecs import Block
+    from tp_engine.checkpoints.quantized.codecs import Block
 
 Rows = slice | list[int]
 
@@ -58,7 +58,7 @@ class PackedEntry:
         numbers = _numbers(cut, self.shape[0])
 
         def read(rows: range, columns: range) -> "Block":
-            from tp_engine.checkpoints.codecs import cut_rows
+            from tp_engine.checkpoints.quantized.codecs import cut_rows
 
             wanted = numbers[rows.start : rows.stop]
             top = min(wanted)

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import xxhash
 
-from tp_engine.checkpoints import published
-from tp_engine.checkpoints.adapters import adapter_files
-from tp_engine.checkpoints.manifest import MANIFEST, shard_name
+from tp_engine.checkpoints.hf import published
+from tp_engine.checkpoints.hf.adapters import adapter_files
+from tp_engine.checkpoints.native.manifest import MANIFEST, shard_name
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import EngineError
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from tp_engine.checkpoints.gguf import files as gguf_files
-from tp_engine.checkpoints.published import weight_files
+from tp_engine.checkpoints.hf.published import weight_files
 from tp_engine.checkpoints.quantized.settings import SETTINGS_FILES
-from tp_engine.checkpoints.tokenizer_files import PUBLISHED, has_tokenizer
+from tp_engine.checkpoints.tokenizers.files import PUBLISHED, has_tokenizer
 from tp_engine.errors import InputError
 
 log = logging.getLogger(__name__)

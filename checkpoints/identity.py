@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from tp_engine.checkpoints.adapters import adapter_files
 from tp_engine.checkpoints.fingerprints import WatchedFiles, combine, files_of
-from tp_engine.checkpoints.manifest import read_manifest
+from tp_engine.checkpoints.hf.adapters import adapter_files
+from tp_engine.checkpoints.native.manifest import read_manifest
 from tp_engine.declarations.model import ModelSpec
 
 HASHING_THREADS = 4

@@ -10,30 +10,35 @@ from typing import Any
 
 import msgspec
 
-from tp_engine import declarations
-from tp_engine.checkpoints import published
-from tp_engine.checkpoints.built_engine import BuiltEngine, is_built_engine
+from tp_engine import declarations, models
 from tp_engine.checkpoints.cache import cached
 from tp_engine.checkpoints.entry import Entry
-from tp_engine.checkpoints.generation_config import read_generation_config
 from tp_engine.checkpoints.gguf import files as gguf_files
+from tp_engine.checkpoints.hf import published
+from tp_engine.checkpoints.hf.generation_config import read_generation_config
+from tp_engine.checkpoints.hf.names import declared_name
 from tp_engine.checkpoints.hub import locate, locate_gguf
 from tp_engine.checkpoints.json_files import read_json
-from tp_engine.checkpoints.manifest import is_checkpoint, read_manifest, shard_name
-from tp_engine.checkpoints.names import declared_name
+from tp_engine.checkpoints.native.built_engine import BuiltEngine, is_built_engine
+from tp_engine.checkpoints.native.manifest import is_checkpoint, read_manifest, shard_name
 from tp_engine.checkpoints.overrides import NO_OVERRIDES, Overrides, override_config, read_chat_template
-from tp_engine.checkpoints.precision import configured_precision, stored_precision, with_quantization
 from tp_engine.checkpoints.quantized.kv_scales import read_kv_scales
+from tp_engine.checkpoints.quantized.precision import (
+    configured_precision,
+    stored_precision,
+    with_quantization,
+)
 from tp_engine.checkpoints.quantized.settings import read_scheme
-from tp_engine.checkpoints.tokenizer_files import VOCABULARIES, has_tokenizer
+from tp_engine.checkpoints.tokenizers.files import VOCABULARIES, has_tokenizer
 from tp_engine.config import DTYPES
-from tp_engine.declarations import families
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.weights import Precision
 from tp_engine.errors import InputError
 
 log = logging.getLogger(__name__)
+# The packages whose code decides what architecture a config stands for.
+ARCHITECTURE_PACKAGES = ("models", "layers", "declarations")
 
 
 def resolve_model(
@@ -210,9 +215,10 @@ def _blaming(path: Path) -> Iterator[None]:
 
 def _architecture(config: dict[str, Any], path: Path) -> Architecture:
     def read() -> Any:
-        return msgspec.to_builtins(families.read_architecture(config))
+        return msgspec.to_builtins(models.read_architecture(config))
 
-    code = sorted(Path(declarations.__file__).parent.rglob("*.py"))
+    root = Path(declarations.__file__).parents[1]
+    code = sorted(path for package in ARCHITECTURE_PACKAGES for path in (root / package).rglob("*.py"))
     with _blaming(path):
         return msgspec.convert(cached([json.dumps(config).encode()], code, read), Architecture)
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tp_engine.checkpoints import codecs, published
-from tp_engine.checkpoints.adapters import adapter_tensors
-from tp_engine.checkpoints.codecs import Block
 from tp_engine.checkpoints.gguf.files import is_gguf
+from tp_engine.checkpoints.hf import published
+from tp_engine.checkpoints.hf.adapters import adapter_tensors
+from tp_engine.checkpoints.quantized import codecs
+from tp_engine.checkpoints.quantized.codecs import Block
 from tp_engine.checkpoints.stores import ConvertedStore, PublishedStore, RandomStore, Store
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.shard import MEDUSA_PREFIX, Shard

@@ -9,16 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tp_engine.checkpoints import codecs, noise
-from tp_engine.checkpoints.codecs import Block
 from tp_engine.checkpoints.entry import AnyEntry, Entry
-from tp_engine.checkpoints.manifest import read_manifest, shard_name
-from tp_engine.checkpoints.shard_file import ShardReader
-from tp_engine.declarations.formats import FORMATS, WeightFormat
+from tp_engine.checkpoints.native.manifest import read_manifest, shard_name
+from tp_engine.checkpoints.native.shard_file import ShardReader
+from tp_engine.checkpoints.quantized import codecs, random_weights
+from tp_engine.checkpoints.quantized.codecs import Block
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Part, Role, Weight
 from tp_engine.errors import InputError
+from tp_engine.quantization.formats import FORMATS, WeightFormat
 
 PACKED_ITEMS = 2**22  # Weights to lay out at a time.
 
@@ -171,6 +171,6 @@ class RandomStore(Store):
         if weight.columns is None:
             neutral = 0.0 if weight.role is Role.BIAS else 1.0 - weight.offset
             return (torch.full((len(part.rows), 1), neutral, dtype=torch.float32),)
-        whole = noise.random_matrix(part.source, (part.height, weight.columns.width), weight.format)
+        whole = random_weights.random_matrix(part.source, (part.height, weight.columns.width), weight.format)
         rows = codecs.cut_rows(whole, weight.format, slice(part.rows.start, part.rows.stop))
         return codecs.cut_columns(rows, weight.format, columns.start, columns.stop)

@@ -38,12 +38,12 @@ def make_ops(
     require_back_end(device, triton)
     ops: Ops
     if triton:
-        from tp_engine.kernels.gpu.backend import TritonOps
+        from tp_engine.kernels.runtime.gpu.backend import TritonOps
 
         ops = TritonOps(device, extents, selection=selection)
     else:
-        from tp_engine.kernels.cpu.backend import NumbaOps
-        from tp_engine.kernels.cpu.dots import HOST_DOTS, NO_DOTS
+        from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, NO_DOTS
+        from tp_engine.kernels.runtime.cpu.backend import NumbaOps
 
         ops = NumbaOps(extents, threads, HOST_DOTS if selection.allows(INTEGER_TILES) else NO_DOTS)
     if on_reference := selection.on_reference(implementations_of(triton, extents.may_round_inputs)):

@@ -44,7 +44,7 @@ class Implementation(NamedTuple):
 
 REFERENCE = Implementation("plain torch", tuple(Operation))
 
-# gpu/linear.py says which calls each of these supports, and gpu/workspace.py sizes the scratch they share.
+# gemm/gpu/dispatch.py says which calls each of these supports. They share one scratch buffer.
 GEMV = Implementation("Triton GEMV", (Operation.GEMM,), is_special=True)
 SCALED_MM = Implementation("torch._scaled_mm", (Operation.GEMM,), is_special=True)
 FP8_GEMM = Implementation("Triton fp8 GEMM", (Operation.GEMM,), is_special=True)

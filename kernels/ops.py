@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tp_engine.declarations.formats import WeightFormat
 from tp_engine.declarations.routing import Routing
-from tp_engine.declarations.states import RecurrentState
 from tp_engine.kernels.sizes import LatentShape
+from tp_engine.kv_cache.state_spec import RecurrentState
+from tp_engine.quantization.formats import WeightFormat
 
 L2_NORM_EPS = 1e-6  # Of a delta net's queries and keys.
 

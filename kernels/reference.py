@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tp_engine.kernels.gemm.planes import unpack_bits
 from tp_engine.kernels.ops import (
     L2_NORM_EPS,
     Attention,
@@ -17,7 +18,6 @@ from tp_engine.kernels.ops import (
     Matrix,
     Router,
 )
-from tp_engine.kernels.planes import unpack_bits
 
 E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 LARGEST_FP8 = 448.0

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from tp_engine.declarations.blocks import LatentAttentionSpec
 from tp_engine.declarations.buffers import Limits
-from tp_engine.declarations.formats import WeightFormat
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
+from tp_engine.layers.specs import LatentAttentionSpec
+from tp_engine.quantization.formats import WeightFormat
 
 
 class MatrixShape(NamedTuple):

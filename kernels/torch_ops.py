@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tp_engine.kernels import reference
-from tp_engine.kernels.gpu import packing
+from tp_engine.kernels.gemm.gpu import packing
+from tp_engine.kernels.gemm.planes import as_indexable, of_stack, select_rows, unpack_bits
 from tp_engine.kernels.implementations import REFERENCE_SLICE, Operation
 from tp_engine.kernels.ops import (
     Attention,
@@ -31,7 +32,6 @@ from tp_engine.kernels.ops import (
     Sampling,
     StateBatch,
 )
-from tp_engine.kernels.planes import as_indexable, of_stack, select_rows, unpack_bits
 
 Arguments = ParamSpec("Arguments")
 Call = Callable[[], None]

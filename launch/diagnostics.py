@@ -23,8 +23,8 @@ from tp_engine.engine.connections import Placement, connect_and_measure
 from tp_engine.engine.handshake import Fatal, Start, Status
 from tp_engine.errors import TpEngineError
 from tp_engine.kernels.backends import Backend
+from tp_engine.kernels.cases.verdict import Check
 from tp_engine.kernels.ops import torch_dtype
-from tp_engine.kernels.verdict import Check
 from tp_engine.launch.placement import place
 from tp_engine.launch.rank import crash, join_world
 from tp_engine.planner.plan import show_bytes

@@ -8,17 +8,17 @@ from importlib import import_module
 from typing import Any
 
 from tp_engine.engine.handshake import Preload
+from tp_engine.kernels.runtime.sources import is_module_of
 
 LOWEST_PRIORITY = 19
-CPU_KERNELS = "tp_engine.kernels.cpu.launch"
-GPU_KERNELS = "tp_engine.kernels.gpu"
+CPU_KERNELS = "tp_engine.kernels.runtime.cpu.launch"
 
 
 def loaded_here() -> Preload:
     """The engine's modules in this process, and its compiled CPU kernels. A GPU's would need a context."""
     modules = {name for name in list(sys.modules) if name.startswith("tp_engine.")}
     if os.environ.get("TRITON_INTERPRET"):  # They must be imported after that is set.
-        modules = {name for name in modules if not name.startswith(GPU_KERNELS)}
+        modules = {name for name in modules if not is_module_of("gpu", name)}
     kernels: set[tuple[str, str, bytes]] = set()
     if CPU_KERNELS in modules:
         kernel_type = sys.modules[CPU_KERNELS].Kernel

@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tp_engine.config import RequestOutputKind, SamplingParams, StructuredOutputsParams
-from tp_engine.config.vllm_python import MISSING_NAMES
+from tp_engine.config.compat.vllm_python import MISSING_NAMES
 from tp_engine.errors import EngineError, InputError
 from tp_engine.inputs import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 from tp_engine.lora.request import LoRARequest
 
 if TYPE_CHECKING:
-    from tp_engine.front.llm import LLM, AsyncLLM
+    from tp_engine.entrypoints.llm import LLM, AsyncLLM
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,15 +37,15 @@ __all__ = [
 
 # These load on first use, so that a rank or `--help` does not pay for them.
 _MODULE_OF = {
-    "LLM": "front.llm",
-    "AsyncLLM": "front.llm",
-    "AsyncLLMEngine": "front.vllm_engines",
-    "LLMEngine": "front.vllm_engines",
-    "CompletionOutput": "front.outputs",
-    "RequestOutput": "front.outputs",
-    "AsyncEngineArgs": "cli.engine_args",
-    "EngineArgs": "cli.engine_args",
-    "FlexibleArgumentParser": "cli.engine_args",
+    "LLM": "entrypoints.llm",
+    "AsyncLLM": "entrypoints.llm",
+    "AsyncLLMEngine": "entrypoints.vllm_engines",
+    "LLMEngine": "entrypoints.vllm_engines",
+    "CompletionOutput": "frontend.outputs",
+    "RequestOutput": "frontend.outputs",
+    "AsyncEngineArgs": "entrypoints.cli.engine_args",
+    "EngineArgs": "entrypoints.cli.engine_args",
+    "FlexibleArgumentParser": "entrypoints.cli.engine_args",
 }
 
 

@@ -1,5 +1,5 @@
 """Where vLLM's users look for these."""
 
-from tp_engine.front.outputs import CompletionOutput, RequestOutput
+from tp_engine.frontend.outputs import CompletionOutput, RequestOutput
 
 __all__ = ["CompletionOutput", "RequestOutput"]

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tp_engine.declarations.formats import FORMATS, INT4, PUBLISHED_FORMATS, WeightFormat
+from tp_engine.quantization.formats import FORMATS, INT4, PUBLISHED_FORMATS, WeightFormat
 
 if TYPE_CHECKING:
-    from tp_engine.checkpoints.codecs import Block
+    from tp_engine.checkpoints.quantized.codecs import Block
 
 Array = NDArray[Any]
 

@@ -11,8 +11,8 @@ from tp_engine.checkpoints.gguf.container import GgufModel
 from tp_engine.checkpoints.gguf.header import Header
 from tp_engine.checkpoints.gguf.keys import ROPE_DIVISORS, Config, ModelKeys, positive_floats
 from tp_engine.declarations.architecture import Architecture, Branch
-from tp_engine.declarations.blocks import AttentionSpec
 from tp_engine.errors import InputError
+from tp_engine.layers.specs import AttentionSpec
 
 MATHS = re.compile("rope|alibi|window|softcap|scal|clamp|gating|pooling|weights_norm")
 NEUTRAL = ("0", "0.0", "1.0", "False", "none", "")

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from tp_engine.checkpoints.entry import AnyEntry, Entry, PackedEntry
 from tp_engine.declarations.architecture import Architecture
-from tp_engine.declarations.blocks import DeltaNetSpec
 from tp_engine.errors import InputError
+from tp_engine.layers.specs import DeltaNetSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tp_engine.checkpoints.codecs import Block
+    from tp_engine.checkpoints.quantized.codecs import Block
 
 FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 MODULES = {
@@ -101,7 +101,7 @@ def _with_columns_by_head(entry: PackedEntry, stored_heads: list[int]) -> Packed
         raise InputError(f"{entry.name} has groups that span heads of {head_width}, which is not supported.")
 
     def read(rows: range, columns: range) -> "Block":
-        from tp_engine.checkpoints.codecs import cut_columns
+        from tp_engine.checkpoints.quantized.codecs import cut_columns
 
         planes = []
         for plane, stored in zip(format.planes, entry.read(rows, range(width)), strict=True):

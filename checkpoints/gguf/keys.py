@@ -6,8 +6,8 @@ import numpy as np
 
 from tp_engine.checkpoints.gguf.container import GgufModel
 from tp_engine.checkpoints.gguf.header import Header
-from tp_engine.declarations.families.reading import MAX_LAYERS
 from tp_engine.errors import InputError
+from tp_engine.models.config import MAX_LAYERS
 
 Config = dict[str, Any]
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tp_engine.checkpoints import published
 from tp_engine.checkpoints.entry import AnyEntry, Entry, PackedEntry
 from tp_engine.checkpoints.gguf import hybrids
 from tp_engine.checkpoints.gguf.blocks import BLOCK_TYPES
 from tp_engine.checkpoints.gguf.container import GgufModel, StoredTensor
+from tp_engine.checkpoints.hf import published
 from tp_engine.declarations.architecture import Architecture
-from tp_engine.declarations.families.reading import MAX_EXPERTS
 from tp_engine.declarations.weights import EXPERT, expert_name
 from tp_engine.errors import InputError
+from tp_engine.models.config import MAX_EXPERTS
 
 if TYPE_CHECKING:
     from torch import Tensor

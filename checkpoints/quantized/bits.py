@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tp_engine.checkpoints.codecs import Block
+from tp_engine.checkpoints.quantized.codecs import Block
 from tp_engine.checkpoints.quantized.modules import EXPONENTS, QuantizedModule
-from tp_engine.declarations.encodings import Encoding, Packing
-from tp_engine.declarations.formats import WeightFormat
 from tp_engine.errors import InputError
 from tp_engine.kernels.ops import torch_dtype
+from tp_engine.quantization.encodings import Encoding, Packing
+from tp_engine.quantization.formats import WeightFormat
 
 AWQ_NIBBLES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # Where each of a word's eight outputs lies in it.
 ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}

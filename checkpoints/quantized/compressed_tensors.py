@@ -18,8 +18,8 @@ from tp_engine.checkpoints.quantized.scheme import (
     named_modules,
     refuse_if_set,
 )
-from tp_engine.declarations.encodings import WHOLE, Encoding, Packing
 from tp_engine.errors import InputError
+from tp_engine.quantization.encodings import WHOLE, Encoding, Packing
 
 
 class _CompressedWeights(Struct):

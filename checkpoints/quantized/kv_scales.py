@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 
 from tp_engine.checkpoints.entry import Entry
-from tp_engine.checkpoints.names import renamed
+from tp_engine.checkpoints.hf.names import renamed
 from tp_engine.checkpoints.quantized.modules import FLOATS
 from tp_engine.declarations.architecture import Architecture
-from tp_engine.declarations.blocks import AttentionSpec, LatentAttentionSpec
 from tp_engine.declarations.weights import KVScales
+from tp_engine.layers.specs import AttentionSpec, LatentAttentionSpec
 
 log = logging.getLogger(__name__)
 

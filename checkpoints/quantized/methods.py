@@ -21,8 +21,8 @@ from tp_engine.checkpoints.quantized.scheme import (
     in_blocks,
     refuse_if_set,
 )
-from tp_engine.declarations.encodings import WHOLE, Encoding, Packing
 from tp_engine.errors import InputError
+from tp_engine.quantization.encodings import WHOLE, Encoding, Packing
 
 
 class _Gptq(Struct):

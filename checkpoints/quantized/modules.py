@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tp_engine.checkpoints.entry import AnyEntry, Entry, PackedEntry
-from tp_engine.checkpoints.names import first_part
-from tp_engine.declarations.encodings import Encoding, Packing, kernel_format
-from tp_engine.declarations.formats import WeightFormat
+from tp_engine.checkpoints.hf.names import first_part
 from tp_engine.errors import InputError
+from tp_engine.quantization.encodings import Encoding, Packing, kernel_format
+from tp_engine.quantization.formats import WeightFormat
 
 if TYPE_CHECKING:
-    from tp_engine.checkpoints.codecs import Block
+    from tp_engine.checkpoints.quantized.codecs import Block
 
 # The last part of a tensor's name, and its field of QuantizedModule.
 FIELDS = {

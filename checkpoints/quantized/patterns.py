@@ -4,8 +4,8 @@ import fnmatch
 import re
 from collections.abc import Iterable
 
-from tp_engine.checkpoints.hybrid_names import fused_names
-from tp_engine.checkpoints.names import declared_name, published_names
+from tp_engine.checkpoints.hf.hybrid_names import fused_names
+from tp_engine.checkpoints.hf.names import declared_name, published_names
 from tp_engine.errors import InputError
 
 ONE_EXPERT = re.compile(r"experts.*\d")

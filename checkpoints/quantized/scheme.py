@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from tp_engine.checkpoints.quantized.patterns import Modules
-from tp_engine.declarations.encodings import WHOLE, Encoding, Packing
 from tp_engine.errors import InputError
+from tp_engine.quantization.encodings import WHOLE, Encoding, Packing
 
 Settings = Mapping[str, Any]
 T = TypeVar("T")

@@ -9,9 +9,9 @@ from tp_engine.checkpoints.json_files import read_json
 from tp_engine.checkpoints.quantized import methods
 from tp_engine.checkpoints.quantized.compressed_tensors import read_compressed_tensors
 from tp_engine.checkpoints.quantized.scheme import LARGEST_GROUP, Scheme, Settings
-from tp_engine.declarations.encodings import WHOLE
-from tp_engine.declarations.formats import SMALLEST_GROUP
 from tp_engine.errors import InputError
+from tp_engine.quantization.encodings import WHOLE
+from tp_engine.quantization.formats import SMALLEST_GROUP
 
 CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 # Older tools write their settings beside config.json.

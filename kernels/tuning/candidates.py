@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tp_engine.kernels.gpu.tiles import (
+from tp_engine.kernels.runtime.gpu.tiles import (
     CROSSOVERS,
     REGISTER_LIMITS,
     AttentionTile,

@@ -13,7 +13,7 @@ from triton.compiler import make_backend
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import create_function_from_signature
 
-from tp_engine.kernels.gpu.target import Target
+from tp_engine.kernels.runtime.gpu.target import Target
 
 
 class Launch(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from tp_engine.kernels.gpu.target import HOPPER, Target
+from tp_engine.kernels.runtime.gpu.target import HOPPER, Target
 from tp_engine.kernels.tuning.launches import Launch, gpu_target
 from tp_engine.kernels.tuning.wgmma_hazard import find_register_hazards, find_shared_memory_hazards
 

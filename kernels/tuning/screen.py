@@ -10,10 +10,10 @@ import time
 from collections.abc import Hashable
 from multiprocessing.pool import AsyncResult, Pool
 
-from tp_engine.kernels.gpu.target import Target
+from tp_engine.kernels.cases.verdict import describe
+from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.tuning.launches import Launch
 from tp_engine.kernels.tuning.machine_code import inspect
-from tp_engine.kernels.verdict import describe
 
 LONGEST_WAIT = 60  # Seconds, for one variant. A compiler that crashes never answers.
 

@@ -8,17 +8,17 @@ from functools import cache, partial
 from statistics import geometric_mean
 from typing import cast
 
-from tp_engine.kernels.checks import Case
-from tp_engine.kernels.checks.attention import AttentionCase
-from tp_engine.kernels.gpu.backend import TritonOps
-from tp_engine.kernels.gpu.tiles import Entry
+from tp_engine.kernels.attention.cases import AttentionCase
+from tp_engine.kernels.cases import Case
+from tp_engine.kernels.cases.verdict import check_kernel, describe
+from tp_engine.kernels.runtime.gpu.backend import TritonOps
+from tp_engine.kernels.runtime.gpu.tiles import Entry
 from tp_engine.kernels.tuning.candidates import neighbours
 from tp_engine.kernels.tuning.launches import Launch, record_launches
 from tp_engine.kernels.tuning.screen import Screen
 from tp_engine.kernels.tuning.tile_file import TileFile
 from tp_engine.kernels.tuning.timing import Clock
 from tp_engine.kernels.tuning.workloads import Builders, Workloads
-from tp_engine.kernels.verdict import check_kernel, describe
 
 LEAST_GAIN = 1.02  # A winner must be this much faster in each of the rematches.
 REMATCHES = 3

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from tp_engine.kernels.gpu.tiles import TIMED_ON, Entry
+from tp_engine.kernels.runtime.gpu.tiles import TIMED_ON, Entry
 
 
 class TileFile:

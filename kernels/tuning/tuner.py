@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from tp_engine.errors import EngineError, InputError
-from tp_engine.kernels.gpu.target import Target
-from tp_engine.kernels.gpu.tiles import cache_name
+from tp_engine.kernels.runtime.gpu.target import Target
+from tp_engine.kernels.runtime.gpu.tiles import cache_name
 from tp_engine.kernels.tuning.screen import Screen
 from tp_engine.kernels.tuning.search import Search
 from tp_engine.kernels.tuning.tile_file import TileFile

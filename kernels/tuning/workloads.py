@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from tp_engine.kernels.checks import GROUPED_FORMATS, Case, Cases, Layer, Mixture, Span
-from tp_engine.kernels.gpu.backend import TritonOps
-from tp_engine.kernels.gpu.target import Target
-from tp_engine.kernels.gpu.tiles import CROSSOVERS
+from tp_engine.kernels.cases import GROUPED_FORMATS, Case, Cases, Layer, Mixture, Span
+from tp_engine.kernels.runtime.gpu.backend import TritonOps
+from tp_engine.kernels.runtime.gpu.target import Target
+from tp_engine.kernels.runtime.gpu.tiles import CROSSOVERS
 
 Builders = list[Callable[[], Case]]
 # In case time runs out, what takes most of a common model's step comes first.

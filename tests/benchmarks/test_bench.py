@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tp_engine.benchmarks.datasets import Sample
-from tp_engine.benchmarks.harness import Done, Trial, drive
-from tp_engine.benchmarks.report import summarize
-from tp_engine.cli.main import main
+from tp_engine.benchmarks.bench.datasets import Sample
+from tp_engine.benchmarks.bench.harness import Done, Trial, drive
+from tp_engine.benchmarks.bench.report import summarize
+from tp_engine.entrypoints.cli.main import main
 from tp_engine.errors import InputError
 
 REFUSED, CUT_OFF, BROKEN = 201, 202, 203  # Last tokens for which the server below misbehaves.
@@ -56,7 +56,7 @@ def test_bench_speculates_only_if_asked(tmp_path: Path, monkeypatch, capsys, fla
     def refuse_to_start(options):
         raise InputError(f"speculative is {options.speculative}")
 
-    monkeypatch.setattr("tp_engine.cli.bench.LLM", refuse_to_start)
+    monkeypatch.setattr("tp_engine.entrypoints.cli.bench.LLM", refuse_to_start)
     main(["bench", "--model", "some/model", "--dataset", dataset(tmp_path, [1]), *flags.split()])
     assert f"speculative is {method}" in capsys.readouterr().err
 

@@ -14,18 +14,19 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.tiny import FAMILIES, tiny_model
-from tp_engine.benchmarks import leader, quality, race
-from tp_engine.benchmarks.chart import to_svg
-from tp_engine.benchmarks.machine import Machine, measure
-from tp_engine.benchmarks.peers.llama_cpp import IK_LLAMA_CPP, LLAMA_CPP, GgufFiles, LlamaCpp
-from tp_engine.benchmarks.peers.model_files import ModelFiles
-from tp_engine.benchmarks.peers.openvino import OpenVino
-from tp_engine.benchmarks.peers.process import Process
-from tp_engine.benchmarks.results import OURS, Results
-from tp_engine.benchmarks.workloads import Prompts, Workload
+from tp_engine.benchmarks import leader
+from tp_engine.benchmarks.compare import quality, race
+from tp_engine.benchmarks.compare.chart import to_svg
+from tp_engine.benchmarks.compare.machine import Machine, measure
+from tp_engine.benchmarks.compare.peers.llama_cpp import IK_LLAMA_CPP, LLAMA_CPP, GgufFiles, LlamaCpp
+from tp_engine.benchmarks.compare.peers.model_files import ModelFiles
+from tp_engine.benchmarks.compare.peers.openvino import OpenVino
+from tp_engine.benchmarks.compare.peers.process import Process
+from tp_engine.benchmarks.compare.results import OURS, Results
+from tp_engine.benchmarks.compare.workloads import Prompts, Workload
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.cli.main import main
 from tp_engine.config import EngineOptions
+from tp_engine.entrypoints.cli.main import main
 from tp_engine.errors import EngineError
 
 SHAPE = "benchmarks/model_shapes/llama-3.1-8b"

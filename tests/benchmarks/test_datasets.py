@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from tp_engine.benchmarks.datasets import Sample, read_dataset
-from tp_engine.cli.main import main
+from tp_engine.benchmarks.bench.datasets import Sample, read_dataset
+from tp_engine.entrypoints.cli.main import main
 from tp_engine.errors import InputError
 
 SHAPE = "benchmarks/model_shapes/llama-3.2-1b"  # A config.json, and no tokenizer.

@@ -3,9 +3,9 @@
 import json
 from itertools import count
 
-from tp_engine.server.protocols.chat import ChatBody
-from tp_engine.server.protocols.messages import MessagesBody
-from tp_engine.server.protocols.responses import ResponsesBody
+from tp_engine.entrypoints.server.protocols.chat import ChatBody
+from tp_engine.entrypoints.server.protocols.messages import MessagesBody
+from tp_engine.entrypoints.server.protocols.responses import ResponsesBody
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string", "description": "A path."}}}
 NAMES = ("read", "list_files", "search")

@@ -13,9 +13,9 @@ import tokenizers
 from filelock import FileLock
 
 from tests.tiny import save_tokenizer
-from tp_engine.engine.grammar_process import Setup, Vocabularies
 from tp_engine.errors import InputError
-from tp_engine.text import Tokenizer
+from tp_engine.frontend.text import Tokenizer
+from tp_engine.structured_output.mask_process import Setup, Vocabularies
 
 # TRL's wheel has copies of over a hundred. They keep their models' licences, so none is committed here.
 ROOT = Path(__file__).parents[2]

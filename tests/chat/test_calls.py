@@ -19,17 +19,17 @@ from tests.chat.test_formats import (
     read_in_pieces,
     reply_format,
 )
-from tp_engine.chat import formats, harmony
-from tp_engine.chat.call_writer import write_calls
-from tp_engine.chat.formats import Tags
-from tp_engine.chat.parser import AnswerSplitter, ReplyParser, parse_reply
-from tp_engine.chat.processor import ChatProcessor
-from tp_engine.chat.scanner import Scanner
-from tp_engine.chat.tools import read_tools
 from tp_engine.config import StructuredOutputsParams
 from tp_engine.errors import InputError
-from tp_engine.front.grammar_builder import AddedTokens, GrammarSource, build_grammar
-from tp_engine.front.grammars import with_argument_types
+from tp_engine.frontend.chat.processor import ChatProcessor
+from tp_engine.frontend.chat.tool_calls import formats, harmony
+from tp_engine.frontend.chat.tool_calls.call_writer import write_calls
+from tp_engine.frontend.chat.tool_calls.formats import Tags
+from tp_engine.frontend.chat.tool_calls.parser import AnswerSplitter, ReplyParser, parse_reply
+from tp_engine.frontend.chat.tool_calls.scanner import Scanner
+from tp_engine.frontend.chat.tools import read_tools
+from tp_engine.frontend.grammar_builder import AddedTokens, GrammarSource, build_grammar
+from tp_engine.frontend.grammars import with_argument_types
 
 ROUNDS = int(os.environ.get("TP_ENGINE_RANDOM_CALLS", 24))  # For each format.
 WALKER = WALKERS[True]

@@ -23,10 +23,10 @@ from tests.chat.conversations import (
 from tests.chat.published import make_tokenizer, published_templates
 from tests.server.agent_sessions import ANSWER_TURNS, claude_code_session, codex_session
 from tests.server.scripts import OWN_TEMPLATES
-from tp_engine.chat import templates
-from tp_engine.chat.inlined_schemas import MAX_INLINED_CHARACTERS
-from tp_engine.chat.processor import ChatProcessor
-from tp_engine.chat.request import ChatRequest
+from tp_engine.frontend.chat import templates
+from tp_engine.frontend.chat.inlined_schemas import MAX_INLINED_CHARACTERS
+from tp_engine.frontend.chat.processor import ChatProcessor
+from tp_engine.frontend.chat.request import ChatRequest
 
 CONVERSATIONS_A_TEMPLATE = 12
 TEXT = re.compile(r"text-\d+-end")

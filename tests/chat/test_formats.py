@@ -7,14 +7,14 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.chat.published import Walker, make_tokenizer, published_templates
-from tp_engine.chat import formats
-from tp_engine.chat.call_writer import write_calls
-from tp_engine.chat.grammar import Schema, reply_grammar
-from tp_engine.chat.parser import ReplyParser, parse_reply
-from tp_engine.chat.processor import ChatProcessor
-from tp_engine.chat.reply import ReplyFormat
-from tp_engine.chat.request import ChatRequest
-from tp_engine.chat.tools import MAX_TOOLS, read_tools
+from tp_engine.frontend.chat.processor import ChatProcessor
+from tp_engine.frontend.chat.reply import ReplyFormat
+from tp_engine.frontend.chat.request import ChatRequest
+from tp_engine.frontend.chat.tool_calls import formats
+from tp_engine.frontend.chat.tool_calls.call_writer import write_calls
+from tp_engine.frontend.chat.tool_calls.grammar import Schema, reply_grammar
+from tp_engine.frontend.chat.tool_calls.parser import ReplyParser, parse_reply
+from tp_engine.frontend.chat.tools import MAX_TOOLS, read_tools
 
 WALKERS = {has_marks: Walker(has_marks) for has_marks in (False, True)}
 

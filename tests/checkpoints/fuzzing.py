@@ -10,7 +10,7 @@ from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.checkpoints.sources import open_source
 from tp_engine.declarations.shard import Shard
 from tp_engine.errors import InputError
-from tp_engine.text import load_tokenizer
+from tp_engine.frontend.text import load_tokenizer
 
 NUMBERS = (0, 1, 2, 3, 7, 16, 48, 255, 256, 4097, 2**20, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63, 2**64 - 1)
 VALUES = (

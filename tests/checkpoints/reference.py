@@ -11,8 +11,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from tp_engine.checkpoints import published
-from tp_engine.checkpoints.codecs import decode
+from tp_engine.checkpoints.hf import published
+from tp_engine.checkpoints.quantized.codecs import decode
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.checkpoints.sources import open_source
 from tp_engine.declarations.shard import Shard

@@ -14,13 +14,13 @@ import torch
 from safetensors.torch import load_file
 
 from tests.checkpoints.reference import assert_holds, assert_same, contents, dequantize, edit_json, load
-from tp_engine.checkpoints.convert import convert
+from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model, stored_tp_size
-from tp_engine.cli import convert as command
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Precision
+from tp_engine.entrypoints.cli import convert as command
 from tp_engine.errors import InputError
-from tp_engine.text import load_tokenizer
+from tp_engine.frontend.text import load_tokenizer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

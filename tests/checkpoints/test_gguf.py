@@ -23,14 +23,14 @@ from tests.checkpoints.gguf_models import (
 )
 from tests.checkpoints.reference import assert_holds, assert_same, load
 from tests.text.folders import train_sentencepiece
-from tp_engine.checkpoints.convert import convert
 from tp_engine.checkpoints.fingerprints import files_of
 from tp_engine.checkpoints.gguf.blocks import BLOCK_TYPES
+from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.overrides import Overrides
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.declarations.families import read_architecture
 from tp_engine.errors import InputError
-from tp_engine.text import load_tokenizer
+from tp_engine.frontend.text import load_tokenizer
+from tp_engine.models import read_architecture
 
 TEXTS = ["the café  is\n\nopen: 12€", " in <|turn|>then</s>", ""]
 
@@ -186,7 +186,7 @@ def test_a_second_start_imports_neither_torch_nor_transformers(gguf_model, publi
         load_tokenizer(resolve_model(model))
     script = (
         "import sys; from tp_engine.checkpoints.resolve import resolve_model;"
-        "from tp_engine.text import load_tokenizer;"
+        "from tp_engine.frontend.text import load_tokenizer;"
         "[load_tokenizer(resolve_model(model)) for model in sys.argv[1:]];"
         "print({'torch', 'transformers'} & sys.modules.keys())"
     )

@@ -15,8 +15,8 @@ from tp_engine.checkpoints.hub import locate
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.config import EngineOptions
 from tp_engine.errors import InputError
-from tp_engine.front.models import resolve
-from tp_engine.text import load_tokenizer
+from tp_engine.frontend.models import resolve
+from tp_engine.frontend.text import load_tokenizer
 
 NAME = "some/model"
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}

@@ -10,12 +10,12 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoints.reference import load_reference
 from tests.draft_layers import with_draft_layer
 from tests.tiny import FAMILIES, tiny_model
-from tp_engine.checkpoints.convert import convert
+from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.sources import open_source
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.shard import Shard
-from tp_engine.front.models import resolve
-from tp_engine.worker.kv_scales import find_kv_scales, own_embedding_peaks
+from tp_engine.frontend.models import resolve
+from tp_engine.kv_cache.scales import find_kv_scales, own_embedding_peaks
 
 FP8_MAX = 448
 

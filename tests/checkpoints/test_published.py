@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints.reference import assert_same, edit_json, load
-from tp_engine.checkpoints.convert import convert
+from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.errors import InputError
-from tp_engine.text import load_tokenizer
+from tp_engine.frontend.text import load_tokenizer
 
 UP, HEAD, EMBEDDING = "model.layers.1.mlp.up_proj.weight", "lm_head.weight", "model.embed_tokens.weight"
 

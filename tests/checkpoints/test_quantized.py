@@ -19,16 +19,16 @@ from tests.checkpoints.quantized_models import (
 )
 from tests.checkpoints.reference import assert_holds, assert_same, edit_json, load
 from tp_engine.checkpoints import stores
-from tp_engine.checkpoints.codecs import decode
-from tp_engine.checkpoints.convert import convert
+from tp_engine.checkpoints.native.convert import convert
+from tp_engine.checkpoints.quantized.codecs import decode
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.checkpoints.sources import open_source
 from tp_engine.config import EngineOptions
-from tp_engine.declarations.formats import total_bytes
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import KVScales
 from tp_engine.errors import InputError
-from tp_engine.front.models import resolve
+from tp_engine.frontend.models import resolve
+from tp_engine.quantization.formats import total_bytes
 
 DOWN = "model.layers.0.mlp.down_proj"
 FIXTURES = Path(__file__).parents[1] / "fixtures"

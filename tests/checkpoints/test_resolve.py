@@ -5,12 +5,12 @@ import sys
 import pytest
 
 from tests.checkpoints.reference import assert_same, edit_json, load
-from tp_engine.checkpoints.built_engine import write_engine
-from tp_engine.checkpoints.convert import convert
+from tp_engine.checkpoints.native.built_engine import write_engine
+from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model, stored_tp_size
 from tp_engine.checkpoints.sources import open_source
 from tp_engine.errors import InputError
-from tp_engine.front.models import make_options, resolve
+from tp_engine.frontend.models import make_options, resolve
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_engines_checkpoints_and_folders_seen_before_start_without_torch_or_tran
     script = """
 import sys
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.text import load_tokenizer
+from tp_engine.frontend.text import load_tokenizer
 for model in sys.argv[1:]:
     load_tokenizer(resolve_model(model)).encode("Hi")
 print({"torch", "transformers"} & sys.modules.keys())

@@ -7,13 +7,13 @@ from safetensors.torch import load_file
 from tests.checkpoints.reference import assert_same, dequantize, load, rounded
 from tests.tiny import tiny_model
 from tp_engine.checkpoints import sources
-from tp_engine.checkpoints.codecs import encode
-from tp_engine.checkpoints.convert import convert
+from tp_engine.checkpoints.native.convert import convert
+from tp_engine.checkpoints.quantized.codecs import encode
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.declarations import formats
 from tp_engine.declarations.shard import Shard
 from tp_engine.errors import InputError
 from tp_engine.kernels.ops import torch_dtype
+from tp_engine.quantization import formats
 
 FORMATS = [None, "int8", "fp8", "int4"]
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.tiny import tiny_model
-from tp_engine.cli.main import main
+from tp_engine.entrypoints.cli.main import main
 
 
 @pytest.fixture(scope="session")

@@ -6,16 +6,16 @@ import pytest
 
 from tests.cli.vllm_lines import LINES, words_of
 from tp_engine import LLM, SamplingParams, __version__
-from tp_engine.checkpoints.built_engine import write_engine
+from tp_engine.checkpoints.native.built_engine import write_engine
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.cli import serve
-from tp_engine.cli.main import COMMANDS, main, parse_command
-from tp_engine.cli.options import engine_options, given_model
 from tp_engine.config import EngineOptions
-from tp_engine.config.vllm_names import own_options
+from tp_engine.config.compat.vllm_names import own_options
+from tp_engine.entrypoints.cli import serve
+from tp_engine.entrypoints.cli.main import COMMANDS, main, parse_command
+from tp_engine.entrypoints.cli.options import engine_options, given_model
+from tp_engine.entrypoints.server.settings import ServerSettings
 from tp_engine.errors import InputError
-from tp_engine.front.models import make_options, resolve
-from tp_engine.server.settings import ServerSettings
+from tp_engine.frontend.models import make_options, resolve
 
 REQUIRED = {
     "convert": "--output_dir out",

@@ -8,12 +8,12 @@ import pytest
 from tests.text.folders import save_sentencepiece
 from tests.tiny import SIZES
 from tp_engine import SamplingParams
-from tp_engine.cli.main import main
 from tp_engine.declarations.buffers import Limits
+from tp_engine.entrypoints.cli.main import main
 from tp_engine.errors import InputError
-from tp_engine.front.input_processor import InputProcessor
-from tp_engine.front.models import make_options, resolve
-from tp_engine.text import load_tokenizer
+from tp_engine.frontend.input_processor import InputProcessor
+from tp_engine.frontend.models import make_options, resolve
+from tp_engine.frontend.text import load_tokenizer
 
 LIMITS = Limits(4, 64, 64, 16, 0, "float32", "float32")
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}

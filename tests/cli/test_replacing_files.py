@@ -9,16 +9,17 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.tiny import tiny_model
-from tp_engine.benchmarks import chart, report
-from tp_engine.benchmarks.results import JSON, MARKDOWN, Results, Row
-from tp_engine.checkpoints.convert import convert
+from tp_engine.benchmarks.bench import report
+from tp_engine.benchmarks.compare import chart
+from tp_engine.benchmarks.compare.results import JSON, MARKDOWN, Results, Row
+from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.cli.main import main
-from tp_engine.cli.request_files import RequestFile
-from tp_engine.cli.result_files import RESULTS, ResultFile
-from tp_engine.cli.runs import describe_run, differences
+from tp_engine.entrypoints.cli.main import main
+from tp_engine.entrypoints.cli.request_files import RequestFile
+from tp_engine.entrypoints.cli.result_files import RESULTS, ResultFile
+from tp_engine.entrypoints.cli.runs import describe_run, differences
 from tp_engine.errors import InputError
-from tp_engine.front.models import make_options, resolve
+from tp_engine.frontend.models import make_options, resolve
 from tp_engine.user_files.replacing import Output, check_outputs
 
 REQUESTS = "".join(json.dumps({"input_ids": [3 + index], "max_new_tokens": 2}) + "\n" for index in range(3))

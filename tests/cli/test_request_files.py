@@ -8,8 +8,8 @@ from openai.types.chat import ChatCompletion
 
 from tp_engine.benchmarks.adapters import write_random_adapter
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.cli.main import main
-from tp_engine.cli.request_files import RequestFile
+from tp_engine.entrypoints.cli.main import main
+from tp_engine.entrypoints.cli.request_files import RequestFile
 from tp_engine.errors import InputError
 
 HI = [{"role": "user", "content": "Hi"}]

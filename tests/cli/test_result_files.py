@@ -3,7 +3,7 @@
 import json
 from types import SimpleNamespace
 
-from tp_engine.cli.result_files import ResultFile
+from tp_engine.entrypoints.cli.result_files import ResultFile
 
 
 def test_an_id_that_json_cannot_hold_becomes_null(capsys):

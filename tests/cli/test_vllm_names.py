@@ -12,13 +12,13 @@ import pytest
 
 import tp_engine
 from tp_engine import EngineArgs, InputError
-from tp_engine.cli.main import command_parser
 from tp_engine.config import EngineOptions
+from tp_engine.config.compat.vllm_names import OWN_NAMES, own_options
+from tp_engine.config.compat.vllm_options import BATCH_TABLE, REFUSED, SERVER_TABLE, TABLE
+from tp_engine.config.compat.vllm_python import MISSING_METHODS, MISSING_NAMES
 from tp_engine.config.request_fields import UNSUPPORTED
-from tp_engine.config.vllm_names import OWN_NAMES, own_options
-from tp_engine.config.vllm_options import BATCH_TABLE, REFUSED, SERVER_TABLE, TABLE
-from tp_engine.config.vllm_python import MISSING_METHODS, MISSING_NAMES
-from tp_engine.server.app import GENERATION_ROUTES, TOKEN_ROUTES
+from tp_engine.entrypoints.cli.main import command_parser
+from tp_engine.entrypoints.server.app import GENERATION_ROUTES, TOKEN_ROUTES
 
 NAMES = json.loads(Path(__file__).with_name("vllm_names.json").read_text())
 PAGE = Path("docs/migrating.md").read_text()

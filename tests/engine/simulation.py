@@ -13,6 +13,7 @@ import numpy as np
 
 from tp_engine.declarations.buffers import Limits
 from tp_engine.engine.leader import Leader
+from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.messages import (
     ROW_SETTINGS,
     Failure,
@@ -24,7 +25,6 @@ from tp_engine.messages import (
     Stats,
     StepResult,
 )
-from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence, SharedPrompt
 

@@ -19,8 +19,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.architecture import Architecture
-from tp_engine.declarations.blocks import AttentionSpec, MlpSpec
-from tp_engine.declarations.families.layers import pre_normed
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.offload import Offload
 from tp_engine.declarations.rope import Rope
@@ -29,14 +27,16 @@ from tp_engine.declarations.weights import Precision
 from tp_engine.distributed.transports import TorchTransport
 from tp_engine.engine import connections
 from tp_engine.engine.ranks import Ranks
-from tp_engine.kernels.gpu import packing
-from tp_engine.kernels.gpu.graphs import GraphRecorder
+from tp_engine.kernels.gemm.gpu import packing
 from tp_engine.kernels.ops import torch_dtype
+from tp_engine.kernels.runtime.gpu.graphs import GraphRecorder
+from tp_engine.kv_cache.page_pool import PagePool
+from tp_engine.layers.specs import AttentionSpec, MlpSpec
 from tp_engine.messages import PageMove, Request, RequestParams, Stats, StepResult
-from tp_engine.model.pinned import pinned_empty
+from tp_engine.model_executor.pinned import pinned_empty
+from tp_engine.models.common import pre_normed
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device
-from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
 from tp_engine.worker import build

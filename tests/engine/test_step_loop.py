@@ -7,15 +7,15 @@ from random import Random
 import pytest
 
 from tests.engine.simulation import EOS, PagedRanks, limits_of, naive_view, next_token, score
-from tp_engine.declarations.cache import CacheLayout, PagedKV, PagedLatent
-from tp_engine.declarations.states import LEAST_SLOTS
 from tp_engine.engine.leader import Leader
-from tp_engine.engine.proposers import Ngram
-from tp_engine.engine.speculation import Speculator
+from tp_engine.kv_cache.page_pool import PagePool
+from tp_engine.kv_cache.spec import CacheLayout, PagedKV, PagedLatent
+from tp_engine.kv_cache.state_spec import LEAST_SLOTS
 from tp_engine.messages import Progress, Request, RequestParams, Stats
-from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence, SharedPrompt
+from tp_engine.spec_decode.policy import Speculator
+from tp_engine.spec_decode.proposers import Ngram
 
 CONTEXT = 40
 

@@ -14,28 +14,28 @@ from mpi4py import MPI
 
 from tests.engine.simulation import limits_of
 from tests.tiny import FAMILIES, tiny_model
-from tp_engine.benchmarks.gpu_suite import SHAPES
+from tp_engine.benchmarks.compare.gpu_suite import SHAPES
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.shapes import MAX_GRAPH_TOKENS, Shape, graph_ladder
 from tp_engine.declarations.shard import Shard
 from tp_engine.distributed.control import Control
 from tp_engine.engine.leader import Leader
-from tp_engine.engine.proposers import Ngram
 from tp_engine.engine.ranks import Ranks
-from tp_engine.engine.speculation import Speculator
 from tp_engine.engine.warm_up import capture_ladders, warm_up
 from tp_engine.errors import EngineError
 from tp_engine.kernels.backends import Backend
-from tp_engine.kernels.gpu.target import Target
 from tp_engine.kernels.ops import torch_dtype
+from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.tuning.launches import record_launches
+from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.messages import Request, RequestParams, Stats
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import GRAPH_BYTES_A_LAYER, Device
-from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
+from tp_engine.spec_decode.policy import Speculator
+from tp_engine.spec_decode.proposers import Ngram
 from tp_engine.worker.build import build_model_runner
 
 H100 = Target(90, 132)

@@ -8,8 +8,8 @@ from copy import copy
 from typing import Any
 
 from tp_engine.config.request_fields import NO_EFFECT
-from tp_engine.server.app import GENERATION_ROUTES, TOKEN_ROUTES
-from tp_engine.server.bodies import SAMPLING_FIELDS
+from tp_engine.entrypoints.server.app import GENERATION_ROUTES, TOKEN_ROUTES
+from tp_engine.entrypoints.server.bodies import SAMPLING_FIELDS
 
 Path = tuple[str | int, ...]
 ROUTES = GENERATION_ROUTES | TOKEN_ROUTES

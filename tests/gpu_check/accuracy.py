@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 
 from tests.gpu_check.oracle import Oracle, expert_ids_of, routing_shortfalls, with_scaled_matrices
+from tp_engine.kernels.cases.verdict import Check
 from tp_engine.kernels.ops import torch_dtype
-from tp_engine.kernels.verdict import Check
 
 MEAN_FACTOR = 2  # The mean error of each regime, over transformers' own.
 WORST_FACTOR = 3  # The worst token's, over transformers' worst. A few ruined rows hardly move a mean.

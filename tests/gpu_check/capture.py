@@ -6,7 +6,7 @@ import torch
 
 from tests.gpu_check import models
 from tests.gpu_check.variants import Variant
-from tp_engine.kernels.gpu.backend import TritonOps
+from tp_engine.kernels.runtime.gpu.backend import TritonOps
 
 SPOILED = 2  # The captures before this one succeed.
 

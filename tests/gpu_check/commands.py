@@ -5,7 +5,7 @@ import json
 import sys
 from contextlib import redirect_stderr
 
-from tp_engine.cli.main import main
+from tp_engine.entrypoints.cli.main import main
 
 if __name__ == "__main__":
     outcomes = {}

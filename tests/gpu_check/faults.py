@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 
 # These are named and not imported, since an import would start MPI, or load Numba or Triton.
-CPU_OPS = "tp_engine.kernels.cpu.backend.NumbaOps"
-QUANTIZE = "tp_engine.kernels.gpu.linear.quantize"
+CPU_OPS = "tp_engine.kernels.runtime.cpu.backend.NumbaOps"
+QUANTIZE = "tp_engine.kernels.gemm.gpu.dispatch.quantize"
 COLLECTIVE_CALL = "tp_engine.distributed.collectives.Collectives._call"
 
 
@@ -32,7 +32,7 @@ def matmuls_4_percent_off():
 
 def card_with_fp8():
     """No fault. The interpreter plays an Ada card, which rounds a prompt's activations to fp8."""
-    from tp_engine.kernels.gpu.target import Target
+    from tp_engine.kernels.runtime.gpu.target import Target
 
     yield mock.patch.object(Target, "of", lambda device: Target(89, processors=4))
 
@@ -64,7 +64,7 @@ def garbage_in_padded_moe_rows():
             block.context.ops.enqueue(lambda: rows.copy_(rows.flip(1)))
 
     yield from padded_steps()
-    yield _after("tp_engine.model.blocks.experts.ExpertsBlock.mix", spoil)
+    yield _after("tp_engine.layers.moe.layer.ExpertsBlock.mix", spoil)
 
 
 def router_skips_an_expert():

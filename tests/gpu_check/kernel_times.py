@@ -10,7 +10,7 @@ import tempfile
 from collections import defaultdict
 
 from tp_engine import LLM, SamplingParams
-from tp_engine.benchmarks import gpu_suite
+from tp_engine.benchmarks.compare import gpu_suite
 from tp_engine.worker.profiler import OPERATIONS
 
 LAYERS = 4  # Their weights are many times the size of any L2 cache.

@@ -6,14 +6,14 @@ from functools import partial
 import torch
 
 from tests.interpreter import use_interpreter
-from tp_engine.benchmarks.kernel_jobs import LLAMA_8B, kernel_jobs
-from tp_engine.benchmarks.kernel_peers import Peers
-from tp_engine.declarations.states import RecurrentState
+from tp_engine.benchmarks.compare.kernel_jobs import LLAMA_8B, kernel_jobs
+from tp_engine.benchmarks.compare.kernel_peers import Peers
 from tp_engine.kernels.backends import make_ops
-from tp_engine.kernels.checks import Cases, LatentLayer, Span, standard_cases
+from tp_engine.kernels.cases import Cases, LatentLayer, Span, standard_cases
+from tp_engine.kernels.cases.verdict import check_kernel
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.sizes import LatentShape
-from tp_engine.kernels.verdict import check_kernel
+from tp_engine.kv_cache.state_spec import RecurrentState
 
 
 def fused_cases(cases):

@@ -10,8 +10,8 @@ import torch
 
 from tests.interpreter import use_interpreter
 from tp_engine import LLM, SamplingParams
-from tp_engine.benchmarks import gpu_suite
-from tp_engine.kernels.verdict import Check
+from tp_engine.benchmarks.compare import gpu_suite
+from tp_engine.kernels.cases.verdict import Check
 from tp_engine.planner.plan import show_bytes
 
 NOT_TENSORS = ("collectives", "CUDA graphs", "runtime reserve")

@@ -28,10 +28,10 @@ from tests.tiny import FAMILIES, tiny_model
 from tp_engine import LLM, SamplingParams
 from tp_engine.checkpoints.sources import open_source
 from tp_engine.declarations.shard import Shard
-from tp_engine.kernels.gpu.workspace import SMALL_BATCH
-from tp_engine.kernels.verdict import Check, describe
+from tp_engine.kernels.cases.verdict import Check, describe
+from tp_engine.kernels.runtime.gpu.workspace import SMALL_BATCH
+from tp_engine.kv_cache.scales import find_kv_scales
 from tp_engine.launch import external_mpirun, mpirun
-from tp_engine.worker.kv_scales import find_kv_scales
 
 TOP_LOGPROBS = 5
 OWN_TOKENS = 6  # What each prompt of the batch adds to the long one.

@@ -36,14 +36,15 @@ class Probes:
     def install(self, triton):
         """Call it on every rank, before any engine starts. Its imports start MPI."""
         from tp_engine.engine.leader import Leader
-        from tp_engine.model.blocks.experts import ExpertsBlock
+        from tp_engine.layers.moe.layer import ExpertsBlock
         from tp_engine.worker.model_runner import ModelRunner
 
         _wrap(ExpertsBlock, "mix", _keep_expert_ids)
         _wrap(Leader, "_launch", self._record_step)
         _wrap(ModelRunner, "_forward", self._compare_graph)
         if triton:
-            from tp_engine.kernels.gpu import experts, linear
+            from tp_engine.kernels.gemm.gpu import dispatch as linear
+            from tp_engine.kernels.moe.gpu import dispatch as experts
 
             _wrap(linear, "quantize", self._flag_dense)
             _wrap(experts, "quantize", self._flag_experts)

@@ -1,4 +1,4 @@
-"""What `make gpu-check` runs. A family joins through tests/tiny.py, and a kernel through kernels/checks."""
+"""What `make gpu-check` runs. A family joins through tests/tiny.py, and a kernel through kernels/cases."""
 
 from importlib.util import find_spec
 
@@ -49,7 +49,7 @@ def kernels(tiny):
 
 def doctor(tiny):
     """The start-up check, on samples of every kernel. It fails if any implementation is rejected."""
-    return [] if tiny else [Job("doctor", _python("tp_engine.cli", "doctor"), shows_output=True)]
+    return [] if tiny else [Job("doctor", _python("tp_engine.entrypoints.cli", "doctor"), shows_output=True)]
 
 
 def models(tiny):
@@ -157,7 +157,7 @@ def speed(tiny, seconds, folder):
     flags = ["--suite", "gpu", "--time_limit", f"{max(1, seconds):.0f}", "--output_dir", str(folder)]
     if tiny:
         flags += ["--tiny", "--device", "cpu"]
-    return Job("speed", _python("tp_engine.cli", "compare", *flags), shows_output=True)
+    return Job("speed", _python("tp_engine.entrypoints.cli", "compare", *flags), shows_output=True)
 
 
 SIDE_BY_SIDE = {

@@ -20,8 +20,8 @@ from tests.gpu_check.variants import from_arguments
 from tests.interpreter import use_interpreter
 from tests.tiny import FAMILIES, tiny_model
 from tp_engine import LLM, SamplingParams
+from tp_engine.kernels.cases.verdict import Check, describe
 from tp_engine.kernels.ops import torch_dtype
-from tp_engine.kernels.verdict import Check, describe
 from tp_engine.launch import external_mpirun
 
 PROMPT = [5, 6, 7, 8]

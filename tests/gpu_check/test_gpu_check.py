@@ -10,7 +10,7 @@ import pytest
 from tests.absent import absent_on_a_gpu_machine, without
 from tests.gpu_check.environment import ROOT
 from tests.gpu_check.jobs import Job, Report, run_job
-from tp_engine.benchmarks.results import OURS
+from tp_engine.benchmarks.compare.results import OURS
 
 A_NORM_WITHOUT_EPSILON = """
 right_norm = TritonOps.norm
@@ -51,9 +51,9 @@ def test_one_wrong_kernel_fails_it_and_the_other_checks_still_run(tmp_path):
     checkout = tmp_path / "checkout"
     checkout.mkdir()
     subprocess.run(["cp", "-rL", "Makefile", "tests", "tp_engine", checkout], cwd=ROOT, check=True)
-    with (checkout / "tp_engine/kernels/gpu/backend.py").open("a") as backend:
+    with (checkout / "tp_engine/kernels/runtime/gpu/backend.py").open("a") as backend:
         backend.write(A_NORM_WITHOUT_EPSILON)
-    with (checkout / "tp_engine/kernels/checks/__init__.py").open("a") as checks:
+    with (checkout / "tp_engine/kernels/cases/__init__.py").open("a") as checks:
         checks.write(THREE_CASES_ONLY)  # The test above has run the rest.
 
     done, report = gpu_check(checkout, tmp_path, stages="--stages kernels")

@@ -1,13 +1,13 @@
-"""`tp-engine tune`, but writing the card's shipped file in kernels/gpu/tile_sizes, not the user's cache."""
+"""`tp-engine tune`, but writing the card's shipped tile file, and not the user's cache."""
 
 import argparse
 import sys
 from pathlib import Path
 
-from tp_engine.cli import tune
+from tp_engine.entrypoints.cli import tune
 from tp_engine.errors import TpEngineError
 
-SHIPPED = Path(__file__).parents[2] / "kernels/gpu/tile_sizes"
+SHIPPED = Path(__file__).parents[2] / "kernels/runtime/gpu/tile_sizes"
 TINY_OUTPUT = Path("out/gpu-tune")  # The interpreter's times must never reach a shipped file.
 
 

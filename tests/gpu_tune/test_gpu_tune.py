@@ -11,10 +11,17 @@ import pytest
 import torch
 
 from tests.absent import absent_on_a_gpu_machine, without
-from tp_engine.kernels.checks import Mixture
-from tp_engine.kernels.gpu import linear
-from tp_engine.kernels.gpu.target import Target
-from tp_engine.kernels.gpu.tiles import FOLDER, GemvSize, cache_name, file_for, may_replace, read_tiles
+from tp_engine.kernels.cases import Mixture
+from tp_engine.kernels.gemm.gpu import dispatch as linear
+from tp_engine.kernels.runtime.gpu.target import Target
+from tp_engine.kernels.runtime.gpu.tiles import (
+    FOLDER,
+    GemvSize,
+    cache_name,
+    file_for,
+    may_replace,
+    read_tiles,
+)
 from tp_engine.kernels.tuning import tuner
 from tp_engine.kernels.tuning.candidates import neighbours
 from tp_engine.kernels.tuning.search import Search
@@ -61,7 +68,16 @@ def test_a_named_file_is_written_whole_and_the_cache_is_left_alone(tmp_path, mon
 
 def test_the_command_writes_tiles_to_the_cache_that_the_engine_then_runs_with(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    command = [sys.executable, "-P", "-m", "tp_engine.cli", "tune", "--tiny", "--entries", "gemv 16"]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "tp_engine.entrypoints.cli",
+        "tune",
+        "--tiny",
+        "--entries",
+        "gemv 16",
+    ]
     environment = without(absent_on_a_gpu_machine(), tmp_path)
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -18,14 +18,14 @@ import triton
 
 from tests.kernels import launch_report
 from tests.kernels.model_launches import SHAPES, Model, build_runner, launches_of
-from tp_engine.declarations.families import FAMILIES
 from tp_engine.declarations.shapes import Shape, warm_up_shapes
-from tp_engine.kernels.checks import GROUPED_FORMATS
-from tp_engine.kernels.gpu.target import Target
-from tp_engine.kernels.gpu.tiles import Crossover, MatmulTile
-from tp_engine.kernels.gpu.workspace import SMALL_BATCH
+from tp_engine.kernels.cases import GROUPED_FORMATS
+from tp_engine.kernels.runtime.gpu.target import Target
+from tp_engine.kernels.runtime.gpu.tiles import Crossover, MatmulTile
+from tp_engine.kernels.runtime.gpu.workspace import SMALL_BATCH
 from tp_engine.kernels.tuning.launches import Launch
 from tp_engine.kernels.tuning.machine_code import inspect
+from tp_engine.models import FAMILIES
 
 A100 = Target(80, processors=108)
 A10G = Target(86, processors=80)
@@ -120,7 +120,10 @@ class Gate:
             self._report(f"{model} fills an H100, in few launches", launch_report.problems_of(model))
 
         unfused = {"fused dequantization": Crossover(64), "fused decode": Crossover(1)}
-        with mock.patch.dict(H100.tiles, unfused), mock.patch("tp_engine.kernels.gpu.matmul.K_SPLITS", 1):
+        with (
+            mock.patch.dict(H100.tiles, unfused),
+            mock.patch("tp_engine.kernels.gemm.gpu.matmul.K_SPLITS", 1),
+        ):
             problems = launch_report.problems_of(Model("llama-3.1-8b", "int4"))
         kinds = ("does not fill", "takes over", "expands")
         missed = [kind for kind in kinds if not any(kind in problem for problem in problems)]

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from tp_engine.kernels.checks import Cases
+from tp_engine.kernels.cases import Cases
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.torch_ops import TorchOps
 
@@ -18,12 +18,12 @@ if DEVICE.type == "cuda":
 def make_cases(name: str) -> Cases:
     back_end, dtype = name.split("-")
     if back_end == "numba":
-        from tp_engine.kernels.cpu.backend import NumbaOps
+        from tp_engine.kernels.runtime.cpu.backend import NumbaOps
 
         return Cases(partial(NumbaOps, threads=2), "float32", model_dtype=dtype)
     if back_end == "torch":
         return Cases(lambda _: TorchOps(DEVICE, torch_dtype(dtype)), dtype)
-    from tp_engine.kernels.gpu.backend import TritonOps
+    from tp_engine.kernels.runtime.gpu.backend import TritonOps
 
     return Cases(partial(TritonOps, DEVICE), dtype)
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from tests.kernels.model_launches import Model, build_runner, calls_of
 from tp_engine.declarations.shapes import Shape
-from tp_engine.kernels.gpu.target import Target
-from tp_engine.kernels.gpu.workspace import KV_PER_SPLIT, KV_SPLITS
+from tp_engine.kernels.runtime.gpu.target import Target
+from tp_engine.kernels.runtime.gpu.workspace import KV_PER_SPLIT, KV_SPLITS
 from tp_engine.kernels.tuning.launches import Launch, LibraryCall
 from tp_engine.kernels.tuning.machine_code import inspect
 

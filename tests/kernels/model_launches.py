@@ -17,20 +17,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.architecture import Architecture
-from tp_engine.declarations.families import FAMILIES, read_architecture
-from tp_engine.declarations.formats import FORMATS, WeightFormat
 from tp_engine.declarations.model import ModelSpec
-from tp_engine.declarations.rounding import rounded_precision
 from tp_engine.declarations.shapes import Shape
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
 from tp_engine.kernels.backends import Backend
-from tp_engine.kernels.checks import GROUPED_FORMATS
-from tp_engine.kernels.gpu.target import Target
+from tp_engine.kernels.cases import GROUPED_FORMATS
 from tp_engine.kernels.ops import Draws, Sampling, torch_dtype
+from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.tuning.launches import Launch, LibraryCall, Pointer, record_launches
+from tp_engine.models import FAMILIES, read_architecture
 from tp_engine.planner.fit import Fitter
 from tp_engine.planner.footprint import Device
+from tp_engine.quantization.formats import FORMATS, WeightFormat
+from tp_engine.quantization.policy import rounded_precision
 from tp_engine.worker.build import build_model_runner
 from tp_engine.worker.model_runner import ModelRunner
 

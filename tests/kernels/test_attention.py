@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from tp_engine.kernels.checks import Cases, Layer, Span
-from tp_engine.kernels.cpu.backend import NumbaOps
+from tp_engine.kernels.cases import Cases, Layer, Span
+from tp_engine.kernels.runtime.cpu.backend import NumbaOps
 
 MIXED = [Span(0, 21), Span(9, 1), Span(70, 19), Span(0, 1), Span(33, 2)]
 # Two groups with a loner between them. The second sequence leaves the first one's pages early.

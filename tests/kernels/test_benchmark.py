@@ -2,11 +2,11 @@
 
 import torch
 
-from tp_engine.benchmarks.kernel_jobs import LLAMA_8B, kernel_jobs
-from tp_engine.benchmarks.kernel_peers import Peers
-from tp_engine.benchmarks.kernels import kernel_rows, least_microseconds
-from tp_engine.benchmarks.machine import Machine
-from tp_engine.benchmarks.results import OURS
+from tp_engine.benchmarks.compare.kernel_jobs import LLAMA_8B, kernel_jobs
+from tp_engine.benchmarks.compare.kernel_peers import Peers
+from tp_engine.benchmarks.compare.kernels import kernel_rows, least_microseconds
+from tp_engine.benchmarks.compare.machine import Machine
+from tp_engine.benchmarks.compare.results import OURS
 
 
 def test_a_failing_kernel_is_reported_and_the_other_rows_are_measured(triton_cases, monkeypatch):

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from tp_engine.declarations.formats import PUBLISHED_FORMATS, WeightFormat
 from tp_engine.kernels import reference
-from tp_engine.kernels.checks import GROUPED_FORMATS, Mixture
+from tp_engine.kernels.cases import GROUPED_FORMATS, Mixture
+from tp_engine.kernels.gemm.planes import pack_bits, sort_columns, unpack_bits
 from tp_engine.kernels.ops import Matrix
-from tp_engine.kernels.planes import pack_bits, sort_columns, unpack_bits
+from tp_engine.quantization.formats import PUBLISHED_FORMATS, WeightFormat
 
 
 def columns_for(name):

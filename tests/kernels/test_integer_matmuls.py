@@ -13,15 +13,15 @@ import pytest
 import torch
 from llvmlite import ir
 
-from tp_engine.declarations.formats import FORMATS
 from tp_engine.kernels import reference
-from tp_engine.kernels.checks import GROUPED_FORMATS, Cases
-from tp_engine.kernels.checks.matrices import format_for
-from tp_engine.kernels.cpu.backend import NumbaOps
-from tp_engine.kernels.cpu.dots import HOST_DOTS, ArmDotProduct, Vnni
-from tp_engine.kernels.cpu.intrinsics import I8, I32, LANES, WORDS
+from tp_engine.kernels.cases import GROUPED_FORMATS, Cases
+from tp_engine.kernels.gemm.cases import format_for
+from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, ArmDotProduct, Vnni
 from tp_engine.kernels.ops import Matrix
+from tp_engine.kernels.runtime.cpu.backend import NumbaOps
+from tp_engine.kernels.runtime.cpu.intrinsics import I8, I32, LANES, WORDS
 from tp_engine.kernels.sizes import MatrixShape
+from tp_engine.quantization.formats import FORMATS
 
 INTEGER_FORMATS = ["int8", "int4", *(name for name in GROUPED_FORMATS if name != "fp8-block")]
 EACH_TILE = ["bfloat16", "int8", "q8_0", "int4"]

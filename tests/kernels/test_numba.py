@@ -1,15 +1,17 @@
 """What the CPU back end promises beyond the interface: the same bits in any batch, and exact memory."""
 
+import re
 from functools import partial
 
 import pytest
 import torch
 
-from tp_engine.kernels.checks import GROUPED_FORMATS, Cases, Mixture
-from tp_engine.kernels.checks.matrices import format_for
-from tp_engine.kernels.cpu import workspace
-from tp_engine.kernels.cpu.backend import NumbaOps
+from tp_engine.kernels.cases import GROUPED_FORMATS, Cases, Mixture
+from tp_engine.kernels.gemm.cases import format_for
 from tp_engine.kernels.ops import Choices
+from tp_engine.kernels.runtime.cpu import workspace
+from tp_engine.kernels.runtime.cpu.backend import NumbaOps
+from tp_engine.kernels.runtime.sources import KERNELS, source_files
 
 
 def cases_on(threads, back_end=NumbaOps, model_dtype="bfloat16"):
@@ -74,3 +76,10 @@ def test_wide_experts_stay_within_the_workspace_that_the_planner_is_told(format)
     case = cases_on(1, Fenced).experts(Mixture(format, experts=1, top_k=1, hidden=8192, width=16), 96)
     assert case.error() <= case.tolerance
     assert (torch.stack(fences) == 7).all()
+
+
+def test_the_cache_key_covers_every_file_that_a_kernel_can_inline():
+    """Otherwise an edit to one of them would load a stale kernel, with no error."""
+    imports = re.compile(r"^from (numba|llvmlite|tp_engine.kernels.runtime.cpu.intrinsics)\b", re.MULTILINE)
+    compiled = {path for path in KERNELS.rglob("*.py") if imports.search(path.read_text())}
+    assert len(compiled) > 10 and compiled <= set(source_files("cpu"))

@@ -10,17 +10,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from tp_engine.declarations.formats import FORMATS
 from tp_engine.errors import InputError
 from tp_engine.kernels import reference
-from tp_engine.kernels.checks import GROUPED_FORMATS, Cases, Layer, Mixture, Span
-from tp_engine.kernels.gpu import workspace
-from tp_engine.kernels.gpu.backend import TritonOps
-from tp_engine.kernels.gpu.libraries import scaled_mm
-from tp_engine.kernels.gpu.sort_by_expert import SortedPairs, sort_by_expert
-from tp_engine.kernels.gpu.target import Target
-from tp_engine.kernels.gpu.tiles import FOLDER, Crossover, file_for, read_tiles
+from tp_engine.kernels.cases import GROUPED_FORMATS, Cases, Layer, Mixture, Span
+from tp_engine.kernels.gemm.gpu.vendor import scaled_mm
+from tp_engine.kernels.moe.gpu.sort_by_expert import SortedPairs, sort_by_expert
+from tp_engine.kernels.runtime.gpu import workspace
+from tp_engine.kernels.runtime.gpu.backend import TritonOps
+from tp_engine.kernels.runtime.gpu.target import Target
+from tp_engine.kernels.runtime.gpu.tiles import FOLDER, Crossover, file_for, read_tiles
+from tp_engine.kernels.runtime.sources import source_files
 from tp_engine.kernels.sizes import Extents, MatrixShape
+from tp_engine.quantization.formats import FORMATS
 
 ONE_HEAD = Layer(heads=1, kv_heads=1, page_size=16)
 LLAMA_70B = Extents(
@@ -79,14 +80,15 @@ def shared_lens(cases, spans):
 def test_a_model_runners_launches_compile_for_real_cards_without_spills_or_races():
     result = run_python("-m", "tests.kernels.compile_gate")
     assert result.returncode == 0, result.stdout + result.stderr
-    sources = (Path(workspace.__file__).parent).glob("*.py")
-    lines = [line for path in sources for line in path.read_text().splitlines()]
+    lines = [line for path in source_files("gpu") for line in path.read_text().splitlines()]
     kernels = {line[4:].split("(")[0] for line in lines if line.startswith("def ") and "_kernel(" in line}
     assert kernels and all(f" {name}:" in result.stdout for name in kernels)
 
 
 def test_the_planner_can_size_the_workspace_without_torch():
-    code = "import sys, tp_engine.kernels.gpu.workspace; print({'torch', 'triton'} & set(sys.modules))"
+    code = (
+        "import sys, tp_engine.kernels.runtime.gpu.workspace; print({'torch', 'triton'} & set(sys.modules))"
+    )
     assert run_python("-c", code).stdout == "set()\n"
 
 

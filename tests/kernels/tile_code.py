@@ -9,13 +9,13 @@ import sys
 
 from llvmlite import binding, ir
 
-from tp_engine.kernels.checks.matrices import format_for
-from tp_engine.kernels.cpu.dots import HOST_DOTS
-from tp_engine.kernels.cpu.integer_tile import IntegerTile
-from tp_engine.kernels.cpu.intrinsics import I8, I64, Rows, Typed
-from tp_engine.kernels.cpu.panels import packing_for
-from tp_engine.kernels.cpu.tile import WIDEST, NextPanels, Operand, Shape
-from tp_engine.kernels.cpu.workspace import TILE_ROWS
+from tp_engine.kernels.gemm.cases import format_for
+from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS
+from tp_engine.kernels.gemm.cpu.integer_tile import IntegerTile
+from tp_engine.kernels.gemm.cpu.panels import packing_for
+from tp_engine.kernels.gemm.cpu.tile import WIDEST, NextPanels, Operand, Shape
+from tp_engine.kernels.runtime.cpu.intrinsics import I8, I64, Rows, Typed
+from tp_engine.kernels.runtime.cpu.workspace import TILE_ROWS
 
 FORMATS = ("bfloat16", "q8_0", "int4")
 

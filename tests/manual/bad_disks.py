@@ -43,7 +43,9 @@ CASES = [
 
 def answer(folder, setup, flags):
     """The result's tokens and logprobs, or None, and the log."""
-    generate = f'exec "$0" -m tp_engine.cli generate "$MODEL" --tp_size 2 --input "$INPUT" {flags}'
+    generate = (
+        f'exec "$0" -m tp_engine.entrypoints.cli generate "$MODEL" --tp_size 2 --input "$INPUT" {flags}'
+    )
     variables = {"MODEL": folder / "model", "INPUT": folder / "input.jsonl", "SPARE": folder / "spare"}
     done = subprocess.run(
         ["unshare", "--mount", "sh", "-c", "\n".join([FUNCTIONS, setup, generate]), sys.executable],

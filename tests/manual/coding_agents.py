@@ -15,8 +15,8 @@ from pathlib import Path
 
 from tests.server.scripted import KEY, LIMITS, scripted_server
 from tests.server.scripts import template
-from tp_engine.chat.call_writer import write_calls
-from tp_engine.chat.formats import QWEN3_CODER
+from tp_engine.frontend.chat.tool_calls.call_writer import write_calls
+from tp_engine.frontend.chat.tool_calls.formats import QWEN3_CODER
 
 CONTEXT = 400_000  # The scripted model's tokens are single bytes.
 TEXT = 'héllo "you"'

@@ -15,7 +15,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from tp_engine import LLM, SamplingParams
-from tp_engine.text import load_tokenizer
+from tp_engine.frontend.text import load_tokenizer
 
 TEXT = topics["execmodel"] + topics["types"]
 

@@ -22,8 +22,8 @@ from tests.tiny import tiny_model
 from tp_engine.checkpoints.gguf.container import open_gguf
 from tp_engine.checkpoints.gguf.tensors import ROPE_TENSORS
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.checkpoints.tokenizer_files import _files_in_gguf
-from tp_engine.text.tokenizer import Tokenizer
+from tp_engine.checkpoints.tokenizers.files import _files_in_gguf
+from tp_engine.frontend.text.tokenizer import Tokenizer
 
 # The converter knows only published tokenizers, so the tiny models go without.
 CONVERT = """

@@ -8,8 +8,8 @@ import time
 
 from tests.chat.conversations import chat_of
 from tests.chat.published import make_tokenizer, published_templates
-from tp_engine.chat.processor import ChatProcessor
-from tp_engine.chat.request import ChatRequest
+from tp_engine.frontend.chat.processor import ChatProcessor
+from tp_engine.frontend.chat.request import ChatRequest
 
 SIZES = (4_000, 40_000)
 TEXT = "Some words. " * 10

@@ -27,10 +27,10 @@ from tqdm import tqdm
 from tests.chat.published import published_templates
 from tests.fuzz.fields import EXAMPLES, absent_fields, paths_in, value_at, with_value
 from tests.server.scripted import KEY, LIMITS, ScriptedLLM
+from tp_engine.entrypoints.server.access import Access
+from tp_engine.entrypoints.server.app import Service
+from tp_engine.entrypoints.server.settings import ServerSettings
 from tp_engine.messages import Logprob
-from tp_engine.server.access import Access
-from tp_engine.server.app import Service
-from tp_engine.server.settings import ServerSettings
 
 MAX_RATIO = 12
 NAMING_KEYS = ("name", "id", "call_id", "tool_call_id", "tool_use_id")

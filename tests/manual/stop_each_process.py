@@ -80,7 +80,7 @@ class Drill:
                 roles[f"{name}'s rank {rank}"] = process
         leaders = [ranks_of(world)[0] for world in replicas]
         roles["a grammar process"] = next(child for leader in leaders for child in leader.children())
-        roles["a worker of the front"] = self.children_running("tp_engine.front.workers")[0]
+        roles["a worker of the front"] = self.children_running("tp_engine.frontend.workers")[0]
         return roles
 
     def under_load(self, name, act, max_seconds=MAX_SECONDS):

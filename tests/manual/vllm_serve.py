@@ -16,7 +16,15 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 def answer(line: str, model: str, folder: Path) -> str:
     log = folder / "log"
-    command = [sys.executable, "-m", "tp_engine.cli", "serve", *words_of(line, model, folder), "--port", "0"]
+    command = [
+        sys.executable,
+        "-m",
+        "tp_engine.entrypoints.cli",
+        "serve",
+        *words_of(line, model, folder),
+        "--port",
+        "0",
+    ]
     with log.open("w") as errors, subprocess.Popen(command, stderr=errors, cwd=folder) as server:
         try:
             wait_until(lambda: "ready at" in log.read_text() or server.poll() is not None)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tp_engine.cli.main import main
+from tp_engine.entrypoints.cli.main import main
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "model_shapes"
 

@@ -16,10 +16,10 @@ from tp_engine.checkpoints.sources import open_source
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.shard import Shard
 from tp_engine.kernels.backends import Backend
+from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.messages import Request, RequestParams, Stats, StepResult
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device
-from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
 from tp_engine.worker.build import build_model_runner

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.planner.conftest import SHAPES
-from tp_engine.cli.main import main
+from tp_engine.entrypoints.cli.main import main
 
 GIB, MIB = 2**30, 2**20
 

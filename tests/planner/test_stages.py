@@ -3,8 +3,8 @@
 import pytest
 
 from tests.planner.conftest import SHAPES
-from tp_engine.cli.main import main
 from tp_engine.declarations.stages import WorldShape
+from tp_engine.entrypoints.cli.main import main
 
 
 def weights(result):

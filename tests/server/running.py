@@ -21,7 +21,7 @@ from tests.worlds.processes import wait_until as wait_for
 from tp_engine.launch.mpirun import find_mpirun
 
 MODEL = "tiny"
-COMMAND = [sys.executable, "-m", "tp_engine.cli"]
+COMMAND = [sys.executable, "-m", "tp_engine.entrypoints.cli"]
 ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "TP_ENGINE_API_KEY"} | {"OMP_NUM_THREADS": "1"}
 
 

@@ -24,11 +24,11 @@ from tests.tiny import SIZES
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.model import ModelSpec
-from tp_engine.front.input_processor import InputProcessor
+from tp_engine.entrypoints.server.access import Access
+from tp_engine.entrypoints.server.app import Service
+from tp_engine.entrypoints.server.settings import ServerSettings
+from tp_engine.frontend.input_processor import InputProcessor
 from tp_engine.messages import Stats
-from tp_engine.server.access import Access
-from tp_engine.server.app import Service
-from tp_engine.server.settings import ServerSettings
 
 KEY = "key"
 LIMITS = SimpleNamespace(max_seq_len=100_000, max_num_tokens=100_000)

@@ -9,7 +9,7 @@ from tests.server.agent_sessions import COMMAND, QUERY, SEARCH_TURN, claude_code
 from tests.server.clients import message, post, respond
 from tests.server.scripted import LIMITS, scripted_server
 from tests.server.scripts import ASK, HERMES_CALL, OSLO, SCHEMA, THINK, template
-from tp_engine.server.protocols.response_tools import CustomInput
+from tp_engine.entrypoints.server.protocols.response_tools import CustomInput
 
 PATCH = '*** Begin\n+print("é \\ 🙂")\n'
 WEATHER = {"name": "weather", "input_schema": SCHEMA}

@@ -13,11 +13,11 @@ from tests.chat.published import published_templates
 from tests.draft_layers import with_draft_layer
 from tests.server.agent_sessions import ANSWER_TURNS, claude_code_session, codex_session
 from tests.server.running import serving
-from tp_engine.chat.processor import ChatProcessor
-from tp_engine.chat.request import ChatRequest
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.scheduler.states import TEMPLATE_TAIL
-from tp_engine.text import load_tokenizer
+from tp_engine.frontend.chat.processor import ChatProcessor
+from tp_engine.frontend.chat.request import ChatRequest
+from tp_engine.frontend.text import load_tokenizer
+from tp_engine.kv_cache.state_tables import TEMPLATE_TAIL
 
 PAGE = 4  # Tokens, as `serving` sets it.
 SLACK = TEMPLATE_TAIL + PAGE  # How far before a prompt's end its snapshot may lie.

@@ -11,19 +11,19 @@ import psutil
 import pytest
 
 from tests.chat.published import published_templates
-from tests.engine.test_requests import as_the_leader_gets
+from tests.frontend.test_requests import as_the_leader_gets
 from tests.fuzz.siege import Siege
 from tests.server.scripted import KEY, ScriptedLLM, scripted_server
 from tests.worlds.processes import wait_until
-from tp_engine.chat.conversation import read_messages
-from tp_engine.cli.batch_lines import BatchRequest
 from tp_engine.config import SamplingParams
+from tp_engine.entrypoints.cli.batch_lines import BatchRequest
+from tp_engine.entrypoints.server.app import GENERATION_ROUTES
+from tp_engine.entrypoints.server.settings import ServerSettings
 from tp_engine.errors import InputError
-from tp_engine.front.budget import RequestBudget
-from tp_engine.front.workers import WorkerPool
+from tp_engine.frontend.budget import RequestBudget
+from tp_engine.frontend.chat.conversation import read_messages
+from tp_engine.frontend.workers import WorkerPool
 from tp_engine.messages import NO_TOKEN_IS_ALLOWED
-from tp_engine.server.app import GENERATION_ROUTES
-from tp_engine.server.settings import ServerSettings
 
 ASK = [{"role": "user", "content": "Hello"}]
 HEADERS = {"Authorization": f"Bearer {KEY}"}
@@ -121,7 +121,7 @@ def test_the_same_tools_are_built_once_and_what_is_not_enforced_is_logged_once(m
     ]
     for turns in range(3):
         job = llm.prepare({"messages": ASK + turn * turns, "tools": [tool(schema)]}, SamplingParams())
-    monkeypatch.setattr("tp_engine.chat.tools.SchemaReader", None)  # The front expands no schema.
+    monkeypatch.setattr("tp_engine.frontend.chat.tools.SchemaReader", None)  # The front expands no schema.
     assert job.reply_format.functions["f"].types_of("a") == {"array"}
     assert [function.__name__ for function in calls].count("build_grammar") == 1
     assert caplog.messages == ["The tool f is not strict, and this is not enforced: uniqueItems; not."]
@@ -141,7 +141,7 @@ def test_the_prompts_of_a_request_share_its_settings_in_the_front_and_in_the_lea
 
 
 def test_truncating_a_text_takes_little_more_memory_than_the_text(monkeypatch):
-    monkeypatch.setattr("tp_engine.text.windows.WINDOW_CHARACTERS", 2**14)
+    monkeypatch.setattr("tp_engine.frontend.text.windows.WINDOW_CHARACTERS", 2**14)
     llm = ScriptedLLM("")
     text = "é😀 " * 100_000  # Seven tokens for every three characters.
     tracemalloc.start()
@@ -231,7 +231,7 @@ def test_a_reply_that_is_sure_to_be_too_large_is_refused_before_any_work(scripte
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reply_that_grows_too_large_is_ended(scripted, stream, monkeypatch):
-    monkeypatch.setattr("tp_engine.server.reply_size.BYTES_PER_TOKEN", 2**20 // 100)
+    monkeypatch.setattr("tp_engine.entrypoints.server.reply_size.BYTES_PER_TOKEN", 2**20 // 100)
     llm = scripted.load("", *["~" * 40] * 8)
     reply = post(scripted, "/v1/completions", prompt="x", n=8, max_tokens=50, stream=stream)
     assert reply.status_code == (200 if stream else 400)

@@ -7,7 +7,7 @@ from tests.server.running import ENVIRONMENT
 # The command, with Ctrl-C pressed as the first answer begins. From outside, it might come after the end.
 INTERRUPTED = """
 import signal, sys
-from tp_engine.cli.main import main
+from tp_engine.entrypoints.cli.main import main
 
 def write_and_interrupt(text):
     if text:

@@ -7,7 +7,7 @@ import pytest
 from tests.server.clients import post
 from tests.server.scripted import scripted_server
 from tests.server.scripts import ASK, template
-from tp_engine.server.json_text import to_json
+from tp_engine.entrypoints.server.json_text import to_json
 
 CHAT = "/v1/chat/completions"
 CUT = "a\ud83d b"

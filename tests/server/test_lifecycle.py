@@ -15,7 +15,7 @@ import pytest
 from tests.server.running import MODEL, PATIENCE, serving, users_mpirun, wait_for
 from tests.server.streams import open_streams
 from tests.worlds.processes import exposed_listeners, is_gone
-from tp_engine.cli.main import main
+from tp_engine.entrypoints.cli.main import main
 
 STREAMS = 256
 TOKENS = 20

@@ -29,7 +29,7 @@ from tests.server.scripts import (
     template,
 )
 from tp_engine import SamplingParams
-from tp_engine.front.choice import Choice
+from tp_engine.frontend.choice import Choice
 from tp_engine.messages import Logprob
 
 # For a template, what its model writes before its answer.

@@ -20,7 +20,7 @@ from tests.server.scripts import (
     TOOLS,
     template,
 )
-from tp_engine.server.logs import JsonFormatter
+from tp_engine.entrypoints.server.logs import JsonFormatter
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ import pytest
 
 from tests.server.running import COMMAND, ENVIRONMENT
 from tests.worlds.processes import PATIENCE
+from tp_engine.entrypoints.server.settings import ServerSettings
 from tp_engine.errors import InputError
-from tp_engine.server.settings import ServerSettings
 
 
 @pytest.fixture(scope="module")

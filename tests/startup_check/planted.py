@@ -12,8 +12,8 @@ import sys
 import time
 
 VARIABLE = "PLANTED_FAULTS"
-CPU_BACK_END = "tp_engine.kernels.cpu.backend"
-GPU_BACK_END = "tp_engine.kernels.gpu.backend"
+CPU_BACK_END = "tp_engine.kernels.runtime.cpu.backend"
+GPU_BACK_END = "tp_engine.kernels.runtime.gpu.backend"
 
 
 def _after(patch, owner, method, spoil):
@@ -165,12 +165,12 @@ def norm_crashes(patch, module):
 MODULES = {
     integer_products_4_percent_off: [CPU_BACK_END],
     cpu_products_4_percent_off: [CPU_BACK_END],
-    triton_products_4_percent_off: ["tp_engine.kernels.gpu.linear"],
-    split_k_loses_a_part: ["tp_engine.kernels.gpu.linear"],
-    fp8_scale_5_percent_off: ["tp_engine.kernels.gpu.linear", "tp_engine.kernels.gpu.experts"],
+    triton_products_4_percent_off: ["tp_engine.kernels.gemm.gpu.dispatch"],
+    split_k_loses_a_part: ["tp_engine.kernels.gemm.gpu.dispatch"],
+    fp8_scale_5_percent_off: ["tp_engine.kernels.gemm.gpu.dispatch", "tp_engine.kernels.moe.gpu.dispatch"],
     garbage_in_the_last_moe_rows: [CPU_BACK_END, GPU_BACK_END],
     sampler_ignores_probabilities: [CPU_BACK_END, GPU_BACK_END],
-    decode_attention_is_off: ["tp_engine.kernels.gpu.attention"],
+    decode_attention_is_off: ["tp_engine.kernels.attention.gpu.dispatch"],
     reference_is_wrong_too: ["tp_engine.kernels.torch_ops"],
     graph_replays_a_stale_input: ["tp_engine.worker.model_runner"],
     wrong_all_reduce: ["tp_engine.distributed.transports"],

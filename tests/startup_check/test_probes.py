@@ -14,9 +14,9 @@ from tp_engine.declarations.shapes import Shape
 from tp_engine.engine import warm_up
 from tp_engine.errors import EngineError
 from tp_engine.kernels import implementations
-from tp_engine.kernels.cpu.backend import NumbaOps
-from tp_engine.kernels.gpu.target import IS_INTERPRETED, Target
 from tp_engine.kernels.implementations import Operation, Selection
+from tp_engine.kernels.runtime.cpu.backend import NumbaOps
+from tp_engine.kernels.runtime.gpu.target import IS_INTERPRETED, Target
 from tp_engine.kernels.torch_ops import METHODS
 from tp_engine.startup_check import judge, probes, trial
 from tp_engine.startup_check.messages import Faster
@@ -186,7 +186,7 @@ def test_only_a_rival_that_is_clearly_faster_replaces_the_preferred_gemm(
     config_of, only, monkeypatch, rivals_time, is_chosen
 ):
     """The clock is scripted: cuBLAS takes a share of the time of whatever else is timed."""
-    from tp_engine.kernels.gpu import linear
+    from tp_engine.kernels.gemm.gpu import dispatch as linear
 
     def microseconds(device, call):
         with mock.patch.object(linear, "cublas", wraps=linear.cublas) as cublas:

@@ -8,10 +8,12 @@ import torch
 
 from tests.kernels.model_launches import META, Model, build_runner, launches_of
 from tp_engine.declarations.shapes import warm_up_shapes
-from tp_engine.kernels.checks import Cases, attention, case, matrices
-from tp_engine.kernels.checks.case import MARGIN
-from tp_engine.kernels.gpu.target import Target
+from tp_engine.kernels.attention import cases as attention
+from tp_engine.kernels.cases import Cases, case
+from tp_engine.kernels.cases.case import MARGIN
+from tp_engine.kernels.gemm import cases as matrices
 from tp_engine.kernels.implementations import Operation
+from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.tuning.launches import record_launches
 from tp_engine.startup_check.probes import GPU_EFFORT, probes_of
 
@@ -30,9 +32,9 @@ MODELS = [
 def without_values(monkeypatch):
     """Lets cases be built on torch's meta device, where tensors have only shapes."""
     monkeypatch.setattr(case, "torch", SimpleNamespace(**vars(torch) | {"Generator": mock.Mock()}))
-    for module in ("backend", "linear", "target"):  # The launches are those that a real card would get.
-        monkeypatch.setattr(f"tp_engine.kernels.gpu.{module}.IS_INTERPRETED", False)
-    monkeypatch.setattr("tp_engine.kernels.gpu.linear.scaled_mm", lambda *_: None)
+    for module in ("runtime.gpu.backend", "runtime.gpu.target", "gemm.gpu.dispatch"):  # As on a real card.
+        monkeypatch.setattr(f"tp_engine.kernels.{module}.IS_INTERPRETED", False)
+    monkeypatch.setattr("tp_engine.kernels.gemm.gpu.dispatch.scaled_mm", lambda *_: None)
     monkeypatch.setattr(Cases, "random", lambda cases, *shape: torch.empty(shape, device=META))
     monkeypatch.setattr(attention, "_on_an_edge", lambda *_: torch.tensor(False))
     monkeypatch.setattr(matrices, "FEW_ROWS", 0)

@@ -126,7 +126,9 @@ def test_doctor_reports_a_fault_and_its_selection_can_be_pinned(
         "--save_selection",
         str(selection),
     ]
-    done = subprocess.run([sys.executable, "-m", "tp_engine.cli", *command], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "tp_engine.entrypoints.cli", *command], capture_output=True, text=True
+    )
     assert done.returncode == 1, done.stdout + done.stderr
     assert "FAIL  start-up check: Numba integer tiles is not used on this machine: GEMM of" in done.stdout
     assert "GEMM: Numba float32 tiles" in done.stdout and "replayed steps equal eager ones" in done.stdout

@@ -8,7 +8,7 @@ import sentencepiece
 
 from tests.tiny import CHAT_TEMPLATE, SIZES
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.text import load_tokenizer
+from tp_engine.frontend.text import load_tokenizer
 
 
 def save_config(folder, **settings):

@@ -9,12 +9,12 @@ from transformers import AutoTokenizer
 from tests.checkpoints.reference import edit_json
 from tests.text.folders import load
 from tests.tiny import FAMILIES, tiny_config
-from tp_engine.checkpoints.convert import convert
+from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.overrides import Overrides
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.checkpoints.tokenizer_files import RESOLVED_AS
-from tp_engine.declarations.families import table
-from tp_engine.text import load_tokenizer
+from tp_engine.checkpoints.tokenizers.files import RESOLVED_AS
+from tp_engine.frontend.text import load_tokenizer
+from tp_engine.models import registry
 
 THAI = "สวัสดีครับ วันนี้อากาศดีมาก"
 TEXTS = [
@@ -51,7 +51,7 @@ def vocabulary():
 
 
 def publish(folder, vocabulary, model_type, tokenizer_class="Qwen2Tokenizer"):
-    tiny_config(**CONFIGS[table.ALIASES.get(model_type, model_type)]).save_pretrained(folder)
+    tiny_config(**CONFIGS[registry.ALIASES.get(model_type, model_type)]).save_pretrained(folder)
     edit_json(folder / "config.json", model_type=model_type)
     vocabulary.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": tokenizer_class} if tokenizer_class else {}
@@ -63,7 +63,7 @@ def ids_of(tokenizer):
     return [tokenizer.encode(text) for text in TEXTS]
 
 
-@pytest.mark.parametrize("model_type", [*table.FAMILIES, *table.WRAPPERS, *table.ALIASES])
+@pytest.mark.parametrize("model_type", [*registry.FAMILIES, *registry.WRAPPERS, *registry.ALIASES])
 def test_ids_equal_those_of_transformers_in_many_scripts(tmp_path, vocabulary, model_type):
     for tokenizer_class in CLASSES:
         folder = publish(tmp_path, vocabulary, model_type, tokenizer_class)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tp_engine.text import Detokenizer
+from tp_engine.frontend.text import Detokenizer
 
 
 def deltas(stream, ids):

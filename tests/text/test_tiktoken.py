@@ -9,10 +9,10 @@ import tiktoken
 
 from tests.text.folders import load, save_config
 from tests.tiny import save_tokenizer
-from tp_engine.chat.processor import ChatProcessor
-from tp_engine.chat.request import ChatRequest
-from tp_engine.checkpoints.tiktoken_file import KIMI_PATTERN
+from tp_engine.checkpoints.tokenizers.tiktoken import KIMI_PATTERN
 from tp_engine.errors import InputError
+from tp_engine.frontend.chat.processor import ChatProcessor
+from tp_engine.frontend.chat.request import ChatRequest
 
 TEXT = "It's the 12345th theThing, THEY'LL see:\r\n\n  中文和English混合 é€ 🙂\tthe   end  "
 MARKS = {"[BOS]": True, "[EOS]": True, "<|im_end|>": True, "<|tool_calls_section_begin|>": False}

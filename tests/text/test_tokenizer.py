@@ -7,16 +7,16 @@ from transformers import AutoTokenizer
 
 from tests.text.folders import load, save_config, save_sentencepiece
 from tests.tiny import save_tokenizer
-from tp_engine.chat.processor import ChatProcessor
-from tp_engine.chat.request import ChatRequest
-from tp_engine.checkpoints.convert import convert
+from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.config import EngineOptions
-from tp_engine.engine.grammar_process import Setup, make_vocabulary
 from tp_engine.errors import InputError
-from tp_engine.front.models import resolve
-from tp_engine.text import Detokenizer, Tokenizer, load_tokenizer
-from tp_engine.text.chat import render_chat
+from tp_engine.frontend.chat.processor import ChatProcessor
+from tp_engine.frontend.chat.request import ChatRequest
+from tp_engine.frontend.models import resolve
+from tp_engine.frontend.text import Detokenizer, Tokenizer, load_tokenizer
+from tp_engine.frontend.text.chat import render_chat
+from tp_engine.structured_output.mask_process import Setup, make_vocabulary
 
 TEXTS = [
     "",

@@ -10,8 +10,8 @@ PARTS = ["a", "ab", " ", "\n", "=", "7", "😀", "สวัสดี", "<s>", "t
 
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
-    monkeypatch.setattr("tp_engine.text.windows.WINDOW_CHARACTERS", 1024)
-    monkeypatch.setattr("tp_engine.text.windows.OVERLAP_CHARACTERS", 256)
+    monkeypatch.setattr("tp_engine.frontend.text.windows.WINDOW_CHARACTERS", 1024)
+    monkeypatch.setattr("tp_engine.frontend.text.windows.OVERLAP_CHARACTERS", 256)
 
 
 def text_with_runs(seed):
@@ -31,5 +31,5 @@ def test_the_windows_give_the_ids_and_offsets_of_the_whole(
     for text in texts:
         expected = reference.encode(text, add_special_tokens=add_special_tokens)
         assert tokenizer.encode(text, add_special_tokens) == expected
-    monkeypatch.setattr("tp_engine.text.windows.WINDOW_CHARACTERS", 10**9)
+    monkeypatch.setattr("tp_engine.frontend.text.windows.WINDOW_CHARACTERS", 10**9)
     assert offsets == [tokenizer.text_offsets(text, add_special_tokens) for text in texts]

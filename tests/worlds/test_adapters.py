@@ -14,12 +14,12 @@ from tests.checkpoints.reference import assert_matches, edit_json, load_referenc
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import SMALL, Outcome, answer, run_jobs
 from tp_engine import LLM, InputError, LoRARequest, SamplingParams
-from tp_engine.checkpoints.adapters import ALLOWED_VALUES
-from tp_engine.checkpoints.convert import convert
+from tp_engine.checkpoints.hf.adapters import ALLOWED_VALUES
+from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.cli.main import main
 from tp_engine.config import EngineOptions
-from tp_engine.front.models import resolve
+from tp_engine.entrypoints.cli.main import main
+from tp_engine.frontend.models import resolve
 
 ON_CPU = SMALL | {"device": "cpu"}
 GREEDY = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=0)

@@ -9,21 +9,21 @@ from tests.checkpoints.reference import assert_matches, load_reference, rounded
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import SMALL, answer, mixed_requests, run_jobs
 from tp_engine import LLM, InputError, SamplingParams
-from tp_engine.checkpoints.convert import convert
+from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.cli.main import main
 from tp_engine.declarations.architecture import Architecture
-from tp_engine.declarations.blocks import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpAndExpertsSpec, MlpSpec
-from tp_engine.declarations.families.layers import post_normed, pre_normed, sandwich_normed
-from tp_engine.declarations.formats import FORMATS
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.rope import NO_ROPE, Rope
 from tp_engine.declarations.routing import Routing
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import EXPERT, Precision
-from tp_engine.front.budget import RequestBudget
-from tp_engine.front.prompts import PromptReader, Reading
-from tp_engine.front.workers import WorkerPool
+from tp_engine.entrypoints.cli.main import main
+from tp_engine.frontend.budget import RequestBudget
+from tp_engine.frontend.prompts import PromptReader, Reading
+from tp_engine.frontend.workers import WorkerPool
+from tp_engine.layers.specs import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpAndExpertsSpec, MlpSpec
+from tp_engine.models.common import post_normed, pre_normed, sandwich_normed
+from tp_engine.quantization.formats import FORMATS
 
 RANKS = 3
 ON_CPU = SMALL | {"device": "cpu", "speculative": "none"}

@@ -11,10 +11,10 @@ from tests.draft_layers import with_draft_layer
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import SMALL, answer, mixed_requests, run_jobs
 from tp_engine import LLM, SamplingParams
-from tp_engine.cli.main import main
 from tp_engine.config import EngineOptions
+from tp_engine.entrypoints.cli.main import main
 from tp_engine.errors import InputError
-from tp_engine.front.models import resolve
+from tp_engine.frontend.models import resolve
 
 NAMES = ("deepseek_v3", "glm4_moe", "qwen3_next", "qwen3_5_text")
 UNDER_FAULTS = {"deepseek_v3": 2, "qwen3_next": 3}  # With the draft layer's number.

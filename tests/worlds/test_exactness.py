@@ -5,7 +5,7 @@ import pytest
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import answer, mixed_requests, run_jobs
 from tp_engine import LLM
-from tp_engine.kernels.cpu.workspace import SPAN
+from tp_engine.kernels.runtime.cpu.workspace import SPAN
 
 ALONE = {"max_batch_size": 1, "enable_kv_cache_reuse": False, "speculative": "none"}
 CROWDED = {"max_num_tokens": 61, "tokens_per_block": 8}

@@ -12,7 +12,7 @@ from tests.checkpoints.reference import assert_matches, load_reference, referenc
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import SMALL, mixed_requests, run_jobs
 from tp_engine import LLM, InputError, SamplingParams
-from tp_engine.checkpoints.convert import convert
+from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
 
 RANKS = 3

@@ -15,8 +15,8 @@ import pytest
 from tests.worlds.jobs import SMALL, answer, mixed_requests
 from tests.worlds.processes import PATIENCE, exposed_listeners, is_gone, newest_world, ranks_of, wait_until
 from tp_engine import LLM, EngineError, SamplingParams
-from tp_engine.front import growth
-from tp_engine.front.hang_detector import HangDetector
+from tp_engine.frontend.supervisor import growth
+from tp_engine.frontend.supervisor.hang_detector import HangDetector
 from tp_engine.launch import private_network
 
 OPTIONS = SMALL | {"device": "cpu", "speculative": "none"}

@@ -13,7 +13,7 @@ from tests.gpu_check.accuracy import Answer, check_accuracy
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import SMALL, run_jobs
 from tp_engine import SamplingParams
-from tp_engine.checkpoints.convert import convert
+from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

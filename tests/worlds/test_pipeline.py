@@ -10,7 +10,7 @@ from tests.gpu_check.adapter import write_and_merge_adapter
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import SMALL, answer, mixed_requests, run_jobs
 from tp_engine import LLM, InputError, SamplingParams
-from tp_engine.checkpoints.convert import convert
+from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.config import EngineOptions
 from tp_engine.planner.advice import plan_memory

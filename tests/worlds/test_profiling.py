@@ -11,12 +11,12 @@ from starlette.testclient import TestClient
 from tests.worlds.jobs import SMALL
 from tests.worlds.processes import newest_world, ranks_of
 from tp_engine import LLM, SamplingParams
-from tp_engine.config.vllm_names import own_options
+from tp_engine.config.compat.vllm_names import own_options
+from tp_engine.entrypoints.server.access import Access
+from tp_engine.entrypoints.server.app import Service
+from tp_engine.entrypoints.server.settings import ServerSettings
 from tp_engine.errors import EngineError, InputError
-from tp_engine.model.ranges import Ranges
-from tp_engine.server.access import Access
-from tp_engine.server.app import Service
-from tp_engine.server.settings import ServerSettings
+from tp_engine.model_executor.ranges import Ranges
 
 PROMPT = [5, 6, 7]
 GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logprobs=1)

@@ -10,7 +10,7 @@ from tests.checkpoints.reference import assert_matches, load_reference
 from tests.tiny import tiny_model
 from tests.worlds.jobs import SMALL, run_jobs
 from tp_engine import SamplingParams
-from tp_engine.checkpoints.convert import convert
+from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
 
 # Between them they have each kind of plane, of piece and of stack. tests/manual runs every recipe.

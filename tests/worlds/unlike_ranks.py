@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from tp_engine.engine import startup
-from tp_engine.model.blocks.experts import ExpertsBlock
+from tp_engine.layers.moe.layer import ExpertsBlock
 
 ALIKE, UNLIKE, SECRETLY_UNLIKE = "alike", "unlike", "secretly-unlike"
 real_load = startup.load

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tp_engine.declarations.blocks import AnyBlockSpec, AttentionSpec, DeltaNetSpec, LatentAttentionSpec
-from tp_engine.declarations.blocks.base import ExpertSplit
 from tp_engine.declarations.draft_layer import DraftModules
+from tp_engine.layers.base import ExpertSplit
+from tp_engine.layers.specs import AnyBlockSpec, AttentionSpec, DeltaNetSpec, LatentAttentionSpec
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ import math
 from dataclasses import dataclass
 
 from tp_engine.config import DEFAULT_MAX_LOGPROBS
-from tp_engine.declarations.cache import CacheLayout
-from tp_engine.declarations.formats import Layout
 from tp_engine.declarations.scope import Buffer
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.sharding import round_up
+from tp_engine.kv_cache.spec import CacheLayout
+from tp_engine.quantization.formats import Layout
 
 MAX_LOGIT_ROWS = 256
 REDUCE_PIECE = 2**16  # An all-reduce over MPI adds this many elements at a time.

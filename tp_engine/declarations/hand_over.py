@@ -5,11 +5,11 @@ of each layer whose cache a later stage reads. That stage keeps a copy of the ca
 """
 
 from tp_engine.declarations.architecture import Architecture
-from tp_engine.declarations.blocks import AttentionSpec, LayerEmbeddingSpec
-from tp_engine.declarations.cache import PagedKV
 from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.scope import Buffer, Declarations
 from tp_engine.declarations.stages import Stage
+from tp_engine.kv_cache.spec import PagedKV
+from tp_engine.layers.specs import AttentionSpec, LayerEmbeddingSpec
 
 
 def lent_buffer(layer: int) -> str:

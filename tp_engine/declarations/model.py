@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from tp_engine.declarations.adapters import Adapter
 from tp_engine.declarations.architecture import Architecture
-from tp_engine.declarations.encodings import Encoding
 from tp_engine.declarations.weights import Precision
+from tp_engine.quantization.encodings import Encoding
 
 
 @dataclass(frozen=True)

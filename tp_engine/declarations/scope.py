@@ -7,13 +7,13 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from tp_engine.declarations.adapters import Adapter, factor_source, update_name
-from tp_engine.declarations.cache import Paged
 from tp_engine.declarations.collectives import Collective, Exchange
-from tp_engine.declarations.formats import FORMATS, WeightFormat
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.sharding import tiled_share
-from tp_engine.declarations.states import RecurrentState
 from tp_engine.declarations.weights import EXPERT, Columns, HeadRows, Part, Precision, Role, Sparsity, Weight
+from tp_engine.kv_cache.spec import Paged
+from tp_engine.kv_cache.state_spec import RecurrentState
+from tp_engine.quantization.formats import FORMATS, WeightFormat
 
 
 class Buffer(NamedTuple):

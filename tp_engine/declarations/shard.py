@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from tp_engine.declarations.adapters import Adapter
 from tp_engine.declarations.architecture import Architecture, DraftLayerSpec, LayerSpec
-from tp_engine.declarations.cache import CacheLayout
 from tp_engine.declarations.hand_over import declare_hand_over
 from tp_engine.declarations.scope import Buffer, Declarations, Scope
 from tp_engine.declarations.sharding import tiled_share
 from tp_engine.declarations.stages import Stage
 from tp_engine.declarations.weights import Columns, Part, Precision, Role, Weight
 from tp_engine.errors import InputError
+from tp_engine.kv_cache.spec import CacheLayout
 
 MEDUSA_PREFIX = "medusa."
 

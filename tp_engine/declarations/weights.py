@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from tp_engine.declarations.formats import FLOAT32, FORMATS, FP8, INT8, Layout, WeightFormat
+from tp_engine.quantization.formats import FLOAT32, FORMATS, FP8, INT8, Layout, WeightFormat
 
 EXPERT = "{expert}"  # Stands for an expert's number, in the sources of a stack.
 

@@ -1,5 +1,5 @@
 """Where vLLM's users look for these."""
 
-from tp_engine.cli.engine_args import AsyncEngineArgs, EngineArgs
+from tp_engine.entrypoints.cli.engine_args import AsyncEngineArgs, EngineArgs
 
 __all__ = ["AsyncEngineArgs", "EngineArgs"]

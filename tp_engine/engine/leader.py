@@ -6,10 +6,8 @@ from collections.abc import Callable, Sequence
 
 from tp_engine.config import Fault
 from tp_engine.engine.fault_injection import choose_injection
-from tp_engine.engine.grammars import Grammars
 from tp_engine.engine.ranks import Ranks
 from tp_engine.engine.recovery import Action, StepRecovery
-from tp_engine.engine.speculation import Speculator, mark_held_up
 from tp_engine.errors import EngineError
 from tp_engine.messages import (
     Began,
@@ -24,6 +22,8 @@ from tp_engine.messages import (
 )
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.step import Step, pack
+from tp_engine.spec_decode.policy import Speculator, mark_held_up
+from tp_engine.structured_output.masks import Grammars
 
 NAN_ADVICE = " Values may overflow float16: give --dtype bfloat16."
 # A step waits for grammar masks no longer than the last step took, and within these bounds.

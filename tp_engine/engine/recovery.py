@@ -1,7 +1,7 @@
 """What the leader does about failed steps, as a function of their history alone.
 
 A step holds some requests, and succeeds or fails as a whole. Lost worlds are the front's affair: see
-`front/restart_policy.py`.
+`frontend/supervisor/restart_policy.py`.
 """
 
 from collections import Counter

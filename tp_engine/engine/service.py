@@ -4,17 +4,13 @@ import gc
 from weakref import WeakValueDictionary
 
 from tp_engine.engine.channel import Channel
-from tp_engine.engine.draft_layer import DraftLayerSpeculator
-from tp_engine.engine.grammar_process import Setup
-from tp_engine.engine.grammars import Grammars
 from tp_engine.engine.handshake import Start
 from tp_engine.engine.leader import Leader
 from tp_engine.engine.pipeline import all_ranks
 from tp_engine.engine.profiling import Profile
-from tp_engine.engine.proposers import DraftModel, Medusa, Ngram, Proposer
 from tp_engine.engine.ranks import Ranks, unknown_command
-from tp_engine.engine.speculation import Speculator
 from tp_engine.engine.startup import Loaded
+from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.messages import (
     Cancel,
     ClearCache,
@@ -30,9 +26,13 @@ from tp_engine.messages import (
     Withdraw,
     Withdrawn,
 )
-from tp_engine.scheduler.pages import PagePool
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence, SharedPrompt
+from tp_engine.spec_decode.mtp import DraftLayerSpeculator
+from tp_engine.spec_decode.policy import Speculator
+from tp_engine.spec_decode.proposers import DraftModel, Medusa, Ngram, Proposer
+from tp_engine.structured_output.mask_process import Setup
+from tp_engine.structured_output.masks import Grammars
 
 LINGER_SECONDS = 0.005  # The next request often follows the last at once.
 

@@ -18,6 +18,7 @@ from tp_engine.engine.warm_up import capture_ladders, warm_up
 from tp_engine.errors import InputError
 from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.ops import torch_dtype
+from tp_engine.kv_cache.scales import own_embedding_peaks
 from tp_engine.messages import Failure
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device, draft_limits
@@ -28,7 +29,6 @@ from tp_engine.startup_check.verdicts import Verdicts
 from tp_engine.startup_check.world import StartupCheck
 from tp_engine.worker.build import build_model_runner
 from tp_engine.worker.graphs import Graphs
-from tp_engine.worker.kv_scales import own_embedding_peaks
 from tp_engine.worker.model_runner import ModelRunner
 
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from tp_engine.config import EngineOptions
-from tp_engine.declarations.formats import FORMATS, INT4, INT8
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.parameters import count_parameters
-from tp_engine.declarations.rounding import rounded_precision
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Precision
 from tp_engine.planner.fit import Fitter, balanced_fitter
 from tp_engine.planner.footprint import Device
 from tp_engine.planner.plan import MemoryPlan, show_bytes
+from tp_engine.quantization.formats import FORMATS, INT4, INT8
+from tp_engine.quantization.policy import rounded_precision
 
 USER_LIMITS = (
     "max_num_tokens",

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate
 
-from tp_engine.declarations.formats import ITEM_BYTES, total_bytes
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
+from tp_engine.quantization.formats import ITEM_BYTES, total_bytes
 
 Depths = tuple[int, ...]  # The number of layers in each stage.
 

@@ -12,8 +12,8 @@ from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.offload import Offload, spread
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.stages import Stage, WorldShape, check_pp_size
-from tp_engine.declarations.states import LEAST_SLOTS, slots_for, useful_slots
 from tp_engine.errors import InputError
+from tp_engine.kv_cache.state_spec import LEAST_SLOTS, slots_for, useful_slots
 from tp_engine.planner.balance import Balancer, Depths
 from tp_engine.planner.footprint import Device, Footprint, draft_limits
 from tp_engine.planner.plan import MemoryPlan, RankPlan

@@ -6,16 +6,16 @@ from functools import cache, partial
 
 from tp_engine.declarations import buffers
 from tp_engine.declarations.buffers import Limits
-from tp_engine.declarations.formats import total_bytes
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.offload import SLOT_ALIGNMENT, STAGING_SLOTS, Offload
 from tp_engine.declarations.shapes import graph_ladder
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
-from tp_engine.kernels.cpu import workspace as cpu
-from tp_engine.kernels.gpu import workspace as gpu
 from tp_engine.kernels.implementations import reference_workspace_bytes
+from tp_engine.kernels.runtime.cpu import workspace as cpu
+from tp_engine.kernels.runtime.gpu import workspace as gpu
 from tp_engine.kernels.sizes import Extents
+from tp_engine.quantization.formats import total_bytes
 
 MIB = 2**20
 # Allowances for what is not a tensor on a GPU.

@@ -8,7 +8,7 @@ from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.offload import Offload
 from tp_engine.declarations.parameters import ParameterCount
 from tp_engine.declarations.stages import Stage, WorldShape
-from tp_engine.declarations.states import most_sequences
+from tp_engine.kv_cache.state_spec import most_sequences
 
 TEMPORARY = ("activations", "logits and sampling", "kernel workspace", "offload staging")
 BAR = 40

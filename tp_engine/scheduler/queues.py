@@ -10,8 +10,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from itertools import chain, islice
 
+from tp_engine.kv_cache.page_tables import PageTables
 from tp_engine.messages import Stats
-from tp_engine.scheduler.page_tables import PageTables
 from tp_engine.scheduler.sequence import Sequence
 
 Group = tuple[int, int]  # (priority, id)

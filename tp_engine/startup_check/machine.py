@@ -48,7 +48,7 @@ def rounding_signature(backend: Backend) -> tuple[tuple[str, str], ...]:
 def tuning_advice(backend: Backend) -> str | None:
     """A line for the log, if a GPU runs with tiles that were not tuned for it."""
     require_back_end(backend.device, backend.triton)
-    from tp_engine.kernels.gpu.target import Target
+    from tp_engine.kernels.runtime.gpu.target import Target
 
     return Target.of(backend.device).tile_file.advice
 
@@ -57,8 +57,8 @@ def _numba_facts() -> dict[str, str]:
     import llvmlite
     import numba
 
-    from tp_engine.kernels.cpu.dots import HOST_DOTS
-    from tp_engine.kernels.cpu.intrinsics import CPU_FEATURES, LANES
+    from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS
+    from tp_engine.kernels.runtime.cpu.intrinsics import CPU_FEATURES, LANES
 
     return {
         "Numba": numba.__version__,
@@ -72,7 +72,7 @@ def _numba_facts() -> dict[str, str]:
 def _triton_facts(device: torch.device) -> dict[str, str]:
     import triton
 
-    from tp_engine.kernels.gpu.target import Target
+    from tp_engine.kernels.runtime.gpu.target import Target
 
     target = Target.of(device)
     facts = {"Triton": triton.__version__, "tiles": xxhash.xxh3_64_hexdigest(target.tile_file.text)}

@@ -9,7 +9,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from tp_engine.declarations.blocks import (
+from tp_engine.declarations.buffers import Limits, cache_layout
+from tp_engine.declarations.shapes import DECODE_SIZES, doublings
+from tp_engine.declarations.shard import Shard
+from tp_engine.declarations.weights import Role, Weight
+from tp_engine.kernels.cases import Case, Cases, LatentLayer, Layer, Mixture, Span
+from tp_engine.kernels.implementations import Operation
+from tp_engine.kernels.sizes import latent_shape
+from tp_engine.layers.specs import (
     AnyBlockSpec,
     AttentionSpec,
     ExpertsSpec,
@@ -19,14 +26,7 @@ from tp_engine.declarations.blocks import (
     MlpAndExpertsSpec,
     MlpSpec,
 )
-from tp_engine.declarations.buffers import Limits, cache_layout
-from tp_engine.declarations.formats import WeightFormat
-from tp_engine.declarations.shapes import DECODE_SIZES, doublings
-from tp_engine.declarations.shard import Shard
-from tp_engine.declarations.weights import Role, Weight
-from tp_engine.kernels.checks import Case, Cases, LatentLayer, Layer, Mixture, Span
-from tp_engine.kernels.implementations import Operation
-from tp_engine.kernels.sizes import latent_shape
+from tp_engine.quantization.formats import WeightFormat
 
 RAGGED_EDGE = 256  # A size that is cut down keeps its remainder by this, and so its last tile and group.
 MAX_EMBEDDING_ROWS = 1024

@@ -4,21 +4,21 @@ It has Llama-3.1-8B's widths, a layer of each kind, and a matrix in each kind of
 """
 
 from tp_engine.declarations.architecture import Architecture
-from tp_engine.declarations.blocks import (
+from tp_engine.declarations.buffers import Limits
+from tp_engine.declarations.rope import Rope
+from tp_engine.declarations.routing import Routing
+from tp_engine.declarations.weights import EXPERT, Precision
+from tp_engine.kernels.backends import Backend
+from tp_engine.kernels.cases import GROUPED_FORMATS
+from tp_engine.layers.specs import (
     AttentionSpec,
     DeltaNetSpec,
     ExpertsSpec,
     LatentAttentionSpec,
     MlpSpec,
 )
-from tp_engine.declarations.buffers import Limits
-from tp_engine.declarations.families.layers import pre_normed
-from tp_engine.declarations.formats import FP8, INT4, INT8, PUBLISHED_FORMATS
-from tp_engine.declarations.rope import Rope
-from tp_engine.declarations.routing import Routing
-from tp_engine.declarations.weights import EXPERT, Precision
-from tp_engine.kernels.backends import Backend
-from tp_engine.kernels.checks import GROUPED_FORMATS
+from tp_engine.models.common import pre_normed
+from tp_engine.quantization.formats import FP8, INT4, INT8, PUBLISHED_FORMATS
 from tp_engine.startup_check.messages import Subject
 
 WHOLE_MLPS = (FP8, INT4)

@@ -16,10 +16,10 @@ import torch
 
 from tp_engine.errors import TpEngineError
 from tp_engine.kernels.backends import make_ops
-from tp_engine.kernels.checks import Case, Cases
-from tp_engine.kernels.checks.case import MARGIN
-from tp_engine.kernels.checks.experts import ExpertsCase
-from tp_engine.kernels.checks.matrices import LinearCase
+from tp_engine.kernels.cases import Case, Cases
+from tp_engine.kernels.cases.case import MARGIN
+from tp_engine.kernels.cases.verdict import check_kernel, describe
+from tp_engine.kernels.gemm.cases import LinearCase
 from tp_engine.kernels.implementations import (
     FP8_MOE,
     REFERENCE,
@@ -27,10 +27,10 @@ from tp_engine.kernels.implementations import (
     Operation,
     implementations_of,
 )
+from tp_engine.kernels.moe.cases import ExpertsCase
 from tp_engine.kernels.ops import Ops
 from tp_engine.kernels.sizes import Extents
 from tp_engine.kernels.tuning.timing import Clock
-from tp_engine.kernels.verdict import check_kernel, describe
 from tp_engine.processes import become_expendable
 from tp_engine.startup_check import probes
 from tp_engine.startup_check.messages import (
@@ -47,7 +47,7 @@ from tp_engine.startup_check.probes import Probe
 from tp_engine.startup_check.verdicts import Proof
 
 if TYPE_CHECKING:
-    from tp_engine.kernels.gpu.backend import TritonOps
+    from tp_engine.kernels.runtime.gpu.backend import TritonOps
 
 # A rival must be this much faster to replace the preferred implementation. Noise should not choose, since
 # the choice changes the last bits of the results.
@@ -107,8 +107,8 @@ class Trial:
 
     def _try_gemm(self, probe: Probe, build: Callable[[], Case]) -> Iterator[Report]:
         """Check each implementation that the timer may choose, and time them on contiguous activations."""
-        from tp_engine.kernels.gpu.epilogue import Activation
-        from tp_engine.kernels.gpu.linear import Gemm
+        from tp_engine.kernels.gemm.gpu.dispatch import Gemm
+        from tp_engine.kernels.gemm.gpu.epilogue import Activation
 
         case = cast(LinearCase, build())  # On this back end, building a GEMM's case launches no kernel.
         gemm = Gemm(case.x, case.matrix, case.out, Activation(case.activation) if case.activation else None)

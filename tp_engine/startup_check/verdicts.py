@@ -16,7 +16,16 @@ from tp_engine.kernels.implementations import IMPLEMENTATION_NAMES, Selection
 from tp_engine.user_files.cache import read_entry, write_entry
 
 # The packages whose code decides which kernels run, with which arguments, and how they are checked.
-CHECKED_PACKAGES = ("kernels", "model", "worker", "declarations", "startup_check")
+CHECKED_PACKAGES = (
+    "kernels",
+    "layers",
+    "model_executor",
+    "kv_cache",
+    "worker",
+    "quantization",
+    "declarations",
+    "startup_check",
+)
 
 
 class Proof(Struct, frozen=True):

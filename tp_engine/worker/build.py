@@ -17,15 +17,15 @@ from tp_engine.distributed.transports import Transport
 from tp_engine.kernels.backends import Backend, make_ops
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.sizes import Extents
-from tp_engine.model.context import Context
-from tp_engine.model.decoder import cos_sin_table
-from tp_engine.model.kv_cache import KVCache
-from tp_engine.model.ranges import Ranges
-from tp_engine.model.state_pool import StatePool
-from tp_engine.model.weights import Read, Weights
+from tp_engine.kv_cache.kv_tensors import KVCache
+from tp_engine.kv_cache.scales import find_kv_scales
+from tp_engine.kv_cache.state_tensors import StatePool
+from tp_engine.model_executor.context import Context
+from tp_engine.model_executor.decoder import cos_sin_table
+from tp_engine.model_executor.ranges import Ranges
+from tp_engine.model_executor.weights import Read, Weights
 from tp_engine.planner.plan import MemoryPlan
 from tp_engine.worker.graphs import ExactGraphs, Graphs, LadderGraphs
-from tp_engine.worker.kv_scales import find_kv_scales
 from tp_engine.worker.model_runner import ModelRunner
 
 

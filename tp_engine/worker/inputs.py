@@ -12,7 +12,7 @@ from tp_engine.declarations.shapes import Shape
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kernels.ops import Batch, StateBatch
 from tp_engine.messages import StepPlan
-from tp_engine.model.context import StepInputs
+from tp_engine.model_executor.context import StepInputs
 from tp_engine.worker.transfer import upload_into
 
 

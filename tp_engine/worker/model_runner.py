@@ -17,10 +17,10 @@ from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.shapes import Shape
 from tp_engine.messages import Failure, FailureKind, SamplingBatch, StepPlan, StepResult
-from tp_engine.model.context import Context
-from tp_engine.model.decoder import Decoder
-from tp_engine.model.draft_layer import DraftDecoder
-from tp_engine.model.head import LogitsHead
+from tp_engine.model_executor.context import Context
+from tp_engine.model_executor.decoder import Decoder
+from tp_engine.model_executor.draft_layer import DraftDecoder
+from tp_engine.model_executor.head import LogitsHead
 from tp_engine.worker.fault_injection import inject_fault, injection_point
 from tp_engine.worker.graphs import Graph, Graphs
 from tp_engine.worker.inputs import Inputs, words

@@ -11,7 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, record_function
 
 from tp_engine.messages import ProfilerAction, ProfilerCommand, trace_path
-from tp_engine.model.context import Context
+from tp_engine.model_executor.context import Context
 from tp_engine.worker.graphs import Graphs
 
 # On a CPU, torch's profiler cannot see the kernels, so each of these operations gets a range.

@@ -14,7 +14,7 @@ from tp_engine.declarations.buffers import edit_piece, mask_bytes
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kernels.ops import Draws, Sampling
 from tp_engine.messages import ROW_SETTINGS, LogitEdits, Logprob, RowExtras, SamplingBatch
-from tp_engine.model.context import Context
+from tp_engine.model_executor.context import Context
 from tp_engine.worker.transfer import download, upload, upload_into
 
 LOWEST_LOGPROB = float(np.finfo(np.float32).min)  # JSON has no -inf.

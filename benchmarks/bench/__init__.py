@@ -1,0 +1,1 @@
+"""`tp-engine bench`: datasets, the load generator and its report."""

@@ -1,0 +1,1 @@
+"""`tp-engine compare`: races against other engines, and the hardware's limits."""

@@ -1,0 +1,1 @@
+"""Reads Hugging Face folders: their weights, their settings, and PEFT adapters."""

@@ -1,0 +1,123 @@
+"""Gives a published model's tensors the names and shapes that the blocks declare.
+
+Those are Llama's, and for experts Qwen's: one [outputs, inputs] matrix for each projection of each expert.
+A tensor that holds several of them becomes a view for each, so nothing is read or copied here.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from tp_engine.checkpoints.entry import AnyEntry, Entry
+from tp_engine.checkpoints.hf import hybrid_names
+from tp_engine.declarations.architecture import Architecture
+from tp_engine.models.config import MAX_EXPERTS
+
+# Each is applied once, in this order.
+RENAMES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        # Multimodal wrappers
+        (r"^model\.language_model\.", "model."),
+        (r"^language_model\.", ""),
+        # Mixtral and Granite
+        (r"\.block_sparse_moe\.", ".mlp."),
+        (r"(\.experts\.\d+)\.w1\.", r"\1.gate_proj."),
+        (r"(\.experts\.\d+)\.w3\.", r"\1.up_proj."),
+        (r"(\.experts\.\d+)\.w2\.", r"\1.down_proj."),
+        (r"\.mlp\.input_linear\.weight$", ".mlp.experts.gate_up_proj"),
+        (r"\.mlp\.output_linear\.weight$", ".mlp.experts.down_proj"),
+        # Gemma 4, whose experts lie beside its MLP
+        (r"(layers\.\d+)\.(router|experts)\.", r"\1.mlp.\2."),
+        # Gemma 4, Granite and gpt-oss
+        (r"\.mlp\.router(\.proj|\.layer)?\.", ".mlp.gate."),
+        # GLM
+        (r"\.mlp\.shared_experts\.", ".mlp.shared_expert."),
+    )
+]
+# Older files hold the rotary tables too, which follow from the config.
+ROTARY_TABLES = r".*\.(inv_freq|rotary_emb\.(cos|sin)_cached)"
+# What follows the name of a stack of experts, and the tensor that each expert then has.
+STACK_SUFFIXES = {
+    "": "weight",
+    "_bias": "bias",
+    "_blocks": "weight_blocks",
+    "_scales": "weight_scale",
+    "_scale_inv": "weight_scale_inv",
+}
+STACK = re.compile(
+    rf"(?P<experts>.*\.experts)\.(?P<module>gate_up_proj|down_proj)({'|'.join(STACK_SUFFIXES)})"
+)
+MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+FUSED = re.compile(r"(?P<parent>.*)\.(?P<module>qkv_proj|gate_up_proj)\.(?P<tensor>weight|bias)")
+
+
+def declared_name(published: str) -> str:
+    for pattern, replacement in RENAMES:
+        published = pattern.sub(replacement, published)
+    return published
+
+
+def published_names(module: str) -> set[str]:
+    """How a declared module may be spelled in a config's patterns."""
+    parent, _, last = module.rpartition(".")
+    in_mixtral = f"{parent}.{MIXTRAL_NAMES.get(last, last)}".replace(".mlp.", ".block_sparse_moe.")
+    in_wrappers = (f"language_model.{module}", module.replace("model.", "model.language_model.", 1))
+    in_glm = module.replace(".shared_expert.", ".shared_experts.")
+    return {module, in_mixtral, in_glm, *in_wrappers}
+
+
+def first_part(name: str) -> str:
+    """The declared name of a tensor, or of its top rows if it is fused."""
+    name = hybrid_names.first_part(name)
+    return name.replace(".qkv_proj.", ".q_proj.").replace(".gate_up_proj.", ".gate_proj.")
+
+
+def renamed(tensors: Mapping[str, AnyEntry], arch: Architecture) -> dict[str, AnyEntry]:
+    """With a tensor for each expert, and without those that the text model has no use for."""
+    unused = re.compile("|".join((ROTARY_TABLES, *arch.unused_tensors)))
+    drafts = re.compile(arch.draft_layer.modules.tensors if arch.draft_layer else "")
+    result: dict[str, AnyEntry] = {}
+    for published, entry in tensors.items():
+        name = declared_name(published)
+        if drafts.fullmatch(name) or not unused.fullmatch(name):
+            result.update(_unstacked(name, entry, arch))
+    return result
+
+
+def unfused(tensors: Mapping[str, AnyEntry], arch: Architecture) -> dict[str, AnyEntry]:
+    result: dict[str, AnyEntry] = {}
+    for name, entry in tensors.items():
+        result |= hybrid_names.parts(name, entry, arch) or _parts(name, entry, arch)
+    return result
+
+
+def _unstacked(name: str, entry: AnyEntry, arch: Architecture) -> Iterator[tuple[str, AnyEntry]]:
+    match = STACK.fullmatch(name)
+    if match is None or not isinstance(entry, Entry) or len(entry.shape) < 2 or entry.shape[0] > MAX_EXPERTS:
+        yield name, entry
+        return
+    suffix = STACK_SUFFIXES[match[3]]
+    has_inputs_first = arch.family == "gpt_oss" and suffix in ("weight", "weight_scale_inv")
+    for expert in range(entry.shape[0]):
+        single = entry.item(expert)
+        yield (
+            f"{match['experts']}.{expert}.{match['module']}.{suffix}",
+            single.transposed() if has_inputs_first and len(single.shape) == 2 else single,
+        )
+
+
+def _parts(name: str, entry: AnyEntry, arch: Architecture) -> dict[str, AnyEntry]:
+    match = FUSED.fullmatch(name)
+    if match is None or not entry.shape:
+        return {name: entry}
+    if match["module"] == "qkv_proj":
+        attention = arch.attentions[0]
+        keys = attention.heads * attention.head_dim
+        values = keys + attention.kv_heads * attention.head_dim
+        cuts = {"q_proj": slice(keys), "k_proj": slice(keys, values), "v_proj": slice(values, None)}
+    elif arch.family == "gpt_oss":
+        cuts = {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
+    else:
+        half = entry.shape[0] // 2
+        cuts = {"gate_proj": slice(half), "up_proj": slice(half, None)}
+    return {f"{match['parent']}.{module}.{match['tensor']}": entry.rows(cut) for module, cut in cuts.items()}

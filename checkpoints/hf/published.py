@@ -1,0 +1,212 @@
+"""The weight files of a Hugging Face folder. Listing what safetensors files hold needs no torch."""
+
+import pickle
+import re
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from tp_engine.checkpoints.cache import cached
+from tp_engine.checkpoints.entry import AnyEntry, Entry
+from tp_engine.checkpoints.gguf.files import is_gguf, split_paths
+from tp_engine.checkpoints.hf.names import declared_name, renamed, unfused
+from tp_engine.checkpoints.json_files import read_json
+from tp_engine.checkpoints.quantized.modules import FLOATS, pack_modules
+from tp_engine.declarations.architecture import Architecture
+from tp_engine.declarations.shard import Shard
+from tp_engine.declarations.weights import Precision, expert_name
+from tp_engine.errors import InputError
+from tp_engine.quantization.encodings import Encoding
+
+# In order of preference.
+MODEL_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt", *MODEL_FILES)
+MEDUSA = "medusa_head."
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+TABLE_ENDINGS = ("embed_tokens.weight", HEAD)
+PACKED_HEADS = ("lm_head.qweight", "lm_head.weight_packed")
+NAMES_SHOWN = 4
+# safetensors' names, and ours.
+TYPE_NAMES = {
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "fp8",
+    "F8_E8M0": "e8m0",
+    "I64": "int64",
+    "I32": "int32",
+    "I8": "int8",
+    "U8": "uint8",
+}
+NUMPY_TYPES = ("float32", "float16", "int64", "int32")
+
+
+def model_files(path: Path) -> list[Path]:
+    """The weights of a folder or of a GGUF model."""
+    return split_paths(path) if is_gguf(path) else weight_files(path, MODEL_FILES)
+
+
+def weight_files(folder: Path, candidates: Iterable[str]) -> list[Path]:
+    """The first candidate that exists, or the files that it lists if it is an index."""
+    path = next((folder / name for name in candidates if (folder / name).is_file()), None)
+    if path is None or path.suffix != ".json":
+        return [path] if path else []
+    weight_map = read_json(path).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise InputError(f"{path} has no weight_map. Download it again.")
+    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
+
+
+def list_tensors(folder: Path, candidates: tuple[str, ...] = MODEL_FILES) -> dict[str, Entry]:
+    if not (files := weight_files(folder, candidates)):
+        raise InputError(
+            f"{folder} has no weights: none of {', '.join(candidates)}. "
+            "Download them, name a GGUF model as MODEL:Q4_K_M, or use --random_weights to time the model."
+        )
+    tensors: dict[str, Entry] = {}
+    for path in files:
+        if not path.is_file():
+            raise InputError(f"{path} is missing, though the index lists it. Download it again.")
+        tensors |= _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickle(path)
+    return tensors
+
+
+def _list_safetensors(path: Path) -> dict[str, Entry]:
+    mapped = cache(partial(safe_open, path))
+
+    def load(framework: str, name: str) -> Any:
+        return mapped(framework).get_tensor(name)
+
+    def entry(name: str) -> Entry:
+        header = mapped("numpy").get_slice(name)
+        dtype = TYPE_NAMES.get(header.get_dtype(), header.get_dtype())
+        peek = partial(load, "numpy", name) if dtype in NUMPY_TYPES else None
+        return Entry(name, tuple(header.get_shape()), dtype, partial(load, "pt", name), peek)
+
+    try:
+        return {name: entry(name) for name in mapped("numpy").offset_keys()}
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} is truncated or damaged ({error}). Download it again.") from error
+
+
+def _list_pickle(path: Path) -> dict[str, Entry]:
+    import torch
+
+    from tp_engine.kernels.ops import format_of
+
+    def entry(name: str, tensor: torch.Tensor) -> Entry:
+        peek = tensor.detach().numpy if format_of(tensor) in NUMPY_TYPES else None
+        return Entry(name, tuple(tensor.shape), format_of(tensor), tensor.detach, peek)
+
+    try:
+        # Files from before torch 1.6 are not zip archives, and cannot be mapped.
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {name: entry(name, tensor) for name, tensor in tensors.items()}
+    except (pickle.UnpicklingError, AttributeError) as error:
+        raise InputError(
+            f"{path} is damaged, or holds objects other than tensors, which could run code if loaded. "
+            "Download it again, or use the model's safetensors files."
+        ) from error
+    except Exception as error:  # Unpickling a damaged file can raise anything.
+        raise InputError(f"{path} is truncated or damaged ({error!s:.80}). Download it again.") from error
+
+
+def list_medusa_tensors(folder: Path) -> dict[str, Entry]:
+    """Heads under the names that they have in a whole-model checkpoint."""
+    return {
+        MEDUSA + name.removeprefix(MEDUSA): entry
+        for name, entry in list_tensors(folder, MEDUSA_FILES).items()
+        if name.startswith(MEDUSA) or name[:1].isdigit()
+    }
+
+
+def count_medusa(names: Iterable[str]) -> tuple[int, int]:
+    """The number of heads, and of blocks in each. Published configs get the first wrong."""
+    outputs = [match for name in names if (match := re.fullmatch(rf"{MEDUSA}(\d+)\.(\d+)\.weight", name))]
+    return len(outputs), max((int(match[2]) for match in outputs), default=0)
+
+
+def has_own_head(tensors: dict[str, Entry], folder: Path) -> bool:
+    """Whether the files hold both a head and an embedding, and the two differ."""
+    if any(name.endswith(PACKED_HEADS) for name in tensors):
+        return True
+    by_name = {declared_name(name): entry for name, entry in tensors.items() if name.endswith(TABLE_ENDINGS)}
+    if HEAD not in by_name or EMBEDDING not in by_name:
+        return False
+
+    def compare() -> dict[str, Any]:
+        return {"differs": not by_name[HEAD].load().float().equal(by_name[EMBEDDING].load().float())}
+
+    # Comparing imports torch and reads both tables, which is too slow for every start.
+    stats = [(path, path.stat()) for path in weight_files(folder, MODEL_FILES)]
+    identity = [(path, it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for path, it in stats]
+    return bool(cached([repr(identity).encode()], [Path(__file__)], compare)["differs"])
+
+
+def checked_tensors(
+    listed: Mapping[str, AnyEntry],
+    arch: Architecture,
+    folder: Path,
+    encodings: Sequence[Encoding] = (),
+    medusa: bool = False,
+) -> dict[str, AnyEntry]:
+    """The Medusa heads' tensors or else the model's, under the declared names. Any mismatch is refused."""
+    expected = {name: shape for name, shape in _shapes(arch).items() if name.startswith(MEDUSA) == medusa}
+    tensors = {name: it for name, it in renamed(listed, arch).items() if name.startswith(MEDUSA) == medusa}
+    try:
+        tensors = pack_modules(tensors, expected, encodings)
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from error
+    tensors = unfused(tensors, arch)
+    if arch.tied and HEAD in tensors:  # A tied table is saved under either name, or both.
+        tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
+
+    _refuse_any(expected.keys() - tensors.keys(), f"{folder} lacks")
+    if not medusa:  # Unused Medusa heads do no harm: they only guess.
+        _refuse_any(
+            {tensors[name].name for name in tensors.keys() - expected.keys()}, f"{folder} has left-over"
+        )
+    for name, shape in expected.items():
+        entry = tensors[name]
+        subject = name if entry.name in name else f"{name} (from {entry.name})"
+        if isinstance(entry, Entry) and entry.dtype not in FLOATS:
+            raise InputError(
+                f"{subject} in {folder} has type {entry.dtype}, not {' or '.join(FLOATS)}. "
+                "A quantized matrix needs its scales, and a quantization_config that describes it."
+            )
+        if entry.shape != shape:
+            raise InputError(
+                f"{subject} in {folder} has shape {list(entry.shape)}, but the config implies "
+                f"{list(shape)}. Check that both belong to the same model."
+            )
+    return tensors
+
+
+def _refuse_any(names: set[str], problem: str) -> None:
+    if not names:
+        return
+    listing = ", ".join(sorted(names)[:NAMES_SHOWN])
+    if len(names) > NAMES_SHOWN:
+        listing += f" and {len(names) - NAMES_SHOWN} more"
+    hint = " (see tie_word_embeddings)" if HEAD in names else ""
+    raise InputError(f"{problem} tensors: {listing}. Check its config{hint}.")
+
+
+def _shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
+    """Of every tensor that the model declares, by published name."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for weight in Shard(arch, Precision("float32")).weights:
+        for part in weight.parts:
+            shape = (part.height, weight.columns.width) if weight.columns else (part.height,)
+            shapes |= {expert_name(part.source, expert): shape for expert in weight.experts or (0,)}
+    return shapes

@@ -1,0 +1,1 @@
+"""The engine's own checkpoints, which `convert` and `build` write."""

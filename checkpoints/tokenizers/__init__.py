@@ -1,0 +1,1 @@
+"""Turns published tokenizers into files that need only the `tokenizers` library."""

@@ -1,0 +1,188 @@
+"""Turns a published tokenizer, in any of its forms, into files that need only the `tokenizers` library."""
+
+import codecs
+import json
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tp_engine.checkpoints.cache import cached
+from tp_engine.checkpoints.gguf.files import is_gguf
+from tp_engine.checkpoints.json_files import read_json
+from tp_engine.checkpoints.native.manifest import is_checkpoint, read_manifest
+from tp_engine.declarations.model import ModelSpec
+from tp_engine.errors import InputError
+from tp_engine.models.registry import WRAPPERS
+from tp_engine.user_files.temporary import temporary_folder
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+PUBLISHED = (
+    *VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
+TEMPLATES = {"default": "chat_template.jinja", "tool_use": "chat_template.tool_use.jinja"}
+CONVERTED = ("tokenizer.json", "tokenizer_config.json", *TEMPLATES.values())
+# A key of the converted tokenizer_config.json: a space goes even before a text that begins with one.
+DUMMY_PREFIX = "add_dummy_prefix"
+# Another of its keys: the model_type that transformers was told. The first converters did not write it.
+RESOLVED_AS = "resolved_as_model_type"
+# What AutoTokenizer reads of config.json. The rest is left out, since it might be valid only with overrides.
+CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
+# How Qwen splits text. Since Qwen3.5, a word's letters include combining marks, such as Thai's vowels.
+QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}| ?[^\s%s\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+QWEN2_SPLIT = QWEN_SPLIT % (r"\p{L}", r"\p{L}")
+QWEN3_5_SPLIT = QWEN_SPLIT % (r"[\p{L}\p{M}]", r"\p{L}\p{M}")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in VOCABULARIES)
+
+
+def tokenizer_files(spec: ModelSpec) -> dict[str, str]:
+    """The text of each file in CONVERTED that this model has."""
+    files = _files_in(spec.tokenizer_path or spec.path, spec.arch.family)
+    if spec.chat_template is None:
+        return files
+    if not files:
+        raise InputError(f"{spec.name} has no tokenizer files, which chat_template needs.")
+    files.pop(TEMPLATES["tool_use"], None)
+    return files | {TEMPLATES["default"]: spec.chat_template}
+
+
+def _published_config(folder: Path, family: str) -> dict[str, Any]:
+    """The settings by which transformers chooses a tokenizer's class, as they were published with it.
+
+    A multimodal model's type is not its text model's `family`, and transformers tells the two apart.
+    """
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    usual_type = next((name for name, wrapper in WRAPPERS.items() if wrapper.text_type == family), family)
+    return {"model_type": usual_type} | {key: config[key] for key in CONFIG_KEYS if config.get(key)}
+
+
+def _files_in_gguf(path: Path) -> dict[str, str]:
+    from tp_engine.checkpoints.gguf import tokenizer
+    from tp_engine.checkpoints.gguf.container import open_gguf
+
+    file = open_gguf(path)
+    try:
+        if not tokenizer.has_vocabulary(file):
+            return {}
+        templates = {TEMPLATES[use]: template for use, template in tokenizer.chat_templates(file).items()}
+        return tokenizer.converted_tokenizer(file) | templates
+    except InputError as error:
+        raise InputError(f"{path}: {error} Give the original model as --tokenizer.") from error
+
+
+def _files_in(folder: Path, family: str) -> dict[str, str]:
+    if is_gguf(folder):
+        return _files_in_gguf(folder)
+    try:
+        if is_checkpoint(folder):
+            return _read_converted(folder)
+        if not has_tokenizer(folder):
+            return {}
+        files = {name: (folder / name).read_bytes() for name in PUBLISHED if (folder / name).is_file()}
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot read the tokenizer in {folder}: {error}. Restore its files.") from error
+    files["config.json"] = json.dumps(_published_config(folder, family)).encode()
+    inputs = [part for name, content in files.items() for part in (name.encode(), content)]
+    return cached(
+        inputs,
+        [Path(__file__), Path(__file__).with_name("tiktoken.py")],
+        lambda: _convert(files, folder),
+    )
+
+
+def _read_converted(folder: Path) -> dict[str, str]:
+    """A file that the manifest lists must be there. The user may have added others."""
+    manifest = read_manifest(folder)
+    names = [name for name in CONVERTED if name in manifest.files or (folder / name).is_file()]
+    files = {name: (folder / name).read_text("utf-8-sig") for name in names}
+    is_from_a_first_converter = RESOLVED_AS not in files.get("tokenizer_config.json", "")
+    if is_from_a_first_converter and manifest.arch.family == "qwen3_5_text" and "tokenizer.json" in files:
+        # They gave transformers the text model's type, for which it took the rule of Qwen2.
+        wrong, right = json.dumps(QWEN2_SPLIT), json.dumps(QWEN3_5_SPLIT)
+        files["tokenizer.json"] = files["tokenizer.json"].replace(wrong, right)
+    return files
+
+
+def _convert(files: dict[str, bytes], origin: Path) -> dict[str, str]:
+    """transformers rebuilds parts of a tokenizer as it loads one, so a tokenizer.json goes through it too."""
+    from transformers import AutoTokenizer
+
+    with tempfile.TemporaryDirectory(dir=temporary_folder()) as scratch:
+        folder = Path(scratch)
+        for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content.removeprefix(codecs.BOM_UTF8))
+        try:
+            _replace_tiktoken(folder)
+            spacing = _sentencepiece_spacing(folder)
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **spacing)
+            converted = {"tokenizer.json": tokenizer.backend_tokenizer.to_str()}
+        except Exception as error:  # The `tokenizers` library raises plain Exceptions.
+            cause = " ".join(str(error).replace(scratch, str(origin)).split())
+            raise InputError(
+                f"Cannot load the tokenizer in {origin}: {cause:.300} "
+                "(its files must be whole, and code that comes with a model is never run)."
+            ) from error
+
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.special_tokens_map}
+    settings[RESOLVED_AS] = json.loads(files["config.json"])["model_type"]
+    if spacing.get("add_prefix_space") and _drops_dummy_prefix(tokenizer.backend_tokenizer, files):
+        settings[DUMMY_PREFIX] = True
+    converted["tokenizer_config.json"] = json.dumps(settings, indent=1)
+
+    templates = tokenizer.chat_template
+    if not isinstance(templates, dict):
+        templates = {"default": templates}
+    return converted | {file: templates[use] for use, file in TEMPLATES.items() if templates.get(use)}
+
+
+def _replace_tiktoken(folder: Path) -> None:
+    ranks = folder / "tiktoken.model"
+    if not ranks.exists() or (folder / "tokenizer.json").exists():
+        return
+    from tp_engine.checkpoints.tokenizers.tiktoken import converted_tiktoken
+
+    config = (folder / "tokenizer_config.json").read_bytes()
+    for name, content in converted_tiktoken(ranks.read_bytes(), config).items():
+        (folder / name).write_bytes(content)
+    ranks.unlink()
+
+
+def _sentencepiece_spacing(folder: Path) -> dict[str, bool]:
+    """transformers does not read from a tokenizer.model whether a space goes before the text."""
+    if (folder / "tokenizer.json").exists() or not (folder / "tokenizer.model").exists():
+        return {}
+    try:
+        normalized = _normalize((folder / "tokenizer.model").read_bytes(), "a")
+    except RuntimeError:  # tiktoken's files have the same name.
+        return {}
+    config = folder / "tokenizer_config.json"
+    configured = read_json(config).get("add_prefix_space") if config.exists() else None
+    return {"add_prefix_space": normalized != "a" if configured is None else configured}
+
+
+def _drops_dummy_prefix(backend: "Tokenizer", files: dict[str, bytes]) -> bool:
+    """Whether only SentencePiece tells a text that begins with a space from one that does not."""
+    model = files["tokenizer.model"]
+    sentencepiece_tells = _normalize(model, " a") != _normalize(model, "a")
+    return sentencepiece_tells and backend.encode(" a").ids == backend.encode("a").ids
+
+
+def _normalize(model: bytes, text: str) -> str:
+    from sentencepiece import SentencePieceProcessor
+
+    return str(SentencePieceProcessor(model_proto=model).normalize(text))

@@ -1,0 +1,1 @@
+"""The kernels of paged attention, and the cases that check them."""

@@ -1,0 +1,73 @@
+"""An `Attention` as the arguments of the kernels that read or write its cache."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from tp_engine.kernels.ops import Attention
+from tp_engine.kernels.runtime.gpu.host import next_power_of_2
+from tp_engine.kernels.runtime.gpu.target import Target
+from tp_engine.kernels.runtime.gpu.tiles import AttentionTile
+
+# The fields of a `Batch` that attention reads. No kernel depends on their alignment, which may vary.
+BATCH_TABLES = ["query_starts", "context_lens", "page_starts", "pages"]
+
+
+class Cache(NamedTuple):
+    """A layer's pages, and their KV scales."""
+
+    k: tl.tensor  # [pages, kv_heads, page_size, head_dim]
+    v: tl.tensor
+    k_scales: tl.tensor  # [kv_heads, head_dim], or None
+    v_scales: tl.tensor
+
+
+class Layer(NamedTuple):
+    """The numbers that a kernel is compiled for. `Attention` says what they mean."""
+
+    heads: int
+    kv_heads: int
+    group: int  # Query heads for each KV head.
+    head_dim: int
+    padded_dim: int
+    page_size: int
+    page_stride: int
+    scale: float
+    softcap: float
+    window: int
+
+
+def cache_of(attention: Attention, view: Callable[[Tensor], Tensor]) -> Cache:
+    """`view` gives the pages in the type that the kernel loads or stores."""
+    return Cache(view(attention.keys), view(attention.values), attention.key_scales, attention.value_scales)
+
+
+def layer_of(attention: Attention) -> Layer:
+    _, kv_heads, page_size, head_dim = attention.keys.shape
+    return Layer(
+        heads=attention.heads,
+        kv_heads=kv_heads,
+        group=attention.heads // kv_heads,
+        head_dim=head_dim,
+        padded_dim=max(16, next_power_of_2(head_dim)),
+        page_size=page_size,
+        page_stride=attention.keys.stride(0),
+        scale=float(attention.scale),
+        softcap=float(attention.softcap),
+        window=attention.window,
+    )
+
+
+def pass_arguments(target: Target, attention: Attention, tile: AttentionTile) -> dict[str, Any]:
+    """What the launches of the three attention passes have in common."""
+    return {
+        "cache": cache_of(attention, target.readable),
+        "LAYER": layer_of(attention),
+        "ROWS": tile.rows,
+        "SPAN": tile.span,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        "maxnreg": tile.registers,
+    }

@@ -1,0 +1,98 @@
+"""Which passes attend a step: context for long sequences; prefix, decode and merge for short ones."""
+
+from collections import deque
+from itertools import cycle
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tp_engine.kernels.attention.gpu.context_attention import context_attention
+from tp_engine.kernels.attention.gpu.decode_attention import decode_attention
+from tp_engine.kernels.attention.gpu.decode_plan import DecodePlan, DecodePlanner
+from tp_engine.kernels.attention.gpu.decode_splits import Splits, choose_splits
+from tp_engine.kernels.attention.gpu.merge_attention import merge_attention
+from tp_engine.kernels.attention.gpu.prefix_attention import prefix_attention
+from tp_engine.kernels.attention.gpu.prefix_groups import Groups, find_groups
+from tp_engine.kernels.attention.gpu.rope import Rotation, rope_and_store
+from tp_engine.kernels.ops import Attention, Batch
+
+
+class PreparedTable(NamedTuple):
+    """What `prepare` found in one page table. Its plan says whether it looked for each."""
+
+    batch: Batch
+    plan: DecodePlan | None
+    groups: Groups
+    splits: Splits
+
+
+class PagedAttention:
+    """Attention on one device. It keeps the groups and the splits of the batches that were prepared last."""
+
+    def __init__(
+        self, planner: DecodePlanner, may_split: bool, group_buffers: Tensor, split_buffers: Tensor
+    ) -> None:
+        """Unless it `may_split`, the context FMHA takes every sequence, however short."""
+        self.may_split = may_split
+        self.target = planner.target
+        self.planner = planner
+        self.group_buffers = group_buffers  # [page tables, 3, sequences], which are taken in turn
+        self.split_buffers = split_buffers  # [page tables, 3, sequences or spares], likewise
+        self.prepared: deque[PreparedTable] = deque(maxlen=group_buffers.shape[0])  # The latest first.
+        self._turns = cycle(range(group_buffers.shape[0]))
+
+    def prepare(self, batch: Batch, attention: Attention) -> None:
+        turn = next(self._turns)
+        groups = Groups(*self.group_buffers[turn].unbind())
+        splits = Splits(*self.split_buffers[turn].unbind())
+        plan = self.planner.plan(batch, attention) if self.may_split else None
+        if plan and plan.prefix_splits:
+            find_groups(self.target, batch, attention, plan, groups)
+        if plan and plan.spares:
+            choose_splits(batch, attention, plan=plan, shared_lens=groups.shared_lens, splits=splits)
+        self.prepared.appendleft(PreparedTable(batch, plan, groups, splits))
+
+    def attend(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        attention: Attention,
+        out: Tensor,
+        rotation: Rotation | None = None,
+    ) -> None:
+        """Given a rotation, `queries` are the first columns of its qkv, and have yet to be rotated."""
+        table = next((table for table in self.prepared if table.batch is batch), None)
+        if table is None:
+            raise ValueError(
+                f"`attend` takes one of the last {self.prepared.maxlen} batches that were prepared."
+            )
+        plan = None if table.plan is None else self.planner.plan(batch, attention, prepared=table.plan)
+        if rotation is not None and not (plan and plan.may_fuse):
+            rope_and_store(rotation, attention)
+            rotation = None
+
+        short = plan.short if plan else 0
+        if batch.max_query > short:
+            context_attention(self.target, queries, batch, attention, out, short=short)
+        if plan is None:
+            return
+        if rotation is not None:
+            queries = out  # A program rotates those that it needs into the place of their results.
+        if plan.prefix_splits:
+            prefix_attention(
+                self.target, queries, batch, attention, plan=plan, groups=table.groups, rotation=rotation
+            )
+        shared_lens = table.groups.shared_lens
+        decode_attention(
+            self.target,
+            queries,
+            batch,
+            attention,
+            out,
+            plan=plan,
+            shared_lens=shared_lens,
+            splits=table.splits,
+            rotation=rotation,
+        )
+        if rotation is None and (plan.spares or plan.prefix_splits):
+            merge_attention(batch, attention, out, plan=plan, shared_lens=shared_lens, splits=table.splits)

@@ -1,0 +1,1 @@
+"""The Numba kernels of dense GEMMs and embeddings, in every weight format."""

@@ -1,0 +1,122 @@
+"""Integer dot products, as each kind of processor has them.
+
+Every operand is a vector of 32-bit words. A word of codes or inputs holds a pair of int16 or a quad of bytes,
+and the products within a word are added to that lane's sum.
+"""
+
+import math
+from typing import Any
+
+from llvmlite import binding, ir
+
+from tp_engine.kernels.runtime.cpu.intrinsics import CPU_FEATURES, I8, I32, LANES, WORDS, call, every
+
+ZEROS = every(WORDS, 0)
+
+binding.initialize_native_asmparser()
+
+
+class Dots:
+    """A processor with no integer dot products, and the interface of those that have some."""
+
+    has_pairs = False
+    has_quads = False
+    takes_signed_codes = False  # In quads. Inputs are always signed.
+    largest_quad_sum = math.inf  # That `add_quads` can hold for each two bytes of a word.
+
+    def add_pairs(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        """Only with `has_pairs`: without it, `Packing` chooses float tiles."""
+        raise TypeError(f"{type(self).__name__} has no dot product of pairs")
+
+    def add_quads(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        """Only with `has_quads`: without it, `Packing` chooses float tiles."""
+        raise TypeError(f"{type(self).__name__} has no dot product of quads")
+
+    def total_of_quads(self, b: Any, sums: Any) -> Any:
+        """What `add_quads` has left, as int32."""
+        return sums
+
+    def constant(self, b: Any, word: int) -> Any:
+        """A vector of this word, for use within a tile."""
+        return every(WORDS, word)
+
+
+class X86(Dots):
+    """These are in assembly. A tile has no register to spare, and LLVM would reorder its sums and spill."""
+
+    has_pairs = True
+    has_quads = True
+
+    def constant(self, b: Any, word: int) -> Any:
+        """It is read anew for each use, and so holds no register in between."""
+        return _assembly(b, "vmovups $1, $0", "m", every(WORDS, word))
+
+
+class Avx2(X86):
+    """AVX2, and AVX-512 without VNNI. Quads are summed as two int16, so only small products fit."""
+
+    largest_quad_sum = 2**15 - 1
+
+    def add_pairs(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        products = _assembly(b, "vpmaddwd $2, $1, $0", "v,v", codes, inputs)
+        return products if sums is ZEROS else _assembly(b, "vpaddd $2, $0, $0", "0,v", sums, products)
+
+    def add_quads(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        products = self.pairs_of(b, codes, inputs)
+        return products if sums is ZEROS else _assembly(b, "vpaddw $2, $0, $0", "0,v", sums, products)
+
+    def total_of_quads(self, b: Any, sums: Any) -> Any:
+        return _assembly(b, "vpmaddwd $2, $1, $0", "v,m", sums, every(WORDS, 0x00010001))
+
+    def pairs_of(self, b: Any, codes: Any, inputs: Any) -> Any:
+        """The products of quads, each summed with its neighbour into an int16, which saturates."""
+        return _assembly(b, "vpmaddubsw $2, $1, $0", "v,v", codes, inputs)
+
+
+class Vnni(X86):
+    """AVX-VNNI and AVX-512 VNNI, which differ only in width and encoding."""
+
+    prefix = "" if LANES == 16 else "{vex} "
+
+    def add_pairs(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        return _assembly(b, f"{self.prefix}vpdpwssd $3, $2, $0", "0,v,v", sums, codes, inputs)
+
+    def add_quads(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        return _assembly(b, f"{self.prefix}vpdpbusd $3, $2, $0", "0,v,v", sums, codes, inputs)
+
+
+class ArmDotProduct(Dots):
+    """NEON with `sdot`. It multiplies int16 no faster than float32, so it has no pairs."""
+
+    has_quads = True
+    takes_signed_codes = True
+
+    def add_quads(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+        register = ir.VectorType(I32, 4)
+        register_bytes = ir.VectorType(I8, 16)
+        halves = []
+        for first in (0, 4):
+            lanes = register(list(range(first, first + 4)))
+            own_sums, *factors = (b.shuffle_vector(words, words, lanes) for words in (sums, codes, inputs))
+            factors = [b.bitcast(factor, register_bytes) for factor in factors]
+            halves.append(call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", register, own_sums, *factors))
+        return b.shuffle_vector(*halves, WORDS(list(range(LANES))))
+
+
+def _assembly(b: Any, instruction: str, constraints: str, *operands: Any) -> Any:
+    """One x86 instruction, which stays in its place among the others and among loads."""
+    kind = ir.FunctionType(WORDS, [WORDS] * len(operands))
+    return b.asm(kind, instruction, f"=v,{constraints},~{{memory}}", operands, side_effect=True)
+
+
+def _of_this_processor() -> Dots:
+    vnni, plain = ("+avx512vnni", "+avx512bw") if LANES == 16 else ("+avxvnni", "+avx2")
+    if vnni in CPU_FEATURES:
+        return Vnni()
+    if plain in CPU_FEATURES:
+        return Avx2()
+    return ArmDotProduct() if "+dotprod" in CPU_FEATURES else Dots()
+
+
+HOST_DOTS = _of_this_processor()
+NO_DOTS = Dots()

@@ -1,0 +1,260 @@
+"""How weights are packed: in panels of PANEL rows, which a tile reads front to back.
+
+A panel is a run of blocks, and a block holds some columns of every plane: [items, PANEL] for each in turn.
+Without groups a block is one item, so a panel is simply [items, PANEL]. With groups it is one group, or the
+groups that share block scales. An item of codes is what one lane of a tile takes in one step: a column for
+floats, a pair or a quad for integers, and a word of 8 columns for codes of fewer than 8 bits.
+
+16-bit weights that are multiplied as integers are rounded just as their inputs are (rounding.py). Their panel
+is [words, PANEL] of such rows: for each span a float32 scale, and then pairs of int16.
+
+A gated matrix has a vector of gates and then their ups in each panel, so that a tile's sums go straight
+through the activation.
+"""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from numba import types
+from numba.extending import models, register_model
+from torch import Tensor
+
+from tp_engine.kernels.gemm.cpu.dots import Dots
+from tp_engine.kernels.ops import Int8Rounding, Matrix
+from tp_engine.kernels.runtime.cpu.intrinsics import LANES, Floats, Ints, Numbers, Stored, ceil_div
+from tp_engine.kernels.runtime.cpu.number_types import gain_of
+from tp_engine.kernels.runtime.cpu.workspace import (
+    FLOAT_CODES,
+    INT8_SPAN,
+    INT16_SPAN,
+    WORD_BYTES,
+    padded_stride,
+)
+from tp_engine.quantization.formats import ITEM_BYTES, WeightFormat
+
+PANEL = 2 * LANES
+WORD_COLUMNS = 8
+LARGEST_INT8 = 127
+E2M1_MIDDLE = 12  # An E2M1 number, doubled and raised by this, is an unsigned byte.
+
+
+class Operands(Enum):
+    """What a tile multiplies. The value is the columns in one word of its inputs."""
+
+    FLOAT32 = 1
+    INT16 = 2
+    INT8 = 4
+
+
+@dataclass(frozen=True)
+class Section:
+    """One plane's part of a block."""
+
+    start: int  # In bytes.
+    items: int  # For each row.
+    item_bytes: int
+
+
+@dataclass(frozen=True)
+class Block:
+    """The layout that repeats along a panel."""
+
+    columns: int
+    size: int  # In bytes.
+    sections: dict[str, Section]  # By the name of the plane.
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a format lies in panels, and what its tiles multiply, given a processor's dot products."""
+
+    format: WeightFormat
+    dots: Dots
+
+    @cached_property
+    def operands(self) -> Operands:
+        if self.format.codes in FLOAT_CODES:
+            return Operands.FLOAT32
+        if self.format.is_quantized:
+            return Operands.INT8 if self.dots.has_quads else Operands.FLOAT32
+        return Operands.INT16 if self.dots.has_pairs else Operands.FLOAT32
+
+    @property
+    def is_integer(self) -> bool:
+        return self.operands is not Operands.FLOAT32
+
+    @property
+    def has_multipliers(self) -> bool:
+        """Whether codes are so large that each pair of inputs needs a scale of its own to fit beside them."""
+        return self.operands is Operands.INT8 and not self._fits(columns=2)
+
+    @cached_property
+    def span(self) -> int:
+        """The columns of an integer tile's inputs that share a scale, and are summed exactly."""
+        if self.operands is Operands.INT16:
+            return INT16_SPAN
+        span = math.gcd(INT8_SPAN, self.format.group)
+        while not (self.has_multipliers or self._fits(span // 2)):
+            span //= 2
+        return span
+
+    @property
+    def middle(self) -> int:
+        """What an integer tile's codes are raised by. Most dot products take only unsigned ones."""
+        if self.operands is not Operands.INT8 or (self.format.bits == 8 and self.dots.takes_signed_codes):
+            return 0
+        return E2M1_MIDDLE if self.format.codes == "e2m1" else 1 << (self.format.bits - 1)
+
+    @property
+    def unit(self) -> float:
+        """What a step of 1 in those codes is worth."""
+        return 0.5 if self.format.codes == "e2m1" else 1.0
+
+    @property
+    def header_words(self) -> int:
+        """Before each span of rounded inputs. rounding.py says what they hold."""
+        if self.format.offsets:
+            return 3
+        return 2 if self.middle else 1
+
+    @property
+    def steps(self) -> int:
+        """A span's words of integers."""
+        return self.span // self.operands.value
+
+    @property
+    def span_words(self) -> int:
+        return self.header_words + (2 * self.steps if self.has_multipliers else self.steps)
+
+    def _fits(self, columns: int) -> bool:
+        """Whether the processor can sum the products of so many columns in one place."""
+        largest_code = 2 * E2M1_MIDDLE if self.format.codes == "e2m1" else 2**self.format.bits - 1
+        return bool(columns * largest_code * LARGEST_INT8 <= self.dots.largest_quad_sum)
+
+    def input_stride(self, columns: int) -> int:
+        """The floats in a row from `prepare_inputs`."""
+        if self.is_integer:
+            return padded_stride(ceil_div(columns, self.span) * self.span_words)
+        groups = columns // self.format.group if self.format.group else 0
+        return padded_stride(columns + 2 * groups)
+
+    @cached_property
+    def block(self) -> Block:
+        format = self.format
+        columns = format.block or format.group or self.operands.value
+        sections = {}
+        size = 0
+        for plane in reversed(format.planes):  # The codes come last.
+            if plane.is_shared_by_rows or not plane.columns_per_item:
+                continue
+            name = plane.suffix.removeprefix(".") or "data"
+            item_bytes = ITEM_BYTES[plane.dtype]
+            row_bytes = plane.width(columns) * item_bytes
+            if name in ("data", "high"):
+                item_bytes = WORD_BYTES if format.bits < 8 else item_bytes * self.operands.value
+            sections[name] = Section(size, row_bytes // item_bytes, item_bytes)
+            size += PANEL * row_bytes
+        return Block(columns, size, sections)
+
+    @property
+    def pointer_type(self) -> Any:
+        return _pointer_type(self)
+
+
+@cache
+def _pointer_type(packing: Packing) -> Any:
+    return Packed(packing) if packing.format.group or packing.is_integer else Numbers(packing.format.codes)
+
+
+packing_for = cache(Packing)
+
+
+@dataclass(frozen=True)
+class PackedMatrix(Matrix):
+    """A matrix in panels. `data` holds every plane that has a section in a block.
+
+    Scales for whole rows stay apart, in the order of the panels' rows.
+    """
+
+    packing: Packing = field(kw_only=True)
+    # Of int16 weights: what each column was divided by (balance.py), filled out with ones to whole chunks.
+    column_scales: Tensor | None = field(default=None, kw_only=True)
+
+    @property
+    def int8_rounding(self) -> Int8Rounding | None:
+        packing = self.packing
+        return (
+            Int8Rounding(packing.span, packing.has_multipliers) if packing.operands is Operands.INT8 else None
+        )
+
+
+def packing_of(matrix: Matrix) -> Packing:
+    assert isinstance(matrix, PackedMatrix)
+    return matrix.packing
+
+
+def column_scales_of(matrix: Matrix) -> Tensor | None:
+    assert isinstance(matrix, PackedMatrix)
+    return matrix.column_scales
+
+
+class Packed(types.CPointer):
+    """A pointer to the bytes of panels that are more than an array of numbers."""
+
+    def __init__(self, packing: Packing) -> None:
+        self.packing = packing
+        super().__init__(types.uint8)
+        format = packing.format
+        codes = "int16" if packing.operands is Operands.INT16 else format.codes
+        dots = type(packing.dots).__name__ if packing.is_integer else "floats"
+        parts = (codes, format.scales, format.group, format.offsets, format.block, format.is_permuted, dots)
+        self.name = "_".join(map(str, parts))
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+
+register_model(Packed)(models.PointerModel)
+
+
+class Panels(NamedTuple):
+    """A packed matrix, as kernels take it."""
+
+    data: Stored
+    row_scales: Floats  # These four may be absent.
+    column_scales: Floats
+    bias: Floats
+    order: Ints
+    rows: int
+    columns: int
+    panel_size: int  # In elements of `data`.
+    panel_bytes: int
+    input_stride: int  # Of the rows from `prepare_inputs`.
+    gain: float  # Multiplies the row scales.
+
+
+def panel_count(matrix: Matrix) -> int:
+    return ceil_div(matrix.rows, PANEL)
+
+
+def panels_of(matrix: Matrix) -> Panels:
+    """Of a packed matrix, or of the first in a stack."""
+    format = matrix.format
+    panel_size = PANEL * matrix.data.shape[-1]
+    return Panels(
+        data=matrix.data,
+        row_scales=matrix.row_scales if format.group else matrix.scales,
+        column_scales=column_scales_of(matrix),
+        bias=matrix.bias,
+        order=matrix.order,
+        rows=matrix.rows,
+        columns=matrix.columns,
+        panel_size=panel_size,
+        panel_bytes=panel_size * matrix.data.itemsize,
+        input_stride=packing_of(matrix).input_stride(matrix.columns),
+        gain=1.0 if format.group else gain_of(format.codes),
+    )

@@ -1,0 +1,148 @@
+"""The register tile behind every matmul here: weights, attention scores and attention values.
+
+    c[rows, panels * PANEL] (+)= a[rows, depth] @ operand[panels, depth, PANEL]
+
+This file has what all tiles share; float_tile.py and integer_tile.py have the arithmetic. In both, each
+output takes the same steps in the same order, whatever the tile's shape. That is why a row's bits do not
+depend on the batch that it is in.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from tp_engine.kernels.runtime.cpu.intrinsics import (
+    I8,
+    I32,
+    I64,
+    LANES,
+    Bytes,
+    Rows,
+    Stored,
+    call,
+    flatten,
+    offset,
+    unflatten,
+)
+from tp_engine.kernels.runtime.cpu.workspace import TILE_ROWS
+
+REGISTERS = 2 * LANES
+# The most panels for each count of rows: as many sums as fit in the registers.
+WIDEST = (0, 4, 4, 2, 2, 2, 2) if LANES == 16 else (0, 4, 2, 2, 1, 1, 1)
+LINE_BYTES = 64
+STREAMS = 4  # A core that is also multiplying reads memory fastest if it prefetches this many at once.
+
+Sums = list[list[Any]]  # For each row, and for each of its vectors.
+
+
+class Shape(NamedTuple):
+    """Of one tile. WIDEST gives the most panels for its rows."""
+
+    rows: int
+    panels: int
+    depth: int
+
+
+class Operand(NamedTuple):
+    """Weights, keys or values. Strides count elements."""
+
+    data: Stored
+    depth_stride: int  # Formats with groups have their own.
+    panel_stride: int
+
+
+class NextPanels(NamedTuple):
+    """What a tile prefetches for its first panel. The others' lie as far apart as the panels do."""
+
+    data: Stored
+    size: int  # In bytes, of each.
+
+
+class NextPages(NamedTuple):
+    """A tile's share of STREAMS places in the pages that come after its own."""
+
+    first: Bytes
+    second: Bytes
+    third: Bytes
+    fourth: Bytes
+    pace: int  # The bytes of all of them together to prefetch for a step in depth.
+
+
+@dataclass
+class Tile(ABC):
+    """Emits the code of tiles. Its fields are LLVM values."""
+
+    b: Any
+    shape: Shape
+    a: Rows
+    operand: Operand
+    c: Rows
+    ahead: NextPanels | NextPages
+    carry: Any = cgutils.false_bit  # For pages: add to c, whose columns then await `put_in_order`.
+
+    @abstractmethod
+    def emit(self, rows: int, panels: int) -> None:
+        """The tile of one shape."""
+
+    def emit_all(self) -> None:
+        """A tile of each shape, and the switch that picks one."""
+        b = self.b
+        end = b.append_basic_block()
+        switch = b.switch(b.add(b.mul(self.shape.rows, I64(8)), self.shape.panels), end)
+        for rows in range(1, TILE_ROWS + 1):
+            for panels in range(1, WIDEST[rows] + 1):
+                block = b.append_basic_block()
+                switch.add_case(8 * rows + panels, block)
+                b.position_at_end(block)
+                if isinstance(self.ahead, NextPages):  # A page is too little work to pay for a call.
+                    self.emit(rows, panels)
+                else:
+                    self._emit_apart(rows, panels)
+                b.branch(end)
+        b.position_at_end(end)
+
+    def _emit_apart(self, rows: int, panels: int) -> None:
+        """As a function of its own, so that the caller's values do not compete for its registers."""
+        module = self.b.module
+        arguments = (self.shape, self.a, self.operand, self.c, self.ahead)
+        values = flatten(arguments)
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        function = ir.Function(module, kind, module.get_unique_name(f"tile_{rows}x{panels}"))
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        b = ir.IRBuilder(function.append_basic_block())
+        shape, a, operand, c, ahead = unflatten(arguments, iter(function.args))
+        type(self)(b, shape, a, operand, c, ahead, self.carry).emit(rows, panels)
+        b.ret_void()
+        self.b.call(function, values)
+
+    @contextmanager
+    def _loop(self, count: Any) -> Iterator[Any]:
+        """A loop along the depth. Most of these run out of registers if LLVM unrolls them."""
+        b = self.b
+        with cgutils.for_range(b, count) as loop:
+            yield loop.index
+            last = b.block
+        hint = ir.MDValue(b.module, [], name=str(len(b.module.metadata)))
+        hint.operands = hint, b.module.add_metadata(["llvm.loop.unroll.disable"])
+        last.terminator.set_metadata("llvm.loop", hint)
+
+    def _variables(self, row_values: list[Any], panels: int) -> Sums:
+        return [[cgutils.alloca_once_value(self.b, value) for _ in range(2 * panels)] for value in row_values]
+
+    def _panel(self, panel: int) -> Any:
+        return offset(self.b, self.operand.data.address, (panel, self.operand.panel_stride))
+
+    def _prefetches_panels(self, rows: int) -> bool:
+        """One row does so little with its several long panels that the hardware prefetches them best."""
+        return isinstance(self.ahead, NextPanels) and rows > 1
+
+    def _fetch(self, start: Any, bytes_on: Any) -> None:
+        b = self.b
+        address = offset(b, b.bitcast(start, I8.as_pointer()), (bytes_on, 1))
+        call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))

@@ -1,0 +1,1 @@
+"""The Triton kernels of dense GEMMs and embeddings, in every weight format."""

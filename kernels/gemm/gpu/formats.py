@@ -1,0 +1,165 @@
+"""How kernels read a weight format. Only this file and codes.py know how a matrix is stored.
+
+Every format is read as (code * scale + shift) * row scale, with a scale and a shift for each group of
+columns. A matmul applies the row's scale to its sums. A stack of experts is read as one tall matrix.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tp_engine.kernels.gemm.gpu.codes import code_biases, has_biases, unpack_words
+from tp_engine.kernels.ops import Matrix
+from tp_engine.kernels.runtime.gpu.conversions import widen
+from tp_engine.kernels.runtime.gpu.host import constant
+from tp_engine.kernels.runtime.gpu.target import Target
+from tp_engine.quantization.formats import FP8
+
+LOAD_BITS = 128  # The most that one instruction loads for a thread.
+
+
+class GroupPlanes(NamedTuple):
+    """The planes that serve groups of columns, as in `WeightFormat`. All but the scales may be None."""
+
+    scales: tl.tensor  # [rows, columns / GROUP]
+    zeros: tl.tensor
+    mins: tl.tensor
+    block_scales: tl.tensor  # [rows, columns / BLOCK]
+    block_mins: tl.tensor
+    BLOCK: tl.constexpr
+    ARE_EXPONENTS: tl.constexpr  # The scales are e8m0.
+    HAVE_SHIFTS: tl.constexpr
+    LOWEST_CODE: tl.constexpr
+
+
+class Weights(NamedTuple):
+    """A `Matrix` as a kernel's argument. A plane that its format lacks is None."""
+
+    codes: tl.tensor  # [rows, columns], or below 8 bits [rows, columns / 8] int32
+    high: tl.tensor  # [rows, columns / 8]: the upper bits of the codes in each of those words
+    groups: GroupPlanes
+    row_scales: tl.tensor  # [rows]
+    bias: tl.tensor  # [rows]
+    columns: tl.tensor
+    CODES: tl.constexpr  # As in `WeightFormat`.
+    GROUP: tl.constexpr  # 0 if `groups` is None. Triton 3.6 cannot test a tuple that holds a None for that.
+
+
+def weights_of(matrix: Matrix, target: Target) -> Weights:
+    format = matrix.format
+    high_type = torch.uint16 if format.bits == 6 else torch.uint8
+    return Weights(
+        codes=matrix.data.view(torch.int32) if format.bits < 8 else target.readable(matrix.data),
+        high=None if matrix.high is None else matrix.high.view(high_type),
+        groups=_groups_of(matrix, target) if format.group else None,  # type: ignore[arg-type]
+        row_scales=matrix.row_scales if format.group else matrix.scales,
+        bias=matrix.bias,
+        columns=matrix.columns,
+        CODES=constant(format.codes),
+        GROUP=constant(format.group),
+    )
+
+
+def _groups_of(matrix: Matrix, target: Target) -> GroupPlanes:
+    format = matrix.format
+    assert matrix.scales is not None
+    return GroupPlanes(
+        scales=target.readable(matrix.scales),
+        zeros=matrix.zeros,
+        mins=matrix.mins,
+        block_scales=matrix.block_scales,
+        block_mins=matrix.block_mins,
+        BLOCK=constant(format.block),
+        ARE_EXPONENTS=constant(format.scales == "e8m0"),
+        HAVE_SHIFTS=constant(format.offsets is not None),
+        LOWEST_CODE=constant(-(2 ** (format.bits - 1))),
+    )
+
+
+def codes_per_load(matrix: Matrix) -> int:
+    bits = matrix.format.bits
+    return LOAD_BITS // (4 if bits < 8 else bits)
+
+
+def suits_fp8_instructions(target: Target, matrix: Matrix, dtype: torch.dtype) -> bool:
+    """Whether they can multiply by the codes as they are, once inputs of this type are rounded to fp8."""
+    return target.has_fp8 and matrix.format == FP8 and dtype != torch.float32
+
+
+@triton.constexpr_function
+def scaled_run(group: int, most: int) -> int:
+    """The longest run of columns that lies in one group wherever it starts: a power of two, like `most`."""
+    return min(group & -group, most)
+
+
+@triton.jit
+def load_weights(weights: Weights, rows: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    """[rows, DEPTH] weights from column `start`, for `widen`. They lack only the scales of their rows."""
+    tile = load_codes(weights, rows, start, DEPTH)
+    if weights.GROUP > 0:
+        RUN: tl.constexpr = scaled_run(weights.GROUP, DEPTH)
+        scales, shifts = load_groups(weights, rows, start, DEPTH, RUN)
+        runs = tl.reshape(widen(tile, tl.float32), [rows.shape[0], DEPTH // RUN, RUN]) * scales[:, :, None]
+        if has_biases(weights.CODES):
+            runs += shifts[:, :, None] - code_biases(weights.CODES, RUN) * scales[:, :, None]
+        elif weights.groups.HAVE_SHIFTS:
+            runs += shifts[:, :, None]
+        tile = tl.reshape(runs, [rows.shape[0], DEPTH])
+    return tile
+
+
+@triton.jit
+def load_codes(weights: Weights, rows: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    """[rows, DEPTH] codes from column `start`, with any biases, for `widen`. Past the end they are finite."""
+    rows = rows[:, None].to(tl.int64)
+    if weights.codes.dtype.element_ty == tl.int32:
+        word = start // 32 * 4 + tl.arange(0, DEPTH // 8)[None, :]
+        row_words = weights.columns // 32 * 4  # Written so, the compiler sees that rows are 16-byte aligned.
+        place = rows * row_words + word
+        words = tl.load(weights.codes + place, word < row_words, other=0)
+        high = (
+            None
+            if weights.high is None
+            else tl.load(weights.high + place, word < row_words, other=0).to(tl.int32)
+        )
+        codes = unpack_words(words, high, thirty_two=tl.minimum(weights.columns, 32), CODES=weights.CODES)
+    else:
+        column = start + tl.arange(0, DEPTH)[None, :]
+        codes = tl.load(weights.codes + rows * weights.columns + column, column < weights.columns, other=0.0)
+    return codes
+
+
+@triton.jit
+def load_groups(
+    weights: Weights, rows: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, RUN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """[rows, DEPTH / RUN] float32: the scale and the shift of each run of a tile. Both are 0 past its end."""
+    rows = rows[:, None].to(tl.int64)
+    run = start // RUN + tl.arange(0, DEPTH // RUN)[None, :]
+    group = run // (weights.GROUP // RUN)
+    row_groups = weights.columns // weights.GROUP
+    place = rows * row_groups + group
+    exists = group < row_groups
+
+    stored = tl.load(weights.groups.scales + place, exists, other=0.0)
+    if weights.groups.ARE_EXPONENTS:
+        bits = tl.maximum(stored.to(tl.int32) << 23, 1 << 22)  # The byte 0 is 2^-127, a subnormal.
+        scales = bits.to(tl.float32, bitcast=True)
+    else:
+        scales = widen(stored, tl.float32)
+    if weights.groups.block_scales is not None:
+        block_place = rows * (weights.columns // weights.groups.BLOCK) + run // (weights.groups.BLOCK // RUN)
+        scales *= tl.load(weights.groups.block_scales + block_place, exists, other=0.0).to(tl.float32)
+
+    if weights.groups.zeros is not None:
+        shifts = -widen(tl.load(weights.groups.zeros + place, exists, other=0), tl.float32) * scales
+    elif weights.groups.mins is not None:
+        mins = widen(tl.load(weights.groups.mins + place, exists, other=0.0), tl.float32)
+        if weights.groups.block_mins is not None:
+            mins *= tl.load(weights.groups.block_mins + block_place, exists, other=0.0).to(tl.float32)
+        shifts = mins - weights.groups.LOWEST_CODE * scales
+    else:
+        shifts = tl.full(scales.shape, 0.0, tl.float32)
+    return scales, shifts

@@ -1,0 +1,102 @@
+"""One token times a matrix in any format: out [1, width] from x [1, columns].
+
+It is bound by reading the weights. A program takes only a few rows, so that thousands are in flight. Each
+thread, or lane, loads a run of 16 bytes of a row at a time and keeps its own sum until the end.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tp_engine.kernels.gemm.gpu.codes import code_biases, has_biases
+from tp_engine.kernels.gemm.gpu.epilogue import Activation, Output, finish, output_of, store_tile, tile_rows
+from tp_engine.kernels.gemm.gpu.formats import (
+    Weights,
+    codes_per_load,
+    load_codes,
+    load_groups,
+    scaled_run,
+    weights_of,
+)
+from tp_engine.kernels.ops import Matrix
+from tp_engine.kernels.runtime.gpu.conversions import widen
+from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.runtime.gpu.target import Target
+
+
+class GemvTile(NamedTuple):
+    """One program's share of a matrix, in each step of its loop."""
+
+    rows: int
+    lanes: int
+    run: int  # Weights in one lane's load.
+    warps: int
+
+
+def gemv_tile(target: Target, matrix: Matrix) -> GemvTile:
+    size = target.gemv_size(matrix.format)
+    run = codes_per_load(matrix)
+    lanes = min(32 * size.warps, next_power_of_2(cdiv(matrix.columns, run)))
+    return GemvTile(rows=size.loads // lanes, lanes=lanes, run=run, warps=size.warps)
+
+
+@triton.jit
+def multiply_rows(x: tl.tensor, weights: Weights, rows: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """[1, rows] float32: the products of one token with these rows, before the scales of the rows."""
+    DEPTH: tl.constexpr = TILE.lanes * TILE.run
+    # Products are summed over a run of columns before its scale multiplies them. A load may hold two runs.
+    RUN: tl.constexpr = TILE.run if weights.GROUP == 0 else scaled_run(weights.GROUP, TILE.run)
+    total = tl.full([TILE.rows, DEPTH // RUN], 0.0, tl.float32)
+    for start in range(0, weights.columns, DEPTH):
+        codes = widen(load_codes(weights, rows, start, DEPTH), tl.float32)
+        inputs = _load_runs(x, start + tl.arange(0, TILE.lanes) * TILE.run, weights.columns, TILE.run)
+        inputs = tl.reshape(inputs, [1, DEPTH // RUN, RUN])
+        sums = tl.sum(tl.reshape(codes, [TILE.rows, DEPTH // RUN, RUN]) * inputs, 2)
+        if has_biases(weights.CODES):
+            sums -= tl.sum(code_biases(weights.CODES, RUN) * inputs, 2)
+        if weights.GROUP > 0:
+            scales, shifts = load_groups(weights, rows, start, DEPTH, RUN)
+            sums *= scales
+            if weights.groups.HAVE_SHIFTS:
+                sums += shifts * tl.sum(inputs, 2)
+        total += sums
+    return tl.sum(total, 1)[None, :]
+
+
+@triton.jit
+def _load_runs(x: tl.tensor, first: tl.tensor, columns: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """[1, lanes, RUN] inputs from each lane's `first` column on.
+
+    Joining 16-byte pieces keeps a run in the thread that holds its weights. One long load would be spread
+    over several threads, and the weights would follow it through shared memory.
+    """
+    if RUN * x.dtype.element_ty.primitive_bitwidth <= 128:
+        column = first[None, :, None] + tl.arange(0, RUN)[None, None, :]
+        runs = tl.load(x + column, column < columns, other=0.0).to(tl.float32)
+    else:
+        low = _load_runs(x, first, columns, RUN // 2)
+        high = _load_runs(x, first + RUN // 2, columns, RUN // 2)
+        runs = tl.reshape(tl.permute(tl.join(low, high), 0, 1, 3, 2), [1, first.shape[0], RUN])
+    return runs
+
+
+@triton.jit
+def gemv_kernel(x: tl.tensor, weights: Weights, out: Output, TILE: tl.constexpr) -> None:
+    tile = tl.program_id(0)
+    rows = tile_rows(tile, out, TILE.rows)
+    sums = multiply_rows(x, weights, rows, TILE)
+    token = tl.arange(0, 1)
+    store_tile(out, finish(sums, rows, weights.row_scales, weights.bias, out), tile, token, token == 0)
+
+
+def gemv(target: Target, x: Tensor, matrix: Matrix, activation: Activation | None, out: Tensor) -> None:
+    tile = gemv_tile(target, matrix)
+    gemv_kernel[(cdiv(matrix.rows, tile.rows),)](
+        x=x,
+        weights=weights_of(matrix, target),
+        out=output_of(out, activation),
+        TILE=tile,
+        num_warps=tile.warps,
+    )

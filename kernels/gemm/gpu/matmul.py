@@ -1,0 +1,167 @@
+"""A tiled matmul that dequantizes as it goes: out [tokens, width] from x [tokens, columns].
+
+It computes weights @ x.T, because the matrix instructions want 64 rows on the left and take few columns on
+the right. With too few tiles to fill the card the depth is split, and a tile's last program adds the parts.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tp_engine.kernels.gemm.gpu.epilogue import Activation, Output, finish, output_of, store_tile, tile_rows
+from tp_engine.kernels.gemm.gpu.formats import Weights, load_weights, weights_of
+from tp_engine.kernels.ops import Matrix
+from tp_engine.kernels.runtime.gpu.arrivals import is_last_to_arrive, load_part
+from tp_engine.kernels.runtime.gpu.conversions import widen
+from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.runtime.gpu.target import Target
+from tp_engine.kernels.runtime.gpu.tiles import MatmulTile
+from tp_engine.kernels.runtime.gpu.workspace import K_SPLITS
+
+FEW_SPLITS = 4  # A matrix that needs more to fill the card takes a smaller tile.
+SUMS_AT_ONCE = tl.constexpr(2048)  # That a warp loads when it adds parts: 64 registers of each thread.
+
+
+class SplitRoom(NamedTuple):
+    """What splitting the depth needs."""
+
+    parts: tl.tensor  # The kernel reads it as float32 [splits, tokens, rows].
+    counters: tl.tensor  # One for each tile.
+
+
+@triton.jit
+def multiply_tiles(
+    x_rows: tl.tensor,  # [tokens] the address of each token's inputs
+    live: tl.tensor,  # [tokens]
+    weights: Weights,
+    rows: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """[tokens, rows] float32: the products over part `split` of the columns, before the rows' scales."""
+    total = tl.full([TILE.rows, TILE.tokens], 0.0, tl.float32)
+    steps = (weights.columns + TILE.depth - 1) // TILE.depth
+    for step in range(steps * split // splits, steps * (split + 1) // splits):
+        start = step * TILE.depth
+        column = start + tl.arange(0, TILE.depth)[None, :]
+        inputs = tl.load(x_rows[:, None] + column, live[:, None] & (column < weights.columns), other=0.0)
+        tile = load_weights(weights, rows, start, TILE.depth)
+        if weights.CODES == "float32":
+            inputs = inputs.to(tl.float32)
+        if tile.dtype == inputs.dtype:
+            total = tl.dot(tile, tl.trans(inputs), total, input_precision="ieee")
+        else:
+            total = tl.dot(widen(tile, inputs.dtype), tl.trans(inputs), total, input_precision="ieee")
+            if TILE.has_wgmma:
+                total = _wait_for(total)
+    return tl.trans(total)
+
+
+@triton.jit
+def _wait_for(total: tl.tensor) -> tl.tensor:
+    """Use a dot's result, at no cost, so that the loop waits for its `wgmma` before the next step.
+
+    Dequantized weights reach a `wgmma` in registers. If it is still running when the next step begins, ptxas
+    before CUDA 13.3 reuses those registers, and the sums are silently wrong: triton-lang/triton issue 9433.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def matmul_kernel(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    x_scales: tl.tensor,
+    weights: Weights,
+    out: Output,
+    room: SplitRoom,
+    tokens: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0) * TILE.tokens + tl.arange(0, TILE.tokens)
+    tile = tl.program_id(1)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    live = token < tokens
+    rows = tile_rows(tile, out, TILE.rows)
+    x_rows = x + token.to(tl.int64) * x_stride
+    sums = multiply_tiles(x_rows, live, weights, rows, split=split, splits=splits, TILE=TILE)
+
+    if TILE.per_processor > 0 and splits > 1:
+        all_rows = out.width if out.ACTIVATION is None else 2 * out.width
+        row = tile * TILE.rows + tl.arange(0, TILE.rows)[None, :]
+        first_part = room.parts + token[:, None] * all_rows + row
+        exists = live[:, None] & (row < all_rows)
+        tl.store(first_part + split * tokens * all_rows, sums, exists)
+        if not is_last_to_arrive(room.counters + tile * tl.num_programs(0) + tl.program_id(0), splits):
+            return
+        sums = _add_parts(first_part, exists, tokens * all_rows, splits, TILE)
+
+    if x_scales is not None:
+        sums *= tl.load(x_scales + token, live, other=0.0)[:, None]
+    store_tile(out, finish(sums, rows, weights.row_scales, weights.bias, out), tile, token, live)
+
+
+@triton.jit
+def _add_parts(
+    first_part: tl.tensor, exists: tl.tensor, stride: tl.tensor, parts: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """[tokens, rows]. Several loads are in flight at once, since the whole launch waits for this."""
+    AT_ONCE: tl.constexpr = max(1, SUMS_AT_ONCE * TILE.warps // (TILE.tokens * TILE.rows))
+    total = tl.full(first_part.shape, 0.0, tl.float32)
+    for start in range(0, parts, AT_ONCE):
+        for offset in tl.static_range(AT_ONCE):
+            part = start + offset
+            total += load_part(first_part + part * stride, exists & (part < parts), other=0.0)
+    return total
+
+
+def choose_tile(target: Target, tokens: int, dtype: torch.dtype, matrix: Matrix) -> MatmulTile:
+    """The largest that fills the card, in every step whose tokens round up to the same power of two."""
+    fewest_tokens = next_power_of_2(tokens) // 2 + 1
+    tiles = target.matmul_tiles(tokens, dtype, matrix.format)
+    for tile in tiles:
+        programs = cdiv(fewest_tokens, tile.tokens) * cdiv(matrix.rows, tile.rows)
+        if programs * (FEW_SPLITS if tile.per_processor else 1) >= target.enough_programs:
+            return tile
+    return tiles[-1]
+
+
+def matmul(
+    target: Target,
+    x: Tensor,
+    matrix: Matrix,
+    activation: Activation | None,
+    out: Tensor,
+    *,
+    tile: MatmulTile,
+    room: SplitRoom,
+    x_scales: Tensor | None = None,
+) -> None:
+    """`x_scales` [tokens] go with an fp8 `x`."""
+    tokens = x.shape[0]
+    tiles = (cdiv(tokens, tile.tokens), cdiv(matrix.rows, tile.rows))
+    room = room._replace(parts=room.parts.view(torch.float32))
+    splits = 1
+    if tile.per_processor:
+        with_two_steps_each = matrix.columns // (2 * tile.depth)
+        that_fit = room.parts.shape[0] // (tokens * matrix.rows)
+        most = min(K_SPLITS, with_two_steps_each, that_fit)
+        splits = target.splits(tiles[0] * tiles[1], most, tile.per_processor)
+    matmul_kernel[(*tiles, splits)](
+        x=x,
+        x_stride=x.stride(0),
+        x_scales=x_scales,
+        weights=weights_of(matrix, target),
+        out=output_of(out, activation),
+        room=room,
+        tokens=tokens,
+        TILE=tile,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        maxnreg=tile.registers,
+    )

@@ -1,0 +1,100 @@
+"""Rearranging the planes of a plain matrix (see quantization/formats.py). No weight changes its value."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tp_engine.kernels.ops import Matrix
+
+
+def unpack_bits(packed: Tensor, bits: int) -> Tensor:
+    """uint8 [..., n] to [..., n * 8 / bits]: the fields of each byte, from its lowest bit."""
+    fields = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    return torch.stack(fields, dim=-1).flatten(-2)
+
+
+def pack_bits(fields: Tensor, bits: int) -> Tensor:
+    """The inverse of `unpack_bits`, for uint8 fields below 2^bits."""
+    per_byte = 8 // bits
+    packed = fields[..., ::per_byte].clone(memory_format=torch.contiguous_format)
+    for place in range(1, per_byte):
+        packed |= fields[..., place::per_byte] << (place * bits)
+    return packed
+
+
+def sort_columns(matrix: Matrix) -> Matrix:
+    """Turn indexed groups into runs of columns, and an `order` in which to read the inputs.
+
+    Any other matrix is returned as it is.
+    """
+    if matrix.group_of is None:
+        return matrix
+    format, columns = matrix.format.with_sorted_columns(matrix.columns)
+    group_of = matrix.group_of[0].long()
+    counts = group_of.bincount(minlength=matrix.format.indexed_groups)
+    if len(counts) > matrix.format.indexed_groups or counts.max() > matrix.format.group:
+        raise ValueError(f"The columns' groups do not fit {matrix.format!r}.")
+
+    runs = (counts + format.group - 1) // format.group  # How many sorted groups each indexed one becomes.
+    sorted_groups, inputs = group_of.sort(stable=True)
+    place_in_group = torch.arange(len(inputs)) - (counts.cumsum(0) - counts)[sorted_groups]
+    group_starts = (runs.cumsum(0) - runs) * format.group
+    order = torch.full((columns,), -1)
+    order[group_starts[sorted_groups] + place_in_group] = inputs
+
+    # Filling copies the first column and its group. It meets zeros, so it need only be finite.
+    sources = order.clamp(min=0)
+    source_groups = group_of[sources[:: format.group]]
+    if format.bits == 4:
+        data = _nibbles_at(matrix.data, sources[0::2]) | (_nibbles_at(matrix.data, sources[1::2]) << 4)
+    else:
+        data = _columns_at(matrix.data, sources)
+
+    def regroup(plane: Tensor | None) -> Tensor | None:
+        return None if plane is None else _columns_at(plane, source_groups)
+
+    return replace(
+        matrix,
+        format=format,
+        columns=columns,
+        data=data,
+        scales=regroup(matrix.scales),
+        zeros=regroup(matrix.zeros),
+        mins=regroup(matrix.mins),
+        group_of=None,
+        order=order.int()[None],
+    )
+
+
+def of_stack(stack: Matrix, place: int) -> Matrix:
+    """One matrix of a stack, packed or plain."""
+    matrix = stack.with_planes(lambda plane: plane[place])
+    return replace(matrix, bias=None if stack.bias is None else stack.bias[place])
+
+
+def select_rows(matrix: Matrix, rows: slice | Tensor) -> Matrix:
+    """Some rows of a plain matrix, with their bias. A tensor of indices must be where the planes are."""
+    planes = zip(matrix.format.planes, matrix.planes.items(), strict=True)
+    selected: dict[str, Any] = {
+        name: as_indexable(tensor)[rows].view(tensor.dtype)
+        for plane, (name, tensor) in planes
+        if not plane.is_shared_by_rows
+    }
+    bias = None if matrix.bias is None else matrix.bias[rows]
+    return replace(matrix, rows=len(selected["data"]), bias=bias, **selected)
+
+
+def as_indexable(tensor: Tensor) -> Tensor:
+    """torch cannot gather from fp8 tensors or scatter to them on every device, but can with their bytes."""
+    return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
+
+
+def _columns_at(plane: Tensor, columns: Tensor) -> Tensor:
+    return plane.gather(1, columns.expand(len(plane), -1))  # Several times faster than indexing.
+
+
+def _nibbles_at(packed: Tensor, columns: Tensor) -> Tensor:
+    shifts = (columns % 2 * 4).to(packed.device, torch.uint8)
+    return (_columns_at(packed, columns // 2) >> shifts) & 15

@@ -1,0 +1,133 @@
+"""Cases for latent attention: the cache write and both forms together."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tp_engine.kernels import reference
+from tp_engine.kernels.attention.cases import AttentionCases, Span, page_tables
+from tp_engine.kernels.cases.case import TOLERANCE, Case
+from tp_engine.kernels.gemm.cases import INT16_TOLERANCE
+from tp_engine.kernels.norm.cases import EPS
+from tp_engine.kernels.ops import Batch, LatentAttention, Matrix, torch_dtype
+from tp_engine.kernels.sizes import LatentShape, MatrixShape
+from tp_engine.quantization.formats import FORMATS
+
+ODD_SHAPE = LatentShape(heads=5, latent_dim=44, plain_dim=18, rotary_dim=10, value_dim=13)
+
+
+@dataclass(frozen=True)
+class LatentLayer:
+    """The shape and the options of a case."""
+
+    shape: LatentShape = ODD_SHAPE
+    page_size: int = 4
+    cache: str | None = None  # The activations' type unless given.
+    pairs_neighbours: bool = True
+    page_gap: int = 0  # Unused elements after each page.
+    context: int = 0  # What the back end is sized for, if that is more than the longest sequence.
+    has_kv_scales: bool = False
+    scale: float | None = None  # Of the scores. The usual one unless given.
+
+
+class LatentCases(AttentionCases):
+    """Builds caches of latents and the steps that read them."""
+
+    def latent_attention(self, layer: LatentLayer, spans: Sequence[Span], padding: int = 0) -> Case:
+        """Write the cached tokens and then a step's into shuffled pages of NaN; the case attends."""
+        shape = layer.shape
+        longest = max(span.length for span in spans)
+        format = FORMATS[self.model_dtype]
+        key_shape = MatrixShape(format, shape.latent_dim, shape.plain_dim)
+        value_shape = MatrixShape(format, shape.value_dim, shape.latent_dim)
+        ops = self.start(
+            tokens=sum(span.new for span in spans) + padding,
+            sequences=len(spans) + padding,
+            context=max(layer.context, longest),
+            matrices=frozenset({key_shape, value_shape}),
+            latents=frozenset({shape}),
+        )
+        tables, pool_size = page_tables(spans, layer.page_size)
+        key_weights = self._head_weights(shape.heads, key_shape)
+        value_weights = self._head_weights(shape.heads, value_shape)
+        attention = LatentAttention(
+            pages=self.pages_of_nan(
+                pool_size, (layer.page_size, shape.cached_dim), layer.cache, layer.page_gap
+            ),
+            key_weights=self._stack(key_weights),
+            value_weights=self._stack(value_weights),
+            norm=self.put(self.random(shape.latent_dim) / 4 + 1),
+            norm_eps=EPS,
+            scale=layer.scale or shape.query_dim**-0.5,
+            pairs_neighbours=layer.pairs_neighbours,
+            cache_scales=self._cache_scales(layer) if layer.has_kv_scales else None,
+        )
+        angles = self.random(longest, shape.rotary_dim // 2) * 3
+        cos_sin = self.put(torch.cat([angles.cos(), angles.sin()], dim=1))
+        widths = [shape.heads * shape.query_dim, shape.cached_dim]
+        histories = self.histories(
+            spans, sum(widths), layer.cache, partial(_cached_values, cos_sin, attention)
+        )
+        for history in histories:  # The scores stay near unit size, as a trained model's are.
+            history[:, : widths[0]] *= shape.query_dim**-0.5 / attention.scale
+
+        def store(batch: Batch, ranges: list[range]) -> Tensor:
+            """Call `store_latents` on these positions of each sequence, and return the queries."""
+            parts = [history[part.start : part.stop] for history, part in zip(histories, ranges, strict=True)]
+            rows = self.blank(len(batch.slots), sum(widths))
+            rows[: sum(map(len, parts))] = torch.cat(parts)
+            queries, latents = rows.split_with_sizes(widths, dim=1)
+            ops.store_latents(queries, latents, cos_sin, batch, attention)
+            return queries
+
+        cached = [range(span.shared, span.cached) for span in spans]
+        if any(cached):
+            store(self.batch(cached, tables, layer.page_size), cached)
+        new = [range(span.cached, span.length) for span in spans]
+        batch = self.batch(new, tables, layer.page_size, padding)
+        queries = store(batch, new)
+        out = self.blank(len(queries), shape.heads * shape.value_dim)
+
+        def expected() -> Tensor:
+            results = []
+            for span, history in zip(spans, histories, strict=True):
+                unrotated, latents = history.split_with_sizes(widths, dim=1)
+                rotated, latents = reference.store_latents(
+                    unrotated, latents, cos_sin[: len(history)], attention
+                )
+                own = rotated[span.cached :]
+                results.append(
+                    reference.attend_to_latents(own, latents, key_weights, value_weights, attention.scale)
+                )
+            return torch.cat(results)
+
+        # A latent on the edge between two 16-bit values may round the other way in float64.
+        tolerance = max(self.tolerance, TOLERANCE.get(layer.cache or self.dtype, 0.0) / 4)
+        if self.model_dtype != self.dtype:  # The heads' matmuls round their inputs.
+            tolerance = max(tolerance, INT16_TOLERANCE)
+        run = partial(ops.attend_to_latents, queries, batch, attention, out)
+        return Case(ops, run, out, expected, tolerance)
+
+    def _cache_scales(self, layer: LatentLayer) -> Tensor:
+        by_pair = self.kv_scales(layer.shape.rotary_dim // 2)
+        rotary = by_pair.repeat_interleave(2) if layer.pairs_neighbours else by_pair.repeat(2)
+        return self.put(torch.cat([self.kv_scales(layer.shape.latent_dim), rotary]))
+
+    def _head_weights(self, heads: int, shape: MatrixShape) -> Tensor:
+        weights = self.random(heads, shape.rows, shape.columns) / math.sqrt(max(shape.rows, shape.columns))
+        return weights.to(torch_dtype(self.model_dtype))
+
+    def _stack(self, weights: Tensor) -> Matrix:
+        matrices = (Matrix.of(FORMATS[self.model_dtype], [head.cpu()]) for head in weights)
+        return self.ops.pack_stack(matrices, len(weights))
+
+
+def _cached_values(cos_sin: Tensor, attention: LatentAttention, rows: Tensor, first_position: int) -> Tensor:
+    unrounded = replace(attention, pages=torch.empty((0, *attention.pages.shape[1:]), dtype=torch.float64))
+    queries, latents = rows.tensor_split([rows.shape[1] - attention.shape.cached_dim], dim=1)
+    _, cached = reference.store_latents(queries, latents, cos_sin[first_position:][: len(rows)], unrounded)
+    return cached if attention.cache_scales is None else cached / attention.cache_scales

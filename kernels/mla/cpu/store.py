@@ -1,0 +1,124 @@
+"""RoPE of the queries and the rotary key, the latent's norm, and the cache write. All work in place.
+
+queries is [tokens, heads * (plain_dim + rotary_dim)] and latents [tokens, latent_dim + rotary_dim].
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from tp_engine.kernels.attention.cpu.rope import divide_by_scales, multiply_by_scales
+from tp_engine.kernels.norm.cpu import normalize
+from tp_engine.kernels.ops import Batch, LatentAttention, format_of
+from tp_engine.kernels.runtime.cpu.intrinsics import (
+    LANES,
+    Floats,
+    Ints,
+    Numbers,
+    Rows,
+    Stored,
+    ceil_div,
+    is_given,
+    row_of,
+    subroutine,
+)
+from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch, rows
+from tp_engine.kernels.runtime.cpu.simd import load_upto, store_upto
+from tp_engine.kernels.sizes import LatentShape
+
+TOKENS = 16  # In a task.
+
+
+class Pages(NamedTuple):
+    """A layer's cache. A page is [page_size, latent_dim + rotary_dim]."""
+
+    data: Stored
+    page_stride: int
+    page_size: int
+    scales: Floats  # [latent_dim + rotary_dim], or absent
+
+
+def pages_of(attention: LatentAttention) -> Pages:
+    return Pages(attention.pages, attention.pages.stride(0), attention.pages.shape[1], attention.cache_scales)
+
+
+def pages_pointer_type(attention: LatentAttention) -> Any:
+    return Numbers(format_of(attention.pages))
+
+
+class Step(NamedTuple):
+    """What this kernel needs of a `Batch`."""
+
+    tokens: int
+    positions: Ints
+    slots: Ints
+
+
+@subroutine
+def _rotate(x: Floats, cos_sin: Floats, pairs: int, pairs_neighbours: bool) -> None:
+    for pair in range(pairs):
+        low = 2 * pair if pairs_neighbours else pair
+        high = low + 1 if pairs_neighbours else low + pairs
+        cos = cos_sin[pair]
+        sin = cos_sin[pairs + pair]
+        first = x[low]
+        second = x[high]
+        x[low] = first * cos - second * sin
+        x[high] = second * cos + first * sin
+
+
+@Kernel
+def _store_latents(
+    task: int,
+    _: Floats,
+    *,
+    queries: Rows,
+    latents: Rows,
+    cos_sin: Rows,
+    step: Step,
+    shape: LatentShape,
+    cache: Pages,
+    pairs_neighbours: bool,
+    norm: Floats,
+    eps: float,
+) -> None:
+    pairs = shape.rotary_dim // 2
+    query_dim = shape.plain_dim + shape.rotary_dim
+    cached_dim = shape.latent_dim + shape.rotary_dim
+    for token in range(task * TOKENS, min((task + 1) * TOKENS, step.tokens)):
+        if step.slots[token] < 0:
+            continue
+        angles = row_of(cos_sin, step.positions[token])
+        for head in range(shape.heads):
+            rotary_query = row_of(queries, token) + (head * query_dim + shape.plain_dim)
+            _rotate(rotary_query, angles, pairs, pairs_neighbours)
+            if is_given(cache.scales):
+                multiply_by_scales(rotary_query, cache.scales + shape.latent_dim, shape.rotary_dim)
+        latent = row_of(latents, token)
+        normalize(latent, norm, latent, shape.latent_dim, eps)
+        _rotate(latent + shape.latent_dim, angles, pairs, pairs_neighbours)
+        if is_given(cache.scales):
+            divide_by_scales(latent, cache.scales, cached_dim)
+
+        page, in_page = divmod(np.int64(step.slots[token]), cache.page_size)
+        slot = cache.data + (page * cache.page_stride + in_page * cached_dim)
+        for i in range(0, cached_dim, LANES):
+            store_upto(slot, i, cached_dim, load_upto(latent, i, cached_dim))
+
+
+def store_latents(
+    queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: LatentAttention
+) -> Launch:
+    return _store_latents.reading(pages_pointer_type(attention))(
+        ceil_div(len(queries), TOKENS),
+        queries=rows(queries),
+        latents=rows(latents),
+        cos_sin=rows(cos_sin),
+        step=Step(len(queries), batch.positions, batch.slots),
+        shape=attention.shape,
+        cache=pages_of(attention),
+        pairs_neighbours=attention.pairs_neighbours,
+        norm=attention.norm,
+        eps=attention.norm_eps,
+    )

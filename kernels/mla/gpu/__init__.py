@@ -1,0 +1,1 @@
+"""The Triton kernels of multi-head latent attention (MLA)."""

@@ -1,0 +1,99 @@
+"""RoPE of the queries and the rotary key, the latent's norm, and the cache write. A program is one token.
+
+queries is [tokens, heads * (plain_dim + rotary_dim)] and latents [tokens, latent_dim + rotary_dim].
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tp_engine.kernels.mla.gpu.arguments import layer_of
+from tp_engine.kernels.ops import Batch, LatentAttention
+from tp_engine.kernels.runtime.gpu.conversions import narrow, writable
+from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
+
+HEADS_AT_ONCE = tl.constexpr(16)
+
+
+@triton.jit(do_not_specialize=["positions", "slots"])
+def latent_store_kernel(
+    queries: Rows,
+    latents: Rows,
+    cos_sin: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    cache: tl.tensor,
+    scales: tl.tensor,  # [latent_dim + rotary_dim], or None
+    positions: tl.tensor,
+    slots: tl.tensor,
+    LAYER: tl.constexpr,
+    PAIRS_NEIGHBOURS: tl.constexpr,
+) -> None:
+    PAIRS: tl.constexpr = LAYER.rotary_dim // 2
+    STORED: tl.constexpr = cache.dtype.element_ty
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token).to(tl.int64)
+    if slot < 0:
+        return
+    source = latents.base + token * latents.stride
+    in_page = slot % LAYER.page_size * (LAYER.latent_dim + LAYER.rotary_dim)
+    target = cache + slot // LAYER.page_size * LAYER.page_stride + in_page
+
+    dim = tl.arange(0, LAYER.padded_latent)
+    in_latent = dim < LAYER.latent_dim
+    latent = tl.load(source + dim, in_latent, other=0.0).to(tl.float32)
+    latent *= tl.rsqrt(tl.sum(latent * latent) / LAYER.latent_dim + eps)
+    latent *= tl.load(norm + dim, in_latent, other=0.0)
+    if scales is not None:
+        latent /= tl.load(scales + dim, in_latent, other=1.0)
+    tl.store(target + dim, narrow(latent, STORED), in_latent)
+
+    pair = tl.arange(0, LAYER.padded_rotary // 2)[None, :]
+    in_pairs = pair < PAIRS
+    low = 2 * pair if PAIRS_NEIGHBOURS else pair
+    high = low + 1 if PAIRS_NEIGHBOURS else low + PAIRS
+    angles = cos_sin + tl.load(positions + token) * LAYER.rotary_dim + pair
+    cos = tl.load(angles, in_pairs, other=0.0)
+    sin = tl.load(angles + PAIRS, in_pairs, other=0.0)
+    pair_scales = 1.0 if scales is None else tl.load(scales + LAYER.latent_dim + low, in_pairs, other=1.0)
+
+    key = source + LAYER.latent_dim
+    first, second = _rotated(key + low, key + high, in_pairs, cos, sin)
+    tl.store(target + LAYER.latent_dim + low, narrow(first / pair_scales, STORED), in_pairs)
+    tl.store(target + LAYER.latent_dim + high, narrow(second / pair_scales, STORED), in_pairs)
+
+    for first_head in range(0, LAYER.heads, HEADS_AT_ONCE):
+        head = first_head + tl.arange(0, HEADS_AT_ONCE)[:, None]
+        live = (head < LAYER.heads) & in_pairs
+        column = head * (LAYER.plain_dim + LAYER.rotary_dim) + LAYER.plain_dim
+        query = queries.base + token * queries.stride + column
+        query_first, query_second = _rotated(query + low, query + high, live, cos, sin)
+        tl.store(query + low, query_first * pair_scales, live)
+        tl.store(query + high, query_second * pair_scales, live)
+
+
+@triton.jit
+def _rotated(
+    lows: tl.tensor, highs: tl.tensor, live: tl.tensor, cos: tl.tensor, sin: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    first = tl.load(lows, live, other=0.0).to(tl.float32)
+    second = tl.load(highs, live, other=0.0).to(tl.float32)
+    return first * cos - second * sin, second * cos + first * sin
+
+
+def store_latents(
+    queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: LatentAttention
+) -> None:
+    latent_store_kernel[(queries.shape[0],)](
+        queries=rows_of(queries),
+        latents=rows_of(latents),
+        cos_sin=cos_sin,
+        norm=attention.norm,
+        eps=float(attention.norm_eps),
+        cache=writable(attention.pages),
+        scales=attention.cache_scales,
+        positions=batch.positions,
+        slots=batch.slots,
+        LAYER=layer_of(attention),
+        PAIRS_NEIGHBOURS=attention.pairs_neighbours,
+    )

@@ -1,0 +1,1 @@
+"""The kernels of mixtures of experts (MoE), and the cases that check them."""

@@ -1,0 +1,189 @@
+"""Cases for routing and for mixtures of experts."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle, islice
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from tp_engine.declarations.routing import Routing
+from tp_engine.kernels import reference
+from tp_engine.kernels.cases.case import DISTINCT_TOKENS, TOLERANCE, Case, repeated
+from tp_engine.kernels.gemm.cases import MatrixCases, as_multiplied, format_for, on_host
+from tp_engine.kernels.gemm.planes import of_stack
+from tp_engine.kernels.ops import Choices, Experts, Matrix, Ops, Router
+from tp_engine.kernels.sizes import ExpertsShape, MatrixShape
+from tp_engine.quantization.formats import FP8, WeightFormat
+
+# Two roundings to fp8 that share nothing differ by this much overall. Such errors are as often up as down,
+# so a wrong scale still shows in the average.
+TIPPED_FP8_ERROR = 0.04
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """One rank's share of a layer of experts. Each matrix gets as many more columns as its format needs."""
+
+    format: WeightFormat | str
+    experts: int = 5
+    top_k: int = 2
+    hidden: int = 64
+    width: int = 40
+    held: tuple[int, ...] | None = None  # In the order of the stacks. All of them unless given.
+    down_format: WeightFormat | str | None = None  # That of gate and up unless given.
+    activation: str | None = "silu"
+    limit: float = 0.0
+    bias: bool = False
+    has_down_bias: bool = True  # Where ranks add up their outputs, only the first has this part of the bias.
+    outputs: int | None = None  # The rows of `down`, which in LoRA are not `hidden`.
+    first_column: int = 0
+    # If set, only so many experts differ, and the rest of the stacks repeat them. That bounds the reference.
+    distinct: int | None = None
+
+
+@runtime_checkable
+class RoundsExperts(Protocol):
+    """A back end that may round an MoE's activations to fp8."""
+
+    def rounds_experts_to_fp8(self, x: Tensor, choices: Choices, experts: Experts) -> bool: ...
+
+
+@dataclass(frozen=True)
+class ExpertsCase(Case):
+    """With the arguments of its call, for tests that change them."""
+
+    x: Tensor
+    choices: Choices
+    experts: Experts
+    is_in_fp8: bool  # Whether the back end rounds the activations of this call to fp8.
+
+
+class ExpertCases(MatrixCases):
+    """Builds routers, and stacks of random experts."""
+
+    def blank_choices(self, tokens: int, top_k: int) -> Choices:
+        return Choices(
+            experts=self.put(torch.full((tokens, top_k), -1, dtype=torch.int32)),
+            weights=self.put(torch.full((tokens, top_k), torch.nan)),
+        )
+
+    def route(
+        self, tokens: int, experts: int, rule: Routing, choice_bias: bool = False, expert_scales: bool = False
+    ) -> Case:
+        """A row of `out` is the weights, and then the experts as a share of their number."""
+        ops = self.start(tokens=tokens)
+        router = Router(
+            rule,
+            choice_bias=self.put(self.random(experts) / 4) if choice_bias else None,
+            expert_scales=self.put(self.random(experts).abs() + 0.5) if expert_scales else None,
+        )
+        # Near a tie, float32 may rightly choose another expert than float64. The clearer draws have none.
+        drawn = self.random(2 * tokens + 8, experts) * 2
+        _, margins = reference.route_with_margins(drawn, router)
+        logits = self.blank(tokens, experts, "float32").copy_(drawn[margins.topk(tokens).indices])
+        choices = self.blank_choices(tokens, rule.top_k)
+        out = self.blank(tokens, 2 * rule.top_k, "float32")
+
+        def side_by_side(choices: Choices) -> Tensor:
+            return torch.cat([choices.weights, choices.experts / experts], dim=1)
+
+        def run() -> None:
+            ops.route(logits, router, choices)
+            out.copy_(side_by_side(choices))
+
+        return Case(ops, run, out, lambda: side_by_side(reference.route(logits, router)), 1e-5)
+
+    def experts(
+        self, mixture: Mixture, tokens: int, accumulate: bool = False, padding: int = 0
+    ) -> ExpertsCase:
+        """Tokens choose at random. After them come `padding` tokens of NaN, which must reach no other row."""
+        held = mixture.held or tuple(range(mixture.experts))
+        gate_up_rows = 2 * mixture.width if mixture.activation else mixture.width
+        gate_up = _shape(mixture.format, gate_up_rows, mixture.hidden)
+        down_format = mixture.down_format or mixture.format
+        down = _shape(down_format, mixture.outputs or mixture.hidden, mixture.first_column + mixture.width)
+        shape = ExpertsShape(mixture.experts, len(held), mixture.top_k, gate_up, down)
+        rows = tokens + padding
+        ops = self.start(tokens=rows, experts=frozenset({shape}))
+        plain, experts = self.weights_for(mixture, partial(self._stacks, mixture, held, shape))
+
+        distinct = min(tokens, DISTINCT_TOKENS)
+        x = self.matmul_inputs(rows, gate_up.columns, gate_up.format)
+        x[tokens:] = torch.nan
+        ranks = self.random(distinct, mixture.experts)
+        ranks[0, held[-1]] = -torch.inf  # So even a lone token meets an expert that this rank holds.
+        choices = Choices(
+            experts=self.put(repeated(ranks.argsort()[:, : mixture.top_k].int(), rows)),
+            weights=self.put(repeated(self.random(distinct, mixture.top_k).softmax(dim=1), rows)),
+        )
+        out = self.blank(rows, down.rows)
+        before = repeated(self.activations(distinct, down.rows), rows) if accumulate else None
+        is_in_fp8 = _is_in_fp8(ops, x, choices, experts)
+        rounds_gated_values = is_in_fp8 and down.format == FP8
+
+        def run() -> None:
+            if before is not None:
+                out.copy_(before)
+            ops.experts(x, choices, experts, out, accumulate)
+
+        def expected() -> Tensor:
+            places = experts.places[choices.experts[:distinct].long()]  # [distinct, top_k]
+            total = torch.zeros(distinct, down.rows, dtype=torch.float64, device=x.device)
+            for index, (first, second) in enumerate(plain):
+                is_chosen = (places >= 0) & (places % len(plain) == index)
+                weights = (choices.weights[:distinct].double() * is_chosen).sum(dim=1, keepdim=True)
+                inputs = as_multiplied(x[:distinct], of_stack(experts.gate_up, index), is_in_fp8)
+                rounds = partial(_stored_and_multiplied, x.dtype, of_stack(experts.down, index), is_in_fp8)
+                total += weights * reference.expert(
+                    inputs, first, second, mixture.activation, mixture.limit, mixture.first_column, rounds
+                )
+            return total if before is None else total + before[:distinct]
+
+        for_one_matmul = max(self.matmul_tolerance(matrix.format) for matrix in (gate_up, down))
+        arguments = (x, choices, experts, is_in_fp8)
+        case = ExpertsCase(ops, run, out, expected, 3 * for_one_matmul, *arguments, repeats_to=tokens)
+        if rounds_gated_values:  # The last bits of a sum can tip one of them into the next fp8 number.
+            return replace(case, tolerance=3 * TOLERANCE["bfloat16"], max_overall_error=TIPPED_FP8_ERROR)
+        return case
+
+    def _stacks(
+        self, mixture: Mixture, held: tuple[int, ...], shape: ExpertsShape
+    ) -> tuple[list[tuple[Matrix, Matrix]], Experts]:
+        """The plain matrices of each distinct expert, and the packed stacks that go through them in turn."""
+        plain = [
+            (
+                self.plain_matrix(*shape.gate_up, bias=mixture.bias, is_gated=mixture.activation is not None),
+                self.plain_matrix(*shape.down, bias=mixture.bias and mixture.has_down_bias),
+            )
+            for _ in held[: mixture.distinct]
+        ]
+
+        def stack_of(matrices: list[Matrix]) -> Matrix:
+            return self.ops.pack_stack(islice(cycle(map(on_host, matrices)), len(held)), len(held))
+
+        places = [held.index(expert) if expert in held else -1 for expert in range(mixture.experts)]
+        experts = Experts(
+            gate_up=stack_of([gate_up for gate_up, _ in plain]),
+            down=stack_of([down for _, down in plain]),
+            places=self.integers(places),
+            activation=mixture.activation,
+            limit=mixture.limit,
+            first_column=mixture.first_column,
+        )
+        return plain, experts
+
+
+def _stored_and_multiplied(dtype: torch.dtype, down: Matrix, in_fp8: bool, gated: Tensor) -> Tensor:
+    """Between an expert's two GEMMs, its gated values are stored in the activations' type."""
+    return as_multiplied(gated.to(dtype), down, in_fp8)
+
+
+def _is_in_fp8(ops: Ops, x: Tensor, choices: Choices, experts: Experts) -> bool:
+    return isinstance(ops, RoundsExperts) and ops.rounds_experts_to_fp8(x, choices, experts)
+
+
+def _shape(format: WeightFormat | str, rows: int, columns: int) -> MatrixShape:
+    format = format_for(format)
+    return MatrixShape(format, rows, len(format.stored_columns(range(columns))))

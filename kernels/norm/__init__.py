@@ -1,0 +1,1 @@
+"""The kernels of RMSNorm and the elementwise operations, and the cases that check them."""

@@ -1,0 +1,90 @@
+"""Cases for the operations that treat each token's row alone."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tp_engine.kernels import reference
+from tp_engine.kernels.cases.case import Case, Inputs
+
+EPS = 0.5  # So large that a kernel which forgets it fails, in bfloat16 too.
+
+
+class RowCases(Inputs):
+    """Each is on random activations [tokens, width]."""
+
+    def norm(self, tokens: int, width: int, residual: bool = True) -> Case:
+        ops = self.start(tokens=tokens)
+        x = self.activations(tokens, width)
+        weight = self.put(self.random(width))
+        out = self.blank(tokens, width)
+        if not residual:
+            run = partial(ops.norm, x, weight, EPS, out)
+            return Case(ops, run, out, partial(reference.norm, x, weight, EPS), self.tolerance)
+
+        stream = self.activations(tokens, width)
+        first = stream.to(torch.float64, copy=True)
+        runs = 0  # Each adds x to the stream once more. Putting it back would spoil a timing.
+
+        def add_and_normalize() -> None:
+            nonlocal runs
+            runs += 1
+            ops.norm(x, weight, EPS, out, stream)
+
+        def expected() -> Tensor:
+            return reference.norm(first + runs * x.double(), weight, EPS)
+
+        return Case(ops, add_and_normalize, out, expected, self.tolerance)
+
+    def add(self, tokens: int, width: int, x_scale: float = 0.22, out_scale: float = 1.5) -> Case:
+        ops = self.start(tokens=tokens)
+        x = self.activations(tokens, width)
+        out = self.activations(tokens, width)
+        expected = (out.double() + x.double() * x_scale) * out_scale
+        return self.in_place(partial(ops.add, x, out, x_scale, out_scale), out, expected)
+
+    def gate(self, tokens: int, width: int, activation: str, one_gate: bool = False) -> Case:
+        ops = self.start(tokens=tokens)
+        gates = self.activations(tokens, 1 if one_gate else width)
+        x = self.activations(tokens, width)
+        expected = x.double() * reference.activate(gates, activation)
+        return self.in_place(partial(ops.gate, gates, activation, x), x, expected)
+
+    def split_norm(self, tokens: int, width: int) -> Case:
+        """An RMSNorm in two shards, whose sums of squares lie side by side."""
+        ops = self.start(tokens=tokens)
+        x = self.activations(tokens, width)
+        weight = self.put(self.random(width))
+        shards = (slice(0, width // 3), slice(width // 3, width))
+        sums = self.put(torch.full((tokens, len(shards)), torch.nan))
+
+        def normalize() -> None:
+            for index, shard in enumerate(shards):
+                ops.square_sums(x[:, shard], sums[:, index])
+            sums[:, 1] += sums[:, 0]
+            for shard in shards:
+                ops.norm_by(x[:, shard], sums[:, 1], width, weight[shard], EPS)
+
+        return self.in_place(normalize, x, reference.norm(x, weight, EPS))
+
+    def replay(self, tokens: int, width: int) -> Case:
+        """Two adds are captured once, and replayed twice, each time on new inputs."""
+        ops = self.start(tokens=tokens)
+        x, first, last = (self.activations(tokens, width) for _ in range(3))
+        out = self.activations(tokens, width)
+
+        def forward() -> None:
+            ops.add(x, out, out_scale=0.5)
+            ops.add(x, out)
+
+        forward()
+        replay = ops.capture(forward)
+
+        def run() -> None:
+            for inputs in (first, last):
+                x.copy_(inputs)
+                out.zero_()
+                replay()
+
+        return Case(ops, run, out, lambda: 1.5 * last.double(), self.tolerance)

@@ -1,0 +1,198 @@
+"""The Numba kernels behind the `Ops` interface."""
+
+import math
+import mmap
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tp_engine.declarations.sharding import round_up
+from tp_engine.kernels.attention.cpu import rope
+from tp_engine.kernels.attention.cpu.attention import AttentionRunner
+from tp_engine.kernels.gated_delta_net.cpu.recurrence import delta_net
+from tp_engine.kernels.gemm.cpu import embed, matmul
+from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, NO_DOTS, Dots
+from tp_engine.kernels.gemm.cpu.packing import Packer, pick
+from tp_engine.kernels.mla.cpu.attention import LatentRunner
+from tp_engine.kernels.mla.cpu.store import store_latents
+from tp_engine.kernels.mla.cpu.workspace import folded_floats
+from tp_engine.kernels.moe.cpu import routing
+from tp_engine.kernels.moe.cpu.experts import ExpertRunner
+from tp_engine.kernels.norm import cpu as rowwise
+from tp_engine.kernels.ops import (
+    Attention,
+    Batch,
+    Choices,
+    DeltaNet,
+    Draws,
+    Experts,
+    LatentAttention,
+    Matrix,
+    Router,
+    Sampling,
+    StateBatch,
+)
+from tp_engine.kernels.runtime.cpu.launch import Launch
+from tp_engine.kernels.runtime.cpu.team import team
+from tp_engine.kernels.runtime.cpu.workspace import expert_buffers, parked_shape, scratch_floats
+from tp_engine.kernels.sampling import cpu as sampling_kernels
+from tp_engine.kernels.sizes import Extents
+
+ARENA_BYTES = 64 * 2**20
+OVERREAD_BYTES = 256  # A tile reads whole panels, also at the end of a KV page that is narrower.
+
+
+class NumbaOps:
+    """Turns each operation into launches, which a team of threads runs before the call returns.
+
+    It owns the kernels' workspace. A kernel is compiled, or read from the cache, when it is first launched.
+    """
+
+    device = torch.device("cpu")
+
+    def __init__(self, extents: Extents, threads: int, dots: Dots = HOST_DOTS) -> None:
+        self.threads = threads
+        self._dots = dots if extents.may_round_inputs else NO_DOTS
+        self._team = team(threads)
+        self._arena = mmap.mmap(-1, 1)
+        self._arena_used = 0
+        self._recording: list[Launch | Callable[[], None]] | None = None
+        self._scratch = self.empty((threads, scratch_floats(extents)), torch.float32).numpy()
+        parked = self.empty(parked_shape(extents, threads), torch.float32)
+        self._attention = AttentionRunner(self.empty((len(parked),), torch.int64), parked, threads)
+        self._latents = LatentRunner(self.empty((folded_floats(extents),), torch.float32))
+        integers, floats = expert_buffers(extents)
+        self._experts = ExpertRunner(
+            self.empty((integers,), torch.int32), self.empty((floats,), torch.float32), threads
+        )
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Tensors lie end to end in huge pages, which stream faster and cost nothing until touched."""
+        count = math.prod(shape)
+        if count == 0:
+            return torch.empty(shape, dtype=dtype)
+        size = round_up(count * dtype.itemsize, 64)
+        if self._arena_used + size + OVERREAD_BYTES > len(self._arena):
+            length = round_up(size + OVERREAD_BYTES, ARENA_BYTES)
+            self._arena = mmap.mmap(-1, length, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            self._arena.madvise(mmap.MADV_HUGEPAGE)
+            self._arena_used = 0
+        start = self._arena_used
+        self._arena_used += size
+        return torch.frombuffer(self._arena, dtype=dtype, count=count, offset=start).view(shape)
+
+    def pack(self, matrix: Matrix) -> Matrix:
+        return pick(self.pack_stack([matrix], 1), 0)
+
+    def pack_stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
+        return Packer(self.empty, self._run, self._dots).stack(matrices, count)
+
+    def prepare(self, batch: Batch, attention: Attention) -> None:
+        """`attend` finds shared pages as it goes."""
+
+    def embed(self, ids: Tensor, table: Matrix, first_id: int, scale: float, out: Tensor) -> None:
+        self._run(embed.embed(ids, table, first_id, scale, out))
+
+    def norm(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None
+    ) -> None:
+        self._run(rowwise.norm(x, weight, eps, out, residual))
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        self._run(matmul.linear(x, matrix, out, self.threads))
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: str, out: Tensor) -> None:
+        self._run(matmul.linear(x, matrix, out, self.threads, activation))
+
+    def rope_and_store(self, qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention) -> None:
+        self._run(rope.rope_and_store(qkv, cos_sin, batch, attention, self.threads))
+
+    def attend(self, queries: Tensor, batch: Batch, attention: Attention, out: Tensor) -> None:
+        self._run(self._attention.launch(queries, batch, attention, out))
+
+    def rope_and_attend(
+        self, qkv: Tensor, cos_sin: Tensor, rope_rows: Tensor, batch: Batch, attention: Attention, out: Tensor
+    ) -> None:
+        self.rope_and_store(qkv, cos_sin, replace(batch, positions=rope_rows), attention)
+        self.attend(qkv[:, : out.shape[1]], batch, attention, out)
+
+    def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
+        self._run(*delta_net(x, batch, net, out))
+
+    def route(self, logits: Tensor, router: Router, out: Choices) -> None:
+        self._run(routing.route(logits, router, out))
+
+    def experts(self, x: Tensor, choices: Choices, experts: Experts, out: Tensor, accumulate: bool) -> None:
+        self._run(*self._experts.launches(x, choices, experts, out, accumulate))
+
+    def add(self, x: Tensor, out: Tensor, x_scale: float = 1.0, out_scale: float = 1.0) -> None:
+        self._run(rowwise.add(x, out, x_scale, out_scale))
+
+    def gate(self, gates: Tensor, activation: str, x: Tensor) -> None:
+        self._run(rowwise.gate(gates, activation, x))
+
+    def square_sums(self, x: Tensor, out: Tensor) -> None:
+        self._run(rowwise.square_sums(x, out))
+
+    def norm_by(self, x: Tensor, square_sums: Tensor, width: int, weight: Tensor, eps: float) -> None:
+        self._run(rowwise.norm_by(x, square_sums, width, weight, eps))
+
+    def store_latents(
+        self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: LatentAttention
+    ) -> None:
+        self._run(store_latents(queries, latents, cos_sin, batch, attention))
+
+    def attend_to_latents(
+        self, queries: Tensor, batch: Batch, attention: LatentAttention, out: Tensor
+    ) -> None:
+        self._run(*self._latents.launches(queries, batch, attention, out))
+
+    def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
+        self._run(sampling_kernels.log_normalizer(logits, out))
+
+    def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        self._run(sampling_kernels.mask_logits(logits, rows, masks))
+
+    def sample(self, logits: Tensor, sampling: Sampling, out: Draws, first_id: int = 0) -> None:
+        self._run(sampling_kernels.sample(logits, first_id, sampling, out))
+
+    def enqueue(self, call: Callable[[], None]) -> None:
+        if self._recording is None:
+            call()
+        else:
+            self._recording.append(call)
+
+    def bind(self, calls: Callable[[], None]) -> Callable[[], None]:
+        return self.capture(calls)
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        """The kernels between two collectives become one call, which is the CPU's CUDA graph."""
+        recording: list[Launch | Callable[[], None]] = []
+        self._recording = recording
+        try:
+            forward()
+        finally:
+            self._recording = None
+        calls: list[Callable[[], None]] = []
+        for are_calls, group in groupby(recording, callable):
+            items: list[Any] = list(group)
+            if are_calls:
+                calls += items
+            else:
+                calls.append(self._team.link(items, self._scratch))
+
+        def replay() -> None:
+            for call in calls:
+                call()
+
+        return replay
+
+    def _run(self, *launches: Launch) -> None:
+        if self._recording is None:
+            self._team.link(launches, self._scratch)()
+        else:
+            self._recording += launches

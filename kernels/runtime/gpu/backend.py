@@ -1,0 +1,219 @@
+"""`Ops` on Triton kernels: compiled on a CUDA device, interpreted on the CPU."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from tp_engine.errors import InputError
+from tp_engine.kernels.attention.gpu.decode_plan import DecodePlanner
+from tp_engine.kernels.attention.gpu.dispatch import PagedAttention
+from tp_engine.kernels.attention.gpu.rope import Rotation, rope_and_store
+from tp_engine.kernels.gated_delta_net.gpu.dispatch import delta_net
+from tp_engine.kernels.gemm.gpu import packing
+from tp_engine.kernels.gemm.gpu.dispatch import Gemm, Linear
+from tp_engine.kernels.gemm.gpu.embed import embed
+from tp_engine.kernels.gemm.gpu.epilogue import Activation
+from tp_engine.kernels.implementations import AS_PREFERRED, FP8_MOE, SPLIT_KV_ATTENTION, Selection
+from tp_engine.kernels.mla.gpu.dispatch import LatentPasses
+from tp_engine.kernels.mla.gpu.store import store_latents
+from tp_engine.kernels.moe.gpu.dispatch import rounds_to_fp8, run_experts
+from tp_engine.kernels.moe.gpu.routing import route
+from tp_engine.kernels.norm.gpu.add import add
+from tp_engine.kernels.norm.gpu.gate import gate
+from tp_engine.kernels.norm.gpu.norm import norm
+from tp_engine.kernels.norm.gpu.norm_by import norm_by
+from tp_engine.kernels.norm.gpu.square_sums import square_sums
+from tp_engine.kernels.ops import (
+    Attention,
+    Batch,
+    Choices,
+    DeltaNet,
+    Draws,
+    Experts,
+    LatentAttention,
+    Matrix,
+    Router,
+    Sampling,
+    StateBatch,
+    torch_dtype,
+)
+from tp_engine.kernels.runtime.gpu import workspace
+from tp_engine.kernels.runtime.gpu.graphs import GraphRecorder
+from tp_engine.kernels.runtime.gpu.scratch import Scratch
+from tp_engine.kernels.runtime.gpu.target import IS_INTERPRETED, LARGEST_HEAD, Target
+from tp_engine.kernels.runtime.gpu.triton_cache import use_tolerant_cache
+from tp_engine.kernels.sampling.gpu.log_normalizer import log_normalizer
+from tp_engine.kernels.sampling.gpu.mask_logits import mask_logits
+from tp_engine.kernels.sampling.gpu.sample import sample
+from tp_engine.kernels.sizes import Extents
+
+
+class TritonOps:
+    """Owns the workspace, and launches on the thread's current CUDA device, which the constructor sets.
+
+    No operation allocates, waits for the device or autotunes. Which compiled variant a launch takes depends
+    only on the model, and on the powers of two that the step's tokens and its longest query round up to.
+    """
+
+    is_interpreted = IS_INTERPRETED
+
+    def __init__(
+        self,
+        device: torch.device,
+        extents: Extents,
+        target: Target | None = None,
+        selection: Selection = AS_PREFERRED,
+    ) -> None:
+        """`target` stands in for the device's own, to check another card's launches without it."""
+        use_tolerant_cache()
+        self.device = device
+        self.target = target or Target.of(device)
+        _check_supported(device, self.target, extents)
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)
+        self.selection = selection
+        self.dtype = torch_dtype(extents.dtype)
+        self.scratch = self.empty((workspace.scratch_bytes(extents),), torch.uint8)
+        self.counters = self.empty((workspace.COUNTERS,), torch.int32).zero_()
+        self.matmuls = Linear(
+            target=self.target,
+            selection=selection,
+            scratch=self.scratch,
+            counters=self.counters,
+            gate_up=self.empty((extents.tokens, extents.gated_rows), self.dtype),
+            gathered=self.empty((extents.tokens, workspace.gathered_columns(extents)), self.dtype),
+        )
+        planner = DecodePlanner(
+            target=self.target,
+            dtype=self.dtype,
+            scratch=self.scratch.view(torch.float32),
+            counters=self.counters,
+            most_splits=workspace.most_kv_splits(extents.context),
+        )
+        self.attention = PagedAttention(
+            planner,
+            may_split=selection.allows(SPLIT_KV_ATTENTION),
+            group_buffers=self.empty(workspace.groups_shape(extents), torch.int32),
+            split_buffers=self.empty(workspace.splits_shape(extents), torch.int32),
+        )
+        self.latent_attention = LatentPasses(self.target, extents, self.scratch) if extents.latents else None
+        self._graphs = GraphRecorder()
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def pack(self, matrix: Matrix) -> Matrix:
+        return packing.pack(matrix, self.device, self.dtype)
+
+    def pack_stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
+        return packing.pack_stack(matrices, count, self.device)
+
+    def embed(self, ids: Tensor, table: Matrix, first_id: int, scale: float, out: Tensor) -> None:
+        embed(self.target, ids, table, out, first_id=first_id, scale=scale)
+
+    def norm(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None
+    ) -> None:
+        norm(x, weight, eps, out, residual)
+
+    def square_sums(self, x: Tensor, out: Tensor) -> None:
+        square_sums(x, out)
+
+    def norm_by(self, x: Tensor, square_sums: Tensor, width: int, weight: Tensor, eps: float) -> None:
+        norm_by(x, square_sums, whole_width=width, weight=weight, eps=eps)
+
+    def add(self, x: Tensor, out: Tensor, x_scale: float = 1.0, out_scale: float = 1.0) -> None:
+        add(x, out, x_scale=x_scale, out_scale=out_scale)
+
+    def gate(self, gates: Tensor, activation: str, x: Tensor) -> None:
+        _check_activation(activation, "sigmoid", "silu", "gelu_tanh")
+        gate(gates, activation, x)
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        self.matmuls.multiply(Gemm(x, matrix, out))
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: str, out: Tensor) -> None:
+        _check_activation(activation, "silu", "gelu_tanh")
+        self.matmuls.multiply(Gemm(x, matrix, out, Activation(activation)))
+
+    def route(self, logits: Tensor, router: Router, out: Choices) -> None:
+        route(logits, router, out)
+
+    def experts(self, x: Tensor, choices: Choices, experts: Experts, out: Tensor, accumulate: bool) -> None:
+        if experts.activation is not None:
+            _check_activation(experts.activation, "silu", "gelu_tanh", "clamped_swiglu")
+        in_fp8 = self.rounds_experts_to_fp8(x, choices, experts)
+        scratch = Scratch(self.scratch)
+        run_experts(self.target, scratch, x, choices, experts, out, accumulate=accumulate, in_fp8=in_fp8)
+
+    def rounds_experts_to_fp8(self, x: Tensor, choices: Choices, experts: Experts) -> bool:
+        """Whether `experts` would round the inputs of this call's fp8 stacks to fp8."""
+        return self.selection.allows(FP8_MOE) and rounds_to_fp8(self.target, x, choices, experts)
+
+    def rope_and_store(self, qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention) -> None:
+        rope_and_store(Rotation(qkv, cos_sin, batch.positions, batch.slots), attention)
+
+    def prepare(self, batch: Batch, attention: Attention) -> None:
+        self.attention.prepare(batch, attention)
+
+    def attend(self, queries: Tensor, batch: Batch, attention: Attention, out: Tensor) -> None:
+        self.attention.attend(queries, batch, attention, out)
+
+    def rope_and_attend(
+        self, qkv: Tensor, cos_sin: Tensor, rope_rows: Tensor, batch: Batch, attention: Attention, out: Tensor
+    ) -> None:
+        rotation = Rotation(qkv, cos_sin, rope_rows, batch.slots)
+        self.attention.attend(qkv[:, : out.shape[1]], batch, attention, out, rotation)
+
+    def store_latents(
+        self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: LatentAttention
+    ) -> None:
+        store_latents(queries, latents, cos_sin, batch, attention)
+
+    def attend_to_latents(
+        self, queries: Tensor, batch: Batch, attention: LatentAttention, out: Tensor
+    ) -> None:
+        assert self.latent_attention is not None
+        self.latent_attention.attend(queries, batch, attention, out)
+
+    def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
+        delta_net(x, batch, net, out)
+
+    def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
+        log_normalizer(logits, out)
+
+    def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        mask_logits(logits, rows, masks)
+
+    def sample(self, logits: Tensor, sampling: Sampling, out: Draws, first_id: int = 0) -> None:
+        sample(logits, first_id, sampling, out, scratch=self.scratch)
+
+    def enqueue(self, call: Callable[[], None]) -> None:
+        call()  # NCCL orders itself against the current stream, and a graph records that.
+
+    def bind(self, calls: Callable[[], None]) -> Callable[[], None]:
+        return calls  # The device is busy with the forward meanwhile.
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        if self.device.type == "cpu":
+            return forward
+        return self._graphs.capture(forward)
+
+
+def _check_activation(activation: str, *known: str) -> None:
+    if activation not in known:
+        raise ValueError(f"There is no kernel for the activation {activation!r}.")
+
+
+def _check_supported(device: torch.device, target: Target, extents: Extents) -> None:
+    if device.type == "cpu" and not IS_INTERPRETED:
+        raise InputError("Triton runs on a CPU only if TRITON_INTERPRET=1 is set before it is imported.")
+    if IS_INTERPRETED and extents.dtype == "bfloat16":
+        raise InputError("Triton's interpreter multiplies bfloat16 wrongly. Choose float32 or float16.")
+    if target.capability < 80:
+        raise InputError(f"The Triton kernels need sm_80 or newer, and this GPU is sm_{target.capability}.")
+    if extents.head_dim > LARGEST_HEAD:
+        raise InputError(
+            f"The Triton kernels take heads of up to {LARGEST_HEAD} elements, not {extents.head_dim}."
+        )

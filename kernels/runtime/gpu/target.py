@@ -1,0 +1,149 @@
+"""What differs between GPUs: the tiles, the number of processors, and the instructions."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from functools import cached_property
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tp_engine.kernels.runtime.gpu.host import next_power_of_2
+from tp_engine.kernels.runtime.gpu.tiles import (
+    AttentionTile,
+    ChosenFile,
+    GemvSize,
+    MatmulTile,
+    choose_file,
+    parse_tiles,
+)
+from tp_engine.kernels.runtime.gpu.workspace import PAIR_TILES
+from tp_engine.quantization.formats import WeightFormat
+
+# Triton's own functions, like ours, are bound to the compiler or the interpreter when they are imported.
+IS_INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
+LARGEST_HEAD = 512
+ROW_KERNEL_REGISTERS = 128  # Ample. With no limit given, ptxas may spill a little to reach a round number.
+HOPPER = 9
+BLACKWELL = 10
+SMALL_BLACKWELL = 12  # The RTX 50 series, which multiplies as Ada does.
+FULL_SHARE = 0.95  # Of the processors. 128 programs fill a card that has 132.
+FP8_TOKENS = (64, 128, 256)  # The steps that the tiles for fp8 inputs are named after.
+
+# float32 has no exact tensor-core instruction, and is there for parity rather than speed.
+FLOAT32_ATTENTION = AttentionTile(rows=32, span=16, warps=8, stages=1, registers=255, per_processor=2)
+FLOAT32_MATMUL = MatmulTile(rows=64, tokens=32, depth=32, warps=8, stages=2, per_processor=2)
+
+
+class AttentionPass(StrEnum):
+    """The kernels that read the cache. attention.py says which sequences each one takes."""
+
+    CONTEXT = auto()
+    PREFIX = auto()
+    DECODE = auto()
+
+
+class Fusion(StrEnum):
+    """Work that one kernel does in small steps. Each has a `Crossover`."""
+
+    DECODE = "decode"  # RoPE, the KV write and the merge, within decode attention.
+    GATE = "gate"  # A 16-bit matmul with its activation, and not cuBLAS.
+    FLOAT32_RESULTS = "float32 results"  # A 16-bit matmul of logits, and not cuBLAS.
+    DEQUANTIZATION = "dequantization"  # A matmul of packed weights, and not their expansion for cuBLAS.
+    FP8 = "fp8"  # A matmul of fp8 inputs and weights, and not torch's.
+
+
+@dataclass(frozen=True)
+class Target:
+    """The card that launches are shaped for."""
+
+    capability: int  # 90 is sm_90.
+    processors: int
+    name: str = ""  # As the driver gives it. A target with no name always takes the shipped tiles.
+
+    @staticmethod
+    def of(device: torch.device) -> "Target":
+        if device.type == "cpu":  # The interpreter plays a small Ampere, so that tiny inputs are split too.
+            return Target(capability=80, processors=4, name="Triton's interpreter")
+        card = torch.cuda.get_device_properties(device)
+        return Target(card.major * 10 + card.minor, card.multi_processor_count, card.name)
+
+    @cached_property
+    def tile_file(self) -> ChosenFile:
+        return choose_file(self.capability, self.name)
+
+    @cached_property
+    def tiles(self) -> dict[str, Any]:
+        """The entries in use, by name. This object has its own copy, in which the tuner tries candidates."""
+        return parse_tiles(self.tile_file.text)
+
+    @property
+    def generation(self) -> int:
+        return self.capability // 10
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
+    def enough_programs(self) -> int:
+        """A launch with fewer leaves part of the card idle."""
+        return math.ceil(FULL_SHARE * self.processors)
+
+    def fuses(self, fusion: Fusion, tokens: int) -> bool:
+        most_tokens: int = self.tiles[f"fused {fusion}"].most_tokens
+        return tokens <= most_tokens
+
+    def attention_tile(
+        self, attention_pass: AttentionPass, head_dim: int, dtype: torch.dtype, cache_dtype: torch.dtype
+    ) -> AttentionTile:
+        padded_head = max(64, next_power_of_2(head_dim))
+        if torch.float32 in (dtype, cache_dtype):
+            return FLOAT32_ATTENTION._replace(rows=16) if padded_head >= 256 else FLOAT32_ATTENTION
+        tile: AttentionTile = self.tiles[f"attention {attention_pass}, head {padded_head}"]
+        if cache_dtype != torch.float8_e4m3fn:
+            return tile
+        # Widening an fp8 cache takes registers: in any pass before sm_89, and for prompts on sm_120.
+        is_context = attention_pass is AttentionPass.CONTEXT
+        if not self.has_fp8 or (is_context and self.generation == SMALL_BLACKWELL):
+            return tile._replace(span=max(16, tile.span // 2))
+        if is_context and self.generation == BLACKWELL and padded_head <= 256:
+            return tile._replace(stages=max(5, tile.stages))  # With fewer, K and V are not loaded ahead.
+        return tile
+
+    def gemv_size(self, format: WeightFormat) -> GemvSize:
+        size: GemvSize = self.tiles[f"gemv {_kind_of(format)}"]
+        return size
+
+    def matmul_tiles(self, tokens: int, dtype: torch.dtype, format: WeightFormat) -> list[MatmulTile]:
+        """The tile for this many tokens of type `dtype`, and after it those for fewer and fewer."""
+        if dtype == torch.float32 or format.codes == "float32":
+            return [FLOAT32_MATMUL]
+        has_fp8_inputs = dtype == torch.float8_e4m3fn
+        kind = "fp8 inputs" if has_fp8_inputs else _kind_of(format)
+        tiles: list[MatmulTile] = []
+        for size in FP8_TOKENS if has_fp8_inputs else PAIR_TILES:
+            tiles.insert(0, self.tiles[f"matmul {kind}, {size} tokens"])
+            if tokens <= size:
+                break
+        if self.generation == HOPPER and not IS_INTERPRETED:
+            return [tile._replace(has_wgmma=True) for tile in tiles]
+        return tiles
+
+    def splits(self, programs: int, most: int, per_processor: int = 2) -> int:
+        """Into how many parts to cut each program's work, so that every processor gets about that many."""
+        to_fill = math.ceil(self.enough_programs / programs)
+        return max(1, min(most, max(to_fill, per_processor * self.processors // programs)))
+
+    def readable(self, tensor: Tensor) -> Tensor:
+        """Without fp8 instructions Triton refuses the type, so kernels get the bytes and decode them."""
+        as_bytes = tensor.dtype == torch.float8_e4m3fn and not self.has_fp8
+        return tensor.view(torch.uint8) if as_bytes else tensor
+
+
+def _kind_of(format: WeightFormat) -> str:
+    """Formats whose codes are loaded alike share their tiles."""
+    return "4 bits" if format.bits < 8 else f"{min(format.bits, 16)} bits"

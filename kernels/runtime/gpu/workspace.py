@@ -1,0 +1,127 @@
+"""The device memory that the Triton back end takes. No torch: the planner reads this.
+
+Kernels run one after another, so they all borrow one scratch buffer. Attention and the dense matmuls cut
+their work to fit it. Experts and the sampler cannot, so it is as large as they need.
+"""
+
+import math
+
+from tp_engine.declarations.sharding import round_up
+from tp_engine.kernels.mla.gpu.workspace import latent_scratch_bytes
+from tp_engine.kernels.sizes import ExpertsShape, Extents, MatrixShape
+from tp_engine.quantization.formats import FP8, ITEM_BYTES, WeightFormat
+
+SCRATCH_LIMIT = 64 << 20  # Bytes, for the kernels that can do with less.
+ALIGNMENT = 16  # Bytes.
+SHORT_QUERY = 16  # A sequence with more tokens in a step is never split and shares no prefix pass.
+KV_SPLITS = 32  # At most, for a sequence's own pages and again for a shared prefix.
+KV_PER_SPLIT = 64  # Positions, at least.
+MOST_SPARES = 512  # Programs for each KV head that decode attention may share out among sequences.
+COUNTERS = 4096  # Those of arrivals.py: more than the programs of any launch that is split.
+SMALL_BATCH = 64  # Tokens up to which a matmul is bound by reading its weights.
+K_SPLITS = 8  # Parts of a matmul's depth, at most.
+PAIR_TILES = (16, 32, 64, 128)  # The numbers of (token, choice) pairs that a tile of an expert may have.
+PAGE_TABLES = 64  # Of one model, at most.
+LOGIT_TILE = 2048  # Logits that one program of the sampler scans.
+LOGIT_GROUP = 32  # Logits whose peak it keeps.
+LOGIT_TILE_WORDS = 2 * LOGIT_TILE // LOGIT_GROUP + 4  # A tile's share of `scan_logits.Summary`.
+FLOAT32_BYTES = ITEM_BYTES["float32"]
+INT32_BYTES = ITEM_BYTES["int32"]
+
+
+def workspace_bytes(extents: Extents) -> int:
+    """What `TritonOps` allocates when it is constructed."""
+    columns = extents.gated_rows + gathered_columns(extents)
+    activations = extents.tokens * columns * ITEM_BYTES[extents.dtype]
+    integers = math.prod(groups_shape(extents)) + math.prod(splits_shape(extents)) + COUNTERS
+    return scratch_bytes(extents) + activations + integers * INT32_BYTES
+
+
+def packed_bytes(format: WeightFormat, rows: int, columns: int) -> int:
+    """A matrix's planes after `pack`."""
+    packed = _packed(MatrixShape(format, rows, columns))
+    return packed.format.size(rows, packed.columns)
+
+
+def scratch_bytes(extents: Extents) -> int:
+    wanted = [
+        _attention_bytes(extents),
+        *(_matmul_bytes(extents, _packed(each)) for each in extents.matrices),
+    ]
+    needed = [_sampling_bytes(extents), *(_experts_bytes(extents, each) for each in extents.experts)]
+    needed += [latent_scratch_bytes(extents, each) for each in extents.latents]
+    return round_up(max([min(SCRATCH_LIMIT, max(wanted)), *needed]), ALIGNMENT)
+
+
+def gathered_columns(extents: Extents) -> int:
+    """Of the widest matrix that reads its inputs in an order of its own."""
+    return max((_gathered_columns(matrix) for matrix in extents.matrices), default=0)
+
+
+def groups_shape(extents: Extents) -> tuple[int, int, int]:
+    """For each page table, the three aligned int32 tensors of `prefix_groups.Groups`."""
+    return PAGE_TABLES, 3, round_up(extents.sequences, ALIGNMENT // INT32_BYTES)
+
+
+def splits_shape(extents: Extents) -> tuple[int, int, int]:
+    """The same, of `decode_splits.Splits`."""
+    spares = min(MOST_SPARES, extents.sequences * most_kv_splits(extents.context))
+    return PAGE_TABLES, 3, round_up(max(extents.sequences, spares), ALIGNMENT // INT32_BYTES)
+
+
+def most_kv_splits(context: int) -> int:
+    return max(1, min(KV_SPLITS, context // KV_PER_SPLIT))
+
+
+def most_pair_tiles(pairs: int, held: int, tile_pairs: int) -> int:
+    """The tiles that any routing needs: at worst, each expert's last tile holds one pair."""
+    experts_in_use = min(pairs, held)
+    return experts_in_use + (pairs - experts_in_use) // tile_pairs
+
+
+def _packed(matrix: MatrixShape) -> MatrixShape:
+    format, columns = matrix.format.with_sorted_columns(matrix.columns)
+    return MatrixShape(format, matrix.rows, columns)
+
+
+def _gathered_columns(matrix: MatrixShape) -> int:
+    packed = _packed(matrix)
+    return packed.columns if packed.format.is_permuted else 0
+
+
+def _attention_bytes(extents: Extents) -> int:
+    queries = min(extents.tokens, extents.sequences * SHORT_QUERY) * extents.heads
+    parts = 2 * most_kv_splits(extents.context) + 1
+    return parts * queries * (extents.head_dim + 1) * FLOAT32_BYTES
+
+
+def _sampling_bytes(extents: Extents) -> int:
+    return extents.logit_rows * math.ceil(extents.vocab / LOGIT_TILE) * LOGIT_TILE_WORDS * FLOAT32_BYTES
+
+
+def _matmul_bytes(extents: Extents, matrix: MatrixShape) -> int:
+    split_sums = K_SPLITS * min(extents.tokens, SMALL_BATCH) * matrix.rows * FLOAT32_BYTES
+    is_plain = matrix.format == WeightFormat(extents.dtype)
+    if is_plain or extents.tokens <= SMALL_BATCH:
+        return split_sums
+    expanded_weights = matrix.rows * matrix.columns * ITEM_BYTES[extents.dtype]
+    return max(expanded_weights, split_sums + _fp8_input_bytes(extents.tokens, matrix))
+
+
+def _fp8_input_bytes(tokens: int, matrix: MatrixShape) -> int:
+    """Inputs that are rounded for a matrix, with their scales."""
+    return tokens * (matrix.columns + FLOAT32_BYTES) + 2 * ALIGNMENT if matrix.format == FP8 else 0
+
+
+def _experts_bytes(extents: Extents, experts: ExpertsShape) -> int:
+    pairs = extents.tokens * experts.top_k
+    widths = [
+        _gathered_columns(experts.gate_up),
+        _packed(experts.down).columns,  # The gated values.
+        _gathered_columns(experts.down),
+        experts.down.rows,  # The results.
+    ]
+    activations = sum(round_up(pairs * width * ITEM_BYTES[extents.dtype], ALIGNMENT) for width in widths)
+    sorted_pairs = max(most_pair_tiles(pairs, experts.held, size) * (size + 1) for size in PAIR_TILES)
+    rounded = max(_fp8_input_bytes(extents.tokens, experts.gate_up), _fp8_input_bytes(pairs, experts.down))
+    return activations + sorted_pairs * INT32_BYTES + 2 * ALIGNMENT + rounded

@@ -1,0 +1,1 @@
+"""The kernels of sampling and logit processing, and the cases that check them."""

@@ -1,0 +1,254 @@
+"""Sample each row of logits [rows, vocab] with no sort, from what `scan_logits.py` has found in it.
+
+Every filter is a floor under the logits. The winner of the race with no filter stands if it is above them
+all. Otherwise the same noise is raced again among the higher logits, which picks the id that filtering first
+would. So only groups with a high enough peak are read again: with top-k, about k of them.
+
+Top-k's floor is found by bisection. Top-p's is never needed: a logit is kept if the mass above it is under
+top_p. In each pass, a lane keeps its own result until the end.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tp_engine.kernels.ops import Draws, Sampling
+from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.runtime.gpu.workspace import LOGIT_TILE
+from tp_engine.kernels.sampling.gpu.scan_logits import (
+    GROUP,
+    HUGE,
+    INF,
+    Scratch,
+    Summary,
+    bounded,
+    bounded_temperature,
+    gumbel,
+    scan_logits,
+    summary_of,
+)
+
+MOST_LANES = 4096
+
+
+class Row(NamedTuple):
+    """The part of a row that a pass reads."""
+
+    logits: tl.tensor  # The address of the first.
+    vocab: tl.tensor
+    groups: tl.tensor  # The address of a list of groups, in rising order.
+    size: tl.tensor  # The ids in those groups.
+    lanes: tl.tensor  # 0, 1, 2 and so on: the places among them that a pass takes at once.
+
+
+class Filters(NamedTuple):
+    """What decides whether a logit is kept. Its log weight is (logit - peak) / temperature."""
+
+    peak: tl.tensor
+    temperature: tl.tensor
+    floor: tl.tensor  # The lowest logit that top-k keeps.
+    lowest_log_weight: tl.tensor  # That min-p keeps.
+
+
+@triton.jit(
+    do_not_specialize=["first_id", "temperatures", "top_ps", "min_ps", "top_ks", "noises", "ids", "scores"]
+)
+def sample_kernel(
+    logits: tl.tensor,
+    stride: tl.tensor,
+    vocab: tl.tensor,
+    first_id: tl.tensor,
+    temperatures: tl.tensor,
+    top_ps: tl.tensor,
+    min_ps: tl.tensor,
+    top_ks: tl.tensor,
+    noises: tl.tensor,
+    scratch: Scratch,
+    ids: tl.tensor,
+    scores: tl.tensor,
+    TILES: tl.constexpr,
+    PADDED_TILES: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    index = tl.program_id(0)
+    summary = summary_of(scratch, index, TILES)
+    given_temperature = tl.load(temperatures + index)
+    temperature = bounded_temperature(given_temperature)
+    choice, score, peak, mass = _join_tiles(summary, temperature, vocab, TILES, PADDED_TILES)
+
+    top_k = tl.load(top_ks + index)
+    top_p = tl.load(top_ps + index)
+    min_p = tl.load(min_ps + index)
+    has_top_k = (top_k > 0) & (top_k < vocab)
+    has_filters = has_top_k | (top_p < 1) | (min_p > 0)
+    if (given_temperature > 0) & has_filters & (score > -INF) & (mass < INF):
+        row_logits = logits + index.to(tl.int64) * stride
+        lanes = tl.arange(0, LANES)
+        groups = tl.cdiv(vocab, GROUP)
+        drawn = bounded(tl.load(row_logits + choice))
+
+        lowest_peak = drawn
+        if has_top_k:  # At least k logits reach the kth highest of the groups' peaks.
+            peaks = Row(summary.group_peaks, groups, summary.listed_groups, groups, lanes)
+            lowest_peak = _kth_largest(peaks, top_k, tl.full([], -HUGE, tl.float32), peak, False)
+        listed = _list_groups(summary, groups, lowest_peak, lanes)
+        row = Row(row_logits, vocab, summary.listed_groups, listed * GROUP, lanes)
+
+        floor = tl.full([], -HUGE, tl.float32)
+        if has_top_k:
+            floor = _kth_largest(row, top_k, lowest_peak, peak, True)
+        lowest_log_weight = tl.where(min_p > 0, tl.log(tl.minimum(tl.maximum(min_p, 1e-37), 1.0)), -INF)
+        filters = Filters(peak, temperature, floor, lowest_log_weight)
+        if has_top_k:
+            mass = _mass_above(row, filters, -INF)
+        top_mass = tl.where(top_p < 1, top_p * mass, INF)
+
+        noise = tl.load(noises + index)
+        is_dropped = _is_dropped(row, filters, drawn, top_mass)
+        while is_dropped:
+            choice, score = _race(row, filters, drawn, noise, first_id)
+            drawn = bounded(tl.load(row_logits + choice))
+            is_dropped = _is_dropped(row, filters, drawn, top_mass)
+    tl.store(ids + index, first_id + choice)
+    tl.store(scores + index, tl.where(mass < INF, score, INF).to(tl.float64))
+
+
+@triton.jit
+def _join_tiles(
+    summary: Summary,
+    temperature: tl.tensor,
+    vocab: tl.tensor,
+    TILES: tl.constexpr,
+    PADDED_TILES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The whole row's winner and its score, and the row's peak and mass."""
+    tiles = tl.arange(0, PADDED_TILES)
+    exists = tiles < TILES
+    scores = tl.load(summary.scores + tiles, exists, other=-INF)
+    winners = tl.load(summary.winners + tiles, exists, other=0)
+    peaks = tl.load(summary.peaks + tiles, exists, other=-INF)
+    masses = tl.load(summary.masses + tiles, exists, other=0.0)
+    score = tl.max(scores)
+    peak = tl.max(peaks)
+    choice = tl.min(tl.where(exists & (scores == score), winners, vocab))
+    return choice, score, peak, tl.sum(masses * tl.exp((peaks - peak) * (1 / temperature)))
+
+
+@triton.jit
+def _list_groups(summary: Summary, groups: tl.tensor, lowest_peak: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """List the groups that reach `lowest_peak`, and return their number."""
+    count = tl.full([], 0, tl.int32)
+    for start in range(0, groups, lanes.shape[0]):
+        group = start + lanes
+        is_listed = tl.load(summary.group_peaks + group, group < groups, other=-INF) >= lowest_peak
+        ones = tl.where(is_listed, 1, 0)
+        tl.store(summary.listed_groups + count + tl.cumsum(ones, 0) - 1, group, is_listed)
+        count += tl.sum(ones)
+    tl.debug_barrier()  # Each thread goes on to read what others have listed.
+    return count
+
+
+@triton.jit
+def _load(row: Row, start: tl.tensor, IS_LISTED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The ids and logits from this place on. Unless the row `IS_LISTED`, a place is an id."""
+    ids = start + row.lanes
+    exists = ids < row.size
+    if IS_LISTED:
+        ids = tl.load(row.groups + ids // GROUP, exists, other=0) * GROUP + ids % GROUP
+    return ids, bounded(tl.load(row.logits + ids, exists & (ids < row.vocab), other=-INF))
+
+
+@triton.jit
+def _kth_largest(
+    row: Row, k: tl.tensor, low: tl.tensor, high: tl.tensor, IS_LISTED: tl.constexpr
+) -> tl.tensor:
+    """Or `low`, if fewer reach it. Both bounds move to logits that exist, so ties cost no extra passes."""
+    while low < high:
+        middle = (low + high) / 2
+        middle = tl.where(middle > low, middle, high)
+        counts = tl.full(row.lanes.shape, 0, tl.int32)
+        nearest_above = tl.full(row.lanes.shape, INF, tl.float32)
+        nearest_below = tl.full(row.lanes.shape, -INF, tl.float32)
+        for start in range(0, row.size, row.lanes.shape[0]):
+            _ids, logits = _load(row, start, IS_LISTED)
+            is_above = logits >= middle
+            counts += tl.where(is_above, 1, 0)
+            nearest_above = tl.minimum(nearest_above, tl.where(is_above, logits, INF))
+            nearest_below = tl.maximum(nearest_below, tl.where(is_above, -INF, logits))
+        count = tl.sum(counts)
+        low = tl.where(count >= k, tl.min(nearest_above), low)
+        high = tl.where(count < k, tl.max(nearest_below), high)
+        high = tl.where(count == k, low, high)
+    return low
+
+
+@triton.jit
+def _race(
+    row: Row, filters: Filters, dropped: tl.tensor, noise: tl.tensor, first_id: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The winner and its score, among the logits above `dropped` that top-k and min-p keep."""
+    best = tl.full(row.lanes.shape, -INF, tl.float32)
+    best_ids = tl.full(row.lanes.shape, 0, tl.int32)
+    for start in range(0, row.size, row.lanes.shape[0]):
+        ids, logits = _load(row, start, True)
+        scores = logits + filters.temperature * gumbel(noise, first_id + ids)
+        scores = tl.where((logits > dropped) & _reaches_floors(filters, logits), scores, -INF)
+        best_ids = tl.where(scores > best, ids, best_ids)
+        best = tl.maximum(best, scores)
+    score = tl.max(best)
+    return tl.min(tl.where(best == score, best_ids, row.vocab)), score
+
+
+@triton.jit
+def _is_dropped(row: Row, filters: Filters, drawn: tl.tensor, top_mass: tl.tensor) -> tl.tensor:
+    is_kept = _reaches_floors(filters, drawn) & (_mass_above(row, filters, drawn) < top_mass)
+    return tl.where(is_kept, filters.peak, drawn) < filters.peak  # No filter drops the peak.
+
+
+@triton.jit
+def _reaches_floors(filters: Filters, logits: tl.tensor) -> tl.tensor:
+    return (logits >= filters.floor) & (_log_weights(filters, logits) >= filters.lowest_log_weight)
+
+
+@triton.jit
+def _log_weights(filters: Filters, logits: tl.tensor) -> tl.tensor:
+    return (logits - filters.peak) * (1 / filters.temperature)
+
+
+@triton.jit
+def _mass_above(row: Row, filters: Filters, bound: tl.tensor) -> tl.tensor:
+    """The weights of the logits above `bound` that top-k keeps."""
+    masses = tl.full(row.lanes.shape, 0.0, tl.float32)
+    for start in range(0, row.size, row.lanes.shape[0]):
+        _ids, logits = _load(row, start, True)
+        is_counted = (logits > bound) & (logits >= filters.floor)
+        masses += tl.where(is_counted, tl.exp(_log_weights(filters, logits)), 0.0)
+    return tl.sum(masses)
+
+
+def sample(logits: Tensor, first_id: int, sampling: Sampling, out: Draws, *, scratch: Tensor) -> None:
+    rows, vocab = logits.shape
+    tiles = cdiv(vocab, LOGIT_TILE)
+    summaries = Scratch(scratch.view(torch.float32), scratch.view(torch.int32))
+    scan_logits(logits, first_id, sampling, summaries)
+    sample_kernel[(rows,)](
+        logits=logits,
+        stride=logits.stride(0),
+        vocab=vocab,
+        first_id=first_id,
+        temperatures=sampling.temperature,
+        top_ps=sampling.top_p,
+        min_ps=sampling.min_p,
+        top_ks=sampling.top_k,
+        noises=sampling.noise,
+        scratch=summaries,
+        ids=out.ids,
+        scores=out.scores,
+        TILES=tiles,
+        PADDED_TILES=next_power_of_2(tiles),
+        LANES=min(MOST_LANES, next_power_of_2(vocab)),
+        num_warps=16,
+    )

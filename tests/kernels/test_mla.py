@@ -1,0 +1,70 @@
+"""Latent attention's kernels, in both forms, against the float64 reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tp_engine.kernels.cases import LatentLayer, Span
+from tp_engine.kernels.mla.gpu import workspace as latent_workspace
+from tp_engine.kernels.sizes import LatentShape
+
+ODD = LatentLayer()
+# A latent this much wider than a head is what makes a long prompt cheaper to expand.
+WIDE = LatentLayer(
+    LatentShape(heads=2, latent_dim=72, plain_dim=16, rotary_dim=8, value_dim=24), page_size=16
+)
+MANY_HEADS = LatentLayer(LatentShape(heads=35, latent_dim=32, plain_dim=8, rotary_dim=4, value_dim=8))
+CASES = {
+    "one token, in parts": (ODD, [Span(70, 1)], 0),
+    "drafts, a shared prefix and padding": (ODD, [Span(9, 3), Span(14, 1, shared=8), Span(0, 1)], 2),
+    "halves and gaps": (
+        replace(ODD, pairs_neighbours=False, page_gap=24, has_kv_scales=True),
+        [Span(5, 18)],
+        0,
+    ),
+    "more heads than a tile": (MANY_HEADS, [Span(5, 1)], 0),
+    "prompts beside decoding": (replace(WIDE, context=256), [Span(3, 1), Span(37, 30), Span(0, 17)], 1),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_latent_attention_matches_the_reference(each_back_end, name):
+    case = each_back_end.latent_attention(*CASES[name])
+    assert case.error() <= case.tolerance
+
+
+def test_an_8_bit_cache_of_latents_matches_a_reference_that_rounds_its_own(each_back_end):
+    layer = replace(WIDE, cache="fp8", has_kv_scales=True)
+    case = each_back_end.latent_attention(layer, [Span(6, 2), Span(0, 17)])
+    assert case.error() <= case.tolerance
+
+
+def expanded_sequences(case, count):
+    return (case.ops.latent_attention.prompts.key_tiles[: count + 1].diff() > 0).tolist()
+
+
+def test_triton_expands_a_prompt_only_where_that_is_less_work(triton_cases):
+    """Here a pair saves 104 multiplications, and expanding a cached position takes 2,880."""
+    spans = [Span(0, 2), Span(48, 17), Span(48, 24, shared=48)]
+    case = triton_cases.latent_attention(replace(WIDE, context=256), spans)
+    assert case.error() <= case.tolerance
+    assert expanded_sequences(case, len(spans)) == [False, False, True]
+
+
+def test_triton_expands_heads_in_rounds_and_folds_the_prompts_that_do_not_fit(triton_cases, monkeypatch):
+    monkeypatch.setattr(latent_workspace, "FOLDED_TOKENS", 16)
+    case = triton_cases.latent_attention(WIDE, [Span(0, 17)] * 3)
+    passes = case.ops.latent_attention
+    passes.scratch = passes.scratch[: passes.expanded_rows * latent_workspace.expanded_dim(WIDE.shape) * 2]
+    assert case.error() <= case.tolerance
+    assert expanded_sequences(case, 3) == [True, True, False]
+
+
+def test_on_the_cpu_a_tokens_bits_do_not_depend_on_its_chunk(numba_cases):
+    whole = numba_cases.latent_attention(MANY_HEADS, [Span(0, 131)])
+    whole.run()
+    for new in (1, 7):
+        part = numba_cases.latent_attention(MANY_HEADS, [Span(131 - new, new)])
+        part.run()
+        assert torch.equal(part.out, whole.out[-new:])

@@ -1,0 +1,367 @@
+"""The Python API: `LLM` for scripts, and `AsyncLLM` for event loops."""
+
+import asyncio
+import numbers
+import tempfile
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from queue import SimpleQueue
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+from weakref import WeakValueDictionary
+
+from tqdm import tqdm
+
+from tp_engine.checkpoints.tokenizers.files import tokenizer_files
+from tp_engine.config import EngineOptions, SamplingParams
+from tp_engine.config.compat.vllm_names import own_options
+from tp_engine.config.compat.vllm_python import MISSING_METHODS
+from tp_engine.config.request_fields import UNSUPPORTED, refuse_unsupported
+from tp_engine.errors import InputError
+from tp_engine.frontend.adapters import adapter_name
+from tp_engine.frontend.budget import RequestBudget
+from tp_engine.frontend.choice import Choice
+from tp_engine.frontend.client import EngineClient
+from tp_engine.frontend.input_processor import Job, Prompt
+from tp_engine.frontend.models import make_options
+from tp_engine.frontend.outputs import CompletionOutput, RequestOutput
+from tp_engine.lora.request import LoRARequest
+from tp_engine.user_files.temporary import temporary_folder
+
+Messages = Sequence[Mapping[str, Any]]
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
+Params = SamplingParams | Sequence[SamplingParams] | None
+Mail = deque[tuple[Callable[[Any], None], Any]]  # Values on their way to a loop, each with its receiver.
+CHECKING_THREADS = 64  # So many that a request seldom waits for another's large schema to be checked.
+
+
+class EngineOwner:
+    """Owns an engine, from its start to `close`."""
+
+    def __init__(self, model: Any, **options: Any) -> None:
+        """The options are those of the command line. See `EngineOptions`."""
+        if not isinstance(model, EngineOptions):
+            model = make_options(own_options({"model": model, **options}))
+        elif options:
+            raise InputError(f"Give an EngineOptions or keywords such as {min(options)}, not both.")
+        self.engine = EngineClient(model)
+
+    @classmethod
+    def from_engine_args(
+        cls, engine_args: Any, *, usage_context: object = None, stat_loggers: object = None
+    ) -> Self:
+        """Start an engine from an `EngineArgs`. `usage_context` has no effect, since no usage is reported."""
+        if stat_loggers:
+            raise InputError("stat_loggers is not supported. Read the statistics with `stats`.")
+        return cls(**vars(engine_args))
+
+    def stats(self) -> dict[str, Any]:
+        """What --stats writes."""
+        return self.engine.journal.to_json()
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer as transformers has it, with `encode`, `decode` and `apply_chat_template`."""
+        return self._transformers_tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """A new SamplingParams with the model's own settings. Its length is left to the engine."""
+        return replace(SamplingParams(**self.engine.spec.sampling_defaults), max_tokens=None)
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _wait_until_ready(self) -> None:
+        try:
+            self.engine.wait_until_ready()
+        except BaseException:
+            self.close()
+            raise
+
+    def _request_params(
+        self,
+        params: SamplingParams | None,
+        priority: int | None = None,
+        lora_request: LoRARequest | None = None,
+        tokenization: Mapping[str, Any] | None = None,
+    ) -> SamplingParams:
+        """The params, with what vLLM takes as arguments beside them."""
+        params = SamplingParams() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
+        changes = _tokenization_params(tokenization) if tokenization else {}
+        if priority is not None:
+            changes["priority"] = priority
+        if lora_request is not None:
+            if not isinstance(lora_request, LoRARequest):
+                raise InputError(f"lora_request must be a LoRARequest, not {type(lora_request).__name__}.")
+            changes["lora"] = adapter_name(lora_request, self.engine.spec.adapters)
+        return replace(params, **changes) if changes else params
+
+    if not TYPE_CHECKING:  # A type checker would take any attribute for valid.
+
+        def __getattr__(self, name: str) -> Any:
+            why = f" {MISSING_METHODS[name]}" if name in MISSING_METHODS else ""
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{why}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.close()
+
+    @cached_property
+    def _transformers_tokenizer(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        if self.engine.tokenizer is None:
+            raise InputError(f"{self.engine.spec.name} has no tokenizer files.")
+        with tempfile.TemporaryDirectory(dir=temporary_folder()) as folder:
+            for name, text in tokenizer_files(self.engine.spec).items():
+                Path(folder, name).write_text(text, encoding="utf-8")
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        if len(self.engine.tokenizer.chat_templates) > 1:
+            tokenizer.chat_template = dict(self.engine.tokenizer.chat_templates)
+        return tokenizer
+
+
+def _tokenization_params(tokenization: Mapping[str, Any]) -> dict[str, Any]:
+    """vLLM's `tokenization_kwargs`, as fields of SamplingParams."""
+    given = {name: value for name, value in tokenization.items() if value is not None}
+    refuse_unsupported(given, {"truncation_side": UNSUPPORTED["truncation_side"]})
+    if given.pop("truncation", False) not in (False, "do_not_truncate"):
+        given["truncate_prompt_tokens"] = given.pop("max_length", -1)
+    if unknown := given.keys() - {"add_special_tokens", "truncate_prompt_tokens"}:
+        raise InputError(
+            f"tokenization_kwargs cannot have {min(unknown)!r:.60}. It takes add_special_tokens, "
+            "truncate_prompt_tokens, and truncation with its max_length."
+        )
+    return given
+
+
+def _as_list(prompts: Any) -> list[Prompt]:
+    """One prompt may itself be a list, of token ids."""
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    if not isinstance(prompts, Iterable):
+        raise InputError(
+            f"prompts must be a prompt or a list of them, not {type(prompts).__name__}.", "prompt"
+        )
+    items = list(prompts)
+    if items and (isinstance(items[0], numbers.Integral) or getattr(items[0], "ndim", None) == 0):
+        return [items]
+    return items
+
+
+def _for_each_prompt(name: str, values: Any, count: int) -> list[Any]:
+    if not isinstance(values, Sequence):
+        return [values] * count
+    if len(values) != count:
+        raise InputError(f"There are {count} prompts but {len(values)} {name}.")
+    return list(values)
+
+
+class LLM(EngineOwner):
+    """Starts its own ranks, or uses mpirun's. There, ranks but the first exit in the constructor."""
+
+    def __init__(self, model: Any, **options: Any) -> None:
+        super().__init__(model, **options)
+        self._wait_until_ready()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        priority: Sequence[int] | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Results in the prompts' order. A bad prompt raises InputError before any is started."""
+        batch = _as_list(prompts)
+        given = SamplingParams() if sampling_params is None else sampling_params
+        params = _for_each_prompt("sampling_params", given, len(batch))
+        priorities = _for_each_prompt("priorities", priority, len(batch))
+        adapters = _for_each_prompt("lora_requests", lora_request, len(batch))
+        params = [
+            self._request_params(own, rank, adapter, tokenization_kwargs)
+            for own, rank, adapter in zip(params, priorities, adapters, strict=True)
+        ]
+        distinct = {id(own): own for own in params}
+        checked = {key: self.engine.check_params(own) for key, own in distinct.items()}
+        jobs = [
+            self.engine.prepare(prompt, checked[id(own)]) for prompt, own in zip(batch, params, strict=True)
+        ]
+        finished: SimpleQueue[Choice] = SimpleQueue()
+        choices = [choice for job in jobs for choice in job.choices]
+        self.engine.submit(jobs, on_finish=finished.put)
+        try:
+            for _ in tqdm(choices, "generating", unit="seq", disable=None if use_tqdm else True):
+                finished.get()
+        finally:
+            self.engine.cancel(jobs)
+        return [job.result() for job in jobs]
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        tools: Messages | None = None,
+        lora_request: LoRARequests = None,
+        *,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        chat_template_content_format: str = "auto",
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """Reply to one conversation, or to each of a list of them. `options` are those of `ChatRequest`."""
+        if chat_template_content_format not in ("auto", "string"):
+            raise InputError("chat_template_content_format must be auto or string: content is one string.")
+        conversations = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        prompts = [{**options, "messages": turns, "tools": tools} for turns in conversations]
+        return self.generate(
+            prompts,
+            sampling_params,
+            use_tqdm,
+            priority=priority,
+            lora_request=lora_request,
+            tokenization_kwargs=tokenization_kwargs,
+        )
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix that no open request holds."""
+        self.engine.clear_prefix_cache()
+        return True
+
+    def get_world_size(self, include_dp: bool = True) -> int:
+        """The number of ranks: those of all the replicas, or of one."""
+        replicas = self.engine.options.dp_size if include_dp else 1
+        return len(self.engine.plan.ranks) * replicas
+
+    def start_profile(self, profile_prefix: str | None = None) -> None:
+        """Profile the steps that follow, in every rank. It needs the option `profiler_dir`."""
+        self.engine.start_profile(profile_prefix)
+
+    def stop_profile(self) -> list[Path]:
+        """End the profile, and return the path of each rank's Chrome trace."""
+        return self.engine.stop_profile()
+
+    def stream(
+        self, prompt: Prompt | Job, sampling_params: SamplingParams | None = None
+    ) -> Generator[CompletionOutput, None, None]:
+        """Each choice's new tokens and text as they come. Leaving the loop cancels the request."""
+        job = prompt if isinstance(prompt, Job) else self.engine.prepare(prompt, sampling_params)
+        deltas: SimpleQueue[CompletionOutput] = SimpleQueue()
+        self.engine.submit([job], on_delta=deltas.put)
+        try:
+            for _ in job.choices:
+                while not (delta := deltas.get()).finish_reason:
+                    yield delta
+                yield delta
+        finally:
+            self.engine.cancel([job])
+
+
+class AsyncLLM(EngineOwner):
+    """The constructor returns while the ranks load. Requests wait for them."""
+
+    def __init__(self, model: Any, **options: Any) -> None:
+        super().__init__(model, **options)
+        self._checkers = ThreadPoolExecutor(CHECKING_THREADS, "request check")
+        # A loop's entry lasts only as long as one of its requests does.
+        self._mail: WeakValueDictionary[asyncio.AbstractEventLoop, Mail] = WeakValueDictionary()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await asyncio.to_thread(self.engine.wait_until_ready)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def prepare(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, cache_salt: str = ""
+    ) -> Job:
+        """Tokenize and check a request off the event loop, or raise InputError. It does not start yet."""
+        loop = asyncio.get_running_loop()
+        budget = RequestBudget()
+        try:
+            return await loop.run_in_executor(
+                self._checkers, self.engine.prepare, prompt, sampling_params, cache_salt, budget
+            )
+        finally:
+            budget.abandon()  # If the task was cancelled, this ends the work on its schema.
+
+    async def generate(
+        self, prompt: Prompt | Job, sampling_params: SamplingParams | None = None
+    ) -> RequestOutput:
+        """Cancelling the task cancels the request."""
+        job = prompt if isinstance(prompt, Job) else await self.prepare(prompt, sampling_params)
+        finished: asyncio.Queue[Choice] = asyncio.Queue()
+        self.engine.submit([job], on_finish=self._forwarder(finished.put_nowait))
+        try:
+            for _ in job.choices:
+                await finished.get()
+        finally:
+            self.engine.cancel([job])
+        return job.result()
+
+    async def stream(
+        self, prompt: Prompt | Job, sampling_params: SamplingParams | None = None
+    ) -> AsyncGenerator[CompletionOutput, None]:
+        """As `LLM.stream`. Closing the generator cancels the request."""
+        job = prompt if isinstance(prompt, Job) else await self.prepare(prompt, sampling_params)
+        async with aclosing(self.stream_batches([job])) as batches:
+            async for batch in batches:
+                for delta in batch:
+                    yield delta
+
+    async def stream_batches(self, jobs: Sequence[Job]) -> AsyncGenerator[list[CompletionOutput], None]:
+        """All that the jobs have added since the reader last looked. A slow reader holds nothing up."""
+        deltas: asyncio.Queue[CompletionOutput] = asyncio.Queue()
+        self.engine.submit(jobs, on_delta=self._forwarder(deltas.put_nowait), on_one_replica=True)
+        unfinished = sum(len(job.choices) for job in jobs)
+        try:
+            while unfinished:
+                batch = [await deltas.get()]
+                while not deltas.empty():
+                    batch.append(deltas.get_nowait())
+                unfinished -= len([delta for delta in batch if delta.finished()])
+                yield batch
+        finally:
+            self.engine.cancel(jobs)
+
+    async def start_profile(self, profile_prefix: str | None = None) -> None:
+        """As `LLM.start_profile`."""
+        await asyncio.to_thread(self.engine.start_profile, profile_prefix)
+
+    async def stop_profile(self) -> list[Path]:
+        """As `LLM.stop_profile`."""
+        return await asyncio.to_thread(self.engine.stop_profile)
+
+    def _forwarder(self, deliver: Callable[[Any], None]) -> Callable[[Any], None]:
+        """Carries values from the supervisor's thread to this loop, waking it once for a whole step's."""
+        loop = asyncio.get_running_loop()
+        mail = self._mail.setdefault(loop, deque())
+
+        def hand_out() -> None:
+            while mail:
+                receiver, value = mail.popleft()
+                receiver(value)
+
+        def forward(value: Any) -> None:
+            mail.append((deliver, value))
+            if len(mail) == 1:
+                with suppress(RuntimeError):  # The loop has closed, so no one is waiting.
+                    loop.call_soon_threadsafe(hand_out)
+
+        return forward

@@ -1,0 +1,281 @@
+"""The routes, and the admission of requests."""
+
+import threading
+import time
+from functools import partial
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tp_engine import __version__
+from tp_engine.entrypoints.llm import AsyncLLM
+from tp_engine.entrypoints.server.access import Access, read_body
+from tp_engine.entrypoints.server.bodies import GenerationBody
+from tp_engine.entrypoints.server.delivery import CLIENT_LEFT, Delivery
+from tp_engine.entrypoints.server.errors import ApiError, json_response
+from tp_engine.entrypoints.server.generation import Generation, refusals_in_terms_of
+from tp_engine.entrypoints.server.logs import IGNORED_HEADER, AccessLog, RequestRecord
+from tp_engine.entrypoints.server.metrics import Metrics, Snapshot
+from tp_engine.entrypoints.server.preparation import Preparer
+from tp_engine.entrypoints.server.profiling import add_profile_routes
+from tp_engine.entrypoints.server.protocols.chat import ChatBody
+from tp_engine.entrypoints.server.protocols.completions import CompletionBody
+from tp_engine.entrypoints.server.protocols.messages import MessagesBody
+from tp_engine.entrypoints.server.protocols.response_items import NOTHING_IS_STORED
+from tp_engine.entrypoints.server.protocols.responses import ResponsesBody
+from tp_engine.entrypoints.server.protocols.tokens import (
+    CountTokensBody,
+    DetokenizeBody,
+    PromptTokenizer,
+    TokenizeBody,
+    TokensBody,
+)
+from tp_engine.entrypoints.server.reply import Json, Reply, ReplyContext
+from tp_engine.entrypoints.server.reply_size import json_within
+from tp_engine.entrypoints.server.settings import ServerSettings
+from tp_engine.errors import InputError
+from tp_engine.frontend.budget import RequestBudget
+from tp_engine.messages import Stats
+
+ENDED_STATES = ("failed", "closed")
+GENERATION_ROUTES: dict[str, type[GenerationBody]] = {
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+}
+TOKEN_ROUTES: dict[str, type[TokensBody]] = {
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+    "/v1/messages/count_tokens": CountTokensBody,
+}
+
+
+class Service:
+    """Its handlers run on one event loop. The main thread sets `llm` and `is_draining`."""
+
+    def __init__(self, settings: ServerSettings, access: Access, may_profile: bool = False) -> None:
+        self.settings = settings
+        self.llm: AsyncLLM | None = None  # Until the model is loaded.
+        self.is_draining = False
+        self.open_sequences = 0  # From admission until the reply has been sent.
+        self._queue_lock = threading.Lock()  # Requests are admitted on their own threads.
+        self._access = access
+        self._may_profile = may_profile
+        self._preparer = Preparer(settings)
+        self._created = int(time.time())
+        self._metrics = Metrics(settings.model_name, self._snapshot)
+
+    @property
+    def state(self) -> str:
+        if self.is_draining:
+            return "draining"
+        return self.llm.engine.state if self.llm else "starting"
+
+    def app(self) -> ASGIApp:
+        settings = self.settings
+        routes = FastAPI(openapi_url=None, redirect_slashes=False)
+        routes.add_route("/health", self._health, ["GET"])
+        routes.add_route("/ping", self._health, ["GET", "POST"])
+        routes.add_route("/live", self._live, ["GET"])
+        routes.add_route("/version", self._version, ["GET"])
+        routes.add_route("/metrics", self._scrape, ["GET"])
+        routes.add_route("/v1/models", self._models, ["GET"])
+        routes.add_route("/v1/models/{name:path}", self._models, ["GET"])
+        routes.add_route("/v1/responses/{id:path}", self._stored_response, ["GET", "POST", "DELETE"])
+        for path, generation_body in GENERATION_ROUTES.items():
+            routes.add_route(path, partial(self._generate, generation_body), ["POST"])
+        for path, tokens_body in TOKEN_ROUTES.items():
+            routes.add_route(path, partial(self._tokens, tokens_body), ["POST"])
+        if self._may_profile:
+            add_profile_routes(routes, self._access, self._serving)
+        for kind in (ApiError, InputError, HTTPException, ClientDisconnect, Exception):
+            routes.add_exception_handler(kind, self._refuse)
+
+        async def under_root_path(scope: Scope, receive: Receive, send: Send) -> None:
+            """A route answers with or without the prefix, so the proxy may strip it or not."""
+            await routes({**scope, "root_path": settings.root_path.rstrip("/")}, receive, send)
+
+        app: ASGIApp = under_root_path
+        if settings.allowed_origins:
+            app = CORSMiddleware(
+                app,
+                allow_origins=settings.allowed_origins,
+                allow_methods=settings.allowed_methods,
+                allow_headers=settings.allowed_headers,
+                allow_credentials=settings.allow_credentials,
+                expose_headers=["x-request-id", IGNORED_HEADER],
+            )
+        return AccessLog(app, is_on=settings.access_log)
+
+    async def _health(self, request: Request) -> Response:
+        state = self.state
+        return json_response({"status": state}, 200 if state in ("ready", "degraded") else 503)
+
+    async def _live(self, request: Request) -> Response:
+        state = self.state
+        return json_response({"status": state}, 503 if state in ENDED_STATES else 200)
+
+    async def _version(self, request: Request) -> Response:
+        self._access.tenant(request)
+        return json_response({"version": __version__})
+
+    async def _scrape(self, request: Request) -> Response:
+        self._access.tenant(request)
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _models(self, request: Request) -> Response:
+        self._access.tenant(request)
+        name = request.path_params.get("name")
+        self._check_model(name)
+        if name:
+            return json_response(self._model_card(name))
+        return json_response({"object": "list", "data": list(map(self._model_card, self._model_names()))})
+
+    async def _stored_response(self, request: Request) -> Response:
+        self._access.tenant(request)
+        raise ApiError(404, NOTHING_IS_STORED)
+
+    async def _tokens(self, schema: type[TokensBody], request: Request) -> Response:
+        self._access.tenant(request)
+        raw = await read_body(request, self.settings.max_body_size)
+
+        def answer(budget: RequestBudget) -> Response:
+            body = schema.parse(raw)
+            request.state.record.ignored_fields = body.ignored
+            self._check_model(body.model)
+            prompts = PromptTokenizer(self._serving().engine, self.settings, budget)
+            with refusals_in_terms_of(body.parameters()):
+                return Response(json_within(body.answer(prompts), budget), media_type="application/json")
+
+        return await self._preparer.run(request, len(raw), answer)
+
+    async def _generate(self, schema: type[GenerationBody], request: Request) -> Response:
+        arrived_at = time.monotonic()
+        tenant = self._access.tenant(request)
+        raw = await read_body(request, self.settings.max_body_size)
+        record: RequestRecord = request.state.record
+        prepare = partial(self._prepare, schema, raw, tenant, record)
+        llm, reply = await self._preparer.run(request, len(raw), prepare)
+
+        def on_end(status: int) -> None:
+            self._leave_queue(len(reply.choices))
+            self._metrics.count_request(status)
+            self._metrics.record(reply.context.jobs, arrived_at)
+            usage = reply.usage()
+            record.status = status
+            record.prompt_tokens = usage.prompt
+            record.output_tokens = usage.output
+
+        return Delivery(llm, reply, on_pause=self._metrics.record_pause, on_end=on_end)
+
+    def _prepare(
+        self,
+        schema: type[GenerationBody],
+        raw: bytearray,
+        tenant: str,
+        record: RequestRecord,
+        budget: RequestBudget,
+    ) -> tuple[AsyncLLM, Reply]:
+        """Turn a body into jobs that have their places in the queue. This runs on the request's thread."""
+        body = schema.parse(raw)
+        record.request_id = body.request_id or record.request_id
+        record.ignored_fields = body.ignored
+        self._check_model(body.model)
+        llm = self._serving()
+        with refusals_in_terms_of(body.parameters()):
+            generation = body.generation().for_model(body.model, llm.engine)
+            self._admit(generation)
+            try:
+                jobs, size = generation.prepare(llm.engine, self.settings, tenant, budget)
+                context = ReplyContext(
+                    jobs=jobs,
+                    size=size,
+                    model=generation.params.lora or self.settings.model_name,
+                    request_id=record.request_id,
+                    tokenizer=llm.engine.tokenizer,
+                    is_streamed=body.stream,
+                    settings=self.settings,
+                )
+                return llm, body.reply(context)
+            except BaseException:
+                self._leave_queue(generation.sequences)
+                raise
+
+    def _model_card(self, name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "tp-engine",
+            "parent": self.settings.model_name if name in self.settings.adapter_names else None,
+            "max_model_len": self._serving().engine.plan.limits.max_seq_len,
+        }
+
+    def _snapshot(self) -> Snapshot:
+        if self.llm is None:
+            return Snapshot(self.state, self.open_sequences, Stats(), by_replica=[Stats()])
+        engine = self.llm.engine
+        return Snapshot(
+            self.state,
+            self.open_sequences,
+            engine.journal.stats,
+            by_replica=engine.journal.stats_by_replica,
+            serving_replicas=engine.serving_replicas,
+            spare_worlds=engine.ready_spares,
+        )
+
+    def _model_names(self) -> list[str]:
+        return [*self.settings.served_model_name, *self.settings.adapter_names]
+
+    def _check_model(self, name: str | None) -> None:
+        served = self._model_names()
+        if name is not None and name not in served:
+            names = ", ".join(map(repr, served))
+            raise ApiError(404, f"This server has {names}, not {name!r:.200}.", "model", "model_not_found")
+
+    def _serving(self) -> AsyncLLM:
+        if not self.llm or self.state in ("draining", *ENDED_STATES):
+            raise ApiError(503, f"The server takes no requests now: its state is {self.state}.")
+        return self.llm
+
+    def _admit(self, generation: Generation) -> None:
+        """Take a place in the queue for each of the request's sequences."""
+        limit = self.settings.max_queue
+        sequences = generation.sequences
+        if sequences > limit:
+            raise ApiError(
+                413,
+                f"The request has {sequences} sequences (prompts times n), but --max_queue is {limit}.",
+                "n" if generation.params.n > 1 else "prompt",
+            )
+        with self._queue_lock:
+            if self.open_sequences + sequences > limit:
+                message = f"The queue is full: --max_queue is {limit}. Try again soon."
+                raise ApiError(429, message, code="rate_limit_exceeded")
+            self.open_sequences += sequences
+
+    def _leave_queue(self, sequences: int) -> None:
+        with self._queue_lock:
+            self.open_sequences -= sequences
+
+    async def _refuse(self, request: Request, error: Exception) -> Response:
+        match error:
+            case ApiError():
+                refusal = error
+            case InputError():
+                refusal = ApiError(400, str(error), error.field)
+            case HTTPException():
+                refusal = ApiError(
+                    error.status_code, f"{error.detail}: {request.method} {request['path']:.200}"
+                )
+            case ClientDisconnect():
+                refusal = ApiError(CLIENT_LEFT, "The client left before its request was ready.")
+            case _:  # Starlette raises it again, and uvicorn logs the traceback.
+                refusal = ApiError(500, "The server met an error of its own. Its log has the details.")
+        self._metrics.count_request(refusal.status)
+        return refusal.response(request["path"])

@@ -1,0 +1,180 @@
+"""Runs a request's jobs for as long as its client listens, and sends what they produce."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from tp_engine.entrypoints.llm import AsyncLLM
+from tp_engine.entrypoints.server.errors import ApiError, json_response
+from tp_engine.entrypoints.server.json_text import json_pieces
+from tp_engine.entrypoints.server.reply import Reply
+from tp_engine.entrypoints.server.reply_size import LARGE_REPLY_BYTES
+from tp_engine.errors import EngineError, InputError, TpEngineError
+from tp_engine.frontend.outputs import CompletionOutput
+from tp_engine.messages import GRAMMAR_FAILED
+
+log = logging.getLogger("tp_engine")
+CLIENT_LEFT = 499  # Not sent, only counted.
+STALL_SECONDS = 60  # A client that takes no data for this long is dropped, and its place in the queue freed.
+MAX_OUTPUTS_AT_ONCE = 512  # Then the event loop gets a turn, however far a reader had fallen behind.
+JSON_HEADERS = ((b"content-type", b"application/json"),)
+STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx gathers the chunks.
+)
+
+
+class Delivery(Response):
+    """A response that starts its jobs when it is sent, and cancels them if the client leaves."""
+
+    def __init__(
+        self, llm: AsyncLLM, reply: Reply, on_pause: Callable[[float], None], on_end: Callable[[int], None]
+    ) -> None:
+        """`on_pause` gets the seconds between two arrivals of tokens. `on_end` gets the status that the
+        request deserves, which a stream's header is too early for."""
+        super().__init__()
+        self._llm = llm
+        self._reply = reply
+        self._on_pause = on_pause
+        self._on_end = on_end
+        self._writing_since: float | None = None
+        self._last_tokens_at: float | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_streamed = self._reply.context.is_streamed
+        work = asyncio.create_task(self._stream(send) if is_streamed else self._whole(scope, receive, send))
+        # The body has been read, so the only message left is the disconnect.
+        departure = asyncio.ensure_future(receive())
+        status = 500
+        try:
+            while not (work.done() or departure.done() or self._is_stalled()):
+                await asyncio.wait(
+                    [work, departure], timeout=STALL_SECONDS / 4, return_when="FIRST_COMPLETED"
+                )
+                if not work.done() and self._is_falling_behind():
+                    log.warning("dropping a client that reads too slowly for a reply of this size")
+                    break
+            if self._is_stalled():
+                log.warning("dropping a client that has read nothing for %d s", STALL_SECONDS)
+            status = work.result() if work.done() else CLIENT_LEFT
+        finally:
+            work.cancel()
+            departure.cancel()
+            self._on_end(status)
+
+    def _is_stalled(self) -> bool:
+        return self._writing_since is not None and time.monotonic() - self._writing_since > STALL_SECONDS
+
+    def _is_falling_behind(self) -> bool:
+        """Whether the tokens that wait for a slow reader have outgrown the reply's budget."""
+        if self._writing_since is None:
+            return False
+        size = self._reply.context.size
+        return size.after(sum(len(choice.output.token_ids) for choice in self._reply.choices)) > size.limit
+
+    async def _advance(self) -> AsyncGenerator[str, None]:
+        """Give the reply each batch of outputs, and yield its events.
+
+        A choice that fails by the request's own fault, or a reply that grows too large, raises InputError.
+        Any other failed choice raises EngineError.
+        """
+        reply = self._reply
+        size = reply.context.size
+        # In a stream, a choice's first event may hold its whole prompt with logprobs.
+        has_large_events = reply.context.is_streamed and size.prompts > LARGE_REPLY_BYTES
+        not_begun = set(range(len(reply.choices))) if has_large_events else set()
+        async with aclosing(self._llm.stream_batches(reply.context.jobs)) as batches:
+            async for batch in batches:
+                self._note_pause(batch)
+                events: list[str] = []
+                for output in batch:
+                    if output.error:
+                        yield "".join(events)
+                        kind = InputError if output.error.startswith(GRAMMAR_FAILED) else EngineError
+                        raise kind(output.error)
+                    is_large = output.index in not_begun
+                    if is_large:
+                        not_begun.remove(output.index)
+                        events.append(await asyncio.to_thread(reply.advance, output))
+                    else:
+                        events.append(reply.advance(output))
+                    if is_large or len(events) == MAX_OUTPUTS_AT_ONCE:
+                        yield "".join(events)
+                        events.clear()
+                        await asyncio.sleep(0)
+                yield "".join(events)
+                size.check(reply.output_tokens)
+
+    def _note_pause(self, batch: list[CompletionOutput]) -> None:
+        if batch[0].token_ids:
+            now = time.monotonic()
+            if self._last_tokens_at is not None:
+                self._on_pause(now - self._last_tokens_at)
+            self._last_tokens_at = now
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> int:
+        reply = self._reply
+        try:
+            async with aclosing(self._advance()) as steps:
+                async for _ in steps:
+                    pass
+            if reply.context.size.after(reply.output_tokens) > LARGE_REPLY_BYTES:
+                return await self._whole_in_pieces(send)
+            response = await asyncio.to_thread(lambda: json_response(reply.whole()))
+        except TpEngineError as error:
+            response = _refusal(error).response(scope["path"])
+        self._writing_since = time.monotonic()
+        await response(scope, receive, send)
+        return response.status_code
+
+    async def _whole_in_pieces(self, send: Send) -> int:
+        """Send a large reply while it is being made, so that it is never in memory as a whole."""
+        pieces = json_pieces(await asyncio.to_thread(self._reply.whole))
+        await send({"type": "http.response.start", "status": 200, "headers": list(JSON_HEADERS)})
+        while text := await asyncio.to_thread(_next_part, pieces):
+            await self._write(send, text, more=True)
+        await self._write(send, "", more=False)
+        return 200
+
+    async def _stream(self, send: Send) -> int:
+        await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
+        # It waits for the first token, because benchmarks time that by the first event.
+        unsent = self._reply.opening()
+        try:
+            async with aclosing(self._advance()) as steps:
+                async for events in steps:
+                    await self._write(send, unsent + events, more=True)
+                    unsent = ""
+        except TpEngineError as error:
+            refusal = _refusal(error)
+            await self._write(send, unsent + self._reply.failure(refusal), more=False)
+            return refusal.status
+        await self._write(send, self._reply.closing(), more=False)
+        return 200
+
+    async def _write(self, send: Send, events: str, more: bool) -> None:
+        self._writing_since = time.monotonic()
+        await send({"type": "http.response.body", "body": events.encode(), "more_body": more})
+        self._writing_since = None
+
+
+def _refusal(error: TpEngineError) -> ApiError:
+    return ApiError(400 if isinstance(error, InputError) else 500, str(error))
+
+
+def _next_part(pieces: Iterator[str]) -> str:
+    """The next pieces, joined to about LARGE_REPLY_BYTES. It is empty at the end."""
+    part = []
+    size = 0
+    for piece in pieces:
+        part.append(piece)
+        size += len(piece)
+        if size >= LARGE_REPLY_BYTES:
+            break
+    return "".join(part)

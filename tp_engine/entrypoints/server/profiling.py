@@ -1,0 +1,45 @@
+"""`/start_profile` and `/stop_profile`, which exist only in a server that was given --profiler_dir."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from fastapi import FastAPI, Request, Response
+
+from tp_engine.entrypoints.llm import AsyncLLM
+from tp_engine.entrypoints.server.access import Access
+from tp_engine.entrypoints.server.errors import ApiError, json_response
+from tp_engine.errors import EngineError
+
+T = TypeVar("T")
+
+
+def add_profile_routes(routes: FastAPI, access: Access, serving: Callable[[], AsyncLLM]) -> None:
+    """`serving` gives the engine, or raises the refusal for a server that takes no requests."""
+
+    async def start_profile(request: Request) -> Response:
+        _check_caller(request, access)
+        await _or_503(serving().engine.start_profile)
+        return json_response({})
+
+    async def stop_profile(request: Request) -> Response:
+        _check_caller(request, access)
+        traces = await _or_503(serving().engine.stop_profile)
+        return json_response({"traces": [trace.name for trace in traces]})
+
+    routes.add_route("/start_profile", start_profile, ["POST"])
+    routes.add_route("/stop_profile", stop_profile, ["POST"])
+
+
+def _check_caller(request: Request, access: Access) -> None:
+    """Any web page could post to a route that takes no body, but its browser would name its origin."""
+    access.tenant(request)
+    if "origin" in request.headers:
+        raise ApiError(403, "A web page may not start or stop a profile.")
+
+
+async def _or_503(call: Callable[[], T]) -> T:
+    try:
+        return await asyncio.to_thread(call)
+    except EngineError as error:
+        raise ApiError(503, str(error)) from error

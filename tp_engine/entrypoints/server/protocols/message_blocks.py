@@ -1,0 +1,163 @@
+"""Reads the messages, content blocks and tools of Anthropic's API into a chat."""
+
+import re
+from collections.abc import Iterable
+from itertools import chain, groupby
+from typing import Any
+
+from tp_engine.config.request_fields import IgnoredFields, known_keys
+from tp_engine.entrypoints.server.protocols.catalog import ToolCatalog, function_of
+from tp_engine.entrypoints.server.reply import Json
+from tp_engine.errors import InputError
+from tp_engine.frontend.chat.tool_calls.call_writer import to_json
+from tp_engine.frontend.text.chat import Message, part_text
+
+# Claude Code begins its system prompt with this line for Anthropic's billing. It can hold a hash that changes
+# with every request, and then no request would find its prefix in the cache.
+BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+_ANY_BLOCK_KEYS = (
+    *("type", "text", "citations", "cache_control", "source", "title", "context", "content", "tool_name"),
+    *("url", "page_age", "stdout", "stderr", "return_code", "error_code", "tool_references"),  # Hosted tools.
+)
+BLOCK_KEYS = known_keys(
+    *_ANY_BLOCK_KEYS,
+    *("thinking", "signature", "data", "tool"),
+    *("id", "name", "input", "caller", "server_name", "tool_use_id", "is_error"),
+    content=known_keys(*_ANY_BLOCK_KEYS),
+)
+MESSAGE_KEYS = known_keys("role", content=BLOCK_KEYS)
+TOOL_KEYS = known_keys(
+    *("type", "name", "description", "input_schema", "strict"),
+    *("cache_control", "defer_loading", "eager_input_streaming"),
+)
+
+
+class MessagesReader:
+    """Reads one request."""
+
+    def __init__(self, tools: list[Json], ignored: IgnoredFields) -> None:
+        self.catalog = ToolCatalog()
+        self._ignored = ignored
+        # A search that runs on the server is left out, and then nothing could load a deferred tool.
+        has_hosted_search = any(str(tool.get("type")).startswith("tool_search_tool") for tool in tools)
+        for tool in tools:
+            self._offer(tool, is_deferred=tool.get("defer_loading") is True and not has_hosted_search)
+
+    def system_turns(self, system: Any) -> list[Message]:
+        text = self._system_text(system or "", "system", "system")
+        return [{"role": "system", "content": text}] if text else []
+
+    def turns(self, message: Json, where: str) -> list[Message]:
+        """The turns of one message. Each tool result is a turn of its own."""
+        role, content = message.get("role"), message.get("content")
+        if role == "system":
+            text = self._system_text(content or "", f"{where}.content", "messages")
+            return [{"role": "system", "content": text}] if text else []
+        if role not in ("user", "assistant") or not isinstance(content, str | list):
+            raise InputError(
+                f"{where} must have the role user, assistant or system, and content.", "messages"
+            )
+        if not content or isinstance(content, str):
+            return [{"role": role, "content": content or ""}]
+        order: Iterable[int] = range(len(content))
+        if role == "user":  # Results come before the user's words.
+            results = (index for index, block in enumerate(content) if _is_result(block))
+            words = (index for index, block in enumerate(content) if not _is_result(block))
+            order = chain(results, words)
+        blocks = ((content[index], f"{where}.content[{index}]") for index in order)
+        turns = []
+        for are_results, run in groupby(blocks, key=lambda placed: _is_result(placed[0])):
+            if are_results:
+                turns += [self._result(block, place) for block, place in run]
+            else:
+                turns.append(self._spoken_turn(role, run))
+        return turns
+
+    def _offer(self, tool: Json, is_deferred: bool) -> None:
+        """Any other type of tool runs on Anthropic's servers, or has a schema that only Claude knows."""
+        if (tool.get("type") or "custom") == "custom":
+            self.catalog.offer(function_of(tool, "input_schema"), is_deferred)
+        else:
+            self._ignored.add(f"tools[].{tool['type']}")
+
+    def _system_text(self, content: Any, where: str, field: str) -> str:
+        texts = (BILLING_HEADER.sub("", text) for text in self._texts(content, where, field))
+        return "\n".join(filter(None, texts))
+
+    def _spoken_turn(self, role: str, blocks: Iterable[tuple[Any, str]]) -> Message:
+        texts, thoughts, calls = [], [], []
+        for block, place in blocks:
+            match role, block:
+                case "assistant", {"type": "thinking", "thinking": str(thought)}:
+                    thoughts.append(thought)
+                case "assistant", {"type": "redacted_thinking"}:
+                    pass  # Only the model that wrote it can read it.
+                case "assistant", {
+                    "type": "tool_use" | "server_tool_use" | "mcp_tool_use",
+                    "id": str(id),
+                    "name": str(name),
+                    "input": dict(arguments),
+                }:
+                    function = {"name": name, "arguments": arguments}
+                    calls.append({"id": id, "type": "function", "function": function})
+                case _, {"type": "thinking" | "tool_use" | "tool_result" as kind}:
+                    raise InputError(
+                        f"{place} is a {kind} block that lacks a field or has the wrong role.", "messages"
+                    )
+                case _:
+                    texts.append(self._text(block, place, "messages"))
+        turn: Message = {"role": role, "content": "\n".join(texts)}
+        if thoughts:
+            turn["reasoning_content"] = "".join(thoughts)
+        if calls:
+            turn["tool_calls"] = calls
+        return turn
+
+    def _result(self, block: Json, place: str) -> Message:
+        content = block.get("content") or ""
+        if block["type"] == "tool_result":
+            text = "\n".join(self._texts(content, f"{place}.content", "messages"))
+        else:  # A hosted tool's, from a conversation that was begun with another server.
+            text = to_json(content)
+        text = f"Error: {text}" if block.get("is_error") else text
+        return {"role": "tool", "tool_call_id": block["tool_use_id"], "content": text}
+
+    def _texts(self, content: Any, where: str, field: str) -> list[str]:
+        if isinstance(content, str):
+            return [content]
+        if not isinstance(content, list):
+            raise InputError(f"{where} must be a string or a list of blocks.", field)
+        return [self._text(block, f"{where}[{index}]", field) for index, block in enumerate(content)]
+
+    def _text(self, block: Any, place: str, field: str) -> str:
+        """The words of any block that can be put in words."""
+        match block:
+            case {"type": "tool_reference", "tool_name": str(name)} | {
+                "type": "tool_addition",
+                "tool": {"name": str(name)},
+            }:
+                return self.catalog.load(name)
+            case {"type": "tool_addition", "tool": {"definition": {"name": str(name)} as tool}}:
+                self._offer(dict(tool), is_deferred=True)
+                return self.catalog.load(name)
+            case {"type": "compaction", "content": str() | None as summary}:
+                return summary or ""
+            case {"type": "tool_removal", "tool": {"name": str(name)}}:
+                return f"The function {name} can no longer be called."
+            case (
+                {"type": "document", "source": {"type": "text", "data": content}}
+                | {"type": "document", "source": {"type": "content", "content": content}}
+                | {"type": "search_result", "content": content}
+            ):
+                labels = [name for name in ("title", "source", "context") if isinstance(block.get(name), str)]
+                lines = [f"{name.capitalize()}: {block[name]}" for name in labels]
+                return "\n".join(lines + self._texts(content, f"{place}.content", field))
+        return part_text(block, place, field)
+
+
+def _is_result(block: Any) -> bool:
+    match block:
+        case {"type": str(kind), "tool_use_id": str()}:
+            return kind.endswith("tool_result")
+    return False

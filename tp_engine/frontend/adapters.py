@@ -1,0 +1,65 @@
+"""From what the user says about LoRA adapters to the ones that the engine holds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from tp_engine.checkpoints.hf.adapters import CONFIG, WEIGHT_FILES, read_adapter
+from tp_engine.checkpoints.hub import locate_files
+from tp_engine.config import EngineOptions
+from tp_engine.declarations.adapters import Adapter
+from tp_engine.declarations.architecture import Architecture
+from tp_engine.errors import InputError
+from tp_engine.lora.request import LoRARequest
+
+MAX_ADAPTERS = 256
+
+
+class Module(msgspec.Struct):
+    """One of --lora_modules, which vLLM also takes as this JSON."""
+
+    name: str
+    path: str
+
+
+def resolve_adapters(options: EngineOptions, arch: Architecture) -> tuple[Adapter, ...]:
+    if len(options.lora_modules) > MAX_ADAPTERS:
+        raise InputError(f"lora_modules may name at most {MAX_ADAPTERS} adapters.")
+    adapters: dict[str, Adapter] = {}
+    for module in map(parse_module, options.lora_modules):
+        if module.name in adapters:
+            raise InputError(f"lora_modules names two adapters {module.name}.")
+        folder = locate_files(module.path, [CONFIG, *WEIGHT_FILES], options.download_dir, options.hf_token)
+        adapters[module.name] = read_adapter(module.name, folder, arch)
+    return tuple(adapters.values())
+
+
+def parse_module(text: str) -> Module:
+    problem = InputError(f"Each of lora_modules must be NAME=PATH, not {text!r:.200}.")
+    if text.lstrip().startswith("{"):
+        try:
+            module = msgspec.json.decode(text, type=Module)
+        except msgspec.DecodeError as error:
+            raise problem from error
+    else:
+        name, _, path = text.partition("=")
+        module = Module(name, path)
+    if not module.name or not module.path:
+        raise problem
+    return module
+
+
+def adapter_name(request: LoRARequest, adapters: Sequence[Adapter]) -> str:
+    """A request that gives a folder gets the adapter in that folder, whatever it calls it."""
+    folder = Path(request.lora_path).expanduser()
+    if not request.lora_path or not folder.exists():
+        return request.lora_name
+    for adapter in adapters:
+        if folder.samefile(adapter.path):
+            return adapter.name
+    raise InputError(
+        f"{request.lora_path} is not loaded. The plan counts every adapter before the engine starts, so "
+        f"start it with lora_modules={{{request.lora_name!r}: {request.lora_path!r}}}.",
+        "lora",
+    )

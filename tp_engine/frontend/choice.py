@@ -1,0 +1,121 @@
+"""One sequence as the front knows it, which is all that a new world needs to carry on with it."""
+
+import time
+from collections.abc import Callable, Collection
+
+from msgspec.structs import replace
+
+from tp_engine import messages
+from tp_engine.frontend.outputs import CompletionOutput
+from tp_engine.frontend.text import Detokenizer
+from tp_engine.logprobs import Logprob, PositionLogprobs
+from tp_engine.messages import Request
+
+
+class Choice:
+    """A request's tokens and text so far.
+
+    The supervisor's thread changes it. Others read `output` once it is finished, or get deltas.
+    """
+
+    def __init__(
+        self, request: Request, index: int, detokenizer: Detokenizer | None, eos_ids: Collection[int] = ()
+    ) -> None:
+        self.request = request
+        self.id = request.id
+        self.output = CompletionOutput(
+            index,
+            logprobs=None if request.params.logprobs is None else [],
+            prompt_logprobs=None if request.params.prompt_logprobs is None else [None],
+            cumulative_logprob=None if request.params.logprobs is None else 0.0,
+        )
+        self.on_delta: Callable[[CompletionOutput], None] | None = None
+        self.on_finish: Callable[[Choice], None] | None = None
+        self.first_token_at = 0.0  # By time.monotonic, as is the next.
+        self.finished_at = 0.0
+        self._detokenizer = detokenizer
+        self._eos_ids = eos_ids
+        self._pieces: list[str] = []
+
+    def resumed(self) -> Request:
+        """The request for a new world, which goes on from the tokens and prompt logprobs so far."""
+        scored = len(self.output.prompt_logprobs or ())
+        if not self.output.token_ids and not scored:
+            return self.request
+        tokens = self.request.tokens + self.output.token_ids
+        return replace(self.request, tokens=tokens, score_from=scored or None)
+
+    def add_prompt_scores(self, scores: list[messages.Logprob]) -> None:
+        """Take the logprobs of the prompt's next tokens."""
+        if (so_far := self.output.prompt_logprobs) is not None:
+            tokens = self.request.tokens[len(so_far) : len(so_far) + len(scores)]
+            so_far += map(self._by_token_id, tokens, scores)
+
+    def add(self, token: int, score: messages.Logprob | None) -> bool:
+        """Take a committed token, and say whether it completes a stop string."""
+        output = self.output
+        if not output.token_ids:
+            self.first_token_at = time.monotonic()
+        output.token_ids.append(token)
+        new_logprobs = []
+        if score and output.logprobs is not None:
+            new_logprobs = [self._by_token_id(token, score)]
+            output.logprobs += new_logprobs
+            output.cumulative_logprob = (output.cumulative_logprob or 0.0) + score.value
+
+        text = ""
+        detokenizer = self._detokenizer
+        if detokenizer and (token not in self.request.stop_ids or detokenizer.include_stop_str_in_output):
+            text = detokenizer.push(token)
+            self._pieces.append(text)
+        if self.on_delta:
+            self.on_delta(self._delta(text, [token], new_logprobs))
+        return detokenizer is not None and detokenizer.stopped
+
+    def finish(self, reason: str, error: str | None = None) -> None:
+        self.finished_at = time.monotonic()
+        rest = self._detokenizer.flush() if self._detokenizer else ""
+        output = self.output
+        output.text = "".join(self._pieces) + rest
+        output.error = error
+        if reason == "stop":
+            output.stop_reason = self._stop_reason()
+        output.finish_reason = reason  # Last, since other threads take it to mean that the rest is set.
+        if self.on_delta:
+            self.on_delta(self._delta(rest, [], []))
+        if self.on_finish:
+            self.on_finish(self)
+
+    def _by_token_id(self, token: int, score: messages.Logprob) -> PositionLogprobs:
+        """Tokens that tie get their ranks from their order among the likeliest, so no two share a rank."""
+        ranked = [(token, score.value, max(score.rank, len(score.top) + 1))]
+        ranked += ((id, value, rank) for rank, (id, value) in enumerate(score.top, 1))
+        tokenizer = self._detokenizer.tokenizer if self._detokenizer else None
+        position = PositionLogprobs()
+        position.top_count = len(score.top)
+        for id, value, rank in ranked:
+            text = tokenizer.piece(id) if tokenizer else None
+            position[id] = Logprob(value, rank, text)
+        return position
+
+    def _stop_reason(self) -> str | int | None:
+        if self._detokenizer and self._detokenizer.stopped:
+            return self._detokenizer.stop_reason
+        last = self.output.token_ids[-1] if self.output.token_ids else None
+        return last if last in self.request.stop_ids and last not in self._eos_ids else None
+
+    def _delta(self, text: str, tokens: list[int], logprobs: list[PositionLogprobs]) -> CompletionOutput:
+        output = self.output
+        is_first = len(output.token_ids) == len(tokens)
+        return CompletionOutput(
+            index=output.index,
+            text=text,
+            token_ids=tokens,
+            logprobs=None if output.logprobs is None else logprobs,
+            finish_reason=output.finish_reason,
+            error=output.error,
+            cached_tokens=output.cached_tokens,
+            prompt_logprobs=output.prompt_logprobs if is_first else None,
+            stop_reason=output.stop_reason,
+            cumulative_logprob=output.cumulative_logprob,
+        )

@@ -1,0 +1,55 @@
+"""What a request returns."""
+
+from dataclasses import dataclass, field
+
+from tp_engine.frontend.chat.reply import ToolCall, Transcript
+from tp_engine.logprobs import PositionLogprobs
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One choice of a request: all of it, or in a stream what has been added since the last one."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)  # The token that ends the text is included.
+    logprobs: list[PositionLogprobs] | None = None  # For each token.
+    finish_reason: str | None = None  # stop, length, error or cancelled
+    error: str | None = None
+    cached_tokens: int = 0  # Of the prompt.
+    # For each prompt token; the first has none. A stream gives these once, with the choice's first output.
+    prompt_logprobs: list[PositionLogprobs | None] | None = None
+    stop_reason: str | int | None = None  # The stop string or the id in stop_token_ids that ended it.
+    cumulative_logprob: float | None = None  # Of all the choice's tokens so far, if logprobs are asked for.
+    # A chat's `text`, taken apart as the server does. The outputs of a stream have only the text.
+    content: str | None = None
+    reasoning: str | None = None  # None if there was no thought.
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    def read_from(self, transcript: Transcript) -> None:
+        self.content = transcript.content
+        self.reasoning = transcript.reasoning or None
+        self.tool_calls = transcript.tool_calls
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    """A request's prompt, and an output for each of its choices."""
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    request_id: str = ""
+    finished: bool = True  # Whether every choice has ended.
+    metrics: None = None  # vLLM's timings of a request, which are not kept.
+
+    @property
+    def prompt_logprobs(self) -> list[PositionLogprobs | None] | None:
+        return self.outputs[0].prompt_logprobs
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return self.outputs[0].cached_tokens

@@ -1,0 +1,208 @@
+"""Read a prompt, in any of its forms, into token ids or embeddings."""
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tp_engine.config.request_fields import Unsupported, refuse_unsupported
+from tp_engine.config.values import plain_prompt, plain_str, plain_token_ids
+from tp_engine.declarations.model import ModelSpec
+from tp_engine.errors import InputError
+from tp_engine.frontend.budget import RequestBudget
+from tp_engine.frontend.chat.processor import ChatProcessor, ChatPrompt
+from tp_engine.frontend.chat.request import ChatRequest
+from tp_engine.frontend.rendering import render_within
+from tp_engine.frontend.text import Tokenizer
+from tp_engine.frontend.workers import WorkerFailure, WorkerPool
+from tp_engine.inputs import PromptType
+
+Prompt = PromptType
+FORMS = {"prompt", "prompt_token_ids", "prompt_embeds", "messages"}
+MAX_CHARACTERS_A_TOKEN = 64  # A longer text cannot fit, and is refused before it is tokenized.
+TOO_DEEP = "messages nest their values too deeply."
+# What vLLM takes in a prompt beside its text or tokens.
+UNSUPPORTED_KEYS = dict.fromkeys(
+    ("multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "media_io_kwargs", "token_type_ids"),
+    Unsupported("A prompt holds only text, token ids or embeddings."),
+)
+
+
+class TooLong(InputError):
+    """The prompt and the tokens asked for exceed what the engine can hold."""
+
+
+def too_long_message(size: str, max_seq_len: int) -> str:
+    """Says that a prompt of this size does not fit the context.
+
+    Clients shorten a conversation when they recognize this error, and they recognize it by its words. So it
+    has both Anthropic's "prompt is too long: N tokens > M maximum" and OpenAI's "maximum context length is".
+    """
+    return (
+        f"The prompt is too long: {size}. This model's maximum context length is {max_seq_len} tokens. "
+        "Shorten the prompt, or raise max_seq_len and the KV pool."
+    )
+
+
+def split_cache_salt(prompt: Prompt) -> tuple[Prompt, str]:
+    """The prompt without the keys that only vLLM's forms have, and its own cache_salt if it has one."""
+    if not isinstance(prompt, Mapping):
+        return prompt, ""
+    given = {name: value for name, value in prompt.items() if value is not None}
+    refuse_unsupported(given, UNSUPPORTED_KEYS)
+    return given, plain_str("cache_salt", given.pop("cache_salt", ""))
+
+
+class Reading(NamedTuple):
+    """How to read a prompt."""
+
+    max_seq_len: int  # Text that is far too long for it is refused unread, unless it is to be truncated.
+    keep: int | None  # Truncate the prompt to this many of its last tokens.
+    is_constrained: bool  # Whether a schema or a grammar holds the answer.
+    # By default text gets the tokenizer's special tokens, and a chat does not: its template writes its own.
+    add_special_tokens: bool | None
+    budget: RequestBudget
+
+
+class ReadPrompt(NamedTuple):
+    """A prompt as the model will see it."""
+
+    tokens: list[int]  # All 0 if there are embeddings.
+    text: str | None = None
+    embeddings: NDArray[np.float32] | None = None  # [tokens, hidden]
+    chat: ChatPrompt | None = None
+
+    def last(self, count: int | None) -> "ReadPrompt":
+        if count is None or len(self.tokens) <= count:
+            return self
+        embeddings = None if self.embeddings is None else self.embeddings[-count:]
+        return self._replace(tokens=self.tokens[-count:], text=None, embeddings=embeddings)
+
+
+class PromptReader:
+    """Checks prompts and token ids against one model and its tokenizer."""
+
+    def __init__(self, spec: ModelSpec, tokenizer: Tokenizer | None, workers: WorkerPool) -> None:
+        self.spec = spec
+        self._tokenizer = tokenizer
+        self._workers = workers
+
+    def tokenizer(self, needed_for: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InputError(
+                f"{self.spec.name} has no tokenizer files, which {needed_for} needs. Give token ids.",
+                needed_for,
+            )
+        return self._tokenizer
+
+    def read(self, prompt: Prompt, reading: Reading) -> ReadPrompt:
+        if not isinstance(prompt, Mapping):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        forms = prompt.keys() & FORMS if "messages" in prompt else prompt.keys()
+        if forms == {"prompt", "prompt_token_ids"}:  # As in vLLM, the text only comes back on the result.
+            read = self.read({"prompt_token_ids": prompt["prompt_token_ids"]}, reading._replace(keep=None))
+            return read._replace(text=plain_prompt("prompt", prompt["prompt"])).last(reading.keep)
+        if len(forms) != 1 or not forms <= FORMS:
+            raise InputError(
+                "Give exactly one of prompt, prompt_token_ids, prompt_embeds and messages.", "prompt"
+            )
+        (form,) = forms
+        if form == "prompt":
+            read = self._read_text(prompt[form], reading)
+        elif form == "messages":
+            read = self._read_chat(prompt, reading)
+        elif form == "prompt_embeds":
+            read = self._read_embeddings(prompt[form])
+        else:
+            read = ReadPrompt(self.token_ids("input_ids", prompt[form]))
+        if not read.tokens or read.text == "":
+            raise InputError("The prompt is empty.", "prompt")
+        return read.last(reading.keep)
+
+    def token_ids(self, field: str, values: object) -> list[int]:
+        """A copy of the ids, if the model has them all."""
+        ids = plain_token_ids(field, values)
+        vocab = self.spec.arch.vocab_size
+        if ids and not 0 <= min(ids) <= max(ids) < vocab:
+            bad = next(id for id in ids if not 0 <= id < vocab)
+            shown = bad if abs(bad) < 2**64 else "of more than 64 bits"
+            raise InputError(
+                f"{field} has the token id {shown}, but this model's ids run from 0 to {vocab - 1}.", field
+            )
+        return ids
+
+    def _read_text(self, value: object, reading: Reading) -> ReadPrompt:
+        text = plain_prompt("prompt", value)
+        return ReadPrompt(
+            self._tokenize("prompt", text, reading.add_special_tokens is not False, reading), text
+        )
+
+    def _tokenize(self, field: str, text: str, add_special_tokens: bool, reading: Reading) -> list[int]:
+        """Of a text that is to be truncated, this keeps one token too many, which shows that it was cut."""
+        _check_characters(field, len(text), reading)
+        tokens: list[int] = []
+        for run in self.tokenizer(field).encode_in_runs(text, add_special_tokens):
+            reading.budget.check_wanted()
+            tokens += run
+            if reading.keep is not None:
+                del tokens[: -(reading.keep + 1)]
+        return self.token_ids(field, tokens)
+
+    def prepare_chat(
+        self, chat: Mapping[str, Any], budget: RequestBudget, is_constrained: bool = False
+    ) -> ChatPrompt:
+        """Check and render a conversation, which has the fields of `ChatRequest`."""
+        renderer = partial(render_within, self._workers, budget)
+        try:
+            return self._chat_processor.prepare(ChatRequest.from_mapping(chat), is_constrained, renderer)
+        except RecursionError as error:
+            raise InputError(TOO_DEEP, "messages") from error
+        except WorkerFailure as failure:
+            message = f"messages cannot be used: the model's chat template {failure}."
+            raise InputError(message, "messages") from failure
+
+    def as_continued(self, read: ReadPrompt) -> ChatPrompt:
+        """A raw prompt as the start of a reply, whose reasoning it may have opened."""
+        text = self.tokenizer("thinking_token_budget").decode(read.tokens, skip_special_tokens=False)
+        return self._chat_processor.continuing(text)
+
+    def _read_chat(self, prompt: Mapping[str, Any], reading: Reading) -> ReadPrompt:
+        try:
+            _check_characters("messages", len(str(prompt["messages"])), reading)
+        except RecursionError as error:
+            raise InputError(TOO_DEEP, "messages") from error
+        chat = self.prepare_chat(prompt, reading.budget, reading.is_constrained)
+        tokens = self._tokenize("messages", chat.text, reading.add_special_tokens is True, reading)
+        return ReadPrompt(tokens, chat=chat)
+
+    @cached_property
+    def _chat_processor(self) -> ChatProcessor:
+        return ChatProcessor(self.tokenizer("messages"))
+
+    def _read_embeddings(self, value: Any) -> ReadPrompt:
+        if self.spec.arch.input_blocks:
+            raise InputError(
+                f"{self.spec.name} has per-layer embeddings, which need token ids, so it cannot take "
+                "prompt_embeds.",
+                "prompt_embeds",
+            )
+        hidden = self.spec.arch.hidden_size
+        problem = InputError(
+            f"prompt_embeds must be finite numbers of shape [tokens, {hidden}].", "prompt_embeds"
+        )
+        if hasattr(value, "detach"):  # A tensor, which may be on a GPU or of a type that NumPy lacks.
+            value = value.detach().float().cpu().numpy()
+        try:
+            embeddings = np.array(value, np.float32)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise problem from error
+        if embeddings.shape[1:] != (hidden,) or not embeddings.size or not np.isfinite(embeddings).all():
+            raise problem
+        return ReadPrompt([0] * len(embeddings), embeddings=embeddings)
+
+
+def _check_characters(field: str, characters: int, reading: Reading) -> None:
+    if reading.keep is None and characters > MAX_CHARACTERS_A_TOKEN * reading.max_seq_len:
+        raise TooLong(too_long_message(f"{characters} characters", reading.max_seq_len), field)

@@ -1,0 +1,1 @@
+"""Data-parallel replicas: the life of each, its open requests, and the routing among them."""

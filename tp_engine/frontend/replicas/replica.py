@@ -1,0 +1,323 @@
+"""One replica's life: serve until the world is lost, find the cause, and start the next."""
+
+import asyncio
+import logging
+import time
+from enum import Enum, StrEnum, auto
+from functools import partial
+from typing import Protocol
+
+from tp_engine.engine.handshake import Fatal, Ready
+from tp_engine.engine.recovery import Action
+from tp_engine.errors import EngineError, TpEngineError
+from tp_engine.frontend.replicas.open_requests import Bundle, OpenRequests
+from tp_engine.frontend.replicas.router import PrefixIndex
+from tp_engine.frontend.stats_logger import ReplicaJournal
+from tp_engine.frontend.supervisor.culprits import KnownCulprits
+from tp_engine.frontend.supervisor.restart_policy import RestartPolicy
+from tp_engine.frontend.supervisor.suspects import Blame
+from tp_engine.frontend.supervisor.world import Loss, World, WorldLost
+from tp_engine.frontend.supervisor.world_starter import WeightsChanged, WorldStarter
+from tp_engine.messages import (
+    Began,
+    FailureKind,
+    ProfilerAnswer,
+    Progress,
+    Request,
+    StartProfile,
+    StopProfile,
+    Withdrawn,
+)
+from tp_engine.planner.plan import MemoryPlan
+
+log = logging.getLogger("tp_engine")
+PROFILE_LOST = "the ranks that held it were lost"
+
+
+class State(StrEnum):
+    """The state of a replica, or of the whole engine as /health reports it."""
+
+    STARTING = "starting"
+    READY = "ready"
+    RECOVERING = "recovering"
+    DEGRADED = "degraded"  # Serving on fewer ranks than at first.
+    FAILED = "failed"
+    CLOSED = "closed"
+
+    @property
+    def is_serving(self) -> bool:
+        return self in (State.READY, State.DEGRADED)
+
+
+class Leaving(Enum):
+    """Why a world that works is to end, once it has finished its requests."""
+
+    RETIRING = auto()  # Another replica has taken this one's place.
+    MAKING_ROOM = auto()  # A whole world needs its memory.
+
+
+class Owner(Protocol):
+    """What a replica tells the engine that it is part of."""
+
+    culprits: KnownCulprits
+
+    def tokenizer_json(self) -> str: ...
+
+    def on_change(self) -> None:
+        """It has begun or ceased to take requests, or holds some that it cannot run."""
+
+    def on_progress(self, replica: "Replica") -> None: ...
+
+    def on_withdrawn(self, bundles: list[Bundle]) -> None: ...
+
+
+class Replica:
+    """Has at most one world at a time, and carries out what its own restart policy decides."""
+
+    def __init__(self, starter: WorldStarter, journal: ReplicaJournal, owner: Owner) -> None:
+        self.starter = starter
+        self.journal = journal
+        self.state = State.STARTING
+        self._policy = RestartPolicy(starter.options.on_rank_loss if starter.can_restart else "exit")
+        self.requests = OpenRequests(starter.options, self._policy, owner.tokenizer_json)
+        self._owner = owner
+        self._world: World | None = None  # While it serves.
+        self._ready: Ready | None = None  # What the latest world said.
+        self._avoid: frozenset[str] = frozenset()  # The GPUs of the ranks that it has shrunk by.
+        self._leaving: Leaving | None = None
+        self._has_left = False
+        self._has_failed_to_start = False
+        self._took_requests = False  # When the owner was last told.
+        self._profiler_answer: asyncio.Future[str | None] | None = None  # While one is awaited.
+
+    @property
+    def plan(self) -> MemoryPlan:
+        assert self._ready is not None
+        return self._ready.plan
+
+    @property
+    def world_size(self) -> int:
+        return self._world.size if self._world else 0
+
+    @property
+    def load(self) -> int:
+        return len(self.requests.choices)
+
+    @property
+    def takes_requests(self) -> bool:
+        """Whether a request would run here at once, and not beside a suspect."""
+        return self.state.is_serving and self._leaving is None and not self._policy.suspects.has_trials
+
+    @property
+    def is_leaving(self) -> bool:
+        return self._leaving is not None
+
+    @property
+    def is_retiring(self) -> bool:
+        return self._leaving is Leaving.RETIRING
+
+    @property
+    def is_staying(self) -> bool:
+        """Whether a request that is held here can expect a world."""
+        return not self.is_retiring and self.state not in (State.FAILED, State.CLOSED)
+
+    @property
+    def is_down(self) -> bool:
+        return self._has_failed_to_start or not self.is_staying
+
+    def begin(self, world: World, ready: Ready) -> None:
+        """Serve on this world, whose messages `run` will take."""
+        options = self.starter.options
+        plan = ready.plan
+        prefixes = PrefixIndex()
+        if options.dp_size > 1 and options.enable_kv_cache_reuse:
+            prefixes = PrefixIndex(plan.pages + plan.host_pages, plan.limits.page_size)
+        self._world = world
+        self._ready = ready
+        self._has_failed_to_start = False
+        self.state = State.READY if world.size == self.starter.size else State.DEGRADED
+        world.mark_ready()
+        self.journal.begin_world(ready)
+        self.requests.attach(world, plan.limits, prefixes)
+
+    async def run(self) -> None:
+        """Returns once it has retired. Raises if no world can take a lost one's place."""
+        try:
+            while True:
+                loss = await self._serve()
+                if self.is_retiring:
+                    self.state = State.CLOSED
+                    return
+                self._leaving = None
+                await self._replace_world(loss)
+        except TpEngineError:
+            self.state = State.FAILED
+            raise
+        finally:  # The engine may be closing.
+            self._settle_profiler_answer(PROFILE_LOST)
+
+    def leave(self, why: Leaving) -> None:
+        """Take no request that another replica can, and end the world once it has none."""
+        self._leaving = why
+        self._report_change()
+        self.carry_on()
+
+    def carry_on(self) -> None:
+        """Call it when requests have ended, for the sake of those that waited for them."""
+        self.requests.release()
+        if self.takes_requests != self._took_requests:
+            self._report_change()
+        if self._leaving and self._world and not self.load:
+            self._has_left = True
+            self._stop_serving().hang_up()
+
+    def ask_profiler(self, command: StartProfile | StopProfile) -> asyncio.Future[str | None]:
+        """Send the leader one command at a time. The future gives its error, or None if it worked."""
+        answer = self._profiler_answer = asyncio.Future()
+        if self._world:
+            self._world.send([command])
+        else:
+            self._settle_profiler_answer(PROFILE_LOST)
+        return answer
+
+    def _settle_profiler_answer(self, error: str | None) -> None:
+        if self._profiler_answer and not self._profiler_answer.done():
+            self._profiler_answer.set_result(error)
+
+    async def _serve(self) -> asyncio.Future[Loss]:
+        """Returns once the world has given up its memory. The cause may take longer to learn."""
+        world = self._world
+        assert world is not None
+        ready_at = time.monotonic()
+        self._has_left = False
+        self._report_change()
+        self.carry_on()
+        self._owner.on_progress(self)
+        fatal = await self._take_messages(world)
+        if self._has_left:
+            self._policy.grow(world.size, self.starter.size)
+            await self.starter.end(world)
+            return _known(Loss(FailureKind.ERROR, [], "the shrunken world made room for a whole one"))
+
+        # Blame comes first, since requests may come and go while mpirun has its last words.
+        self._stop_serving()
+        first_account = Loss(FailureKind.ERROR, [], fatal.cause) if fatal else world.first_account()
+        blame = self._policy.world_lost(
+            world.size, time.monotonic() - ready_at, is_stalled=fatal is not None, origin=first_account.origin
+        )
+        record = self.journal.lose_world(first_account, blame)
+        self._report_change()
+        if fatal:
+            loss = _known(first_account)
+            self.journal.explain(record, first_account)
+            await self.starter.end(world)
+        else:
+            loss = await self.starter.clear_away(world, on_cause=partial(self.journal.explain, record))
+        await self._act_on(blame, loss, fatal)
+        return loss
+
+    def _report_change(self) -> None:
+        self._took_requests = self.takes_requests
+        self._owner.on_change()
+
+    def _stop_serving(self) -> World:
+        world = self._world
+        assert world is not None
+        self._world = None
+        self.state = State.RECOVERING
+        world.is_ready = False
+        self.requests.detach()
+        self._settle_profiler_answer(PROFILE_LOST)
+        self.journal.end_world()
+        return world
+
+    async def _take_messages(self, world: World) -> Fatal | None:
+        """Until the world ends. Returns the leader's reason, if it lived to give one."""
+        try:
+            while world is self._world:
+                match await world.receive():
+                    case _ if world is not self._world:
+                        break
+                    case Progress() as progress:
+                        self.apply(progress)
+                    case Began(step, ids):
+                        self.journal.stats.steps = step
+                        self._policy.suspects.began(ids)
+                    case Withdrawn(ids):
+                        self._owner.on_withdrawn(self.requests.take_withdrawn(ids))
+                        self.carry_on()
+                    case ProfilerAnswer(error):
+                        self._settle_profiler_answer(error)
+                    case Fatal() as fatal:
+                        return fatal
+        except WorldLost:
+            pass
+        return None
+
+    def apply(self, progress: Progress) -> None:
+        self.journal.record(progress)
+        self.requests.apply(progress)
+        self.carry_on()
+        self._owner.on_progress(self)
+
+    async def _act_on(self, blame: Blame, loss: asyncio.Future[Loss], fatal: Fatal | None) -> None:
+        if blame.action not in (Action.FAIL, Action.GIVE_UP):
+            return
+        # The culprit's client may leave while the cause is learned.
+        culprit = self.requests.choices.get(blame.requests[0]) if blame.action is Action.FAIL else None
+        cause = (await asyncio.shield(loss)).cause
+        if blame.action is Action.FAIL:
+            if culprit:
+                self._fail_culprit(culprit.request, f"this request ends every world that runs it: {cause}")
+            return
+        error = fatal.error if fatal else EngineError(f"{cause}, and {self._why_no_restart()}.")
+        self.requests.fail(self._policy.suspects.likely_culprits(), str(error))
+        raise error
+
+    def _fail_culprit(self, request: Request, error: str) -> None:
+        """Its copies fail too, both those that wait here and those that are sent later."""
+        culprits = self._owner.culprits
+        culprits.add(request, error)
+        copies = [id for id, choice in self.requests.choices.items() if culprits.error_of(choice.request)]
+        self.requests.fail(copies, error)
+
+    def _why_no_restart(self) -> str:
+        if not self.starter.can_restart:
+            return "ranks under your own mpirun cannot be replaced"
+        return "on_rank_loss is exit" if self.starter.options.on_rank_loss == "exit" else "worlds keep dying"
+
+    async def _replace_world(self, loss: asyncio.Future[Loss]) -> None:
+        """Try the sizes that the policy names, until a world starts."""
+        assert self._ready is not None
+        devices = self._ready.devices
+        problem: Exception | None = None
+        while attempt := self._policy.next_attempt:
+            await asyncio.sleep(attempt.pause)
+            avoid = self._avoid if attempt.size <= len(devices) else frozenset()
+            if attempt.size < len(devices):
+                avoid |= {devices[rank] for rank in (await asyncio.shield(loss)).ranks}
+            try:
+                world, ready = await self.starter.start(attempt.size, self.journal.stats, avoid)
+            except WeightsChanged as error:
+                raise EngineError(f"{(await asyncio.shield(loss)).cause}, and {error}") from None
+            except OSError as error:
+                problem = error
+                self._policy.launch_failed()
+            except TpEngineError as error:
+                problem = error
+                self._policy.start_failed()
+            else:
+                self._avoid = avoid
+                self.begin(world, ready)
+                return
+            log.warning("no world of %d ranks: %s", attempt.size, problem)
+            self._has_failed_to_start = True
+            self._report_change()
+        cause = (await asyncio.shield(loss)).cause
+        raise EngineError(f"{cause}, and no new world would start: {problem}")
+
+
+def _known(loss: Loss) -> asyncio.Future[Loss]:
+    future: asyncio.Future[Loss] = asyncio.Future()
+    future.set_result(loss)
+    return future

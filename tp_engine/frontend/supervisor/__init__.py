@@ -1,0 +1,1 @@
+"""Starts the ranks, notices when they die or hang, and replaces them."""

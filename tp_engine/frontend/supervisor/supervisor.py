@@ -1,0 +1,240 @@
+"""Keeps the replicas running, and every open request in one of them. All of this runs on one event loop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tp_engine.config import EngineOptions
+from tp_engine.engine.handshake import Ready, Seat, Start
+from tp_engine.errors import EngineError, TpEngineError
+from tp_engine.frontend.choice import Choice
+from tp_engine.frontend.input_processor import Job
+from tp_engine.frontend.replicas.dispatcher import Dispatcher
+from tp_engine.frontend.replicas.open_requests import Bundle
+from tp_engine.frontend.replicas.replica import Leaving, Replica, State
+from tp_engine.frontend.stats_logger import Journal
+from tp_engine.frontend.supervisor.culprits import KnownCulprits
+from tp_engine.frontend.supervisor.growth import grow_back
+from tp_engine.frontend.supervisor.spare import Spare
+from tp_engine.frontend.supervisor.world import World
+from tp_engine.frontend.supervisor.world_starter import WorldStarter
+from tp_engine.launch.launcher import Launcher
+from tp_engine.planner.plan import MemoryPlan
+
+__all__ = ["State", "Supervisor"]
+
+log = logging.getLogger("tp_engine")
+SETTLE_SECONDS = 3  # At most. It takes one step.
+T = TypeVar("T")
+
+
+class Supervisor:
+    """Owns the replicas and their spare worlds. Every choice that it is given finishes exactly once.
+
+    The engine fails when its last replica does. Other threads may read its properties.
+    """
+
+    def __init__(
+        self, options: EngineOptions, size: int, launchers: list[Launcher | None], journal: Journal
+    ) -> None:
+        """`launchers` has one for each replica, the same for those on one host. None is the user's mpirun."""
+        self.options = options
+        self.journal = journal
+        self.error: TpEngineError | None = None
+        self.has_started = False
+        self.culprits = KnownCulprits()
+        self.read_tokenizer: Callable[[], str] = str  # The engine sets it, once it has the tokenizer.
+        self._size = size
+        self._launchers = launchers
+        self._has_ended = False
+        self._spares = {launcher: Spare() for launcher in launchers}
+        self._dispatcher = Dispatcher()
+        self._tasks = asyncio.TaskGroup()
+        self._starters: list[WorldStarter] = []
+        digests: dict[Path, str] = {}
+        for number, launcher in enumerate(launchers):
+            seat = Seat(index=launchers[:number].count(launcher), count=launchers.count(launcher))
+            spare = self._spares[launcher]
+            starter = WorldStarter(
+                options, size, number=number, seat=seat, launcher=launcher, spare=spare, digests=digests
+            )
+            self._starters.append(starter)
+            self._add_replica(starter)
+
+    @property
+    def replicas(self) -> list[Replica]:
+        """Those that are retiring too."""
+        return self._dispatcher.replicas
+
+    @property
+    def state(self) -> State:
+        if self.error:
+            return State.FAILED
+        if self._has_ended:
+            return State.CLOSED
+        if not self.has_started:
+            return State.STARTING
+        states = [replica.state for replica in self.replicas]
+        if states.count(State.READY) >= len(self._starters):
+            return State.READY
+        return State.DEGRADED if any(state.is_serving for state in states) else State.RECOVERING
+
+    @property
+    def plan(self) -> MemoryPlan:
+        """That of the replica which takes the longest requests."""
+        return max((replica.plan for replica in self.replicas), key=lambda plan: plan.limits.max_seq_len)
+
+    @property
+    def open_sequences(self) -> int:
+        return sum(replica.load for replica in self.replicas)
+
+    @property
+    def ready_spares(self) -> int:
+        return sum(spare.is_ready for spare in self._spares.values())
+
+    async def run(self, model: Awaitable[Start], on_ready: Callable[[], None]) -> None:
+        """Serve until cancelled, or until the job cannot go on. `model` is resolved while the ranks start."""
+        try:
+            async with self._tasks:
+                await self._start(model)
+                on_ready()
+        except ExceptionGroup as errors:
+            self.error = _for_the_user(errors.exceptions[0])
+        finally:
+            self._has_ended = True
+            self._fail_open_requests()
+            await asyncio.gather(*(starter.close() for starter in self._starters))
+
+    # What the engine's users ask for.
+
+    def submit(self, jobs: list[Job], on_one_replica: bool = False) -> None:
+        """Jobs that go `on_one_replica` move only together, and all fail if one of them ends worlds."""
+        bundles = [Bundle(jobs)] if on_one_replica and jobs else [Bundle([job]) for job in jobs]
+        admitted = []
+        for bundle in bundles:
+            if error := self._why_refused(bundle):
+                bundle.fail(error)
+            else:
+                admitted.append(bundle)
+        if admitted:
+            self._dispatcher.place(admitted)
+
+    def cancel(self, choices: list[Choice]) -> None:
+        for replica in self.replicas:
+            replica.requests.cancel(choices)
+        for replica in self.replicas:
+            replica.carry_on()
+
+    def clear_prefix_cache(self) -> None:
+        for replica in self.replicas:
+            replica.requests.clear_cache()
+
+    async def settle(self) -> None:
+        """Give the leaders a moment to report the pages of the requests that have just been cancelled."""
+        deadline = time.monotonic() + SETTLE_SECONDS
+        while self.journal.stats.pages_in_use and time.monotonic() < deadline:
+            if self.open_sequences or not self.state.is_serving:
+                return
+            await asyncio.sleep(0.01)
+
+    # What a replica tells its owner.
+
+    def tokenizer_json(self) -> str:
+        return self.read_tokenizer()
+
+    def on_change(self) -> None:
+        self._dispatcher.rehome()
+
+    def on_progress(self, replica: Replica) -> None:
+        if len(self.replicas) > 1:
+            self._dispatcher.balance(replica)
+
+    def on_withdrawn(self, bundles: list[Bundle]) -> None:
+        self._dispatcher.place_withdrawn(bundles)
+
+    # The life of the replicas.
+
+    async def _start(self, model: Awaitable[Start]) -> None:
+        try:
+            worlds = [await starter.launch(self._size) for starter in self._starters]
+        except OSError as error:
+            raise EngineError(f"The ranks could not start: {error}") from error
+        start = await model
+        loads = [
+            self._spawn(starter.load_first(world, start))
+            for starter, world in zip(self._starters, worlds, strict=True)
+        ]
+        loaded = [await load for load in loads]
+        readies = [ready for _, ready in loaded]
+        for replica, (world, ready) in zip(self.replicas, loaded, strict=True):
+            replica.begin(world, ready)
+            self._spawn(self._run_replica(replica))
+            self._spawn(grow_back(replica, self._succeed))
+        self.has_started = True
+
+        for launcher, ready in dict(zip(self._launchers, readies, strict=True)).items():
+            if launcher:
+                launcher.warn_if_exposed()
+            if launcher and ready.plan.spare_bytes:
+                spare = self._spares[launcher]
+                self._spawn(spare.keep(self._size, launcher, self.options, ready.preload))
+
+    async def _run_replica(self, replica: Replica) -> None:
+        try:
+            await replica.run()
+        except TpEngineError as error:
+            if self.options.on_rank_loss == "exit" or not any(it.is_staying for it in self.replicas):
+                raise
+            log.error("replica %d is out of service: %s", replica.starter.number, error)
+        self._dispatcher.rehome()
+        if replica.is_retiring:
+            self._remove_replica(replica)
+
+    def _succeed(self, shrunken: Replica, world: World, ready: Ready) -> Replica:
+        whole = self._add_replica(shrunken.starter)
+        whole.begin(world, ready)
+        self._spawn(self._run_replica(whole))
+        shrunken.leave(Leaving.RETIRING)
+        if shrunken.state is State.FAILED:
+            self._remove_replica(shrunken)
+        return whole
+
+    def _add_replica(self, starter: WorldStarter) -> Replica:
+        replica = Replica(starter, self.journal.add_replica(starter.number), owner=self)
+        self._dispatcher.replicas = [
+            *self.replicas,
+            replica,
+        ]  # Other threads may be reading the old list.
+        return replica
+
+    def _remove_replica(self, replica: Replica) -> None:
+        self._dispatcher.replicas = [other for other in self.replicas if other is not replica]
+        replica.journal.retire()
+
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """If it raises, the job ends."""
+        return self._tasks.create_task(work)
+
+    def _why_refused(self, bundle: Bundle) -> str | None:
+        if self.error or self._has_ended:
+            return self._why_ended()
+        errors = (self.culprits.error_of(job.choices[0].request) for job in bundle.jobs)
+        return next(filter(None, errors), None)
+
+    def _why_ended(self) -> str:
+        return str(self.error or "the engine was closed")
+
+    def _fail_open_requests(self) -> None:
+        for replica in self.replicas:
+            replica.requests.detach()
+            replica.requests.fail(replica.requests.choices, self._why_ended())
+
+
+def _for_the_user(error: Exception) -> TpEngineError:
+    if isinstance(error, TpEngineError):
+        return error
+    log.error("the supervisor failed", exc_info=error)
+    return EngineError(f"the supervisor failed: {error!r}")

@@ -1,0 +1,205 @@
+"""Starts and ends the worlds of one replica, each like the first."""
+
+import asyncio
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from tp_engine.checkpoints.fingerprints import changed_files
+from tp_engine.config import EngineOptions, Fault
+from tp_engine.engine.handshake import Fatal, PeerAccessError, Ready, Seat, Start, Status
+from tp_engine.errors import EngineError
+from tp_engine.frontend.supervisor.hang_detector import timeout_in_ticks
+from tp_engine.frontend.supervisor.launched_world import LaunchedWorld
+from tp_engine.frontend.supervisor.restart_policy import start_limit
+from tp_engine.frontend.supervisor.spare import Spare
+from tp_engine.frontend.supervisor.world import ExternalWorld, Loss, World, WorldLost
+from tp_engine.launch.launcher import Launcher
+from tp_engine.messages import Stats
+
+log = logging.getLogger("tp_engine")
+
+
+class WeightsChanged(EngineError):
+    """A world has loaded other files than the job's first did."""
+
+
+class WorldStarter:
+    """Knows where a replica runs and what its first world was. No world that it launches outlives `close`.
+
+    With no launcher, the ranks are the user's and cannot be replaced.
+    """
+
+    def __init__(
+        self,
+        options: EngineOptions,
+        size: int,
+        *,
+        number: int,
+        seat: Seat,
+        launcher: Launcher | None,
+        spare: Spare,
+        digests: dict[Path, str],
+    ) -> None:
+        """`digests` is shared by all replicas, and the first that is ready fills it."""
+        self.options = options
+        self.size = size  # Of a whole world.
+        self.number = number
+        self._seat = seat
+        self._launcher = launcher
+        self._spare = spare
+        self._digests = digests
+        self._start: Start | None = None  # For every world after the first.
+        self._room_needed = 0
+        self._start_limit: float | None = None  # Seconds. The first world has none, since the user sees it.
+        self._worlds: set[World] = set()
+        self._endings: set[asyncio.Task[None]] = set()
+
+    @property
+    def can_restart(self) -> bool:
+        return self._launcher is not None
+
+    async def launch(self, size: int) -> World:
+        world = self._spare.take() if size == self.size else None
+        if world is not None:
+            self._worlds.add(world)
+            return world
+        world = LaunchedWorld(size, self._launcher, self.options) if self._launcher else ExternalWorld(size)
+        self._worlds.add(world)
+        try:
+            await world.launch()
+        except OSError:
+            await self.end(world)
+            raise
+        return world
+
+    async def load_first(self, world: World, start: Start) -> tuple[World, Ready]:
+        """The world that is ready, which is another than `world` if that one had to be started again."""
+        options = _with_faults(start.options, lambda fault: fault.applies_to(self.number))
+        options.spare_world = options.spare_world and self.can_restart
+        start = replace(start, options=options, seat=self._seat)
+        began_at = time.monotonic()
+        try:
+            ready = await self._load(world, start)
+        except PeerAccessError as error:
+            if not self.can_restart:
+                raise
+            log.warning("%s Starting the ranks again with that set.", error)
+            await self.end(world)  # NCCL reads its settings once in a process.
+            start = replace(start, without_peer_access=True)
+            world, ready = await self._launch_and_load(self.size, start)
+        self._start_limit = start_limit(time.monotonic() - began_at, self.options.step_timeout)
+        self._start = _for_later_worlds(start, ready)
+        # A default pool on a CPU takes half of the memory that is left.
+        self._room_needed = max(min(it.budget, it.total + it.terms["KV pool"]) for it in ready.plan.ranks)
+        return world, ready
+
+    async def start(self, size: int, stats: Stats, avoid: frozenset[str]) -> tuple[World, Ready]:
+        """In the place of a world that has ended."""
+        assert self._start is not None
+        return await self._launch_and_load(size, replace(self._start, stats=stats, avoid=avoid))
+
+    async def start_beside(self, is_room_shared: bool) -> tuple[World, Ready]:
+        """A whole world. NoRoom says that it lacks only the memory which another world still holds."""
+        assert self._start is not None
+        # Its steps count from 0 again, and a fault at a numbered step happens once in a job.
+        options = _with_faults(self._start.options, lambda fault: fault.step is None)
+        start = replace(self._start, options=options, stats=Stats())
+        needs = self._room_needed if is_room_shared else 0
+        started = await self._launch_and_load(self.size, replace(start, needs=needs))
+        self._start = start
+        return started
+
+    async def clear_away(self, world: World, on_cause: Callable[[Loss], None]) -> asyncio.Future[Loss]:
+        """Returns once a lost world has given up its memory. How it died may take longer to learn."""
+        cause: asyncio.Future[Loss] = asyncio.Future()
+
+        async def explain_then_end() -> None:
+            try:
+                cause.set_result(await world.why_lost())
+                on_cause(cause.result())
+            finally:
+                await world.end()
+
+        ending = self._hand_over(world, explain_then_end())
+        if not await world.kill_survivors():
+            await asyncio.shield(ending)
+        return cause
+
+    async def end(self, world: World) -> None:
+        await asyncio.shield(self._hand_over(world, world.end()))
+
+    async def close(self) -> None:
+        for world in list(self._worlds):
+            self._hand_over(world, world.end())
+        if self._endings:
+            await asyncio.wait(self._endings)
+
+    def _hand_over(self, world: World, ending: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """To a task of its own, so that no cancellation leaves ranks behind."""
+        self._worlds.remove(world)
+        task = asyncio.create_task(ending)
+        self._endings.add(task)
+        task.add_done_callback(self._endings.discard)
+        return task
+
+    async def _launch_and_load(self, size: int, start: Start) -> tuple[World, Ready]:
+        with self._spare.standing_back():
+            world = await self.launch(size)
+            try:
+                return world, await self._load(world, start)
+            except Exception:
+                await self.end(world)  # The next try needs its memory.
+                raise
+
+    async def _load(self, world: World, start: Start) -> Ready:
+        try:
+            async with timeout_in_ticks(self._start_limit):
+                await world.connected()
+                world.send(start)
+                while isinstance(message := await world.receive(), Status):
+                    usual = logging.DEBUG if self.number else logging.INFO
+                    log.log(logging.WARNING if message.is_warning else usual, "%s", message.text)
+        except TimeoutError:
+            raise EngineError(f"The ranks were not ready after {self._start_limit:.0f} s.") from None
+        except WorldLost:
+            loss = await world.why_lost()
+            raise EngineError(f"The ranks could not start: {loss.cause}") from None
+        if isinstance(message, Fatal):
+            raise message.error
+        assert isinstance(message, Ready)
+        self._check_same_weights(message)
+        if self._start is not None:
+            self._start.verdicts.update(message.verdicts)
+        return message
+
+    def _check_same_weights(self, ready: Ready) -> None:
+        if not self._digests:
+            self._digests.update(ready.digests)
+        elif changed := changed_files(self._digests, ready.digests):
+            raise WeightsChanged(
+                f"{changed[0]} has changed since this job loaded it. Open requests cannot "
+                "go on with other weights. Start the job again, and keep a new model in a folder of its own."
+            )
+
+
+def _for_later_worlds(first: Start, ready: Ready) -> Start:
+    gpus = [device for device in ready.devices if device != "cpu"]
+    # With `auto`, ranks whose GPUs have failed would go on at a CPU's speed, and say that all is well.
+    options = dataclasses.replace(first.options, device="cuda" if gpus else "cpu")
+    options.spare_world = False  # The first world has settled that.
+    seat = first.seat
+    if seat.count > 1:
+        seat = replace(seat, gpus=frozenset(gpus), memory=sum(rank.budget for rank in ready.plan.ranks))
+    may_share = len(set(gpus)) < len(gpus)
+    return replace(first, options=options, seat=seat, may_share=may_share, verdicts=dict(ready.verdicts))
+
+
+def _with_faults(options: EngineOptions, keep: Callable[[Fault], bool]) -> EngineOptions:
+    specs = [spec for spec, fault in zip(options.inject_fault, options.faults, strict=True) if keep(fault)]
+    return dataclasses.replace(options, inject_fault=specs)

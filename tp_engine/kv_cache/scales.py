@@ -1,0 +1,197 @@
+"""Finds the scales under which every key and value of a model fits a float16 or an fp8 KV cache.
+
+There is no calibration. An RMSNorm's output, divided by the norm's weight, has a length of at most
+sqrt(hidden). By Cauchy-Schwarz, that bounds each channel of K and of V for any input, from the weights alone.
+Each channel's scale is the smallest power of two that brings its bound within the cache's range. Ordinary
+values are about sqrt(hidden) times smaller than the bound, which costs a floating-point type no precision.
+
+If the model's files bring a scale for an fp8 cache, each channel starts from that, and doubles it until its
+bound fits. Values are then rounded as the files intend, but one beyond the calibrated range is not clipped.
+
+A channel's scale depends only on that channel's weights. So it is the same at any tp_size and in any world.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tp_engine.checkpoints.quantized import codecs
+from tp_engine.declarations.adapters import update_name
+from tp_engine.declarations.architecture import Branch
+from tp_engine.declarations.shard import Shard
+from tp_engine.declarations.weights import Role, Weight
+from tp_engine.layers.specs import AttentionSpec, LatentAttentionSpec
+from tp_engine.model_executor.weights import Read, read_vector
+
+# What a channel's bound is scaled to. The room above it covers the rounding of the activations.
+MAX_STORED = {"fp8": 400.0, "float16": 2.0**14}
+MIN_SCALE = 2.0**-80  # Queries are multiplied by the scales, and subnormal floats are slow on a CPU.
+DECODED_AT_ONCE = 2**18  # Weights.
+
+
+def find_kv_scales(
+    read: Read, shard: Shard, kv_dtype: str, embedding_peaks: Tensor | None = None
+) -> dict[int, Tensor]:
+    """The float32 scales of each layer's cache on one rank, shaped as its kind's `scales_shape` says.
+
+    `embedding_peaks` is the maximum of all the ranks' `own_embedding_peaks`. A lone rank need not give it.
+    """
+    if embedding_peaks is None:
+        embedding_peaks = own_embedding_peaks(read, shard)
+    bounds = _Bounds(read, shard, embedding_peaks)
+    scales = {}
+    for layer in shard.caches:
+        least = bounds.of_cache(layer) / MAX_STORED[kv_dtype]
+        published = _published_scales(shard, layer) if kv_dtype == "fp8" else None
+        if published is None:
+            found = torch.where(least > 0, least.log2().ceil().exp2().clamp(min=MIN_SCALE), 1.0)
+        else:
+            found = published * (least / published).log2().ceil().clamp(min=0).exp2()
+        scales[layer] = found.float()
+    return scales
+
+
+def own_embedding_peaks(read: Read, shard: Shard) -> Tensor:
+    """[hidden]: the largest magnitude in each column of this rank's rows of the embedding.
+
+    It is zero unless it is needed, which is where attention reads the residual stream without a norm.
+    """
+    peaks = torch.zeros(shard.arch.hidden_size)
+    if shard.stage.is_first and shard.arch.attends_without_a_norm:
+        table = next(weight for weight in shard.weights if weight.name == "embedding")
+        for rows in _decoded(read, shard, table):
+            peaks = torch.maximum(peaks, rows.abs().amax(dim=0))
+    return peaks
+
+
+def _published_scales(shard: Shard, layer: int) -> Tensor | None:
+    """Those from the model's files, in a shape that broadcasts to this rank's cache."""
+    published = shard.precision.kv_scales.get(layer)
+    if published is None:
+        return None
+    attention = _attention_branch(shard, layer).block
+    if not isinstance(attention, AttentionSpec):
+        return torch.tensor(published.keys[0], dtype=torch.float64)
+    heads = attention.head_share(shard.tp_size, shard.rank).kv
+    by_head = torch.tensor([published.keys, published.values], dtype=torch.float64)
+    return by_head[:, heads.start : heads.stop, None]
+
+
+def _attention_branch(shard: Shard, layer: int) -> Branch:
+    branches = shard.arch.layer(layer).branches
+    return next(it for it in branches if isinstance(it.block, AttentionSpec | LatentAttentionSpec))
+
+
+def _decoded(read: Read, shard: Shard, weight: Weight, first_row: int = 0) -> Iterator[Tensor]:
+    """A matrix of any format as float32, a few rows at a time."""
+    planes = tuple(read(weight, shard).values())
+    step = max(1, DECODED_AT_ONCE // len(weight.stored_columns))
+    for top in range(first_row, weight.rows, step):
+        block = codecs.cut_rows(planes, weight.format, slice(top, top + step))
+        yield codecs.decode(block, weight.format)[:, weight.used_columns]
+
+
+class _Bounds:
+    """Upper bounds on the magnitudes of one rank's activations. Each is float64, with one for a channel."""
+
+    def __init__(self, read: Read, shard: Shard, embedding_peaks: Tensor) -> None:
+        self._read = read
+        self._shard = shard
+        self._arch = shard.arch
+        self._embedding_peaks = embedding_peaks
+        # In a pipeline, some of the weights that bound a stage's caches belong to earlier stages.
+        self._weights = {weight.name: weight for weight in shard.weights_of_all_stages}
+        self._projections = {
+            (weight.layer, part.source.split(".")[-2]): (weight, index)
+            for weight in shard.weights_of_all_stages
+            if weight.role is Role.MATRIX
+            for index, part in enumerate(weight.parts)
+        }
+
+    def of_cache(self, layer: int) -> Tensor:
+        attention = _attention_branch(self._shard, layer).block
+        if isinstance(attention, AttentionSpec):
+            return torch.stack([self._keys(layer, attention), self._values(layer, attention)])
+        assert isinstance(attention, LatentAttentionSpec)
+        return self._latents(layer, attention)
+
+    def _keys(self, layer: int, spec: AttentionSpec) -> Tensor:
+        """[kv_heads, head_dim], after RoPE."""
+        kv_heads = self._shard.caches[layer].token_items // spec.head_dim
+        if spec.qk_norm == "each head":
+            keys = self._normed(f"layers.{layer}.k_norm", spec.head_dim).repeat(kv_heads)
+        elif spec.qk_norm == "all heads":
+            keys = self._normed(f"layers.{layer}.k_norm", spec.kv_heads * spec.head_dim)
+        else:
+            keys = self._projected(layer, "k_proj")
+        pairs = len(spec.rope.frequencies)
+        first, second, unrotated = keys.view(kv_heads, -1).tensor_split([pairs, 2 * pairs], dim=1)
+        rotated = torch.hypot(first, second) * abs(spec.rope.scale)
+        return torch.cat([rotated, rotated, unrotated], dim=1)
+
+    def _values(self, layer: int, spec: AttentionSpec) -> Tensor:
+        """[kv_heads, head_dim]"""
+        if spec.normalizes_values:
+            width = self._shard.caches[layer].token_items
+            values = torch.full((width,), math.sqrt(spec.head_dim), dtype=torch.float64)
+        else:
+            values = self._projected(layer, "k_proj" if spec.values_from_keys else "v_proj")
+        return values.view(-1, spec.head_dim)
+
+    def _latents(self, layer: int, spec: LatentAttentionSpec) -> Tensor:
+        """[latent_dim + rotary_dim]: the normed latent, and the rotary key after RoPE."""
+        latent = self._normed(f"layers.{layer}.latent_norm", spec.latent_dim)
+        key = self._projected(layer, "kv_a_proj_with_mqa", first_row=spec.latent_dim)
+        if spec.pairs_neighbours:
+            rotated = torch.hypot(key[0::2], key[1::2]).repeat_interleave(2)
+        else:
+            rotated = torch.hypot(*key.chunk(2)).repeat(2)
+        return torch.cat([latent, rotated * abs(spec.rope.scale)])
+
+    def _normed(self, name: str, width: int) -> Tensor:
+        """The output of an RMSNorm that spans `width` channels."""
+        return self._vector(name).double().abs() * math.sqrt(width)
+
+    def _projected(self, layer: int, module: str, first_row: int = 0) -> Tensor:
+        """This rank's outputs of one of attention's input projections, with its bias and any adapter."""
+        weight, index = self._projections[layer, module]
+        gains = self._input_gains(layer)
+
+        def of_rows(rows: Tensor) -> Tensor:
+            lengths: Tensor = torch.linalg.vector_norm(rows * gains, dim=1, dtype=torch.float64)
+            return lengths * math.sqrt(len(gains))
+
+        matrix = replace(weight, parts=(weight.parts[index],))
+        bounds = torch.cat([of_rows(rows) for rows in _decoded(self._read, self._shard, matrix, first_row)])
+        if bias := self._weights.get(f"{weight.name}.bias"):
+            own = replace(bias, parts=(bias.parts[index],))
+            bounds += read_vector(self._read, own, self._shard)[first_row:].abs()
+        updates = [of_rows(b[first_row:] @ a) for a, b in self._lora_factors(update_name(weight.name, index))]
+        return bounds + torch.stack(updates).amax(dim=0) if updates else bounds
+
+    def _lora_factors(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """A and B of each adapter that changes one part of a matrix."""
+        if f"{name}.a" not in self._weights:
+            return
+        for pair in zip(self._weights[f"{name}.a"].each(), self._weights[f"{name}.b"].each(), strict=True):
+            a, b = (torch.cat(list(_decoded(self._read, self._shard, factor))) for factor in pair)
+            yield a, b
+
+    def _input_gains(self, layer: int) -> Tensor:
+        """[hidden] float32: attention's input, divided by these, has a root mean square of at most 1."""
+        branch = _attention_branch(self._shard, layer)
+        if branch.input_norm:
+            return self._vector(f"layers.{layer}.{branch.name}_norm")
+        # In OLMo 2 the input is the residual stream: an embedding, plus the outputs of the earlier norms.
+        terms = [self._embedding_peaks * self._arch.embedding_scale]
+        for earlier in range(layer):
+            for branch in self._arch.layers[earlier].branches:
+                weight = self._vector(f"layers.{earlier}.{branch.name}_out_norm")
+                terms.append(weight * self._arch.residual_scale)
+        return (torch.stack(terms).double().square().sum(dim=0) * len(terms)).sqrt().float()
+
+    def _vector(self, name: str) -> Tensor:
+        return read_vector(self._read, self._weights[name], self._shard)

@@ -1,0 +1,250 @@
+"""Page tables for a model with recurrent states, which also gives out their slots and takes snapshots.
+
+A step never overwrites a state. It reads the slot of a chunk's start, and saves the state after the chunk's
+last token, and after each draft, in fresh slots. A commit keeps the one that turned out right, and a
+roll-back frees them all. So a failed step costs nothing but itself.
+
+A snapshot is a state at a page's edge that is left in the prefix cache, under that page's hash. A prefix can
+be reused only up to a snapshot, so they are taken where another sequence is likely to part from this one.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import islice
+
+from tp_engine.declarations.buffers import Limits
+from tp_engine.kv_cache.page_pool import PagePool
+from tp_engine.kv_cache.page_tables import PageTables
+from tp_engine.kv_cache.state_spec import most_sequences, spare_slots
+from tp_engine.messages import PageMove
+from tp_engine.scheduler.sequence import Sequence
+from tp_engine.scheduler.step import Chunk
+from tp_engine.scheduler.step_builder import CannotPlanAhead
+
+NO_SLOT = -1
+TEMPLATE_TAIL = 8  # Tokens. A chat's next turn may lack the end of this one's prompt, such as `<think>`.
+GUESS_RATIO = 3  # Guesses lie 1, 3, 9 and so on pages before the snapshot at a prompt's end.
+GUESS_SHARE = 1 / 4  # Of the slots. Beyond it, guesses are the first to be evicted.
+WAITERS_COMPARED = 16
+
+
+class Snapshot(Enum):
+    """Why a state is kept. Any other at a page's edge lasts until its sequence passes the next edge."""
+
+    SHARED = auto()  # Another sequence is known to part here.
+    PROMPT = auto()  # The prompt ends just after it.
+    GUESS = auto()  # A system prompt may end here.
+
+
+@dataclass(slots=True)
+class States:
+    """One running sequence's. Positions count the tokens that a state has seen."""
+
+    slots: dict[int, int] = field(default_factory=dict)  # By position: `computed`, and those in flight.
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)  # By position: those to take on the way.
+    latest: bytes | None = None  # The hash of the snapshot that the next will replace.
+
+
+class StateTables(PageTables):
+    """Between steps, each running sequence holds at most one slot, and another is sure to be free for it."""
+
+    def __init__(
+        self, limits: Limits, pool: PagePool, reuse: bool, reserve: bool, host_slots: int = 0
+    ) -> None:
+        super().__init__(limits, pool, reuse=reuse, reserve=reserve)
+        self.slots = PagePool(limits.state_slots, host_slots)
+        self.states: dict[Sequence, States] = {}
+        self._guesses: dict[bytes, None] = {}  # Hashes, oldest first.
+        # The shared prefixes that were used last, by hash. They are held, so that no load can evict them.
+        self._pinned: dict[bytes, int] = {}
+        self._replaceable: set[bytes] = set()  # Each `latest` that no other sequence has reused.
+        self._user_turns: dict[bytes, None] = {}  # Hashes of the snapshots that end one, oldest first.
+        self._max_user_turns = limits.state_slots + host_slots
+
+    @property
+    def slots_in_use(self) -> int:
+        return self.slots.in_use - len(self._pinned)
+
+    def take_moves(self) -> list[PageMove]:
+        return super().take_moves() + [move._replace(is_state=True) for move in self.slots.take_moves()]
+
+    def forget(self) -> None:
+        super().forget()
+        self.slots.release(list(self._pinned.values()))
+        self._pinned.clear()
+        self.slots.forget()
+        self._guesses.clear()
+        self._user_turns.clear()
+
+    def find_hit(self, seq: Sequence) -> tuple[int, bytes | None]:
+        paged, next_hash = super().find_hit(seq)
+        hashes = seq.page_hashes(paged, self.limits.page_size)
+        hit = paged
+        while hit and not (self.slots.is_cached(hashes[hit - 1]) and self._window_miss(hashes, hit) is None):
+            hit -= 1
+        return hit, next_hash if hit == paged else hashes[hit]
+
+    def can_admit(self, seq: Sequence, hit: int, running: Iterable[Sequence]) -> bool:
+        has_room = len(self.states) < most_sequences(self.slots.size) and self.slots.available > 1
+        return has_room and super().can_admit(seq, hit, running)
+
+    def admit(self, seq: Sequence, hit: int) -> None:
+        size = self.limits.page_size
+        states = States()
+        self.states[seq] = states
+        if self.reuse:
+            shared, _ = super().find_hit(seq)
+            states.snapshots = self._snapshots_in_prompt(seq, hit)
+            if shared > hit:
+                states.snapshots[shared * size] = Snapshot.SHARED
+            self._keep_latest_user_turn(seq)
+        if hit:
+            page_hash = seq.page_hashes(hit, size)[hit - 1]
+            (states.slots[hit * size],) = self.slots.reuse([page_hash])
+            self._pin(page_hash)
+        super().admit(seq, hit)
+
+    def place(self, chunks: list[Chunk], waiting: Iterable[Sequence]) -> None:
+        """Give a step's chunks their slots. Snapshots and drafts take only what is left over."""
+        if len(chunks) > self.slots.available:  # Only when steps in flight hold the spare ones.
+            raise CannotPlanAhead
+        for chunk in chunks:
+            chunk.state_source = self.states[chunk.seq].slots[chunk.start] if chunk.start else NO_SLOT
+            self._save(chunk, chunk.end)
+        for chunk in chunks:
+            if self.reuse and chunk.end > chunk.start + 1:
+                self._save_snapshots(chunk, waiting)
+        for chunk in chunks:
+            if chunk.drafts:
+                del chunk.drafts[self.slots.available :]
+                for count in range(1, len(chunk.drafts) + 1):
+                    self._save(chunk, chunk.end + count)
+
+    def commit(self, chunk: Chunk) -> None:
+        """Once the sequence's `computed` has moved on, past any drafts that were accepted."""
+        seq = chunk.seq
+        slots = self.states[seq].slots
+        if chunk.start:
+            self.slots.release([slots.pop(chunk.start)])
+        for position, slot in sorted(chunk.state_saves):
+            if self.reuse and position <= seq.computed and position % self.limits.page_size == 0:
+                self._publish_snapshot(seq, position, slot)
+            if position != seq.computed:
+                self.slots.release([slots.pop(position)])
+
+    def roll_back(self, seq: Sequence) -> None:
+        super().roll_back(seq)
+        slots = self.states[seq].slots
+        self.slots.release([slots.pop(position) for position in list(slots) if position > seq.computed])
+
+    def release(self, seq: Sequence) -> None:
+        super().release(seq)
+        states = self.states.pop(seq)
+        self.slots.release(list(states.slots.values()))
+        if states.latest is not None:
+            self._replaceable.discard(states.latest)
+
+    def _keep_latest_user_turn(self, seq: Sequence) -> None:
+        """Keep the snapshot at the end of the user's latest turn for as long as the conversation goes on.
+
+        When the user next speaks, many templates drop the reasoning since that turn, so the prompt changes
+        from there on. By then an agent's many calls would have pushed that snapshot out of the cache.
+        """
+        hashes = seq.page_hashes(self._last_prompt_edge(seq), self.limits.page_size)
+        for page in reversed(range(self._last_prompt_edge(seq))):
+            page_hash = hashes[page]
+            if seq.request.ends_with_user_turn or page_hash in self._user_turns:
+                self._user_turns.pop(page_hash, None)
+                self._user_turns[page_hash] = None
+                self.slots.refresh(page_hash)
+                break
+        if len(self._user_turns) > self._max_user_turns:
+            del self._user_turns[next(iter(self._user_turns))]
+
+    def _last_prompt_edge(self, seq: Sequence) -> int:
+        """In pages: the last edge that the conversation's next prompt is sure to share."""
+        return max(0, seq.request.prompt_len - TEMPLATE_TAIL) // self.limits.page_size
+
+    def _snapshots_in_prompt(self, seq: Sequence, hit: int) -> dict[int, Snapshot]:
+        size = self.limits.page_size
+        last_edge = self._last_prompt_edge(seq)
+        snapshots = {last_edge * size: Snapshot.PROMPT}
+        distance = 1
+        while last_edge - distance > hit:
+            snapshots[(last_edge - distance) * size] = Snapshot.GUESS
+            distance *= GUESS_RATIO
+        return snapshots
+
+    def _save_snapshots(self, chunk: Chunk, waiting: Iterable[Sequence]) -> None:
+        """Those that fall inside a chunk, as far as there are slots. Guesses come last."""
+        size = self.limits.page_size
+        edges = range(chunk.start // size + 1, chunk.end // size + 1)  # In pages.
+        if not edges:
+            return
+        snapshots = self.states[chunk.seq].snapshots
+        for other in islice(waiting, WAITERS_COMPARED):
+            if edge := self._parting_edge(chunk.seq, other, edges):
+                snapshots[edge * size] = Snapshot.SHARED
+        wanted = [position for position, why in snapshots.items() if why is not Snapshot.GUESS]
+        for position in dict.fromkeys([*wanted, edges[-1] * size, *snapshots]):
+            if chunk.start < position < chunk.end and self.slots.available:
+                self._save(chunk, position)
+
+    def _parting_edge(self, seq: Sequence, other: Sequence, edges: range) -> int | None:
+        """The most pages that `other` could reuse of `seq`'s, if that is one of `edges`."""
+        size = self.limits.page_size
+        count = min(edges.stop, len(seq.tokens) // size, (len(other.tokens) - 1) // size)
+        own = seq.page_hashes(count, size)
+        others = other.page_hashes(count, size)
+        shared = bisect_left(range(count), True, key=lambda page: own[page] != others[page])
+        return shared if shared in edges else None
+
+    def _save(self, chunk: Chunk, position: int) -> None:
+        while not self.slots.has_blank and len(self._guesses) > GUESS_SHARE * self.slots.size:
+            oldest = next(iter(self._guesses))
+            del self._guesses[oldest]
+            self.slots.withdraw(oldest)
+        slot = self.slots.allocate()
+        self.states[chunk.seq].slots[position] = slot
+        chunk.state_saves += ((position, slot),)
+
+    def _publish_snapshot(self, seq: Sequence, position: int, slot: int) -> None:
+        size = self.limits.page_size
+        states = self.states[seq]
+        page_hash = seq.page_hashes(position // size, size)[position // size - 1]
+        why = states.snapshots.pop(position, None)
+        if self.slots.is_cached(page_hash):  # Two sequences have passed here.
+            if why is not None:
+                self._keep(page_hash)
+            return
+        self.slots.publish(slot, page_hash)
+        if why is Snapshot.SHARED:
+            self._pin(page_hash)
+        if why is Snapshot.GUESS:
+            self._guesses[page_hash] = None
+            return
+        if states.latest in self._replaceable:
+            self._replaceable.remove(states.latest)
+            self.slots.withdraw(states.latest)
+        states.latest = None
+        if why is None:
+            states.latest = page_hash
+            self._replaceable.add(page_hash)
+
+    def _pin(self, page_hash: bytes) -> None:
+        """The snapshot is in a slot, and not on the host."""
+        self._keep(page_hash)
+        if page_hash in self._pinned:
+            slot = self._pinned.pop(page_hash)
+        else:
+            (slot,) = self.slots.reuse([page_hash])
+        self._pinned[page_hash] = slot
+        if len(self._pinned) > spare_slots(self.slots.size) // 2:
+            self.slots.release([self._pinned.pop(next(iter(self._pinned)))])
+
+    def _keep(self, page_hash: bytes) -> None:
+        """From now on, only disuse evicts this snapshot."""
+        self._guesses.pop(page_hash, None)
+        self._replaceable.discard(page_hash)

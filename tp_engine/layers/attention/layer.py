@@ -1,0 +1,103 @@
+"""Grouped-query attention on this rank's heads."""
+
+from torch import Tensor
+
+from tp_engine.declarations.buffers import kv_scales_buffer
+from tp_engine.declarations.hand_over import lent_buffer
+from tp_engine.kernels.ops import Attention
+from tp_engine.layers.specs import AttentionSpec
+from tp_engine.model_executor.context import Context, StepInputs
+
+
+def paged_attention(spec: AttentionSpec, context: Context) -> tuple[Attention, int]:
+    """A layer as the kernels know it, and the number of its page table."""
+    cache_layer = context.layer if spec.reads_cache_of is None else spec.reads_cache_of
+    assert cache_layer is not None
+    keys, values = context.cache.keys_and_values(cache_layer, context.shard.caches[cache_layer])
+    key_scales, value_scales = context.buffers.get(kv_scales_buffer(cache_layer), (None, None))
+    norms_each_head = spec.qk_norm == "each head"
+    attention = Attention(
+        keys=keys,
+        values=values,
+        heads=len(spec.head_share(context.shard.tp_size, context.shard.rank).queries),
+        scale=spec.scale,
+        window=spec.window,
+        softcap=spec.softcap,
+        q_norm=context.vector("q_norm") if norms_each_head else None,
+        k_norm=context.optional_vector("k_norm") if norms_each_head else None,
+        norm_eps=context.shard.arch.norm_eps,
+        normalizes_values=spec.normalizes_values,
+        sinks=context.optional_vector("sinks"),
+        writes_cache=spec.reads_cache_of is None,
+        key_scales=key_scales,
+        value_scales=value_scales,
+    )
+    table = context.cache.layout.places[cache_layer].table
+    context.table_layers.setdefault(table, attention)
+    return attention, table
+
+
+class AttentionBlock:
+    """Projects Q, K and V, writes K and V to the layer's pages, attends, and sums the ranks' outputs."""
+
+    def __init__(self, spec: AttentionSpec, context: Context) -> None:
+        assert context.layer is not None
+        self.context = context
+        self.qkv = context.linear("qkv")
+        self.out = context.projection("out")
+        self.has_output_gate = spec.has_output_gate
+        self.cos_sin = context.rope_tables[spec.rope]
+        self.wide_norm = WideQKNorm(spec, context) if spec.qk_norm == "all heads" else None
+        self.attention, self.table = paged_attention(spec, context)
+        self.lent = context.buffers.get(lent_buffer(context.layer))  # If a later stage reads this cache.
+
+    def forward(self, x: Tensor, step: StepInputs) -> None:
+        context = self.context
+        tokens = len(x)
+        batch = step.batches[self.table]
+        qkv = context.buffers["qkv"][:tokens, : self.qkv.rows]  # [tokens, (heads + 2 * kv_heads) * head_dim]
+        attended = self.out.input(tokens)  # [tokens, heads * head_dim]
+
+        self.qkv(x, qkv)
+        gates = None
+        if self.has_output_gate:
+            gates = qkv[:, -attended.shape[1] :]
+            qkv = qkv[:, : -attended.shape[1]]
+        if self.wide_norm:
+            self.wide_norm(qkv)
+        if self.lent is not None:
+            context.copy(qkv[:, attended.shape[1] :], self.lent[:tokens])
+        context.ops.rope_and_attend(qkv, self.cos_sin, step.rope_rows, batch, self.attention, attended)
+        if gates is not None:
+            context.ops.gate(gates, "sigmoid", attended)
+        self.out(context.buffers["update"][:tokens])
+        context.collectives.run("update")
+
+
+class WideQKNorm:
+    """OLMo 2's norms of Q and K, which span the heads of every rank."""
+
+    def __init__(self, spec: AttentionSpec, context: Context) -> None:
+        share = spec.head_share(context.shard.tp_size, context.shard.rank)
+        self.context = context
+        self.owns_kv = share.owns_kv
+        self.q_weight = context.vector("q_norm")
+        self.k_weight = context.vector("k_norm")
+        self.q_width = spec.heads * spec.head_dim
+        self.k_width = spec.kv_heads * spec.head_dim
+
+    def __call__(self, qkv: Tensor) -> None:
+        ops = self.context.ops
+        eps = self.context.shard.arch.norm_eps
+        queries = qkv.narrow(1, 0, len(self.q_weight))
+        keys = qkv.narrow(1, len(self.q_weight), len(self.k_weight))
+        q_sums, k_sums = self.context.buffers["qk_square_sums"][: len(qkv)].unbind(1)
+
+        ops.square_sums(queries, q_sums)
+        if self.owns_kv:
+            ops.square_sums(keys, k_sums)
+        else:  # A copied KV head counts once.
+            self.context.clear(k_sums)
+        self.context.collectives.run("qk_square_sums")
+        ops.norm_by(queries, q_sums, self.q_width, self.q_weight, eps)
+        ops.norm_by(keys, k_sums, self.k_width, self.k_weight, eps)

@@ -1,0 +1,67 @@
+"""Multi-head latent attention, split by heads. Every rank keeps the whole latent of every token."""
+
+from tp_engine.declarations.rope import Rope
+from tp_engine.declarations.scope import Scope
+from tp_engine.declarations.sharding import scaled, share
+from tp_engine.declarations.weights import Columns, HeadRows, Part
+from tp_engine.kv_cache.spec import PagedLatent
+from tp_engine.layers.base import BlockSpec
+
+
+class LatentAttentionSpec(BlockSpec, frozen=True):
+    """Causal attention whose keys and values are linear in one small vector for each token, the latent.
+
+    A query or a key has `plain_dim` elements and then `rotary_dim` that rotate. The heads share a rotary key.
+    """
+
+    heads: int
+    latent_dim: int
+    plain_dim: int
+    rotary_dim: int
+    value_dim: int
+    scale: float
+    rope: Rope
+    query_rank: int = 0  # Queries pass through a normed vector of this size, unless it is 0.
+    pairs_neighbours: bool = True  # RoPE's pairs. Otherwise i pairs with i + rotary_dim / 2.
+    bias: bool = False  # Of the matrices that make the normed vectors, and of the output.
+    norm_eps: float = 1e-6  # Of the two inner norms, whatever the model's others have.
+
+    @property
+    def max_tp_size(self) -> int:
+        return self.heads
+
+    @property
+    def cached_dim(self) -> int:
+        return self.latent_dim + self.rotary_dim
+
+    def own_heads(self, tp_size: int, rank: int) -> range:
+        return share(self.heads, tp_size, rank)
+
+    def declare(self, scope: Scope) -> None:
+        scope = scope.within(source="self_attn.")
+        heads = self.own_heads(scope.tp_size, scope.rank)
+
+        def by_head(module: str, size: int) -> Part:
+            return Part(module, scaled(heads, size), self.heads * size)
+
+        latent = scope.whole("kv_a_proj_with_mqa", self.cached_dim)
+        queries = by_head("q_b_proj", self.plain_dim + self.rotary_dim)
+        if self.query_rank:
+            scope.linear("latents", [latent, scope.whole("q_a_proj", self.query_rank)], self.bias)
+            scope.norm("query_norm", "q_a_layernorm", self.query_rank)
+            scope.projection_to("queries", queries, Columns.whole(self.query_rank))
+        else:
+            scope.linear("latents", [latent], self.bias)
+            scope.linear("queries", [queries.named("q_proj")])
+        scope.buffer("latents", self.cached_dim + self.query_rank)
+        scope.buffer("qkv", len(queries.rows))
+
+        scope.norm("latent_norm", "kv_a_layernorm", self.latent_dim)
+        head_rows = HeadRows(keys=self.plain_dim, values=self.value_dim)
+        scope.head_matrices("expansion", by_head("kv_b_proj", sum(head_rows)), self.latent_dim, head_rows)
+        scope.rope(self.rope)
+        scope.cache(PagedLatent(self.cached_dim))
+
+        attended = Columns(scaled(heads, self.value_dim), self.heads * self.value_dim)
+        scope.projection("out", "o_proj", attended, self.bias)
+        scope.all_reduce()

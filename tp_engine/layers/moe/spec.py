@@ -1,0 +1,119 @@
+"""Mixtures of experts. Every rank routes every token, so they need only the usual all-reduce."""
+
+import sys
+from typing import Self
+
+from msgspec.structs import replace
+
+from tp_engine.declarations.routing import Routing
+from tp_engine.declarations.scope import HeldExperts, Scope
+from tp_engine.declarations.sharding import TILE, round_up, share, tiled_share
+from tp_engine.declarations.weights import Columns, Role, Sparsity
+from tp_engine.layers.base import BlockSpec, ExpertSplit
+from tp_engine.layers.mlp.spec import MlpSpec
+
+# Split by expert, the busiest rank also has more than its share of a small step's tokens.
+UNEVEN_ROUTING = 1.25
+
+
+class ExpertsSpec(BlockSpec, frozen=True):
+    """The weighted sum of the MLPs that a router chooses for each token, plus any shared MLP.
+
+    Split by tensor, a rank holds a slice of every expert's width. Split by expert, it holds whole ones.
+    """
+
+    count: int
+    width: int
+    routing: Routing
+    activation: str = "silu"  # or gelu_tanh, or clamped_swiglu at `limit`
+    limit: float = 0.0
+    bias: bool = False  # Of the router and of the experts.
+    has_choice_bias: bool = False
+    has_expert_scales: bool = False
+    shared: MlpSpec | None = None
+    has_shared_gate: bool = False  # The shared MLP's output is multiplied by a sigmoid.
+    split: ExpertSplit | None = None  # None is whichever balances the ranks better.
+
+    @property
+    def max_tp_size(self) -> int:
+        return self.shared.max_tp_size if self.shared else sys.maxsize
+
+    def with_expert_split(self, split: ExpertSplit | None, tp_size: int) -> Self:
+        return replace(self, split=split or self.split_for(tp_size))
+
+    def split_for(self, tp_size: int) -> ExpertSplit:
+        if self.width < tp_size:
+            return "expert"
+        if self.split or tp_size == 1:
+            return self.split or "tensor"
+        # Each is the largest rank's work over the mean. A slice costs whole tiles.
+        widest_slice = round_up(len(tiled_share(self.width, tp_size, 0)), TILE)
+        by_tensor = widest_slice * tp_size / round_up(self.width, TILE)
+        by_expert = len(share(self.count, tp_size, 0)) * tp_size / self.count
+        return "tensor" if by_tensor <= by_expert * UNEVEN_ROUTING else "expert"
+
+    @property
+    def choice_buffers(self) -> tuple[str, str]:
+        """They must be contiguous and hold valid experts, so only layers with the same sizes share them."""
+        sizes = f"{self.routing.top_k}.{self.count}"
+        return f"chosen_experts.{sizes}", f"expert_weights.{sizes}"
+
+    def declare(self, scope: Scope) -> None:
+        scope = scope.within(source="mlp.")
+        self._declare_router(scope)
+        scope.expert_stacks("experts", "experts", self._held(scope), self.bias)
+        if self.shared:
+            self.shared.declare_weights(scope.within("shared.", "shared_expert."))
+        if self.has_shared_gate:
+            scope.linear("shared_gate", [scope.whole("shared_expert_gate", 1)], role=Role.ROUTER)
+            scope.buffer("shared_gate", 1)
+        scope.all_reduce()
+
+    def _held(self, scope: Scope) -> HeldExperts:
+        sparsity = Sparsity(self.routing.top_k, self.count)
+        if self.split_for(scope.tp_size) == "tensor":
+            return HeldExperts(range(self.count), Columns(scope.split(self.width), self.width), sparsity)
+        numbers = share(self.count, scope.tp_size, scope.rank)
+        return HeldExperts(numbers, Columns.whole(self.width), sparsity)
+
+    def _declare_router(self, scope: Scope) -> None:
+        scope.linear("router", [scope.whole("gate", self.count)], self.bias, Role.ROUTER)
+        if self.has_choice_bias:
+            scope.vector("choice_bias", scope.whole("gate.e_score_correction_bias", self.count), Role.BIAS)
+        if self.has_expert_scales:
+            scope.vector("expert_scales", scope.whole("gate.per_expert_scale", self.count), Role.SCALE)
+        chosen, weights = self.choice_buffers
+        scope.buffer("router_logits", self.count, "float32")
+        scope.buffer(chosen, self.routing.top_k, "int32")
+        scope.buffer(weights, self.routing.top_k, "float32")
+        if scope.shares_routing:
+            scope.broadcast(chosen)
+            scope.broadcast(weights)
+
+
+class MlpAndExpertsSpec(BlockSpec, frozen=True):
+    """Gemma 4's feed-forward: norm(MLP) + norm(experts). The two are normed apart, so reduced apart.
+
+    The router and the experts each read the residual stream through a norm of their own.
+    """
+
+    mlp: MlpSpec
+    experts: ExpertsSpec
+
+    @property
+    def max_tp_size(self) -> int:
+        return min(self.mlp.max_tp_size, self.experts.max_tp_size)
+
+    def with_expert_split(self, split: ExpertSplit | None, tp_size: int) -> Self:
+        return replace(self, experts=self.experts.with_expert_split(split, tp_size))
+
+    def declare(self, scope: Scope) -> None:
+        self.mlp.declare(scope)
+        scope.norm("dense_out_norm", "post_feedforward_layernorm_1")
+        scope.buffer("dense_output", scope.hidden_size)
+
+        router_scale = scope.whole("mlp.gate.scale", scope.hidden_size)
+        scope.vector("router_norm", router_scale, Role.SCALE, factor=scope.hidden_size**-0.5)
+        scope.norm("experts_norm", "pre_feedforward_layernorm_2")
+        self.experts.declare(scope)
+        scope.norm("experts_out_norm", "post_feedforward_layernorm_2")

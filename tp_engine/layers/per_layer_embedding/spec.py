@@ -1,0 +1,37 @@
+"""Gemma 4's per-layer embeddings: a small vector for each token and layer, which that layer gates in."""
+
+from tp_engine.declarations.scope import Scope
+from tp_engine.declarations.weights import Columns, Role
+from tp_engine.layers.base import BlockSpec
+
+
+class LayerEmbeddingSpec(BlockSpec, frozen=True):
+    """Runs before the layers, and fills the buffer `layer_inputs` [tokens, layers * width].
+
+    That is a lookup of the token id, plus a normed projection of the token's embedding.
+    """
+
+    layers: int
+    width: int
+    vocab_size: int
+
+    def declare(self, scope: Scope) -> None:
+        total = self.layers * self.width
+        scope = scope.within(source="model.")
+        scope.table("layer_embedding", "embed_tokens_per_layer", (self.vocab_size, total), Role.LOOKUP)
+        scope.linear("layer_projection", [scope.whole("per_layer_model_projection", total)])
+        scope.norm("layer_projection_norm", "per_layer_projection_norm", self.width)
+        scope.buffer("layer_inputs", total)
+        scope.buffer("layer_embeddings", total)
+        scope.all_reduce("layer_embeddings")
+
+
+class LayerInputSpec(BlockSpec, frozen=True):
+    """projection(gelu(gate x) * this layer's input). It is small, so every rank computes all of it."""
+
+    width: int
+
+    def declare(self, scope: Scope) -> None:
+        scope.linear("input_gate", [scope.whole("per_layer_input_gate", self.width)])
+        scope.buffer("input_gates", self.width)
+        scope.projection("input_projection", "per_layer_projection", Columns.whole(self.width))

@@ -1,0 +1,34 @@
+"""Every kind of layer as plain data. `registry.py` has the class that runs each.
+
+A block reads the normed hidden state, and leaves its whole output in the buffer `update` on every rank.
+"""
+
+from tp_engine.layers.attention.spec import AttentionSpec
+from tp_engine.layers.gated_delta_net.spec import DeltaNetSpec
+from tp_engine.layers.mla.spec import LatentAttentionSpec
+from tp_engine.layers.mlp.spec import MlpSpec
+from tp_engine.layers.moe.spec import ExpertsSpec, MlpAndExpertsSpec
+from tp_engine.layers.per_layer_embedding.spec import LayerEmbeddingSpec, LayerInputSpec
+
+AnyBlockSpec = (
+    AttentionSpec
+    | LatentAttentionSpec
+    | DeltaNetSpec
+    | MlpSpec
+    | ExpertsSpec
+    | MlpAndExpertsSpec
+    | LayerEmbeddingSpec
+    | LayerInputSpec
+)
+
+__all__ = [
+    "AnyBlockSpec",
+    "AttentionSpec",
+    "DeltaNetSpec",
+    "ExpertsSpec",
+    "LatentAttentionSpec",
+    "LayerEmbeddingSpec",
+    "LayerInputSpec",
+    "MlpAndExpertsSpec",
+    "MlpSpec",
+]

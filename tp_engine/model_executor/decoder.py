@@ -1,0 +1,155 @@
+"""The forward of every family, on one rank's shard."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tp_engine.declarations.architecture import LayerSpec
+from tp_engine.declarations.hand_over import borrowed_caches
+from tp_engine.declarations.rope import Rope
+from tp_engine.layers.attention.borrowed_kv import BorrowedKV
+from tp_engine.layers.registry import build_block
+from tp_engine.model_executor.context import Block, Context, StepInputs
+
+
+class BuiltBranch(NamedTuple):
+    """A block with the weights of its norms."""
+
+    name: str  # Such as "attention", for profiles.
+    input_norm: Tensor | None
+    block: Block
+    output_norm: Tensor | None
+
+
+class BuiltLayer(NamedTuple):
+    """A `LayerSpec`, ready to run."""
+
+    branches: list[BuiltBranch]
+    output_scale: float | None
+
+
+class ResidualStream:
+    """A step's hidden states. A branch's output is added late, so that one kernel can add and normalize."""
+
+    def __init__(self, context: Context, tokens: int) -> None:
+        self.context = context
+        self.residual = context.buffers["residual"][:tokens]  # [tokens, hidden]
+        self.update = context.buffers["update"][:tokens]  # [tokens, hidden]
+        self.padded = context.buffers["normed"][:tokens]  # [tokens, hidden and zeros]
+        self.normed = self.padded[:, : self.residual.shape[1]]
+        self.has_update = False
+
+    def pass_through(self, layer: BuiltLayer, step: StepInputs) -> None:
+        for branch in layer.branches:
+            with self.context.ranges.among_kernels(branch.name):
+                x = self.read(branch.input_norm)
+                branch.block.forward(x, step)
+                self.write(branch.output_norm)
+        if layer.output_scale is not None:
+            self.add_update(then_scale=layer.output_scale)
+
+    def read(self, norm: Tensor | None) -> Tensor:
+        """A block's input: the stream, through a norm if there is one."""
+        context = self.context
+        if norm is not None and self.has_update and context.shard.arch.residual_scale == 1:
+            context.norm(self.update, norm, self.normed, self.residual)
+            self.has_update = False
+            return self.padded
+        if self.has_update:
+            self.add_update()
+        if norm is None:
+            context.copy(self.residual, self.normed)
+        else:
+            context.norm(self.residual, norm, self.normed)
+        return self.padded
+
+    def write(self, norm: Tensor | None) -> None:
+        """Take the output that a block has left in `update`."""
+        if norm is not None:
+            self.context.norm(self.update, norm, self.update)
+        self.has_update = True
+
+    def add_update(self, then_scale: float = 1.0) -> None:
+        scale = self.context.shard.arch.residual_scale
+        self.context.ops.add(self.update, self.residual, x_scale=scale, out_scale=then_scale)
+        self.has_update = False
+
+
+class Decoder:
+    """Runs a stage's blocks in order. It allocates nothing and never waits, so a graph can replay it."""
+
+    def __init__(self, context: Context) -> None:
+        arch = context.shard.arch
+        self.context = context
+        self.stage = context.shard.stage
+        self.collectives = context.shard.collectives
+        input_blocks = arch.input_blocks if self.stage.is_first else ()
+        self.input_blocks = [build_block(block, context) for block in input_blocks]
+        self.layers = {i: build_layer(arch.layers[i], context.in_layer(i)) for i in self.stage.layers}
+        borrowed = borrowed_caches(arch, self.stage.layers)
+        self.borrowed = [BorrowedKV(spec, context.in_layer(i)) for i, spec in borrowed.items()]
+        self.final_norm = context.optional_vector("final_norm")
+
+    def forward(self, step: StepInputs, embeddings: Sequence[tuple[int, Tensor]] = ()) -> None:
+        """Write the step's keys and values, and leave each token's final state in `states`.
+
+        `embeddings` are (first token, rows) that replace those of the token ids. Between the stages of a
+        pipeline, the states are in the buffer `residual`.
+        """
+        context = self.context
+        stream = ResidualStream(context, len(step.token_ids))
+        if self.stage.is_first:
+            context.embed("embedding", step, context.shard.arch.embedding_scale, stream.residual)
+            context.collectives.run("residual")
+            for first, rows in embeddings:
+                stream.residual[first : first + len(rows)].copy_(rows, non_blocking=True)
+        for table, attention in context.table_layers.items():
+            context.ops.prepare(step.batches[table], attention)
+        for block in self.input_blocks:
+            block.forward(stream.read(None), step)
+        for borrowed in self.borrowed:
+            borrowed.store(step)
+
+        for index in context.weights.staging.in_turn(self.stage.layers):
+            with context.ranges.among_kernels(f"layer {index}"):
+                stream.pass_through(self.layers[index], step)
+        if self.stage.is_last:
+            stream.read(self.final_norm)
+        elif stream.has_update:
+            stream.add_update()
+
+    def states(self, tokens: int) -> Tensor:
+        """[tokens, hidden], of the last forward."""
+        return self.context.buffers["normed"][:tokens, : self.context.shard.arch.hidden_size]
+
+
+def build_layer(spec: LayerSpec, context: Context) -> BuiltLayer:
+    branches = [
+        BuiltBranch(
+            name=branch.name,
+            input_norm=context.optional_vector(f"{branch.name}_norm"),
+            block=build_block(branch.block, context),
+            output_norm=context.optional_vector(f"{branch.name}_out_norm"),
+        )
+        for branch in spec.branches
+    ]
+    return BuiltLayer(branches, context.number("output_scale") if spec.has_output_scale else None)
+
+
+def cos_sin_table(rope: Rope, max_seq_len: int) -> Tensor:
+    """Shaped as `Rope.table_shape` says. The angles are float32, as they were when the model was trained."""
+
+    def angles(frequencies: tuple[float, ...], positions: int) -> Tensor:
+        speeds = torch.tensor(frequencies, dtype=torch.float32)
+        return torch.outer(torch.arange(positions, dtype=torch.float32), speeds)
+
+    rows, _ = rope.table_shape(max_seq_len)
+    if rows == max_seq_len:
+        table = angles(rope.frequencies, max_seq_len)
+    else:
+        table = torch.cat(
+            [angles(rope.frequencies, rope.long_after), angles(rope.long_frequencies, max_seq_len)]
+        )
+    return torch.cat([table.cos(), table.sin()], dim=1) * rope.scale

@@ -1,0 +1,56 @@
+"""The forward of a model's own draft layer, on one rank's shard."""
+
+import torch
+from torch import Tensor
+
+from tp_engine.declarations.architecture import DraftLayerSpec
+from tp_engine.declarations.draft_layer import DRAFT_PREFIX
+from tp_engine.model_executor.context import Context, StepInputs
+from tp_engine.model_executor.decoder import ResidualStream, build_layer
+
+
+class DraftDecoder:
+    """Like `Decoder`, but its inputs are the final states of the forward before, and each one's next token.
+
+    It leaves its own final states where the model's were, for the head and for its next pass.
+    """
+
+    def __init__(self, spec: DraftLayerSpec, context: Context) -> None:
+        own = context.within(DRAFT_PREFIX)
+        arch = context.shard.arch
+        self.context = context
+        self.collectives = context.shard.draft_collectives
+        self.embedding_norm = own.vector("embedding_norm")
+        self.state_norm = own.vector("state_norm")
+        self.projection = own.projection("projection")
+        self.output_norm = own.vector("output_norm")
+        self.layer = build_layer(spec.layer, context.in_layer(len(arch.layers)))
+
+        columns = context.weights.declared[f"{DRAFT_PREFIX}projection"].columns
+        assert columns is not None
+        inputs = context.buffers["draft_inputs"]  # [tokens, the normed embedding and then the normed state]
+        self.embeddings, self.states = inputs.split(arch.hidden_size, dim=1)
+        self.own_inputs = inputs.narrow(1, columns.used.start, len(columns.used))
+
+    def take_states(self, places: Tensor) -> None:
+        """Give each token of the next forward the final state at its place in the last one."""
+        buffers = self.context.buffers
+        torch.index_select(buffers["normed"], 0, places, out=buffers["draft_states"][: len(places)])
+
+    def forward(self, step: StepInputs) -> None:
+        context = self.context
+        tokens = len(step.token_ids)
+        stream = ResidualStream(context, tokens)
+        states = context.buffers["draft_states"][:tokens, : stream.residual.shape[1]]
+        context.norm(states, self.state_norm, self.states[:tokens])
+        context.embed("embedding", step, context.shard.arch.embedding_scale, stream.residual)
+        context.collectives.run("residual")
+        context.norm(stream.residual, self.embedding_norm, self.embeddings[:tokens])
+        context.copy(self.own_inputs[:tokens], self.projection.input(tokens))
+        self.projection(stream.residual)
+        context.collectives.run("residual")
+
+        for table, attention in context.table_layers.items():
+            context.ops.prepare(step.batches[table], attention)
+        stream.pass_through(self.layer, step)
+        stream.read(self.output_norm)

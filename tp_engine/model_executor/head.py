@@ -1,0 +1,64 @@
+"""From final states to logits. Each rank computes its rows of the vocabulary: its slice."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tp_engine.declarations.shard import MEDUSA_PREFIX
+from tp_engine.model_executor.context import Context
+
+
+class BoundHead(NamedTuple):
+    """The head's matmul, made ready for one number of rows."""
+
+    picked: Tensor  # [rows, hidden and its padding]
+    logits: Tensor  # [rows, this rank's slice]
+    multiply: Callable[[], None]
+
+
+class LogitsHead:
+    """The model's head and any Medusa heads. Logits are float32."""
+
+    def __init__(self, context: Context) -> None:
+        arch = context.shard.arch
+        self.context = context
+        self.head = context.linear("embedding" if arch.tied else "head")
+        medusa = [context.within(f"{MEDUSA_PREFIX}{head}.") for head in range(arch.medusa_heads)]
+        self.medusa_blocks = [[it.linear(str(depth)) for depth in range(arch.medusa_depth)] for it in medusa]
+        self.medusa_heads = [it.linear("head") for it in medusa]
+        self._bound = cache(self._bind)
+
+    def logits(self, indices: Tensor) -> Tensor:
+        """[len(indices), this rank's slice], for these tokens of the last forward."""
+        arch = self.context.shard.arch
+        picked, logits, multiply = self._bound(indices.shape[0])
+        torch.index_select(self.context.buffers["normed"], 0, indices, out=picked)
+        multiply()
+        if arch.logit_divisor != 1:
+            logits.div_(arch.logit_divisor)
+        if cap := arch.logit_softcap:
+            logits.div_(cap).tanh_().mul_(cap)
+        return logits
+
+    def medusa_logits(self, head: int, rows: int) -> Tensor:
+        """One head's logits, for the tokens that `logits` was last given."""
+        buffers = self.context.buffers
+        padded = buffers["medusa_states"][:rows].copy_(buffers["picked"][:rows])
+        update = buffers["update"][:rows]
+        states = padded[:, : update.shape[1]]
+        for block in self.medusa_blocks[head]:
+            block(padded, update)
+            states += torch.nn.functional.silu(update, inplace=True)
+        logits = self._bound(rows).logits
+        self.medusa_heads[head](padded, logits)
+        return logits
+
+    def _bind(self, rows: int) -> BoundHead:
+        context = self.context
+        picked = context.buffers["picked"][:rows]
+        mine, _ = context.collectives.logit_exchange(rows)
+        logits = mine[:, : len(context.shard.vocab_spans[context.shard.rank])]
+        return BoundHead(picked, logits, context.ops.bind(partial(self.head, picked, logits)))

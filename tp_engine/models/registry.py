@@ -1,0 +1,109 @@
+"""Every supported family, by config.json's `model_type`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tp_engine.declarations.architecture import LayerSpec
+from tp_engine.declarations.draft_layer import DraftModules
+from tp_engine.models import deepseek, dense, gemma, moe, qwen3_next
+from tp_engine.models.common import Config
+from tp_engine.models.mtp import deepseek_draft, qwen_draft
+
+
+@dataclass(frozen=True)
+class Family:
+    """How a family's config becomes layers."""
+
+    model_class: str  # As config.json names it under "architectures".
+    layer: Callable[[Config, int], LayerSpec]
+    settings: Callable[[Config], dict[str, Any]] = lambda _: {}  # The Architecture's, where unlike Llama's.
+    partial_rotary: bool = False  # Whether `partial_rotary_factor` has any effect in it.
+    also_known: tuple[str, ...] = ()  # Published settings that transformers' config class does not list.
+    draft: Callable[[Config], DraftModules | None] = lambda _: None
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A multimodal model, whose text model is described under `text_config`."""
+
+    model_class: str
+    text_type: str
+
+
+def _hybrid(model_class: str) -> Family:
+    return Family(
+        model_class, qwen3_next.hybrid, qwen3_next.hybrid_settings, partial_rotary=True, draft=qwen_draft
+    )
+
+
+LONG_QWEN = ("dual_chunk_attention_config",)
+INDEXER_ROPE = ("rope_interleave", "indexer_rope_interleave")
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM", dense.llama),
+    "mistral": Family("MistralForCausalLM", dense.llama),
+    "qwen2": Family("Qwen2ForCausalLM", dense.qwen2, also_known=LONG_QWEN),
+    "qwen3": Family("Qwen3ForCausalLM", dense.qwen3, also_known=LONG_QWEN),
+    "phi3": Family("Phi3ForCausalLM", dense.llama, partial_rotary=True),
+    "olmo2": Family("Olmo2ForCausalLM", dense.olmo2),
+    "smollm3": Family("SmolLM3ForCausalLM", dense.smollm3, also_known=("max_window_layers",)),
+    "granite": Family("GraniteForCausalLM", dense.granite, dense.granite_settings),
+    "gemma2": Family(
+        "Gemma2ForCausalLM", gemma.gemma2, gemma.gemma_settings, also_known=("sliding_window_size",)
+    ),
+    "gemma3_text": Family(
+        "Gemma3ForCausalLM",
+        gemma.gemma3,
+        gemma.gemma_settings,
+        also_known=("rope_local_base_freq", "sliding_window_pattern", "_sliding_window_pattern"),
+    ),
+    "gemma4_text": Family(
+        "Gemma4ForCausalLM",
+        gemma.gemma4,
+        gemma.gemma4_settings,
+        partial_rotary=True,
+        also_known=("per_layer_config", "expert_intermediate_size"),
+    ),
+    "mixtral": Family("MixtralForCausalLM", moe.mixtral),
+    "qwen2_moe": Family("Qwen2MoeForCausalLM", moe.qwen2_moe),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", moe.qwen3_moe, also_known=(*LONG_QWEN, "max_window_layers")),
+    "granitemoe": Family("GraniteMoeForCausalLM", moe.granitemoe, dense.granite_settings),
+    "gpt_oss": Family("GptOssForCausalLM", moe.gpt_oss, also_known=("experts_per_token",)),
+    "glm4_moe": Family(
+        "Glm4MoeForCausalLM",
+        moe.glm4_moe,
+        moe.deepseek_settings,
+        partial_rotary=True,
+        draft=deepseek_draft,
+    ),
+    "deepseek_v3": Family(
+        "DeepseekV3ForCausalLM", deepseek.deepseek_v3, moe.deepseek_settings, draft=deepseek_draft
+    ),
+    "deepseek_v32": Family(
+        "DeepseekV32ForCausalLM",
+        deepseek.deepseek_v3,
+        deepseek.indexer_settings,
+        also_known=INDEXER_ROPE,
+        draft=deepseek_draft,
+    ),
+    "glm_moe_dsa": Family(
+        "GlmMoeDsaForCausalLM",
+        deepseek.deepseek_v3,
+        deepseek.indexer_settings,
+        also_known=INDEXER_ROPE,
+        draft=deepseek_draft,
+    ),
+    "qwen3_next": _hybrid("Qwen3NextForCausalLM"),
+    "qwen3_5_text": _hybrid("Qwen3_5ForCausalLM"),
+    "qwen3_5_moe_text": _hybrid("Qwen3_5MoeForCausalLM"),
+}
+ALIASES = {"kimi_k2": "deepseek_v3"}  # Types that transformers does not know, and that are another's model.
+NEW_DESIGNS = {"deepseek_v4": "its pooled attention and its mixed residual streams have no kernels here"}
+WRAPPERS = {
+    "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text"),
+    "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text"),
+    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
+}
+# What a wrapper's files hold for images and sound.
+TOWERS = r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\..*"

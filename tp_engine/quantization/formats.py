@@ -1,0 +1,236 @@
+"""Weight formats. A format knows its tensors, their sizes and where a matrix may be cut.
+
+This side holds no tensors, so that the planner can use it.
+`checkpoints/quantized/codecs.py` has the numbers' side.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+Layout = dict[str, tuple[tuple[int, ...], str]]  # The shape and type of each tensor, by name.
+
+ITEM_BYTES = {
+    "uint8": 1,
+    "int8": 1,
+    "fp8": 1,
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "int32": 4,
+    "int64": 8,
+    "float64": 8,
+}
+CODE_BITS = {
+    "float32": 32,
+    "float16": 16,
+    "bfloat16": 16,
+    "fp8": 8,
+    "int8": 8,
+    "int6": 6,
+    "int5": 5,
+    "int4": 4,
+    "e2m1": 4,
+}
+SCALE_TYPES = ("float32", "float16", "bfloat16", "fp8", "int8", "e8m0")
+SMALLEST_GROUP = 16
+
+
+def total_bytes(layout: Layout) -> int:
+    return sum(math.prod(shape) * ITEM_BYTES[dtype] for shape, dtype in layout.values())
+
+
+@dataclass(frozen=True)
+class Plane:
+    """One of the two-dimensional tensors that store a matrix."""
+
+    suffix: str  # Follows the weight's name.
+    dtype: str
+    columns_per_item: int  # 0 if the items serve the whole row, so that a cut of the columns copies them.
+    items: int = 1  # The width of such a plane.
+    is_shared_by_rows: bool = False  # It has one row, and not one for each of the matrix's.
+
+    def width(self, columns: int) -> int:
+        return columns // self.columns_per_item if self.columns_per_item else self.items
+
+    def height(self, rows: int) -> int:
+        return 1 if self.is_shared_by_rows else rows
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How one matrix is stored: a code for each weight, and what turns the codes into numbers.
+
+    codes       data                                       the code is
+    float*      [rows, columns]                            the weight itself
+    int8, fp8   [rows, columns] int8 or float8_e4m3fn      that number
+    int4        [rows, columns / 2] uint8, the even        nibble - 8
+                column in the low half
+    int5, int6  the same, and `high`: 1 or 2 bits for      nibble + 16 * high - 16, or - 32
+                each column, from a byte's lowest bit
+    e2m1        nibbles, as int4                           0, 0.5, 1, 1.5, 2, 3, 4, 6; bit 3 is the sign
+
+    offsets     a weight is
+    None        code * scale
+    zeros       (code - zero) * scale                      `zeros` is int8, shaped like `scales`
+    mins        (code - lowest code) * scale + min         `mins` has the shape and type of `scales`
+    """
+
+    codes: str
+    scales: str | None = None  # Their type. An e8m0 is a uint8 that stands for 2^(byte - 127).
+    group: int = 0  # Columns that share a scale. 0 is the whole row, for int8 and fp8 with float32 scales.
+    offsets: Literal["zeros", "mins"] | None = None
+    # Columns that share float16 `block_scales` and `block_mins`, which multiply the scales and the mins.
+    block: int = 0
+    has_row_scales: bool = False  # Float32 `row_scales` multiply each row, on top of its groups' scales.
+    # For GPTQ's act-order, the number of groups in the uncut matrix. A group is then not a run of columns:
+    # `group_of` names each column's, and no group has more than `group`. Every shard keeps all the scales.
+    indexed_groups: int = 0
+    # Stored column j meets input `order[j]`, or a zero if that is -1. Only `with_sorted_columns` sets this.
+    is_permuted: bool = False
+
+    def __post_init__(self) -> None:
+        if problem := self._problem():
+            raise ValueError(f"No kernel reads {self!r}: {problem}.")
+
+    def _problem(self) -> str | None:
+        if self.codes not in CODE_BITS or self.scales not in (None, *SCALE_TYPES):
+            return "its codes or its scales have an unknown type"
+        if (self.bits <= 8) != self.is_quantized:
+            return "codes have scales if, and only if, they have at most 8 bits"
+        if not self.group:
+            extras = (self.offsets, self.block, self.has_row_scales, self.indexed_groups, self.is_permuted)
+            is_plain = self.bits >= 8 and self.scales in (None, "float32") and not any(extras)
+            return None if is_plain else "it needs groups"
+        unit = 32 if self.codes == "int5" else SMALLEST_GROUP
+        if not self.is_quantized or self.group < 0 or self.group % unit:
+            return f"a group must be a multiple of {unit} quantized columns"
+        if self.block < 0 or self.block % self.group:
+            return "a block must be whole groups"
+        if self.offsets not in (None, "zeros", "mins") or (self.offsets and not self.has_integer_codes):
+            return "only integer codes have offsets, which are zeros or mins"
+        if self.indexed_groups and (self.codes not in ("int4", "int8") or self.block):
+            return "only int4 and int8 without blocks may have indexed groups"
+        return None
+
+    @property
+    def name(self) -> str:
+        """For messages and labels."""
+        for name, format in (FORMATS | PUBLISHED_FORMATS).items():
+            if format == self:
+                return name
+        order = "act-order" if self.indexed_groups or self.is_permuted else None
+        return "-".join(filter(None, (self.codes, f"g{self.group}", self.offsets, order)))
+
+    @property
+    def bits(self) -> int:
+        """Of a code."""
+        return CODE_BITS[self.codes]
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scales is not None
+
+    @property
+    def has_integer_codes(self) -> bool:
+        return self.codes.startswith("int")
+
+    @cached_property
+    def planes(self) -> tuple[Plane, ...]:
+        planes = [Plane("", "uint8", 2) if self.bits < 8 else Plane("", self.codes, 1)]
+        if self.bits in (5, 6):
+            planes.append(Plane(".high", "uint8", 8 // (self.bits - 4)))
+        if self.scales is None:
+            return tuple(planes)
+        scales = Plane(".scales", "uint8" if self.scales == "e8m0" else self.scales, self.group)
+        if self.indexed_groups:
+            scales = replace(scales, columns_per_item=0, items=self.indexed_groups)
+        planes.append(scales)
+        if self.offsets == "zeros":
+            planes.append(replace(scales, suffix=".zeros", dtype="int8"))
+        if self.offsets == "mins":
+            planes.append(replace(scales, suffix=".mins"))
+        if self.block:
+            planes.append(Plane(".block_scales", "float16", self.block))
+        if self.block and self.offsets == "mins":
+            planes.append(Plane(".block_mins", "float16", self.block))
+        if self.has_row_scales:
+            planes.append(Plane(".row_scales", "float32", 0))
+        if self.indexed_groups:
+            planes.append(Plane(".group_of", "int32", 1, is_shared_by_rows=True))
+        if self.is_permuted:
+            planes.append(Plane(".order", "int32", 1, is_shared_by_rows=True))
+        return tuple(planes)
+
+    @cached_property
+    def column_unit(self) -> int:
+        """A matrix is cut only at multiples of this many columns."""
+        whole_words = 32 if self.bits < 8 else 1
+        return math.lcm(whole_words, *(plane.columns_per_item or 1 for plane in self.planes))
+
+    def layout(self, rows: int, columns: int) -> Layout:
+        """The tensors that store a matrix, by the suffix of their names."""
+        return {
+            plane.suffix: ((plane.height(rows), plane.width(columns)), plane.dtype) for plane in self.planes
+        }
+
+    def size(self, rows: int, columns: int) -> int:
+        """In bytes."""
+        return total_bytes(self.layout(rows, columns))
+
+    def stored_columns(self, used: range) -> range:
+        """The columns that a rank stores in order to use some of them.
+
+        Groups stay whole, so one that a shard's edge cuts is on both ranks, and a last partial one is
+        filled out. The model feeds zeros to the columns outside `used`.
+        """
+        unit = self.column_unit
+        return range(used.start // unit * unit, -(-used.stop // unit) * unit)
+
+    def with_sorted_columns(self, columns: int) -> tuple["WeightFormat", int]:
+        """The format and the columns of a matrix once `kernels.planes.sort_columns` has made its groups runs.
+
+        A shard has a ragged share of each indexed group. Each share is filled out, to a whole group or to a
+        multiple of the smallest, whichever takes less memory in the worst case.
+        """
+        if not self.indexed_groups:
+            return self, columns
+        whole = replace(self, indexed_groups=0, is_permuted=True)
+        small = replace(whole, group=SMALLEST_GROUP)
+        most_filling = (SMALLEST_GROUP - 1) * min(self.indexed_groups, columns)
+        candidates = [
+            (whole, len(whole.stored_columns(range(self.indexed_groups * self.group)))),
+            (small, len(small.stored_columns(range(columns + most_filling)))),
+        ]
+        return min(candidates, key=lambda candidate: candidate[0].size(1024, candidate[1]))
+
+
+FLOAT32 = WeightFormat("float32")
+INT8 = WeightFormat("int8", scales="float32")
+FP8 = WeightFormat("fp8", scales="float32")
+GROUPED_INT8 = WeightFormat("int8", scales="float16", group=32)
+INT4 = WeightFormat("int4", scales="float16", group=32)
+
+# The formats that the engine can itself round to, by the value of --dtype or --quantization.
+FORMATS = {
+    format.codes: format
+    for format in (FLOAT32, WeightFormat("float16"), WeightFormat("bfloat16"), INT8, FP8, INT4)
+}
+
+# What published formats of a fixed shape become. GGUF's Q4_0 is INT4. GPTQ, AWQ and compressed-tensors are
+# int4 or int8 with their own group and type of scale, and with zeros unless they are symmetric.
+PUBLISHED_FORMATS = {
+    "fp8-block": WeightFormat(
+        "fp8", scales="float32", group=128
+    ),  # Each row has a copy of its block's scale.
+    "mxfp4": WeightFormat("e2m1", scales="e8m0", group=32),
+    "nvfp4": WeightFormat("e2m1", scales="fp8", group=16, has_row_scales=True),
+    "q8_0": GROUPED_INT8,
+    "q4_1": WeightFormat("int4", scales="float16", group=32, offsets="mins"),
+    "q5_0": WeightFormat("int5", scales="float16", group=32),
+    "q5_1": WeightFormat("int5", scales="float16", group=32, offsets="mins"),
+    "q4_k": WeightFormat("int4", scales="int8", group=32, offsets="mins", block=256),  # block_mins is -dmin.
+    "q5_k": WeightFormat("int5", scales="int8", group=32, offsets="mins", block=256),
+    "q6_k": WeightFormat("int6", scales="int8", group=16, block=256),
+}

@@ -1,0 +1,156 @@
+"""Drafting with the model's own layer, which runs on every rank as a small step of its own.
+
+The layer keeps a block in each of the model's pages. So that every committed page has it, a pass of the layer
+follows each step and is part of its transaction. That pass also makes each sequence's first draft.
+"""
+
+import time
+from dataclasses import dataclass
+from itertools import takewhile
+from random import Random
+
+from tp_engine.engine.ranks import Ranks
+from tp_engine.messages import Failure, Injection, SamplingBatch, StepPlan, StepResult
+from tp_engine.scheduler.scheduler import Scheduler
+from tp_engine.scheduler.sequence import Sequence
+from tp_engine.scheduler.step import Chunk, Step, as_int32, page_counts, page_lists
+from tp_engine.spec_decode.policy import MAX_FAILURES, Speculator
+from tp_engine.spec_decode.proposers import smoothed
+
+SHARE_OF_RANDOM_FAULTS = 0.25  # That --inject_fault puts in the layer's pass, and not in the model's.
+
+
+@dataclass(frozen=True)
+class Guess:
+    """A sequence's latest draft."""
+
+    token: int
+    place: int  # In the layer's latest pass, of the state that it was drawn from.
+
+
+class DraftLayer:
+    """The proposer. Each draft after the first takes one more pass, from the state of the one before."""
+
+    prior = 0.75
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.token_seconds = 0.0
+        self.guesses: dict[Sequence, Guess] = {}  # They stand until the ranks run anything else.
+        self._step = 0
+
+    def offer(self, seq: Sequence, most: int) -> int:
+        return most if seq in self.guesses else 0
+
+    def propose(self, lengths: dict[Sequence, int], scheduler: Scheduler) -> list[Failure]:
+        lengths = {seq: scheduler.tables.grow_for_drafts(seq, length) for seq, length in lengths.items()}
+        for seq, length in lengths.items():
+            seq.drafts = [self.guesses[seq].token] if length else []
+        failures: list[Failure] = []
+        while not failures and (behind := [seq for seq in lengths if len(seq.drafts) < lengths[seq]]):
+            failures = self._draft_once(sorted(behind, key=lambda seq: seq.tables[0]))
+        self.guesses = {}
+        return failures
+
+    def learn(self, step: Step, result: StepResult) -> None:
+        """`follow` has seen the step already."""
+
+    def follow(self, step: Step, result: StepResult, injection: Injection | None) -> list[Failure]:
+        """Run the layer over the tokens of a step that has yet to commit."""
+        next_tokens: list[int] = []
+        places = {}  # Of the last token that will stand, for each sequence that is to get a draft.
+        for chunk in step.chunks:
+            seq = chunk.seq
+            next_tokens += seq.tokens[chunk.start + 1 : chunk.end + 1]
+            if chunk.end < len(seq.tokens):
+                continue
+            sampled = result.tokens[seq.pending_row : seq.pending_row + 1 + len(chunk.drafts)]
+            if step.plan.guess:
+                places[seq] = len(next_tokens) + _accepted(chunk, sampled)
+            next_tokens += sampled
+        self._step = step.plan.step
+        plan = StepPlan(
+            token_ids=as_int32(next_tokens),
+            query_lens=step.plan.query_lens,
+            context_lens=step.plan.context_lens,
+            page_counts=step.plan.page_counts,
+            pages=step.plan.pages,
+            rows=as_int32(list(places.values())),
+            long_rope=step.plan.long_rope,
+            draft_from=as_int32(list(range(len(next_tokens)))),
+            injection=injection,
+            step=self._step,
+        )
+        return self._run(plan, places)
+
+    def _draft_once(self, behind: list[Sequence]) -> list[Failure]:
+        started = time.perf_counter()
+        places = {seq: place for place, seq in enumerate(behind)}
+        plan = StepPlan(
+            token_ids=as_int32([seq.drafts[-1] for seq in behind]),
+            query_lens=as_int32([1] * len(behind)),
+            context_lens=as_int32([seq.computed + len(seq.drafts) for seq in behind]),
+            page_counts=page_counts(behind),
+            pages=page_lists(behind),
+            rows=as_int32(list(places.values())),
+            long_rope=[place for seq, place in places.items() if seq.is_long],
+            draft_from=as_int32([self.guesses[seq].place for seq in behind]),
+            step=self._step,
+        )
+        if failures := self._run(plan, places):
+            return failures
+        for seq in behind:
+            seq.drafts.append(self.guesses[seq].token)
+        self.token_seconds = smoothed(self.token_seconds, time.perf_counter() - started)
+        return []
+
+    def _run(self, plan: StepPlan, places: dict[Sequence, int]) -> list[Failure]:
+        """Draw a guess at each of these places, with the noise that the model will meet."""
+        self.ranks.launch(plan, SamplingBatch(b"".join(seq.settings for seq in places), {}))
+        outcome = self.ranks.collect()
+        if not isinstance(outcome, StepResult):
+            return outcome
+        drawn = zip(places.items(), outcome.tokens, strict=True)
+        self.guesses = {seq: Guess(token, place) for (seq, place), token in drawn}
+        return []
+
+
+def _accepted(chunk: Chunk, sampled: list[int]) -> int:
+    pairs = zip(chunk.drafts, sampled, strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+class DraftLayerSpeculator(Speculator):
+    """Also has the layer follow each step, whether or not drafts are wanted."""
+
+    def __init__(self, ranks: Ranks, most: int, is_fixed: bool) -> None:
+        self.layer = DraftLayer(ranks)
+        super().__init__(self.layer, most, is_fixed)
+        self._layer_number = len(ranks.runner.shard.arch.layers)
+        self._injection: Injection | None = None
+        self._failed_passes = 0  # In a row.
+
+    def begin(self, step: Step) -> None:
+        super().begin(step)
+        self.layer.guesses = {}
+        self._injection = None
+        if step.chunks and self._takes_the_fault(step.plan):
+            self._injection = step.plan.injection
+            step.plan.injection = None
+
+    def follow(self, step: Step, result: StepResult) -> list[Failure]:
+        if not step.chunks:
+            return []
+        failures = self.layer.follow(step, result, self._injection)
+        self._failed_passes = self._failed_passes + 1 if failures else 0
+        self.is_broken = self._failed_passes >= MAX_FAILURES
+        return failures
+
+    def _takes_the_fault(self, plan: StepPlan) -> bool:
+        if plan.injection is None:
+            return False
+        fault = plan.injection.fault
+        if fault.layer is not None:
+            return fault.layer == self._layer_number
+        is_anywhere = fault.rate is not None and fault.collective is None
+        return is_anywhere and Random(plan.step).random() < SHARE_OF_RANDOM_FAULTS
