@@ -43,10 +43,6 @@ def architecture_digest(spec: ModelSpec) -> str:
     return digest(json.loads(text, parse_float=lambda number: f"{float(number):.{SIGNIFICANT_DIGITS}g}"))
 
 
-def model_digest(spec: ModelSpec) -> str:
-    return digest([weights_digest(spec), architecture_digest(spec)])
-
-
 def _files_digest(paths: list[Path]) -> str:
     blocks = WatchedFiles(paths).hash_share(0, 1, HASHING_THREADS)
     return digest(sorted(combine([blocks]).values()))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tp_engine.declarations.routing import Routing
-from tp_engine.kernels.sizes import LatentShape
+from tp_engine.kernels.sizes import MLAShape
 from tp_engine.kv_cache.state_spec import RecurrentState
 from tp_engine.quantization.formats import WeightFormat
 
@@ -144,30 +144,30 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class LatentAttention:
+class MLA:
     """One layer's latent attention on one rank. What `Attention` says of slots and pages holds here too.
 
     A head's key is latent @ key_weights and then the rotary key, and its value is latent @ value_weights.T.
     """
 
-    pages: Tensor  # [pages, page_size, latent_dim + rotary_dim]
-    key_weights: Matrix  # An unquantized stack of [latent_dim, plain_dim], one for each head.
-    value_weights: Matrix  # And of [value_dim, latent_dim].
-    norm: Tensor  # [latent_dim] float32: an RMSNorm of the latent
+    pages: Tensor  # [pages, page_size, kv_lora_rank + qk_rope_head_dim]
+    key_weights: Matrix  # An unquantized stack of [kv_lora_rank, qk_nope_head_dim], one for each head.
+    value_weights: Matrix  # And of [value_dim, kv_lora_rank].
+    norm: Tensor  # [kv_lora_rank] float32: an RMSNorm of the latent
     norm_eps: float
     scale: float
-    pairs_neighbours: bool  # RoPE's pairs. Otherwise i pairs with i + rotary_dim / 2.
-    # [latent_dim + rotary_dim] float32. The cache holds each channel divided by its scale, as in `Attention`.
+    rope_interleave: bool  # RoPE's pairs. Otherwise i pairs with i + qk_rope_head_dim / 2.
+    # [kv_lora_rank + qk_rope_head_dim] float32. The cache holds each channel divided by its scale, as in `Attention`.
     # The two channels of a rotary pair have the same scale.
     cache_scales: Tensor | None = None
 
     @cached_property
-    def shape(self) -> LatentShape:
-        return LatentShape(
+    def shape(self) -> MLAShape:
+        return MLAShape(
             heads=len(self.key_weights.data),
-            latent_dim=self.key_weights.rows,
-            plain_dim=self.key_weights.columns,
-            rotary_dim=self.pages.shape[2] - self.key_weights.rows,
+            kv_lora_rank=self.key_weights.rows,
+            qk_nope_head_dim=self.key_weights.columns,
+            qk_rope_head_dim=self.pages.shape[2] - self.key_weights.rows,
             value_dim=self.value_weights.rows,
         )
 
@@ -192,9 +192,11 @@ class DeltaNet:
 
     shape: RecurrentState
     states: Tensor  # [slots, shape.floats] float32, with any row stride
-    taps: Tensor  # [taps, channels]: the convolution's weights, the last being the token's own
-    log_rates: Tensor  # [value_heads]
-    time_bias: Tensor  # [value_heads]
+    conv_weights: (
+        Tensor  # [conv_kernel_size, channels]: the convolution's weights, the last being the token's own
+    )
+    A_log: Tensor  # [value_heads]
+    dt_bias: Tensor  # [value_heads]
     norm: Tensor  # [value_dim]
     norm_eps: float
     # The back end's to use within a call.
@@ -216,10 +218,10 @@ class Router:
 
 
 @dataclass(frozen=True)
-class Choices:
+class TopK:
     """The experts that each token goes to, best first. Both tensors are contiguous [tokens, top_k]."""
 
-    experts: Tensor  # int32
+    ids: Tensor  # int32
     weights: Tensor  # float32
 
 
@@ -232,7 +234,7 @@ class Experts:
 
     gate_up: Matrix  # A gated stack of [2 * width, hidden].
     down: Matrix  # A stack of [hidden, at least width].
-    places: Tensor  # [all the layer's experts] int32: each one's index in the stacks, or -1
+    expert_map: Tensor  # [all the layer's experts] int32: each one's index in the stacks, or -1
     # "silu", "gelu_tanh" or "clamped_swiglu". With g = min(gate, limit) and u = clamp(up, -limit, limit),
     # the last is (u + 1) * g * sigmoid(1.702 * g).
     # With None, `gate_up` is a plain stack of [width, inputs], which is how LoRA's A and B run.
@@ -320,13 +322,13 @@ class Ops(Protocol):
     def gated_linear(self, x: Tensor, matrix: Matrix, activation: str, out: Tensor) -> None:
         """out = activation(gate) * up, of a gated matrix. The activation is "silu" or "gelu_tanh"."""
 
-    def route(self, logits: Tensor, router: Router, out: Choices) -> None:
+    def route(self, logits: Tensor, router: Router, out: TopK) -> None:
         """Choose by `router` from float32 logits [tokens, experts]. A tie goes to the lowest index.
 
         Whatever the logits hold, each token gets distinct, valid experts. A NaN makes its weights NaN.
         """
 
-    def experts(self, x: Tensor, choices: Choices, experts: Experts, out: Tensor, accumulate: bool) -> None:
+    def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:
         """out = the sum, over a token's choices that `experts` holds, of weight * down(gated(gate_up(x))).
 
         x is [tokens, gate_up.columns] and out is [tokens, hidden]. Both matrices add their biases. A token
@@ -356,18 +358,16 @@ class Ops(Protocol):
         """
 
     def store_latents(
-        self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: LatentAttention
+        self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: MLA
     ) -> None:
         """Rotate the queries in place, and write each token's normed latent and rotated key to its slot.
 
-        queries is [tokens, heads * (plain_dim + rotary_dim)]. latents is [tokens, latent_dim + rotary_dim],
+        queries is [tokens, heads * (qk_nope_head_dim + qk_rope_head_dim)]. latents is [tokens, kv_lora_rank + qk_rope_head_dim],
         and may be overwritten. cos_sin is as for `rope_and_store`. The queries' rotary parts are also
         multiplied by any scales of the rotary key.
         """
 
-    def attend_to_latents(
-        self, queries: Tensor, batch: Batch, attention: LatentAttention, out: Tensor
-    ) -> None:
+    def attend_to_latents(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
         """Causal attention over the paged latents. out is [tokens, heads * value_dim]. It needs no `prepare`.
 
         What a padding token's row of `out` holds afterwards is unspecified.

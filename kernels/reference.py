@@ -10,13 +10,13 @@ from torch.nn import functional
 from tp_engine.kernels.gemm.planes import unpack_bits
 from tp_engine.kernels.ops import (
     L2_NORM_EPS,
+    MLA,
     Attention,
-    Choices,
     DeltaNet,
     Int8Rounding,
-    LatentAttention,
     Matrix,
     Router,
+    TopK,
 )
 
 E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -125,11 +125,11 @@ def through_int8(x: Tensor, rounding: Int8Rounding) -> Tensor:
     return rounded.flatten(1)[:, : x.shape[1]]
 
 
-def route(logits: Tensor, router: Router) -> Choices:
+def route(logits: Tensor, router: Router) -> TopK:
     return route_with_margins(logits, router)[0]
 
 
-def route_with_margins(logits: Tensor, router: Router) -> tuple[Choices, Tensor]:
+def route_with_margins(logits: Tensor, router: Router) -> tuple[TopK, Tensor]:
     """The choices, and for each token the smallest relative gap between two ranks that decided them."""
     rule = router.rule
     gaps = [torch.ones_like(logits[:, :1], dtype=torch.float64)]
@@ -155,7 +155,7 @@ def route_with_margins(logits: Tensor, router: Router) -> tuple[Choices, Tensor]
     shares = shares * rule.scale
     if router.expert_scales is not None:
         shares = shares * router.expert_scales[chosen]
-    return Choices(chosen.int(), shares), torch.cat(gaps, dim=1).amin(dim=1)
+    return TopK(chosen.int(), shares), torch.cat(gaps, dim=1).amin(dim=1)
 
 
 def expert(
@@ -224,10 +224,8 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) 
     return torch.einsum("kgtp,pkd->tkgd", chances, values).flatten(1)
 
 
-def store_latents(
-    queries: Tensor, latents: Tensor, cos_sin: Tensor, attention: LatentAttention
-) -> tuple[Tensor, Tensor]:
-    """Queries [tokens, heads, plain_dim + rotary_dim], and what the cache holds for each token.
+def store_latents(queries: Tensor, latents: Tensor, cos_sin: Tensor, attention: MLA) -> tuple[Tensor, Tensor]:
+    """Queries [tokens, heads, qk_nope_head_dim + qk_rope_head_dim], and what the cache holds for each token.
 
     `cos_sin` has a row for each token.
     """
@@ -235,14 +233,16 @@ def store_latents(
     cos, sin = cos_sin.double()[:, None].chunk(2, dim=2)
 
     def rotate(x: Tensor) -> Tensor:
-        if attention.pairs_neighbours:
+        if attention.rope_interleave:
             even, odd = x[..., 0::2], x[..., 1::2]
             return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=3).flatten(2)
         first, second = x.chunk(2, dim=2)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
 
-    plain, rotary = queries.double().unflatten(1, (shape.heads, -1)).tensor_split([shape.plain_dim], dim=2)
-    latent, key = latents.double().tensor_split([shape.latent_dim], dim=1)
+    plain, rotary = (
+        queries.double().unflatten(1, (shape.heads, -1)).tensor_split([shape.qk_nope_head_dim], dim=2)
+    )
+    latent, key = latents.double().tensor_split([shape.kv_lora_rank], dim=1)
     cached = torch.cat([norm(latent, attention.norm, attention.norm_eps), rotate(key[:, None])[:, 0]], dim=1)
     stored = as_stored(cached, attention.pages.dtype, attention.cache_scales)
     return torch.cat([plain, rotate(rotary)], dim=2), stored
@@ -253,10 +253,10 @@ def attend_to_latents(
 ) -> Tensor:
     """[tokens, heads * value_dim] for one sequence, whose queries are its last tokens.
 
-    The weights are the plain stacks of `LatentAttention`. This is the expanded form.
+    The weights are the plain stacks of `MLA`. This is the expanded form.
     """
-    heads, latent_dim, _ = key_weights.shape
-    latents, rotary_keys = cached.tensor_split([latent_dim], dim=1)
+    heads, kv_lora_rank, _ = key_weights.shape
+    latents, rotary_keys = cached.tensor_split([kv_lora_rank], dim=1)
     plain_keys = torch.einsum("pl,hld->phd", latents, key_weights.double())
     keys = torch.cat([plain_keys, rotary_keys[:, None].expand(-1, heads, -1)], dim=2)
     values = torch.einsum("pl,hdl->phd", latents, value_weights.double())
@@ -305,7 +305,7 @@ class DeltaState(NamedTuple):
     """What a Gated DeltaNet remembers of a sequence."""
 
     matrices: Tensor  # [value_heads, key_dim, value_dim]
-    recent_inputs: Tensor  # [taps - 1, channels]: the convolution's last inputs, oldest first
+    recent_inputs: Tensor  # [conv_kernel_size - 1, channels]: the convolution's last inputs, oldest first
 
 
 def delta_net(x: Tensor, net: DeltaNet) -> Tensor:
@@ -324,11 +324,11 @@ def delta_net_steps(
     inputs, z, b, a = x.double().split_with_sizes([shape.channels, value_width, heads, heads], dim=1)
     state, recent_inputs = start or (
         inputs.new_zeros(heads, shape.key_dim, shape.value_dim),
-        inputs.new_zeros(shape.taps - 1, shape.channels),
+        inputs.new_zeros(shape.conv_kernel_size - 1, shape.channels),
     )
 
     padded = torch.cat([recent_inputs, inputs])
-    convolved = functional.silu((padded.unfold(0, shape.taps, 1) * net.taps.T).sum(2))
+    convolved = functional.silu((padded.unfold(0, shape.conv_kernel_size, 1) * net.conv_weights.T).sum(2))
     q, k, v = convolved.split_with_sizes([key_width, key_width, value_width], dim=1)
 
     def unit_heads(flat: Tensor) -> Tensor:
@@ -339,7 +339,7 @@ def delta_net_steps(
     queries = unit_heads(q) * shape.key_dim**-0.5
     keys = unit_heads(k)
     values = v.unflatten(1, (heads, -1))
-    decays = torch.exp(-net.log_rates.double().exp() * functional.softplus(a + net.time_bias))
+    decays = torch.exp(-net.A_log.double().exp() * functional.softplus(a + net.dt_bias))
     strengths = b.sigmoid()
 
     for token in range(len(x)):
@@ -348,4 +348,4 @@ def delta_net_steps(
         state = state + torch.einsum("hk,hv->hkv", keys[token], strengths[token, :, None] * error)
         output = torch.einsum("hk,hkv->hv", queries[token], state)
         gated = norm(output, net.norm, net.norm_eps).flatten() * functional.silu(z[token])
-        yield gated, DeltaState(state, padded[token + 1 : token + shape.taps])
+        yield gated, DeltaState(state, padded[token + 1 : token + shape.conv_kernel_size])

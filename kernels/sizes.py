@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
-from tp_engine.layers.specs import LatentAttentionSpec
+from tp_engine.layers.specs import MLASpec
 from tp_engine.quantization.formats import WeightFormat
 
 
@@ -19,7 +19,7 @@ class MatrixShape(NamedTuple):
     columns: int
 
 
-class ExpertsShape(NamedTuple):
+class MoEShape(NamedTuple):
     """One `Experts` of ops.py."""
 
     experts: int  # In the whole layer.
@@ -29,22 +29,22 @@ class ExpertsShape(NamedTuple):
     down: MatrixShape
 
 
-class LatentShape(NamedTuple):
-    """One `LatentAttention` of ops.py."""
+class MLAShape(NamedTuple):
+    """One `MLA` of ops.py."""
 
     heads: int
-    latent_dim: int
-    plain_dim: int
-    rotary_dim: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
     value_dim: int
 
     @property
     def query_dim(self) -> int:
-        return self.plain_dim + self.rotary_dim
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
 
     @property
     def cached_dim(self) -> int:
-        return self.latent_dim + self.rotary_dim
+        return self.kv_lora_rank + self.qk_rope_head_dim
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class Extents:
     dtype: str  # Of the activations.
     matrices: frozenset[MatrixShape]  # Those that `linear` and `gated_linear` read.
     gated_rows: int = 0  # Of the largest gated matrix among them.
-    experts: frozenset[ExpertsShape] = frozenset()
-    latents: frozenset[LatentShape] = frozenset()
+    experts: frozenset[MoEShape] = frozenset()
+    latents: frozenset[MLAShape] = frozenset()
     may_round_inputs: bool = False  # Of the CPU's matmuls, to integers. Not in a float32 model.
 
     @classmethod
@@ -87,7 +87,7 @@ def _of_the_model(shard: Shard) -> Extents:
     dense = [weight for weight in matrices if not weight.experts]
     stacks = [weight for weight in matrices if weight.experts]  # Each gate_up is followed by its down.
     experts = frozenset(
-        ExpertsShape(
+        MoEShape(
             experts=gate_up.sparsity.experts,
             held=gate_up.count,
             top_k=gate_up.sparsity.top_k,
@@ -112,16 +112,16 @@ def _of_the_model(shard: Shard) -> Extents:
         gated_rows=max((weight.rows for weight in dense if weight.is_gated), default=0),
         experts=experts,
         may_round_inputs=shard.precision.dtype != "float32",
-        latents=frozenset(latent_shape(attention, shard) for attention in shard.arch.latent_attentions),
+        latents=frozenset(mla_shape(attention, shard) for attention in shard.arch.mla_layers),
     )
 
 
-def latent_shape(attention: LatentAttentionSpec, shard: Shard) -> LatentShape:
-    return LatentShape(
+def mla_shape(attention: MLASpec, shard: Shard) -> MLAShape:
+    return MLAShape(
         heads=len(attention.own_heads(shard.tp_size, shard.rank)),
-        latent_dim=attention.latent_dim,
-        plain_dim=attention.plain_dim,
-        rotary_dim=attention.rotary_dim,
+        kv_lora_rank=attention.kv_lora_rank,
+        qk_nope_head_dim=attention.qk_nope_head_dim,
+        qk_rope_head_dim=attention.qk_rope_head_dim,
         value_dim=attention.value_dim,
     )
 

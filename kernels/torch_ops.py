@@ -19,18 +19,18 @@ from tp_engine.kernels.gemm.gpu import packing
 from tp_engine.kernels.gemm.planes import as_indexable, of_stack, select_rows, unpack_bits
 from tp_engine.kernels.implementations import REFERENCE_SLICE, Operation
 from tp_engine.kernels.ops import (
+    MLA,
     Attention,
     Batch,
-    Choices,
     DeltaNet,
     Draws,
     Experts,
-    LatentAttention,
     Matrix,
     Ops,
     Router,
     Sampling,
     StateBatch,
+    TopK,
 )
 
 Arguments = ParamSpec("Arguments")
@@ -170,21 +170,21 @@ class TorchOps:
             out[tokens] = reference.gate_times_up(self._product(x[tokens], matrix), activation)
 
     @_in_turn
-    def route(self, logits: Tensor, router: Router, out: Choices) -> None:
+    def route(self, logits: Tensor, router: Router, out: TopK) -> None:
         for tokens in _slices(*logits.shape):
             choices = reference.route(logits[tokens], router)
-            out.experts[tokens] = choices.experts
+            out.ids[tokens] = choices.ids
             out.weights[tokens] = choices.weights
 
     @_in_turn
-    def experts(self, x: Tensor, choices: Choices, experts: Experts, out: Tensor, accumulate: bool) -> None:
+    def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:
         down = experts.down
         after_width = down.columns - experts.first_column - experts.width
         for tokens in _slices(len(x), max(x.shape[1], experts.gate_up.rows, down.rows)):
             total = out[tokens].to(torch.float64, copy=True)
             if not accumulate:
                 total.zero_()
-            places = experts.places[choices.experts[tokens].long()]  # [tokens, top_k]
+            places = experts.expert_map[choices.ids[tokens].long()]  # [tokens, top_k]
             for place in sorted(set(places.flatten().tolist()) - {-1}):
                 routed, choice = torch.nonzero(places == place, as_tuple=True)
                 gated = self._product(x[tokens][routed], of_stack(experts.gate_up, place))
@@ -257,28 +257,26 @@ class TorchOps:
 
     @_in_turn
     def store_latents(
-        self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: LatentAttention
+        self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: MLA
     ) -> None:
         shape = attention.shape
         for tokens in _slices(*queries.shape):
             angles = cos_sin[batch.positions[tokens].long()]
             rotated, cached = reference.store_latents(queries[tokens], latents[tokens], angles, attention)
             if attention.cache_scales is not None:
-                rotated[..., shape.plain_dim :] *= attention.cache_scales[shape.latent_dim :]
+                rotated[..., shape.qk_nope_head_dim :] *= attention.cache_scales[shape.kv_lora_rank :]
                 cached = cached / attention.cache_scales
             queries[tokens] = rotated.flatten(1)
             _store(attention.pages, batch.slots[tokens], cached)
 
     @_in_turn
-    def attend_to_latents(
-        self, queries: Tensor, batch: Batch, attention: LatentAttention, out: Tensor
-    ) -> None:
+    def attend_to_latents(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
         shape = attention.shape
         out.zero_()
         for tokens, pages, seen in _query_slices(batch, rows_a_token=1, window=0):
             cached = _load(attention.pages, pages, seen)
             if attention.cache_scales is not None:  # The queries carry the scales of the rotary key.
-                cached[:, : shape.latent_dim] *= attention.cache_scales[: shape.latent_dim]
+                cached[:, : shape.kv_lora_rank] *= attention.cache_scales[: shape.kv_lora_rank]
             by_head = queries[tokens].unflatten(1, (shape.heads, -1))
             for head in range(shape.heads):
                 out[tokens, head * shape.value_dim : (head + 1) * shape.value_dim] = (
@@ -300,7 +298,7 @@ class TorchOps:
         out.zero_()
         for source, first, end in zip(batch.sources.tolist(), starts, starts[1:], strict=False):
             state = None if source < 0 else reference.DeltaState(*(it.double() for it in _slot(net, source)))
-            for part in _slices(end - first, x.shape[1] * net.shape.taps):
+            for part in _slices(end - first, x.shape[1] * net.shape.conv_kernel_size):
                 steps = reference.delta_net_steps(x[first:end][part], net, state)
                 for token, (output, state) in enumerate(steps, start=first + part.start):
                     out[token] = output
@@ -373,5 +371,5 @@ def _slot(net: DeltaNet, slot: int) -> reference.DeltaState:
     """Views of the state in one slot."""
     shape = net.shape
     matrices = net.states[slot, : shape.matrix_floats].view(shape.value_heads, shape.key_dim, -1)
-    recent = net.recent_inputs[slot, : (shape.taps - 1) * shape.channels].view(-1, shape.channels)
+    recent = net.recent_inputs[slot, : (shape.conv_kernel_size - 1) * shape.channels].view(-1, shape.channels)
     return reference.DeltaState(matrices[..., : shape.value_dim], recent)

@@ -116,7 +116,7 @@ def _log_past(mpirun: psutil.Process) -> None:
         return
     try:
         log = os.open(f"/proc/{mpirun.pid}/fd/2", os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK)
-    except OSError:  # A socket, such as systemd's journal, cannot be opened again.
+    except OSError:  # A socket, such as systemd's stats_logger, cannot be opened again.
         log = os.open(os.devnull, os.O_WRONLY)
     os.dup2(log, sys.stderr.fileno())
     os.close(log)

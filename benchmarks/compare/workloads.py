@@ -18,7 +18,7 @@ from tp_engine.quantization.formats import ITEM_BYTES, total_bytes
 
 Prompts = list[list[int]]
 UNITS = {"output": "tokens/s", "decode": "tokens/s", "prefill": "prompt tokens/s", "launch": "seconds"}
-MOST_SEQUENCES = 4096
+MAX_SEQUENCES = 4096
 COUNT = r"([1-9][0-9]{0,6})"
 SIZES = re.compile(rf"{COUNT}x(?:{COUNT}\+)?{COUNT}/{COUNT}")
 
@@ -54,7 +54,7 @@ class Workload:
                 "or 8x512+16/32 for 512 common tokens before each input."
             )
         sequences, prefix_len, input_len, output_len = map(int, found.groups(default="0"))
-        check_number("sequences", sequences, 1, MOST_SEQUENCES, whole=True)
+        check_number("sequences", sequences, 1, MAX_SEQUENCES, whole=True)
         return replace(
             self, sequences=sequences, prefix_len=prefix_len, input_len=input_len, output_len=output_len
         )
@@ -142,7 +142,7 @@ class Workload:
         for net in arch.delta_nets:  # Each step reads a sequence's state, and writes it.
             state_bytes = net.value_heads * net.key_dim * net.value_dim * ITEM_BYTES["float32"]
             total += 2 * self.sequences * self._decode_steps * state_bytes
-        for latent in arch.latent_attentions:
+        for latent in arch.mla_layers:
             positions = max(0, self.sequences * _attended(0, decoded) - saved_by_sharing)
             total += positions * latent.cached_dim * ITEM_BYTES[kv_dtype]
         return total
@@ -151,8 +151,8 @@ class Workload:
         total = 0
         for layer in arch.attentions:
             total += 4 * self._pairs(layer.window) * layer.heads * layer.head_dim
-        for latent in arch.latent_attentions:  # In the expanded form, which takes the fewest.
-            key_and_value = latent.plain_dim + latent.rotary_dim + latent.value_dim
+        for latent in arch.mla_layers:  # In the expanded form, which takes the fewest.
+            key_and_value = latent.qk_nope_head_dim + latent.qk_rope_head_dim + latent.value_dim
             total += 2 * self._pairs(0) * latent.heads * key_and_value
         for net in arch.delta_nets:  # A key reads the state and corrects it, and a query reads it.
             total += 6 * self._computed_tokens * net.value_heads * net.key_dim * net.value_dim

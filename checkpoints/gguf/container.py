@@ -18,10 +18,10 @@ from tp_engine.errors import InputError
 PREAMBLE = struct.Struct("<4sIQQ")  # The magic, the version, and the counts of tensors and of keys.
 ARRAY_HEADER = struct.Struct("<IQ")  # The type of the items, and their count.
 LENGTH = struct.Struct("<Q")
-MOST_TENSORS = 100_000
-MOST_KEYS = 10_000
-MOST_ITEMS = 2**22
-MOST_DIMENSIONS = 4
+MAX_TENSORS = 100_000
+MAX_KEYS = 10_000
+MAX_ITEMS = 2**22
+MAX_DIMENSIONS = 4
 
 
 class Strings(Sequence[str]):
@@ -104,7 +104,7 @@ class _Reader(gguf.GGUFReader):
             return super()._get_field_parts(orig_offs, raw_type)
         item_type, count = ARRAY_HEADER.unpack_from(self._buffer, orig_offs)
         start = orig_offs + ARRAY_HEADER.size
-        if count > MOST_ITEMS:
+        if count > MAX_ITEMS:
             raise ValueError(f"an array has {count:,} items")
         if item_type == GGUFValueType.STRING:
             self.arrays[orig_offs] = Strings(self._buffer, start, count)
@@ -129,7 +129,7 @@ class _Reader(gguf.GGUFReader):
         expected_offset = int(self.data_offset)
         for tensor in self.tensors:
             shape = tuple(tensor.shape.tolist()[::-1])
-            if not 1 <= len(shape) <= MOST_DIMENSIONS or 0 in shape or not tensor.n_bytes:
+            if not 1 <= len(shape) <= MAX_DIMENSIONS or 0 in shape or not tensor.n_bytes:
                 raise ValueError(f"{tensor.name:.80} has the shape {shape!s:.80}")
             if tensor.data_offset != expected_offset:
                 raise ValueError(f"{tensor.name:.80} does not follow the tensor before it")
@@ -177,5 +177,5 @@ def _check_preamble(path: Path) -> None:
         raise InputError(f"{path} is not a GGUF file: it begins with {magic!r}. Download it again.")
     if version not in (2, 3):
         raise InputError(f"{path} has GGUF version {version}. Versions 2 and 3 are read, if little-endian.")
-    if tensors > MOST_TENSORS or keys > MOST_KEYS:
+    if tensors > MAX_TENSORS or keys > MAX_KEYS:
         raise ValueError(f"it claims {tensors:,} tensors and {keys:,} keys")

@@ -151,7 +151,7 @@ def _check_shapes(factors: dict[str, Factors], arch: Architecture, config: dict[
     for matrix, pair in factors.items():
         if matrix == published.HEAD or ".experts." in matrix:
             raise InputError(f"it adapts {pair.module}, but the head and routed experts cannot be adapted.")
-        if matrix.endswith(".kv_b_proj.weight") and arch.latent_attentions:
+        if matrix.endswith(".kv_b_proj.weight") and arch.mla_layers:
             raise InputError(
                 f"it adapts {pair.module}, which latent attention folds into its queries and outputs. "
                 "Merge it into the model with PEFT's merge_and_unload."

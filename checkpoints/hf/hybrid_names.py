@@ -46,10 +46,10 @@ def parts(name: str, entry: AnyEntry, arch: Architecture) -> dict[str, AnyEntry]
         groups = 1 if match["parts"] == "qkv" else net.key_heads
         return _cut(entry, _heights(net, match["parts"]), groups, f"{match['stem']}{{}}.{match['tensor']}")
     match = CONVOLUTION.fullmatch(name)
-    if match and isinstance(entry, Entry) and entry.shape[1:] == (1, net.taps):
-        by_tap = entry.reshaped((entry.shape[0], net.taps)).transposed()
+    if match and isinstance(entry, Entry) and entry.shape[1:] == (1, net.conv_kernel_size):
+        by_tap = entry.reshaped((entry.shape[0], net.conv_kernel_size)).transposed()
         taps: dict[str, AnyEntry] = {}
-        for tap in range(net.taps):
+        for tap in range(net.conv_kernel_size):
             taps |= _cut(by_tap.item(tap), _heights(net, "qkv"), 1, f"{match['stem']}.{{}}.{tap}") or {}
         return taps or None
     return None

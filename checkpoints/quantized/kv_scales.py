@@ -10,7 +10,7 @@ from tp_engine.checkpoints.hf.names import renamed
 from tp_engine.checkpoints.quantized.modules import FLOATS
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.declarations.weights import KVScales
-from tp_engine.layers.specs import AttentionSpec, LatentAttentionSpec
+from tp_engine.layers.specs import AttentionSpec, MLASpec
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def _kv_heads(arch: Architecture, layer: int) -> int:
     if layer >= len(arch.layers) + (arch.draft_layer is not None):
         return 0
     for branch in arch.layer(layer).branches:
-        if isinstance(branch.block, LatentAttentionSpec):
+        if isinstance(branch.block, MLASpec):
             return 1
         if isinstance(branch.block, AttentionSpec) and branch.block.reads_cache_of is None:
             return branch.block.kv_heads

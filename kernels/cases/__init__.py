@@ -7,7 +7,7 @@ from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.case import Case
 from tp_engine.kernels.cases.standard import Cases, standard_cases
 from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
-from tp_engine.kernels.mla.cases import LatentLayer
+from tp_engine.kernels.mla.cases import MLALayer
 from tp_engine.kernels.moe.cases import Mixture
 
-__all__ = ["GROUPED_FORMATS", "Case", "Cases", "LatentLayer", "Layer", "Mixture", "Span", "standard_cases"]
+__all__ = ["GROUPED_FORMATS", "Case", "Cases", "Layer", "MLALayer", "Mixture", "Span", "standard_cases"]

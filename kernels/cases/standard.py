@@ -8,8 +8,8 @@ from tp_engine.declarations.routing import Routing
 from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.case import Case
 from tp_engine.kernels.gated_delta_net.cases import DeltaNetCases
-from tp_engine.kernels.mla.cases import LatentCases, LatentLayer
-from tp_engine.kernels.moe.cases import ExpertCases, Mixture
+from tp_engine.kernels.mla.cases import MLACases, MLALayer
+from tp_engine.kernels.moe.cases import Mixture, MoECases
 from tp_engine.kernels.norm.cases import RowCases
 from tp_engine.kernels.sampling.cases import SamplingCases
 from tp_engine.kv_cache.state_spec import RecurrentState
@@ -18,7 +18,7 @@ from tp_engine.kv_cache.state_spec import RecurrentState
 PUBLISHED_SAMPLE = ("fp8-block", "mxfp4", "nvfp4", "q5_k", "q6_k", "gptq-8", "act-order")
 
 
-class Cases(LatentCases, DeltaNetCases, ExpertCases, RowCases, SamplingCases):
+class Cases(MLACases, DeltaNetCases, MoECases, RowCases, SamplingCases):
     """Builds any case, for one back end and activation type."""
 
 
@@ -29,7 +29,7 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
     windowed = replace(layer, window=24, sinks=True, normalizes_values=True, page_gap=64)
     grouped_rule = Routing(top_k=4, scoring="sigmoid", scale=2.5, groups=4, top_groups=2)
     clamped = Mixture("mxfp4", activation="clamped_swiglu", limit=1.0, bias=True)
-    state = RecurrentState(key_heads=1, value_heads=2, key_dim=32, value_dim=32, taps=4)
+    state = RecurrentState(key_heads=1, value_heads=2, key_dim=32, value_dim=32, conv_kernel_size=4)
     # Thousands of draws would take minutes in Triton's interpreter, where each draw is checked instead.
     is_interpreted = getattr(cases.start(), "is_interpreted", False)
     frequencies = {
@@ -71,7 +71,7 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
         "attention, fp8 cache": partial(cases.attention, replace(layer, cache="fp8"), [Span(30, 2)]),
         "attention, window and sinks": partial(cases.attention, windowed, [Span(70, 1), Span(50, 20)]),
         "latent attention, prompt and decode": partial(
-            cases.latent_attention, LatentLayer(), [Span(0, 17), Span(20, 1)]
+            cases.latent_attention, MLALayer(), [Span(0, 17), Span(20, 1)]
         ),
         "delta net, prefill and decode": partial(cases.delta_net, state, [Span(5, 1), Span(20, 50)], 1),
         "log normalizer": partial(cases.log_normalizer, 2, 5000),

@@ -73,9 +73,11 @@ class DeltaNetCases(Inputs):
         return DeltaNet(
             shape=shape,
             states=self.blank(slots, shape.floats, "float32"),
-            taps=self.put(self.random(shape.taps, shape.channels) / math.sqrt(shape.taps)),
-            log_rates=self.put(torch.linspace(-5, 1, shape.value_heads)),
-            time_bias=self.put(self.random(shape.value_heads)),
+            conv_weights=self.put(
+                self.random(shape.conv_kernel_size, shape.channels) / math.sqrt(shape.conv_kernel_size)
+            ),
+            A_log=self.put(torch.linspace(-5, 1, shape.value_heads)),
+            dt_bias=self.put(self.random(shape.value_heads)),
             norm=self.put(self.random(shape.value_dim)),
             norm_eps=EPS,
             convolved=self.blank(tokens, shape.channels),

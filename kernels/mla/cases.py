@@ -13,37 +13,37 @@ from tp_engine.kernels.attention.cases import AttentionCases, Span, page_tables
 from tp_engine.kernels.cases.case import TOLERANCE, Case
 from tp_engine.kernels.gemm.cases import INT16_TOLERANCE
 from tp_engine.kernels.norm.cases import EPS
-from tp_engine.kernels.ops import Batch, LatentAttention, Matrix, torch_dtype
-from tp_engine.kernels.sizes import LatentShape, MatrixShape
+from tp_engine.kernels.ops import MLA, Batch, Matrix, torch_dtype
+from tp_engine.kernels.sizes import MatrixShape, MLAShape
 from tp_engine.quantization.formats import FORMATS
 
-ODD_SHAPE = LatentShape(heads=5, latent_dim=44, plain_dim=18, rotary_dim=10, value_dim=13)
+ODD_SHAPE = MLAShape(heads=5, kv_lora_rank=44, qk_nope_head_dim=18, qk_rope_head_dim=10, value_dim=13)
 
 
 @dataclass(frozen=True)
-class LatentLayer:
+class MLALayer:
     """The shape and the options of a case."""
 
-    shape: LatentShape = ODD_SHAPE
+    shape: MLAShape = ODD_SHAPE
     page_size: int = 4
     cache: str | None = None  # The activations' type unless given.
-    pairs_neighbours: bool = True
+    rope_interleave: bool = True
     page_gap: int = 0  # Unused elements after each page.
     context: int = 0  # What the back end is sized for, if that is more than the longest sequence.
     has_kv_scales: bool = False
     scale: float | None = None  # Of the scores. The usual one unless given.
 
 
-class LatentCases(AttentionCases):
+class MLACases(AttentionCases):
     """Builds caches of latents and the steps that read them."""
 
-    def latent_attention(self, layer: LatentLayer, spans: Sequence[Span], padding: int = 0) -> Case:
+    def latent_attention(self, layer: MLALayer, spans: Sequence[Span], padding: int = 0) -> Case:
         """Write the cached tokens and then a step's into shuffled pages of NaN; the case attends."""
         shape = layer.shape
         longest = max(span.length for span in spans)
         format = FORMATS[self.model_dtype]
-        key_shape = MatrixShape(format, shape.latent_dim, shape.plain_dim)
-        value_shape = MatrixShape(format, shape.value_dim, shape.latent_dim)
+        key_shape = MatrixShape(format, shape.kv_lora_rank, shape.qk_nope_head_dim)
+        value_shape = MatrixShape(format, shape.value_dim, shape.kv_lora_rank)
         ops = self.start(
             tokens=sum(span.new for span in spans) + padding,
             sequences=len(spans) + padding,
@@ -54,19 +54,19 @@ class LatentCases(AttentionCases):
         tables, pool_size = page_tables(spans, layer.page_size)
         key_weights = self._head_weights(shape.heads, key_shape)
         value_weights = self._head_weights(shape.heads, value_shape)
-        attention = LatentAttention(
+        attention = MLA(
             pages=self.pages_of_nan(
                 pool_size, (layer.page_size, shape.cached_dim), layer.cache, layer.page_gap
             ),
             key_weights=self._stack(key_weights),
             value_weights=self._stack(value_weights),
-            norm=self.put(self.random(shape.latent_dim) / 4 + 1),
+            norm=self.put(self.random(shape.kv_lora_rank) / 4 + 1),
             norm_eps=EPS,
             scale=layer.scale or shape.query_dim**-0.5,
-            pairs_neighbours=layer.pairs_neighbours,
+            rope_interleave=layer.rope_interleave,
             cache_scales=self._cache_scales(layer) if layer.has_kv_scales else None,
         )
-        angles = self.random(longest, shape.rotary_dim // 2) * 3
+        angles = self.random(longest, shape.qk_rope_head_dim // 2) * 3
         cos_sin = self.put(torch.cat([angles.cos(), angles.sin()], dim=1))
         widths = [shape.heads * shape.query_dim, shape.cached_dim]
         histories = self.histories(
@@ -112,10 +112,10 @@ class LatentCases(AttentionCases):
         run = partial(ops.attend_to_latents, queries, batch, attention, out)
         return Case(ops, run, out, expected, tolerance)
 
-    def _cache_scales(self, layer: LatentLayer) -> Tensor:
-        by_pair = self.kv_scales(layer.shape.rotary_dim // 2)
-        rotary = by_pair.repeat_interleave(2) if layer.pairs_neighbours else by_pair.repeat(2)
-        return self.put(torch.cat([self.kv_scales(layer.shape.latent_dim), rotary]))
+    def _cache_scales(self, layer: MLALayer) -> Tensor:
+        by_pair = self.kv_scales(layer.shape.qk_rope_head_dim // 2)
+        rotary = by_pair.repeat_interleave(2) if layer.rope_interleave else by_pair.repeat(2)
+        return self.put(torch.cat([self.kv_scales(layer.shape.kv_lora_rank), rotary]))
 
     def _head_weights(self, heads: int, shape: MatrixShape) -> Tensor:
         weights = self.random(heads, shape.rows, shape.columns) / math.sqrt(max(shape.rows, shape.columns))
@@ -126,7 +126,7 @@ class LatentCases(AttentionCases):
         return self.ops.pack_stack(matrices, len(weights))
 
 
-def _cached_values(cos_sin: Tensor, attention: LatentAttention, rows: Tensor, first_position: int) -> Tensor:
+def _cached_values(cos_sin: Tensor, attention: MLA, rows: Tensor, first_position: int) -> Tensor:
     unrounded = replace(attention, pages=torch.empty((0, *attention.pages.shape[1:]), dtype=torch.float64))
     queries, latents = rows.tensor_split([rows.shape[1] - attention.shape.cached_dim], dim=1)
     _, cached = reference.store_latents(queries, latents, cos_sin[first_position:][: len(rows)], unrounded)

@@ -13,8 +13,8 @@ from tp_engine.kernels import reference
 from tp_engine.kernels.cases.case import DISTINCT_TOKENS, TOLERANCE, Case, repeated
 from tp_engine.kernels.gemm.cases import MatrixCases, as_multiplied, format_for, on_host
 from tp_engine.kernels.gemm.planes import of_stack
-from tp_engine.kernels.ops import Choices, Experts, Matrix, Ops, Router
-from tp_engine.kernels.sizes import ExpertsShape, MatrixShape
+from tp_engine.kernels.ops import Experts, Matrix, Ops, Router, TopK
+from tp_engine.kernels.sizes import MatrixShape, MoEShape
 from tp_engine.quantization.formats import FP8, WeightFormat
 
 # Two roundings to fp8 that share nothing differ by this much overall. Such errors are as often up as down,
@@ -47,25 +47,25 @@ class Mixture:
 class RoundsExperts(Protocol):
     """A back end that may round an MoE's activations to fp8."""
 
-    def rounds_experts_to_fp8(self, x: Tensor, choices: Choices, experts: Experts) -> bool: ...
+    def rounds_experts_to_fp8(self, x: Tensor, choices: TopK, experts: Experts) -> bool: ...
 
 
 @dataclass(frozen=True)
-class ExpertsCase(Case):
+class MoECase(Case):
     """With the arguments of its call, for tests that change them."""
 
     x: Tensor
-    choices: Choices
+    choices: TopK
     experts: Experts
     is_in_fp8: bool  # Whether the back end rounds the activations of this call to fp8.
 
 
-class ExpertCases(MatrixCases):
+class MoECases(MatrixCases):
     """Builds routers, and stacks of random experts."""
 
-    def blank_choices(self, tokens: int, top_k: int) -> Choices:
-        return Choices(
-            experts=self.put(torch.full((tokens, top_k), -1, dtype=torch.int32)),
+    def blank_choices(self, tokens: int, top_k: int) -> TopK:
+        return TopK(
+            ids=self.put(torch.full((tokens, top_k), -1, dtype=torch.int32)),
             weights=self.put(torch.full((tokens, top_k), torch.nan)),
         )
 
@@ -86,8 +86,8 @@ class ExpertCases(MatrixCases):
         choices = self.blank_choices(tokens, rule.top_k)
         out = self.blank(tokens, 2 * rule.top_k, "float32")
 
-        def side_by_side(choices: Choices) -> Tensor:
-            return torch.cat([choices.weights, choices.experts / experts], dim=1)
+        def side_by_side(choices: TopK) -> Tensor:
+            return torch.cat([choices.weights, choices.ids / experts], dim=1)
 
         def run() -> None:
             ops.route(logits, router, choices)
@@ -95,16 +95,14 @@ class ExpertCases(MatrixCases):
 
         return Case(ops, run, out, lambda: side_by_side(reference.route(logits, router)), 1e-5)
 
-    def experts(
-        self, mixture: Mixture, tokens: int, accumulate: bool = False, padding: int = 0
-    ) -> ExpertsCase:
+    def experts(self, mixture: Mixture, tokens: int, accumulate: bool = False, padding: int = 0) -> MoECase:
         """Tokens choose at random. After them come `padding` tokens of NaN, which must reach no other row."""
         held = mixture.held or tuple(range(mixture.experts))
         gate_up_rows = 2 * mixture.width if mixture.activation else mixture.width
         gate_up = _shape(mixture.format, gate_up_rows, mixture.hidden)
         down_format = mixture.down_format or mixture.format
         down = _shape(down_format, mixture.outputs or mixture.hidden, mixture.first_column + mixture.width)
-        shape = ExpertsShape(mixture.experts, len(held), mixture.top_k, gate_up, down)
+        shape = MoEShape(mixture.experts, len(held), mixture.top_k, gate_up, down)
         rows = tokens + padding
         ops = self.start(tokens=rows, experts=frozenset({shape}))
         plain, experts = self.weights_for(mixture, partial(self._stacks, mixture, held, shape))
@@ -114,8 +112,8 @@ class ExpertCases(MatrixCases):
         x[tokens:] = torch.nan
         ranks = self.random(distinct, mixture.experts)
         ranks[0, held[-1]] = -torch.inf  # So even a lone token meets an expert that this rank holds.
-        choices = Choices(
-            experts=self.put(repeated(ranks.argsort()[:, : mixture.top_k].int(), rows)),
+        choices = TopK(
+            ids=self.put(repeated(ranks.argsort()[:, : mixture.top_k].int(), rows)),
             weights=self.put(repeated(self.random(distinct, mixture.top_k).softmax(dim=1), rows)),
         )
         out = self.blank(rows, down.rows)
@@ -129,7 +127,7 @@ class ExpertCases(MatrixCases):
             ops.experts(x, choices, experts, out, accumulate)
 
         def expected() -> Tensor:
-            places = experts.places[choices.experts[:distinct].long()]  # [distinct, top_k]
+            places = experts.expert_map[choices.ids[:distinct].long()]  # [distinct, top_k]
             total = torch.zeros(distinct, down.rows, dtype=torch.float64, device=x.device)
             for index, (first, second) in enumerate(plain):
                 is_chosen = (places >= 0) & (places % len(plain) == index)
@@ -143,13 +141,13 @@ class ExpertCases(MatrixCases):
 
         for_one_matmul = max(self.matmul_tolerance(matrix.format) for matrix in (gate_up, down))
         arguments = (x, choices, experts, is_in_fp8)
-        case = ExpertsCase(ops, run, out, expected, 3 * for_one_matmul, *arguments, repeats_to=tokens)
+        case = MoECase(ops, run, out, expected, 3 * for_one_matmul, *arguments, repeats_to=tokens)
         if rounds_gated_values:  # The last bits of a sum can tip one of them into the next fp8 number.
             return replace(case, tolerance=3 * TOLERANCE["bfloat16"], max_overall_error=TIPPED_FP8_ERROR)
         return case
 
     def _stacks(
-        self, mixture: Mixture, held: tuple[int, ...], shape: ExpertsShape
+        self, mixture: Mixture, held: tuple[int, ...], shape: MoEShape
     ) -> tuple[list[tuple[Matrix, Matrix]], Experts]:
         """The plain matrices of each distinct expert, and the packed stacks that go through them in turn."""
         plain = [
@@ -167,7 +165,7 @@ class ExpertCases(MatrixCases):
         experts = Experts(
             gate_up=stack_of([gate_up for gate_up, _ in plain]),
             down=stack_of([down for _, down in plain]),
-            places=self.integers(places),
+            expert_map=self.integers(places),
             activation=mixture.activation,
             limit=mixture.limit,
             first_column=mixture.first_column,
@@ -180,7 +178,7 @@ def _stored_and_multiplied(dtype: torch.dtype, down: Matrix, in_fp8: bool, gated
     return as_multiplied(gated.to(dtype), down, in_fp8)
 
 
-def _is_in_fp8(ops: Ops, x: Tensor, choices: Choices, experts: Experts) -> bool:
+def _is_in_fp8(ops: Ops, x: Tensor, choices: TopK, experts: Experts) -> bool:
     return isinstance(ops, RoundsExperts) and ops.rounds_experts_to_fp8(x, choices, experts)
 
 

@@ -45,6 +45,6 @@ def _of_a_tile(tile: AttentionTile | MatmulTile, may_change_rows: bool) -> Itera
         yield tile._replace(stages=tile.stages + change)
     for registers in REGISTER_LIMITS:
         yield tile._replace(registers=registers)
-    if tile.per_processor:
-        for per_processor in (tile.per_processor + 1, max(1, tile.per_processor - 1), 2 * tile.per_processor):
-            yield tile._replace(per_processor=per_processor)
+    if tile.per_sm:
+        for per_sm in (tile.per_sm + 1, max(1, tile.per_sm - 1), 2 * tile.per_sm):
+            yield tile._replace(per_sm=per_sm)

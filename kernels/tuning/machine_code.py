@@ -15,7 +15,7 @@ from tp_engine.kernels.tuning.launches import Launch, gpu_target
 from tp_engine.kernels.tuning.wgmma_hazard import find_register_hazards, find_shared_memory_hazards
 
 WARPGROUP = 4  # Warps.
-LEAST_SHARED_BYTES = 99 << 10  # Of sm_86, sm_89 and sm_120. An A100 has more, but sm_86 runs its tiles.
+MIN_SHARED_BYTES = 99 << 10  # Of sm_86, sm_89 and sm_120. An A100 has more, but sm_86 runs its tiles.
 SHARED_BYTES = {9: 227 << 10, 10: 227 << 10}  # By generation, for those that differ.
 OLDEST_INSTRUCTION = "mma.sync"
 MATRIX_INSTRUCTION = {9: "wgmma", 10: "tcgen05.mma"}
@@ -82,7 +82,7 @@ def inspect(launch: Launch, target: Target) -> Findings:
     problems = []
     if spilled_bytes:
         problems.append(f"spills {spilled_bytes} bytes")
-    if kernel.metadata.shared > SHARED_BYTES.get(target.generation, LEAST_SHARED_BYTES):
+    if kernel.metadata.shared > SHARED_BYTES.get(target.generation, MIN_SHARED_BYTES):
         problems.append("needs too much shared memory")
     if instruction and instruction not in ptx:
         problems.append(f"has no {instruction}")

@@ -20,7 +20,7 @@ from tp_engine.kernels.tuning.tile_file import TileFile
 from tp_engine.kernels.tuning.timing import Clock
 from tp_engine.kernels.tuning.workloads import Builders, Workloads
 
-LEAST_GAIN = 1.02  # A winner must be this much faster in each of the rematches.
+MIN_GAIN = 1.02  # A winner must be this much faster in each of the rematches.
 REMATCHES = 3
 
 
@@ -85,7 +85,7 @@ class Search:
 
         baseline = self._time(name, incumbent, cases)
         for candidate in sorted(times, key=times.__getitem__):
-            if times[candidate] * LEAST_GAIN > baseline or self._is_late():
+            if times[candidate] * MIN_GAIN > baseline or self._is_late():
                 break
             try:
                 gain = self._rematch(name, candidate, incumbent, cases)
@@ -133,7 +133,7 @@ class Search:
         gain = min(
             self._time(name, incumbent, cases) / self._time(name, candidate, cases) for _ in range(REMATCHES)
         )
-        if gain < LEAST_GAIN:
+        if gain < MIN_GAIN:
             raise Refused("its gain did not repeat")
         return gain
 

@@ -255,13 +255,13 @@ def test_a_call_that_ends_the_reply_within_the_reasoning_is_a_call(format):
         grammar = grammar_of(reply, has_marks=True, answer=answer)
         assert not WALKER.accepts(grammar, f"<think>I will look.{made.replace('sky', 'mud')}")
     cut_short = f"I will look.\n{made[: made.index('sky')]}"
-    transcript = parse_reply(offering(format, starts_in_thought=True), cut_short)
+    transcript = parse_reply(offering(format, starts_in_reasoning=True), cut_short)
     assert (transcript.reasoning, transcript.tool_calls) == (cut_short.rstrip(), [])
 
 
 @named(NOT_HARMONY)
 def test_a_mention_or_a_draft_in_the_reasoning_stays_reasoning(format):
-    reply = offering(format, starts_in_thought=True)
+    reply = offering(format, starts_in_reasoning=True)
     mark = format.openers[0] or format.openers[1]
     for reasoning in (f"I could write {mark} here.", f"It begins with {mark}", f"{mark}{mark}\nlook no."):
         assert read(reply, reasoning) == (reasoning, "", [])

@@ -10,7 +10,7 @@ from tests.engine.simulation import EOS, PagedRanks, limits_of, naive_view, next
 from tp_engine.engine.leader import Leader
 from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.kv_cache.spec import CacheLayout, PagedKV, PagedLatent
-from tp_engine.kv_cache.state_spec import LEAST_SLOTS
+from tp_engine.kv_cache.state_spec import MIN_SLOTS
 from tp_engine.messages import Progress, Request, RequestParams, Stats
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence, SharedPrompt
@@ -86,7 +86,7 @@ def with_caches(limits, kinds, random):
             elif kind != "recurrent":
                 layers.append(PagedKV(1, 1, window=random.randint(1, 12) if kind == "window" else 0))
     windows = CacheLayout.of(dict(enumerate(layers)), CONTEXT, frees_pages=True).windows
-    slots = LEAST_SLOTS + random.choice([0, 3, 10, 40]) if "recurrent" in kinds else 0
+    slots = MIN_SLOTS + random.choice([0, 3, 10, 40]) if "recurrent" in kinds else 0
     return replace(limits, windows=tuple(random.sample(windows, len(windows))), state_slots=slots)
 
 

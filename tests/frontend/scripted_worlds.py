@@ -12,7 +12,7 @@ from tp_engine.declarations.stages import WorldShape
 from tp_engine.engine.handshake import Preload, Ready, Start, Status
 from tp_engine.frontend.choice import Choice
 from tp_engine.frontend.input_processor import Job
-from tp_engine.frontend.stats_logger import Journal
+from tp_engine.frontend.stats_logger import StatsLogger
 from tp_engine.frontend.supervisor import growth, restart_policy, spare, world_starter
 from tp_engine.frontend.supervisor.supervisor import Supervisor
 from tp_engine.frontend.supervisor.suspects import Origin
@@ -171,7 +171,7 @@ async def finish(front, jobs=()):
 async def supervising(world_type, size=1, **given):
     """A supervisor that is ready, and never pauses. The type's `worlds` are all those that it launches."""
     options = EngineOptions(model="scripted", **given)
-    front = Supervisor(options, size, [Mock()] * options.dp_size, Journal(options.dp_size))
+    front = Supervisor(options, size, [Mock()] * options.dp_size, StatsLogger(options.dp_size))
     world_type.front = front
     world_type.worlds = []
     world_type.launches = 0

@@ -89,11 +89,11 @@ async def test_a_lost_replicas_streams_finish_in_the_others_before_it_is_back():
         Slow.worlds[1].hang_up()
         await finish(front)
         assert all(map(is_whole, jobs)) and front.state == "degraded"
-        (record,) = front.journal.failures
+        (record,) = front.stats_logger.failures
         assert record.replica == 1 and record.seconds_to_recover is not None
         may_start.set()
         await until(lambda: front.state == "ready")
-    assert (front.journal.stats.output_tokens, front.journal.stats.ranks_lost) == (18 * LENGTH, 1)
+    assert (front.stats_logger.stats.output_tokens, front.stats_logger.stats.ranks_lost) == (18 * LENGTH, 1)
 
 
 class Poisoned(ScriptedWorld):
@@ -109,7 +109,7 @@ class Poisoned(ScriptedWorld):
 
 
 def replicas_hit(front):
-    return len({record.replica for record in front.journal.failures})
+    return len({record.replica for record in front.stats_logger.failures})
 
 
 def has_failed(job):
@@ -156,7 +156,7 @@ async def test_one_request_with_several_poisons_takes_down_one_replica(prompts, 
 async def test_a_known_poison_fails_at_once_until_it_is_forgotten(monkeypatch):
     async with supervising(Poisoned) as front:
         await finish(front, [job_of([POISON])])
-        losses = len(front.journal.failures)
+        losses = len(front.stats_logger.failures)
         for _ in range(20):
             again = job_of([POISON], n=2)
             again.choices[0].request.seed = 7
@@ -164,13 +164,13 @@ async def test_a_known_poison_fails_at_once_until_it_is_forgotten(monkeypatch):
             assert has_failed(again)
         innocent = job_of([1])
         await finish(front, [innocent])
-        assert is_whole(innocent) and len(front.journal.failures) == losses
+        assert is_whole(innocent) and len(front.stats_logger.failures) == losses
 
         await finish(front, [job_of([POISON], salt=b"another user")])
-        assert len(front.journal.failures) == 2 * losses
+        assert len(front.stats_logger.failures) == 2 * losses
         monkeypatch.setattr(culprits, "MAX_CULPRITS", 1)
         await finish(front, [job_of([POISON])])
-        assert len(front.journal.failures) == 3 * losses
+        assert len(front.stats_logger.failures) == 3 * losses
 
 
 @on_a_loop
@@ -200,7 +200,7 @@ async def test_an_idle_replica_takes_over_part_of_anothers_queue():
     async with supervising(Narrow, dp_size=2) as front:
         await finish(front, jobs)
     assert all(map(is_whole, jobs))
-    tokens = [stats.output_tokens for stats in front.journal.stats_by_replica]
+    tokens = [stats.output_tokens for stats in front.stats_logger.stats_by_replica]
     assert min(tokens) > 0.8 * max(tokens)
 
 
@@ -285,7 +285,7 @@ async def test_a_spare_that_dies_is_replaced_and_is_no_loss(caplog):
         await until(lambda: front.ready_spares)
         ScriptedWorld.worlds[1].hang_up()
         await until(lambda: len(ScriptedWorld.worlds) == 3 and front.ready_spares)
-        assert front.state == "ready" and not front.journal.failures
+        assert front.state == "ready" and not front.stats_logger.failures
     assert "the spare world has ended: rank 0 died" in caplog.text
 
 
@@ -328,7 +328,7 @@ async def test_a_shrunken_world_grows_back_and_finishes_its_own_streams(has_room
         await until(lambda: front.state == "ready" and len(front.replicas) == 1)
         later = job_of([2])
         await finish(front, [later])
-        stats = front.journal.stats
+        stats = front.stats_logger.stats
     shrunken = Growing.worlds[1]
     assert is_whole(job) and is_whole(later)
     assert (shrunken.size, shrunken.gained) == (1, {job.choices[0].id: LENGTH})

@@ -63,7 +63,7 @@ def test_a_launch_that_the_system_refuses_is_tried_again():
 
     (job,), front = serve(Refused, [(1, 2)])
     assert is_whole(job)
-    assert (Refused.launches, front.journal.stats.ranks_lost) == (10, 1)
+    assert (Refused.launches, front.stats_logger.stats.ranks_lost) == (10, 1)
 
 
 def test_a_new_world_that_never_becomes_ready_is_replaced_too(monkeypatch):

@@ -34,7 +34,7 @@ def card_with_fp8():
     """No fault. The interpreter plays an Ada card, which rounds a prompt's activations to fp8."""
     from tp_engine.kernels.runtime.gpu.target import Target
 
-    yield mock.patch.object(Target, "of", lambda device: Target(89, processors=4))
+    yield mock.patch.object(Target, "of", lambda device: Target(89, num_sms=4))
 
 
 def fp8_scale_5_percent_off():
@@ -64,7 +64,7 @@ def garbage_in_padded_moe_rows():
             block.context.ops.enqueue(lambda: rows.copy_(rows.flip(1)))
 
     yield from padded_steps()
-    yield _after("tp_engine.layers.moe.layer.ExpertsBlock.mix", spoil)
+    yield _after("tp_engine.layers.moe.layer.MoEBlock.mix", spoil)
 
 
 def router_skips_an_expert():

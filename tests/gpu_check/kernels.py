@@ -9,10 +9,10 @@ from tests.interpreter import use_interpreter
 from tp_engine.benchmarks.compare.kernel_jobs import LLAMA_8B, kernel_jobs
 from tp_engine.benchmarks.compare.kernel_peers import Peers
 from tp_engine.kernels.backends import make_ops
-from tp_engine.kernels.cases import Cases, LatentLayer, Span, standard_cases
+from tp_engine.kernels.cases import Cases, MLALayer, Span, standard_cases
 from tp_engine.kernels.cases.verdict import check_kernel
 from tp_engine.kernels.ops import torch_dtype
-from tp_engine.kernels.sizes import LatentShape
+from tp_engine.kernels.sizes import MLAShape
 from tp_engine.kv_cache.state_spec import RecurrentState
 
 
@@ -32,7 +32,7 @@ def fused_cases(cases):
 
 def delta_net_cases(cases):
     """At Qwen3.5-27B's sizes."""
-    state = RecurrentState(key_heads=16, value_heads=48, key_dim=128, value_dim=128, taps=4)
+    state = RecurrentState(key_heads=16, value_heads=48, key_dim=128, value_dim=128, conv_kernel_size=4)
     return {
         "delta net, 64 decoding": partial(cases.delta_net, state, [Span(20, 1)] * 64),
         "delta net, drafts and prompts": partial(
@@ -43,9 +43,9 @@ def delta_net_cases(cases):
 
 def latent_cases(cases):
     """One rank's part of DeepSeek V3 on 8 cards, in each form."""
-    shape = LatentShape(heads=16, latent_dim=512, plain_dim=128, rotary_dim=64, value_dim=128)
-    attention = partial(cases.latent_attention, LatentLayer(shape, page_size=32))
-    with_fp8 = partial(cases.latent_attention, LatentLayer(shape, page_size=32, cache="fp8"))
+    shape = MLAShape(heads=16, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, value_dim=128)
+    attention = partial(cases.latent_attention, MLALayer(shape, page_size=32))
+    with_fp8 = partial(cases.latent_attention, MLALayer(shape, page_size=32, cache="fp8"))
     return {
         "latent, 1 x 8192": partial(attention, [Span(8191, 1)]),
         "latent, 600 tokens verified": partial(attention, [Span(200, 4)] * 150),

@@ -15,7 +15,7 @@ from tp_engine.kernels.cases.verdict import Check
 from tp_engine.planner.plan import show_bytes
 
 NOT_TENSORS = ("collectives", "CUDA graphs", "runtime reserve")
-LEAST_SHARE = 0.9  # Of the planned tensors. A plan far above the peak wastes KV pages.
+MIN_SHARE = 0.9  # Of the planned tensors. A plan far above the peak wastes KV pages.
 # torch counts cuBLAS's workspaces, two of 32 MiB for each stream, and its own rounding, as allocated. The
 # plan has them in its runtime reserve.
 ALLOCATOR_ALLOWANCE = 256 * 2**20
@@ -58,7 +58,7 @@ def check_tensors(plan, on_gpu):
         used = sum(live_tensors("cpu").values())
         most = planned
     text = f"tensors take {show_bytes(used)}, and the plan has {show_bytes(planned)}"
-    return Check(LEAST_SHARE * planned <= used <= most, text)
+    return Check(MIN_SHARE * planned <= used <= most, text)
 
 
 def check_card(plan, free_before):

@@ -36,10 +36,10 @@ class Probes:
     def install(self, triton):
         """Call it on every rank, before any engine starts. Its imports start MPI."""
         from tp_engine.engine.leader import Leader
-        from tp_engine.layers.moe.layer import ExpertsBlock
+        from tp_engine.layers.moe.layer import MoEBlock
         from tp_engine.worker.model_runner import ModelRunner
 
-        _wrap(ExpertsBlock, "mix", _keep_expert_ids)
+        _wrap(MoEBlock, "mix", _keep_expert_ids)
         _wrap(Leader, "_launch", self._record_step)
         _wrap(ModelRunner, "_forward", self._compare_graph)
         if triton:
@@ -132,7 +132,7 @@ def _keep_expert_ids(mix, block, x, choices):
     name = f"{EXPERT_IDS}{context.layer}"
     if name not in context.buffers:
         context.buffers[name] = torch.zeros_like(block.chosen)
-    context.copy(choices.experts, context.buffers[name][: len(x)])
+    context.copy(choices.ids, context.buffers[name][: len(x)])
     mix(block, x, choices)
 
 

@@ -117,7 +117,7 @@ def test_tuned_tiles_serve_only_their_own_card_and_triton(save_tuned, monkeypatc
     ("name", "changes"),
     [
         ("matmul 4 bits, 32 tokens", {"tokens": 256}),  # These three would outgrow the planned workspace.
-        ("matmul 4 bits, 32 tokens", {"per_processor": 4096}),
+        ("matmul 4 bits, 32 tokens", {"per_sm": 4096}),
         ("fused dequantization", {"most_tokens": 2}),
         ("attention decode, head 64", {"span": 48}),
         (NAME, {"warps": "2"}),

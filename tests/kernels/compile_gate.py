@@ -27,12 +27,12 @@ from tp_engine.kernels.tuning.launches import Launch
 from tp_engine.kernels.tuning.machine_code import inspect
 from tp_engine.models import FAMILIES
 
-A100 = Target(80, processors=108)
-A10G = Target(86, processors=80)
-L40S = Target(89, processors=142)
+A100 = Target(80, num_sms=108)
+A10G = Target(86, num_sms=80)
+L40S = Target(89, num_sms=142)
 H100 = launch_report.H100
-B200 = Target(100, processors=148)
-RTX_5090 = Target(120, processors=170)
+B200 = Target(100, num_sms=148)
+RTX_5090 = Target(120, num_sms=170)
 CARDS = (A100, A10G, L40S, H100, B200, RTX_5090)
 # Steps that the warm-up does not run, and whose kernels it must have met all the same.
 ODD_SHAPES = [Shape(3, 3, 1), Shape(45, 9, 5), Shape(48, 48, 1), Shape(161, 161, 1), Shape(777, 17, 761)]

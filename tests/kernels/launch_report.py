@@ -18,7 +18,7 @@ from tp_engine.kernels.runtime.gpu.workspace import KV_PER_SPLIT, KV_SPLITS
 from tp_engine.kernels.tuning.launches import Launch, LibraryCall
 from tp_engine.kernels.tuning.machine_code import inspect
 
-H100 = Target(90, processors=132)
+H100 = Target(90, num_sms=132)
 MODELS = [
     Model(name, format, tp_size=tp_size)
     for name, tp_size in (("llama-3.1-8b", 1), ("llama-3.1-70b", 8), ("qwen3-30b-a3b", 1))
@@ -27,8 +27,8 @@ MODELS = [
 STEPS = [Shape(1, 1, 1), Shape(32, 32, 1), Shape(256, 256, 1), Shape(4096, 1, 4096)]
 CONTEXT = 4096  # Of each sequence.
 LARGE = 4 << 20  # Bytes of weights or cache. An H100 reads fewer in less than the time of a launch.
-MOST_LAUNCHES = 8  # In a dense layer, besides its all-reduces.
-MOST_INT4_LAUNCHES = 9  # The engine's int4 keeps V in int8, which is then a matmul of its own.
+MAX_LAUNCHES = 8  # In a dense layer, besides its all-reduces.
+MAX_INT4_LAUNCHES = 9  # The engine's int4 keeps V in int8, which is then a matmul of its own.
 SMALL_DECODE = 32  # Sequences.
 FEWEST_TO_EXPAND = 257  # Tokens.
 
@@ -127,7 +127,7 @@ def problems_of(model: Model) -> list[str]:
 
 def _layer_problems(model: Model, layer: list[Launch | LibraryCall], shape: Shape) -> list[str]:
     names = [call.name for call in layer]
-    most = MOST_INT4_LAUNCHES if model.format == "int4" else MOST_LAUNCHES
+    most = MAX_INT4_LAUNCHES if model.format == "int4" else MAX_LAUNCHES
     problems = []
     if "route_kernel" not in names and shape.tokens <= SMALL_DECODE and len(layer) > most:
         problems.append(f"takes over {most} launches")

@@ -8,8 +8,8 @@ import torch
 from tp_engine.kernels.cases import Span
 from tp_engine.kv_cache.state_spec import RecurrentState
 
-ODD = RecurrentState(key_heads=1, value_heads=2, key_dim=10, value_dim=12, taps=4)
-WIDE = RecurrentState(key_heads=2, value_heads=2, key_dim=32, value_dim=72, taps=2)
+ODD = RecurrentState(key_heads=1, value_heads=2, key_dim=10, value_dim=12, conv_kernel_size=4)
+WIDE = RecurrentState(key_heads=2, value_heads=2, key_dim=32, value_dim=72, conv_kernel_size=2)
 
 
 def test_prompts_drafts_and_decoding_in_one_padded_step(cases):
@@ -28,7 +28,7 @@ def test_a_few_programs_take_many_sequences_in_turn(triton_cases, monkeypatch):
 
     monkeypatch.setattr(chunks, "SCANNED", type(chunks.SCANNED)(2))
     for module in (chunks, recurrence):
-        monkeypatch.setattr(module, "MOST_PROGRAMS", 2 * ODD.value_heads)
+        monkeypatch.setattr(module, "MAX_PROGRAMS", 2 * ODD.value_heads)
     case = triton_cases.delta_net(ODD, [Span(0, new) for new in (17, 1, 2, 17, 1, 17)], padding=3)
     assert case.error() < case.tolerance
 

@@ -5,21 +5,23 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tp_engine.kernels.cases import LatentLayer, Span
+from tp_engine.kernels.cases import MLALayer, Span
 from tp_engine.kernels.mla.gpu import workspace as latent_workspace
-from tp_engine.kernels.sizes import LatentShape
+from tp_engine.kernels.sizes import MLAShape
 
-ODD = LatentLayer()
+ODD = MLALayer()
 # A latent this much wider than a head is what makes a long prompt cheaper to expand.
-WIDE = LatentLayer(
-    LatentShape(heads=2, latent_dim=72, plain_dim=16, rotary_dim=8, value_dim=24), page_size=16
+WIDE = MLALayer(
+    MLAShape(heads=2, kv_lora_rank=72, qk_nope_head_dim=16, qk_rope_head_dim=8, value_dim=24), page_size=16
 )
-MANY_HEADS = LatentLayer(LatentShape(heads=35, latent_dim=32, plain_dim=8, rotary_dim=4, value_dim=8))
+MANY_HEADS = MLALayer(
+    MLAShape(heads=35, kv_lora_rank=32, qk_nope_head_dim=8, qk_rope_head_dim=4, value_dim=8)
+)
 CASES = {
     "one token, in parts": (ODD, [Span(70, 1)], 0),
     "drafts, a shared prefix and padding": (ODD, [Span(9, 3), Span(14, 1, shared=8), Span(0, 1)], 2),
     "halves and gaps": (
-        replace(ODD, pairs_neighbours=False, page_gap=24, has_kv_scales=True),
+        replace(ODD, rope_interleave=False, page_gap=24, has_kv_scales=True),
         [Span(5, 18)],
         0,
     ),

@@ -40,7 +40,7 @@ def test_each_rule_chooses_and_weighs_as_the_reference_does(each_back_end, exper
 @pytest.mark.parametrize("rule", [Routing(top_k=3), GROUPED])
 def test_ties_go_to_the_lowest_expert_and_the_lowest_group(each_back_end, rule):
     choices = route(each_back_end, [[0.0] * 6, [0.0, 1.0, 0.0, 1.0, 0.0, 1.0]], rule)
-    assert choices.experts.tolist() == [[0, 1, 2], [1, 3, 5] if rule.groups == 1 else [1, 3, 0]]
+    assert choices.ids.tolist() == [[0, 1, 2], [1, 3, 5] if rule.groups == 1 else [1, 3, 0]]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -48,7 +48,7 @@ def test_ties_go_to_the_lowest_expert_and_the_lowest_group(each_back_end, rule):
 def test_broken_logits_give_distinct_valid_experts_and_a_nan_reaches_the_weights(each_back_end, rule):
     logits = [[NAN] * 6, [3, 2, 1, 0, -1, NAN], [-INF] * 6, [INF, 0, INF, 1, -INF, 2], [3e38, -3e38] * 3]
     choices = route(each_back_end, logits, rule)
-    for chosen in choices.experts.tolist():
+    for chosen in choices.ids.tolist():
         assert len(set(chosen) & set(range(6))) == 3
     assert choices.weights[:2].isnan().all()
 
@@ -79,14 +79,14 @@ def test_layer_options_match_the_reference(each_back_end, options):
 
 def test_a_rank_that_gets_no_token_gives_zeros(each_back_end):
     case = each_back_end.experts(Mixture(each_back_end.model_dtype, held=(4,), bias=True), 3)
-    case.choices.experts.copy_(torch.tensor([0, 2]))
+    case.choices.ids.copy_(torch.tensor([0, 2]))
     case.run()
     assert not case.out.any()
 
 
 def test_an_expert_that_no_token_chose_is_not_read(each_back_end):
     case = each_back_end.experts(Mixture(each_back_end.model_dtype), 3)
-    case.choices.experts.copy_(torch.tensor([3, 1]))
+    case.choices.ids.copy_(torch.tensor([3, 1]))
     for stack in case.experts.gate_up, case.experts.down:
         stack.data[::2].view(torch.uint8).fill_(0xFF)  # NaN in every type, a scale's too.
     assert case.error() <= case.tolerance
@@ -106,5 +106,5 @@ def test_a_replay_follows_new_choices(each_back_end):
     case = each_back_end.experts(Mixture(each_back_end.model_dtype, held=(0, 1, 2)), 9)
     case.run()
     replay = case.ops.capture(case.run)
-    case.choices.experts.copy_(torch.tensor([2, 4]))
+    case.choices.ids.copy_(torch.tensor([2, 4]))
     assert replace(case, run=replay).error() <= case.tolerance

@@ -8,7 +8,7 @@ import torch
 
 from tp_engine.kernels.cases import GROUPED_FORMATS, Cases, Mixture
 from tp_engine.kernels.gemm.cases import format_for
-from tp_engine.kernels.ops import Choices
+from tp_engine.kernels.ops import TopK
 from tp_engine.kernels.runtime.cpu import workspace
 from tp_engine.kernels.runtime.cpu.backend import NumbaOps
 from tp_engine.kernels.runtime.sources import KERNELS, source_files
@@ -40,7 +40,7 @@ def test_a_token_gets_the_same_bits_from_experts_in_any_batch_on_any_threads(for
     case = cases_on(threads=3).experts(mixture, most)
     for tokens in (1, 2, 17, 200, most):
         last = slice(-tokens, None)
-        choices = Choices(case.choices.experts[last], case.choices.weights[last])
+        choices = TopK(case.choices.ids[last], case.choices.weights[last])
         case.ops.experts(case.x[last], choices, case.experts, case.out[last], False)
         assert torch.equal(case.out[last], whole.out[last])
 

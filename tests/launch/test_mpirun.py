@@ -7,7 +7,7 @@ import pytest
 
 from tp_engine.config import EngineOptions
 from tp_engine.errors import InputError
-from tp_engine.frontend.supervisor.listener import Door
+from tp_engine.frontend.supervisor.listener import LeaderListener
 from tp_engine.launch import mpirun, private_network, rendezvous
 from tp_engine.launch.hostfiles import deal_hosts
 from tp_engine.launch.launcher import launchers_of_replicas
@@ -105,7 +105,7 @@ def test_only_a_replica_on_another_host_comes_by_the_network():
 def test_the_fronts_port_admits_only_the_key_and_then_closes(monkeypatch):
     async def run():
         leader = asyncio.Future()
-        door = Door(leader.set_result)
+        door = LeaderListener(leader.set_result)
         address = await door.open("127.0.0.1")
         host, port, key = address.on_network.split()
         reader, stranger = await asyncio.open_connection(host, port)

@@ -105,7 +105,7 @@ def serve_a_wave(llm, random, requests, expected, counts):
                 assert bits(output) == bits(right), (pick, output.error)
     assert all(job.result().outputs[0].finish_reason == "error" for job in poisoned)
     counts["poisoned"] += len(poisoned)
-    wait_until(lambda: llm.engine.journal.stats.pages_in_use == 0)
+    wait_until(lambda: llm.engine.stats_logger.stats.pages_in_use == 0)
 
 
 def memory():

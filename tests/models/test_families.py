@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 import transformers
@@ -10,7 +11,7 @@ from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.declarations.parameters import count_parameters
 from tp_engine.declarations.shard import Shard
 from tp_engine.errors import InputError
-from tp_engine.layers.specs import DeltaNetSpec, LatentAttentionSpec
+from tp_engine.layers.specs import DeltaNetSpec, MLASpec
 from tp_engine.model_executor.decoder import cos_sin_table
 from tp_engine.models import read_architecture
 from tp_engine.models.registry import FAMILIES as TEXT_MODELS
@@ -36,7 +37,7 @@ def test_the_architecture_is_that_of_the_modules_that_transformers_builds(tmp_pa
             assert ours.value_heads == layer.linear_attn.num_v_heads
             continue
         theirs = layer.self_attn
-        if isinstance(ours, LatentAttentionSpec):
+        if isinstance(ours, MLASpec):
             assert ours.scale == pytest.approx(theirs.scaling)
             continue
         assert ours.window == (
@@ -149,3 +150,21 @@ def test_a_model_with_dual_chunk_attention_runs_up_to_its_original_length():
     qwen = SIZES | {"model_type": "qwen2", "max_position_embeddings": 262144}
     long = qwen | {"max_position_embeddings": 1010000, "dual_chunk_attention_config": chunks}
     assert read_architecture(long) == read_architecture(qwen)
+
+
+def test_manifests_keep_the_names_that_released_checkpoints_have():
+    def stored(shape, block):
+        arch = read_architecture(json.loads((SHAPES / shape / "config.json").read_text()))
+        return msgspec.to_builtins([*arch.blocks()][block])
+
+    mla = stored("deepseek-v3", 0)
+    assert mla["type"] == "LatentAttentionSpec"
+    assert [mla[name] for name in ("latent_dim", "plain_dim", "rotary_dim", "query_rank")] == [
+        512,
+        128,
+        64,
+        1536,
+    ]
+    assert stored("deepseek-v3", -1)["type"] == "ExpertsSpec"
+    assert stored("gemma-4-26b-a4b", 1)["type"] == "MlpAndExpertsSpec"
+    assert stored("qwen3.5-27b", 0)["taps"] == 4

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engine.simulation import World, limits_of
-from tp_engine.kv_cache.state_spec import LEAST_SLOTS
+from tp_engine.kv_cache.state_spec import MIN_SLOTS
 
 SYSTEM = list(range(10, 110))
 
@@ -23,7 +23,7 @@ def chat(world, prompt, new=1):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_chats_next_turn_reuses_the_last_to_its_final_page(overlap):
-    world = world_of(LEAST_SLOTS, overlap=overlap)
+    world = world_of(MIN_SLOTS, overlap=overlap)
     _, text = chat(world, SYSTEM, new=51)
     cached, text = chat(world, [*text, 7, 7, 7], new=20)
     assert cached == 148
@@ -91,7 +91,7 @@ def test_long_outputs_and_guesses_leave_room_for_a_waiting_chat():
 
 @pytest.mark.parametrize(("host_state_slots", "cached"), [(0, 0), (16, 100)])
 def test_an_evicted_snapshot_may_return_from_the_host(host_state_slots, cached):
-    world = world_of(LEAST_SLOTS, host_state_slots=host_state_slots)
+    world = world_of(MIN_SLOTS, host_state_slots=host_state_slots)
     chat(world, [*SYSTEM, 1])
     for token in range(4):
         chat(world, [token] * 30)

@@ -50,7 +50,7 @@ class ScriptedLLM:
         self.engine = self
         self.state = "ready"
         self.plan = SimpleNamespace(limits=LIMITS)
-        self.journal = SimpleNamespace(stats=Stats(), stats_by_replica=[Stats()])
+        self.stats_logger = SimpleNamespace(stats=Stats(), stats_by_replica=[Stats()])
         self.serving_replicas = 1
         self.ready_spares = 0
         self.spec = model_spec(self.tokenizer.vocab_size)

@@ -15,7 +15,7 @@ ANSWER = "Yes, é -4."
 
 THINK = f"<think>\n{THOUGHT}\n</think>\n\n"
 HERMES_CALL = f'<tool_call>\n{{"name": "weather", "arguments": {JSON_OSLO}}}\n</tool_call>'
-HARMONY_THOUGHT = f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant"
+HARMONY_REASONING = f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant"
 # For a published template: what its model writes to call the tool, and then to answer.
 SCRIPTS = {
     "qwen3": (THINK + HERMES_CALL, THINK + ANSWER),
@@ -36,9 +36,9 @@ SCRIPTS = {
         ANSWER,
     ),
     "gptoss": (
-        f"{HARMONY_THOUGHT}<|channel|>commentary to=functions.weather <|constrain|>json"
+        f"{HARMONY_REASONING}<|channel|>commentary to=functions.weather <|constrain|>json"
         f"<|message|>{JSON_OSLO}",
-        f"{HARMONY_THOUGHT}<|channel|>final<|message|>{ANSWER}",
+        f"{HARMONY_REASONING}<|channel|>final<|message|>{ANSWER}",
     ),
     "deepseekv3_v4": (
         "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n"

@@ -18,7 +18,7 @@ from tests.server.scripted import ScriptedLLM, scripted_server
 from tests.server.scripts import (
     ANSWER,
     ASK,
-    HARMONY_THOUGHT,
+    HARMONY_REASONING,
     HERMES_CALL,
     JSON_OSLO,
     OSLO,
@@ -38,7 +38,7 @@ BEFORE_ANSWER = {
     "qwen3_6": f"{THOUGHT}\n</think>\n\n",
     "mistral_medium_3_5": f"[THINK]{THOUGHT}[/THINK]",
     "gemma4_v5": f"<|channel>thought\n{THOUGHT}\n<channel|>",
-    "gptoss": f"{HARMONY_THOUGHT}<|channel|>final<|message|>",
+    "gptoss": f"{HARMONY_REASONING}<|channel|>final<|message|>",
 }
 BARE_CALL = "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>"
 
@@ -63,7 +63,7 @@ def in_python(name, text, params, **given):
         ("qwen3", f"<think>\n{THOUGHT}\n{HERMES_CALL}"),
         ("qwen3_6", f"{THOUGHT}\n</think>\n\n{BARE_CALL}"),
         ("qwen3_6", f"{THOUGHT}\n\n{BARE_CALL}\n</tool_call>"),
-        ("gptoss", f"{HARMONY_THOUGHT}<|channel|>analysis to=functions.weather code<|message|>{JSON_OSLO}"),
+        ("gptoss", f"{HARMONY_REASONING}<|channel|>analysis to=functions.weather code<|message|>{JSON_OSLO}"),
     ],
 )
 def test_a_call_out_of_its_usual_place_is_a_call_on_every_api(server, name, text):

@@ -54,7 +54,7 @@ def split_k_loses_a_part(patch, module):
 
     def spoiled(target, x, matrix, activation, out, *, tile, **keywords):
         multiply(target, x, matrix, activation, out, tile=tile, **keywords)
-        if tile.per_processor:
+        if tile.per_sm:
             out[-1].mul_(0.5)
 
     patch(module, "matmul", spoiled)

@@ -164,7 +164,7 @@ def test_a_fault_on_a_gpu_gives_way_to_the_next_implementation(
     tiny_config("mixtral", num_local_experts=2, num_hidden_layers=1, vocab_size=64, **sizes).save_pretrained(
         tmp_path
     )
-    monkeypatch.setattr(Target, "of", lambda device: Target(89, processors=4))  # A card with fp8.
+    monkeypatch.setattr(Target, "of", lambda device: Target(89, num_sms=4))  # A card with fp8.
     planted.plant(monkeypatch, fault)
     only(operation)
     verdict = verdict_on(job_for(tmp_path, INTERPRETER, quantization="fp8", max_batch_size=2))

@@ -17,7 +17,7 @@ from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.tuning.launches import record_launches
 from tp_engine.startup_check.probes import GPU_EFFORT, probes_of
 
-H100 = Target(90, processors=132)
+H100 = Target(90, num_sms=132)
 MODELS = [
     Model("llama-3.1-8b", "fp8", cache="fp8"),
     Model("llama-3.1-70b", "int4", tp_size=8),

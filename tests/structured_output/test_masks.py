@@ -47,8 +47,8 @@ def shared_process(world):
 
 
 def set_patience(monkeypatch, seconds):
-    monkeypatch.setattr("tp_engine.engine.leader.LEAST_MASK_SECONDS", seconds)
-    monkeypatch.setattr("tp_engine.engine.leader.MOST_MASK_SECONDS", seconds)
+    monkeypatch.setattr("tp_engine.engine.leader.MIN_MASK_SECONDS", seconds)
+    monkeypatch.setattr("tp_engine.engine.leader.MAX_MASK_SECONDS", seconds)
 
 
 def tokens_with_no_grammar(prompt, new):

@@ -152,7 +152,7 @@ def write_under_budget(grammar, text):
 def test_the_reasoning_is_closed_after_exactly_its_budget(thought, budget, form):
     for is_open in (False, True):
         opener = "" if is_open else thought.open
-        grammar = built(ReplyFormat(thought=thought, starts_in_thought=is_open), budget, **form)
+        grammar = built(ReplyFormat(thought=thought, starts_in_reasoning=is_open), budget, **form)
         text, matcher = write_under_budget(grammar, f"{opener}0123456789")
         assert text == f"{opener}{'0123456789'[:budget]}{thought.close}"
         assert all(map(matcher.consume, WALKER.encode("yes"))) and matcher.inner.is_accepting()

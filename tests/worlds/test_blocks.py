@@ -21,7 +21,7 @@ from tp_engine.entrypoints.cli.main import main
 from tp_engine.frontend.budget import RequestBudget
 from tp_engine.frontend.prompts import PromptReader, Reading
 from tp_engine.frontend.workers import WorkerPool
-from tp_engine.layers.specs import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpAndExpertsSpec, MlpSpec
+from tp_engine.layers.specs import AttentionSpec, DeltaNetSpec, MlpAndMoESpec, MlpSpec, MoESpec
 from tp_engine.models.common import post_normed, pre_normed, sandwich_normed
 from tp_engine.quantization.formats import FORMATS
 
@@ -41,13 +41,15 @@ PATCHWORK = Architecture(
         pre_normed(AttentionSpec(6, 2, 16, 0.25, ROPE, window=7, has_sinks=True), MlpSpec(116)),
         post_normed(
             AttentionSpec(5, 1, 8, 0.3, NO_ROPE, qk_norm="all heads"),
-            ExpertsSpec(7, 52, Routing(top_k=3), shared=MlpSpec(70), split="tensor"),
+            MoESpec(7, 52, Routing(top_k=3), shared=MlpSpec(70), split="tensor"),
         ),
         sandwich_normed(
             AttentionSpec(4, 4, 32, 0.2, ROPE, window=12),
-            MlpAndExpertsSpec(MlpSpec(45, "gelu_tanh"), ExpertsSpec(2, 20, Routing(top_k=1), split="expert")),
+            MlpAndMoESpec(MlpSpec(45, "gelu_tanh"), MoESpec(2, 20, Routing(top_k=1), split="expert")),
         ),
-        pre_normed(DeltaNetSpec(key_heads=2, value_heads=4, key_dim=8, value_dim=12, taps=4), MlpSpec(20)),
+        pre_normed(
+            DeltaNetSpec(key_heads=2, value_heads=4, key_dim=8, value_dim=12, conv_kernel_size=4), MlpSpec(20)
+        ),
     ),
 )
 # By published name, after "model.layers.". They cut through Q, K and V.

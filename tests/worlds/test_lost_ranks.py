@@ -185,7 +185,7 @@ def test_a_hang_names_the_rank_that_lags_and_exit_does_not_restart(tiny, monkeyp
     clock = HangClock(monkeypatch)
 
     def start_clock_at_the_hang():
-        wait_until(lambda: llm.engine.journal.stats.steps == 3)
+        wait_until(lambda: llm.engine.stats_logger.stats.steps == 3)
         clock.live_ranks = {0, 1}
 
     hang = "kind=hang,rank=1,layer=1,step=3"

@@ -50,7 +50,7 @@ def test_a_budget_closes_the_reasoning_and_changes_nothing_before_that(llm):
     assert generate(llm, replace(FREE, thinking_token_budget=300)).token_ids == free
 
     assert generate(llm, REPEATING).token_ids == [70] * BUDGET + [CLOSE] + [70] * (299 - BUDGET)
-    stats = llm.engine.journal.stats
+    stats = llm.engine.stats_logger.stats
     assert stats.accepted_draft_tokens or stats.overlapped_steps
 
 

@@ -10,11 +10,11 @@ from unittest import mock
 import torch
 
 from tp_engine.engine import startup
-from tp_engine.layers.moe.layer import ExpertsBlock
+from tp_engine.layers.moe.layer import MoEBlock
 
 ALIKE, UNLIKE, SECRETLY_UNLIKE = "alike", "unlike", "secretly-unlike"
 real_load = startup.load
-real_init = ExpertsBlock.__init__
+real_init = MoEBlock.__init__
 
 
 def init_with_another_router(block, spec, context):
@@ -34,7 +34,7 @@ def load(control, start, *rest):
     kind = start.spec.path.name
     with ExitStack() as patches:
         if control.rank == control.size - 1 and kind != ALIKE:
-            patches.enter_context(mock.patch.object(ExpertsBlock, "__init__", init_with_another_router))
+            patches.enter_context(mock.patch.object(MoEBlock, "__init__", init_with_another_router))
         if control.rank == control.size - 1 and kind == UNLIKE:
             patches.enter_context(mock.patch.object(startup, "rounding_signature", lambda *_: ("another",)))
         loaded = real_load(control, start, *rest)

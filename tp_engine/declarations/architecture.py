@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tp_engine.declarations.draft_layer import DraftModules
 from tp_engine.layers.base import ExpertSplit
-from tp_engine.layers.specs import AnyBlockSpec, AttentionSpec, DeltaNetSpec, LatentAttentionSpec
+from tp_engine.layers.specs import AnyBlockSpec, AttentionSpec, DeltaNetSpec, MLASpec
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,12 @@ class Architecture:
         return [block for block in self.blocks() if isinstance(block, AttentionSpec)]
 
     @property
-    def latent_attentions(self) -> list[LatentAttentionSpec]:
-        return [block for block in self.blocks() if isinstance(block, LatentAttentionSpec)]
+    def mla_layers(self) -> list[MLASpec]:
+        return [block for block in self.blocks() if isinstance(block, MLASpec)]
 
     @property
-    def all_attentions(self) -> list[AttentionSpec | LatentAttentionSpec]:
-        return [*self.attentions, *self.latent_attentions]
+    def all_attentions(self) -> list[AttentionSpec | MLASpec]:
+        return [*self.attentions, *self.mla_layers]
 
     @property
     def delta_nets(self) -> list[DeltaNetSpec]:

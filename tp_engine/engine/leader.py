@@ -27,8 +27,8 @@ from tp_engine.structured_output.masks import Grammars
 
 NAN_ADVICE = " Values may overflow float16: give --dtype bfloat16."
 # A step waits for grammar masks no longer than the last step took, and within these bounds.
-LEAST_MASK_SECONDS = 0.002
-MOST_MASK_SECONDS = 0.02
+MIN_MASK_SECONDS = 0.002
+MAX_MASK_SECONDS = 0.02
 
 
 class Leader:
@@ -140,14 +140,14 @@ class Leader:
     def _update_grammars(self, may_wait: bool) -> None:
         if not self.grammars:
             return
-        patience = min(max(self._step_seconds, LEAST_MASK_SECONDS), MOST_MASK_SECONDS)
+        patience = min(max(self._step_seconds, MIN_MASK_SECONDS), MAX_MASK_SECONDS)
         if finished := self.grammars.update(patience, may_wait):
             self.report(Progress(finished=finished))
 
     def _wait_for_grammars(self) -> None:
         """With nothing else to run. The report also tells the front that the world has not hung."""
         if self.grammars and self.grammars.is_busy:
-            self.report(Progress(finished=self.grammars.collect(MOST_MASK_SECONDS)))
+            self.report(Progress(finished=self.grammars.collect(MAX_MASK_SECONDS)))
 
     def _move_pages(self) -> bool:
         """Make the copies that planning has called for. If they fail, no planned step can stand."""

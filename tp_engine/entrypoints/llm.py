@@ -62,7 +62,7 @@ class EngineOwner:
 
     def stats(self) -> dict[str, Any]:
         """What --stats writes."""
-        return self.engine.journal.to_json()
+        return self.engine.stats_logger.to_json()
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer as transformers has it, with `encode`, `decode` and `apply_chat_template`."""

@@ -155,7 +155,7 @@ class AsyncLLMEngine(NamedRequests):
         return await self._llm.stop_profile()
 
     async def do_log_stats(self) -> None:
-        log.info("%s", self.engine.journal.stats)
+        log.info("%s", self.engine.stats_logger.stats)
 
     @property
     def errored(self) -> bool:
@@ -226,7 +226,7 @@ class LLMEngine(NamedRequests):
         return self.engine.stop_profile()
 
     def do_log_stats(self) -> None:
-        log.info("%s", self.engine.journal.stats)
+        log.info("%s", self.engine.stats_logger.stats)
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._open)

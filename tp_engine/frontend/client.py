@@ -22,7 +22,7 @@ from tp_engine.frontend.input_processor import CheckedParams, InputProcessor, Jo
 from tp_engine.frontend.models import check_files, resolve, stats_output, world_size
 from tp_engine.frontend.outputs import CompletionOutput
 from tp_engine.frontend.profiles import Profiles
-from tp_engine.frontend.stats_logger import Journal
+from tp_engine.frontend.stats_logger import StatsLogger
 from tp_engine.frontend.supervisor.supervisor import State, Supervisor
 from tp_engine.frontend.text import load_tokenizer
 from tp_engine.frontend.workers import WorkerPool
@@ -53,7 +53,7 @@ class EngineClient:
             launchers = list(launchers_of_replicas(options, size))
 
         self.options = options
-        self.journal = Journal(options.dp_size)
+        self.stats_logger = StatsLogger(options.dp_size)
         self._stats_path = Path(options.stats).expanduser().absolute() if options.stats else None
         self._pid = os.getpid()
         self._lock = threading.RLock()  # So that nothing reaches the loop after `close`.
@@ -61,7 +61,7 @@ class EngineClient:
         self._unstarted: WeakSet[Choice] = WeakSet()  # The first choice of each prepared job.
         self._model: Future[Start] = Future()
         self._has_started = threading.Event()  # Also set if it never will.
-        self._supervisor = Supervisor(options, size, launchers, self.journal)
+        self._supervisor = Supervisor(options, size, launchers, self.stats_logger)
         self._workers = WorkerPool()
         self._profiles = Profiles(options)
         self._loop = asyncio.new_event_loop()
@@ -226,7 +226,7 @@ class EngineClient:
 
     def _write_stats(self, path: Path) -> None:
         """A full disk must not cost the caller its results, so the statistics then go to the log."""
-        stats = self.journal.to_json()
+        stats = self.stats_logger.to_json()
         try:
             stats_output(str(path)).write(json.dumps(stats, indent=1) + "\n")
         except OSError as error:

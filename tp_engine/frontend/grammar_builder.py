@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tp_engine.config import StructuredOutputsParams
 from tp_engine.errors import InputError
 from tp_engine.frontend.chat.reply import ReplyFormat
-from tp_engine.frontend.chat.tool_calls.formats import THOUGHT_FORMATS, TOOL_FORMATS, Tags
+from tp_engine.frontend.chat.tool_calls.formats import REASONING_FORMATS, TOOL_FORMATS, Tags
 from tp_engine.frontend.chat.tool_calls.grammar import (
     ANSWER_SUBJECT,
     Answer,
@@ -116,7 +116,7 @@ def _may_pass_for_a_call(answer: Answer | None, vocabulary: "LLTokenizer") -> bo
 def _with_known_formats(reply: ReplyFormat) -> ReplyFormat:
     """Formats are compared by identity, which pickling does not keep."""
     tools = next((known for known in TOOL_FORMATS if known == reply.tools), reply.tools)
-    thought = next((known for known in THOUGHT_FORMATS if known == reply.thought), reply.thought)
+    thought = next((known for known in REASONING_FORMATS if known == reply.thought), reply.thought)
     return replace(reply, tools=tools, thought=thought)
 
 

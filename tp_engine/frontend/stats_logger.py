@@ -35,14 +35,14 @@ class Outage(NamedTuple):
     moving: frozenset[int]  # The requests of a lost world, whose next token may come from any replica.
 
 
-class Journal:
+class StatsLogger:
     """The supervisor's thread writes it, and any thread may read it. Each failure is also logged."""
 
     def __init__(self, dp_size: int = 1) -> None:
         self.dp_size = dp_size
         self.failures: deque[FailureRecord] = deque(maxlen=MAX_RECORDS)
         self.outages: deque[Outage] = deque(maxlen=MAX_RECORDS)
-        self._replicas: list[ReplicaJournal] = []  # A replica that has grown back has more than one.
+        self._replicas: list[ReplicaStatsLogger] = []  # A replica that has grown back has more than one.
         self._last_traceback = ""
 
     @property
@@ -54,8 +54,8 @@ class Journal:
         replicas = list(self._replicas)
         return [_sum([it for it in replicas if it.number == number]) for number in range(self.dp_size)]
 
-    def add_replica(self, number: int) -> "ReplicaJournal":
-        self._replicas.append(ReplicaJournal(self, number))
+    def add_replica(self, number: int) -> "ReplicaStatsLogger":
+        self._replicas.append(ReplicaStatsLogger(self, number))
         return self._replicas[-1]
 
     def to_json(self) -> dict[str, Any]:
@@ -99,20 +99,20 @@ class Journal:
             self._last_traceback = record.traceback
 
 
-class ReplicaJournal:
+class ReplicaStatsLogger:
     """One replica's part. Its counters go to each new world, which counts on from them."""
 
-    def __init__(self, journal: Journal, number: int) -> None:
+    def __init__(self, stats_logger: StatsLogger, number: int) -> None:
         self.number = number
         self.stats = Stats()
-        self._journal = journal
+        self._stats_logger = stats_logger
 
     def begin_world(self, ready: Ready) -> None:
         self.stats.tp_size, self.stats.pp_size = ready.plan.shape
         self.stats.pages = ready.plan.pages
 
         gpus = set(ready.devices) - {"cpu"}
-        who = f"replica {self.number} is " if self._journal.dp_size > 1 else ""
+        who = f"replica {self.number} is " if self._stats_logger.dp_size > 1 else ""
         where = f"{len(gpus)} GPUs" if gpus else "the CPU"
         log.info("%sready at %s on %s: %s", who, ready.plan.shape, where, ready.plan.summary())
         for advice in ready.plan.advice:
@@ -140,10 +140,10 @@ class ReplicaJournal:
         steps_log.debug("%s", self.stats)
         if progress.failure:
             progress.failure.replica = self.number
-            self._journal.add(progress.failure)
-            self._journal.log(progress.failure)
+            self._stats_logger.add(progress.failure)
+            self._stats_logger.log(progress.failure)
         elif progress.tokens and self.stats.recovered_steps == self.stats.failed_steps:
-            self._journal.end_outages(self.number, progress.ids)
+            self._stats_logger.end_outages(self.number, progress.ids)
 
     def lose_world(self, loss: Loss, blame: Blame) -> FailureRecord:
         """From the first account of it. The record is logged once `explain` has the last."""
@@ -160,17 +160,17 @@ class ReplicaJournal:
             action=ACTIONS_AFTER_LOSS[blame.action],
             replica=self.number,
         )
-        self._journal.add(record, moving=frozenset(blame.requests))
+        self._stats_logger.add(record, moving=frozenset(blame.requests))
         return record
 
     def explain(self, record: FailureRecord, loss: Loss) -> None:
         record.ranks = loss.ranks
         record.cause = loss.cause
         record.traceback = loss.details
-        self._journal.log(record)
+        self._stats_logger.log(record)
 
 
-def _sum(replicas: Sequence[ReplicaJournal]) -> Stats:
+def _sum(replicas: Sequence[ReplicaStatsLogger]) -> Stats:
     total = Stats()
     for field in fields(Stats):
         values = [getattr(replica.stats, field.name) for replica in replicas]

@@ -23,7 +23,7 @@ from tp_engine.declarations.adapters import update_name
 from tp_engine.declarations.architecture import Branch
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
-from tp_engine.layers.specs import AttentionSpec, LatentAttentionSpec
+from tp_engine.layers.specs import AttentionSpec, MLASpec
 from tp_engine.model_executor.weights import Read, read_vector
 
 # What a channel's bound is scaled to. The room above it covers the rounding of the activations.
@@ -82,7 +82,7 @@ def _published_scales(shard: Shard, layer: int) -> Tensor | None:
 
 def _attention_branch(shard: Shard, layer: int) -> Branch:
     branches = shard.arch.layer(layer).branches
-    return next(it for it in branches if isinstance(it.block, AttentionSpec | LatentAttentionSpec))
+    return next(it for it in branches if isinstance(it.block, AttentionSpec | MLASpec))
 
 
 def _decoded(read: Read, shard: Shard, weight: Weight, first_row: int = 0) -> Iterator[Tensor]:
@@ -115,7 +115,7 @@ class _Bounds:
         attention = _attention_branch(self._shard, layer).block
         if isinstance(attention, AttentionSpec):
             return torch.stack([self._keys(layer, attention), self._values(layer, attention)])
-        assert isinstance(attention, LatentAttentionSpec)
+        assert isinstance(attention, MLASpec)
         return self._latents(layer, attention)
 
     def _keys(self, layer: int, spec: AttentionSpec) -> Tensor:
@@ -141,11 +141,11 @@ class _Bounds:
             values = self._projected(layer, "k_proj" if spec.values_from_keys else "v_proj")
         return values.view(-1, spec.head_dim)
 
-    def _latents(self, layer: int, spec: LatentAttentionSpec) -> Tensor:
-        """[latent_dim + rotary_dim]: the normed latent, and the rotary key after RoPE."""
-        latent = self._normed(f"layers.{layer}.latent_norm", spec.latent_dim)
-        key = self._projected(layer, "kv_a_proj_with_mqa", first_row=spec.latent_dim)
-        if spec.pairs_neighbours:
+    def _latents(self, layer: int, spec: MLASpec) -> Tensor:
+        """[kv_lora_rank + qk_rope_head_dim]: the normed latent, and the rotary key after RoPE."""
+        latent = self._normed(f"layers.{layer}.latent_norm", spec.kv_lora_rank)
+        key = self._projected(layer, "kv_a_proj_with_mqa", first_row=spec.kv_lora_rank)
+        if spec.rope_interleave:
             rotated = torch.hypot(key[0::2], key[1::2]).repeat_interleave(2)
         else:
             rotated = torch.hypot(*key.chunk(2)).repeat(2)

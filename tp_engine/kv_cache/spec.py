@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-MOST_TABLES = 8  # Each table costs the scheduler a list of pages for every sequence.
+MAX_TABLES = 8  # Each table costs the scheduler a list of pages for every sequence.
 
 
 class PagedKV(NamedTuple):
@@ -112,6 +112,6 @@ def _best_slots(layer_counts: dict[int, int], max_positions: int) -> int:
     def memory(slots: int) -> int:
         return slots * sum(count * (window or max_positions) for window, count in tables(slots).items())
 
-    most_tables = max(MOST_TABLES, len(layer_counts))
+    most_tables = max(MAX_TABLES, len(layer_counts))
     largest_first = range(max(layer_counts.values()), 0, -1)
     return min((slots for slots in largest_first if sum(tables(slots).values()) <= most_tables), key=memory)

@@ -13,8 +13,8 @@ VALUE_UNIT = 64  # A head's values are padded to whole strips of any back end.
 LINE_FLOATS = 16  # Each layer's part of a slot starts on a cache line.
 
 SLOTS_A_SEQUENCE = 2  # Its state, and the one that a step is writing.
-LEAST_SPARE_SLOTS = 2
-LEAST_SLOTS = SLOTS_A_SEQUENCE + LEAST_SPARE_SLOTS
+MIN_SPARE_SLOTS = 2
+MIN_SLOTS = SLOTS_A_SEQUENCE + MIN_SPARE_SLOTS
 
 
 class RecurrentState(NamedTuple):
@@ -24,7 +24,7 @@ class RecurrentState(NamedTuple):
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int
+    conv_kernel_size: int
 
     @property
     def channels(self) -> int:
@@ -42,18 +42,18 @@ class RecurrentState(NamedTuple):
 
     @property
     def floats(self) -> int:
-        """The matrices, and then the convolution's last inputs as [taps - 1, channels], oldest first."""
-        return round_up(self.matrix_floats + (self.taps - 1) * self.channels, LINE_FLOATS)
+        """The matrices, and then the convolution's last inputs as [conv_kernel_size - 1, channels], oldest first."""
+        return round_up(self.matrix_floats + (self.conv_kernel_size - 1) * self.channels, LINE_FLOATS)
 
 
 def spare_slots(slots: int) -> int:
     """Those that even a full batch leaves to snapshots."""
-    return max(LEAST_SPARE_SLOTS, slots // 8)
+    return max(MIN_SPARE_SLOTS, slots // 8)
 
 
 def slots_for(sequences: int) -> int:
     """The fewest with which so many can run at once."""
-    return next(slots for slots in count(LEAST_SLOTS) if most_sequences(slots) >= sequences)
+    return next(slots for slots in count(MIN_SLOTS) if most_sequences(slots) >= sequences)
 
 
 def most_sequences(slots: int) -> int:

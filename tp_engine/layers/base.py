@@ -12,7 +12,11 @@ ExpertSplit = Literal["tensor", "expert"]
 
 
 class BlockSpec(Struct, frozen=True, tag=True, omit_defaults=True):
-    """A block's sizes and switches. A checkpoint's manifest holds them, under the name of the class."""
+    """A block's sizes and switches, which a checkpoint's manifest holds.
+
+    They are stored under the names of the class and its fields. One that is renamed must keep its stored name,
+    through msgspec's `tag` and `rename`.
+    """
 
     @abstractmethod
     def declare(self, scope: Scope) -> None:

@@ -7,19 +7,19 @@ from tp_engine.layers import specs
 from tp_engine.layers.attention.layer import AttentionBlock
 from tp_engine.layers.base import BlockSpec
 from tp_engine.layers.gated_delta_net.layer import DeltaNetBlock
-from tp_engine.layers.mla.layer import LatentAttentionBlock
+from tp_engine.layers.mla.layer import MLABlock
 from tp_engine.layers.mlp.layer import MlpBlock
-from tp_engine.layers.moe.layer import ExpertsBlock, MlpAndExpertsBlock
+from tp_engine.layers.moe.layer import MlpAndMoEBlock, MoEBlock
 from tp_engine.layers.per_layer_embedding.layer import LayerEmbeddingBlock, LayerInputBlock
 from tp_engine.model_executor.context import Block, Context
 
 BLOCKS: dict[type[BlockSpec], Callable[[Any, Context], Block]] = {
     specs.AttentionSpec: AttentionBlock,
-    specs.LatentAttentionSpec: LatentAttentionBlock,
+    specs.MLASpec: MLABlock,
     specs.DeltaNetSpec: DeltaNetBlock,
     specs.MlpSpec: MlpBlock,
-    specs.ExpertsSpec: ExpertsBlock,
-    specs.MlpAndExpertsSpec: MlpAndExpertsBlock,
+    specs.MoESpec: MoEBlock,
+    specs.MlpAndMoESpec: MlpAndMoEBlock,
     specs.LayerEmbeddingSpec: LayerEmbeddingBlock,
     specs.LayerInputSpec: LayerInputBlock,
 }

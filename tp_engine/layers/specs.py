@@ -5,18 +5,18 @@ A block reads the normed hidden state, and leaves its whole output in the buffer
 
 from tp_engine.layers.attention.spec import AttentionSpec
 from tp_engine.layers.gated_delta_net.spec import DeltaNetSpec
-from tp_engine.layers.mla.spec import LatentAttentionSpec
+from tp_engine.layers.mla.spec import MLASpec
 from tp_engine.layers.mlp.spec import MlpSpec
-from tp_engine.layers.moe.spec import ExpertsSpec, MlpAndExpertsSpec
+from tp_engine.layers.moe.spec import MlpAndMoESpec, MoESpec
 from tp_engine.layers.per_layer_embedding.spec import LayerEmbeddingSpec, LayerInputSpec
 
 AnyBlockSpec = (
     AttentionSpec
-    | LatentAttentionSpec
+    | MLASpec
     | DeltaNetSpec
     | MlpSpec
-    | ExpertsSpec
-    | MlpAndExpertsSpec
+    | MoESpec
+    | MlpAndMoESpec
     | LayerEmbeddingSpec
     | LayerInputSpec
 )
@@ -25,10 +25,10 @@ __all__ = [
     "AnyBlockSpec",
     "AttentionSpec",
     "DeltaNetSpec",
-    "ExpertsSpec",
-    "LatentAttentionSpec",
     "LayerEmbeddingSpec",
     "LayerInputSpec",
-    "MlpAndExpertsSpec",
+    "MLASpec",
+    "MlpAndMoESpec",
     "MlpSpec",
+    "MoESpec",
 ]

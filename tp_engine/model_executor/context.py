@@ -14,7 +14,7 @@ from tp_engine.declarations.scope import input_buffer, piece_name
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Weight
 from tp_engine.distributed.collectives import Collectives
-from tp_engine.kernels.ops import Attention, Batch, Choices, Experts, Ops, StateBatch
+from tp_engine.kernels.ops import Attention, Batch, Experts, Ops, StateBatch, TopK
 from tp_engine.kv_cache.kv_tensors import KVCache
 from tp_engine.kv_cache.state_tensors import StatePool
 from tp_engine.model_executor.linear import Linear, Projection
@@ -103,7 +103,7 @@ class Context:
             self.ops, weight, matrix, self.buffers[input_buffer(weight)], self._updates([weight])
         )
 
-    def places(self, stack: Weight) -> Tensor:
+    def expert_map(self, stack: Weight) -> Tensor:
         """[all the experts] int32: each one's index in this stack, or -1."""
         places = dict.fromkeys(range(stack.sparsity.experts), -1)
         places |= {expert: place for place, expert in enumerate(stack.experts)}
@@ -118,8 +118,8 @@ class Context:
                 name = update_name(weight.name, index)
                 if a := self.weights.declared.get(f"{name}.a"):
                     stacks = self.weights.matrices[f"{name}.a"], self.weights.matrices[f"{name}.b"]
-                    factors = Experts(*stacks, places=self.places(a), activation=None)
-                    choices = Choices(self.buffers["adapters"], self.buffers["adapter_weights"])
+                    factors = Experts(*stacks, expert_map=self.expert_map(a), activation=None)
+                    choices = TopK(self.buffers["adapters"], self.buffers["adapter_weights"])
                     outputs = slice(top, top + len(part.rows))
                     updates.append(LowRankUpdate(factors, choices, weight.used_columns, outputs))
                 top += len(part.rows)

@@ -4,18 +4,18 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tp_engine.kernels.ops import Choices, Experts, Ops
+from tp_engine.kernels.ops import Experts, Ops, TopK
 
 
 class LowRankUpdate(NamedTuple):
     """Adds each token's B A x to some of a matmul's outputs. A token of the base model gets nothing."""
 
     factors: Experts  # The stacks of A and of B, with no activation between them.
-    choices: Choices  # [max_num_tokens, 1]: each token's adapter, with a weight of 1
+    choices: TopK  # [max_num_tokens, 1]: each token's adapter, with a weight of 1
     inputs: slice
     outputs: slice
 
     def add(self, ops: Ops, x: Tensor, out: Tensor) -> None:
         tokens = len(x)
-        choices = Choices(self.choices.experts[:tokens], self.choices.weights[:tokens])
+        choices = TopK(self.choices.ids[:tokens], self.choices.weights[:tokens])
         ops.experts(x[:, self.inputs], choices, self.factors, out[:, self.outputs], accumulate=True)

@@ -6,7 +6,7 @@ from typing import Any
 from tp_engine.config import check_number
 from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.errors import InputError
-from tp_engine.layers.specs import LatentAttentionSpec
+from tp_engine.layers.specs import MLASpec
 from tp_engine.models.common import Config, mlp, pre_normed
 from tp_engine.models.moe import deepseek_settings, grouped_sigmoid_experts
 from tp_engine.models.rope import max_positions, read_rope
@@ -16,21 +16,21 @@ LATENT_SIZES = ("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head
 ROUTER_RULE = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 
 
-def latent_attention(config: Config) -> LatentAttentionSpec:
+def latent_attention(config: Config) -> MLASpec:
     for key in LATENT_SIZES:
         check_number(key, getattr(config, key), 1, whole=True)
     if config.qk_rope_head_dim % 2:
         raise InputError(f"qk_rope_head_dim must be even, not {config.qk_rope_head_dim}.")
-    return LatentAttentionSpec(
+    return MLASpec(
         heads=config.num_attention_heads,
-        latent_dim=config.kv_lora_rank,
-        plain_dim=config.qk_nope_head_dim,
-        rotary_dim=config.qk_rope_head_dim,
+        kv_lora_rank=config.kv_lora_rank,
+        qk_nope_head_dim=config.qk_nope_head_dim,
+        qk_rope_head_dim=config.qk_rope_head_dim,
         value_dim=config.v_head_dim,
         scale=(config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * _yarn_gain(config) ** 2,
         rope=read_rope(config, "full_attention", config.qk_rope_head_dim),
-        query_rank=config.q_lora_rank or 0,
-        pairs_neighbours=bool(getattr(config, "rope_interleave", True)),
+        q_lora_rank=config.q_lora_rank or 0,
+        rope_interleave=bool(getattr(config, "rope_interleave", True)),
         bias=config.attention_bias,
     )
 

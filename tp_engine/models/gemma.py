@@ -4,7 +4,7 @@ from typing import Any
 
 from tp_engine.declarations.architecture import Branch, LayerSpec
 from tp_engine.declarations.routing import Routing
-from tp_engine.layers.specs import AnyBlockSpec, LayerEmbeddingSpec, LayerInputSpec, MlpAndExpertsSpec
+from tp_engine.layers.specs import AnyBlockSpec, LayerEmbeddingSpec, LayerInputSpec, MlpAndMoESpec
 from tp_engine.models.common import Config, attention, mlp, sandwich_normed
 from tp_engine.models.moe import experts
 
@@ -47,7 +47,7 @@ def gemma4(config: Config, layer: int) -> LayerSpec:
         sparse = experts(
             config, config.num_experts, config.moe_intermediate_size, routing, has_expert_scales=True
         )
-        feed_forward = MlpAndExpertsSpec(dense, sparse)
+        feed_forward = MlpAndMoESpec(dense, sparse)
 
     branches = sandwich_normed(mixer, feed_forward).branches
     if width := config.hidden_size_per_layer_input:

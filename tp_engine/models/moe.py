@@ -5,13 +5,13 @@ from typing import Any
 from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.declarations.routing import Routing
 from tp_engine.errors import InputError
-from tp_engine.layers.specs import ExpertsSpec, MlpSpec
+from tp_engine.layers.specs import MlpSpec, MoESpec
 from tp_engine.models.common import Config, activation, attention, mlp, pre_normed
 
 SWIGLU_ALPHA = 1.702
 
 
-def experts(config: Config, count: int, width: int, routing: Routing, **differences: Any) -> ExpertsSpec:
+def experts(config: Config, count: int, width: int, routing: Routing, **differences: Any) -> MoESpec:
     group_size, remainder = divmod(count, routing.groups)
     if routing.groups > 1 and (remainder or group_size < 2 or routing.top_groups > routing.groups):
         raise InputError(
@@ -24,10 +24,10 @@ def experts(config: Config, count: int, width: int, routing: Routing, **differen
             f"A token cannot go to {routing.top_k} of {candidates} experts (num_experts_per_tok)."
         )
     usual: dict[str, Any] = {"activation": activation(config)}
-    return ExpertsSpec(count, width, routing, **usual | differences)
+    return MoESpec(count, width, routing, **usual | differences)
 
 
-def _mixtral_experts(config: Config, **differences: Any) -> ExpertsSpec:
+def _mixtral_experts(config: Config, **differences: Any) -> MoESpec:
     # The softmax over the top k logits, as Granite and gpt-oss state it, is the same rule.
     routing = Routing(config.num_experts_per_tok)
     return experts(config, config.num_local_experts, config.intermediate_size, routing, **differences)
@@ -49,7 +49,7 @@ def gpt_oss(config: Config, layer: int) -> LayerSpec:
     return pre_normed(attention(config, layer, has_sinks=True), feed_forward)
 
 
-def qwen_feed_forward(config: Config, layer: int, **differences: Any) -> ExpertsSpec | MlpSpec:
+def qwen_feed_forward(config: Config, layer: int, **differences: Any) -> MoESpec | MlpSpec:
     is_sparse = layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
     if not is_sparse or not config.num_experts:
         return mlp(config)
@@ -73,7 +73,7 @@ def glm4_moe(config: Config, layer: int) -> LayerSpec:
     return pre_normed(mixer, grouped_sigmoid_experts(config) if is_sparse else mlp(config))
 
 
-def grouped_sigmoid_experts(config: Config) -> ExpertsSpec:
+def grouped_sigmoid_experts(config: Config) -> MoESpec:
     """DeepSeek's, which GLM has too."""
     routing = Routing(
         config.num_experts_per_tok,

@@ -7,11 +7,11 @@ from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.declarations.routing import Routing
 from tp_engine.errors import InputError
 from tp_engine.layers.gated_delta_net.spec import LARGEST_KEY_DIM
-from tp_engine.layers.specs import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpSpec
+from tp_engine.layers.specs import AttentionSpec, DeltaNetSpec, MlpSpec, MoESpec
 from tp_engine.models.common import Config, activation, attention, mlp, pre_normed
 from tp_engine.models.moe import experts, qwen_feed_forward
 
-MOST_TAPS = 16
+MAX_TAPS = 16
 
 
 def hybrid(config: Config, layer: int) -> LayerSpec:
@@ -37,7 +37,7 @@ def delta_net(config: Config) -> DeltaNetSpec:
         check_number(key, getattr(config, key), 1, whole=True)
     for key in ("linear_key_head_dim", "linear_value_head_dim"):
         check_number(key, getattr(config, key), 1, LARGEST_KEY_DIM, whole=True)
-    check_number("linear_conv_kernel_dim", config.linear_conv_kernel_dim, 2, MOST_TAPS, whole=True)
+    check_number("linear_conv_kernel_dim", config.linear_conv_kernel_dim, 2, MAX_TAPS, whole=True)
     if config.linear_num_value_heads % config.linear_num_key_heads:
         raise InputError(
             f"linear_num_value_heads ({config.linear_num_value_heads}) is not a multiple of "
@@ -50,11 +50,11 @@ def delta_net(config: Config) -> DeltaNetSpec:
         value_heads=config.linear_num_value_heads,
         key_dim=config.linear_key_head_dim,
         value_dim=config.linear_value_head_dim,
-        taps=config.linear_conv_kernel_dim,
+        conv_kernel_size=config.linear_conv_kernel_dim,
     )
 
 
-def feed_forward(config: Config, layer: int) -> ExpertsSpec | MlpSpec:
+def feed_forward(config: Config, layer: int) -> MoESpec | MlpSpec:
     if config.model_type == "qwen3_5_text":
         return mlp(config)
     shared = {"shared": mlp(config, config.shared_expert_intermediate_size), "has_shared_gate": True}

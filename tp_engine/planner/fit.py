@@ -13,7 +13,7 @@ from tp_engine.declarations.offload import Offload, spread
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.stages import Stage, WorldShape, check_pp_size
 from tp_engine.errors import InputError
-from tp_engine.kv_cache.state_spec import LEAST_SLOTS, slots_for, useful_slots
+from tp_engine.kv_cache.state_spec import MIN_SLOTS, slots_for, useful_slots
 from tp_engine.planner.balance import Balancer, Depths
 from tp_engine.planner.footprint import Device, Footprint, draft_limits
 from tp_engine.planner.plan import MemoryPlan, RankPlan
@@ -24,7 +24,7 @@ class StepSize(NamedTuple):
 
     tokens: int
     sequences: int
-    state_slots: int = LEAST_SLOTS  # The fewest that go with it, if the model has recurrent states.
+    state_slots: int = MIN_SLOTS  # The fewest that go with it, if the model has recurrent states.
 
 
 # Best first. A CPU gains nothing from steps of more than 512 tokens.
@@ -34,7 +34,7 @@ STEP_SIZES = {
 }
 PAGE_SIZE = 32
 USEFUL_CONTEXT = 2048  # Weights are offloaded sooner than go below this.
-LEAST_CONTEXT = 128
+MIN_CONTEXT = 128
 SMALL_BATCH = 8  # Sequences.
 CPU_POOL_BYTES = 4 * 2**30  # Over all ranks, unless one context needs more.
 DRAFT_TOKENS = {"ngram": 15, "draft": 8, "mtp": 3}
@@ -98,7 +98,7 @@ class Fitter:
         smallest = steps[-1]
         wanted = self.wanted_context
         useful = wanted if self.options.max_seq_len else min(wanted, USEFUL_CONTEXT)
-        least = wanted if self.options.max_seq_len else min(wanted, LEAST_CONTEXT)
+        least = wanted if self.options.max_seq_len else min(wanted, MIN_CONTEXT)
         least_limits = self._limits(smallest, least)
 
         offloads = self._offloads()

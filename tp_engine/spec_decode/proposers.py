@@ -59,13 +59,13 @@ class Ngram(Guesses):
 
     prior = 0.6
     # By the tokens matched, the most drafts: a short match is weak evidence of a long quotation.
-    MOST_DRAFTS = MappingProxyType({2: 2, 3: 4, 4: 8, 8: 15})
+    MAX_DRAFTS = MappingProxyType({2: 2, 3: 4, 4: 8, 8: 15})
 
     def offer(self, seq: Sequence, most: int) -> int:
         text = seq.tokens.tobytes()
         start = 0
         length = 0
-        for matched, most_drafts in self.MOST_DRAFTS.items():
+        for matched, most_drafts in self.MAX_DRAFTS.items():
             position = _last_earlier_match(text, matched)
             if position is None:
                 break

@@ -78,7 +78,7 @@ def _triton_facts(device: torch.device) -> dict[str, str]:
     facts = {"Triton": triton.__version__, "tiles": xxhash.xxh3_64_hexdigest(target.tile_file.text)}
     if device.type == "cpu":
         return facts | {"GPU": f"none: Triton's interpreter, with {torch.backends.cpu.get_cpu_capability()}"}
-    card = f"{target.name}, sm_{target.capability}, {target.processors} SMs"
+    card = f"{target.name}, sm_{target.capability}, {target.num_sms} SMs"
     return facts | {"GPU": card, "CUDA": str(torch.version.cuda), "driver": _driver_version()}
 
 

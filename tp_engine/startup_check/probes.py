@@ -13,18 +13,18 @@ from tp_engine.declarations.buffers import Limits, cache_layout
 from tp_engine.declarations.shapes import DECODE_SIZES, doublings
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
-from tp_engine.kernels.cases import Case, Cases, LatentLayer, Layer, Mixture, Span
+from tp_engine.kernels.cases import Case, Cases, Layer, Mixture, MLALayer, Span
 from tp_engine.kernels.implementations import Operation
-from tp_engine.kernels.sizes import latent_shape
+from tp_engine.kernels.sizes import mla_shape
 from tp_engine.layers.specs import (
     AnyBlockSpec,
     AttentionSpec,
-    ExpertsSpec,
-    LatentAttentionSpec,
     LayerEmbeddingSpec,
     LayerInputSpec,
-    MlpAndExpertsSpec,
+    MLASpec,
+    MlpAndMoESpec,
     MlpSpec,
+    MoESpec,
 )
 from tp_engine.quantization.formats import WeightFormat
 
@@ -159,13 +159,13 @@ class _Lister:
         match block:
             case AttentionSpec():
                 yield from self._attention(block)
-            case LatentAttentionSpec():
+            case MLASpec():
                 yield from self._mla(block)
             case MlpSpec() if "gates" in self.shard.buffers:  # Its gate and its up are two matrices.
                 yield from self._gates(self.shard.buffers["gates"].columns, block.activation)
-            case ExpertsSpec():
+            case MoESpec():
                 yield from self._moe(block, layer)
-            case MlpAndExpertsSpec():
+            case MlpAndMoESpec():
                 yield from self._block(block.mlp, layer)
                 yield from self._block(block.experts, layer)
             case LayerEmbeddingSpec():
@@ -233,13 +233,13 @@ class _Lister:
 
     def _mlp_activation(self, layer: int | None) -> str:
         for number, block in self._blocks():
-            mlp = block.shared if isinstance(block, ExpertsSpec) else block
-            mlp = mlp.mlp if isinstance(mlp, MlpAndExpertsSpec) else mlp
+            mlp = block.shared if isinstance(block, MoESpec) else block
+            mlp = mlp.mlp if isinstance(mlp, MlpAndMoESpec) else mlp
             if number == layer and isinstance(mlp, MlpSpec):
                 return mlp.activation
         raise ValueError(f"Layer {layer} has a gated matrix, but no MLP.")
 
-    def _moe(self, spec: ExpertsSpec, layer: int | None) -> Iterator[Probe]:
+    def _moe(self, spec: MoESpec, layer: int | None) -> Iterator[Probe]:
         extras = (spec.has_choice_bias, spec.has_expert_scales)
         for tokens in ROW_TOKENS:
             name = f"routing among {spec.count} by {spec.routing} with {extras}, {tokens} tokens"
@@ -259,7 +259,7 @@ class _Lister:
                     gate_up, self.weights[gate_up.name.removesuffix("gate_up") + "down"], spec
                 )
 
-    def _experts(self, gate_up: Weight, down: Weight, spec: ExpertsSpec | None) -> Iterator[Probe]:
+    def _experts(self, gate_up: Weight, down: Weight, spec: MoESpec | None) -> Iterator[Probe]:
         """Without a `spec`, the two stacks are LoRA's A and B."""
         effort = self.effort
         most = effort.max_expert_width
@@ -329,12 +329,12 @@ class _Lister:
                 Operation.NORM, f"RMSNorm of {width} in shards", Cases.split_norm, ROW_TOKENS[-1], width
             )
 
-    def _mla(self, spec: LatentAttentionSpec) -> Iterator[Probe]:
-        layer = LatentLayer(
-            shape=latent_shape(spec, self.shard),
+    def _mla(self, spec: MLASpec) -> Iterator[Probe]:
+        layer = MLALayer(
+            shape=mla_shape(spec, self.shard),
             page_size=self.limits.page_size,
             cache=self.limits.kv_dtype,
-            pairs_neighbours=spec.pairs_neighbours,
+            rope_interleave=spec.rope_interleave,
             page_gap=self._page_gap(spec.cached_dim),
             has_kv_scales=self.limits.has_kv_scales,
             scale=spec.scale,
@@ -343,8 +343,8 @@ class _Lister:
         for step, spans, padding in self._steps(max_context=self.effort.max_context // 2):
             name = f"MLA of {tuple(layer.shape)}, {step}"
             yield _probe(Operation.MLA, name, Cases.latent_attention, layer, spans, padding)
-        if spec.query_rank:
-            yield from self._norms(spec.query_rank)
+        if spec.q_lora_rank:
+            yield from self._norms(spec.q_lora_rank)
 
     def _page_gap(self, token_items: int) -> int:
         """Every page of the pool has room for the widest layer, and a kernel is compiled for that stride."""

@@ -13,9 +13,9 @@ from tp_engine.kernels.cases import GROUPED_FORMATS
 from tp_engine.layers.specs import (
     AttentionSpec,
     DeltaNetSpec,
-    ExpertsSpec,
-    LatentAttentionSpec,
+    MLASpec,
     MlpSpec,
+    MoESpec,
 )
 from tp_engine.models.common import pre_normed
 from tp_engine.quantization.formats import FP8, INT4, INT8, PUBLISHED_FORMATS
@@ -34,17 +34,17 @@ def sample_subject(backend: Backend) -> Subject:
     on_gpu = backend.device.type == "cuda"
     dtype = "float16" if backend.triton and not on_gpu else "bfloat16"  # The interpreter has no bfloat16.
     attention = AttentionSpec(heads=32, kv_heads=8, head_dim=128, scale=128**-0.5, rope=Rope((1.0,) * 64))
-    mla = LatentAttentionSpec(
+    mla = MLASpec(
         heads=16,
-        latent_dim=512,
-        plain_dim=128,
-        rotary_dim=64,
+        kv_lora_rank=512,
+        qk_nope_head_dim=128,
+        qk_rope_head_dim=64,
         value_dim=128,
         scale=192**-0.5,
         rope=Rope((1.0,) * 32),
     )
-    delta_net = DeltaNetSpec(key_heads=16, value_heads=32, key_dim=128, value_dim=128, taps=4)
-    moe = ExpertsSpec(count=32, width=768, routing=Routing(top_k=4))
+    delta_net = DeltaNetSpec(key_heads=16, value_heads=32, key_dim=128, value_dim=128, conv_kernel_size=4)
+    moe = MoESpec(count=32, width=768, routing=Routing(top_k=4))
     dense = pre_normed(attention, MlpSpec(width=14336))
     layers = [pre_normed(mla, moe), pre_normed(delta_net, moe), dense]
 

@@ -27,7 +27,7 @@ from tp_engine.kernels.implementations import (
     Operation,
     implementations_of,
 )
-from tp_engine.kernels.moe.cases import ExpertsCase
+from tp_engine.kernels.moe.cases import MoECase
 from tp_engine.kernels.ops import Ops
 from tp_engine.kernels.sizes import Extents
 from tp_engine.kernels.tuning.timing import Clock
@@ -85,11 +85,7 @@ class Trial:
             is_chosen_by_call = self._job.backend.triton and general is not REFERENCE
             if is_chosen_by_call and probe.operation is Operation.GEMM:
                 yield from self._try_gemm(probe, build)
-            elif (
-                is_chosen_by_call
-                and probe.operation is Operation.MOE
-                and cast(ExpertsCase, build()).is_in_fp8
-            ):
+            elif is_chosen_by_call and probe.operation is Operation.MOE and cast(MoECase, build()).is_in_fp8:
                 yield from self._try(probe, build, FP8_MOE)
             else:
                 yield from self._try(probe, build, general)

@@ -15,7 +15,7 @@ from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import EXPERT, Precision, Role, Weight
 from tp_engine.errors import InputError
-from tp_engine.layers.specs import ExpertsSpec, MlpSpec
+from tp_engine.layers.specs import MlpSpec, MoESpec
 
 DTYPES = {"F16": "float16", "BF16": "bfloat16"}
 # llama.cpp's architecture for each of our families that can be written.
@@ -61,7 +61,7 @@ def write_gguf(spec: ModelSpec, path: Path, file_type: str) -> None:
 def _describe(file: gguf.GGUFWriter, arch: Architecture) -> None:
     attention = arch.attentions[0]
     feed_forward = arch.layers[0].branches[1].block
-    assert isinstance(feed_forward, MlpSpec | ExpertsSpec)
+    assert isinstance(feed_forward, MlpSpec | MoESpec)
     file.add_tokenizer_model("none")
     file.add_vocab_size(arch.vocab_size)
     file.add_context_length(arch.max_positions)
@@ -75,7 +75,7 @@ def _describe(file: gguf.GGUFWriter, arch: Architecture) -> None:
     file.add_layer_norm_rms_eps(arch.norm_eps)
     file.add_rope_dimension_count(attention.head_dim)
     file.add_rope_freq_base(attention.rope.frequencies[1] ** (-attention.head_dim / 2))
-    if isinstance(feed_forward, ExpertsSpec):
+    if isinstance(feed_forward, MoESpec):
         file.add_expert_count(feed_forward.count)
         file.add_expert_used_count(feed_forward.routing.top_k)
     if ARCHITECTURES[arch.family] != gguf.MODEL_ARCH.LLAMA:

@@ -23,7 +23,7 @@ from tp_engine.kernels.runtime.cpu.simd import load_upto, scatter, store_upto
 
 # In a task. Neighbours' keys share cache lines, which two threads should not write at once.
 FEWEST_TOKENS = 16
-MOST_TOKENS = 128
+MAX_TOKENS = 128
 
 
 class Step(NamedTuple):
@@ -116,7 +116,7 @@ def _rope_and_store(
 
 def rope_and_store(qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention, threads: int) -> Launch:
     tokens = len(qkv)
-    block = min(MOST_TOKENS, max(FEWEST_TOKENS, ceil_div(tokens, threads)))
+    block = min(MAX_TOKENS, max(FEWEST_TOKENS, ceil_div(tokens, threads)))
     cache = cache_of(attention)
     heads = Heads(
         queries=attention.heads,

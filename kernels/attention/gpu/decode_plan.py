@@ -9,7 +9,7 @@ from tp_engine.kernels.ops import Attention, Batch
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 from tp_engine.kernels.runtime.gpu.target import AttentionPass, Fusion, Target
 from tp_engine.kernels.runtime.gpu.tiles import AttentionTile
-from tp_engine.kernels.runtime.gpu.workspace import MOST_SPARES, SHORT_QUERY
+from tp_engine.kernels.runtime.gpu.workspace import MAX_SPARES, SHORT_QUERY
 
 SHARING_SEQUENCES = 8  # With fewer, the prefix pass's launch costs more than it can save.
 LARGEST_FUSED_GROUP = 16  # Query heads for each KV head. One program would take too long to merge more.
@@ -69,13 +69,13 @@ class DecodePlanner:
         if may_share and slots_that_fit >= 2 * sequences:
             programs = cdiv(sequences * short * group, prefix_tile.rows) * kv_heads
             most = min(self.most_splits, slots_that_fit // sequences // 2)
-            prefix_splits = target.splits(programs, most, prefix_tile.per_processor)
+            prefix_splits = target.splits(programs, most, prefix_tile.per_sm)
         sharing_slots = (1 + prefix_splits) * sequences if prefix_splits else 0
 
         room = min(slots_that_fit - sharing_slots, self.counters.shape[0] // kv_heads)
         if prepared is None:
-            most = min(room, sequences * self.most_splits, MOST_SPARES)
-            spares = target.splits(kv_heads, most, tile.per_processor)
+            most = min(room, sequences * self.most_splits, MAX_SPARES)
+            spares = target.splits(kv_heads, most, tile.per_sm)
         else:
             spares = prepared.spares
         if not 2 <= spares <= room:

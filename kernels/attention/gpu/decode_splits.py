@@ -16,7 +16,7 @@ from tp_engine.kernels.ops import Attention, Batch
 from tp_engine.kernels.runtime.gpu.host import next_power_of_2
 from tp_engine.kernels.runtime.gpu.workspace import KV_PER_SPLIT, KV_SPLITS
 
-MOST_PARTS = tl.constexpr(KV_SPLITS)
+MAX_PARTS = tl.constexpr(KV_SPLITS)
 SHORTEST_PART = tl.constexpr(KV_PER_SPLIT)
 
 
@@ -56,12 +56,12 @@ def split_kernel(
 
     wide = lengths.to(tl.int64)
     shares = (wide * spares // tl.maximum(tl.sum(wide), 1)).to(tl.int32)
-    counts = tl.maximum(tl.minimum(shares, tl.minimum(lengths // SHORTEST_PART, MOST_PARTS)), 1)
+    counts = tl.maximum(tl.minimum(shares, tl.minimum(lengths // SHORTEST_PART, MAX_PARTS)), 1)
     taken = tl.where(counts > 1, counts, 0)
     firsts = tl.cumsum(taken, 0) - taken
     tl.store(splits.counts + index, counts, exists)
     tl.store(splits.firsts + index, firsts, exists)
-    for part in range(MOST_PARTS):
+    for part in range(MAX_PARTS):
         tl.store(splits.owners + firsts + part, index, part < taken)
     tl.store(splits.owners + index, -1, (index >= tl.sum(taken)) & (index < spares))
 

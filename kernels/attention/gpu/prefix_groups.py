@@ -55,10 +55,10 @@ def link_kernel(
 
 
 @triton.jit(do_not_specialize=["break_even"])
-def group_kernel(groups: Groups, break_even: tl.tensor, MOST_SEQUENCES: tl.constexpr) -> None:
+def group_kernel(groups: Groups, break_even: tl.tensor, MAX_SEQUENCES: tl.constexpr) -> None:
     sequence = tl.program_id(0)
     sequences = tl.num_programs(0)
-    index = tl.arange(0, MOST_SEQUENCES)
+    index = tl.arange(0, MAX_SEQUENCES)
     link = tl.load(groups.links + index, index < sequences, other=0)
     before = tl.load(groups.links + index - 1, (index > 0) & (index < sequences), other=0)
     after = tl.load(groups.links + index + 1, index + 1 < sequences, other=0)
@@ -89,7 +89,7 @@ def find_groups(target: Target, batch: Batch, attention: Attention, plan: Decode
     )
     # The pass lasts as long as its longest prefix takes on kv_heads * splits processors, while the reads
     # that it saves would have been spread over all of them.
-    break_even = target.processors // (kv_heads * plan.prefix_splits)
+    break_even = target.num_sms // (kv_heads * plan.prefix_splits)
     group_kernel[(sequences,)](
-        groups=groups, break_even=break_even, MOST_SEQUENCES=next_power_of_2(groups.links.shape[0])
+        groups=groups, break_even=break_even, MAX_SEQUENCES=next_power_of_2(groups.links.shape[0])
     )

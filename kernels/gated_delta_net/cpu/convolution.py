@@ -51,18 +51,18 @@ class Slots(NamedTuple):
 class Convolution(NamedTuple):
     """Its weights, and each slot's last inputs."""
 
-    weights: Floats  # [taps, channels]
+    weights: Floats  # [conv_kernel_size, channels]
     taps: int
     channels: int
-    recent: Floats  # [slots, taps - 1, channels]
+    recent: Floats  # [slots, conv_kernel_size - 1, channels]
     slot_stride: int
 
 
 class Decay(NamedTuple):
     """The weights of the decay, each [value_heads]."""
 
-    log_rates: Floats
-    time_bias: Floats
+    A_log: Floats
+    dt_bias: Floats
 
 
 @subroutine
@@ -152,8 +152,8 @@ def _prepare(
         a = b + heads.value_heads
         for head in range(key_head * group, (key_head + 1) * group):
             gates = row_of(work, token) + GATES * head
-            time = _softplus(a[head] + decay.time_bias[head])
-            gates[DECAY] = math.exp(-math.exp(decay.log_rates[head]) * time)
+            time = _softplus(a[head] + decay.dt_bias[head])
+            gates[DECAY] = math.exp(-math.exp(decay.A_log[head]) * time)
             gates[STRENGTH] = 1 / (1 + math.exp(-b[head]))
             gates[QUERY_DOT_KEY] = query_dot_key
 
@@ -161,8 +161,8 @@ def _prepare(
 def prepare(x: Tensor, batch: StateBatch, net: DeltaNet) -> Launch:
     shape = net.shape
     convolution = Convolution(
-        weights=net.taps,
-        taps=shape.taps,
+        weights=net.conv_weights,
+        taps=shape.conv_kernel_size,
         channels=shape.channels,
         recent=net.recent_inputs,
         slot_stride=net.states.stride(0),
@@ -174,7 +174,7 @@ def prepare(x: Tensor, batch: StateBatch, net: DeltaNet) -> Launch:
         slots=Slots.of(batch),
         heads=Heads.of(net),
         convolution=convolution,
-        decay=Decay(net.log_rates, net.time_bias),
+        decay=Decay(net.A_log, net.dt_bias),
         convolved=rows(net.convolved),
         work=rows(net.work),
     )

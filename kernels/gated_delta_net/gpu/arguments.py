@@ -14,8 +14,8 @@ from tp_engine.kernels.runtime.gpu.host import cdiv, constant, next_power_of_2
 from tp_engine.layers.gated_delta_net.spec import WORK_FLOATS
 
 CHUNK = tl.constexpr(WORK_FLOATS)  # Tokens. The work buffer holds a row of a chunk's inverse for each.
-MOST_RECURRENT = tl.constexpr(16)  # A sequence with more tokens than this in a step takes the chunked form.
-LEAST_DOT = 16
+MAX_RECURRENT = tl.constexpr(16)  # A sequence with more tokens than this in a step takes the chunked form.
+MIN_DOT = 16
 
 
 class Net(NamedTuple):
@@ -27,8 +27,8 @@ class Net(NamedTuple):
     convolved_stride: tl.tensor
     states: tl.tensor
     slot_stride: tl.tensor
-    log_rates: tl.tensor
-    time_bias: tl.tensor
+    A_log: tl.tensor
+    dt_bias: tl.tensor
     KEY_HEADS: tl.constexpr
     VALUE_HEADS: tl.constexpr
     KEY_DIM: tl.constexpr
@@ -47,13 +47,13 @@ def net_of(x: Tensor, net: DeltaNet) -> Net:
         convolved_stride=net.convolved.stride(0),
         states=net.states,
         slot_stride=net.states.stride(0),
-        log_rates=net.log_rates,
-        time_bias=net.time_bias,
+        A_log=net.A_log,
+        dt_bias=net.dt_bias,
         KEY_HEADS=constant(shape.key_heads),
         VALUE_HEADS=constant(shape.value_heads),
         KEY_DIM=constant(shape.key_dim),
         VALUE_DIM=constant(shape.value_dim),
-        PADDED_KEY_DIM=constant(max(LEAST_DOT, next_power_of_2(shape.key_dim))),
+        PADDED_KEY_DIM=constant(max(MIN_DOT, next_power_of_2(shape.key_dim))),
         CHANNELS=constant(shape.channels),
         HEAD_FLOATS=constant(shape.head_floats),
     )
@@ -105,12 +105,12 @@ def gates_of(net: Net, head: tl.tensor, token: tl.tensor, live: tl.tensor) -> tu
     """The logarithm of each token's decay, and the strength of its correction. Both are 0 unless `live`."""
     row = net.x + token.to(tl.int64) * net.x_stride + (net.CHANNELS + net.VALUE_HEADS * net.VALUE_DIM + head)
     b = tl.load(row, live, other=0.0).to(tl.float32)
-    a = tl.load(row + net.VALUE_HEADS, live, other=0.0).to(tl.float32) + tl.load(net.time_bias + head)
+    a = tl.load(row + net.VALUE_HEADS, live, other=0.0).to(tl.float32) + tl.load(net.dt_bias + head)
     small = tl.exp(-tl.abs(a))
     # 1 + small would lose the digits of a slow decay, so there the logarithm is a series.
     log1p = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
     softplus = tl.where(a > 0, a, 0.0) + log1p
-    log_decay = -tl.exp(tl.load(net.log_rates + head)) * softplus
+    log_decay = -tl.exp(tl.load(net.A_log + head)) * softplus
     return tl.where(live, log_decay, 0.0), tl.where(live, tl.sigmoid(b), 0.0)
 
 

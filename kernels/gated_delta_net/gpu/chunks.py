@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tp_engine.kernels.gated_delta_net.gpu.arguments import (
     CHUNK,
-    MOST_RECURRENT,
+    MAX_RECURRENT,
     Net,
     below,
     columns_of,
@@ -25,7 +25,7 @@ from tp_engine.kernels.ops import DeltaNet, StateBatch
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
 
 VALUE_TILE = tl.constexpr(16)  # 32 rows spill registers on sm_90.
-MOST_PROGRAMS = 768  # A few for each processor of a large card.
+MAX_PROGRAMS = 768  # A few for each processor of a large card.
 SCANNED = tl.constexpr(128)  # Sequences at a time.
 
 
@@ -38,7 +38,7 @@ def _long_sequence(query_starts: tl.tensor, sequences: tl.tensor, number: tl.ten
         sequence = first + tl.arange(0, SCANNED)
         starts = tl.load(query_starts + sequence, sequence < sequences, other=0)
         ends = tl.load(query_starts + sequence + 1, sequence < sequences, other=0)
-        counted = tl.where(ends - starts > MOST_RECURRENT, 1, 0)
+        counted = tl.where(ends - starts > MAX_RECURRENT, 1, 0)
         found = tl.max(tl.where((counted == 1) & (tl.cumsum(counted, 0) == number + 1), sequence, -1))
         number -= tl.sum(counted)
         first += SCANNED
@@ -129,8 +129,8 @@ def delta_chunks_kernel(
 
 
 def pass_over_chunks(batch: StateBatch, net: DeltaNet, argument: Net, out: Tensor) -> None:
-    most_long = min(len(batch.sources), len(out) // MOST_RECURRENT.value)
-    delta_chunks_kernel[matrix_tiles(net, VALUE_TILE.value, most_long, MOST_PROGRAMS)](
+    most_long = min(len(batch.sources), len(out) // MAX_RECURRENT.value)
+    delta_chunks_kernel[matrix_tiles(net, VALUE_TILE.value, most_long, MAX_PROGRAMS)](
         net=argument,
         query_starts=batch.query_starts,
         sources=batch.sources,

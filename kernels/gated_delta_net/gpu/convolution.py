@@ -70,13 +70,13 @@ def convolve(x: Tensor, batch: StateBatch, net: DeltaNet, argument: Net) -> None
     grid = cdiv(len(x), TOKENS.value), 2 * shape.key_heads + shape.value_heads
     delta_convolution_kernel[grid](
         net=argument,
-        weights=net.taps,
+        weights=net.conv_weights,
         sequence_of=batch.sequence_of,
         query_starts=batch.query_starts,
         sources=batch.sources,
         saves=batch.saves,
         tokens=len(x),
-        TAPS=shape.taps,
+        TAPS=shape.conv_kernel_size,
         WIDTH=next_power_of_2(max(shape.key_dim, shape.value_dim)),
         num_warps=4,
         maxnreg=ROW_KERNEL_REGISTERS,

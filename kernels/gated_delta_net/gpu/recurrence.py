@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_engine.kernels.gated_delta_net.gpu.arguments import (
-    MOST_RECURRENT,
+    MAX_RECURRENT,
     Net,
     columns_of,
     gates_of,
@@ -21,7 +21,7 @@ from tp_engine.kernels.ops import DeltaNet, StateBatch
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
 
 VALUE_TILE = tl.constexpr(32)
-MOST_PROGRAMS = 4096  # Several times what a large card runs at once.
+MAX_PROGRAMS = 4096  # Several times what a large card runs at once.
 
 
 @triton.jit
@@ -64,13 +64,13 @@ def delta_recurrence_kernel(
     while sequence < sequences:
         start = tl.load(query_starts + sequence)
         end = tl.load(query_starts + sequence + 1)
-        if (start < end) & (end - start <= MOST_RECURRENT):
+        if (start < end) & (end - start <= MAX_RECURRENT):
             _pass_over(net, start, end, tl.load(sources + sequence), saves, out)
         sequence = tl.where(start < end, sequence + tl.num_programs(2), sequences)  # Padding comes last.
 
 
 def recur(batch: StateBatch, net: DeltaNet, argument: Net, out: Tensor) -> None:
-    delta_recurrence_kernel[matrix_tiles(net, VALUE_TILE.value, len(batch.sources), MOST_PROGRAMS)](
+    delta_recurrence_kernel[matrix_tiles(net, VALUE_TILE.value, len(batch.sources), MAX_PROGRAMS)](
         net=argument,
         query_starts=batch.query_starts,
         sources=batch.sources,

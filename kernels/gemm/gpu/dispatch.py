@@ -132,7 +132,7 @@ class Linear:
         x, matrix, out, activation = gemm
         tile = choose_tile(self.target, gemm.tokens, x.dtype, matrix)
         if not may_split:
-            tile = tile._replace(per_processor=0)
+            tile = tile._replace(per_sm=0)
         matmul(
             self.target, x, matrix, activation, out, tile=tile, room=SplitRoom(self.scratch, self.counters)
         )

@@ -91,7 +91,7 @@ def matmul_kernel(
     x_rows = x + token.to(tl.int64) * x_stride
     sums = multiply_tiles(x_rows, live, weights, rows, split=split, splits=splits, TILE=TILE)
 
-    if TILE.per_processor > 0 and splits > 1:
+    if TILE.per_sm > 0 and splits > 1:
         all_rows = out.width if out.ACTIVATION is None else 2 * out.width
         row = tile * TILE.rows + tl.arange(0, TILE.rows)[None, :]
         first_part = room.parts + token[:, None] * all_rows + row
@@ -126,7 +126,7 @@ def choose_tile(target: Target, tokens: int, dtype: torch.dtype, matrix: Matrix)
     tiles = target.matmul_tiles(tokens, dtype, matrix.format)
     for tile in tiles:
         programs = cdiv(fewest_tokens, tile.tokens) * cdiv(matrix.rows, tile.rows)
-        if programs * (FEW_SPLITS if tile.per_processor else 1) >= target.enough_programs:
+        if programs * (FEW_SPLITS if tile.per_sm else 1) >= target.enough_programs:
             return tile
     return tiles[-1]
 
@@ -147,11 +147,11 @@ def matmul(
     tiles = (cdiv(tokens, tile.tokens), cdiv(matrix.rows, tile.rows))
     room = room._replace(parts=room.parts.view(torch.float32))
     splits = 1
-    if tile.per_processor:
+    if tile.per_sm:
         with_two_steps_each = matrix.columns // (2 * tile.depth)
         that_fit = room.parts.shape[0] // (tokens * matrix.rows)
         most = min(K_SPLITS, with_two_steps_each, that_fit)
-        splits = target.splits(tiles[0] * tiles[1], most, tile.per_processor)
+        splits = target.splits(tiles[0] * tiles[1], most, tile.per_sm)
     matmul_kernel[(*tiles, splits)](
         x=x,
         x_stride=x.stride(0),

@@ -1,6 +1,6 @@
 """Latent attention in its folded form: the keys' weights go into the queries, and the values' come last.
 
-    folded[tokens, heads * latent_dim] = each head's plain query, through its key weights
+    folded[tokens, heads * kv_lora_rank] = each head's plain query, through its key weights
     folded                             = the mean of the latents, by softmax(folded . latent + rotary . key)
     out[tokens, heads * value_dim]     = each head's mean, through its value weights
 
@@ -23,7 +23,7 @@ from tp_engine.kernels.gemm.cpu.panels import PANEL
 from tp_engine.kernels.mla.cpu.head_matmul import head_matmul
 from tp_engine.kernels.mla.cpu.store import Pages, pages_of, pages_pointer_type
 from tp_engine.kernels.mla.cpu.workspace import LATENT_BLOCK, LATENT_TOKENS, folded_stride, latent_stride
-from tp_engine.kernels.ops import Batch, LatentAttention
+from tp_engine.kernels.ops import MLA, Batch
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     LANES,
     Floats,
@@ -39,17 +39,17 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
 )
 from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.runtime.cpu.simd import exp, load, maximum, scatter, store, store_upto
-from tp_engine.kernels.sizes import LatentShape
+from tp_engine.kernels.sizes import MLAShape
 
 
 class Room(NamedTuple):
     """A task's scratch, which `latent_scratch_floats` has sized."""
 
-    queries: Rows  # [latent_dim + rotary_dim, PANEL], scaled
-    latents: Rows  # [LATENT_BLOCK, latent_dim + rotary_dim]
+    queries: Rows  # [kv_lora_rank + qk_rope_head_dim, PANEL], scaled
+    latents: Rows  # [LATENT_BLOCK, kv_lora_rank + qk_rope_head_dim]
     scores: Rows  # [LATENT_BLOCK, PANEL]
     weights: Rows  # [PANEL, LATENT_BLOCK]
-    sums: Rows  # [PANEL, latent_dim]
+    sums: Rows  # [PANEL, kv_lora_rank]
     largest: Floats  # [PANEL] of each head's scores so far
     totals: Floats  # [PANEL] of its weights
     decays: Floats  # [PANEL] what the latest block leaves of the sums before it
@@ -67,15 +67,17 @@ def _lay_out(scratch: Floats, cached_dim: int, stride: int) -> Room:
 
 
 @subroutine
-def _start(room: Room, folded: Floats, queries: Floats, heads: int, shape: LatentShape, scale: float) -> None:
+def _start(room: Room, folded: Floats, queries: Floats, heads: int, shape: MLAShape, scale: float) -> None:
     """Give each head's query a lane, and clear its sums."""
     for head in range(PANEL):
-        own_folded = folded + head * shape.latent_dim
-        own_rotary = queries + (head * (shape.plain_dim + shape.rotary_dim) + shape.plain_dim)
-        for i in range(shape.latent_dim):
+        own_folded = folded + head * shape.kv_lora_rank
+        own_rotary = queries + (
+            head * (shape.qk_nope_head_dim + shape.qk_rope_head_dim) + shape.qk_nope_head_dim
+        )
+        for i in range(shape.kv_lora_rank):
             row_of(room.queries, i)[head] = own_folded[i] * scale if head < heads else 0
-        for i in range(shape.rotary_dim):
-            row_of(room.queries, shape.latent_dim + i)[head] = own_rotary[i] * scale if head < heads else 0
+        for i in range(shape.qk_rope_head_dim):
+            row_of(room.queries, shape.kv_lora_rank + i)[head] = own_rotary[i] * scale if head < heads else 0
         for i in range(0, room.sums.stride, LANES):
             store(row_of(room.sums, head), i, 0)
         room.largest[head] = LOWEST
@@ -83,11 +85,11 @@ def _start(room: Room, folded: Floats, queries: Floats, heads: int, shape: Laten
 
 
 @subroutine
-def _apply_cache_scales(folded: Floats, heads: int, shape: LatentShape, cache: Pages) -> None:
+def _apply_cache_scales(folded: Floats, heads: int, shape: MLAShape, cache: Pages) -> None:
     """Scaling the heads' queries, and later their means, is cheaper than scaling every cached latent."""
     if is_given(cache.scales):
         for head in range(heads):
-            multiply_by_scales(folded + head * shape.latent_dim, cache.scales, shape.latent_dim)
+            multiply_by_scales(folded + head * shape.kv_lora_rank, cache.scales, shape.kv_lora_rank)
 
 
 @subroutine
@@ -150,7 +152,7 @@ def _attend_to_latents(
     queries: Rows,
     folded: Rows,
     batch: Tokens,
-    shape: LatentShape,
+    shape: MLAShape,
     cache: Pages,
     scratch_stride: int,
     scale: float,
@@ -163,9 +165,9 @@ def _attend_to_latents(
         return
     first_head = panel * PANEL
     heads = min(PANEL, shape.heads - first_head)
-    cached_dim = shape.latent_dim + shape.rotary_dim
-    own_folded = row_of(folded, token) + first_head * shape.latent_dim
-    own_queries = row_of(queries, token) + first_head * (shape.plain_dim + shape.rotary_dim)
+    cached_dim = shape.kv_lora_rank + shape.qk_rope_head_dim
+    own_folded = row_of(folded, token) + first_head * shape.kv_lora_rank
+    own_queries = row_of(queries, token) + first_head * (shape.qk_nope_head_dim + shape.qk_rope_head_dim)
     room = _lay_out(scratch, cached_dim, scratch_stride)
     _apply_cache_scales(own_folded, heads, shape, cache)
     _start(room, own_folded, own_queries, heads, shape, scale)
@@ -177,27 +179,25 @@ def _attend_to_latents(
         _widen(cache, page_table, range(start, start + count), cached_dim, room.latents)
         multiply_visit(count, room.latents, _as_operand(room.queries, cached_dim, PANEL, False), room.scores)
         _weigh(room, count, heads)
-        values = _as_operand(room.latents, count, shape.latent_dim, True)
+        values = _as_operand(room.latents, count, shape.kv_lora_rank, True)
         multiply_visit(heads, room.weights, values, room.sums)
 
     for head in range(heads):
-        mean = own_folded + head * shape.latent_dim
-        for i in range(0, shape.latent_dim, LANES):
-            store_upto(mean, i, shape.latent_dim, load(row_of(room.sums, head), i) / room.totals[head])
+        mean = own_folded + head * shape.kv_lora_rank
+        for i in range(0, shape.kv_lora_rank, LANES):
+            store_upto(mean, i, shape.kv_lora_rank, load(row_of(room.sums, head), i) / room.totals[head])
     _apply_cache_scales(own_folded, heads, shape, cache)
 
 
-class LatentRunner:
+class MLARunner:
     """Makes the launches of `Ops.attend_to_latents`, on a buffer that `folded_floats` has sized."""
 
     def __init__(self, folded: Tensor) -> None:
         self._folded = folded
 
-    def launches(
-        self, queries: Tensor, batch: Batch, attention: LatentAttention, out: Tensor
-    ) -> list[Launch]:
+    def launches(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> list[Launch]:
         shape = attention.shape
-        width = shape.heads * shape.latent_dim
+        width = shape.heads * shape.kv_lora_rank
         launches = []
         for first in range(0, len(queries), LATENT_TOKENS):
             chunk = slice(first, first + LATENT_TOKENS)

@@ -1,6 +1,6 @@
 """RoPE of the queries and the rotary key, the latent's norm, and the cache write. All work in place.
 
-queries is [tokens, heads * (plain_dim + rotary_dim)] and latents [tokens, latent_dim + rotary_dim].
+queries is [tokens, heads * (qk_nope_head_dim + qk_rope_head_dim)] and latents [tokens, kv_lora_rank + qk_rope_head_dim].
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tp_engine.kernels.attention.cpu.rope import divide_by_scales, multiply_by_scales
 from tp_engine.kernels.norm.cpu import normalize
-from tp_engine.kernels.ops import Batch, LatentAttention, format_of
+from tp_engine.kernels.ops import MLA, Batch, format_of
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     LANES,
     Floats,
@@ -25,25 +25,25 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
 )
 from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.runtime.cpu.simd import load_upto, store_upto
-from tp_engine.kernels.sizes import LatentShape
+from tp_engine.kernels.sizes import MLAShape
 
 TOKENS = 16  # In a task.
 
 
 class Pages(NamedTuple):
-    """A layer's cache. A page is [page_size, latent_dim + rotary_dim]."""
+    """A layer's cache. A page is [page_size, kv_lora_rank + qk_rope_head_dim]."""
 
     data: Stored
     page_stride: int
     page_size: int
-    scales: Floats  # [latent_dim + rotary_dim], or absent
+    scales: Floats  # [kv_lora_rank + qk_rope_head_dim], or absent
 
 
-def pages_of(attention: LatentAttention) -> Pages:
+def pages_of(attention: MLA) -> Pages:
     return Pages(attention.pages, attention.pages.stride(0), attention.pages.shape[1], attention.cache_scales)
 
 
-def pages_pointer_type(attention: LatentAttention) -> Any:
+def pages_pointer_type(attention: MLA) -> Any:
     return Numbers(format_of(attention.pages))
 
 
@@ -56,10 +56,10 @@ class Step(NamedTuple):
 
 
 @subroutine
-def _rotate(x: Floats, cos_sin: Floats, pairs: int, pairs_neighbours: bool) -> None:
+def _rotate(x: Floats, cos_sin: Floats, pairs: int, rope_interleave: bool) -> None:
     for pair in range(pairs):
-        low = 2 * pair if pairs_neighbours else pair
-        high = low + 1 if pairs_neighbours else low + pairs
+        low = 2 * pair if rope_interleave else pair
+        high = low + 1 if rope_interleave else low + pairs
         cos = cos_sin[pair]
         sin = cos_sin[pairs + pair]
         first = x[low]
@@ -77,27 +77,27 @@ def _store_latents(
     latents: Rows,
     cos_sin: Rows,
     step: Step,
-    shape: LatentShape,
+    shape: MLAShape,
     cache: Pages,
-    pairs_neighbours: bool,
+    rope_interleave: bool,
     norm: Floats,
     eps: float,
 ) -> None:
-    pairs = shape.rotary_dim // 2
-    query_dim = shape.plain_dim + shape.rotary_dim
-    cached_dim = shape.latent_dim + shape.rotary_dim
+    pairs = shape.qk_rope_head_dim // 2
+    query_dim = shape.qk_nope_head_dim + shape.qk_rope_head_dim
+    cached_dim = shape.kv_lora_rank + shape.qk_rope_head_dim
     for token in range(task * TOKENS, min((task + 1) * TOKENS, step.tokens)):
         if step.slots[token] < 0:
             continue
         angles = row_of(cos_sin, step.positions[token])
         for head in range(shape.heads):
-            rotary_query = row_of(queries, token) + (head * query_dim + shape.plain_dim)
-            _rotate(rotary_query, angles, pairs, pairs_neighbours)
+            rotary_query = row_of(queries, token) + (head * query_dim + shape.qk_nope_head_dim)
+            _rotate(rotary_query, angles, pairs, rope_interleave)
             if is_given(cache.scales):
-                multiply_by_scales(rotary_query, cache.scales + shape.latent_dim, shape.rotary_dim)
+                multiply_by_scales(rotary_query, cache.scales + shape.kv_lora_rank, shape.qk_rope_head_dim)
         latent = row_of(latents, token)
-        normalize(latent, norm, latent, shape.latent_dim, eps)
-        _rotate(latent + shape.latent_dim, angles, pairs, pairs_neighbours)
+        normalize(latent, norm, latent, shape.kv_lora_rank, eps)
+        _rotate(latent + shape.kv_lora_rank, angles, pairs, rope_interleave)
         if is_given(cache.scales):
             divide_by_scales(latent, cache.scales, cached_dim)
 
@@ -107,9 +107,7 @@ def _store_latents(
             store_upto(slot, i, cached_dim, load_upto(latent, i, cached_dim))
 
 
-def store_latents(
-    queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: LatentAttention
-) -> Launch:
+def store_latents(queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: MLA) -> Launch:
     return _store_latents.reading(pages_pointer_type(attention))(
         ceil_div(len(queries), TOKENS),
         queries=rows(queries),
@@ -118,7 +116,7 @@ def store_latents(
         step=Step(len(queries), batch.positions, batch.slots),
         shape=attention.shape,
         cache=pages_of(attention),
-        pairs_neighbours=attention.pairs_neighbours,
+        rope_interleave=attention.rope_interleave,
         norm=attention.norm,
         eps=attention.norm_eps,
     )

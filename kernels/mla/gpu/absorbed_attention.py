@@ -1,6 +1,6 @@
 """Attention over the latents themselves, which are read once as keys and as values.
 
-`folded` is [tokens, heads * latent_dim]: the queries through the key weights, and afterwards each head's mean
+`folded` is [tokens, heads * kv_lora_rank]: the queries through the key weights, and afterwards each head's mean
 of the latents. A program takes HEADS heads of one token, and one part of its context. The parts are cut on
 the device, so a graph replays at any length. If there are several, a second kernel merges them.
 """
@@ -13,8 +13,8 @@ from torch import Tensor
 from tp_engine.kernels.attention.gpu.online_softmax import NO_PEAK, split_span
 from tp_engine.kernels.mla.gpu.arguments import add_to_softmax, layer_of, load_rows, slots_at, store_rows
 from tp_engine.kernels.mla.gpu.choose_prompts import is_folded
-from tp_engine.kernels.mla.gpu.workspace import MOST_SPLITS, partial_bytes
-from tp_engine.kernels.ops import Batch, LatentAttention
+from tp_engine.kernels.mla.gpu.workspace import MAX_SPLITS, partial_bytes
+from tp_engine.kernels.ops import MLA, Batch
 from tp_engine.kernels.runtime.gpu.conversions import widen
 from tp_engine.kernels.runtime.gpu.host import cdiv
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
@@ -28,7 +28,7 @@ MERGED_COLUMNS = tl.constexpr(128)
 def folded_attention_kernel(
     queries: Rows,
     folded: tl.tensor,
-    partials: tl.tensor,  # [tokens, heads, splits, latent_dim] float32
+    partials: tl.tensor,  # [tokens, heads, splits, kv_lora_rank] float32
     log_sums: tl.tensor,  # [tokens, heads, splits]: log2 of each part's softmax sum
     cache: tl.tensor,
     scales: tl.tensor,  # Of the cache, or None. The rotary key's are in the queries already.
@@ -50,11 +50,11 @@ def folded_attention_kernel(
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     is_head = head < LAYER.heads
     query = token * LAYER.heads + head
-    own_folded = folded + query * LAYER.latent_dim
-    rotary_column = head * (LAYER.plain_dim + LAYER.rotary_dim) + LAYER.plain_dim
+    own_folded = folded + query * LAYER.kv_lora_rank
+    rotary_column = head * (LAYER.qk_nope_head_dim + LAYER.qk_rope_head_dim) + LAYER.qk_nope_head_dim
     own_rotary = queries.base + token.to(tl.int64) * queries.stride + rotary_column
-    vectors = load_rows(own_folded, is_head, LAYER.latent_dim, LAYER.padded_latent)
-    rotary_vectors = load_rows(own_rotary, is_head, LAYER.rotary_dim, LAYER.padded_rotary)
+    vectors = load_rows(own_folded, is_head, LAYER.kv_lora_rank, LAYER.padded_latent)
+    rotary_vectors = load_rows(own_rotary, is_head, LAYER.qk_rope_head_dim, LAYER.padded_rotary)
     if scales is not None:
         vectors = _times_scales(vectors, scales, LAYER)
 
@@ -67,8 +67,8 @@ def folded_attention_kernel(
         position = start + tl.arange(0, POSITIONS)
         live = position < high
         slots = slots_at(cache, page_table, position, live, LAYER)
-        latents = widen(load_rows(slots, live, LAYER.latent_dim, LAYER.padded_latent), vectors.dtype)
-        keys = load_rows(slots + LAYER.latent_dim, live, LAYER.rotary_dim, LAYER.padded_rotary)
+        latents = widen(load_rows(slots, live, LAYER.kv_lora_rank, LAYER.padded_latent), vectors.dtype)
+        keys = load_rows(slots + LAYER.kv_lora_rank, live, LAYER.qk_rope_head_dim, LAYER.padded_rotary)
         scores = tl.dot(rotary_vectors, tl.trans(widen(keys, vectors.dtype)), input_precision="ieee")
         scores = tl.dot(vectors, tl.trans(latents), scores, input_precision="ieee")
         scores = tl.where(live[None, :], scores, -float("inf"))
@@ -79,10 +79,10 @@ def folded_attention_kernel(
     if scales is not None:
         result = _times_scales(result, scales, LAYER)
     if splits == 1:
-        store_rows(own_folded, result, is_head, LAYER.latent_dim)
+        store_rows(own_folded, result, is_head, LAYER.kv_lora_rank)
     else:
         place = query * splits + split
-        store_rows(partials + place * LAYER.latent_dim, result, is_head, LAYER.latent_dim)
+        store_rows(partials + place * LAYER.kv_lora_rank, result, is_head, LAYER.kv_lora_rank)
         tl.store(log_sums + place, peak + tl.log2(divisor), is_head)
 
 
@@ -90,7 +90,7 @@ def folded_attention_kernel(
 def _times_scales(rows: tl.tensor, scales: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
     """Scaling the heads' queries, and later their means, is cheaper than scaling every cached latent."""
     dim = tl.arange(0, LAYER.padded_latent)[None, :]
-    return (rows * tl.load(scales + dim, dim < LAYER.latent_dim, other=0.0)).to(rows.dtype)
+    return (rows * tl.load(scales + dim, dim < LAYER.kv_lora_rank, other=0.0)).to(rows.dtype)
 
 
 @triton.jit(do_not_specialize=["log_sums", "sequence_of", "splits"])
@@ -102,20 +102,20 @@ def merge_folded_kernel(
     key_tiles: tl.tensor,
     splits: tl.tensor,
     LAYER: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
     query = tl.program_id(0)
     if not is_folded(tl.load(sequence_of + query // LAYER.heads), key_tiles):
         return
     column = tl.program_id(1) * MERGED_COLUMNS + tl.arange(0, MERGED_COLUMNS)
-    split = tl.arange(0, MOST_SPLITS)
+    split = tl.arange(0, MAX_SPLITS)
     place = query * splits + split
     log_sum = tl.load(log_sums + place, split < splits, other=NO_PEAK)
     weights = tl.exp2(log_sum - tl.max(log_sum))
-    exists = (split < splits)[:, None] & (column < LAYER.latent_dim)[None, :]
-    parts = tl.load(partials + place[:, None] * LAYER.latent_dim + column[None, :], exists, other=0.0)
+    exists = (split < splits)[:, None] & (column < LAYER.kv_lora_rank)[None, :]
+    parts = tl.load(partials + place[:, None] * LAYER.kv_lora_rank + column[None, :], exists, other=0.0)
     mean = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
-    tl.store(folded + query * LAYER.latent_dim + column, mean, column < LAYER.latent_dim)
+    tl.store(folded + query * LAYER.kv_lora_rank + column, mean, column < LAYER.kv_lora_rank)
 
 
 def folded_attention(
@@ -123,7 +123,7 @@ def folded_attention(
     queries: Tensor,
     folded: Tensor,
     batch: Batch,
-    attention: LatentAttention,
+    attention: MLA,
     *,
     key_tiles: Tensor | None,
     scratch: Tensor,
@@ -133,12 +133,12 @@ def folded_attention(
     tokens = queries.shape[0]
     head_tiles = cdiv(layer.heads, HEADS.value)
     splits_that_fit = scratch.shape[0] // (tokens * layer.heads * partial_bytes(attention.shape))
-    splits = target.splits(tokens * head_tiles, most=min(MOST_SPLITS, splits_that_fit))
+    splits = target.splits(tokens * head_tiles, most=min(MAX_SPLITS, splits_that_fit))
     partials = scratch.view(torch.float32)
     shared = {
         "folded": folded,
         "partials": partials,
-        "log_sums": partials[tokens * layer.heads * splits * layer.latent_dim if splits > 1 else 0 :],
+        "log_sums": partials[tokens * layer.heads * splits * layer.kv_lora_rank if splits > 1 else 0 :],
         "sequence_of": batch.sequence_of,
         "key_tiles": key_tiles,
         "LAYER": layer,
@@ -158,6 +158,6 @@ def folded_attention(
         **shared,
     )
     if splits > 1:
-        merge_folded_kernel[tokens * layer.heads, cdiv(layer.latent_dim, MERGED_COLUMNS.value)](
-            splits=splits, MOST_SPLITS=MOST_SPLITS, **shared
+        merge_folded_kernel[tokens * layer.heads, cdiv(layer.kv_lora_rank, MERGED_COLUMNS.value)](
+            splits=splits, MAX_SPLITS=MAX_SPLITS, **shared
         )

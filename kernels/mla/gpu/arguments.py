@@ -1,4 +1,4 @@
-"""A `LatentAttention` as the arguments of its kernels, and the pieces that those kernels share."""
+"""A `MLA` as the arguments of its kernels, and the pieces that those kernels share."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tp_engine.kernels.attention.gpu.online_softmax import LOG2_E
-from tp_engine.kernels.ops import LatentAttention
+from tp_engine.kernels.ops import MLA
 from tp_engine.kernels.runtime.gpu.host import next_power_of_2
 
 
@@ -14,9 +14,9 @@ class Layer(NamedTuple):
     """The numbers that a kernel is compiled for. A padded size is a power of two that a dot accepts."""
 
     heads: int
-    latent_dim: int
-    plain_dim: int
-    rotary_dim: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
     value_dim: int
     padded_latent: int
     padded_plain: int
@@ -27,7 +27,7 @@ class Layer(NamedTuple):
     scale: float
 
 
-def layer_of(attention: LatentAttention) -> Layer:
+def layer_of(attention: MLA) -> Layer:
     shape = attention.shape
 
     def padded(size: int) -> int:
@@ -35,9 +35,9 @@ def layer_of(attention: LatentAttention) -> Layer:
 
     return Layer(
         **shape._asdict(),
-        padded_latent=padded(shape.latent_dim),
-        padded_plain=padded(shape.plain_dim),
-        padded_rotary=padded(shape.rotary_dim),
+        padded_latent=padded(shape.kv_lora_rank),
+        padded_plain=padded(shape.qk_nope_head_dim),
+        padded_rotary=padded(shape.qk_rope_head_dim),
         padded_value=padded(shape.value_dim),
         page_size=attention.pages.shape[1],
         page_stride=attention.pages.stride(0),
@@ -51,7 +51,7 @@ def slots_at(
 ) -> tl.tensor:
     """The address of each position's latent, which its rotary key follows."""
     page = tl.load(page_table + position // LAYER.page_size, live, other=0).to(tl.int64)
-    in_page = position % LAYER.page_size * (LAYER.latent_dim + LAYER.rotary_dim)
+    in_page = position % LAYER.page_size * (LAYER.kv_lora_rank + LAYER.qk_rope_head_dim)
     return cache + page * LAYER.page_stride + in_page
 
 

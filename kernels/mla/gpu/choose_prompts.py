@@ -12,7 +12,7 @@ import triton.language as tl
 
 from tp_engine.kernels.mla.gpu.arguments import layer_of
 from tp_engine.kernels.mla.gpu.workspace import KEY_TILE
-from tp_engine.kernels.ops import Batch, LatentAttention
+from tp_engine.kernels.ops import MLA, Batch
 
 LONGEST_FOLDED = 16  # A sequence with no more tokens than this in a step is never expanded.
 AT_ONCE = tl.constexpr(256)  # Sequences.
@@ -37,8 +37,8 @@ def choose_prompts_kernel(
     KEY_TILE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
 ) -> None:
-    WEIGHTS: tl.constexpr = LAYER.latent_dim * (LAYER.plain_dim + LAYER.value_dim)
-    SAVED_A_PAIR: tl.constexpr = 2 * LAYER.latent_dim - LAYER.plain_dim - LAYER.value_dim
+    WEIGHTS: tl.constexpr = LAYER.kv_lora_rank * (LAYER.qk_nope_head_dim + LAYER.value_dim)
+    SAVED_A_PAIR: tl.constexpr = 2 * LAYER.kv_lora_rank - LAYER.qk_nope_head_dim - LAYER.value_dim
     tl.store(prompts.key_tiles, 0)
     tl.store(prompts.query_tiles, 0)
     wanted_before = 0
@@ -88,7 +88,7 @@ def owner_of(tile: tl.tensor, starts: tl.tensor, sequences: tl.tensor) -> tl.ten
 
 
 def choose_prompts(
-    batch: Batch, attention: LatentAttention, prompts: Prompts, *, most_rows: int, query_tile: int
+    batch: Batch, attention: MLA, prompts: Prompts, *, most_rows: int, query_tile: int
 ) -> None:
     choose_prompts_kernel[(1,)](
         prompts=prompts,

@@ -1,6 +1,6 @@
 """Causal attention of the chosen prompts, over the keys and values that expand_latents.py has made.
 
-queries is [tokens, heads * (plain_dim + rotary_dim)] and out [tokens, heads * value_dim]. A program takes a
+queries is [tokens, heads * (qk_nope_head_dim + qk_rope_head_dim)] and out [tokens, heads * value_dim]. A program takes a
 tile of one prompt's tokens, for one head.
 """
 
@@ -15,7 +15,7 @@ from tp_engine.kernels.attention.gpu.online_softmax import NO_PEAK
 from tp_engine.kernels.mla.gpu.arguments import add_to_softmax, layer_of, load_rows, store_rows
 from tp_engine.kernels.mla.gpu.choose_prompts import Prompts, owner_of
 from tp_engine.kernels.mla.gpu.workspace import KEY_TILE
-from tp_engine.kernels.ops import Batch, LatentAttention
+from tp_engine.kernels.ops import MLA, Batch
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
 from tp_engine.kernels.runtime.gpu.target import BLACKWELL, HOPPER, Target
 
@@ -29,11 +29,11 @@ class Tile(NamedTuple):
     stages: int
 
 
-def tile_for(target: Target, attention: LatentAttention, dtype: torch.dtype) -> Tile:
+def tile_for(target: Target, attention: MLA, dtype: torch.dtype) -> Tile:
     """These were chosen to fit the registers and the shared memory, and not by timing."""
     if dtype == torch.float32:
         return Tile(tokens=16, span=16, warps=8, stages=1)
-    if max(attention.shape.plain_dim, attention.shape.value_dim) > 128:
+    if max(attention.shape.qk_nope_head_dim, attention.shape.value_dim) > 128:
         return Tile(tokens=64, span=16, warps=8, stages=3)
     # The older matrix instructions need both operands in registers, which leaves room for fewer positions.
     span = 32 if target.generation in (HOPPER, BLACKWELL) else 16
@@ -55,7 +55,7 @@ def expanded_attention_kernel(
     KEY_TILE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    KEY_DIM: tl.constexpr = LAYER.plain_dim + LAYER.rotary_dim
+    KEY_DIM: tl.constexpr = LAYER.qk_nope_head_dim + LAYER.qk_rope_head_dim
     ROW: tl.constexpr = KEY_DIM + LAYER.value_dim
     # A prompt's last tiles are its longest, so they go first.
     tile = tl.load(prompts.query_tiles + sequences) - 1 - tl.program_id(0)
@@ -71,8 +71,10 @@ def expanded_attention_kernel(
     live = offset < query_len
     token = (first_token + offset).to(tl.int64)
     own_queries = queries.base + token * queries.stride + head * KEY_DIM
-    vectors = load_rows(own_queries, live, LAYER.plain_dim, LAYER.padded_plain)
-    rotary_vectors = load_rows(own_queries + LAYER.plain_dim, live, LAYER.rotary_dim, LAYER.padded_rotary)
+    vectors = load_rows(own_queries, live, LAYER.qk_nope_head_dim, LAYER.padded_plain)
+    rotary_vectors = load_rows(
+        own_queries + LAYER.qk_nope_head_dim, live, LAYER.qk_rope_head_dim, LAYER.padded_rotary
+    )
 
     first_row = tl.program_id(1).to(tl.int64) * head_rows + tl.load(prompts.key_tiles + sequence) * KEY_TILE
     context = expanded + first_row * ROW
@@ -87,8 +89,10 @@ def expanded_attention_kernel(
         for start in range(first_masked if MASKED else 0, end if MASKED else first_masked, TILE.span):
             position = start + tl.arange(0, TILE.span)
             rows = context + position * ROW
-            keys = load_rows(rows, every_row, LAYER.plain_dim, LAYER.padded_plain)
-            rotary_keys = load_rows(rows + LAYER.plain_dim, every_row, LAYER.rotary_dim, LAYER.padded_rotary)
+            keys = load_rows(rows, every_row, LAYER.qk_nope_head_dim, LAYER.padded_plain)
+            rotary_keys = load_rows(
+                rows + LAYER.qk_nope_head_dim, every_row, LAYER.qk_rope_head_dim, LAYER.padded_rotary
+            )
             values = load_rows(rows + KEY_DIM, every_row, LAYER.value_dim, LAYER.padded_value)
             scores = tl.dot(vectors, tl.trans(keys), input_precision="ieee")
             scores = tl.dot(rotary_vectors, tl.trans(rotary_keys), scores, input_precision="ieee")
@@ -104,7 +108,7 @@ def expanded_attention(
     target: Target,
     queries: Tensor,
     batch: Batch,
-    attention: LatentAttention,
+    attention: MLA,
     out: Tensor,
     *,
     expanded: Tensor,

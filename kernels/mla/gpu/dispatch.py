@@ -11,12 +11,12 @@ from tp_engine.kernels.mla.gpu.choose_prompts import LONGEST_FOLDED, Prompts, ch
 from tp_engine.kernels.mla.gpu.decompress import expand_latents
 from tp_engine.kernels.mla.gpu.decompressed_attention import expanded_attention, tile_for
 from tp_engine.kernels.mla.gpu.head_matmul import head_matmul
-from tp_engine.kernels.ops import Batch, LatentAttention
+from tp_engine.kernels.ops import MLA, Batch
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.sizes import Extents
 
 
-class LatentPasses:
+class MLAPasses:
     """Latent attention on one device. Each pass skips the sequences that take the other form."""
 
     def __init__(self, target: Target, extents: Extents, scratch: Tensor) -> None:
@@ -27,7 +27,7 @@ class LatentPasses:
         self.prompts = Prompts(scratch[:size].view(torch.int32), scratch[size : 2 * size].view(torch.int32))
         self.scratch = scratch[2 * size :]  # uint8
 
-    def attend(self, queries: Tensor, batch: Batch, attention: LatentAttention, out: Tensor) -> None:
+    def attend(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
         key_tiles = None
         if batch.max_query > LONGEST_FOLDED:
             key_tiles = self.prompts.key_tiles
@@ -38,11 +38,13 @@ class LatentPasses:
             self._fold(queries[chunk], tokens, attention, out[chunk], key_tiles)
 
     def _fold(
-        self, queries: Tensor, batch: Batch, attention: LatentAttention, out: Tensor, key_tiles: Tensor | None
+        self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor, key_tiles: Tensor | None
     ) -> None:
         shape = attention.shape
         tokens = queries.shape[0]
-        folded = self.scratch.view(queries.dtype)[: tokens * shape.heads * shape.latent_dim].view(tokens, -1)
+        folded = self.scratch.view(queries.dtype)[: tokens * shape.heads * shape.kv_lora_rank].view(
+            tokens, -1
+        )
         rest = self.scratch[workspace.folded_bytes(tokens, shape, self.dtype) :]
         head_matmul(
             queries, attention.key_weights, folded, sequence_of=batch.sequence_of, key_tiles=key_tiles
@@ -50,7 +52,7 @@ class LatentPasses:
         folded_attention(self.target, queries, folded, batch, attention, key_tiles=key_tiles, scratch=rest)
         head_matmul(folded, attention.value_weights, out, sequence_of=batch.sequence_of, key_tiles=key_tiles)
 
-    def _expand(self, queries: Tensor, batch: Batch, attention: LatentAttention, out: Tensor) -> None:
+    def _expand(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
         shape = attention.shape
         prompts = self.prompts
         query_tile = tile_for(self.target, attention, queries.dtype).tokens

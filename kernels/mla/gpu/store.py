@@ -1,6 +1,6 @@
 """RoPE of the queries and the rotary key, the latent's norm, and the cache write. A program is one token.
 
-queries is [tokens, heads * (plain_dim + rotary_dim)] and latents [tokens, latent_dim + rotary_dim].
+queries is [tokens, heads * (qk_nope_head_dim + qk_rope_head_dim)] and latents [tokens, kv_lora_rank + qk_rope_head_dim].
 """
 
 import triton
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_engine.kernels.mla.gpu.arguments import layer_of
-from tp_engine.kernels.ops import Batch, LatentAttention
+from tp_engine.kernels.ops import MLA, Batch
 from tp_engine.kernels.runtime.gpu.conversions import narrow, writable
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
 
@@ -23,26 +23,26 @@ def latent_store_kernel(
     norm: tl.tensor,
     eps: tl.tensor,
     cache: tl.tensor,
-    scales: tl.tensor,  # [latent_dim + rotary_dim], or None
+    scales: tl.tensor,  # [kv_lora_rank + qk_rope_head_dim], or None
     positions: tl.tensor,
     slots: tl.tensor,
     LAYER: tl.constexpr,
     PAIRS_NEIGHBOURS: tl.constexpr,
 ) -> None:
-    PAIRS: tl.constexpr = LAYER.rotary_dim // 2
+    PAIRS: tl.constexpr = LAYER.qk_rope_head_dim // 2
     STORED: tl.constexpr = cache.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     if slot < 0:
         return
     source = latents.base + token * latents.stride
-    in_page = slot % LAYER.page_size * (LAYER.latent_dim + LAYER.rotary_dim)
+    in_page = slot % LAYER.page_size * (LAYER.kv_lora_rank + LAYER.qk_rope_head_dim)
     target = cache + slot // LAYER.page_size * LAYER.page_stride + in_page
 
     dim = tl.arange(0, LAYER.padded_latent)
-    in_latent = dim < LAYER.latent_dim
+    in_latent = dim < LAYER.kv_lora_rank
     latent = tl.load(source + dim, in_latent, other=0.0).to(tl.float32)
-    latent *= tl.rsqrt(tl.sum(latent * latent) / LAYER.latent_dim + eps)
+    latent *= tl.rsqrt(tl.sum(latent * latent) / LAYER.kv_lora_rank + eps)
     latent *= tl.load(norm + dim, in_latent, other=0.0)
     if scales is not None:
         latent /= tl.load(scales + dim, in_latent, other=1.0)
@@ -52,20 +52,20 @@ def latent_store_kernel(
     in_pairs = pair < PAIRS
     low = 2 * pair if PAIRS_NEIGHBOURS else pair
     high = low + 1 if PAIRS_NEIGHBOURS else low + PAIRS
-    angles = cos_sin + tl.load(positions + token) * LAYER.rotary_dim + pair
+    angles = cos_sin + tl.load(positions + token) * LAYER.qk_rope_head_dim + pair
     cos = tl.load(angles, in_pairs, other=0.0)
     sin = tl.load(angles + PAIRS, in_pairs, other=0.0)
-    pair_scales = 1.0 if scales is None else tl.load(scales + LAYER.latent_dim + low, in_pairs, other=1.0)
+    pair_scales = 1.0 if scales is None else tl.load(scales + LAYER.kv_lora_rank + low, in_pairs, other=1.0)
 
-    key = source + LAYER.latent_dim
+    key = source + LAYER.kv_lora_rank
     first, second = _rotated(key + low, key + high, in_pairs, cos, sin)
-    tl.store(target + LAYER.latent_dim + low, narrow(first / pair_scales, STORED), in_pairs)
-    tl.store(target + LAYER.latent_dim + high, narrow(second / pair_scales, STORED), in_pairs)
+    tl.store(target + LAYER.kv_lora_rank + low, narrow(first / pair_scales, STORED), in_pairs)
+    tl.store(target + LAYER.kv_lora_rank + high, narrow(second / pair_scales, STORED), in_pairs)
 
     for first_head in range(0, LAYER.heads, HEADS_AT_ONCE):
         head = first_head + tl.arange(0, HEADS_AT_ONCE)[:, None]
         live = (head < LAYER.heads) & in_pairs
-        column = head * (LAYER.plain_dim + LAYER.rotary_dim) + LAYER.plain_dim
+        column = head * (LAYER.qk_nope_head_dim + LAYER.qk_rope_head_dim) + LAYER.qk_nope_head_dim
         query = queries.base + token * queries.stride + column
         query_first, query_second = _rotated(query + low, query + high, live, cos, sin)
         tl.store(query + low, query_first * pair_scales, live)
@@ -81,9 +81,7 @@ def _rotated(
     return first * cos - second * sin, second * cos + first * sin
 
 
-def store_latents(
-    queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: LatentAttention
-) -> None:
+def store_latents(queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: MLA) -> None:
     latent_store_kernel[(queries.shape[0],)](
         queries=rows_of(queries),
         latents=rows_of(latents),
@@ -95,5 +93,5 @@ def store_latents(
         positions=batch.positions,
         slots=batch.slots,
         LAYER=layer_of(attention),
-        PAIRS_NEIGHBOURS=attention.pairs_neighbours,
+        PAIRS_NEIGHBOURS=attention.rope_interleave,
     )

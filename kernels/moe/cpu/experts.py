@@ -18,7 +18,7 @@ from torch import Tensor
 from tp_engine.kernels.gemm.cpu.activation import ACTIVATIONS, Activation
 from tp_engine.kernels.gemm.cpu.matmul import Work, call_matmul, even_block, kernel_for
 from tp_engine.kernels.gemm.cpu.panels import PANEL, Panels, panels_of
-from tp_engine.kernels.ops import Choices, Experts, Matrix
+from tp_engine.kernels.ops import Experts, Matrix, TopK
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     LANES,
     Floats,
@@ -48,7 +48,7 @@ class Buckets(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """The `Choices` of some tokens."""
+    """The `TopK` of some tokens."""
 
     experts: Ints  # [tokens, top_k]
     weights: Floats  # [tokens, top_k]
@@ -225,12 +225,12 @@ class ExpertRunner:
         self._threads = threads
 
     def launches(
-        self, x: Tensor, choices: Choices, experts: Experts, out: Tensor, accumulate: bool
+        self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool
     ) -> list[Launch]:
         launches = []
         for first in range(0, len(x), EXPERT_TOKENS):
             chunk = slice(first, first + EXPERT_TOKENS)
-            chosen = choices.experts[chunk]
+            chosen = choices.ids[chunk]
             pairs = Pairs(chosen, choices.weights[chunk], tokens=len(chosen), top_k=chosen.shape[1])
             launches += self._chunk(x[chunk], pairs, experts, out[chunk], accumulate)
         return launches
@@ -278,7 +278,9 @@ class ExpertRunner:
             )
 
         return [
-            _sort(1, pairs=pairs, places=experts.places, buckets=buckets, gated=rows(gated), margins=margins),
+            _sort(
+                1, pairs=pairs, places=experts.expert_map, buckets=buckets, gated=rows(gated), margins=margins
+            ),
             multiply(x, token_of, gate_up, activation, gated[:, margins.first :]),
             multiply(gated, None, down, Activation(), products),
             _sum_choices(

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from tp_engine.kernels.attention.cpu.softmax import LOWEST, largest_of
-from tp_engine.kernels.ops import Choices, Router
+from tp_engine.kernels.ops import Router, TopK
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     LANES,
     Floats,
@@ -117,7 +117,7 @@ def _route(
             weights[pair] = weight if are_numbers else np.nan
 
 
-def route(logits: Tensor, router: Router, out: Choices) -> Launch:
+def route(logits: Tensor, router: Router, out: TopK) -> Launch:
     rule = Rule(
         experts=logits.shape[1],
         top_k=router.rule.top_k,
@@ -131,5 +131,5 @@ def route(logits: Tensor, router: Router, out: Choices) -> Launch:
     )
     tasks = ceil_div(len(logits), TOKENS)
     return _route(
-        tasks, logits=rows(logits), tokens=len(logits), rule=rule, experts=out.experts, weights=out.weights
+        tasks, logits=rows(logits), tokens=len(logits), rule=rule, experts=out.ids, weights=out.weights
     )

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_engine.kernels.ops import Choices, Router
+from tp_engine.kernels.ops import Router, TopK
 from tp_engine.kernels.runtime.gpu.host import next_power_of_2
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, RowTile, locate, rows_of
 
@@ -101,7 +101,7 @@ def _in_best_groups(
     return ~left
 
 
-def route(logits: Tensor, router: Router, out: Choices) -> None:
+def route(logits: Tensor, router: Router, out: TopK) -> None:
     rule = router.rule
     width = next_power_of_2(logits.shape[1])
     tile = RowTile(tokens=max(1, TILE_ELEMENTS // width), width=width)
@@ -109,7 +109,7 @@ def route(logits: Tensor, router: Router, out: Choices) -> None:
         logits=rows_of(logits),
         choice_bias=router.choice_bias,
         expert_scales=router.expert_scales,
-        chosen_experts=out.experts,
+        chosen_experts=out.ids,
         chosen_weights=out.weights,
         scale=float(rule.scale),
         tokens=logits.shape[0],

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_engine.kernels.ops import Choices
+from tp_engine.kernels.ops import TopK
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, locate, parts_of_rows, rows_of
 from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS
 
@@ -39,12 +39,12 @@ def sum_choices_kernel(
     tl.store(place, total, live)
 
 
-def sum_choices(results: Tensor, choices: Choices, places: Tensor, out: Tensor, *, accumulate: bool) -> None:
-    tokens, top_k = choices.experts.shape
+def sum_choices(results: Tensor, choices: TopK, places: Tensor, out: Tensor, *, accumulate: bool) -> None:
+    tokens, top_k = choices.ids.shape
     tile = parts_of_rows(out)
     sum_choices_kernel[tile.grid(out)](
         results=rows_of(results),
-        chosen_experts=choices.experts,
+        chosen_experts=choices.ids,
         chosen_weights=choices.weights,
         places=places,
         out=rows_of(out),

@@ -17,24 +17,24 @@ from tp_engine.kernels.gated_delta_net.cpu.recurrence import delta_net
 from tp_engine.kernels.gemm.cpu import embed, matmul
 from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, NO_DOTS, Dots
 from tp_engine.kernels.gemm.cpu.packing import Packer, pick
-from tp_engine.kernels.mla.cpu.attention import LatentRunner
+from tp_engine.kernels.mla.cpu.attention import MLARunner
 from tp_engine.kernels.mla.cpu.store import store_latents
 from tp_engine.kernels.mla.cpu.workspace import folded_floats
 from tp_engine.kernels.moe.cpu import routing
 from tp_engine.kernels.moe.cpu.experts import ExpertRunner
 from tp_engine.kernels.norm import cpu as rowwise
 from tp_engine.kernels.ops import (
+    MLA,
     Attention,
     Batch,
-    Choices,
     DeltaNet,
     Draws,
     Experts,
-    LatentAttention,
     Matrix,
     Router,
     Sampling,
     StateBatch,
+    TopK,
 )
 from tp_engine.kernels.runtime.cpu.launch import Launch
 from tp_engine.kernels.runtime.cpu.team import team
@@ -64,7 +64,7 @@ class NumbaOps:
         self._scratch = self.empty((threads, scratch_floats(extents)), torch.float32).numpy()
         parked = self.empty(parked_shape(extents, threads), torch.float32)
         self._attention = AttentionRunner(self.empty((len(parked),), torch.int64), parked, threads)
-        self._latents = LatentRunner(self.empty((folded_floats(extents),), torch.float32))
+        self._latents = MLARunner(self.empty((folded_floats(extents),), torch.float32))
         integers, floats = expert_buffers(extents)
         self._experts = ExpertRunner(
             self.empty((integers,), torch.int32), self.empty((floats,), torch.float32), threads
@@ -123,10 +123,10 @@ class NumbaOps:
     def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
         self._run(*delta_net(x, batch, net, out))
 
-    def route(self, logits: Tensor, router: Router, out: Choices) -> None:
+    def route(self, logits: Tensor, router: Router, out: TopK) -> None:
         self._run(routing.route(logits, router, out))
 
-    def experts(self, x: Tensor, choices: Choices, experts: Experts, out: Tensor, accumulate: bool) -> None:
+    def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:
         self._run(*self._experts.launches(x, choices, experts, out, accumulate))
 
     def add(self, x: Tensor, out: Tensor, x_scale: float = 1.0, out_scale: float = 1.0) -> None:
@@ -142,13 +142,11 @@ class NumbaOps:
         self._run(rowwise.norm_by(x, square_sums, width, weight, eps))
 
     def store_latents(
-        self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: LatentAttention
+        self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: MLA
     ) -> None:
         self._run(store_latents(queries, latents, cos_sin, batch, attention))
 
-    def attend_to_latents(
-        self, queries: Tensor, batch: Batch, attention: LatentAttention, out: Tensor
-    ) -> None:
+    def attend_to_latents(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
         self._run(*self._latents.launches(queries, batch, attention, out))
 
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:

@@ -49,19 +49,19 @@ class _ReadOnly:
         pass
 
 
-class _ReadOnlyNumbaCacheDir(_ReadOnly, caching.UserProvidedCacheLocator):  # type: ignore[misc]
+class _ReadOnlyNumbaCacheDir(_ReadOnly, caching.UserProvidedCacheLocator):
     pass
 
 
-class _ReadOnlyPackage(_ReadOnly, caching.InTreeCacheLocator):  # type: ignore[misc]
+class _ReadOnlyPackage(_ReadOnly, caching.InTreeCacheLocator):
     pass
 
 
-class _AlwaysLocated(caching.CompileResultCacheImpl):  # type: ignore[misc]
+class _AlwaysLocated(caching.CompileResultCacheImpl):
     _locator_classes = (*caching.CacheImpl._locator_classes, _ReadOnlyNumbaCacheDir, _ReadOnlyPackage)
 
 
-class TolerantCache(caching.FunctionCache):  # type: ignore[misc]
+class TolerantCache(caching.FunctionCache):
     """Uses Numba's own folder while that works, and otherwise the engine's cache, which never fails."""
 
     _impl_class = _AlwaysLocated

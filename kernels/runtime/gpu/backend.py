@@ -15,7 +15,7 @@ from tp_engine.kernels.gemm.gpu.dispatch import Gemm, Linear
 from tp_engine.kernels.gemm.gpu.embed import embed
 from tp_engine.kernels.gemm.gpu.epilogue import Activation
 from tp_engine.kernels.implementations import AS_PREFERRED, FP8_MOE, SPLIT_KV_ATTENTION, Selection
-from tp_engine.kernels.mla.gpu.dispatch import LatentPasses
+from tp_engine.kernels.mla.gpu.dispatch import MLAPasses
 from tp_engine.kernels.mla.gpu.store import store_latents
 from tp_engine.kernels.moe.gpu.dispatch import rounds_to_fp8, run_experts
 from tp_engine.kernels.moe.gpu.routing import route
@@ -25,17 +25,17 @@ from tp_engine.kernels.norm.gpu.norm import norm
 from tp_engine.kernels.norm.gpu.norm_by import norm_by
 from tp_engine.kernels.norm.gpu.square_sums import square_sums
 from tp_engine.kernels.ops import (
+    MLA,
     Attention,
     Batch,
-    Choices,
     DeltaNet,
     Draws,
     Experts,
-    LatentAttention,
     Matrix,
     Router,
     Sampling,
     StateBatch,
+    TopK,
     torch_dtype,
 )
 from tp_engine.kernels.runtime.gpu import workspace
@@ -97,7 +97,7 @@ class TritonOps:
             group_buffers=self.empty(workspace.groups_shape(extents), torch.int32),
             split_buffers=self.empty(workspace.splits_shape(extents), torch.int32),
         )
-        self.latent_attention = LatentPasses(self.target, extents, self.scratch) if extents.latents else None
+        self.latent_attention = MLAPasses(self.target, extents, self.scratch) if extents.latents else None
         self._graphs = GraphRecorder()
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -137,17 +137,17 @@ class TritonOps:
         _check_activation(activation, "silu", "gelu_tanh")
         self.matmuls.multiply(Gemm(x, matrix, out, Activation(activation)))
 
-    def route(self, logits: Tensor, router: Router, out: Choices) -> None:
+    def route(self, logits: Tensor, router: Router, out: TopK) -> None:
         route(logits, router, out)
 
-    def experts(self, x: Tensor, choices: Choices, experts: Experts, out: Tensor, accumulate: bool) -> None:
+    def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:
         if experts.activation is not None:
             _check_activation(experts.activation, "silu", "gelu_tanh", "clamped_swiglu")
         in_fp8 = self.rounds_experts_to_fp8(x, choices, experts)
         scratch = Scratch(self.scratch)
         run_experts(self.target, scratch, x, choices, experts, out, accumulate=accumulate, in_fp8=in_fp8)
 
-    def rounds_experts_to_fp8(self, x: Tensor, choices: Choices, experts: Experts) -> bool:
+    def rounds_experts_to_fp8(self, x: Tensor, choices: TopK, experts: Experts) -> bool:
         """Whether `experts` would round the inputs of this call's fp8 stacks to fp8."""
         return self.selection.allows(FP8_MOE) and rounds_to_fp8(self.target, x, choices, experts)
 
@@ -167,13 +167,11 @@ class TritonOps:
         self.attention.attend(qkv[:, : out.shape[1]], batch, attention, out, rotation)
 
     def store_latents(
-        self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: LatentAttention
+        self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: MLA
     ) -> None:
         store_latents(queries, latents, cos_sin, batch, attention)
 
-    def attend_to_latents(
-        self, queries: Tensor, batch: Batch, attention: LatentAttention, out: Tensor
-    ) -> None:
+    def attend_to_latents(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
         assert self.latent_attention is not None
         self.latent_attention.attend(queries, batch, attention, out)
 

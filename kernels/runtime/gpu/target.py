@@ -34,8 +34,8 @@ FULL_SHARE = 0.95  # Of the processors. 128 programs fill a card that has 132.
 FP8_TOKENS = (64, 128, 256)  # The steps that the tiles for fp8 inputs are named after.
 
 # float32 has no exact tensor-core instruction, and is there for parity rather than speed.
-FLOAT32_ATTENTION = AttentionTile(rows=32, span=16, warps=8, stages=1, registers=255, per_processor=2)
-FLOAT32_MATMUL = MatmulTile(rows=64, tokens=32, depth=32, warps=8, stages=2, per_processor=2)
+FLOAT32_ATTENTION = AttentionTile(rows=32, span=16, warps=8, stages=1, registers=255, per_sm=2)
+FLOAT32_MATMUL = MatmulTile(rows=64, tokens=32, depth=32, warps=8, stages=2, per_sm=2)
 
 
 class AttentionPass(StrEnum):
@@ -61,13 +61,13 @@ class Target:
     """The card that launches are shaped for."""
 
     capability: int  # 90 is sm_90.
-    processors: int
+    num_sms: int
     name: str = ""  # As the driver gives it. A target with no name always takes the shipped tiles.
 
     @staticmethod
     def of(device: torch.device) -> "Target":
         if device.type == "cpu":  # The interpreter plays a small Ampere, so that tiny inputs are split too.
-            return Target(capability=80, processors=4, name="Triton's interpreter")
+            return Target(capability=80, num_sms=4, name="Triton's interpreter")
         card = torch.cuda.get_device_properties(device)
         return Target(card.major * 10 + card.minor, card.multi_processor_count, card.name)
 
@@ -91,7 +91,7 @@ class Target:
     @property
     def enough_programs(self) -> int:
         """A launch with fewer leaves part of the card idle."""
-        return math.ceil(FULL_SHARE * self.processors)
+        return math.ceil(FULL_SHARE * self.num_sms)
 
     def fuses(self, fusion: Fusion, tokens: int) -> bool:
         most_tokens: int = self.tiles[f"fused {fusion}"].most_tokens
@@ -133,10 +133,10 @@ class Target:
             return [tile._replace(has_wgmma=True) for tile in tiles]
         return tiles
 
-    def splits(self, programs: int, most: int, per_processor: int = 2) -> int:
+    def splits(self, programs: int, most: int, per_sm: int = 2) -> int:
         """Into how many parts to cut each program's work, so that every processor gets about that many."""
         to_fill = math.ceil(self.enough_programs / programs)
-        return max(1, min(most, max(to_fill, per_processor * self.processors // programs)))
+        return max(1, min(most, max(to_fill, per_sm * self.num_sms // programs)))
 
     def readable(self, tensor: Tensor) -> Tensor:
         """Without fp8 instructions Triton refuses the type, so kernels get the bytes and decode them."""

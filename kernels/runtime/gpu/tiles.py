@@ -28,7 +28,7 @@ BOUNDS = {
     "depth": (64, 256),
     "warps": (1, 16),
     "stages": (2, 7),
-    "per_processor": (0, 8),
+    "per_sm": (0, 8),
 }
 POWERS_OF_TWO = ("rows", "span", "depth", "warps", "loads")
 REGISTER_LIMITS = (None, 128, 168, 255)  # 128 and 168 each let one more program onto a processor.
@@ -50,7 +50,7 @@ class AttentionTile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None  # A limit, for a tile that spills without one.
-    per_processor: int = 0  # Work is split until a processor has about this many programs. 0 never splits.
+    per_sm: int = 0  # Work is split until a processor has about this many programs. 0 never splits.
 
 
 class MatmulTile(NamedTuple):
@@ -62,7 +62,7 @@ class MatmulTile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None  # As in `AttentionTile`.
-    per_processor: int = 0  # The same.
+    per_sm: int = 0  # The same.
     has_wgmma: bool = False  # The card decides this, and not the file.
 
 

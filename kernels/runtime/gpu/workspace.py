@@ -8,7 +8,7 @@ import math
 
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kernels.mla.gpu.workspace import latent_scratch_bytes
-from tp_engine.kernels.sizes import ExpertsShape, Extents, MatrixShape
+from tp_engine.kernels.sizes import Extents, MatrixShape, MoEShape
 from tp_engine.quantization.formats import FP8, ITEM_BYTES, WeightFormat
 
 SCRATCH_LIMIT = 64 << 20  # Bytes, for the kernels that can do with less.
@@ -16,7 +16,7 @@ ALIGNMENT = 16  # Bytes.
 SHORT_QUERY = 16  # A sequence with more tokens in a step is never split and shares no prefix pass.
 KV_SPLITS = 32  # At most, for a sequence's own pages and again for a shared prefix.
 KV_PER_SPLIT = 64  # Positions, at least.
-MOST_SPARES = 512  # Programs for each KV head that decode attention may share out among sequences.
+MAX_SPARES = 512  # Programs for each KV head that decode attention may share out among sequences.
 COUNTERS = 4096  # Those of arrivals.py: more than the programs of any launch that is split.
 SMALL_BATCH = 64  # Tokens up to which a matmul is bound by reading its weights.
 K_SPLITS = 8  # Parts of a matmul's depth, at most.
@@ -65,7 +65,7 @@ def groups_shape(extents: Extents) -> tuple[int, int, int]:
 
 def splits_shape(extents: Extents) -> tuple[int, int, int]:
     """The same, of `decode_splits.Splits`."""
-    spares = min(MOST_SPARES, extents.sequences * most_kv_splits(extents.context))
+    spares = min(MAX_SPARES, extents.sequences * most_kv_splits(extents.context))
     return PAGE_TABLES, 3, round_up(max(extents.sequences, spares), ALIGNMENT // INT32_BYTES)
 
 
@@ -113,7 +113,7 @@ def _fp8_input_bytes(tokens: int, matrix: MatrixShape) -> int:
     return tokens * (matrix.columns + FLOAT32_BYTES) + 2 * ALIGNMENT if matrix.format == FP8 else 0
 
 
-def _experts_bytes(extents: Extents, experts: ExpertsShape) -> int:
+def _experts_bytes(extents: Extents, experts: MoEShape) -> int:
     pairs = extents.tokens * experts.top_k
     widths = [
         _gathered_columns(experts.gate_up),

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tp_engine.kernels.runtime.gpu.host import next_power_of_2
 
-MOST_LANES = 8192
+MAX_LANES = 8192
 
 
 @triton.jit(do_not_specialize=["out"])
@@ -35,6 +35,6 @@ def log_normalizer(logits: Tensor, out: Tensor) -> None:
         stride=logits.stride(0),
         out=out,
         vocab=vocab,
-        LANES=min(MOST_LANES, next_power_of_2(vocab)),
+        LANES=min(MAX_LANES, next_power_of_2(vocab)),
         num_warps=16,
     )

@@ -31,7 +31,7 @@ from tp_engine.kernels.sampling.gpu.scan_logits import (
     summary_of,
 )
 
-MOST_LANES = 4096
+MAX_LANES = 4096
 
 
 class Row(NamedTuple):
@@ -249,6 +249,6 @@ def sample(logits: Tensor, first_id: int, sampling: Sampling, out: Draws, *, scr
         scores=out.scores,
         TILES=tiles,
         PADDED_TILES=next_power_of_2(tiles),
-        LANES=min(MOST_LANES, next_power_of_2(vocab)),
+        LANES=min(MAX_LANES, next_power_of_2(vocab)),
         num_warps=16,
     )

@@ -99,10 +99,10 @@ def _measure_engine(
         engine.clear_prefix_cache()
         if args.log_iteration_data:
             logging.getLogger("tp_engine.steps").setLevel(logging.DEBUG)
-        before = copy(engine.journal.stats)
+        before = copy(engine.stats_logger.stats)
         with engine.profiling():
             trials = drive(target, samples, args.concurrency, progress=True)
-        after = engine.journal.stats
+        after = engine.stats_logger.stats
     speculation = {} if options.speculative == "none" else report.acceptance(before, after)
     figures = report.summarize(trials, speculation) | report.step_counts(before, after)
     if engine.spec.random_weights:

@@ -16,7 +16,7 @@ from tp_engine.benchmarks.compare.chart import SVG, to_svg
 from tp_engine.benchmarks.compare.peers.llama_cpp import PLAIN_TYPES
 from tp_engine.benchmarks.compare.race import Track
 from tp_engine.benchmarks.compare.results import JSON, MARKDOWN, Results
-from tp_engine.benchmarks.compare.workloads import MOST_SEQUENCES, Workload
+from tp_engine.benchmarks.compare.workloads import MAX_SEQUENCES, Workload
 from tp_engine.config import check_number
 from tp_engine.entrypoints.cli.options import add_engine_options, given_options
 from tp_engine.entrypoints.cli.parser import add_flag
@@ -134,7 +134,7 @@ def _check(args: argparse.Namespace, given: dict[str, Any]) -> None:
     if users_launch():
         raise InputError("compare starts its own ranks. Run it without mpirun, and give --tp_size.")
     check_number("runs", args.runs, 1, 1000, whole=True)
-    check_number("sequences", args.sequences, 1, MOST_SEQUENCES, whole=True)
+    check_number("sequences", args.sequences, 1, MAX_SEQUENCES, whole=True)
     check_number("time_limit", args.time_limit, 1, 1e6)
     for name in REFUSED[args.suite]:
         if name in given or getattr(args, name) is not None:

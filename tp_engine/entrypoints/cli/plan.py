@@ -17,7 +17,7 @@ from tp_engine.planner.footprint import Device
 from tp_engine.planner.layouts import try_layouts
 from tp_engine.planner.spare import with_spare
 
-MOST_GPUS = MAX_REPLICAS
+MAX_GPUS = MAX_REPLICAS
 GPUS_PER_HOST = 8
 
 
@@ -47,8 +47,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _suggest(args: argparse.Namespace, options: EngineOptions) -> int:
     """Show the layouts that were tried, and the plan of the best."""
-    check_number("gpus", args.gpus, 1, MOST_GPUS)
-    check_number("gpus_per_host", args.gpus_per_host, 1, MOST_GPUS)
+    check_number("gpus", args.gpus, 1, MAX_GPUS)
+    check_number("gpus_per_host", args.gpus_per_host, 1, MAX_GPUS)
     if options.tp_size or options.pp_size or options.dp_size > 1:
         raise InputError("--gpus chooses tp_size, pp_size and dp_size. Give either it or them.")
     per_host = min(args.gpus, args.gpus_per_host or GPUS_PER_HOST)

@@ -223,8 +223,8 @@ class Service:
         return Snapshot(
             self.state,
             self.open_sequences,
-            engine.journal.stats,
-            by_replica=engine.journal.stats_by_replica,
+            engine.stats_logger.stats,
+            by_replica=engine.stats_logger.stats_by_replica,
             serving_replicas=engine.serving_replicas,
             spare_worlds=engine.ready_spares,
         )

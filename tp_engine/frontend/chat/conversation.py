@@ -21,7 +21,7 @@ from tp_engine.frontend.chat.templates import TemplateProbe, ToolSupport, argume
 from tp_engine.frontend.chat.tool_calls.call_writer import to_json, write_calls
 from tp_engine.frontend.chat.tool_calls.formats import ToolFormat
 from tp_engine.frontend.chat.tool_types import as_function_call
-from tp_engine.frontend.text.chat import THOUGHT_FIELDS, Message, plain_messages
+from tp_engine.frontend.text.chat import REASONING_FIELDS, Message, plain_messages
 
 Call = dict[str, Any]
 
@@ -132,7 +132,7 @@ class Turn:
 
     @classmethod
     def from_message(cls, message: Message) -> "Turn":
-        own = ("role", "content", "tool_calls", *THOUGHT_FIELDS)
+        own = ("role", "content", "tool_calls", *REASONING_FIELDS)
         return cls(
             message["role"],
             [message["content"]] if message["content"] else [],
@@ -163,7 +163,7 @@ class Turn:
     def to_message(self, support: ToolSupport) -> Message:
         message = {"role": self.role, "content": self.text, **self.fields}
         if self.reasoning:
-            message |= dict.fromkeys(THOUGHT_FIELDS, "\n\n".join(self.reasoning))
+            message |= dict.fromkeys(REASONING_FIELDS, "\n\n".join(self.reasoning))
         return support.calling_turn(message | {"tool_calls": self.calls}) if self.calls else message
 
 

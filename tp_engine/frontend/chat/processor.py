@@ -18,14 +18,14 @@ from tp_engine.frontend.chat.inlined_schemas import with_references_inlined
 from tp_engine.frontend.chat.quoted_marks import hide_quoted_marks, restore_marks
 from tp_engine.frontend.chat.reply import ReplyFormat
 from tp_engine.frontend.chat.request import ChatRequest
-from tp_engine.frontend.chat.templates import TemplateProbe, ToolSupport, find_thought_format
+from tp_engine.frontend.chat.templates import TemplateProbe, ToolSupport, find_reasoning_format
 from tp_engine.frontend.chat.tool_calls import harmony
 from tp_engine.frontend.chat.tool_calls.call_writer import to_json
 from tp_engine.frontend.chat.tool_calls.formats import (
     HARMONY,
     HARMONY_THINK,
     REASONING_PARSERS,
-    ThoughtFormat,
+    ReasoningFormat,
 )
 from tp_engine.frontend.chat.tools import read_tool_choice, read_tools
 from tp_engine.frontend.text import Tokenizer
@@ -66,7 +66,7 @@ class ChatProcessor:
         functions = read_tools(request.tools, request.unlisted_tools)
         choice = read_tool_choice(request.tool_choice, functions)
         template = self._template(request)
-        thought = self._thought_format(request, template)
+        thought = self._reasoning_format(request, template)
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in messages)
 
         probe = self._probe(template, HARMONY.name if thought is HARMONY_THINK else request.tool_call_parser)
@@ -83,8 +83,8 @@ class ChatProcessor:
             describe_tools(messages, request.tools, support.format)
         adapter = ConversationAdapter(probe, support, has_tools=bool(tools))
         messages = adapter.adapt(messages, opens_turn=bool(request.add_generation_prompt))
-        opens_thought = thought is not None and probe.opens_thought(thought)
-        hide_quoted_marks(messages, thought, opens_thought, request.continue_final_message)
+        opens_reasoning = thought is not None and probe.opens_reasoning(thought)
+        hide_quoted_marks(messages, thought, opens_reasoning, request.continue_final_message)
         text = replace_surrogates(restore_marks(self._render(renderer, request, probe, messages, tools)))
 
         reply = ReplyFormat(
@@ -107,13 +107,13 @@ class ChatProcessor:
             self._mark_tokens(reply),
             self._barred_ids(reply),
             ends_with_user_turn=last_role == "user",
-            continues_answer=bool(begun_answer.strip()) and not reply.starts_in_thought,
+            continues_answer=bool(begun_answer.strip()) and not reply.starts_in_reasoning,
         )
 
     def continuing(self, text: str) -> ChatPrompt:
         """What to expect after a raw prompt whose reasoning has a budget."""
         template = self._tokenizer.chat_templates.get("default", "")
-        thought = find_thought_format(template, self._tokenizer.added_tokens)
+        thought = find_reasoning_format(template, self._tokenizer.added_tokens)
         if thought is None or (thought is HARMONY_THINK and not text.endswith(harmony.NEXT_MESSAGE)):
             raise InputError(
                 "thinking_token_budget needs a model that marks its reasoning. With gpt-oss, a raw prompt "
@@ -121,7 +121,7 @@ class ChatProcessor:
                 "thinking_token_budget",
             )
         is_open = thought is not HARMONY_THINK and text.rfind(thought.open) > text.rfind(thought.close)
-        reply = ReplyFormat(thought=thought, starts_in_thought=is_open)
+        reply = ReplyFormat(thought=thought, starts_in_reasoning=is_open)
         return ChatPrompt(text, reply, self._mark_tokens(reply), frozenset(), ends_with_user_turn=False)
 
     def _template(self, request: ChatRequest) -> str:
@@ -137,10 +137,10 @@ class ChatProcessor:
             )
         return templates["default"]
 
-    def _thought_format(self, request: ChatRequest, template: str) -> ThoughtFormat | None:
+    def _reasoning_format(self, request: ChatRequest, template: str) -> ReasoningFormat | None:
         if request.reasoning_parser:
             return REASONING_PARSERS[request.reasoning_parser]
-        return find_thought_format(template, self._tokenizer.added_tokens)
+        return find_reasoning_format(template, self._tokenizer.added_tokens)
 
     def _new_probe(self, template: str, tool_call_parser: str | None) -> TemplateProbe:
         return TemplateProbe(template, self._tokenizer.named_tokens, tool_call_parser)
@@ -245,5 +245,5 @@ def _placed_after(reply: ReplyFormat, prompt: str, begun: str) -> ReplyFormat:
         return replace(reply, starts_in_answer=bool(begun) or prompt.endswith(harmony.FINAL))
     ending = begun if begun.strip() else prompt.rstrip()
     if ending.endswith(thought.open) or begun.rfind(thought.open) > begun.rfind(thought.close):
-        return replace(reply, starts_in_thought=True)
+        return replace(reply, starts_in_reasoning=True)
     return replace(reply, starts_in_answer=bool(begun.strip()) or ending.endswith(thought.close))

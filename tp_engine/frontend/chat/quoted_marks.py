@@ -7,13 +7,13 @@ filler is put into the middle of each quoted mark before rendering, and is taken
 import re
 import secrets
 
-from tp_engine.frontend.chat.tool_calls.formats import HARMONY_THINK, THOUGHT_FORMATS, ThoughtFormat
-from tp_engine.frontend.text.chat import THOUGHT_FIELDS, Message
+from tp_engine.frontend.chat.tool_calls.formats import HARMONY_THINK, REASONING_FORMATS, ReasoningFormat
+from tp_engine.frontend.text.chat import REASONING_FIELDS, Message
 
 FILLER = secrets.token_hex(8)  # It is random, so that no text has it already.
 MARKS = (
     *("<|channel>", "<|channel|>"),  # Gemma 4's and gpt-oss's templates search for these with any channel.
-    *(mark for thought in THOUGHT_FORMATS for mark in (thought.open, thought.close)),
+    *(mark for thought in REASONING_FORMATS for mark in (thought.open, thought.close)),
 )
 ANY_MARK = re.compile("|".join(map(re.escape, MARKS)))
 WRAPPED_RESULT = re.compile(r"\s*<tool_response>.*</tool_response>\s*", re.DOTALL)
@@ -22,19 +22,19 @@ BEFORE_A_QUOTE = tuple(" `'\"(*")
 
 
 def hide_quoted_marks(
-    messages: list[Message], thought: ThoughtFormat | None, prompt_opens_thought: bool, is_continued: bool
+    messages: list[Message], thought: ReasoningFormat | None, prompt_opens_reasoning: bool, is_continued: bool
 ) -> None:
     """Put the filler into every mark, except those around the reasoning with which a reply begins."""
     for message in messages:
-        for name in THOUGHT_FIELDS:
+        for name in REASONING_FIELDS:
             if isinstance(message.get(name), str):
                 message[name] = _hidden(message[name])
         if not (text := message["content"]):
             continue
         if message["role"] == "assistant" and thought and thought is not HARMONY_THINK:
-            may_begin_in_thought = prompt_opens_thought and not message.get("reasoning_content")
+            may_begin_in_reasoning = prompt_opens_reasoning and not message.get("reasoning_content")
             is_unfinished = is_continued and message is messages[-1]
-            message["content"] = _hidden_in_reply(text, thought, may_begin_in_thought, is_unfinished)
+            message["content"] = _hidden_in_reply(text, thought, may_begin_in_reasoning, is_unfinished)
         else:
             message["content"] = _hidden(text)
     # Qwen's templates take such a turn for a tool's result, and some insist on one turn that is not.
@@ -48,14 +48,14 @@ def restore_marks(prompt: str) -> str:
 
 
 def _hidden_in_reply(
-    text: str, thought: ThoughtFormat, may_begin_in_thought: bool, is_unfinished: bool
+    text: str, thought: ReasoningFormat, may_begin_in_reasoning: bool, is_unfinished: bool
 ) -> str:
     """A server with no reasoning parser leaves the reasoning in the content, and its clients send it back."""
     reasoning, close, answer = text.partition(thought.close)
     space, open, inside = reasoning.partition(thought.open)
     if open and not space.strip() and (close or is_unfinished):
         return space + open + _hidden(inside) + close + _hidden(answer)
-    ends_reasoning = may_begin_in_thought and not open and not reasoning.endswith(BEFORE_A_QUOTE)
+    ends_reasoning = may_begin_in_reasoning and not open and not reasoning.endswith(BEFORE_A_QUOTE)
     if close and (ends_reasoning or not reasoning):
         return _hidden(reasoning) + close + _hidden(answer)
     return _hidden(text)

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tp_engine.frontend.chat.tool_calls.formats import HARMONY, ThoughtFormat, ToolFormat, has_name_first
+from tp_engine.frontend.chat.tool_calls.formats import HARMONY, ReasoningFormat, ToolFormat, has_name_first
 from tp_engine.frontend.chat.tools import Function
 
 # Until a call's name has come, llguidance follows the schemas of all the functions at once.
@@ -27,8 +27,8 @@ class Opening(NamedTuple):
 class ReplyFormat:
     """All that the grammar and the parser need to know about one request's replies."""
 
-    thought: ThoughtFormat | None = None
-    starts_in_thought: bool = False  # The prompt has opened the thought.
+    thought: ReasoningFormat | None = None
+    starts_in_reasoning: bool = False  # The prompt has opened the thought.
     starts_in_answer: bool = False  # The prompt has closed it, or has begun the answer.
     tools: ToolFormat | None = None  # None if the request has no tools.
     functions: Mapping[str, Function] = field(default_factory=dict)  # Those that may be called, by name.

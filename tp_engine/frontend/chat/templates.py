@@ -19,15 +19,15 @@ from tp_engine.frontend.chat.tool_calls.formats import (
     HARMONY,
     HARMONY_THINK,
     HERMES,
-    THOUGHT_FORMATS,
+    REASONING_FORMATS,
     TOOL_CALL_PARSERS,
     TOOL_FORMATS,
-    ThoughtFormat,
+    ReasoningFormat,
     ToolFormat,
 )
 from tp_engine.frontend.chat.tool_calls.parser import parse_reply
 from tp_engine.frontend.chat.tools import read_tools
-from tp_engine.frontend.text.chat import THOUGHT_FIELDS, Message, render_chat
+from tp_engine.frontend.text.chat import REASONING_FIELDS, Message, render_chat
 
 QUESTION = "probe-question"
 DESCRIPTION = "probe-description"
@@ -98,14 +98,14 @@ def arguments_object(given: str | dict[str, Any]) -> dict[str, Any]:
     return decoded if isinstance(decoded, dict) else {"unparsed_arguments": given}  # It was cut short.
 
 
-def find_thought_format(template: str, added_tokens: Collection[str]) -> ThoughtFormat | None:
+def find_reasoning_format(template: str, added_tokens: Collection[str]) -> ReasoningFormat | None:
     for known in (template, added_tokens):
-        for thought in THOUGHT_FORMATS:
+        for thought in REASONING_FORMATS:
             if thought.open in known:
                 return thought
     # Some templates name only the closing mark, to cut earlier thoughts off at it.
     named = [
-        thought for thought in THOUGHT_FORMATS if thought.close in template and thought is not HARMONY_THINK
+        thought for thought in REASONING_FORMATS if thought.close in template and thought is not HARMONY_THINK
     ]
     return named[0] if named else None
 
@@ -162,7 +162,7 @@ class TemplateProbe:
         function = {"name": "probe", "description": DESCRIPTION, "parameters": parameters}
         return "probe_inner" in self._render([ASKED], [{"type": "function", "function": function}])
 
-    def opens_thought(self, thought: ThoughtFormat) -> bool:
+    def opens_reasoning(self, thought: ReasoningFormat) -> bool:
         """Whether the prompt can end with the opening mark, so that a reply has only the closing one."""
         return self._prompt_for_reasoning.endswith(thought.open)
 
@@ -240,7 +240,7 @@ class TemplateProbe:
             *prefixes, kind = word.split("+")
             message: Message = {"role": kind}
             if "reasoning" in prefixes:
-                message |= dict.fromkeys(THOUGHT_FIELDS, new_text())
+                message |= dict.fromkeys(REASONING_FIELDS, new_text())
             calls = {"call": 1, "two_calls": 2}.get(kind, 0)
             has_text = "text" in prefixes if calls else "empty" not in prefixes
             message["content"] = new_text() if has_text else ""

@@ -45,7 +45,7 @@ def custom_function(custom: Mapping[str, Any]) -> dict[str, Any]:
 def as_function_tool(tool: Any) -> Any:
     """A chat's custom tool as a function. Any other tool is returned as it is."""
     match tool:
-        case {"type": "custom", "custom": {**custom}}:
+        case {"type": "custom", "custom": dict(custom)}:
             return {"type": "function", "function": custom_function(custom)}
     return tool
 

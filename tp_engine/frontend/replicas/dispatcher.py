@@ -38,11 +38,11 @@ class Dispatcher:
     def balance(self, taker: Replica) -> None:
         """If `taker` has room, ask the busiest replica for some of its queue. They come back to `place`."""
         batch = taker.plan.limits.max_batch_size
-        if taker.load >= batch or taker.journal.stats.waiting or not taker.takes_requests:
+        if taker.load >= batch or taker.stats_logger.stats.waiting or not taker.takes_requests:
             return
         giver = max(self.replicas, key=lambda replica: replica.load)
         if giver.load > batch or router.is_much_busier(giver.load, taker.load):
-            surplus = min(giver.journal.stats.waiting, (giver.load - taker.load) // 2)
+            surplus = min(giver.stats_logger.stats.waiting, (giver.load - taker.load) // 2)
             if surplus and giver.takes_requests:
                 giver.requests.withdraw_unstarted(surplus, taker.requests.would_fit)
 

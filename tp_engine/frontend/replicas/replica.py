@@ -12,7 +12,7 @@ from tp_engine.engine.recovery import Action
 from tp_engine.errors import EngineError, TpEngineError
 from tp_engine.frontend.replicas.open_requests import Bundle, OpenRequests
 from tp_engine.frontend.replicas.router import PrefixIndex
-from tp_engine.frontend.stats_logger import ReplicaJournal
+from tp_engine.frontend.stats_logger import ReplicaStatsLogger
 from tp_engine.frontend.supervisor.culprits import KnownCulprits
 from tp_engine.frontend.supervisor.restart_policy import RestartPolicy
 from tp_engine.frontend.supervisor.suspects import Blame
@@ -74,9 +74,9 @@ class Owner(Protocol):
 class Replica:
     """Has at most one world at a time, and carries out what its own restart policy decides."""
 
-    def __init__(self, starter: WorldStarter, journal: ReplicaJournal, owner: Owner) -> None:
+    def __init__(self, starter: WorldStarter, stats_logger: ReplicaStatsLogger, owner: Owner) -> None:
         self.starter = starter
-        self.journal = journal
+        self.stats_logger = stats_logger
         self.state = State.STARTING
         self._policy = RestartPolicy(starter.options.on_rank_loss if starter.can_restart else "exit")
         self.requests = OpenRequests(starter.options, self._policy, owner.tokenizer_json)
@@ -137,7 +137,7 @@ class Replica:
         self._has_failed_to_start = False
         self.state = State.READY if world.size == self.starter.size else State.DEGRADED
         world.mark_ready()
-        self.journal.begin_world(ready)
+        self.stats_logger.begin_world(ready)
         self.requests.attach(world, plan.limits, prefixes)
 
     async def run(self) -> None:
@@ -205,14 +205,14 @@ class Replica:
         blame = self._policy.world_lost(
             world.size, time.monotonic() - ready_at, is_stalled=fatal is not None, origin=first_account.origin
         )
-        record = self.journal.lose_world(first_account, blame)
+        record = self.stats_logger.lose_world(first_account, blame)
         self._report_change()
         if fatal:
             loss = _known(first_account)
-            self.journal.explain(record, first_account)
+            self.stats_logger.explain(record, first_account)
             await self.starter.end(world)
         else:
-            loss = await self.starter.clear_away(world, on_cause=partial(self.journal.explain, record))
+            loss = await self.starter.clear_away(world, on_cause=partial(self.stats_logger.explain, record))
         await self._act_on(blame, loss, fatal)
         return loss
 
@@ -228,7 +228,7 @@ class Replica:
         world.is_ready = False
         self.requests.detach()
         self._settle_profiler_answer(PROFILE_LOST)
-        self.journal.end_world()
+        self.stats_logger.end_world()
         return world
 
     async def _take_messages(self, world: World) -> Fatal | None:
@@ -241,7 +241,7 @@ class Replica:
                     case Progress() as progress:
                         self.apply(progress)
                     case Began(step, ids):
-                        self.journal.stats.steps = step
+                        self.stats_logger.stats.steps = step
                         self._policy.suspects.began(ids)
                     case Withdrawn(ids):
                         self._owner.on_withdrawn(self.requests.take_withdrawn(ids))
@@ -255,7 +255,7 @@ class Replica:
         return None
 
     def apply(self, progress: Progress) -> None:
-        self.journal.record(progress)
+        self.stats_logger.record(progress)
         self.requests.apply(progress)
         self.carry_on()
         self._owner.on_progress(self)
@@ -297,7 +297,7 @@ class Replica:
             if attempt.size < len(devices):
                 avoid |= {devices[rank] for rank in (await asyncio.shield(loss)).ranks}
             try:
-                world, ready = await self.starter.start(attempt.size, self.journal.stats, avoid)
+                world, ready = await self.starter.start(attempt.size, self.stats_logger.stats, avoid)
             except WeightsChanged as error:
                 raise EngineError(f"{(await asyncio.shield(loss)).cause}, and {error}") from None
             except OSError as error:

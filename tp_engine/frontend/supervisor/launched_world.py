@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from tp_engine.config import EngineOptions
 from tp_engine.engine.channel import ToFront
 from tp_engine.frontend.supervisor.hang_detector import TICK_SECONDS, HangDetector
-from tp_engine.frontend.supervisor.listener import Door
+from tp_engine.frontend.supervisor.listener import LeaderListener
 from tp_engine.frontend.supervisor.local_ranks import LocalRanks
 from tp_engine.frontend.supervisor.suspects import Origin
 from tp_engine.frontend.supervisor.world import Loss, Streams, World
@@ -51,11 +51,11 @@ class LaunchedWorld(World):
         self._readers: list[asyncio.Task[None]] = []
         self._watcher: asyncio.Task[None] | None = None
         self._is_ending = False
-        self._door = Door(self._accept)
+        self._listener = LeaderListener(self._accept)
         self._spare_descriptors = ExitStack()  # Closed once the world is lost.
 
     async def launch(self) -> None:
-        address = await self._door.open(self._launcher.front_host)
+        address = await self._listener.open(self._launcher.front_host)
         self._process, self._lifeline = await self._launcher.start(self.size, address, self._is_spare)
         assert self._process.stdout and self._process.stderr
         self._readers.append(asyncio.create_task(self._read_heartbeats(self._process.stdout)))
@@ -117,7 +117,7 @@ class LaunchedWorld(World):
     async def end(self) -> None:
         self._is_ending = True
         self._spare_descriptors.close()
-        self._door.close()
+        self._listener.close()
         self.hang_up()
         if self._process is None or self._watcher is None:
             return

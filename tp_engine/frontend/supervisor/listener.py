@@ -14,7 +14,7 @@ from tp_engine.launch import rendezvous
 KEY_SECONDS = 10  # For a caller on the network to show the key.
 
 
-class Door:
+class LeaderListener:
     """It is open from a world's launch until its leader has come in, and then leaves nothing behind."""
 
     def __init__(self, on_leader: Callable[[Streams], None]) -> None:

@@ -15,7 +15,7 @@ from tp_engine.frontend.input_processor import Job
 from tp_engine.frontend.replicas.dispatcher import Dispatcher
 from tp_engine.frontend.replicas.open_requests import Bundle
 from tp_engine.frontend.replicas.replica import Leaving, Replica, State
-from tp_engine.frontend.stats_logger import Journal
+from tp_engine.frontend.stats_logger import StatsLogger
 from tp_engine.frontend.supervisor.culprits import KnownCulprits
 from tp_engine.frontend.supervisor.growth import grow_back
 from tp_engine.frontend.supervisor.spare import Spare
@@ -38,11 +38,11 @@ class Supervisor:
     """
 
     def __init__(
-        self, options: EngineOptions, size: int, launchers: list[Launcher | None], journal: Journal
+        self, options: EngineOptions, size: int, launchers: list[Launcher | None], stats_logger: StatsLogger
     ) -> None:
         """`launchers` has one for each replica, the same for those on one host. None is the user's mpirun."""
         self.options = options
-        self.journal = journal
+        self.stats_logger = stats_logger
         self.error: TpEngineError | None = None
         self.has_started = False
         self.culprits = KnownCulprits()
@@ -135,7 +135,7 @@ class Supervisor:
     async def settle(self) -> None:
         """Give the leaders a moment to report the pages of the requests that have just been cancelled."""
         deadline = time.monotonic() + SETTLE_SECONDS
-        while self.journal.stats.pages_in_use and time.monotonic() < deadline:
+        while self.stats_logger.stats.pages_in_use and time.monotonic() < deadline:
             if self.open_sequences or not self.state.is_serving:
                 return
             await asyncio.sleep(0.01)
@@ -203,7 +203,7 @@ class Supervisor:
         return whole
 
     def _add_replica(self, starter: WorldStarter) -> Replica:
-        replica = Replica(starter, self.journal.add_replica(starter.number), owner=self)
+        replica = Replica(starter, self.stats_logger.add_replica(starter.number), owner=self)
         self._dispatcher.replicas = [
             *self.replicas,
             replica,
@@ -212,7 +212,7 @@ class Supervisor:
 
     def _remove_replica(self, replica: Replica) -> None:
         self._dispatcher.replicas = [other for other in self.replicas if other is not replica]
-        replica.journal.retire()
+        replica.stats_logger.retire()
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """If it raises, the job ends."""

@@ -13,7 +13,7 @@ from tp_engine.errors import InputError
 Message = dict[str, Any]
 
 # Clients and templates disagree on where a message keeps its thought. The first of these that is set counts.
-THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # The field that holds the words, for each type of content part that has any.
 TEXT_FIELDS = {
     **dict.fromkeys(("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"),
@@ -86,7 +86,7 @@ def _plain_message(message: object, where: str) -> Message:
         _move_thinking_parts(plain, where)
         plain["content"] = plain.get("content") or plain.get("refusal", "")
     plain["content"] = text_of(plain.get("content"), f"{where}.content", "messages")
-    thought = next((plain[name] for name in THOUGHT_FIELDS if name in plain), None)
+    thought = next((plain[name] for name in REASONING_FIELDS if name in plain), None)
     if thought is not None:
         plain["reasoning_content"] = text_of(thought, f"{where}'s reasoning", "messages")
     return plain
@@ -107,7 +107,7 @@ def _move_thinking_parts(message: Message, where: str) -> None:
             case _:
                 texts.append(part_text(part, place, "messages"))
     message["content"] = "\n".join(texts)
-    if thoughts and not any(message.get(name) for name in THOUGHT_FIELDS):
+    if thoughts and not any(message.get(name) for name in REASONING_FIELDS):
         message["reasoning_content"] = "".join(thoughts)
 
 

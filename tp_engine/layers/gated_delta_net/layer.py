@@ -18,9 +18,9 @@ class DeltaNetBlock:
         self.net = DeltaNet(
             shape=context.shard.states[context.layer],
             states=context.states.of_layer(context.layer),
-            taps=context.vector("taps").view(spec.taps, -1),
-            log_rates=context.vector("log_rates"),
-            time_bias=context.vector("time_bias"),
+            conv_weights=context.vector("taps").view(spec.conv_kernel_size, -1),
+            A_log=context.vector("log_rates"),
+            dt_bias=context.vector("time_bias"),
             norm=context.vector("head_norm"),
             norm_eps=context.shard.arch.norm_eps,
             convolved=context.buffers["convolved"],

@@ -11,14 +11,14 @@ ALIGNED_COLUMNS = 16  # So that an odd count of heads does not put rows at odd a
 WORK_FLOATS = 32  # What a back end may keep between its kernels, for each token and value head.
 
 
-class DeltaNetSpec(BlockSpec, frozen=True):
+class DeltaNetSpec(BlockSpec, frozen=True, rename={"conv_kernel_size": "taps"}):
     """Linear attention: each value head keeps a matrix, which a token decays, corrects and then reads."""
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int  # Of the causal convolution over Q, K and V.
+    conv_kernel_size: int  # Of the causal convolution over Q, K and V.
 
     @property
     def max_tp_size(self) -> int:
@@ -36,10 +36,16 @@ class DeltaNetSpec(BlockSpec, frozen=True):
         one_a_head = Part("b", value_heads, self.value_heads)
         convolved = [keys.named("q"), keys, values]
         inputs = [*convolved, values.named("z"), one_a_head, one_a_head.named("a")]
-        state = RecurrentState(len(key_heads), len(value_heads), self.key_dim, self.value_dim, self.taps)
+        state = RecurrentState(
+            len(key_heads), len(value_heads), self.key_dim, self.value_dim, self.conv_kernel_size
+        )
 
         scope.linear("in", [part.named(f"in_proj_{part.source}") for part in inputs])
-        taps = [part.named(f"conv1d.{part.source}.{tap}") for tap in range(self.taps) for part in convolved]
+        taps = [
+            part.named(f"conv1d.{part.source}.{tap}")
+            for tap in range(self.conv_kernel_size)
+            for part in convolved
+        ]
         scope.joined_vector("taps", taps, Role.SCALE)
         scope.vector("log_rates", one_a_head.named("A_log"), Role.BIAS)
         scope.vector("time_bias", one_a_head.named("dt_bias"), Role.BIAS)

@@ -5,31 +5,31 @@ from dataclasses import replace
 from torch import Tensor
 
 from tp_engine.declarations.buffers import kv_scales_buffer
-from tp_engine.kernels.ops import LatentAttention
-from tp_engine.layers.specs import LatentAttentionSpec
+from tp_engine.kernels.ops import MLA
+from tp_engine.layers.specs import MLASpec
 from tp_engine.model_executor.context import Context, StepInputs
 
 
-class LatentAttentionBlock:
+class MLABlock:
     """Writes each token's latent and rotary key to its page, attends, and sums the ranks' outputs."""
 
-    def __init__(self, spec: LatentAttentionSpec, context: Context) -> None:
+    def __init__(self, spec: MLASpec, context: Context) -> None:
         assert context.layer is not None
         self.spec = spec
         self.context = context
         self.latents = context.linear("latents")
-        self.queries = LowRankQueries(spec, context) if spec.query_rank else context.linear("queries")
+        self.queries = LowRankQueries(spec, context) if spec.q_lora_rank else context.linear("queries")
         self.out = context.projection("out")
         self.cos_sin = context.rope_tables[spec.rope]
         self.table = context.cache.layout.places[context.layer].table
-        self.attention = LatentAttention(
+        self.attention = MLA(
             pages=context.cache.latents(context.layer, spec.cached_dim),
             key_weights=context.weights.matrices[f"{context.prefix}expansion.keys"],
             value_weights=context.weights.matrices[f"{context.prefix}expansion.values"],
             norm=context.vector("latent_norm"),
             norm_eps=spec.norm_eps,
             scale=spec.scale,
-            pairs_neighbours=spec.pairs_neighbours,
+            rope_interleave=spec.rope_interleave,
             cache_scales=context.buffers.get(kv_scales_buffer(context.layer)),
         )
 
@@ -38,7 +38,9 @@ class LatentAttentionBlock:
         attention = self.attention
         tokens = len(x)
         batch = step.batches[self.table]
-        latents = context.buffers["latents"][:tokens]  # [tokens, latent_dim + rotary_dim + query_rank]
+        latents = context.buffers["latents"][
+            :tokens
+        ]  # [tokens, kv_lora_rank + qk_rope_head_dim + q_lora_rank]
         queries = context.buffers["qkv"][:tokens, : attention.shape.heads * attention.shape.query_dim]
 
         self.latents(x, latents)
@@ -55,9 +57,9 @@ class LatentAttentionBlock:
 class LowRankQueries:
     """q_b(norm(q_a x)). The matmul that makes the latents has left q_a x beside them."""
 
-    def __init__(self, spec: LatentAttentionSpec, context: Context) -> None:
+    def __init__(self, spec: MLASpec, context: Context) -> None:
         self.ops = context.ops
-        self.compressed = context.buffers["latents"].narrow(1, spec.cached_dim, spec.query_rank)
+        self.compressed = context.buffers["latents"].narrow(1, spec.cached_dim, spec.q_lora_rank)
         self.norm_weight = context.vector("query_norm")
         self.eps = spec.norm_eps
         self.projection = context.projection("queries")

@@ -7,22 +7,31 @@ from tp_engine.declarations.weights import Columns, HeadRows, Part
 from tp_engine.kv_cache.spec import PagedLatent
 from tp_engine.layers.base import BlockSpec
 
+# What checkpoints call the fields that have since been given DeepSeek's names.
+STORED_NAMES = {
+    "kv_lora_rank": "latent_dim",
+    "qk_nope_head_dim": "plain_dim",
+    "qk_rope_head_dim": "rotary_dim",
+    "q_lora_rank": "query_rank",
+    "rope_interleave": "pairs_neighbours",
+}
 
-class LatentAttentionSpec(BlockSpec, frozen=True):
+
+class MLASpec(BlockSpec, frozen=True, tag="LatentAttentionSpec", rename=STORED_NAMES):
     """Causal attention whose keys and values are linear in one small vector for each token, the latent.
 
-    A query or a key has `plain_dim` elements and then `rotary_dim` that rotate. The heads share a rotary key.
+    A query or a key has `qk_nope_head_dim` elements and then `qk_rope_head_dim` that rotate. The heads share a rotary key.
     """
 
     heads: int
-    latent_dim: int
-    plain_dim: int
-    rotary_dim: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
     value_dim: int
     scale: float
     rope: Rope
-    query_rank: int = 0  # Queries pass through a normed vector of this size, unless it is 0.
-    pairs_neighbours: bool = True  # RoPE's pairs. Otherwise i pairs with i + rotary_dim / 2.
+    q_lora_rank: int = 0  # Queries pass through a normed vector of this size, unless it is 0.
+    rope_interleave: bool = True  # RoPE's pairs. Otherwise i pairs with i + qk_rope_head_dim / 2.
     bias: bool = False  # Of the matrices that make the normed vectors, and of the output.
     norm_eps: float = 1e-6  # Of the two inner norms, whatever the model's others have.
 
@@ -32,7 +41,7 @@ class LatentAttentionSpec(BlockSpec, frozen=True):
 
     @property
     def cached_dim(self) -> int:
-        return self.latent_dim + self.rotary_dim
+        return self.kv_lora_rank + self.qk_rope_head_dim
 
     def own_heads(self, tp_size: int, rank: int) -> range:
         return share(self.heads, tp_size, rank)
@@ -45,20 +54,20 @@ class LatentAttentionSpec(BlockSpec, frozen=True):
             return Part(module, scaled(heads, size), self.heads * size)
 
         latent = scope.whole("kv_a_proj_with_mqa", self.cached_dim)
-        queries = by_head("q_b_proj", self.plain_dim + self.rotary_dim)
-        if self.query_rank:
-            scope.linear("latents", [latent, scope.whole("q_a_proj", self.query_rank)], self.bias)
-            scope.norm("query_norm", "q_a_layernorm", self.query_rank)
-            scope.projection_to("queries", queries, Columns.whole(self.query_rank))
+        queries = by_head("q_b_proj", self.qk_nope_head_dim + self.qk_rope_head_dim)
+        if self.q_lora_rank:
+            scope.linear("latents", [latent, scope.whole("q_a_proj", self.q_lora_rank)], self.bias)
+            scope.norm("query_norm", "q_a_layernorm", self.q_lora_rank)
+            scope.projection_to("queries", queries, Columns.whole(self.q_lora_rank))
         else:
             scope.linear("latents", [latent], self.bias)
             scope.linear("queries", [queries.named("q_proj")])
-        scope.buffer("latents", self.cached_dim + self.query_rank)
+        scope.buffer("latents", self.cached_dim + self.q_lora_rank)
         scope.buffer("qkv", len(queries.rows))
 
-        scope.norm("latent_norm", "kv_a_layernorm", self.latent_dim)
-        head_rows = HeadRows(keys=self.plain_dim, values=self.value_dim)
-        scope.head_matrices("expansion", by_head("kv_b_proj", sum(head_rows)), self.latent_dim, head_rows)
+        scope.norm("latent_norm", "kv_a_layernorm", self.kv_lora_rank)
+        head_rows = HeadRows(keys=self.qk_nope_head_dim, values=self.value_dim)
+        scope.head_matrices("expansion", by_head("kv_b_proj", sum(head_rows)), self.kv_lora_rank, head_rows)
         scope.rope(self.rope)
         scope.cache(PagedLatent(self.cached_dim))
 

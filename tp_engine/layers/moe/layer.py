@@ -3,20 +3,20 @@
 import torch
 from torch import Tensor
 
-from tp_engine.kernels.ops import Choices, Experts, Router
+from tp_engine.kernels.ops import Experts, Router, TopK
 from tp_engine.layers.mlp.layer import MlpBlock
-from tp_engine.layers.specs import ExpertsSpec, MlpAndExpertsSpec
+from tp_engine.layers.specs import MlpAndMoESpec, MoESpec
 from tp_engine.model_executor.context import Context, StepInputs
 
 
-class ExpertsBlock:
+class MoEBlock:
     """Routes every token, and adds up what this rank's experts make of them.
 
     Every rank holds the whole router. Ranks that compute alike get the same bits from it, and so choose the
     same experts. Otherwise the first rank's choices are broadcast.
     """
 
-    def __init__(self, spec: ExpertsSpec, context: Context) -> None:
+    def __init__(self, spec: MoESpec, context: Context) -> None:
         self.context = context
         self.router_matrix = context.linear("router")
         self.router = Router(
@@ -36,17 +36,17 @@ class ExpertsBlock:
     def forward(self, x: Tensor, step: StepInputs) -> None:
         self.mix(x, self.route(x))
 
-    def route(self, x: Tensor) -> Choices:
+    def route(self, x: Tensor) -> TopK:
         tokens = len(x)
         logits = self.context.buffers["router_logits"][:tokens, : self.router_matrix.rows]
-        choices = Choices(self.chosen[:tokens], self.weights[:tokens])
+        choices = TopK(self.chosen[:tokens], self.weights[:tokens])
         self.router_matrix(x, logits)
         self.context.ops.route(logits, self.router, choices)
         for buffer in self.broadcasts:
             self.context.collectives.run(buffer)
         return choices
 
-    def mix(self, x: Tensor, choices: Choices) -> None:
+    def mix(self, x: Tensor, choices: TopK) -> None:
         context = self.context
         update = context.buffers["update"][: len(x)]
         is_started = False
@@ -65,14 +65,14 @@ class ExpertsBlock:
         context.collectives.run("update")
 
 
-def _stack(spec: ExpertsSpec, context: Context, gate_up_name: str) -> tuple[Experts, int]:
+def _stack(spec: MoESpec, context: Context, gate_up_name: str) -> tuple[Experts, int]:
     """The experts of one pair of formats, and the columns that they read of the hidden state."""
     gate_up = context.weights.declared[gate_up_name]
     down = context.weights.declared[gate_up_name.removesuffix("gate_up") + "down"]
     experts = Experts(
         gate_up=context.weights.matrices[gate_up.name],
         down=context.weights.matrices[down.name],
-        places=context.places(gate_up),
+        expert_map=context.expert_map(gate_up),
         activation=spec.activation,
         limit=spec.limit,
         first_column=down.used_columns.start,
@@ -80,13 +80,13 @@ def _stack(spec: ExpertsSpec, context: Context, gate_up_name: str) -> tuple[Expe
     return experts, len(gate_up.stored_columns)
 
 
-class MlpAndExpertsBlock:
+class MlpAndMoEBlock:
     """Gemma 4's norm(MLP) + norm(experts). It overwrites its input once the MLP has read it."""
 
-    def __init__(self, spec: MlpAndExpertsSpec, context: Context) -> None:
+    def __init__(self, spec: MlpAndMoESpec, context: Context) -> None:
         self.context = context
         self.mlp = MlpBlock(spec.mlp, context)
-        self.experts = ExpertsBlock(spec.experts, context)
+        self.experts = MoEBlock(spec.experts, context)
         self.dense_out_norm = context.vector("dense_out_norm")
         self.router_norm = context.vector("router_norm")
         self.experts_norm = context.vector("experts_norm")

@@ -16,7 +16,7 @@ from tp_engine.layers.mlp.spec import MlpSpec
 UNEVEN_ROUTING = 1.25
 
 
-class ExpertsSpec(BlockSpec, frozen=True):
+class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
     """The weighted sum of the MLPs that a router chooses for each token, plus any shared MLP.
 
     Split by tensor, a rank holds a slice of every expert's width. Split by expert, it holds whole ones.
@@ -91,14 +91,14 @@ class ExpertsSpec(BlockSpec, frozen=True):
             scope.broadcast(weights)
 
 
-class MlpAndExpertsSpec(BlockSpec, frozen=True):
+class MlpAndMoESpec(BlockSpec, frozen=True, tag="MlpAndExpertsSpec"):
     """Gemma 4's feed-forward: norm(MLP) + norm(experts). The two are normed apart, so reduced apart.
 
     The router and the experts each read the residual stream through a norm of their own.
     """
 
     mlp: MlpSpec
-    experts: ExpertsSpec
+    experts: MoESpec
 
     @property
     def max_tp_size(self) -> int:

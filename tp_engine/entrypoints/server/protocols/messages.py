@@ -101,8 +101,8 @@ class ConversationBody(Body):
         switches = {}
         for edit in edits if isinstance(edits, list) else [None]:
             match edit:
-                case {"type": str(kind)} if kind.startswith("clear_thinking"):
-                    switches = KEEP_ALL_REASONING if edit.get("keep") in ("all", {"type": "all"}) else {}
+                case {"type": str(kind), **rest} if kind.startswith("clear_thinking"):
+                    switches = KEEP_ALL_REASONING if rest.get("keep") in ("all", {"type": "all"}) else {}
                 case {"type": str(kind)}:
                     self.ignored.add(f"context_management.edits[].{kind}")
                 case _:

@@ -336,22 +336,22 @@ TOOL_CALL_PARSERS: dict[str, tuple[ToolFormat, ...]] = {format.name: (format,) f
 
 
 @dataclass(frozen=True)
-class ThoughtFormat:
+class ReasoningFormat:
     """The marks around the reasoning, which comes before the answer."""
 
     open: str
     close: str
 
 
-THINK = ThoughtFormat("<think>", "</think>")
-MISTRAL_THINK = ThoughtFormat("[THINK]", "[/THINK]")
-GEMMA4_THINK = ThoughtFormat("<|channel>thought", "<channel|>")
-HARMONY_THINK = ThoughtFormat("<|channel|>analysis<|message|>", "<|end|>")
-GRANITE_THINK = ThoughtFormat("Here is my thought process:", "Here is my response:")
-SEED_THINK = ThoughtFormat("<seed:think>", "</seed:think>")
+THINK = ReasoningFormat("<think>", "</think>")
+MISTRAL_THINK = ReasoningFormat("[THINK]", "[/THINK]")
+GEMMA4_THINK = ReasoningFormat("<|channel>thought", "<channel|>")
+HARMONY_THINK = ReasoningFormat("<|channel|>analysis<|message|>", "<|end|>")
+GRANITE_THINK = ReasoningFormat("Here is my thought process:", "Here is my response:")
+SEED_THINK = ReasoningFormat("<seed:think>", "</seed:think>")
 
 # A model has the first whose opening mark is in its template, or else among its added tokens.
-THOUGHT_FORMATS = (HARMONY_THINK, GEMMA4_THINK, MISTRAL_THINK, SEED_THINK, THINK, GRANITE_THINK)
+REASONING_FORMATS = (HARMONY_THINK, GEMMA4_THINK, MISTRAL_THINK, SEED_THINK, THINK, GRANITE_THINK)
 # The values of --reasoning_parser, as in vLLM.
 REASONING_PARSERS = {
     "deepseek_r1": THINK,

@@ -177,7 +177,7 @@ class _ReplyRules:
                 section_end = f"({pattern_rule(self._format.end)})?" if self._format.bare_opener else ""
                 last_words = grammar.terminal(f"{section_end} {GAP}")
                 reasoning = f"({mentions} | {calls})* ({reasoning} | {calls} {last_words}?)"
-        if reply.starts_in_thought:
+        if reply.starts_in_reasoning:
             return reasoning
         opener = grammar.lazy(f"{ANY_SPACE if may_begin_with_text else ''} {quoted(reply.thought.open)}")
         return f"{line_breaks} ({opener} {reasoning} | {answer})"

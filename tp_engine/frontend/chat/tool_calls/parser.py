@@ -60,7 +60,7 @@ class ReplyParser:
         reply = self._reply
         if reply.thought is None or reply.starts_in_answer:
             return False
-        if not reply.starts_in_thought and not (
+        if not reply.starts_in_reasoning and not (
             yield from self._scanner.skip((Slot.GAP, reply.thought.open))
         ):
             return False
@@ -135,6 +135,7 @@ class ReplyParser:
         openings = self._reply.openings
         marks = tuple(filter(None, openings))
         content = TrimmedText(self.transcript, PartKind.CONTENT, follows_mark=follows_call)
+        last_character = ""
 
         def write(text: str) -> None:
             nonlocal last_character
