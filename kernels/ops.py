@@ -157,8 +157,8 @@ class MLA:
     norm_eps: float
     scale: float
     rope_interleave: bool  # RoPE's pairs. Otherwise i pairs with i + qk_rope_head_dim / 2.
-    # [kv_lora_rank + qk_rope_head_dim] float32. The cache holds each channel divided by its scale, as in `Attention`.
-    # The two channels of a rotary pair have the same scale.
+    # [kv_lora_rank + qk_rope_head_dim] float32. The cache holds each channel divided by its scale, as in
+    # `Attention`. The two channels of a rotary pair have the same scale.
     cache_scales: Tensor | None = None
 
     @cached_property
@@ -362,9 +362,9 @@ class Ops(Protocol):
     ) -> None:
         """Rotate the queries in place, and write each token's normed latent and rotated key to its slot.
 
-        queries is [tokens, heads * (qk_nope_head_dim + qk_rope_head_dim)]. latents is [tokens, kv_lora_rank + qk_rope_head_dim],
-        and may be overwritten. cos_sin is as for `rope_and_store`. The queries' rotary parts are also
-        multiplied by any scales of the rotary key.
+        queries is [tokens, heads * (qk_nope_head_dim + qk_rope_head_dim)].
+        latents is [tokens, kv_lora_rank + qk_rope_head_dim], and may be overwritten. cos_sin is as for
+        `rope_and_store`. The queries' rotary parts are also multiplied by any scales of the rotary key.
         """
 
     def attend_to_latents(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
