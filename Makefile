@@ -10,7 +10,7 @@ GPU_PROCESSOR ?= x86_64
 # The tests start hundreds of processes, and without bytecode each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: fuzz request-scaling stop-each-process bad-disks setup run test lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
+.PHONY: fuzz request-scaling stop-each-process bad-disks setup run test check lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
 
 setup: .venv/installed
 
@@ -27,6 +27,13 @@ run: setup
 	$(BIN)/tp-engine bench --model out/checkpoint --dataset out/dataset.json
 
 test: lint pytest
+
+# The tests that start no ranks and compile no kernels.
+QUICK_TESTS := $(addprefix tests/,chat frontend/test_replicas.py frontend/test_requests.py models planner/test_plans.py scheduler spec_decode \
+	structured_output text cli/test_flags.py engine/test_step_loop.py engine/test_recovery_policy.py)
+
+check: lint
+	$(BIN)/pytest -q -n 2 --dist loadfile $(QUICK_TESTS)
 
 lint: setup
 	$(BIN)/ruff check .
