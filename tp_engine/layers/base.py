@@ -1,4 +1,4 @@
-"""What every block's spec provides."""
+"""The base class of the layer specs, which describe a block without importing torch."""
 
 import sys
 from abc import abstractmethod
@@ -12,20 +12,21 @@ ExpertSplit = Literal["tensor", "expert"]
 
 
 class BlockSpec(Struct, frozen=True, tag=True, omit_defaults=True):
-    """A block's sizes and switches, which a checkpoint's manifest holds.
+    """The sizes and options of one block, such as an attention or an MLP.
 
-    They are stored under the names of the class and its fields. One that is renamed must keep its stored name,
-    through msgspec's `tag` and `rename`.
+    Checkpoint manifests store a spec under the names of its class and fields. If you rename one, keep its
+    stored name with msgspec's `tag` or `rename`.
     """
 
     @abstractmethod
     def declare(self, scope: Scope) -> None:
-        """State what one rank holds for this block, and its collectives in the order that it runs them."""
+        """Declare one rank's weights, buffers and cache for this block, and its collectives in order."""
 
     @property
     def max_tp_size(self) -> int:
+        """The largest tp_size that this block can be sharded over."""
         return sys.maxsize
 
     def with_expert_split(self, split: ExpertSplit | None, tp_size: int) -> Self:
-        """The same block with any experts split as given, or else as suits `tp_size` ranks."""
+        """Return the block with its experts sharded by `split`, or by default as suits `tp_size`."""
         return self

@@ -1,6 +1,4 @@
-"""Multi-head latent attention on this rank's heads."""
-
-from dataclasses import replace
+"""The forward pass of multi-head latent attention (MLA) on this rank's heads."""
 
 from torch import Tensor
 
@@ -11,7 +9,7 @@ from tp_engine.model_executor.context import Context, StepInputs
 
 
 class MLABlock:
-    """Writes each token's latent and rotary key to its page, attends, and sums the ranks' outputs."""
+    """Caches each token's latent and RoPE key, attends, and all-reduces the output projection."""
 
     def __init__(self, spec: MLASpec, context: Context) -> None:
         assert context.layer is not None
@@ -38,16 +36,14 @@ class MLABlock:
         attention = self.attention
         tokens = len(x)
         batch = step.batches[self.table]
-        latents = context.buffers["latents"][
-            :tokens
-        ]  # [tokens, kv_lora_rank + qk_rope_head_dim + q_lora_rank]
+        # [tokens, kv_lora_rank + qk_rope_head_dim + q_lora_rank]
+        latents = context.buffers["latents"][:tokens]
         queries = context.buffers["qkv"][:tokens, : attention.shape.heads * attention.shape.query_dim]
 
         self.latents(x, latents)
         self.queries(x, queries)
-        rope_batch = batch if step.rope_rows is batch.positions else replace(batch, positions=step.rope_rows)
         context.ops.store_latents(
-            queries, latents[:, : self.spec.cached_dim], self.cos_sin, rope_batch, attention
+            queries, latents[:, : self.spec.cached_dim], self.cos_sin, step.rope_batch(self.table), attention
         )
         context.ops.attend_to_latents(queries, batch, attention, self.out.input(tokens))
         self.out(context.buffers["update"][:tokens])
@@ -55,7 +51,9 @@ class MLABlock:
 
 
 class LowRankQueries:
-    """q_b(norm(q_a x)). The matmul that makes the latents has left q_a x beside them."""
+    """The low-rank query path, q_b_proj(norm(q_a_proj(x))). q_a_proj is fused into the GEMM that computes the
+    latents, so its output is already in the `latents` buffer.
+    """
 
     def __init__(self, spec: MLASpec, context: Context) -> None:
         self.ops = context.ops

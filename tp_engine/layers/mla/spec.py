@@ -1,4 +1,4 @@
-"""Multi-head latent attention, split by heads. Every rank keeps the whole latent of every token."""
+"""The spec of multi-head latent attention (MLA). Heads are sharded, and the latent KV cache is replicated."""
 
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.scope import Scope
@@ -18,9 +18,10 @@ STORED_NAMES = {
 
 
 class MLASpec(BlockSpec, frozen=True, tag="LatentAttentionSpec", rename=STORED_NAMES):
-    """Causal attention whose keys and values are linear in one small vector for each token, the latent.
+    """DeepSeek's MLA: causal attention whose keys and values are projections of one cached latent per token.
 
-    A query or a key has `qk_nope_head_dim` elements and then `qk_rope_head_dim` that rotate. The heads share a rotary key.
+    A query or key has `qk_nope_head_dim` elements without RoPE, followed by `qk_rope_head_dim` with it. All
+    heads share the RoPE part of the key.
     """
 
     heads: int
@@ -30,10 +31,11 @@ class MLASpec(BlockSpec, frozen=True, tag="LatentAttentionSpec", rename=STORED_N
     value_dim: int
     scale: float
     rope: Rope
-    q_lora_rank: int = 0  # Queries pass through a normed vector of this size, unless it is 0.
-    rope_interleave: bool = True  # RoPE's pairs. Otherwise i pairs with i + qk_rope_head_dim / 2.
-    bias: bool = False  # Of the matrices that make the normed vectors, and of the output.
-    norm_eps: float = 1e-6  # Of the two inner norms, whatever the model's others have.
+    q_lora_rank: int = 0  # The size of the low-rank query projection, or 0 for a full-rank q_proj.
+    # Whether RoPE pairs adjacent elements. Otherwise element i pairs with i + qk_rope_head_dim / 2.
+    rope_interleave: bool = True
+    bias: bool = False  # Whether kv_a_proj_with_mqa, q_a_proj and o_proj have biases.
+    norm_eps: float = 1e-6  # For q_a_layernorm and kv_a_layernorm, regardless of the model's `norm_eps`.
 
     @property
     def max_tp_size(self) -> int:
@@ -41,6 +43,7 @@ class MLASpec(BlockSpec, frozen=True, tag="LatentAttentionSpec", rename=STORED_N
 
     @property
     def cached_dim(self) -> int:
+        """The elements cached per token: the latent, and then the RoPE part of the key."""
         return self.kv_lora_rank + self.qk_rope_head_dim
 
     def own_heads(self, tp_size: int, rank: int) -> range:
