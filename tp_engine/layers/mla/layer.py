@@ -36,7 +36,7 @@ class MLABlock:
         attention = self.attention
         tokens = len(x)
         batch = step.batches[self.table]
-        # [tokens, kv_lora_rank + qk_rope_head_dim + q_lora_rank]
+        # The shape is [tokens, kv_lora_rank + qk_rope_head_dim + q_lora_rank].
         latents = context.buffers["latents"][:tokens]
         queries = context.buffers["qkv"][:tokens, : attention.shape.heads * attention.shape.query_dim]
 
