@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tp_engine.kernels.attention.cpu.spans import Cache, cache_of, cache_pointer_type
+from tp_engine.kernels.attention.cpu.cache import Cache, cache_of, cache_pointer_type
 from tp_engine.kernels.norm.cpu import normalize
 from tp_engine.kernels.ops import Attention, Batch
 from tp_engine.kernels.runtime.cpu.intrinsics import (

@@ -7,12 +7,15 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tp_engine.kernels.attention.gpu.context_attention import context_attention
-from tp_engine.kernels.attention.gpu.decode_attention import decode_attention
-from tp_engine.kernels.attention.gpu.decode_plan import DecodePlan, DecodePlanner
-from tp_engine.kernels.attention.gpu.decode_splits import Splits, choose_splits
-from tp_engine.kernels.attention.gpu.merge_attention import merge_attention
-from tp_engine.kernels.attention.gpu.prefix_attention import prefix_attention
-from tp_engine.kernels.attention.gpu.prefix_groups import Groups, find_groups
+from tp_engine.kernels.attention.gpu.decode_attention import (
+    DecodePlan,
+    DecodePlanner,
+    Splits,
+    choose_splits,
+    decode_attention,
+    merge_attention,
+)
+from tp_engine.kernels.attention.gpu.prefix_attention import Groups, find_groups, prefix_attention
 from tp_engine.kernels.attention.gpu.rope import Rotation, rope_and_store
 from tp_engine.kernels.ops import Attention, Batch
 

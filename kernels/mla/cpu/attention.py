@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from tp_engine.kernels.attention.cpu.attention import Tokens, Visit, multiply_visit
 from tp_engine.kernels.attention.cpu.rope import multiply_by_scales
 from tp_engine.kernels.attention.cpu.softmax import LOWEST
-from tp_engine.kernels.attention.cpu.spans import Tokens, Visit, multiply_visit
 from tp_engine.kernels.gemm.cpu.panels import PANEL
 from tp_engine.kernels.mla.cpu.head_matmul import head_matmul
 from tp_engine.kernels.mla.cpu.store import Pages, pages_of, pages_pointer_type

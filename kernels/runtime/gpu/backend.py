@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tp_engine.errors import InputError
-from tp_engine.kernels.attention.gpu.decode_plan import DecodePlanner
+from tp_engine.kernels.attention.gpu.decode_attention import DecodePlanner
 from tp_engine.kernels.attention.gpu.dispatch import PagedAttention
 from tp_engine.kernels.attention.gpu.rope import Rotation, rope_and_store
 from tp_engine.kernels.gated_delta_net.gpu.dispatch import delta_net
@@ -19,11 +19,7 @@ from tp_engine.kernels.mla.gpu.dispatch import MLAPasses
 from tp_engine.kernels.mla.gpu.store import store_latents
 from tp_engine.kernels.moe.gpu.dispatch import rounds_to_fp8, run_experts
 from tp_engine.kernels.moe.gpu.routing import route
-from tp_engine.kernels.norm.gpu.add import add
-from tp_engine.kernels.norm.gpu.gate import gate
-from tp_engine.kernels.norm.gpu.norm import norm
-from tp_engine.kernels.norm.gpu.norm_by import norm_by
-from tp_engine.kernels.norm.gpu.square_sums import square_sums
+from tp_engine.kernels.norm.gpu import add, gate, norm, norm_by, square_sums
 from tp_engine.kernels.ops import (
     MLA,
     Attention,
@@ -43,8 +39,7 @@ from tp_engine.kernels.runtime.gpu.graphs import GraphRecorder
 from tp_engine.kernels.runtime.gpu.scratch import Scratch
 from tp_engine.kernels.runtime.gpu.target import IS_INTERPRETED, LARGEST_HEAD, Target
 from tp_engine.kernels.runtime.gpu.triton_cache import use_tolerant_cache
-from tp_engine.kernels.sampling.gpu.log_normalizer import log_normalizer
-from tp_engine.kernels.sampling.gpu.mask_logits import mask_logits
+from tp_engine.kernels.sampling.gpu.logits import log_normalizer, mask_logits
 from tp_engine.kernels.sampling.gpu.sample import sample
 from tp_engine.kernels.sizes import Extents
 

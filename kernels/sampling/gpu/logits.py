@@ -1,12 +1,13 @@
-"""logsumexp of each row of logits [rows, vocab], in one pass: every lane keeps a running peak and sum."""
+"""Logit processing on the GPU: the log-sum-exp of each row of logits [rows, vocab], and grammar bitmasks."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_engine.kernels.runtime.gpu.host import next_power_of_2
+from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 
 MAX_LANES = 8192
+TILE = 2048
 
 
 @triton.jit(do_not_specialize=["out"])
@@ -37,4 +38,35 @@ def log_normalizer(logits: Tensor, out: Tensor) -> None:
         vocab=vocab,
         LANES=min(MAX_LANES, next_power_of_2(vocab)),
         num_warps=16,
+    )
+
+
+@triton.jit(do_not_specialize=["rows", "masks", "mask_stride"])
+def mask_logits_kernel(
+    logits: tl.tensor,
+    stride: tl.tensor,
+    vocab: tl.tensor,
+    rows: tl.tensor,
+    masks: tl.tensor,
+    mask_stride: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    index = tl.program_id(1)
+    ids = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    octets = tl.load(masks + index * mask_stride + ids // 8, ids < vocab, other=0).to(tl.int32)
+    is_banned = ((octets >> (ids % 8)) & 1) == 0
+    row_logits = logits + tl.load(rows + index).to(tl.int64) * stride
+    tl.store(row_logits + ids, -float("inf"), is_banned & (ids < vocab))
+
+
+def mask_logits(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    vocab = logits.shape[1]
+    mask_logits_kernel[cdiv(vocab, TILE), masks.shape[0]](
+        logits=logits,
+        stride=logits.stride(0),
+        vocab=vocab,
+        rows=rows,
+        masks=masks,
+        mask_stride=masks.stride(0),
+        TILE=TILE,
     )
