@@ -1,8 +1,8 @@
 """Attention over the latents themselves, which are read once as keys and as values.
 
-`folded` is [tokens, heads * kv_lora_rank]: the queries through the key weights, and afterwards each head's mean
-of the latents. A program takes HEADS heads of one token, and one part of its context. The parts are cut on
-the device, so a graph replays at any length. If there are several, a second kernel merges them.
+`folded` is [tokens, heads * kv_lora_rank]: the queries through the key weights, and afterwards each head's
+mean of the latents. A program takes HEADS heads of one token, and one part of its context. The parts are cut
+on the device, so a graph replays at any length. If there are several, a second kernel merges them.
 """
 
 import torch

@@ -1,7 +1,7 @@
 """Make some heads' keys and values from the cached latents of the chosen prompts.
 
-`expanded` is [heads, rows, qk_nope_head_dim + qk_rope_head_dim + value_dim]. A prompt's context is in consecutive tiles of
-rows, and zeros fill out its last one. A program makes one tile for one head.
+`expanded` is [heads, rows, qk_nope_head_dim + qk_rope_head_dim + value_dim]. A prompt's context is in
+consecutive tiles of rows, and zeros fill out its last one. A program makes one tile for one head.
 """
 
 import torch

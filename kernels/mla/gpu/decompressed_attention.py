@@ -1,7 +1,7 @@
 """Causal attention of the chosen prompts, over the keys and values that expand_latents.py has made.
 
-queries is [tokens, heads * (qk_nope_head_dim + qk_rope_head_dim)] and out [tokens, heads * value_dim]. A program takes a
-tile of one prompt's tokens, for one head.
+queries is [tokens, heads * (qk_nope_head_dim + qk_rope_head_dim)] and out [tokens, heads * value_dim]. A
+program takes a tile of one prompt's tokens, for one head.
 """
 
 from typing import NamedTuple

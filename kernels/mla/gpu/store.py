@@ -1,6 +1,7 @@
 """RoPE of the queries and the rotary key, the latent's norm, and the cache write. A program is one token.
 
-queries is [tokens, heads * (qk_nope_head_dim + qk_rope_head_dim)] and latents [tokens, kv_lora_rank + qk_rope_head_dim].
+queries is [tokens, heads * (qk_nope_head_dim + qk_rope_head_dim)] and latents [tokens, kv_lora_rank +
+qk_rope_head_dim].
 """
 
 import triton
