@@ -24,11 +24,11 @@ def test_heads_wider_than_a_tile(each_back_end):
 
 
 def test_a_few_programs_take_many_sequences_in_turn(triton_cases, monkeypatch):
-    from tp_engine.kernels.gated_delta_net.gpu import chunks, recurrence
+    from tp_engine.kernels.gated_delta_net import gpu
 
-    monkeypatch.setattr(chunks, "SCANNED", type(chunks.SCANNED)(2))
-    for module in (chunks, recurrence):
-        monkeypatch.setattr(module, "MAX_PROGRAMS", 2 * ODD.value_heads)
+    monkeypatch.setattr(gpu, "SCAN_SEQUENCES", type(gpu.SCAN_SEQUENCES)(2))
+    for limit in ("MAX_CHUNKED_PROGRAMS", "MAX_RECURRENT_PROGRAMS"):
+        monkeypatch.setattr(gpu, limit, 2 * ODD.value_heads)
     case = triton_cases.delta_net(ODD, [Span(0, new) for new in (17, 1, 2, 17, 1, 17)], padding=3)
     assert case.error() < case.tolerance
 

@@ -14,7 +14,7 @@ from tp_engine.errors import InputError
 from tp_engine.kernels import reference
 from tp_engine.kernels.cases import GROUPED_FORMATS, Cases, Layer, Mixture, Span
 from tp_engine.kernels.gemm.gpu.vendor import scaled_mm
-from tp_engine.kernels.moe.gpu.sort_by_expert import SortedPairs, sort_by_expert
+from tp_engine.kernels.moe.gpu.grouped_gemm import SortedPairs, sort_by_expert
 from tp_engine.kernels.runtime.gpu import workspace
 from tp_engine.kernels.runtime.gpu.backend import TritonOps
 from tp_engine.kernels.runtime.gpu.target import Target

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from tp_engine.kernels.mla.gpu import workspace
-from tp_engine.kernels.mla.gpu.absorbed_attention import folded_attention
-from tp_engine.kernels.mla.gpu.choose_prompts import LONGEST_FOLDED, Prompts, choose_prompts
-from tp_engine.kernels.mla.gpu.decompress import expand_latents
-from tp_engine.kernels.mla.gpu.decompressed_attention import expanded_attention, tile_for
-from tp_engine.kernels.mla.gpu.head_matmul import head_matmul
+from tp_engine.kernels.mla.gpu.absorbed import folded_attention, head_matmul
+from tp_engine.kernels.mla.gpu.common import LONGEST_FOLDED, Prompts, choose_prompts
+from tp_engine.kernels.mla.gpu.decompressed import expand_latents, expanded_attention, tile_for
 from tp_engine.kernels.ops import MLA, Batch
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.sizes import Extents

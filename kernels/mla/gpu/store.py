@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_engine.kernels.mla.gpu.arguments import layer_of
+from tp_engine.kernels.mla.gpu.common import layer_of
 from tp_engine.kernels.ops import MLA, Batch
 from tp_engine.kernels.runtime.gpu.conversions import narrow, writable
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of

@@ -14,9 +14,7 @@ from tp_engine.kernels.gemm.gpu.formats import suits_fp8_instructions
 from tp_engine.kernels.gemm.gpu.gather_inputs import gather_inputs
 from tp_engine.kernels.gemm.gpu.quantize import quantize
 from tp_engine.kernels.moe.gpu.expert_gemv import expert_gemv
-from tp_engine.kernels.moe.gpu.expert_matmul import expert_matmul
-from tp_engine.kernels.moe.gpu.sort_by_expert import SortedPairs, sort_by_expert
-from tp_engine.kernels.moe.gpu.sum_choices import sum_choices
+from tp_engine.kernels.moe.gpu.grouped_gemm import SortedPairs, expert_matmul, sort_by_expert, sum_choices
 from tp_engine.kernels.ops import Experts, Matrix, TopK
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 from tp_engine.kernels.runtime.gpu.scratch import Scratch

@@ -13,7 +13,7 @@ from torch import Tensor
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kernels.attention.cpu import rope
 from tp_engine.kernels.attention.cpu.attention import AttentionRunner
-from tp_engine.kernels.gated_delta_net.cpu.recurrence import delta_net
+from tp_engine.kernels.gated_delta_net.cpu import delta_net
 from tp_engine.kernels.gemm.cpu import embed, matmul
 from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, NO_DOTS, Dots
 from tp_engine.kernels.gemm.cpu.packing import Packer, pick

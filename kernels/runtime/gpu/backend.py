@@ -9,7 +9,7 @@ from tp_engine.errors import InputError
 from tp_engine.kernels.attention.gpu.decode_attention import DecodePlanner
 from tp_engine.kernels.attention.gpu.dispatch import PagedAttention
 from tp_engine.kernels.attention.gpu.rope import Rotation, rope_and_store
-from tp_engine.kernels.gated_delta_net.gpu.dispatch import delta_net
+from tp_engine.kernels.gated_delta_net.gpu import delta_net
 from tp_engine.kernels.gemm.gpu import packing
 from tp_engine.kernels.gemm.gpu.dispatch import Gemm, Linear
 from tp_engine.kernels.gemm.gpu.embed import embed

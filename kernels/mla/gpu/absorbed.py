@@ -1,8 +1,13 @@
-"""Attention over the latents themselves, which are read once as keys and as values.
+"""Weight-absorbed MLA, which decoding uses: attention over the cached latents themselves.
 
-`folded` is [tokens, heads * kv_lora_rank]: the queries through the key weights, and afterwards each head's
-mean of the latents. A program takes HEADS heads of one token, and one part of its context. The parts are cut
-on the device, so a graph replays at any length. If there are several, a second kernel merges them.
+1. `head_matmul` multiplies each head's query by its key up-projection (W_UK).
+2. The attention kernel reads each latent once, as both key and value. It uses split-KV (flash-decoding), and
+   a second kernel merges the splits if there are several. The splits' bounds are computed on the device, so a
+   CUDA graph can be replayed at any context length.
+3. `head_matmul` multiplies each head's result by its value up-projection (W_UV).
+
+The buffer `absorbed` is [tokens, heads * kv_lora_rank]. It holds the queries after step 1, and step 2
+overwrites them with each head's softmax-weighted mean of the latents.
 """
 
 import torch
@@ -11,17 +16,79 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_engine.kernels.attention.gpu.online_softmax import NO_PEAK, split_span
-from tp_engine.kernels.mla.gpu.arguments import add_to_softmax, layer_of, load_rows, slots_at, store_rows
-from tp_engine.kernels.mla.gpu.choose_prompts import is_folded
+from tp_engine.kernels.mla.gpu.common import (
+    add_to_softmax,
+    is_folded,
+    layer_of,
+    load_rows,
+    slots_at,
+    store_rows,
+)
 from tp_engine.kernels.mla.gpu.workspace import MAX_SPLITS, partial_bytes
-from tp_engine.kernels.ops import MLA, Batch
+from tp_engine.kernels.ops import MLA, Batch, Matrix
 from tp_engine.kernels.runtime.gpu.conversions import widen
 from tp_engine.kernels.runtime.gpu.host import cdiv
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
 from tp_engine.kernels.runtime.gpu.target import Target
 
+TILE_TOKENS = tl.constexpr(32)
+TILE_ROWS = tl.constexpr(64)
+BLOCK_K = tl.constexpr(32)
+
 HEADS = tl.constexpr(16)
 MERGED_COLUMNS = tl.constexpr(128)
+
+
+@triton.jit(do_not_specialize=["sequence_of", "tokens"])
+def head_matmul_kernel(
+    x: Rows,
+    weights: tl.tensor,
+    out: Rows,
+    sequence_of: tl.tensor,
+    key_tiles: tl.tensor,
+    tokens: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
+    head = tl.program_id(1)
+    row = tl.program_id(2) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    live = is_folded(tl.load(sequence_of + token, token < tokens, other=-1), key_tiles)
+    if tl.max(live.to(tl.int32)) == 0:
+        return
+
+    x_rows = (x.base + token.to(tl.int64) * x.stride + head * HEAD_STRIDE)[:, None]
+    weight_rows = (weights + (head * ROWS + row) * COLUMNS)[:, None]
+    sums = tl.full([TILE_TOKENS, TILE_ROWS], 0.0, tl.float32)
+    for start in range(0, COLUMNS, BLOCK_K):
+        column = start + tl.arange(0, BLOCK_K)[None, :]
+        inputs = tl.load(x_rows + column, live[:, None] & (column < COLUMNS), other=0.0)
+        tile = tl.load(weight_rows + column, (row < ROWS)[:, None] & (column < COLUMNS), other=0.0)
+        sums = tl.dot(inputs, tl.trans(tile), sums, input_precision="ieee")
+    out_rows = (out.base + token.to(tl.int64) * out.stride + head * ROWS)[:, None]
+    tl.store(out_rows + row[None, :], sums, live[:, None] & (row < ROWS)[None, :])
+
+
+def head_matmul(
+    x: Tensor, stack: Matrix, out: Tensor, *, sequence_of: Tensor, key_tiles: Tensor | None
+) -> None:
+    """Each head's matrix reads the first of that head's columns."""
+    tokens = x.shape[0]
+    heads = stack.data.shape[0]
+    head_matmul_kernel[cdiv(tokens, TILE_TOKENS.value), heads, cdiv(stack.rows, TILE_ROWS.value)](
+        x=rows_of(x),
+        weights=stack.data,
+        out=rows_of(out),
+        sequence_of=sequence_of,
+        key_tiles=key_tiles,
+        tokens=tokens,
+        ROWS=stack.rows,
+        COLUMNS=stack.columns,
+        HEAD_STRIDE=x.shape[1] // heads,
+        num_stages=4,
+        maxnreg=255,
+    )
 
 
 @triton.jit(do_not_specialize=["log_sums", "positions", "sequence_of", "page_starts", "pages"])

@@ -1,0 +1,352 @@
+"""Gated DeltaNet in Numba, as two kernels.
+
+The first kernel does the work in which no token depends on another's result: the causal convolution, the L2
+norms of Q and K, and the gates. The second applies the gated delta rule token by token, and then the gated
+RMSNorm.
+
+A head's state matrix is stored in strips of [key_dim, STRIP] values. A strip stays in the L1 cache while all
+of the step's tokens pass over it, each twice: to multiply it by the key and the query, and to update it.
+
+Prefill uses the recurrent form too. The chunked form would take as many multiplications at the same rate,
+since a CPU has no faster unit for them, and its sums would depend on where a chunk begins. Here a token's
+bits depend only on the tokens before it.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from numba.core import cgutils
+from torch import Tensor
+
+from tp_engine.kernels.norm.cpu import normalize
+from tp_engine.kernels.ops import L2_NORM_EPS, DeltaNet, StateBatch
+from tp_engine.kernels.runtime.cpu.intrinsics import (
+    FLOATS,
+    LANES,
+    Floats,
+    Ints,
+    Rows,
+    ceil_div,
+    instruction,
+    row_of,
+    subroutine,
+)
+from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch, rows
+from tp_engine.kernels.runtime.cpu.simd import exp, fma, lane_sum, load, load_upto, splat, store, store_upto
+from tp_engine.layers.gated_delta_net.spec import LARGEST_KEY_DIM
+
+TOKENS = 16  # In a task.
+# What the work buffer holds for each token and value head.
+DECAY = 0
+STRENGTH = 1  # Of the correction.
+QUERY_DOT_KEY = 2
+GATES = 3
+
+STRIP_VECTORS = 4  # With a key and a query, these make the eight sums that keep two FMA units busy.
+STRIP = STRIP_VECTORS * LANES
+
+
+class Heads(NamedTuple):
+    """One rank's."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+    @classmethod
+    def of(cls, net: DeltaNet) -> "Heads":
+        shape = net.shape
+        return cls(shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim)
+
+
+class Slots(NamedTuple):
+    """The arrays of a `StateBatch`."""
+
+    sequence_of: Ints
+    query_starts: Ints
+    sources: Ints
+    saves: Ints
+
+    @classmethod
+    def of(cls, batch: StateBatch) -> "Slots":
+        return cls(batch.sequence_of, batch.query_starts, batch.sources, batch.saves)
+
+
+class Convolution(NamedTuple):
+    """Its weights, and each slot's last inputs."""
+
+    weights: Floats  # [conv_kernel_size, channels]
+    taps: int
+    channels: int
+    recent: Floats  # [slots, conv_kernel_size - 1, channels]
+    slot_stride: int
+
+
+class Decay(NamedTuple):
+    """The weights of the decay, each [value_heads]."""
+
+    A_log: Floats
+    dt_bias: Floats
+
+
+@subroutine
+def _convolve(
+    x: Rows, token: int, slots: Slots, convolution: Convolution, columns: range, out: Floats
+) -> None:
+    """Fill these columns of a token's row, and keep their inputs if the token's state is saved."""
+    sequence = slots.sequence_of[token]
+    source = slots.sources[sequence]
+    save = slots.saves[token]
+    channels = convolution.channels
+    end = columns.stop
+    for i in range(columns.start, end, LANES):
+        store_upto(out, i, end, splat(0))
+    for tap in range(convolution.taps):
+        earlier = token - (convolution.taps - 1 - tap)
+        before_step = slots.query_starts[sequence] - earlier
+        is_zero = before_step > 0 and source < 0  # The sequence had not begun.
+        if before_step > 0:
+            in_slot = (convolution.taps - 1 - before_step) * channels
+            inputs = convolution.recent + (source * convolution.slot_stride + in_slot)
+        else:
+            inputs = row_of(x, earlier)
+        weights = convolution.weights + tap * channels
+        kept = convolution.recent + (save * convolution.slot_stride + (tap - 1) * channels)
+        for i in range(columns.start, end, LANES):
+            value = splat(0) if is_zero else load_upto(inputs, i, end)
+            store_upto(out, i, end, fma(value, load_upto(weights, i, end), load_upto(out, i, end)))
+            if save >= 0 and tap > 0:
+                store_upto(kept, i, end, value)
+    for i in range(columns.start, end, LANES):
+        total = load_upto(out, i, end)
+        store_upto(out, i, end, total / (1 + exp(0 - total)))
+
+
+@subroutine
+def _dot(x: Floats, y: Floats, width: int) -> float:
+    products = splat(0)
+    for i in range(0, width, LANES):
+        products = fma(load_upto(x, i, width), load_upto(y, i, width), products)
+    return lane_sum(products)  # type: ignore[no-any-return]
+
+
+@subroutine
+def _set_length(x: Floats, width: int, length: float) -> None:
+    scale = length / math.sqrt(_dot(x, x, width) + L2_NORM_EPS)
+    for i in range(0, width, LANES):
+        store_upto(x, i, width, load_upto(x, i, width) * scale)
+
+
+@subroutine
+def _softplus(x: float) -> float:
+    return (x if x > 0 else 0) + math.log1p(math.exp(-abs(x)))
+
+
+@Kernel
+def _prepare(
+    task: int,
+    _: Floats,
+    *,
+    x: Rows,
+    tokens: int,
+    slots: Slots,
+    heads: Heads,
+    convolution: Convolution,
+    decay: Decay,
+    convolved: Rows,
+    work: Rows,
+) -> None:
+    block, key_head = divmod(task, heads.key_heads)
+    group = heads.value_heads // heads.key_heads
+    key_dim = heads.key_dim
+    query = key_head * key_dim
+    key = query + heads.key_heads * key_dim
+    values = 2 * heads.key_heads * key_dim + key_head * group * heads.value_dim
+    for token in range(block * TOKENS, min((block + 1) * TOKENS, tokens)):
+        if slots.sequence_of[token] < 0:
+            return
+        row = row_of(convolved, token)
+        for start, width in ((query, key_dim), (key, key_dim), (values, group * heads.value_dim)):
+            _convolve(x, token, slots, convolution, range(start, start + width), row)
+        _set_length(row + query, key_dim, 1 / math.sqrt(key_dim))
+        _set_length(row + key, key_dim, 1.0)
+        query_dot_key = _dot(row + query, row + key, key_dim)
+
+        b = row_of(x, token) + (convolution.channels + heads.value_heads * heads.value_dim)
+        a = b + heads.value_heads
+        for head in range(key_head * group, (key_head + 1) * group):
+            gates = row_of(work, token) + GATES * head
+            time = _softplus(a[head] + decay.dt_bias[head])
+            gates[DECAY] = math.exp(-math.exp(decay.A_log[head]) * time)
+            gates[STRENGTH] = 1 / (1 + math.exp(-b[head]))
+            gates[QUERY_DOT_KEY] = query_dot_key
+
+
+def prepare(x: Tensor, batch: StateBatch, net: DeltaNet) -> Launch:
+    shape = net.shape
+    convolution = Convolution(
+        weights=net.conv_weights,
+        taps=shape.conv_kernel_size,
+        channels=shape.channels,
+        recent=net.recent_inputs,
+        slot_stride=net.states.stride(0),
+    )
+    return _prepare(
+        ceil_div(len(x), TOKENS) * shape.key_heads,
+        x=rows(x),
+        tokens=len(x),
+        slots=Slots.of(batch),
+        heads=Heads.of(net),
+        convolution=convolution,
+        decay=Decay(net.A_log, net.dt_bias),
+        convolved=rows(net.convolved),
+        work=rows(net.work),
+    )
+
+
+class Token(NamedTuple):
+    """One token's inputs and outputs for a strip."""
+
+    query: Floats  # [key_dim]
+    key: Floats  # [key_dim]
+    values: Floats  # [width]
+    gates: Floats  # [GATES]
+    out: Floats  # [width]
+
+
+@instruction(Floats)
+def _strip_on_the_stack(b: Any) -> Any:
+    vectors = cgutils.alloca_once(b, FLOATS, size=LARGEST_KEY_DIM * STRIP_VECTORS)
+    return b.bitcast(vectors, FLOATS.element.as_pointer())
+
+
+@subroutine
+def _load_row(source: Floats) -> Any:
+    return load(source, 0), load(source, LANES), load(source, 2 * LANES), load(source, 3 * LANES)
+
+
+@subroutine
+def _add_scaled(sums: Any, row: Any, scale: float) -> Any:
+    return (
+        fma(row[0], scale, sums[0]),
+        fma(row[1], scale, sums[1]),
+        fma(row[2], scale, sums[2]),
+        fma(row[3], scale, sums[3]),
+    )
+
+
+@subroutine
+def _correct(token: Token, width: int, vector: int, by_key: Any, by_query: Any) -> Any:
+    """Write one vector of the output, and return that of the correction, from the old matrix's readings."""
+    column = vector * LANES
+    decay = token.gates[DECAY]
+    correction = fma(by_key[vector], -decay, load_upto(token.values, column, width)) * token.gates[STRENGTH]
+    if column < width:
+        output = fma(correction, token.gates[QUERY_DOT_KEY], by_query[vector] * decay)
+        store_upto(token.out, column, width, output)
+    return correction
+
+
+@subroutine
+def _advance(strip: Floats, token: Token, key_dim: int, width: int, target: Floats) -> None:
+    """Pass one token over a strip of `width` values. `target`, which gets the new strip, may be `strip`."""
+    by_key = (splat(0), splat(0), splat(0), splat(0))
+    by_query = by_key
+    for i in range(key_dim):
+        row = _load_row(strip + i * STRIP)
+        by_key = _add_scaled(by_key, row, token.key[i])
+        by_query = _add_scaled(by_query, row, token.query[i])
+
+    corrections = (
+        _correct(token, width, 0, by_key, by_query),
+        _correct(token, width, 1, by_key, by_query),
+        _correct(token, width, 2, by_key, by_query),
+        _correct(token, width, 3, by_key, by_query),
+    )
+    decay = token.gates[DECAY]
+    for i in range(key_dim):
+        row = _load_row(strip + i * STRIP)
+        decayed = (row[0] * decay, row[1] * decay, row[2] * decay, row[3] * decay)
+        updated = _add_scaled(decayed, corrections, token.key[i])
+        for vector in range(STRIP_VECTORS):
+            store(target, i * STRIP + vector * LANES, updated[vector])
+
+
+@subroutine
+def _normalize_and_gate(out: Floats, gates: Floats, weight: Floats, width: int, eps: float) -> None:
+    normalize(out, weight, out, width, eps)
+    for i in range(0, width, LANES):
+        gate = load_upto(gates, i, width)
+        store_upto(out, i, width, load_upto(out, i, width) * gate / (1 + exp(0 - gate)))
+
+
+@Kernel
+def _recur(
+    task: int,
+    _: Floats,
+    *,
+    x: Rows,
+    convolved: Rows,
+    work: Rows,
+    slots: Slots,
+    heads: Heads,
+    states: Rows,
+    head_floats: int,
+    norm: Floats,
+    eps: float,
+    out: Rows,
+) -> None:
+    sequence, head = divmod(task, heads.value_heads)
+    tokens = range(slots.query_starts[sequence], slots.query_starts[sequence + 1])
+    if not len(tokens):
+        return
+    key_dim = heads.key_dim
+    value_dim = heads.value_dim
+    query = head // (heads.value_heads // heads.key_heads) * key_dim
+    key = query + heads.key_heads * key_dim
+    values = 2 * heads.key_heads * key_dim + head * value_dim
+    source = slots.sources[sequence]
+    unsaved = _strip_on_the_stack()
+
+    for column in range(0, value_dim, STRIP):
+        in_slot = head * head_floats + column * key_dim
+        strip = row_of(states, source) + in_slot
+        if source < 0:
+            strip = unsaved
+            for i in range(0, key_dim * STRIP, LANES):
+                store(strip, i, splat(0))
+        for index in tokens:
+            row = row_of(convolved, index)
+            token = Token(
+                query=row + query,
+                key=row + key,
+                values=row + (values + column),
+                gates=row_of(work, index) + GATES * head,
+                out=row_of(out, index) + (head * value_dim + column),
+            )
+            save = slots.saves[index]
+            target = unsaved if save < 0 else row_of(states, save) + in_slot
+            _advance(strip, token, key_dim, value_dim - column, target)
+            strip = target
+
+    z = values + heads.value_heads * value_dim
+    for index in tokens:
+        _normalize_and_gate(row_of(out, index) + head * value_dim, row_of(x, index) + z, norm, value_dim, eps)
+
+
+def delta_net(x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> list[Launch]:
+    recurrence = _recur(
+        len(batch.sources) * net.shape.value_heads,
+        x=rows(x),
+        convolved=rows(net.convolved),
+        work=rows(net.work),
+        slots=Slots.of(batch),
+        heads=Heads.of(net),
+        states=rows(net.states),
+        head_floats=net.shape.head_floats,
+        norm=net.norm,
+        eps=net.norm_eps,
+        out=rows(out),
+    )
+    return [prepare(x, batch, net), recurrence]

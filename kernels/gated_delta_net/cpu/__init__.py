@@ -1,1 +1,0 @@
-"""The Numba kernels of Gated DeltaNet."""

@@ -1,0 +1,180 @@
+"""What MLA's Triton kernels share: a layer's constants, loads and stores, and the choice of form.
+
+MLA has two forms, which both multiply by the key and value up-projections. The weight-absorbed form does so
+for each query, and the decompressed form for each position of the context. In return, each (query, position)
+pair costs the absorbed form several times as much. `choose_prompts` gives each sequence the form with the
+fewer multiplications. It runs on the device, so a CUDA graph can be replayed with any mix of sequences.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tp_engine.kernels.attention.gpu.online_softmax import LOG2_E
+from tp_engine.kernels.mla.gpu.workspace import KEY_TILE
+from tp_engine.kernels.ops import MLA, Batch
+from tp_engine.kernels.runtime.gpu.host import next_power_of_2
+
+LONGEST_FOLDED = 16  # A sequence with no more tokens than this in a step is never expanded.
+SCAN_SEQUENCES = tl.constexpr(256)  # Sequences.
+
+
+class Layer(NamedTuple):
+    """The numbers that a kernel is compiled for. A padded size is a power of two that a dot accepts."""
+
+    heads: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    value_dim: int
+    padded_latent: int
+    padded_plain: int
+    padded_rotary: int
+    padded_value: int
+    page_size: int
+    page_stride: int
+    scale: float
+
+
+def layer_of(attention: MLA) -> Layer:
+    shape = attention.shape
+
+    def padded(size: int) -> int:
+        return max(16, next_power_of_2(size))
+
+    return Layer(
+        **shape._asdict(),
+        padded_latent=padded(shape.kv_lora_rank),
+        padded_plain=padded(shape.qk_nope_head_dim),
+        padded_rotary=padded(shape.qk_rope_head_dim),
+        padded_value=padded(shape.value_dim),
+        page_size=attention.pages.shape[1],
+        page_stride=attention.pages.stride(0),
+        scale=float(attention.scale),
+    )
+
+
+@triton.jit
+def slots_at(
+    cache: tl.tensor, page_table: tl.tensor, position: tl.tensor, live: tl.tensor, LAYER: tl.constexpr
+) -> tl.tensor:
+    """The address of each position's latent, which its rotary key follows."""
+    page = tl.load(page_table + position // LAYER.page_size, live, other=0).to(tl.int64)
+    in_page = position % LAYER.page_size * (LAYER.kv_lora_rank + LAYER.qk_rope_head_dim)
+    return cache + page * LAYER.page_stride + in_page
+
+
+@triton.jit
+def load_rows(starts: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    """[rows, PADDED] from each row's address, with zeros for what does not exist."""
+    column = tl.arange(0, PADDED)[None, :]
+    return tl.load(starts[:, None] + column, live[:, None] & (column < WIDTH), other=0.0)
+
+
+@triton.jit
+def store_rows(starts: tl.tensor, values: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> None:
+    column = tl.arange(0, values.shape[1])[None, :]
+    tl.store(starts[:, None] + column, values, live[:, None] & (column < WIDTH))
+
+
+@triton.jit
+def add_to_softmax(
+    scores: tl.tensor,  # [rows, span], not yet scaled
+    values: tl.tensor,  # [span, width]
+    peak: tl.tensor,  # [rows], in base 2
+    total: tl.tensor,  # [rows]
+    result: tl.tensor,  # [rows, width], not yet divided by `total`
+    SCALE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The last three, after one more span."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * (SCALE * LOG2_E))
+    weights = tl.exp2(scores * (SCALE * LOG2_E) - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision="ieee")
+    return new_peak, total * decay + tl.sum(weights, 1), result
+
+
+class Prompts(NamedTuple):
+    """Where each sequence's tiles begin. Both are [sequences + 1] int32. A folded sequence has none."""
+
+    key_tiles: tl.tensor
+    query_tiles: tl.tensor
+
+
+@triton.jit(do_not_specialize=["query_starts", "context_lens", "sequences", "most_key_tiles"])
+def choose_prompts_kernel(
+    prompts: Prompts,
+    query_starts: tl.tensor,
+    context_lens: tl.tensor,
+    sequences: tl.tensor,
+    most_key_tiles: tl.tensor,
+    LAYER: tl.constexpr,
+    LONGEST_FOLDED: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    QUERY_TILE: tl.constexpr,
+) -> None:
+    WEIGHTS: tl.constexpr = LAYER.kv_lora_rank * (LAYER.qk_nope_head_dim + LAYER.value_dim)
+    SAVED_A_PAIR: tl.constexpr = 2 * LAYER.kv_lora_rank - LAYER.qk_nope_head_dim - LAYER.value_dim
+    tl.store(prompts.key_tiles, 0)
+    tl.store(prompts.query_tiles, 0)
+    wanted_before = 0
+    keys_before = 0
+    queries_before = 0
+    for start in range(0, sequences, SCAN_SEQUENCES):
+        sequence = start + tl.arange(0, SCAN_SEQUENCES)
+        exists = sequence < sequences
+        first_token = tl.load(query_starts + sequence, exists, other=0)
+        query_len = tl.load(query_starts + sequence + 1, exists, other=0) - first_token
+        context_len = tl.load(context_lens + sequence, exists, other=0)
+        cached = (context_len - query_len).to(tl.float32)
+        pairs = query_len * (cached + query_len * 0.5)
+        is_cheaper = (query_len > LONGEST_FOLDED) & (pairs * SAVED_A_PAIR > cached * WEIGHTS)
+
+        wanted = tl.where(is_cheaper, tl.cdiv(context_len, KEY_TILE), 0)
+        is_chosen = is_cheaper & (wanted_before + tl.cumsum(wanted, 0) <= most_key_tiles)
+        key_tiles = tl.where(is_chosen, wanted, 0)
+        query_tiles = tl.where(is_chosen, tl.cdiv(query_len, QUERY_TILE), 0)
+        tl.store(prompts.key_tiles + sequence + 1, keys_before + tl.cumsum(key_tiles, 0), exists)
+        tl.store(prompts.query_tiles + sequence + 1, queries_before + tl.cumsum(query_tiles, 0), exists)
+        wanted_before += tl.sum(wanted)
+        keys_before += tl.sum(key_tiles)
+        queries_before += tl.sum(query_tiles)
+
+
+@triton.jit
+def is_folded(sequence: tl.tensor, key_tiles: tl.tensor) -> tl.tensor:
+    """False for padding too. `key_tiles` is None in a step that expands nothing."""
+    live = sequence >= 0
+    if key_tiles is not None:
+        first = tl.load(key_tiles + sequence, live, other=0)
+        live &= tl.load(key_tiles + sequence + 1, live, other=0) == first
+    return live
+
+
+@triton.jit
+def owner_of(tile: tl.tensor, starts: tl.tensor, sequences: tl.tensor) -> tl.tensor:
+    """The sequence that has this tile, which must exist."""
+    owner = 0
+    for start in range(0, sequences, SCAN_SEQUENCES):
+        sequence = start + tl.arange(0, SCAN_SEQUENCES)
+        exists = sequence < sequences
+        ends = tl.load(starts + sequence + 1, exists, other=0)
+        owner += tl.sum(tl.where(exists & (ends <= tile), 1, 0))
+    return owner
+
+
+def choose_prompts(
+    batch: Batch, attention: MLA, prompts: Prompts, *, most_rows: int, query_tile: int
+) -> None:
+    choose_prompts_kernel[(1,)](
+        prompts=prompts,
+        query_starts=batch.query_starts,
+        context_lens=batch.context_lens,
+        sequences=batch.context_lens.shape[0],
+        most_key_tiles=most_rows // KEY_TILE,
+        LAYER=layer_of(attention),
+        LONGEST_FOLDED=LONGEST_FOLDED,
+        KEY_TILE=KEY_TILE,
+        QUERY_TILE=query_tile,
+    )
