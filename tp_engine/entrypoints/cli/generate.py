@@ -16,8 +16,9 @@ from tp_engine.entrypoints.cli.options import (
     sampling_params,
 )
 from tp_engine.entrypoints.cli.parser import add_flag
-from tp_engine.entrypoints.cli.request_files import RequestFile, answer_all
+from tp_engine.entrypoints.cli.request_files import RequestFile
 from tp_engine.entrypoints.cli.result_files import ResultFile
+from tp_engine.entrypoints.cli.run_batch import answer_all
 from tp_engine.entrypoints.cli.runs import describe_run
 from tp_engine.entrypoints.cli.server_flags import add_reply_flags, given_reply_flags, server_settings
 from tp_engine.entrypoints.llm import LLM

@@ -9,16 +9,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
+from tp_engine.entrypoints.cli.request_files import RequestFile
 from tp_engine.entrypoints.cli.runs import Run, differences
 from tp_engine.entrypoints.server.json_text import without_nan
 from tp_engine.errors import InputError
 from tp_engine.user_files.cache import replace_file
 from tp_engine.user_files.replacing import FileKind, Output
-
-if TYPE_CHECKING:
-    from tp_engine.entrypoints.cli.request_files import RequestFile
 
 log = logging.getLogger("tp_engine")
 Result = dict[str, Any]
@@ -29,7 +27,7 @@ RESULTS = FileKind("results of tp-engine generate", rb'(\xef\xbb\xbf)?\s*\{"inde
 class ResultFile:
     """Results go out in input order. One that is early waits in a side file, where a kill cannot lose it."""
 
-    def __init__(self, path: Path | None, requests: "RequestFile", *, resume: bool, overwrite: bool) -> None:
+    def __init__(self, path: Path | None, requests: RequestFile, *, resume: bool, overwrite: bool) -> None:
         self.outputs = _outputs(path, resume, overwrite) if path else []
         self.failed = 0
         self.done: set[int] = set()  # The requests that an earlier run has answered.
