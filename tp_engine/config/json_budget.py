@@ -22,9 +22,10 @@ NEXT_COSTLY_VALUE = re.compile(
 def check_costly_values(
     texts: Sequence[str | bytes | bytearray], subject: str, field: str | None = None
 ) -> None:
-    """The texts share one budget. `subject` names them in the error.
+    """Raise InputError if the JSON texts together hold too many arrays, objects and fractional numbers.
 
-    Parsing or copying JSON holds Python's global lock, and these values cost far more than others.
+    Parsing or copying JSON holds the GIL, and these values cost far more than others. `subject` names the
+    texts in the error.
     """
     length = sum(map(len, texts))
     limit = max(MAX_COSTLY_VALUES, length // BYTES_PER_COSTLY_VALUE)

@@ -1,4 +1,4 @@
-"""Names that a user types: a suggestion for one that is mistyped, and the keywords that only vLLM has."""
+"""Suggests corrections for mistyped names, and lets our dataclasses accept keywords that only vLLM has."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import fields
@@ -14,7 +14,7 @@ MAX_COMPARED_LENGTH = 100
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A space and a sentence that suggests the closest known name, or nothing if none is close."""
+    """Return " Did you mean X?" for the closest known name, or an empty string if none is close."""
     closest = get_close_matches(name[:MAX_COMPARED_LENGTH], known, n=1, cutoff=MIN_SIMILARITY)
     return f" Did you mean {closest[0]}?" if closest else ""
 

@@ -57,7 +57,7 @@ class Fault:
     kind: str
     rank: int = 0
     layer: int | None = None
-    collective: int | None = None  # Its place in a step's list.
+    collective: int | None = None  # An index into the step's list of collectives.
     step: int | None = None
     rate: float | None = None
     token: int | None = None
@@ -84,7 +84,11 @@ class Fault:
         return fault
 
     def applies_to(self, replica: int) -> bool:
-        """A fault at a numbered step happens once in a job, so in the first replica unless it names one."""
+        """Return whether this fault is injected in the given replica.
+
+        A fault that names no replica applies to all of them, except that one at a numbered step applies only
+        to the first, so that it happens once in a job.
+        """
         if self.replica is None:
             return self.step is None or replica == 0
         return self.replica == replica
@@ -96,6 +100,7 @@ def option(default: Any, help: str, **details: Any) -> Any:
 
 
 def count_option(help: str, high: int = MAX_INT32, **details: Any) -> Any:
+    """Declare an option that is a positive integer, or None by default."""
     return option(None, help, type=int, range=(1, high), **details)
 
 

@@ -70,7 +70,7 @@ GUIDED_FORMS = {f"guided_{form}": form for form in ("json", "regex", "choice", "
 
 
 def refuse_unsupported(given: dict[str, Any], table: Mapping[str, Unsupported] = UNSUPPORTED) -> None:
-    """Refuse a field of `table` that asks for something, and take the others out of `given`."""
+    """Remove the fields of `table` from `given`, and raise InputError if one has a non-neutral value."""
     for name in sorted(given.keys() & table.keys()):
         reason, neutral = table[name]
         if given.pop(name) not in (None, *neutral):
@@ -90,12 +90,12 @@ def rename_guided_forms(given: dict[str, Any]) -> None:
 
 
 def known_keys(*names: str, **nested: KnownKeys) -> KnownKeys:
-    """`names` take any value, and each of `nested` has known keys of its own."""
+    """Build a `KnownKeys`, in which `names` take any value and each of `nested` has keys of its own."""
     return dict.fromkeys(names) | nested
 
 
 class IgnoredFields:
-    """The names of what one request asked for and did not get.
+    """The names of the fields that were ignored in one request.
 
     The names are a user's text, so they are percent-escaped, and bounded in length and number. They can go
     into a header or a log as they are.

@@ -72,9 +72,11 @@ class RequestOutputKind(Enum):
 @with_vllm_keywords(accepted=VLLM_ACCEPTED, unsupported=VLLM_UNSUPPORTED)
 @dataclass(kw_only=True)
 class SamplingParams:
-    """How to continue a prompt. None takes the model's generation_config.json, and then neutral values.
+    """A request's sampling parameters, with vLLM's names.
 
-    Values are checked and copied here, and again when a request is made, so a later change cannot reach one.
+    A field that is None takes its value from the model's generation_config.json, or else a neutral one.
+    Values are validated and copied here, and again when a request is made, so changing this object later
+    cannot affect a running request.
     """
 
     n: int = 1

@@ -1,4 +1,4 @@
-"""The forms that a request can hold its output to, under vLLM's names."""
+"""Structured outputs: the constraints that a request can put on its text, under vLLM's names."""
 
 import json as json_text
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ UNSUPPORTED_SETTINGS = {
 @with_vllm_keywords(accepted=(), unsupported=UNSUPPORTED_SETTINGS)
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """Give exactly one."""
+    """A constraint on a request's output, as in vLLM. Set exactly one field."""
 
     json: str | Mapping[str, Any] | None = None  # A JSON schema, or its text.
     json_object: bool | None = None  # Any JSON object.
@@ -58,7 +58,7 @@ class StructuredOutputsParams:
 
 
 def _decoded(form: str, value: object) -> object:
-    """A form that is JSON may also be given as its text."""
+    """Parse a constraint that was given as JSON text. Any other value is returned as it is."""
     if not isinstance(value, str):
         return value
     check_costly_values([value], f"{FIELD}'s {form}", FIELD)
@@ -69,6 +69,7 @@ def _decoded(form: str, value: object) -> object:
 
 
 def plain_schema(name: str, value: object) -> dict[str, Any]:
+    """Validate and copy a JSON schema. The schema `true` becomes the empty schema."""
     schema = plain_json(name, value)
     if schema is True:
         return {}

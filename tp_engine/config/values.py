@@ -43,7 +43,7 @@ def check_number(name: str, value: object, low: float, high: float = math.inf, w
 
 
 def plain_int(name: str, value: object, low: int, high: float = MAX_INT32) -> int:
-    """A float such as 3.0 counts as an integer, since many JSON writers make one of the other."""
+    """Validate an integer in a range. A float such as 3.0 counts, since many JSON writers produce one."""
     number = _scalar(name, value)
     if isinstance(number, float) and number.is_integer():
         number = int(number)
@@ -77,7 +77,7 @@ def plain_str(name: str, value: object) -> str:
 
 
 def replace_surrogates(text: str) -> str:
-    """The text with U+FFFD for each half of a surrogate pair, as is left of an emoji that is cut in two."""
+    """Replace each lone surrogate, such as half of a truncated emoji, with U+FFFD."""
     return text if text.isascii() else SURROGATE.sub("\ufffd", text)
 
 
@@ -86,7 +86,7 @@ def plain_prompt(name: str, value: object) -> str:
 
 
 def plain_strings(name: str, values: object, most: int, longest: int) -> tuple[str, ...]:
-    """One string or a collection of them, none empty."""
+    """Validate one string or a collection: at most `most` strings, of 1 to `longest` characters each."""
     items = [values] if isinstance(values, str) else values
     if isinstance(items, list | tuple | set | frozenset) and len(items) <= most:
         strings = tuple(plain_str(name, item) for item in items)
@@ -96,7 +96,7 @@ def plain_strings(name: str, values: object, most: int, longest: int) -> tuple[s
 
 
 def plain_token_ids(name: str, values: Any) -> list[int]:
-    """From a list, an array or a tensor. Whether the model has these ids is checked elsewhere."""
+    """Copy token ids from a list, an array or a tensor. They are checked against the vocabulary later."""
     if hasattr(values, "tolist"):
         values = values.tolist()
     if isinstance(values, Iterable) and hasattr(values, "__len__") and not isinstance(values, str | bytes):
@@ -132,7 +132,7 @@ def plain_object(name: str, value: object) -> dict[str, Any]:
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes`, which go into an object that both have and do not replace it."""
+    """Merge `changes` into a copy of `base`, recursing into the objects that both have."""
     result = dict(base)
     for key, value in changes.items():
         is_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)

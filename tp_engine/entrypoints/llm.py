@@ -41,10 +41,10 @@ CHECKING_THREADS = 64  # So many that a request seldom waits for another's large
 
 
 class EngineOwner:
-    """Owns an engine, from its start to `close`."""
+    """The base class of the Python entry points. It starts an `EngineClient` and owns it until `close`."""
 
     def __init__(self, model: Any, **options: Any) -> None:
-        """The options are those of the command line. See `EngineOptions`."""
+        """Start the engine from a model and keyword options, or from an `EngineOptions`."""
         if not isinstance(model, EngineOptions):
             model = make_options(own_options({"model": model, **options}))
         elif options:
@@ -61,7 +61,7 @@ class EngineOwner:
         return cls(**vars(engine_args))
 
     def stats(self) -> dict[str, Any]:
-        """What --stats writes."""
+        """Return the engine's statistics, in the form that --stats writes."""
         return self.engine.stats_logger.to_json()
 
     def get_tokenizer(self) -> Any:
@@ -89,7 +89,7 @@ class EngineOwner:
         lora_request: LoRARequest | None = None,
         tokenization: Mapping[str, Any] | None = None,
     ) -> SamplingParams:
-        """The params, with what vLLM takes as arguments beside them."""
+        """Merge vLLM's separate priority, LoRA and tokenization arguments into the SamplingParams."""
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise InputError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
@@ -144,7 +144,7 @@ def _tokenization_params(tokenization: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_list(prompts: Any) -> list[Prompt]:
-    """One prompt may itself be a list, of token ids."""
+    """Normalize `prompts` to a list of prompts. A list of token ids counts as one prompt."""
     if isinstance(prompts, str | Mapping):
         return [prompts]
     if not isinstance(prompts, Iterable):
@@ -158,6 +158,7 @@ def _as_list(prompts: Any) -> list[Prompt]:
 
 
 def _for_each_prompt(name: str, values: Any, count: int) -> list[Any]:
+    """Repeat a single value for every prompt, or check that a sequence has one for each."""
     if not isinstance(values, Sequence):
         return [values] * count
     if len(values) != count:
@@ -166,7 +167,11 @@ def _for_each_prompt(name: str, values: Any, count: int) -> list[Any]:
 
 
 class LLM(EngineOwner):
-    """Starts its own ranks, or uses mpirun's. There, ranks but the first exit in the constructor."""
+    """The synchronous API for offline inference, like vLLM's `LLM`.
+
+    The constructor starts the ranks and waits for them. Under the user's own mpirun it uses those ranks, and
+    every rank but rank 0 exits inside the constructor.
+    """
 
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__(model, **options)
@@ -182,15 +187,18 @@ class LLM(EngineOwner):
         lora_request: LoRARequests = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Results in the prompts' order. A bad prompt raises InputError before any is started."""
+        """Generate a completion for each prompt, and return the results in the prompts' order.
+
+        An invalid prompt raises InputError before any request starts.
+        """
         batch = _as_list(prompts)
         given = SamplingParams() if sampling_params is None else sampling_params
         params = _for_each_prompt("sampling_params", given, len(batch))
         priorities = _for_each_prompt("priorities", priority, len(batch))
         adapters = _for_each_prompt("lora_requests", lora_request, len(batch))
         params = [
-            self._request_params(own, rank, adapter, tokenization_kwargs)
-            for own, rank, adapter in zip(params, priorities, adapters, strict=True)
+            self._request_params(own, own_priority, adapter, tokenization_kwargs)
+            for own, own_priority, adapter in zip(params, priorities, adapters, strict=True)
         ]
         distinct = {id(own): own for own in params}
         checked = {key: self.engine.check_params(own) for key, own in distinct.items()}
@@ -255,7 +263,7 @@ class LLM(EngineOwner):
     def stream(
         self, prompt: Prompt | Job, sampling_params: SamplingParams | None = None
     ) -> Generator[CompletionOutput, None, None]:
-        """Each choice's new tokens and text as they come. Leaving the loop cancels the request."""
+        """Yield each choice's new tokens and text as they arrive. Leaving the loop cancels the request."""
         job = prompt if isinstance(prompt, Job) else self.engine.prepare(prompt, sampling_params)
         deltas: SimpleQueue[CompletionOutput] = SimpleQueue()
         self.engine.submit([job], on_delta=deltas.put)
@@ -269,7 +277,10 @@ class LLM(EngineOwner):
 
 
 class AsyncLLM(EngineOwner):
-    """The constructor returns while the ranks load. Requests wait for them."""
+    """The asyncio API, which the HTTP server uses too.
+
+    The constructor returns while the ranks are still loading, and requests wait until they are ready.
+    """
 
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__(model, **options)
@@ -304,7 +315,7 @@ class AsyncLLM(EngineOwner):
     async def generate(
         self, prompt: Prompt | Job, sampling_params: SamplingParams | None = None
     ) -> RequestOutput:
-        """Cancelling the task cancels the request."""
+        """Run one request to its end. Cancelling the task cancels the request."""
         job = prompt if isinstance(prompt, Job) else await self.prepare(prompt, sampling_params)
         finished: asyncio.Queue[Choice] = asyncio.Queue()
         self.engine.submit([job], on_finish=self._forwarder(finished.put_nowait))
@@ -326,7 +337,10 @@ class AsyncLLM(EngineOwner):
                     yield delta
 
     async def stream_batches(self, jobs: Sequence[Job]) -> AsyncGenerator[list[CompletionOutput], None]:
-        """All that the jobs have added since the reader last looked. A slow reader holds nothing up."""
+        """Run the jobs on one replica, and yield all the deltas that have arrived since the last yield.
+
+        Deltas queue up meanwhile, so a slow reader never stalls the engine.
+        """
         deltas: asyncio.Queue[CompletionOutput] = asyncio.Queue()
         self.engine.submit(jobs, on_delta=self._forwarder(deltas.put_nowait), on_one_replica=True)
         unfinished = sum(len(job.choices) for job in jobs)
@@ -349,7 +363,10 @@ class AsyncLLM(EngineOwner):
         return await asyncio.to_thread(self.engine.stop_profile)
 
     def _forwarder(self, deliver: Callable[[Any], None]) -> Callable[[Any], None]:
-        """Carries values from the supervisor's thread to this loop, waking it once for a whole step's."""
+        """Wrap `deliver` so that the supervisor's thread can call it and it runs on this event loop.
+
+        Values are queued, so that the loop is woken once for all of a step's outputs.
+        """
         loop = asyncio.get_running_loop()
         mail = self._mail.setdefault(loop, deque())
 

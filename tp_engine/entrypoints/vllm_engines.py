@@ -30,7 +30,7 @@ class OutputCollector:
         self._choices = {index: CompletionOutput(index) for index in range(len(job.choices))}
 
     def add(self, deltas: list[CompletionOutput]) -> RequestOutput | None:
-        """None while a request that wants only its final output has not ended."""
+        """Fold in new deltas, and return the next output. It is None until a FINAL_ONLY request ends."""
         self._unfinished -= sum(delta.finished() for delta in deltas)
         if self._kind is RequestOutputKind.DELTA:
             self._choices = {}
@@ -63,7 +63,7 @@ def _joined(earlier: CompletionOutput, delta: CompletionOutput) -> CompletionOut
 
 
 class NamedRequests(EngineOwner):
-    """What both engines have: open requests that go by the caller's ids."""
+    """The base class of both engines, which tracks open requests by the caller's request ids."""
 
     _open: Mapping[str, object]
 
@@ -171,7 +171,10 @@ class AsyncLLMEngine(NamedRequests):
 
 
 class LLMEngine(NamedRequests):
-    """vLLM's engine for a caller's own loop. Requests run from when they are added, between steps too."""
+    """vLLM's synchronous engine, for callers that write their own `step` loop.
+
+    A request runs from the moment that it is added. `step` only collects the outputs.
+    """
 
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__(model, **options)
@@ -191,7 +194,7 @@ class LLMEngine(NamedRequests):
         trace_headers: object = None,
         priority: int = 0,
     ) -> str:
-        """`arrival_time` and `trace_headers` have no effect."""
+        """Validate and submit a request. `arrival_time` and `trace_headers` have no effect."""
         params = self._named_params(
             request_id, params, priority, lora_request=lora_request, tokenization=tokenization_kwargs
         )

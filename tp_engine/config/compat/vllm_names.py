@@ -30,7 +30,7 @@ def _dtype(value: Any) -> Any:
 
 
 def _count(value: Any) -> Any:
-    """32k is 32,000 and 32K is 32,768. Anything else is left for EngineOptions to check."""
+    """Parse a count with a suffix: 32k is 32,000 and 32K is 32,768. EngineOptions checks other values."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)([kmgKMG]?)", value) if isinstance(value, str) else None
     return round(float(match[1]) * COUNT_SUFFIXES[match[2]], 3) if match else value
 
@@ -44,7 +44,7 @@ def _quantization(value: Any) -> Any:
 
 
 def _token(value: Any) -> Any:
-    """True stands for the token of `hf auth login`, which is used anyway."""
+    """Drop an `hf_token` of True. It means the token of `hf auth login`, which is the default anyway."""
     return None if value in (True, "true", "True") else value
 
 
@@ -62,7 +62,10 @@ RESPELLINGS: dict[str, Callable[[Any], Any]] = {
 
 
 def own_options(given: Mapping[str, Any]) -> Options:
-    """From any of the names and spellings to EngineOptions' own. A value of None counts as not given."""
+    """Translate options from any accepted name and spelling to the fields of EngineOptions.
+
+    A value of None counts as not given. Two names that disagree about one option raise InputError.
+    """
     options: Options = {}
     set_by: dict[str, str] = {}
     for name, value in given.items():

@@ -28,7 +28,7 @@ def is_batch_line(request: dict[str, Any]) -> bool:
 
 
 class BatchRequest:
-    """One line, from its checks to its result. A bad one raises InputError."""
+    """One line of an OpenAI batch file. The constructor validates it, or raises InputError."""
 
     def __init__(
         self,
@@ -73,6 +73,7 @@ class BatchRequest:
             choice.on_delta = self._deltas.append
 
     def result(self) -> Result:
+        """Build the line's result in OpenAI's batch format, once all of its choices have finished."""
         for delta in self._deltas:
             if delta.error:
                 code = "invalid_request" if delta.error.startswith(GRAMMAR_FAILED) else "server_error"
@@ -121,14 +122,17 @@ def _check_line(line: dict[str, Any], urls: list[str]) -> None:
 
 
 def _with_whole_numbers(body: dict[str, Any]) -> dict[str, Any]:
-    """Data frames write 3 as 3.0, which these fields do not take over HTTP."""
+    """Turn floats such as 3.0 into integers in the token ids and the logprob counts.
+
+    Data frames write integers that way, and the HTTP schemas would refuse them.
+    """
     lists = {key: whole_numbers(body[key]) for key in body.keys() & TOKEN_ID_LISTS}
     counts = {key: whole_numbers([body[key]])[0] for key in body.keys() & LOGPROB_COUNTS}
     return body | lists | counts
 
 
 def _unset_defaults(body: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """The sampling flags that the body leaves open, by SamplingParams' names."""
+    """Return the sampling flags that the body does not set itself, under SamplingParams' names."""
     given = {name for name, value in body.items() if value is not None}
     given.add("logprobs")  # Only the body says what its reply holds.
     if given.intersection(BODY_LENGTH_NAMES):

@@ -13,7 +13,10 @@ MAX_BYTES = 2**20
 
 
 def read_config(path: Path) -> dict[str, str | list[str]]:
-    """Each option's value as it would be typed. Left to itself, YAML makes other numbers of 0123 and 1.10."""
+    """Read each option's value as the text that would be typed on the command line.
+
+    The values stay strings, because YAML would turn 0123 and 1.10 into other numbers.
+    """
     import yaml
 
     try:

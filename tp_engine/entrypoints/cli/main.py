@@ -59,7 +59,7 @@ def _run(argv: list[str]) -> int:
 
 
 def parse_command(name: str, words: list[str]) -> argparse.Namespace:
-    """The command's arguments, and as `run` the function that takes them."""
+    """Parse a subcommand's arguments. The result's `run` is the function that executes it."""
     return command_parser(name).parse(words)
 
 
@@ -102,6 +102,7 @@ def _start_logging(level: str) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the command line, and return the process's exit status."""
     try:
         return _run(sys.argv[1:] if argv is None else argv)
     except TpEngineError as error:
@@ -109,7 +110,7 @@ def main(argv: list[str] | None = None) -> int:
         return error.exit_status
     except KeyboardInterrupt as interrupt:
         return 128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT)
-    except BrokenPipeError:  # Whoever read the output has had enough.
+    except BrokenPipeError:  # The reader of the output, such as `head`, has exited.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:

@@ -33,7 +33,7 @@ MAX_SHOWN_CHOICES = 8
 
 
 def add_model(parser: argparse.ArgumentParser, flags: Sequence[str], help: str) -> None:
-    """MODEL, which may also be given by any of `flags`. `given_model` reads it."""
+    """Add the positional MODEL, and `flags` as other ways to give it. `given_model` reads the result."""
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help=help)
     add_flag(parser, flags, str, "the same as MODEL", dest="model", metavar="MODEL")
 
@@ -48,7 +48,7 @@ def given_model(args: argparse.Namespace) -> str | None:
 def add_engine_options(
     parser: argparse.ArgumentParser, only: Collection[str] = (), without: Collection[str] = ()
 ) -> None:
-    """MODEL and the flags, for `given_options` to read."""
+    """Add MODEL and the engine's flags to a command. `given_options` reads the result."""
     (model,) = (field for field in fields(EngineOptions) if field.name == "model")
     if "model" not in without and (not only or "model" in only):
         add_model(parser, ["model", *model.metadata["aliases"]], model.metadata["help"])
@@ -58,7 +58,11 @@ def add_engine_options(
 def add_engine_flags(
     parser: argparse.ArgumentParser, only: Collection[str] = (), without: Collection[str] = ()
 ) -> list[str]:
-    """Returns their names. All of them come with vLLM's. `without` names those that the command has too."""
+    """Add a flag for each field of EngineOptions but the model, and return the names that were added.
+
+    `only` restricts them to a few. Otherwise vLLM's flags are added too. `without` leaves out names that the
+    command defines itself.
+    """
     group = parser.add_argument_group("engine options")
     names = []
     for field in fields(EngineOptions):
@@ -74,13 +78,14 @@ def add_engine_flags(
 
 
 def add_vllm_options(parser: argparse.ArgumentParser, table: Sequence[VllmOption]) -> None:
+    """Accept the flags of a vLLM compatibility table, without showing them in --help."""
     for option in table:
         details = {"nargs": "+"} if option.type is list else {}
         add_flag(parser, [option.name], option.type, argparse.SUPPRESS, **details)
 
 
 def check_vllm_options(args: argparse.Namespace, table: Sequence[VllmOption]) -> None:
-    """For a table whose options change nothing, or are refused."""
+    """Validate the given flags of a table whose options are all either ignored or refused."""
     for option in table:
         if (value := getattr(args, option.name)) is not None:
             option.to_options(value)
@@ -120,7 +125,7 @@ def engine_options(args: argparse.Namespace) -> EngineOptions:
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
-    """The engine options must then be added without `seed`."""
+    """Add the sampling flags. They include --seed, so add the engine options without `seed`."""
     group = parser.add_argument_group("sampling (default: the model's generation_config.json)")
     for name, (kind, help) in SAMPLING_FLAGS.items():
         add_flag(group, LENGTH_NAMES if name in LENGTH_NAMES else [name], kind, help)
@@ -131,7 +136,7 @@ def given_sampling(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def sampling_params(settings: dict[str, Any]) -> SamplingParams:
-    """From values named as in SAMPLING_FLAGS or as SamplingParams' fields."""
+    """Build SamplingParams from values named as in SAMPLING_FLAGS or as its own fields."""
     settings = dict(settings)
     if "max_new_tokens" in settings:
         settings["max_tokens"] = plain_int("max_new_tokens", settings.pop("max_new_tokens"), 1)

@@ -22,7 +22,10 @@ OPTIMIZATION_LEVEL = re.compile(r"-O\d")  # vLLM's -O3, as a compiler spells it.
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes --tp-size and TensorRT-LLM's -tp_size for --tp_size. A mistake is an InputError."""
+    """An argument parser that reads --tp_size, --tp-size and TensorRT-LLM's -tp_size as the same flag.
+
+    A usage error raises InputError.
+    """
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
@@ -44,7 +47,10 @@ class Parser(argparse.ArgumentParser):
         self._action_groups.insert(0, self._action_groups.pop())
 
     def parse(self, words: Sequence[str]) -> argparse.Namespace:
-        """Flags may come on either side of a positional argument, and win over a --config file's."""
+        """Parse a command line, together with its --config file.
+
+        Flags may come on either side of a positional argument, and they override the file's values.
+        """
         words = list(self._respelled(words))
         try:
             return self._parse_with_config(words)
@@ -90,6 +96,10 @@ class Parser(argparse.ArgumentParser):
         return in_full if self._action(in_full) else word
 
     def _respelled(self, words: Sequence[str]) -> Iterator[str]:
+        """Rewrite the words into the one spelling that argparse knows.
+
+        This covers dashes, vLLM's short flags, dotted JSON keys, and a boolean flag with no value.
+        """
         rest = list(reversed(words))
         while rest:
             word = self._in_full(rest.pop())
@@ -109,6 +119,7 @@ class Parser(argparse.ArgumentParser):
                 yield _flag(word) + equals + value
 
     def _config_words(self, path: Path, typed: set[str]) -> Iterator[str]:
+        """Turn a --config file into command-line words, skipping the options in `typed`."""
         for key, value in read_config(path).items():
             action = self._action(f"--{key}")
             if action is None or action.dest == "config":
@@ -157,6 +168,7 @@ class AnyValue(argparse.Action):
 
 
 def switch(word: str) -> bool:
+    """Parse the value of a boolean flag."""
     if not _is_switch_word(word):
         raise argparse.ArgumentTypeError(f"must be true or false, not {word!r}")
     return word.lower() in TRUE_WORDS
@@ -165,7 +177,10 @@ def switch(word: str) -> bool:
 def add_flag(
     parser: argparse._ActionsContainer, names: Sequence[str], kind: Any, help: str, **details: Any
 ) -> None:
-    """An absent flag is None. A switch stands alone, takes true or false, or is turned off with --no_..."""
+    """Add a flag of type `kind` under each of `names`. Its value is None if it is not given.
+
+    A boolean flag may stand alone, take true or false, or be turned off with --no_NAME.
+    """
     flags = [f"--{name}" for name in names]
     if kind is bool:
         parser.add_argument(*flags, type=switch, nargs="?", const=True, metavar="BOOL", help=help)
@@ -189,7 +204,7 @@ def add_flag(
 
 
 def user_path(text: str) -> Path:
-    """A shell leaves the ~ in --output=~/file alone, and a --config file has no shell."""
+    """Parse a path and expand its ~, which a shell does not do in --output=~/file or in a --config file."""
     return Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib's raises for a name such as ~draft.
 
 
@@ -210,7 +225,7 @@ def _json_or_text(text: str) -> Any:
 
 
 def _nested_json(keys: list[str], text: str) -> str:
-    """vLLM's --flag.a.b 1 stands for --flag '{"a": {"b": 1}}'."""
+    """Build the JSON for a dotted flag: as in vLLM, --flag.a.b 1 means --flag '{"a": {"b": 1}}'."""
     value = _json_or_text(text)
     for key in reversed(keys):
         value = {key.replace("-", "_"): value}

@@ -12,7 +12,7 @@ MAX_LINE_CHARACTERS = 64 * 2**20
 
 
 class RequestFile:
-    """The requests by index, each parsed when its turn comes."""
+    """The requests of an input file, by index. Each is parsed only when it is needed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -24,12 +24,15 @@ class RequestFile:
         return len(self._records)
 
     def place(self, index: int) -> str:
+        """Describe where the request is in the file, for an error message."""
         return self._records[index].place
 
     def hash(self, index: int) -> str:
+        """Hash the request's source text, so that --resume can tell whether it has changed."""
         return blake2b(self._records[index].source(), digest_size=6).hexdigest()
 
     def parse(self, index: int) -> dict[str, Any]:
+        """Decode one request, leaving out its null fields."""
         record = self._records[index]
         if len(record.line or "") > MAX_LINE_CHARACTERS:
             raise InputError("the line is over the limit of 64 MiB")

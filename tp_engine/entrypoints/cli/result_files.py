@@ -25,7 +25,10 @@ RESULTS = FileKind("results of tp-engine generate", rb'(\xef\xbb\xbf)?\s*\{"inde
 
 
 class ResultFile:
-    """Results go out in input order. One that is early waits in a side file, where a kill cannot lose it."""
+    """Writes the results in input order.
+
+    A result that finishes before its turn waits in a side file, OUTPUT.early, so that it survives a kill.
+    """
 
     def __init__(self, path: Path | None, requests: RequestFile, *, resume: bool, overwrite: bool) -> None:
         self.outputs = _outputs(path, resume, overwrite) if path else []
@@ -40,7 +43,7 @@ class ResultFile:
         self._side_file: TextIO | None = None
 
     def read_earlier(self, run: Run) -> dict[int, Result]:
-        """With --resume, the results that ended well. Those that failed are tried again."""
+        """Read an earlier run's successful results, if --resume is given. Failed requests run again."""
         if not self._resume:
             return {}
         files = [output.path for output in self.outputs if output.path.exists() and not output.is_stream]
@@ -59,6 +62,7 @@ class ResultFile:
             yield
 
     def add(self, index: int, fields: Result) -> None:
+        """Record a finished request, and write out every result whose turn has come."""
         result = {"index": index, **fields, "request_hash": self._requests.hash(index), "run": self._run}
         if _has_failed(result):
             self.failed += 1
@@ -70,7 +74,7 @@ class ResultFile:
 
     @contextmanager
     def _begin_again(self, side_path: Path) -> Iterator[None]:
-        """Empty the output, once what is kept from it is safe in the side file."""
+        """Lock and truncate the output, after copying the results that --resume keeps into the side file."""
         _lock(self._file, self.outputs[0].path)
         for output in self.outputs:
             output.check_replaceable()  # Another run may have written it while the model loaded.
@@ -116,7 +120,10 @@ class ResultFile:
                 yield result
 
     def _parse(self, line: str) -> Result | None:
-        """None unless the line is a result for one of the requests. A failed one may have been mended."""
+        """Decode a line, or return None if it is not a result for one of the requests.
+
+        A failed result's hash need not match, because the user may have corrected that request since.
+        """
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             result: Result = json.loads(line)
             expected = self._requests.hash(result["index"])
@@ -171,6 +178,6 @@ def _is_cut_off(line: str) -> bool:
 
 
 def _line(result: Result) -> str:
-    """Python reads NaN and the infinities in a request's id, but JSON has none, so they become null."""
+    """Serialize a result as one line. A NaN or an infinity in its id becomes null, as JSON has neither."""
     ids = {name: without_nan(result[name]) for name in ("id", "custom_id") if name in result}
     return json.dumps(result | ids) + "\n"

@@ -1,4 +1,4 @@
-"""The request file of `generate`, and the loop that keeps the engine supplied from it."""
+"""Offline batch inference: submits a request file to the engine, and records each result."""
 
 import re
 import unicodedata
@@ -68,7 +68,7 @@ class OpenRequest:
 
     index: int
     jobs: list[Job]
-    result: Callable[[], Result]  # Once every choice has finished.
+    result: Callable[[], Result]  # Call it once every choice has finished.
     ignored: IgnoredFields
     unfinished_choices: int = 0
 
@@ -80,7 +80,10 @@ def answer_all(
     defaults: dict[str, Any],
     settings: ServerSettings,
 ) -> None:
-    """`defaults` are the sampling flags."""
+    """Run every request that has no result yet, and write its result.
+
+    `defaults` holds the sampling flags, which apply wherever a request does not set the field itself.
+    """
     with tqdm(
         desc="generating", total=len(requests), initial=len(results.done), unit="req", disable=None
     ) as progress:
@@ -149,7 +152,7 @@ class _Feeder:
             self._record(request.index, result)
 
     def _prepare(self, index: int) -> OpenRequest | None:
-        """None for a bad request, whose error is then its result."""
+        """Parse, validate and tokenize one request. If it is invalid, record its error and return None."""
         request: dict[str, Any] = {}
         batch_id = f"{index}-{self._requests.hash(index)}"
         try:
@@ -178,6 +181,7 @@ def _job(
     settings: ServerSettings,
     ignored: IgnoredFields,
 ) -> Job:
+    """Build the job for a line in our own request format, as opposed to OpenAI's batch format."""
     refuse_unsupported(request, UNSUPPORTED_KEYS)
     rename_guided_forms(request)
     ignored.remove_unknown(request, KEYS)
@@ -201,7 +205,10 @@ def _job(
 
 
 def _check_spelling_of_roles(messages: object) -> None:
-    """A template may have roles of its own, but "User" would reach the model as a role that it never saw."""
+    """Refuse a misspelled standard role, such as "User", which the model was never trained on.
+
+    Any other role passes, because a chat template may define roles of its own.
+    """
     for message in messages if isinstance(messages, list) else ():
         role = str(message.get("role")) if isinstance(message, dict) else ""
         usual = re.sub(r"\W", "", unicodedata.normalize("NFKC", role)).lower()
@@ -228,7 +235,10 @@ def _sampling_settings(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _result(id: object, outputs: list[CompletionOutput]) -> Result:
-    """The fields of the first choice, or of one that failed. Several are all listed under `choices` too."""
+    """Build a request's result from its first choice, or from its first failed choice if there is one.
+
+    A request with several choices also lists them all under `choices`.
+    """
     shown = next((output for output in outputs if output.error is not None), outputs[0])
     result = {"id": id, **_choice(shown)}
     if len(outputs) > 1:

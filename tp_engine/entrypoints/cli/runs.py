@@ -1,4 +1,4 @@
-"""What decides the results of `generate` beside the requests, so that one file never holds two runs."""
+"""Fingerprints the model and flags of a `generate` run, so that --resume never mixes two runs in one file."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from tp_engine.config import EngineOptions
 from tp_engine.declarations.model import ModelSpec
 
 Run = dict[str, Any]
-ADAPTER = "adapter "  # And its name.
+ADAPTER = "adapter "  # The prefix of an adapter's key. The adapter's name follows.
 ONLY_SHOWN = {"model"}  # The same files may go by another name.
 HASHED = {
     "weights": "the model's weights",
@@ -18,7 +18,10 @@ HASHED = {
 
 
 def describe_run(spec: ModelSpec, options: EngineOptions, sampling_flags: dict[str, Any]) -> Run:
-    """It leaves out what changes only speed or memory, such as tp_size and the limits."""
+    """Collect the settings and digests that determine a run's results.
+
+    Options that change only speed or memory, such as tp_size and the batch limits, are left out.
+    """
     sampling = {name: value for name, value in spec.sampling_defaults.items() if name != "max_tokens"}
     run = {
         "model": spec.name,
@@ -40,6 +43,7 @@ def describe_run(spec: ModelSpec, options: EngineOptions, sampling_flags: dict[s
 
 
 def differences(earlier: Run, now: Run) -> list[str]:
+    """Describe, for an error message, each difference between two runs that could change a result."""
     names = [name for name in {**earlier, **now} if earlier.get(name) != now.get(name)]
     described = []
     for name in names:

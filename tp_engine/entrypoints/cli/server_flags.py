@@ -24,7 +24,7 @@ REPLY_FLAGS: dict[str, tuple[type, str]] = {
 
 
 def add_reply_flags(parser: argparse.ArgumentParser) -> None:
-    """The engine options must then be added without `served_model_name`."""
+    """Add the flags that shape a reply. Add the engine options without `served_model_name`."""
     group = parser.add_argument_group("replies")
     add_flag(
         group, ["served_model_name"], list, "names in the API (default: MODEL)", metavar="NAME", **SEVERAL
@@ -56,7 +56,7 @@ def server_settings(args: argparse.Namespace, options: EngineOptions) -> ServerS
 
 
 def _items(name: str, word: str) -> list[str]:
-    """vLLM takes these as a JSON list."""
+    """Expand one value of a CORS flag, which may be a JSON list, as in vLLM."""
     if not word.lstrip().startswith("["):
         return [word]
     try:

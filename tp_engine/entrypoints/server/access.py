@@ -16,7 +16,10 @@ HOST_HEADER = re.compile(r"(?:\[(?P<ipv6>.+)\]|(?P<name>[^:]+))(?::\d+)?")
 
 
 class Access:
-    """The server's keys. With none, it answers only to this machine, unless it was told to serve anyone."""
+    """Authenticates requests by API key.
+
+    With no key, the server accepts only loopback clients, unless --allow_no_api_key is given.
+    """
 
     def __init__(self, keys: Sequence[str], allow_no_api_key: bool) -> None:
         if not all(re.fullmatch("[!-~]+", key) for key in keys):
@@ -30,6 +33,7 @@ class Access:
         self._is_local_only = not keys and not allow_no_api_key
 
     def listen(self, host: str, port: int) -> socket.socket:
+        """Bind the listening socket. A local-only server refuses any address but a loopback one."""
         try:
             found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
             ipv4 = [entry for entry in found if entry[0] == socket.AF_INET]
@@ -48,7 +52,10 @@ class Access:
         return socket.socket(family, kind, protocol, bound.detach())
 
     def tenant(self, request: Request) -> str:
-        """A name for the caller's key, which scopes the prefix cache; or a refusal."""
+        """Authenticate the request, and return its key's digest, which salts the prefix cache.
+
+        It is empty if the server has no keys. A request that is not allowed raises ApiError.
+        """
         if self._is_local_only:
             _check_host_header(request)
         if not self._digests:
@@ -64,7 +71,8 @@ class Access:
 
 
 async def read_body(request: Request, limit: int) -> bytearray:
-    # A web page can post text or a form to any address. For JSON it must ask first, and is never told yes.
+    """Read a JSON request body of at most `limit` bytes."""
+    # A web page can post text or a form to any address, but JSON needs a CORS preflight to succeed first.
     media_type, _, _ = request.headers.get("content-type", "").partition(";")
     if media_type.strip().lower() != "application/json":
         raise ApiError(415, "Send the body with the header 'Content-Type: application/json'.")
@@ -80,7 +88,7 @@ async def read_body(request: Request, limit: int) -> bytearray:
 
 
 def _check_host_header(request: Request) -> None:
-    """A web page can point its own domain at 127.0.0.1, but its requests still name that domain."""
+    """Guard against DNS rebinding: a page can point its domain at 127.0.0.1, but Host still names it."""
     host = HOST_HEADER.fullmatch(request.headers.get("host", "localhost"))
     if not host or not _is_loopback(host["ipv6"] or host["name"]):
         raise ApiError(

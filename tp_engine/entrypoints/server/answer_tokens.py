@@ -9,7 +9,10 @@ from tp_engine.frontend.outputs import CompletionOutput
 
 
 class AnswerTokens:
-    """Picks out those of one choice's tokens that begin within its answer, as the parser finds that."""
+    """Filters one choice's tokens down to those that start inside its answer.
+
+    A token is held back until the reply parser has decided which part its text belongs to.
+    """
 
     def __init__(self, parser: ReplyParser) -> None:
         self._parser = parser
@@ -18,7 +21,7 @@ class AnswerTokens:
         self._kept: list[CompletionOutput] = []
 
     def push(self, output: CompletionOutput) -> CompletionOutput:
-        """Take an output that the parser has just read. Its copy has the tokens that may now be shown."""
+        """Take an output that the parser has just read, and return a copy with the tokens to show."""
         self._undecided.append((self._characters, output))
         self._characters += len(output.text)
         known = len(self._kept)

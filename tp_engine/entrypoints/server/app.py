@@ -1,4 +1,4 @@
-"""The routes, and the admission of requests."""
+"""The HTTP server's routes, and its admission control."""
 
 import threading
 import time
@@ -56,11 +56,14 @@ TOKEN_ROUTES: dict[str, type[TokensBody]] = {
 
 
 class Service:
-    """Its handlers run on one event loop. The main thread sets `llm` and `is_draining`."""
+    """The HTTP application: its route handlers, and the count of admitted sequences.
+
+    The handlers run on one event loop. The main thread sets `llm` and `is_draining`.
+    """
 
     def __init__(self, settings: ServerSettings, access: Access, may_profile: bool = False) -> None:
         self.settings = settings
-        self.llm: AsyncLLM | None = None  # Until the model is loaded.
+        self.llm: AsyncLLM | None = None  # None until the model is loaded.
         self.is_draining = False
         self.open_sequences = 0  # From admission until the reply has been sent.
         self._queue_lock = threading.Lock()  # Requests are admitted on their own threads.
@@ -77,6 +80,7 @@ class Service:
         return self.llm.engine.state if self.llm else "starting"
 
     def app(self) -> ASGIApp:
+        """Build the ASGI application, with its routes, CORS and access log."""
         settings = self.settings
         routes = FastAPI(openapi_url=None, redirect_slashes=False)
         routes.add_route("/health", self._health, ["GET"])
@@ -97,7 +101,7 @@ class Service:
             routes.add_exception_handler(kind, self._refuse)
 
         async def under_root_path(scope: Scope, receive: Receive, send: Send) -> None:
-            """A route answers with or without the prefix, so the proxy may strip it or not."""
+            """Serve each route with or without the root path, so that a proxy may strip it or not."""
             await routes({**scope, "root_path": settings.root_path.rstrip("/")}, receive, send)
 
         app: ASGIApp = under_root_path
@@ -239,12 +243,13 @@ class Service:
             raise ApiError(404, f"This server has {names}, not {name!r:.200}.", "model", "model_not_found")
 
     def _serving(self) -> AsyncLLM:
+        """Return the engine, or raise a 503 if it is loading, draining or stopped."""
         if not self.llm or self.state in ("draining", *ENDED_STATES):
             raise ApiError(503, f"The server takes no requests now: its state is {self.state}.")
         return self.llm
 
     def _admit(self, generation: Generation) -> None:
-        """Take a place in the queue for each of the request's sequences."""
+        """Count the request's sequences against --max_queue, or raise a 413 or a 429."""
         limit = self.settings.max_queue
         sequences = generation.sequences
         if sequences > limit:
@@ -264,6 +269,7 @@ class Service:
             self.open_sequences -= sequences
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
+        """Turn any exception into an error response, in the shape of the API that was called."""
         match error:
             case ApiError():
                 refusal = error

@@ -1,4 +1,7 @@
-"""What the bodies of all the APIs share. They check names and shapes, and the engine checks the values."""
+"""Base classes for the request bodies of every API.
+
+They validate the fields' names and types. The engine validates the values.
+"""
 
 import json
 import re
@@ -47,7 +50,10 @@ HAS_ANOTHER_NAME = {
 
 
 class Strict(BaseModel):
-    """A part of a body, in which a value of another type is an error. `Body` takes unknown names out."""
+    """A pydantic model that coerces no types and allows no unknown fields.
+
+    `Body` removes the unknown fields before validation, and reports them as ignored.
+    """
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
@@ -62,7 +68,7 @@ class Strict(BaseModel):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
-        """Every list stops at its first bad item. Otherwise each bad item would cost a kilobyte of errors."""
+        """Stop validating a list at its first bad item, since each error costs a kilobyte of memory."""
         schema = handler(source)
         for part in objects_in(schema):
             if part.get("type") == "list":
@@ -94,11 +100,12 @@ class Body(Strict):
 
     @property
     def ignored(self) -> IgnoredFields:
-        """What the request asks for and does not get. A protocol may add to it until the reply begins."""
+        """The fields of this request that are ignored. A protocol may add to them until the reply begins."""
         return self._ignored
 
     @classmethod
     def parse(cls, raw: bytes | bytearray) -> Self:
+        """Decode and validate a raw body, or raise InputError."""
         check_costly_values([raw], "The body")
         try:
             given = json.loads(raw)
@@ -118,7 +125,7 @@ class Body(Strict):
 
     @classmethod
     def from_fields(cls, given: dict[str, Any]) -> Self:
-        """A subclass first takes out of `given` the fields that it reads in a way of its own."""
+        """Validate decoded fields. A subclass first removes from `given` those that it reads itself."""
         ignored = IgnoredFields()
         ignored.remove_unknown(given, {**cls.field_keys(), **cls.NESTED_KEYS})
         body = cls.model_validate(given)
@@ -126,6 +133,7 @@ class Body(Strict):
         return body
 
     def parameters(self) -> Mapping[str, str]:
+        """Map the engine's field names to this API's, for error messages."""
         return self.PARAMETERS
 
 
@@ -163,7 +171,7 @@ class GenerationBody(Body):
     def reply(self, context: ReplyContext) -> Reply: ...
 
     def sampling_params(self, **own: Any) -> SamplingParams:
-        """The fields that were given by name, and the API's `own` that are not None."""
+        """Build SamplingParams from the body's sampling fields, overridden by each of `own` that is set."""
         given = self._sampling | {name: value for name, value in own.items() if value is not None}
         if given.get("stop") == "":
             del given["stop"]

@@ -27,13 +27,13 @@ log = logging.getLogger("tp_engine")
 
 WANTED_DESCRIPTORS = 2**16
 RESERVED_DESCRIPTORS = 96  # For the engine, its restarts, and the connections that are being refused.
-DESCRIPTORS_A_REPLICA = 48  # For each after the first.
+DESCRIPTORS_PER_REPLICA = 48  # Reserved for each replica after the first.
 MAX_LINGERING = 32
-MAX_REFUSALS_A_TURN = 256  # Of the event loop, which has streams to serve too.
+MAX_REFUSALS_PER_TURN = 256  # Per iteration of the event loop, which has streams to serve too.
 IDLE_SECONDS = 75  # Longer than clients keep an idle connection, so that they close it first.
 CROWDED_IDLE_SECONDS = 1  # Longer than a client takes to begin its request.
-SWEEP_SECONDS = 0.25  # Between two looks at every connection, when there is no room.
-TIDY_SECONDS = 5  # And when there is.
+SWEEP_SECONDS = 0.25  # The interval between scans for idle connections while the server is full.
+TIDY_SECONDS = 5  # The same interval while it has room.
 
 
 def claim_descriptors(replicas: int) -> int:
@@ -41,7 +41,7 @@ def claim_descriptors(replicas: int) -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     limit = max(soft, min(hard, WANTED_DESCRIPTORS))
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-    reserved = RESERVED_DESCRIPTORS + DESCRIPTORS_A_REPLICA * (replicas - 1)
+    reserved = RESERVED_DESCRIPTORS + DESCRIPTORS_PER_REPLICA * (replicas - 1)
     capacity = limit - psutil.Process().num_fds() - reserved
     if capacity < 1:
         raise InputError(f"A limit of {limit} open files leaves none for clients. Raise it with ulimit -n.")
@@ -70,13 +70,13 @@ class Listener(socket.socket):
         if time.monotonic() > self._swept_at + SWEEP_SECONDS:
             self._close_idle(CROWDED_IDLE_SECONDS)
         if all(client.is_closed for client in self._closing):
-            for _ in range(MAX_REFUSALS_A_TURN):
+            for _ in range(MAX_REFUSALS_PER_TURN):
                 accepted, _ = super().accept()
                 self._refuse(accepted)
         raise BlockingIOError  # asyncio calls again on its next turn.
 
     async def tidy(self) -> None:
-        """Runs for as long as the server does."""
+        """Periodically close idle and refused connections, for as long as the server runs."""
         while True:
             refused_earlier = set(self._lingering)
             await asyncio.sleep(TIDY_SECONDS)
@@ -125,7 +125,7 @@ class ClientSocket(socket.socket):
 
     def __init__(self, accepted: socket.socket, registry: dict[int, "ClientSocket"]) -> None:
         super().__init__(accepted.family, accepted.type, accepted.proto, accepted.detach())
-        self.connection: Connection | None = None  # Until a TLS handshake is over.
+        self.connection: Connection | None = None  # None until any TLS handshake is over.
         self.active_at = time.monotonic()
         self._queued_bytes = 0
         self._registry = registry
@@ -160,7 +160,10 @@ class ClientSocket(socket.socket):
 
 
 class Connection(H11Protocol):
-    """uvicorn's protocol, which by itself times a connection only from the end of a reply."""
+    """uvicorn's HTTP protocol, extended to record when its connection was last active.
+
+    uvicorn's own keep-alive timer starts only at the end of a reply.
+    """
 
     def __init__(self, *arguments: Any, listener: Listener, **settings: Any) -> None:
         super().__init__(*arguments, **settings)

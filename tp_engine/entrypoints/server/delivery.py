@@ -26,7 +26,7 @@ JSON_HEADERS = ((b"content-type", b"application/json"),)
 STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx gathers the chunks.
+    (b"x-accel-buffering", b"no"),  # Otherwise nginx buffers the stream.
 )
 
 
@@ -36,8 +36,11 @@ class Delivery(Response):
     def __init__(
         self, llm: AsyncLLM, reply: Reply, on_pause: Callable[[float], None], on_end: Callable[[int], None]
     ) -> None:
-        """`on_pause` gets the seconds between two arrivals of tokens. `on_end` gets the status that the
-        request deserves, which a stream's header is too early for."""
+        """Wrap a reply whose jobs have not been submitted yet.
+
+        `on_pause` receives each inter-token latency, in seconds. `on_end` receives the request's final
+        status, which may be an error although a stream has already sent 200 in its header.
+        """
         super().__init__()
         self._llm = llm
         self._reply = reply
@@ -119,6 +122,7 @@ class Delivery(Response):
             self._last_tokens_at = now
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> int:
+        """Send a non-streaming reply, and return its status."""
         reply = self._reply
         try:
             async with aclosing(self._advance()) as steps:
@@ -143,8 +147,9 @@ class Delivery(Response):
         return 200
 
     async def _stream(self, send: Send) -> int:
+        """Send the reply as server-sent events, and return its final status."""
         await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
-        # It waits for the first token, because benchmarks time that by the first event.
+        # The opening waits for the first token, because benchmarks take the first event for the TTFT.
         unsent = self._reply.opening()
         try:
             async with aclosing(self._advance()) as steps:
@@ -169,7 +174,7 @@ def _refusal(error: TpEngineError) -> ApiError:
 
 
 def _next_part(pieces: Iterator[str]) -> str:
-    """The next pieces, joined to about LARGE_REPLY_BYTES. It is empty at the end."""
+    """Join the next pieces, up to about LARGE_REPLY_BYTES. The result is empty once none are left."""
     part = []
     size = 0
     for piece in pieces:

@@ -28,7 +28,7 @@ class ApiError(Exception):
         self.code = code
 
     def body(self) -> dict[str, Any]:
-        """As OpenAI writes it."""
+        """Return the error in OpenAI's format."""
         if self.status == 429:
             kind = "rate_limit_error"
         elif self.status >= 500:
@@ -42,7 +42,7 @@ class ApiError(Exception):
         return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
     def response(self, path: str) -> Response:
-        """In the shape of the API that `path` belongs to."""
+        """Build the HTTP response, in the error format of the API that `path` belongs to."""
         body = self.anthropic_body() if "/v1/messages" in path else self.body()
         return json_response(body, self.status, HEADERS.get(self.status))
 

@@ -1,4 +1,4 @@
-"""The one kind of request that every API is translated to, and its way into the engine."""
+"""The protocol-neutral request that every API's body is translated to, and its conversion to engine jobs."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from tp_engine.frontend.input_processor import Job, Prompt, TooLong
 
 @dataclass(frozen=True)
 class Generation:
-    """Prompts that are all continued in the same way."""
+    """One or more prompts that share their SamplingParams."""
 
     prompts: list[Prompt | None]  # None is the start of a document.
     params: SamplingParams
@@ -27,7 +27,7 @@ class Generation:
         return len(self.prompts) * self.params.n
 
     def for_model(self, name: str | None, engine: EngineClient) -> "Generation":
-        """A request chooses an adapter by giving its name as the model."""
+        """Select the LoRA adapter that the request names as its model, if it names one."""
         if all(adapter.name != name for adapter in engine.spec.adapters):
             return self
         return replace(self, params=replace(self.params, lora=name))
@@ -49,7 +49,10 @@ class Generation:
 
 
 def _start_of_document(engine: EngineClient) -> list[int]:
-    """A model with no token for it was trained on documents that each follow the end of another."""
+    """Return the prompt for a request that has none: the BOS token, or else EOS.
+
+    A model with no BOS token was trained on documents that each follow the EOS of another.
+    """
     tokenizer = engine.tokenizer
     return (tokenizer.encode("") if tokenizer else []) or list(engine.spec.eos_ids[:1])
 

@@ -1,7 +1,7 @@
 """Writes a reply as JSON. A reply may hold an iterator in place of a list that can be long.
 
 A small reply is written in one call. A large one is written in pieces, so that all of its objects never exist
-at once, and so that other threads get Python's global lock between the pieces.
+at once, and so that other threads get the GIL between the pieces.
 """
 
 import json
@@ -19,7 +19,7 @@ _encode = json.JSONEncoder(default=list).encode
 
 
 def to_json(value: object) -> str:
-    """JSON in ASCII. Half of a surrogate pair becomes U+FFFD, because many clients' parsers refuse it."""
+    """Serialize to ASCII JSON. A lone surrogate becomes U+FFFD, because many clients refuse it."""
     text = _encode(value)
     return SURROGATE_ESCAPE.sub(lambda found: found[1] or r"\ufffd", text) if r"\ud" in text else text
 
@@ -34,7 +34,7 @@ def without_nan(value: Any) -> Any:
 
 
 def json_pieces(value: object) -> Iterator[str]:
-    """Pieces that join up to `to_json(value)`."""
+    """Serialize incrementally. The pieces concatenate to `to_json(value)`."""
     if isinstance(value, dict):
         yield "{"
         for index, (key, item) in enumerate(value.items()):

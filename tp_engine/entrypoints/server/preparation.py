@@ -1,4 +1,4 @@
-"""Prepares requests off the event loop, so that no request can hold up the probes or another request."""
+"""Parses and tokenizes requests off the event loop, so that none delays health checks or other requests."""
 
 import asyncio
 import ctypes
@@ -28,7 +28,10 @@ MALLOC_SETTINGS = {
 
 
 class _Lane:
-    """The queue for bodies of one size. Parsing takes many times a body's size, and Python's global lock."""
+    """The concurrency limits for request bodies of one size class.
+
+    Parsing holds the GIL and takes many times a body's size in memory, so fewer large bodies run at once.
+    """
 
     def __init__(self, min_bytes: int, turns: int, places: int) -> None:
         self.min_bytes = min_bytes
@@ -37,7 +40,7 @@ class _Lane:
 
 
 class Preparer:
-    """Runs the work between a request's body and its jobs on a thread, for as long as its client waits."""
+    """Runs a request's parsing and tokenization on a thread, and abandons it if the client disconnects."""
 
     def __init__(self, settings: ServerSettings) -> None:
         _keep_heaps_small()
@@ -52,12 +55,13 @@ class Preparer:
         self._release: asyncio.TimerHandle | None = None
 
     async def run(self, request: Request, body_size: int, work: Callable[[RequestBudget], Result]) -> Result:
-        """Return what `work` does, or raise ClientDisconnect if the client's leaving has cut it short."""
+        """Return the result of `work`, or raise ClientDisconnect if the client left before it finished."""
         loop = asyncio.get_running_loop()
         lane = next(lane for lane in self._lanes if body_size >= lane.min_bytes)
 
         @contextmanager
         def without_turn() -> Iterator[None]:
+            """Let another request use this one's turn while it waits for a worker process."""
             loop.call_soon_threadsafe(lane.turns.release)
             try:
                 yield

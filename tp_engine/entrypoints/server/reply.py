@@ -1,4 +1,4 @@
-"""What the replies of all the APIs share. This is the per-token path, so they build plain dictionaries."""
+"""The base class for the replies of every API. It runs for each token, so it builds plain dictionaries."""
 
 import time
 from abc import ABC, abstractmethod
@@ -37,9 +37,9 @@ class Usage(NamedTuple):
     """Counts of tokens."""
 
     prompt: int
-    cached: int  # Of the prompt's.
+    cached: int  # The prompt tokens that hit the prefix cache.
     output: int
-    reasoning: int  # Of the output's.
+    reasoning: int  # The output tokens that are reasoning.
 
 
 class Reply(ABC):
@@ -61,6 +61,7 @@ class Reply(ABC):
         self.output_tokens = 0
 
     def advance(self, output: CompletionOutput) -> str:
+        """Consume one delta of a choice, and return the events to stream for it, if any."""
         self.output_tokens += len(output.token_ids)
         deltas = []
         if self.parsers:
@@ -79,7 +80,7 @@ class Reply(ABC):
         return self.answer_tokens[output.index].whole(output) if self.answer_tokens else output
 
     def usage(self) -> Usage:
-        """So far."""
+        """Count the tokens that the request has used so far."""
         jobs = self.context.jobs
         return Usage(
             prompt=sum(len(job.prompt_token_ids) for job in jobs),
@@ -103,7 +104,7 @@ class Reply(ABC):
 
     @abstractmethod
     def whole(self) -> Json:
-        """It may hold iterators, which `json_text.py` writes as lists."""
+        """Build the non-streaming body. It may hold iterators, which `json_text.py` writes as lists."""
 
 
 def data_event(body: Json) -> str:

@@ -25,7 +25,10 @@ class ReplySize(NamedTuple):
 
     @classmethod
     def checked(cls, jobs: list[Job], params: SamplingParams, limit: int) -> "ReplySize":
-        """Raise InputError if the reply is sure to be too large. Otherwise that shows only as it grows."""
+        """Estimate a reply's size, and raise InputError if it is certain to exceed the limit.
+
+        Otherwise the limit is enforced as the reply grows.
+        """
         prompt_tokens = params.n * sum(len(job.prompt_token_ids) for job in jobs)
         requests = [choice.request for job in jobs for choice in job.choices]
         counts = requests[0].params  # Here a count of -1 has become the size of the vocabulary.
@@ -37,6 +40,7 @@ class ReplySize(NamedTuple):
         return size
 
     def after(self, output_tokens: int) -> int:
+        """Estimate the reply's size in bytes once it has this many output tokens."""
         return self.prompts + output_tokens * self.per_output_token
 
     def check(self, output_tokens: int) -> None:
@@ -44,7 +48,7 @@ class ReplySize(NamedTuple):
 
 
 def json_within(body: object, budget: RequestBudget) -> bytes:
-    """A reply that has no estimate is measured as it is written."""
+    """Serialize a reply that has no size estimate, enforcing the limit as it is written."""
     text = bytearray()
     for piece in json_pieces(body):
         text += piece.encode()

@@ -18,6 +18,7 @@ class ToolCatalog:
         self._described: set[str] = set()  # The names of those that the prompt has shown.
 
     def offer(self, function: Json, is_deferred: bool = False) -> None:
+        """Register a function, either to be listed at the start of the prompt or as deferred."""
         name = str(function.get("name"))
         if not is_deferred:
             self._listed.append(function)
@@ -33,7 +34,7 @@ class ToolCatalog:
         return f"This function can now be called: {to_json(self._deferred[name])}"
 
     def chat_fields(self) -> Json:
-        """The fields of `ChatRequest`."""
+        """Return the functions as the tool fields of a `ChatRequest`."""
         listed, deferred = (
             [{"type": "function", "function": function} for function in functions]
             for functions in (self._listed, self._deferred.values())

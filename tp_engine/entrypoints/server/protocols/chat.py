@@ -109,11 +109,11 @@ class ChatReply(ChoicesReply):
             self.prompt_fields["prompt_text"] = context.tokenizer.decode(tokens, skip_special_tokens=False)
 
     def opening(self) -> str:
-        """The official client's stream helper fails unless it first meets the choices in order."""
+        """Open every choice in order, which the stream helper of OpenAI's client requires."""
         return "".join(self.events(CompletionOutput(index), []) for index in range(len(self.choices)))
 
     def whole(self) -> Json:
-        """A chat has one prompt, so vLLM gives its logprobs once."""
+        """Build the body, with the prompt's logprobs at the top level as in vLLM: a chat has one prompt."""
         self.gives_prompt_logprobs_in_choices = False
         return super().whole() | self.prompt_logprobs(self.choices[0].output)
 

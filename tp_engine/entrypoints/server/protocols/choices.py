@@ -142,7 +142,7 @@ class ChoicesReply(Reply):
         }
 
     def _by_token_id(self, position: PositionLogprobs | None) -> Json | None:
-        """As vLLM writes it."""
+        """Render one position's logprobs in vLLM's format, keyed by token id."""
         if position is None:
             return None
         return {
@@ -158,7 +158,7 @@ class ChoicesReply(Reply):
         return f"token_id:{token}" if self._names_tokens_by_id else self._spelling(token)
 
     def _spelling(self, token: int) -> str:
-        """Tokens that have no text of their own still need names that differ."""
+        """Return a token's text, or a distinct placeholder if it is empty or not valid UTF-8."""
         piece = self.token_bytes(token)
         try:
             return piece.decode() or f"token_id:{token}"

@@ -62,7 +62,7 @@ class CompletionBody(ChoicesBody):
 
 
 class CompletionReply(ChoicesReply):
-    """Each choice is raw text, which may begin with its prompt."""
+    """The reply of /v1/completions. Each choice is raw text, which starts with its prompt under `echo`."""
 
     id_prefix = "cmpl"
     whole_kind = "text_completion"
@@ -109,7 +109,7 @@ class CompletionReply(ChoicesReply):
         return _Offsets(tokenizer, before=[], start=0).place(job.prompt_token_ids)
 
     def _top(self, token: int, score: PositionLogprobs | None) -> dict[str, float] | None:
-        """The likeliest tokens and the chosen one. Of two with the same text, the likelier stands."""
+        """Return the top logprobs and the sampled token's. Of two with one text, the likelier is kept."""
         if score is None:
             return None
         top: dict[str, float] = {}

@@ -56,7 +56,7 @@ class ToolChoice(Strict):
 
 
 class ConversationBody(Body):
-    """What both routes take."""
+    """The fields that /v1/messages and /v1/messages/count_tokens share."""
 
     PARAMETERS: ClassVar[Mapping[str, str]] = {
         "prompt": "messages",
@@ -96,7 +96,10 @@ class ConversationBody(Body):
         }
 
     def _reasoning_switches(self) -> dict[str, bool]:
-        """Templates clear earlier reasoning themselves, unless told not to. Nothing else is cleared."""
+        """Translate `context_management.edits` into chat template variables.
+
+        Templates drop earlier reasoning themselves, unless told to keep it. Other edits are ignored.
+        """
         edits = (self.context_management or {}).get("edits") or []
         switches = {}
         for edit in edits if isinstance(edits, list) else [None]:

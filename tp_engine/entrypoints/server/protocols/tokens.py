@@ -19,7 +19,7 @@ from tp_engine.frontend.client import EngineClient
 
 
 class PromptTokenizer:
-    """Gives one request the tokens that the generating routes would."""
+    """Tokenizes a text or a conversation exactly as the generation routes would."""
 
     def __init__(self, engine: EngineClient, settings: ServerSettings, budget: RequestBudget) -> None:
         if engine.tokenizer is None:
