@@ -18,6 +18,12 @@ class MatrixShape(NamedTuple):
     rows: int
     columns: int
 
+    @property
+    def packed(self) -> "MatrixShape":
+        """The shape after `Ops.pack`, which sorts the columns of an act-order matrix into padded groups."""
+        format, columns = self.format.with_sorted_columns(self.columns)
+        return MatrixShape(format, self.rows, columns)
+
 
 class MoEShape(NamedTuple):
     """One `Experts` of ops.py."""

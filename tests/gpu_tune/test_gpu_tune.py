@@ -23,8 +23,7 @@ from tp_engine.kernels.runtime.gpu.tiles import (
     read_tiles,
 )
 from tp_engine.kernels.tuning import tuner
-from tp_engine.kernels.tuning.candidates import neighbours
-from tp_engine.kernels.tuning.search import Search
+from tp_engine.kernels.tuning.search import Search, neighbours
 from tp_engine.kernels.tuning.tile_file import TileFile
 from tp_engine.kernels.tuning.workloads import TINY, Workloads
 from tp_engine.user_files.cache import write_entry

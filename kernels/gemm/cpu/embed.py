@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tp_engine.kernels.gemm.cpu.panels import PANEL, Panels, packing_of, panels_of
-from tp_engine.kernels.gemm.cpu.weight_at import weight_at
+from tp_engine.kernels.gemm.cpu.readers import weight_at
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.cpu.intrinsics import Floats, Ints, Rows, is_given, row_of
 from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch, rows

@@ -9,8 +9,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from tp_engine.kernels.gemm.cpu.groups import GroupReader, group_sums, turn_columns
+from tp_engine.kernels.gemm.cpu.inputs import group_sums
 from tp_engine.kernels.gemm.cpu.panels import PANEL, Packed
+from tp_engine.kernels.gemm.cpu.readers import GroupReader, turn_columns
 from tp_engine.kernels.gemm.cpu.tile import (
     LINE_BYTES,
     REGISTERS,

@@ -16,9 +16,9 @@ from typing import Any
 from numba.core import cgutils
 
 from tp_engine.kernels.gemm.cpu.dots import ZEROS, Avx2
+from tp_engine.kernels.gemm.cpu.inputs import SCALE, START, TOTAL
 from tp_engine.kernels.gemm.cpu.panels import PANEL, Operands, Packing
-from tp_engine.kernels.gemm.cpu.rounding import SCALE, START, TOTAL
-from tp_engine.kernels.gemm.cpu.span_reader import SpanReader
+from tp_engine.kernels.gemm.cpu.readers import SpanReader
 from tp_engine.kernels.gemm.cpu.tile import LINE_BYTES, REGISTERS, STREAMS, NextPanels, Sums, Tile
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     FLOATS,
@@ -63,7 +63,8 @@ class IntegerTile(Tile):
         is_crowded = 2 * rows * panels + WORKING_REGISTERS >= REGISTERS
         with self._loop(divide_up(b, self.shape.depth, I64(packing.span))) as span:
             readers = [
-                SpanReader(b, packing, self._panel(panel), span, is_crowded) for panel in range(panels)
+                SpanReader(b, packing, self._panel(panel), span, is_crowded=is_crowded)
+                for panel in range(panels)
             ]
             first_row = offset(b, self.a.data, (span, rows * packing.span_words))
             inputs = [offset(b, first_row, (row, packing.span_words)) for row in range(rows)]

@@ -11,6 +11,7 @@ from torch import Tensor
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kernels.gemm.cpu import balance
 from tp_engine.kernels.gemm.cpu.dots import NO_DOTS, Dots
+from tp_engine.kernels.gemm.cpu.inputs import round_to_int16
 from tp_engine.kernels.gemm.cpu.panels import (
     PANEL,
     Block,
@@ -20,8 +21,7 @@ from tp_engine.kernels.gemm.cpu.panels import (
     packing_for,
     packing_of,
 )
-from tp_engine.kernels.gemm.cpu.rounding import round_to_int16
-from tp_engine.kernels.gemm.planes import sort_columns
+from tp_engine.kernels.gemm.planes import of_stack, sort_columns
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     LANES,
@@ -37,6 +37,7 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
 from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch
 from tp_engine.kernels.runtime.cpu.workspace import (
     CHUNK,
+    INT16_HEADER_WORDS,
     INT16_SPAN,
     ROW_ALIGNMENT,
     WORD_BYTES,
@@ -46,7 +47,7 @@ from tp_engine.quantization.formats import FLOAT32
 
 TRANSPOSED_ITEMS = 512  # Of each row at a time, so that what they are written to stays in the cache.
 WORDS_PER_TASK = 2**16
-SPAN_WORDS = 1 + INT16_SPAN // 2
+SPAN_WORDS = INT16_HEADER_WORDS + INT16_SPAN // 2
 
 
 class Size(NamedTuple):
@@ -255,7 +256,6 @@ class Packer:
 
 def pick(stack: Matrix, index: int) -> Matrix:
     """One matrix of a stack."""
-    matrix = stack.with_planes(lambda plane: plane[index])
-    others = {"bias": stack.bias, "column_scales": column_scales_of(stack)}
-    picked: dict[str, Any] = {name: tensor[index] for name, tensor in others.items() if tensor is not None}
-    return replace(matrix, **picked)
+    scales = column_scales_of(stack)
+    picked: dict[str, Any] = {"column_scales": None if scales is None else scales[index]}
+    return replace(of_stack(stack, index), **picked)

@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_engine.kernels.gemm.gpu.codes import code_biases, has_biases
 from tp_engine.kernels.gemm.gpu.epilogue import Activation, Output, finish, output_of, store_tile, tile_rows
 from tp_engine.kernels.gemm.gpu.formats import (
     Weights,
+    code_biases,
     codes_per_load,
+    has_biases,
     load_codes,
     load_groups,
     scaled_run,

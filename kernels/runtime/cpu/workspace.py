@@ -13,6 +13,7 @@ LINE_FLOATS = 16  # In a cache line, and in the widest vector.
 WORD_BYTES = 4
 FLOAT_CODES = ("float32", "fp8")  # Never multiplied as integers: they span too many powers of two.
 INT16_SPAN = 256  # The most columns of int16 that share a scale.
+INT16_HEADER_WORDS = 1  # A span of int16 begins with its float32 scale.
 INT16_TURN = 16  # Columns in one turn of a tile's loop over int16.
 INT8_SPAN = 32
 CHUNK = 32  # Numbers of a span that are rounded side by side.
@@ -44,7 +45,8 @@ def integer_row_bytes(format: WeightFormat, columns: int) -> int:
     """Of a format without groups that is multiplied as integers, less any row scale."""
     if format.is_quantized:
         return round_up(columns, INT8_SPAN)
-    return 2 * round_up(columns, INT16_TURN) + WORD_BYTES * math.ceil(columns / INT16_SPAN)
+    header_bytes = INT16_HEADER_WORDS * WORD_BYTES * math.ceil(columns / INT16_SPAN)
+    return 2 * round_up(columns, INT16_TURN) + header_bytes
 
 
 def packed_bytes(format: WeightFormat, rows: int, columns: int, is_exact: bool) -> int:
@@ -69,7 +71,7 @@ def expert_buffers(extents: Extents) -> tuple[int, int]:
     floats = 0
     for shape in extents.experts:
         pairs = min(EXPERT_TOKENS, extents.tokens) * shape.top_k
-        down = _as_packed(shape.down)
+        down = shape.down.packed
         integers = max(integers, shape.held + 1 + 2 * pairs)
         floats = max(floats, pairs * (padded_stride(down.columns) + padded_stride(down.rows)))
     return integers, floats
@@ -94,14 +96,9 @@ def workspace_bytes(extents: Extents, threads: int) -> int:
     return arrivals + 4 * (threads * scratch_floats(extents) + shared_floats)
 
 
-def _as_packed(matrix: MatrixShape) -> MatrixShape:
-    format, columns = matrix.format.with_sorted_columns(matrix.columns)
-    return MatrixShape(format, matrix.rows, columns)
-
-
 def _matmul_floats(matrix: MatrixShape, tokens: int) -> int:
     """Room for a block of prepared inputs on any processor. The longest rows are floats in small groups."""
-    columns = _as_packed(matrix).columns
+    columns = matrix.packed.columns
     longest_row = padded_stride(max(columns + 2 * columns // SMALLEST_GROUP, INT16_SPAN))
     return TILE_FLOATS + min(tokens * longest_row, max(BLOCK_FLOATS, BLOCK_TOKENS * longest_row))
 

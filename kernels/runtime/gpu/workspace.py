@@ -39,14 +39,14 @@ def workspace_bytes(extents: Extents) -> int:
 
 def packed_bytes(format: WeightFormat, rows: int, columns: int) -> int:
     """A matrix's planes after `pack`."""
-    packed = _packed(MatrixShape(format, rows, columns))
+    packed = MatrixShape(format, rows, columns).packed
     return packed.format.size(rows, packed.columns)
 
 
 def scratch_bytes(extents: Extents) -> int:
     wanted = [
         _attention_bytes(extents),
-        *(_matmul_bytes(extents, _packed(each)) for each in extents.matrices),
+        *(_matmul_bytes(extents, each.packed) for each in extents.matrices),
     ]
     needed = [_sampling_bytes(extents), *(_experts_bytes(extents, each) for each in extents.experts)]
     needed += [latent_scratch_bytes(extents, each) for each in extents.latents]
@@ -79,13 +79,8 @@ def most_pair_tiles(pairs: int, held: int, tile_pairs: int) -> int:
     return experts_in_use + (pairs - experts_in_use) // tile_pairs
 
 
-def _packed(matrix: MatrixShape) -> MatrixShape:
-    format, columns = matrix.format.with_sorted_columns(matrix.columns)
-    return MatrixShape(format, matrix.rows, columns)
-
-
 def _gathered_columns(matrix: MatrixShape) -> int:
-    packed = _packed(matrix)
+    packed = matrix.packed
     return packed.columns if packed.format.is_permuted else 0
 
 
@@ -117,7 +112,7 @@ def _experts_bytes(extents: Extents, experts: MoEShape) -> int:
     pairs = extents.tokens * experts.top_k
     widths = [
         _gathered_columns(experts.gate_up),
-        _packed(experts.down).columns,  # The gated values.
+        experts.down.packed.columns,  # The gated values.
         _gathered_columns(experts.down),
         experts.down.rows,  # The results.
     ]

@@ -13,14 +13,14 @@ lower fields too, and is taken from theirs.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from tp_engine.kernels.gemm.cpu.panels import E2M1_MIDDLE, PANEL, WORD_COLUMNS, Packing
+from tp_engine.kernels.gemm.cpu.panels import E2M1_MIDDLE, PANEL, WORD_COLUMNS, Operands, Packed, Packing
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     CPU_FEATURES,
     FLOATS,
@@ -29,17 +29,19 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
     I64,
     LANES,
     WORDS,
+    Stored,
+    Typed,
     call,
     every,
     fused,
+    instruction,
     offset,
     read,
     split,
     spread,
-    write,
 )
 from tp_engine.kernels.runtime.cpu.number_types import FP8_GAIN, decode, decode_fp8
-from tp_engine.kernels.runtime.cpu.simd import sum_lanes
+from tp_engine.kernels.runtime.cpu.workspace import INT16_HEADER_WORDS, WORD_BYTES
 from tp_engine.quantization.formats import WeightFormat
 
 BYTE_CODE_COLUMNS = 4  # Columns in one turn of a tile's loop over 8-bit codes.
@@ -69,14 +71,21 @@ def fields_in_word(format: WeightFormat) -> list[Field]:
 
 
 @dataclass(frozen=True)
-class GroupReader:
-    """Emits the reads of one group in one panel. A panel's rows are two vectors, and `half` picks one."""
+class PanelReader:
+    """Emits the reads of some part of one panel. A panel's rows are two vectors, and `half` picks one."""
 
     b: Any
     packing: Packing
-    panel: Any  # Its address.
-    group: Any  # Its index along the columns.
-    is_crowded: bool = False  # The tile has no register for a constant.
+    panel: Any  # The panel's address.
+    _: KW_ONLY
+    is_crowded: bool = False  # Whether the tile has no register left for a constant.
+
+
+@dataclass(frozen=True)
+class GroupReader(PanelReader):
+    """Reads the codes, the scale and the shift of one quantization group."""
+
+    group: Any  # The group's index along K.
 
     @property
     def format(self) -> WeightFormat:
@@ -199,39 +208,116 @@ def _look_up(b: Any, table: list[int], indices: Any) -> Any:
     return b.bitcast(entries, WORDS)
 
 
-def group_sums(b: Any, prepared: Any, columns: Any, group: Any) -> tuple[Any, Any]:
-    """The addresses, in a prepared row, of what a group's sum starts from and of its inputs' sum."""
-    start = offset(b, prepared, (columns, 1), (group, 2))
-    return start, offset(b, start, (1, 1))
+@dataclass(frozen=True)
+class SpanReader(PanelReader):
+    """Reads one span for an integer tile. A span is a run of columns whose inputs share a scale."""
+
+    span: Any  # The span's index along K.
+
+    def codes(self, half: int, first_step: Any, steps_on: int) -> Any:
+        """A word for each row: the pair or the quad that one of the span's steps takes."""
+        b = self.b
+        packing = self.packing
+        if packing.operands is Operands.INT16:
+            return read(
+                b, self._rounded_word(half, b.add(first_step, I64(INT16_HEADER_WORDS + steps_on))), WORDS
+            )
+        step = b.add(first_step, b.mul(self._span_in_group, I64(packing.steps)))
+        if packing.format.bits < 8:  # A word of nibbles serves two steps.
+            turn = b.add(b.udiv(step, I64(2)), I64(steps_on // 2))
+            return self._group.word(half, turn, steps_on % 2)
+        step = b.add(step, I64(steps_on))
+        if packing.format.group:
+            return read(b, self._group.address("data", half, step), WORDS)
+        return read(b, offset(b, self.panel, (step, PANEL * WORD_BYTES), (half, LANES * WORD_BYTES)), WORDS)
+
+    def scale(self, half: int) -> Any:
+        """None if the only scales are the rows'."""
+        if self.packing.operands is Operands.INT16:
+            return read(self.b, self._rounded_word(half, 0), FLOATS)
+        return self._group.scale(half) if self.packing.format.group else None
+
+    def shift(self, half: int, scale: Any) -> Any:
+        return self._group.shift(half, scale)
+
+    def _rounded_word(self, half: int, word: Any) -> Any:
+        words = (self.span, self.packing.span_words * PANEL * WORD_BYTES), (word, PANEL * WORD_BYTES)
+        return offset(self.b, self.panel, *words, (half, LANES * WORD_BYTES))
+
+    @property
+    def _spans_in_group(self) -> Any:
+        return I64(self.packing.format.group // self.packing.span)
+
+    @property
+    def _span_in_group(self) -> Any:
+        """A format without groups is one long group."""
+        return self.b.urem(self.span, self._spans_in_group) if self.packing.format.group else self.span
+
+    @property
+    def _group(self) -> GroupReader:
+        group = self.b.udiv(self.span, self._spans_in_group)
+        return GroupReader(self.b, self.packing, self.panel, group, is_crowded=self.is_crowded)
 
 
-def prepare_float_groups(b: Any, format: WeightFormat, x: Any, columns: Any, out: Any) -> None:
-    """Write one row of inputs as a float tile reads it: the inputs, and then two sums for each group."""
-    with cgutils.for_range(b, b.udiv(columns, I64(format.group))) as group:
-        start = every(FLOATS, 0.0)
-        total = every(FLOATS, 0.0)
-        for column in range(0, format.group, LANES):
-            place = (group.index, format.group), (column, 1)
-            inputs = read(b, offset(b, x, *place), FLOATS)
-            total = b.fadd(total, inputs)
-            if format.bits < 8:
-                fields = fields_in_word(format) * (LANES // WORD_COLUMNS)
-                start = fused(b, inputs, FLOATS([0.0 - field.middle * field.unit for field in fields]), start)
-                inputs = _for_fields(b, inputs, fields)
-            write(b, offset(b, out, *place), inputs)
-        start_address, total_address = group_sums(b, out, columns, group.index)
-        b.store(sum_lanes(b, start), start_address)
-        if format.offsets:
-            b.store(sum_lanes(b, total), total_address)
+@instruction(float, Stored, int, int)
+def weight_at(b: Any, panel: Typed, place: Any, column: Any) -> Any:
+    """The weight in one of a panel's rows, before any row scale."""
+    half = b.udiv(place, I64(LANES))
+    lane = b.urem(place, I64(LANES))
+    if not isinstance(panel.kind, Packed):
+        address = offset(b, panel.address, (column, PANEL), (half, LANES))
+        return b.extract_element(decode(b, address, panel.kind.number_type), lane)
+
+    packing = panel.kind.packing
+    reader: SpanReader | GroupReader
+    if packing.is_integer:
+        reader = SpanReader(b, packing, panel.address, b.udiv(column, I64(packing.span)))
+        weights = _codes_in_span(b, reader, half, b.urem(column, I64(packing.span)))
+    else:
+        reader = GroupReader(b, packing, panel.address, b.udiv(column, I64(packing.format.group)))
+        weights = _codes_in_group(b, reader, half, b.urem(column, I64(packing.format.group)))
+    scale = reader.scale(half)
+    if packing.format.offsets:
+        weights = fused(b, weights, scale, reader.shift(half, scale))
+    elif scale is not None:
+        weights = b.fmul(weights, scale)
+    return b.extract_element(weights, lane)
 
 
-def _for_fields(b: Any, inputs: Any, fields: list[Field]) -> Any:
-    """Divide each input by its field's place value, and take from it the input of its word's top field."""
-    inputs = b.fmul(inputs, FLOATS([field.unit * 2.0**-field.shift for field in fields]))
-    top_columns = {field.word: column for column, field in enumerate(fields[:WORD_COLUMNS]) if field.is_top}
-    zero_lane = LANES
-    tops = [
-        zero_lane if field.is_top else lane - lane % WORD_COLUMNS + top_columns[field.word]
-        for lane, field in enumerate(fields)
-    ]
-    return b.fsub(inputs, b.shuffle_vector(inputs, every(FLOATS, 0.0), WORDS(tops)))
+def _codes_in_span(b: Any, reader: SpanReader, half: Any, column: Any) -> Any:
+    packing = reader.packing
+    per_word = packing.operands.value
+    if packing.format.bits < 8:
+        step = b.mul(b.udiv(column, I64(WORD_COLUMNS)), I64(2))
+        is_odd = b.trunc(column, cgutils.bool_t)
+        word = b.select(is_odd, reader.codes(half, step, 1), reader.codes(half, step, 0))
+        field = b.udiv(b.urem(column, I64(WORD_COLUMNS)), I64(2))
+    else:
+        word = reader.codes(half, b.udiv(column, I64(per_word)), 0)
+        field = b.urem(column, I64(per_word))
+
+    bits = 32 // per_word
+    bits_above = b.sub(I32(32 - bits), b.mul(b.trunc(field, I32), I32(bits)))
+    to_the_bottom = b.lshr if packing.middle else b.ashr  # Raised codes are unsigned.
+    stored = to_the_bottom(b.shl(word, spread(b, bits_above)), every(WORDS, 32 - bits))
+    codes = b.sitofp(b.sub(stored, every(WORDS, packing.middle)), FLOATS)
+    return b.fmul(codes, every(FLOATS, packing.unit))
+
+
+def _codes_in_group(b: Any, reader: GroupReader, half: Any, column: Any) -> Any:
+    if reader.format.bits == 8:
+        low, high = reader.byte_codes(column)
+        return b.select(b.icmp_signed("==", half, I64(0)), low, high)
+    turn = b.udiv(column, I64(WORD_COLUMNS))
+    codes = every(FLOATS, 0.0)
+    for place, field in enumerate(fields_in_word(reader.format)):
+        is_wanted = b.icmp_signed("==", b.urem(column, I64(WORD_COLUMNS)), I64(place))
+        codes = b.select(is_wanted, _code_in(b, reader.word(half, turn, field.word), field), codes)
+    return codes
+
+
+def _code_in(b: Any, word: Any, field: Field) -> Any:
+    stored = b.ashr(word, every(WORDS, field.shift))
+    if not field.is_top:
+        stored = b.and_(stored, every(WORDS, 2**field.bits - 1))
+    return b.fmul(b.sitofp(b.sub(stored, every(WORDS, field.middle)), FLOATS), every(FLOATS, field.unit))
