@@ -11,11 +11,10 @@ from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.kv_cache.page_tables import PageTables
 from tp_engine.kv_cache.state_tables import StateTables
 from tp_engine.messages import NO_TOKEN_IS_ALLOWED, Finish, FinishReason, Progress, Stats, StepResult
-from tp_engine.scheduler.micro_batches import MicroBatchBuilder
 from tp_engine.scheduler.queues import Queues
 from tp_engine.scheduler.sequence import Sequence
 from tp_engine.scheduler.step import Chunk, Step, pack
-from tp_engine.scheduler.step_builder import CannotPlanAhead, StepBuilder
+from tp_engine.scheduler.step_builder import CannotPlanAhead, MicroBatchBuilder, StepBuilder
 
 
 class Scheduler:

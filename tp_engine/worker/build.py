@@ -17,9 +17,8 @@ from tp_engine.distributed.transports import Transport
 from tp_engine.kernels.backends import Backend, make_ops
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.sizes import Extents
-from tp_engine.kv_cache.kv_tensors import KVCache
 from tp_engine.kv_cache.scales import find_kv_scales
-from tp_engine.kv_cache.state_tensors import StatePool
+from tp_engine.kv_cache.tensors import KVCache, StatePool
 from tp_engine.model_executor.context import Context
 from tp_engine.model_executor.decoder import cos_sin_table
 from tp_engine.model_executor.ranges import Ranges

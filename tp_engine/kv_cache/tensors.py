@@ -1,0 +1,73 @@
+"""One rank's cache tensors: the paged KV cache, the recurrent states, and their offload to host memory."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from tp_engine.kv_cache.spec import CacheLayout, Paged, PagedKV
+from tp_engine.kv_cache.state_spec import RecurrentState
+from tp_engine.messages import PageMove
+from tp_engine.model_executor.pinned import pinned_empty
+
+
+class HostCache:
+    """Room for `count` of a pool's pages, or of its slots. They lie along the pool's first dimension."""
+
+    def __init__(self, pool: Tensor, count: int) -> None:
+        self._pool = pool
+        shape = (count, *pool.shape[1:])
+        self._host = pinned_empty(shape, pool.dtype) if pool.is_cuda else torch.empty(shape, dtype=pool.dtype)
+
+    def move(self, moves: list[PageMove]) -> None:
+        for move in moves:
+            if move.to_host:
+                self._host[move.host_page].copy_(self._pool[move.page], non_blocking=True)
+            else:
+                self._pool[move.page].copy_(self._host[move.host_page], non_blocking=True)
+
+
+class KVCache:
+    """One pool for all of a model's page tables. A page belongs to one table at a time."""
+
+    def __init__(self, layout: CacheLayout, pool: Tensor, host_pages: int) -> None:
+        self.layout = layout
+        self.pool = pool  # [slots, planes, pages, the items of a block]
+        self.page_size = pool.shape[3] // layout.token_items
+        self._host = HostCache(pool.view(torch.uint8).movedim(2, 0), host_pages)
+
+    def keys_and_values(self, layer: int, kind: Paged) -> tuple[Tensor, Tensor]:
+        """Each is [pages, kv_heads, page_size, head_dim]. A narrow layer uses the start of its blocks."""
+        assert isinstance(kind, PagedKV)
+        page_size = self.page_size
+        blocks = self.pool[self.layout.places[layer].slot]
+        used = blocks.narrow(2, 0, kind.kv_heads * page_size * kind.head_dim)
+        keys, values = used.unflatten(2, (kind.kv_heads, page_size, kind.head_dim))
+        return keys, values
+
+    def latents(self, layer: int, width: int) -> Tensor:
+        """[pages, page_size, width]"""
+        blocks = self.pool[self.layout.places[layer].slot, 0]
+        return blocks.narrow(1, 0, self.page_size * width).view(-1, self.page_size, width)
+
+    def move(self, moves: list[PageMove]) -> None:
+        self._host.move(moves)
+
+
+class StatePool:
+    """A slot has a part for each layer. Which sequence or prefix it belongs to is the scheduler's affair."""
+
+    def __init__(self, states: Mapping[int, RecurrentState], pool: Tensor, host_slots: int) -> None:
+        self.states = states  # By layer.
+        self.pool = pool  # [slots, floats]
+        starts = accumulate((state.floats for state in states.values()), initial=0)
+        self._starts = dict(zip(states, starts, strict=False))
+        self._host = HostCache(pool, host_slots)
+
+    def of_layer(self, layer: int) -> Tensor:
+        """[slots, the layer's floats]"""
+        return self.pool.narrow(1, self._starts[layer], self.states[layer].floats)
+
+    def move(self, moves: list[PageMove]) -> None:
+        self._host.move(moves)
