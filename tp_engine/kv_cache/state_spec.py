@@ -42,7 +42,11 @@ class RecurrentState(NamedTuple):
 
     @property
     def floats(self) -> int:
-        """The matrices, and then the convolution's last inputs as [conv_kernel_size - 1, channels], oldest first."""
+        """The size of this layer's part of a slot.
+
+        It holds the matrices, and then the convolution's last inputs as [conv_kernel_size - 1, channels],
+        oldest first.
+        """
         return round_up(self.matrix_floats + (self.conv_kernel_size - 1) * self.channels, LINE_FLOATS)
 
 
