@@ -18,7 +18,7 @@ from tests.frontend.scripted_worlds import (
 )
 from tp_engine.engine.handshake import Fatal, NoRoom, Preload
 from tp_engine.errors import EngineError
-from tp_engine.frontend.supervisor import culprits
+from tp_engine.frontend.supervisor import suspects
 from tp_engine.frontend.supervisor.suspects import STABLE_TOKENS, Origin
 
 NO_START = Fatal.of(EngineError("a GPU has gone"))
@@ -168,7 +168,7 @@ async def test_a_known_poison_fails_at_once_until_it_is_forgotten(monkeypatch):
 
         await finish(front, [job_of([POISON], salt=b"another user")])
         assert len(front.stats_logger.failures) == 2 * losses
-        monkeypatch.setattr(culprits, "MAX_CULPRITS", 1)
+        monkeypatch.setattr(suspects, "MAX_CULPRITS", 1)
         await finish(front, [job_of([POISON])])
         assert len(front.stats_logger.failures) == 3 * losses
 

@@ -13,9 +13,8 @@ from tp_engine.errors import EngineError, TpEngineError
 from tp_engine.frontend.replicas.open_requests import Bundle, OpenRequests
 from tp_engine.frontend.replicas.router import PrefixIndex
 from tp_engine.frontend.stats_logger import ReplicaStatsLogger
-from tp_engine.frontend.supervisor.culprits import KnownCulprits
 from tp_engine.frontend.supervisor.restart_policy import RestartPolicy
-from tp_engine.frontend.supervisor.suspects import Blame
+from tp_engine.frontend.supervisor.suspects import Blame, KnownCulprits
 from tp_engine.frontend.supervisor.world import Loss, World, WorldLost
 from tp_engine.frontend.supervisor.world_starter import WeightsChanged, WorldStarter
 from tp_engine.messages import (

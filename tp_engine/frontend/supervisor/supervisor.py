@@ -16,9 +16,9 @@ from tp_engine.frontend.replicas.dispatcher import Dispatcher
 from tp_engine.frontend.replicas.open_requests import Bundle
 from tp_engine.frontend.replicas.replica import Leaving, Replica, State
 from tp_engine.frontend.stats_logger import StatsLogger
-from tp_engine.frontend.supervisor.culprits import KnownCulprits
 from tp_engine.frontend.supervisor.growth import grow_back
 from tp_engine.frontend.supervisor.spare import Spare
+from tp_engine.frontend.supervisor.suspects import KnownCulprits
 from tp_engine.frontend.supervisor.world import World
 from tp_engine.frontend.supervisor.world_starter import WorldStarter
 from tp_engine.launch.launcher import Launcher
