@@ -122,11 +122,11 @@ def race(contenders: dict[str, Callable[[], int]], rounds: int) -> None:
 
 
 def parser_microseconds(tokens: int) -> float:
-    """For each token of a reply that is a thought, content and a call, in equal parts."""
+    """For each token of a reply that is reasoning, content and a call, in equal parts."""
     words = ["word "] * (tokens // 3)
     call = '<tool_call>{"name": "save", "arguments": {"text": "'
     pieces = ["<think>", *words, "</think>", *words, call, *words, '"}}</tool_call>']
-    parser = ReplyParser(ReplyFormat(thought=THINK, tools=HERMES, functions=read_tools(TOOLS)))
+    parser = ReplyParser(ReplyFormat(reasoning_format=THINK, tools=HERMES, functions=read_tools(TOOLS)))
     began_at = time.perf_counter()
     for piece in pieces:
         parser.push(piece, tokens=1)

@@ -31,9 +31,9 @@ def random_conversation(rng, length):
         messages.append({"role": "tool", "tool_call_id": id, "content": text() if rng.random() < 0.9 else ""})
 
     for kind in rng.choices(KINDS, k=length):
-        thought = {"reasoning_content": "Let me see."} if rng.random() < 0.5 else {}
+        reasoning = {"reasoning_content": "Let me see."} if rng.random() < 0.5 else {}
         if kind == "calls":
-            message = {"role": "assistant", "content": text() if rng.random() < 0.5 else None, **thought}
+            message = {"role": "assistant", "content": text() if rng.random() < 0.5 else None, **reasoning}
             message["tool_calls"] = [
                 call(f"toolu_{next(numbers):020}", rng.choice(NAMES), text(may_quote=False))
                 for _ in range(rng.choice([1, 2, 3]))
@@ -47,7 +47,7 @@ def random_conversation(rng, length):
         elif kind == "empty":
             messages.append({"role": rng.choice(["system", "user", "assistant"]), "content": ""})
         else:
-            messages.append({"role": kind, "content": text(), **(thought if kind == "assistant" else {})})
+            messages.append({"role": kind, "content": text(), **(reasoning if kind == "assistant" else {})})
     return messages, texts
 
 
@@ -68,8 +68,8 @@ def responses_request(messages, has_tools):
             output = {"call_id": message["tool_call_id"], "output": message["content"]}
             items.append({"type": "function_call_output", **output})
             continue
-        if thought := message.get("reasoning_content"):
-            items.append({"type": "reasoning", "content": [{"type": "reasoning_text", "text": thought}]})
+        if reasoning := message.get("reasoning_content"):
+            items.append({"type": "reasoning", "content": [{"type": "reasoning_text", "text": reasoning}]})
         if message["content"] is not None:
             items.append({"role": message["role"], "content": message["content"]})
         for made in message.get("tool_calls", ()):
@@ -86,8 +86,8 @@ def messages_request(messages, has_tools):
             turns.append({"role": "user", "content": [{"type": "tool_result", **result}]})
             continue
         blocks = []
-        if thought := message.get("reasoning_content"):
-            blocks.append({"type": "thinking", "thinking": thought, "signature": ""})
+        if reasoning := message.get("reasoning_content"):
+            blocks.append({"type": "thinking", "thinking": reasoning, "signature": ""})
         if message["content"] is not None:
             blocks.append({"type": "text", "text": message["content"]})
         for made in message.get("tool_calls", ()):

@@ -115,8 +115,8 @@ def calls_in(transcript):
 
 
 def reply_format(format, **given):
-    thought = formats.HARMONY_THINK if format is formats.HARMONY else formats.THINK
-    usual = {"thought": thought, "functions": read_tools(TOOLS), "may_call_several": True}
+    reasoning_format = formats.HARMONY_THINK if format is formats.HARMONY else formats.THINK
+    usual = {"reasoning_format": reasoning_format, "functions": read_tools(TOOLS), "may_call_several": True}
     return ReplyFormat(tools=format, **usual | given)
 
 
@@ -317,7 +317,7 @@ OBJECT = Schema({"type": "object"}, is_strict=True)
         ({"functions": {}}, 'start: "a" "b"\n%ignore " "', "a b", True),
     ],
 )
-def test_the_grammar_allows_a_thought_and_then_only_answers_and_valid_calls(
+def test_the_grammar_allows_reasoning_and_then_only_answers_and_valid_calls(
     has_marks, given, answer, text, is_allowed
 ):
     grammar = grammar_of(reply_format(formats.HERMES, **given), has_marks, answer)

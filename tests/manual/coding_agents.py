@@ -20,8 +20,8 @@ from tp_engine.frontend.chat.tool_calls.formats import QWEN3_CODER
 
 CONTEXT = 400_000  # The scripted model's tokens are single bytes.
 TEXT = 'héllo "you"'
-THOUGHT = "Let me see.\n</think>\n\n"
-DONE = f"{THOUGHT}All done."
+REASONING = "Let me see.\n</think>\n\n"
+DONE = f"{REASONING}All done."
 CODEX_CONFIG = """model = "{model}"
 model_provider = "tp-engine"
 model_context_window = {context}
@@ -37,7 +37,7 @@ MODELS = ["local", "gpt-5.5"]
 
 def calls(**arguments_by_name):
     made = [{"function": {"name": name, "arguments": given}} for name, given in arguments_by_name.items()]
-    return THOUGHT + write_calls(QWEN3_CODER, made)
+    return REASONING + write_calls(QWEN3_CODER, made)
 
 
 def claude_code(program, url, home, work):

@@ -117,8 +117,8 @@ def codex_session(**reasoning):
         }
         requests.append(deepcopy(body))
 
-        thought = [{"type": "reasoning_text", "text": f"Step {turn}."}]
-        items.append({"type": "reasoning", "summary": [], "content": thought, "encrypted_content": None})
+        reasoning = [{"type": "reasoning_text", "text": f"Step {turn}."}]
+        items.append({"type": "reasoning", "summary": [], "content": reasoning, "encrypted_content": None})
         following = []
         if turn % 2 or turn in ANSWER_TURNS:
             items.append(message("assistant", f"Note {turn}."))

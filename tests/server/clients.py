@@ -42,27 +42,27 @@ def message(server, is_streamed, **given):
 
 
 def talk_by_chat(server, is_streamed):
-    """Each `talk` returns the first thought, the call, and the final answer."""
+    """Each `talk` returns the first reasoning, the call, and the final answer."""
     (first,) = chat(server, is_streamed, tools=TOOLS).choices
     assert first.finish_reason == "tool_calls" and not first.message.content
     (call,) = first.message.tool_calls
     result = {"role": "tool", "tool_call_id": call.id, "content": "minus four"}
     (last,) = chat(server, is_streamed, tools=TOOLS, messages=[*ASK, first.message, result]).choices
     assert last.finish_reason == "stop"
-    thought = getattr(first.message, "reasoning", "")
-    assert thought == getattr(first.message, "reasoning_content", "")
-    return thought, call.function.name, json.loads(call.function.arguments), last.message.content
+    reasoning = getattr(first.message, "reasoning", "")
+    assert reasoning == getattr(first.message, "reasoning_content", "")
+    return reasoning, call.function.name, json.loads(call.function.arguments), last.message.content
 
 
 def talk_by_responses(server, is_streamed):
     tools = [{"type": "function", **FUNCTION}]
     output = respond(server, is_streamed, input=ASK, tools=tools).output
-    *thoughts, call = output
+    *reasoning_parts, call = output
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "minus four"}
     last = respond(server, is_streamed, input=[*ASK, *output, result], tools=tools)
     assert (call.status, last.status) == ("completed", "completed")
     return (
-        "".join(item.content[0].text for item in thoughts),
+        "".join(item.content[0].text for item in reasoning_parts),
         call.name,
         json.loads(call.arguments),
         last.output_text,
@@ -72,7 +72,7 @@ def talk_by_responses(server, is_streamed):
 def talk_by_messages(server, is_streamed):
     tools = [{"name": "weather", "description": FUNCTION["description"], "input_schema": SCHEMA}]
     first = message(server, is_streamed, tools=tools)
-    *thoughts, call = first.content
+    *reasoning_parts, call = first.content
     result = {
         "type": "tool_result",
         "tool_use_id": call.id,
@@ -83,4 +83,4 @@ def talk_by_messages(server, is_streamed):
     assert (first.stop_reason, last.stop_reason) == ("tool_use", "end_turn")
     counted = server.anthropic.messages.count_tokens(model=MODEL, messages=turns, tools=tools)
     assert counted.input_tokens == last.usage.input_tokens
-    return "".join(block.thinking for block in thoughts), call.name, call.input, last.content[-1].text
+    return "".join(block.thinking for block in reasoning_parts), call.name, call.input, last.content[-1].text

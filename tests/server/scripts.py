@@ -10,19 +10,19 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 ASK = [{"role": "user", "content": "Is it cold?"}]
 OSLO = {"city": "Oslo"}
 JSON_OSLO = json.dumps(OSLO)
-THOUGHT = "I should look."
+REASONING = "I should look."
 ANSWER = "Yes, é -4."
 
-THINK = f"<think>\n{THOUGHT}\n</think>\n\n"
+THINK = f"<think>\n{REASONING}\n</think>\n\n"
 HERMES_CALL = f'<tool_call>\n{{"name": "weather", "arguments": {JSON_OSLO}}}\n</tool_call>'
-HARMONY_REASONING = f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant"
+HARMONY_REASONING = f"<|channel|>analysis<|message|>{REASONING}<|end|><|start|>assistant"
 # For a published template: what its model writes to call the tool, and then to answer.
 SCRIPTS = {
     "qwen3": (THINK + HERMES_CALL, THINK + ANSWER),
     "qwen3_6": (
-        f"{THOUGHT}\n</think>\n\n<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"
+        f"{REASONING}\n</think>\n\n<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"
         "</function>\n</tool_call>",
-        f"{THOUGHT}\n</think>\n\n{ANSWER}",
+        f"{REASONING}\n</think>\n\n{ANSWER}",
     ),
     "glm4moe": (
         f"\n{THINK}<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>",
@@ -30,9 +30,9 @@ SCRIPTS = {
     ),
     "llama3_1": (f'{{"name": "weather", "parameters": {JSON_OSLO}}}', ANSWER),
     "mistral_nemo": (f'[TOOL_CALLS][{{"name": "weather", "arguments": {JSON_OSLO}}}]', ANSWER),
-    "mistral_medium_3_5": (f"[THINK]{THOUGHT}[/THINK][TOOL_CALLS]weather[ARGS]{JSON_OSLO}", ANSWER),
+    "mistral_medium_3_5": (f"[THINK]{REASONING}[/THINK][TOOL_CALLS]weather[ARGS]{JSON_OSLO}", ANSWER),
     "gemma4_v5": (
-        f'<|channel>thought\n{THOUGHT}\n<channel|><|tool_call>call:weather{{city:<|"|>Oslo<|"|>}}<tool_call|>',
+        f'<|channel>thought\n{REASONING}\n<channel|><|tool_call>call:weather{{city:<|"|>Oslo<|"|>}}<tool_call|>',
         ANSWER,
     ),
     "gptoss": (
@@ -51,10 +51,10 @@ SCRIPTS = {
         ANSWER,
     ),
     "deepseekv4_1_flash": (
-        f'{THOUGHT}</think>\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name="weather">\n'
+        f'{REASONING}</think>\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name="weather">\n'
         '<｜DSML｜ parameter name="city" string="true">Oslo</｜DSML｜ parameter>\n'
         "</｜DSML｜ invoke>\n</｜DSML｜ calls>",
-        f"{THOUGHT}</think>{ANSWER}",
+        f"{REASONING}</think>{ANSWER}",
     ),
     "granite": (f'<|tool_call|>[{{"name": "weather", "arguments": {JSON_OSLO}}}]', ANSWER),
     "kimi": (

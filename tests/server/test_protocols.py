@@ -1,4 +1,4 @@
-"""The official clients hold conversations with thoughts and calls, on each API and in each format."""
+"""The official clients hold conversations with reasoning and calls, on each API and in each format."""
 
 import openai
 import pydantic
@@ -22,9 +22,9 @@ from tests.server.scripts import (
     HERMES_CALL,
     JSON_OSLO,
     OSLO,
+    REASONING,
     SCHEMA,
     SCRIPTS,
-    THOUGHT,
     TOOLS,
     template,
 )
@@ -40,10 +40,10 @@ def server():
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_each_client_finishes_a_conversation_with_a_call_and_the_model_sees_the_same_prompts(server, name):
     llm = server.load(template(name), *SCRIPTS[name] * 6)
-    thought = THOUGHT if THOUGHT in SCRIPTS[name][0] else ""
+    reasoning = REASONING if REASONING in SCRIPTS[name][0] else ""
     for talk in (talk_by_chat, talk_by_responses, talk_by_messages):
         for is_streamed in (False, True):
-            assert talk(server, is_streamed) == (thought, "weather", OSLO, ANSWER)
+            assert talk(server, is_streamed) == (reasoning, "weather", OSLO, ANSWER)
     assert all(part in llm.prompts[1] for part in ("Looks outside.", "Oslo", "minus four"))
     assert len(set(llm.prompts[::2])) == 1
     if name != "mistral_nemo":  # Its prompt has the calls' ids.
@@ -74,7 +74,7 @@ class Place(pydantic.BaseModel):
     city: str
 
 
-def test_a_schema_binds_after_the_thought_which_is_counted(server):
+def test_a_schema_binds_after_the_reasoning_which_is_counted(server):
     answer = '<think>hm</think>{"city": "Oslo", "country": "NO"}'
     server.load(template("switch"), *[answer] * 4, "<think>hm</think>{}", "<think>hm</think>no")
     expected = Place(country="NO", city="Oslo")

@@ -22,9 +22,9 @@ from tests.server.scripts import (
     HERMES_CALL,
     JSON_OSLO,
     OSLO,
+    REASONING,
     SCHEMA,
     THINK,
-    THOUGHT,
     TOOLS,
     template,
 )
@@ -35,9 +35,9 @@ from tp_engine.messages import Logprob
 # For a template, what its model writes before its answer.
 BEFORE_ANSWER = {
     "qwen3": THINK,
-    "qwen3_6": f"{THOUGHT}\n</think>\n\n",
-    "mistral_medium_3_5": f"[THINK]{THOUGHT}[/THINK]",
-    "gemma4_v5": f"<|channel>thought\n{THOUGHT}\n<channel|>",
+    "qwen3_6": f"{REASONING}\n</think>\n\n",
+    "mistral_medium_3_5": f"[THINK]{REASONING}[/THINK]",
+    "gemma4_v5": f"<|channel>thought\n{REASONING}\n<channel|>",
     "gptoss": f"{HARMONY_REASONING}<|channel|>final<|message|>",
 }
 BARE_CALL = "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>"
@@ -60,9 +60,9 @@ def in_python(name, text, params, **given):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("qwen3", f"<think>\n{THOUGHT}\n{HERMES_CALL}"),
-        ("qwen3_6", f"{THOUGHT}\n</think>\n\n{BARE_CALL}"),
-        ("qwen3_6", f"{THOUGHT}\n\n{BARE_CALL}\n</tool_call>"),
+        ("qwen3", f"<think>\n{REASONING}\n{HERMES_CALL}"),
+        ("qwen3_6", f"{REASONING}\n</think>\n\n{BARE_CALL}"),
+        ("qwen3_6", f"{REASONING}\n\n{BARE_CALL}\n</tool_call>"),
         ("gptoss", f"{HARMONY_REASONING}<|channel|>analysis to=functions.weather code<|message|>{JSON_OSLO}"),
     ],
 )
@@ -70,9 +70,12 @@ def test_a_call_out_of_its_usual_place_is_a_call_on_every_api(server, name, text
     server.load(template(name), *[text, BEFORE_ANSWER[name] + ANSWER] * 6)
     for talk in (talk_by_chat, talk_by_responses, talk_by_messages):
         for is_streamed in (False, True):
-            assert talk(server, is_streamed) == (THOUGHT, "weather", OSLO, ANSWER)
+            assert talk(server, is_streamed) == (REASONING, "weather", OSLO, ANSWER)
     output = in_python(name, text, SamplingParams(), tools=TOOLS)
-    assert (output.reasoning, [json.loads(call.arguments) for call in output.tool_calls]) == (THOUGHT, [OSLO])
+    assert (output.reasoning, [json.loads(call.arguments) for call in output.tool_calls]) == (
+        REASONING,
+        [OSLO],
+    )
 
 
 @pytest.mark.parametrize("name", BEFORE_ANSWER)
@@ -82,13 +85,13 @@ def test_stop_strings_apply_to_the_answer_and_not_to_the_reasoning(server, name)
     server.load(template(name), *[text] * 6)
     for is_streamed in (False, True):
         (choice,) = chat(server, is_streamed, stop=stops).choices
-        assert (choice.message.reasoning, choice.message.content) == (THOUGHT, "Yes, I ")
+        assert (choice.message.reasoning, choice.message.content) == (REASONING, "Yes, I ")
         assert respond(server, is_streamed, input="?", extra_body={"stop": stops}).output_text == "Yes, I "
         reply = message(server, is_streamed, stop_sequences=stops)
-        assert (reply.content[0].thinking, reply.content[1].text) == (THOUGHT, "Yes, I ")
+        assert (reply.content[0].thinking, reply.content[1].text) == (REASONING, "Yes, I ")
         assert reply.stop_sequence == "should"
     output = in_python(name, text, SamplingParams(stop=stops))
-    assert (output.reasoning, output.content, output.stop_reason) == (THOUGHT, "Yes, I ", "should")
+    assert (output.reasoning, output.content, output.stop_reason) == (REASONING, "Yes, I ", "should")
 
 
 def test_a_stop_string_may_begin_an_answer_that_has_no_reasoning():
@@ -124,7 +127,7 @@ def test_hidden_reasoning_is_not_in_the_logprobs_or_the_token_ids(server, name, 
 def test_every_api_takes_a_budget(server):
     """The scripted model fails if it is stopped from writing its script."""
     llm = server.load(template("qwen3"))
-    length = len(llm.tokenizer.encode(f"\n{THOUGHT}\n", add_special_tokens=False))
+    length = len(llm.tokenizer.encode(f"\n{REASONING}\n", add_special_tokens=False))
     for budget, status in [(length, 200), (length - 1, 500), (-1, 200), (-2, 400), (1.5, 400)]:
         bodies = {
             "/v1/chat/completions": {"messages": ASK, "thinking_token_budget": budget},
@@ -160,5 +163,5 @@ def test_a_structural_tag_may_hold_the_calls_of_a_chat(server, is_streamed):
     tag = {"structures": [{"begin": begin, "schema": SCHEMA, "end": end}], "triggers": ["<tool_call>"]}
     extra = {"response_format": {"type": "structural_tag", **tag}}
     (choice,) = chat(server, is_streamed, tools=TOOLS, extra_body=extra).choices
-    assert (choice.message.reasoning, choice.message.content) == (THOUGHT, "Wait.")
+    assert (choice.message.reasoning, choice.message.content) == (REASONING, "Wait.")
     assert json.loads(choice.message.tool_calls[0].function.arguments) == OSLO

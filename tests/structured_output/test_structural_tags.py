@@ -19,7 +19,7 @@ from tp_engine.frontend.grammar_builder import AddedTokens, GrammarSource, build
 
 TOKENIZER = WALKER.tokenizer
 PLAIN = ReplyFormat()
-THINKING = ReplyFormat(thought=formats.THINK)
+THINKING = ReplyFormat(reasoning_format=formats.THINK)
 COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 JSON = {"type": "json_schema", "json_schema": COUNT}
 TEXT = {"type": "any_text"}
@@ -147,14 +147,16 @@ def write_under_budget(grammar, text):
 
 
 @pytest.mark.parametrize("budget", [0, 1, 5])
-@pytest.mark.parametrize("thought", [formats.THINK, formats.MISTRAL_THINK, formats.GEMMA4_THINK])
+@pytest.mark.parametrize("reasoning_format", [formats.THINK, formats.MISTRAL_THINK, formats.GEMMA4_THINK])
 @pytest.mark.parametrize("form", [{}, {"choice": ["yes"]}])
-def test_the_reasoning_is_closed_after_exactly_its_budget(thought, budget, form):
+def test_the_reasoning_is_closed_after_exactly_its_budget(reasoning_format, budget, form):
     for is_open in (False, True):
-        opener = "" if is_open else thought.open
-        grammar = built(ReplyFormat(thought=thought, starts_in_reasoning=is_open), budget, **form)
+        opener = "" if is_open else reasoning_format.open
+        grammar = built(
+            ReplyFormat(reasoning_format=reasoning_format, starts_in_reasoning=is_open), budget, **form
+        )
         text, matcher = write_under_budget(grammar, f"{opener}0123456789")
-        assert text == f"{opener}{'0123456789'[:budget]}{thought.close}"
+        assert text == f"{opener}{'0123456789'[:budget]}{reasoning_format.close}"
         assert all(map(matcher.consume, WALKER.encode("yes"))) and matcher.inner.is_accepting()
 
 

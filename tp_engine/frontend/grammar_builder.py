@@ -116,8 +116,10 @@ def _may_pass_for_a_call(answer: Answer | None, vocabulary: "LLTokenizer") -> bo
 def _with_known_formats(reply: ReplyFormat) -> ReplyFormat:
     """Formats are compared by identity, which pickling does not keep."""
     tools = next((known for known in TOOL_FORMATS if known == reply.tools), reply.tools)
-    thought = next((known for known in REASONING_FORMATS if known == reply.thought), reply.thought)
-    return replace(reply, tools=tools, thought=thought)
+    reasoning_format = next(
+        (known for known in REASONING_FORMATS if known == reply.reasoning_format), reply.reasoning_format
+    )
+    return replace(reply, tools=tools, reasoning_format=reasoning_format)
 
 
 def _argument_types(reply: ReplyFormat) -> dict[str, ArgumentTypes]:

@@ -23,7 +23,7 @@ class CompletionOutput:
     cumulative_logprob: float | None = None  # Of all the choice's tokens so far, if logprobs are asked for.
     # A chat's `text`, taken apart as the server does. The outputs of a stream have only the text.
     content: str | None = None
-    reasoning: str | None = None  # None if there was no thought.
+    reasoning: str | None = None  # None if there was no reasoning.
     tool_calls: list[ToolCall] = field(default_factory=list)
 
     def read_from(self, transcript: Transcript) -> None:

@@ -88,7 +88,7 @@ class Conversation:
         choice = job.choices[0]
         if choice.output.error:
             raise EngineError(choice.output.error)
-        # A template takes the answer alone, without the thought that came before it.
+        # A template takes the answer alone, without the reasoning that came before it.
         answer = parse_reply(job.reply_format, text).content if job.reply_format else text
         self.turns = [*turns, {"role": "assistant", "content": answer}]
 

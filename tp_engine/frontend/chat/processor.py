@@ -66,10 +66,12 @@ class ChatProcessor:
         functions = read_tools(request.tools, request.unlisted_tools)
         choice = read_tool_choice(request.tool_choice, functions)
         template = self._template(request)
-        thought = self._reasoning_format(request, template)
+        reasoning_format = self._reasoning_format(request, template)
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in messages)
 
-        probe = self._probe(template, HARMONY.name if thought is HARMONY_THINK else request.tool_call_parser)
+        probe = self._probe(
+            template, HARMONY.name if reasoning_format is HARMONY_THINK else request.tool_call_parser
+        )
         begun = messages[-1]["content"] if request.continue_final_message else ""
 
         has_results = any(message["role"] == "tool" for message in messages)
@@ -83,12 +85,12 @@ class ChatProcessor:
             describe_tools(messages, request.tools, support.format)
         adapter = ConversationAdapter(probe, support, has_tools=bool(tools))
         messages = adapter.adapt(messages, opens_turn=bool(request.add_generation_prompt))
-        opens_reasoning = thought is not None and probe.opens_reasoning(thought)
-        hide_quoted_marks(messages, thought, opens_reasoning, request.continue_final_message)
+        opens_reasoning = reasoning_format is not None and probe.opens_reasoning(reasoning_format)
+        hide_quoted_marks(messages, reasoning_format, opens_reasoning, request.continue_final_message)
         text = replace_surrogates(restore_marks(self._render(renderer, request, probe, messages, tools)))
 
         reply = ReplyFormat(
-            thought=HARMONY_THINK if support.format is HARMONY else thought,
+            reasoning_format=HARMONY_THINK if support.format is HARMONY else reasoning_format,
             tools=support.format if functions else None,
             functions=choice.functions,
             must_call=choice.must_call,
@@ -100,7 +102,7 @@ class ChatProcessor:
         )
         reply = _placed_after(reply, text, begun)
         last_role = next((turn["role"] for turn in reversed(messages) if turn["role"] != "system"), None)
-        begun_answer = begun.rpartition(thought.close)[2] if thought else begun
+        begun_answer = begun.rpartition(reasoning_format.close)[2] if reasoning_format else begun
         return ChatPrompt(
             text,
             reply,
@@ -113,15 +115,19 @@ class ChatProcessor:
     def continuing(self, text: str) -> ChatPrompt:
         """What to expect after a raw prompt whose reasoning has a budget."""
         template = self._tokenizer.chat_templates.get("default", "")
-        thought = find_reasoning_format(template, self._tokenizer.added_tokens)
-        if thought is None or (thought is HARMONY_THINK and not text.endswith(harmony.NEXT_MESSAGE)):
+        reasoning_format = find_reasoning_format(template, self._tokenizer.added_tokens)
+        if reasoning_format is None or (
+            reasoning_format is HARMONY_THINK and not text.endswith(harmony.NEXT_MESSAGE)
+        ):
             raise InputError(
                 "thinking_token_budget needs a model that marks its reasoning. With gpt-oss, a raw prompt "
                 f"must also end with {harmony.NEXT_MESSAGE}.",
                 "thinking_token_budget",
             )
-        is_open = thought is not HARMONY_THINK and text.rfind(thought.open) > text.rfind(thought.close)
-        reply = ReplyFormat(thought=thought, starts_in_reasoning=is_open)
+        is_open = reasoning_format is not HARMONY_THINK and text.rfind(reasoning_format.open) > text.rfind(
+            reasoning_format.close
+        )
+        reply = ReplyFormat(reasoning_format=reasoning_format, starts_in_reasoning=is_open)
         return ChatPrompt(text, reply, self._mark_tokens(reply), frozenset(), ends_with_user_turn=False)
 
     def _template(self, request: ChatRequest) -> str:
@@ -176,8 +182,8 @@ class ChatProcessor:
             return render(complete)
 
     def _mark_tokens(self, reply: ReplyFormat) -> dict[str, int]:
-        marks = [reply.thought.open, reply.thought.close] if reply.thought else []
-        if reply.thought is HARMONY_THINK:
+        marks = [reply.reasoning_format.open, reply.reasoning_format.close] if reply.reasoning_format else []
+        if reply.reasoning_format is HARMONY_THINK:
             marks.append(harmony.MARKS)
         if reply.tools:
             marks.append(reply.tools.marks)
@@ -238,12 +244,14 @@ def _plain_schema(schema: Any) -> Any:
 
 def _placed_after(reply: ReplyFormat, prompt: str, begun: str) -> ReplyFormat:
     """The reply's format, given where the prompt leaves off. `begun` is a message that is continued."""
-    thought = reply.thought
-    if thought is None:
+    reasoning_format = reply.reasoning_format
+    if reasoning_format is None:
         return reply
-    if thought is HARMONY_THINK:
+    if reasoning_format is HARMONY_THINK:
         return replace(reply, starts_in_answer=bool(begun) or prompt.endswith(harmony.FINAL))
     ending = begun if begun.strip() else prompt.rstrip()
-    if ending.endswith(thought.open) or begun.rfind(thought.open) > begun.rfind(thought.close):
+    if ending.endswith(reasoning_format.open) or begun.rfind(reasoning_format.open) > begun.rfind(
+        reasoning_format.close
+    ):
         return replace(reply, starts_in_reasoning=True)
-    return replace(reply, starts_in_answer=bool(begun.strip()) or ending.endswith(thought.close))
+    return replace(reply, starts_in_answer=bool(begun.strip()) or ending.endswith(reasoning_format.close))

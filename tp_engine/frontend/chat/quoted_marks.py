@@ -13,7 +13,7 @@ from tp_engine.frontend.text.chat import REASONING_FIELDS, Message
 FILLER = secrets.token_hex(8)  # It is random, so that no text has it already.
 MARKS = (
     *("<|channel>", "<|channel|>"),  # Gemma 4's and gpt-oss's templates search for these with any channel.
-    *(mark for thought in REASONING_FORMATS for mark in (thought.open, thought.close)),
+    *(mark for known in REASONING_FORMATS for mark in (known.open, known.close)),
 )
 ANY_MARK = re.compile("|".join(map(re.escape, MARKS)))
 WRAPPED_RESULT = re.compile(r"\s*<tool_response>.*</tool_response>\s*", re.DOTALL)
@@ -22,7 +22,10 @@ BEFORE_A_QUOTE = tuple(" `'\"(*")
 
 
 def hide_quoted_marks(
-    messages: list[Message], thought: ReasoningFormat | None, prompt_opens_reasoning: bool, is_continued: bool
+    messages: list[Message],
+    reasoning_format: ReasoningFormat | None,
+    prompt_opens_reasoning: bool,
+    is_continued: bool,
 ) -> None:
     """Put the filler into every mark, except those around the reasoning with which a reply begins."""
     for message in messages:
@@ -31,10 +34,12 @@ def hide_quoted_marks(
                 message[name] = _hidden(message[name])
         if not (text := message["content"]):
             continue
-        if message["role"] == "assistant" and thought and thought is not HARMONY_THINK:
+        if message["role"] == "assistant" and reasoning_format and reasoning_format is not HARMONY_THINK:
             may_begin_in_reasoning = prompt_opens_reasoning and not message.get("reasoning_content")
             is_unfinished = is_continued and message is messages[-1]
-            message["content"] = _hidden_in_reply(text, thought, may_begin_in_reasoning, is_unfinished)
+            message["content"] = _hidden_in_reply(
+                text, reasoning_format, may_begin_in_reasoning, is_unfinished
+            )
         else:
             message["content"] = _hidden(text)
     # Qwen's templates take such a turn for a tool's result, and some insist on one turn that is not.
@@ -48,11 +53,11 @@ def restore_marks(prompt: str) -> str:
 
 
 def _hidden_in_reply(
-    text: str, thought: ReasoningFormat, may_begin_in_reasoning: bool, is_unfinished: bool
+    text: str, reasoning_format: ReasoningFormat, may_begin_in_reasoning: bool, is_unfinished: bool
 ) -> str:
     """A server with no reasoning parser leaves the reasoning in the content, and its clients send it back."""
-    reasoning, close, answer = text.partition(thought.close)
-    space, open, inside = reasoning.partition(thought.open)
+    reasoning, close, answer = text.partition(reasoning_format.close)
+    space, open, inside = reasoning.partition(reasoning_format.open)
     if open and not space.strip() and (close or is_unfinished):
         return space + open + _hidden(inside) + close + _hidden(answer)
     ends_reasoning = may_begin_in_reasoning and not open and not reasoning.endswith(BEFORE_A_QUOTE)

@@ -27,8 +27,8 @@ class Opening(NamedTuple):
 class ReplyFormat:
     """All that the grammar and the parser need to know about one request's replies."""
 
-    thought: ReasoningFormat | None = None
-    starts_in_reasoning: bool = False  # The prompt has opened the thought.
+    reasoning_format: ReasoningFormat | None = None
+    starts_in_reasoning: bool = False  # The prompt has opened the reasoning.
     starts_in_answer: bool = False  # The prompt has closed it, or has begun the answer.
     tools: ToolFormat | None = None  # None if the request has no tools.
     functions: Mapping[str, Function] = field(default_factory=dict)  # Those that may be called, by name.
@@ -39,7 +39,7 @@ class ReplyFormat:
 
     @property
     def may_think(self) -> bool:
-        return self.thought is not None and not self.starts_in_answer
+        return self.reasoning_format is not None and not self.starts_in_answer
 
     @property
     def restricts_calls(self) -> bool:

@@ -100,13 +100,11 @@ def arguments_object(given: str | dict[str, Any]) -> dict[str, Any]:
 
 def find_reasoning_format(template: str, added_tokens: Collection[str]) -> ReasoningFormat | None:
     for known in (template, added_tokens):
-        for thought in REASONING_FORMATS:
-            if thought.open in known:
-                return thought
-    # Some templates name only the closing mark, to cut earlier thoughts off at it.
-    named = [
-        thought for thought in REASONING_FORMATS if thought.close in template and thought is not HARMONY_THINK
-    ]
+        for reasoning_format in REASONING_FORMATS:
+            if reasoning_format.open in known:
+                return reasoning_format
+    # Some templates name only the closing mark, to cut earlier reasoning off at it.
+    named = [it for it in REASONING_FORMATS if it.close in template and it is not HARMONY_THINK]
     return named[0] if named else None
 
 
@@ -162,9 +160,9 @@ class TemplateProbe:
         function = {"name": "probe", "description": DESCRIPTION, "parameters": parameters}
         return "probe_inner" in self._render([ASKED], [{"type": "function", "function": function}])
 
-    def opens_reasoning(self, thought: ReasoningFormat) -> bool:
+    def opens_reasoning(self, reasoning_format: ReasoningFormat) -> bool:
         """Whether the prompt can end with the opening mark, so that a reply has only the closing one."""
-        return self._prompt_for_reasoning.endswith(thought.open)
+        return self._prompt_for_reasoning.endswith(reasoning_format.open)
 
     @cached_property
     def _prompt_for_reasoning(self) -> str:
@@ -308,15 +306,15 @@ class TemplateProbe:
 
     def _reads_back(self, support: ToolSupport) -> bool:
         text = self._exchange(support)
-        # A prompt can hold more than the transcript does, such as the opening of a thought.
+        # A prompt can hold more than the transcript does, such as the mark that opens the reasoning.
         is_continuation = text.startswith(self._prompt_with_tools)
         written = (
             text.removeprefix(self._prompt_with_tools) if is_continuation else text.partition(QUESTION)[2]
         )
-        thought = HARMONY_THINK if support.format is HARMONY else None
+        reasoning_format = HARMONY_THINK if support.format is HARMONY else None
         # Some formats differ only in the marks of a section, so a call with none must not count.
         format = replace(support.format, bare_opener=None)
-        reply = ReplyFormat(thought=thought, tools=format, functions=read_tools(TOOLS))
+        reply = ReplyFormat(reasoning_format=reasoning_format, tools=format, functions=read_tools(TOOLS))
         calls = parse_reply(reply, written.partition(RESULT)[0]).tool_calls
         return bool(calls) and re.sub(r"\s", "", calls[0].arguments) == json.dumps(ARGUMENTS).replace(" ", "")
 

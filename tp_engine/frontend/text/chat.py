@@ -12,7 +12,7 @@ from tp_engine.errors import InputError
 
 Message = dict[str, Any]
 
-# Clients and templates disagree on where a message keeps its thought. The first of these that is set counts.
+# Clients and templates disagree on where a message keeps its reasoning. The first one that is set wins.
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # The field that holds the words, for each type of content part that has any.
 TEXT_FIELDS = {
@@ -86,9 +86,9 @@ def _plain_message(message: object, where: str) -> Message:
         _move_thinking_parts(plain, where)
         plain["content"] = plain.get("content") or plain.get("refusal", "")
     plain["content"] = text_of(plain.get("content"), f"{where}.content", "messages")
-    thought = next((plain[name] for name in REASONING_FIELDS if name in plain), None)
-    if thought is not None:
-        plain["reasoning_content"] = text_of(thought, f"{where}'s reasoning", "messages")
+    reasoning = next((plain[name] for name in REASONING_FIELDS if name in plain), None)
+    if reasoning is not None:
+        plain["reasoning_content"] = text_of(reasoning, f"{where}'s reasoning", "messages")
     return plain
 
 
@@ -96,19 +96,19 @@ def _move_thinking_parts(message: Message, where: str) -> None:
     """Some clients give the reasoning among the content's parts, as Anthropic's and Mistral's APIs do."""
     if not isinstance(message.get("content"), list | tuple):
         return
-    texts, thoughts = [], []
+    texts, reasoning_parts = [], []
     for index, part in enumerate(message["content"]):
         place = f"{where}.content[{index}]"
         match part:
             case {"type": "thinking"}:
-                thoughts.append(part_text(part, place, "messages"))
+                reasoning_parts.append(part_text(part, place, "messages"))
             case {"type": "redacted_thinking"}:
                 pass  # Only the model that wrote it can read it.
             case _:
                 texts.append(part_text(part, place, "messages"))
     message["content"] = "\n".join(texts)
-    if thoughts and not any(message.get(name) for name in REASONING_FIELDS):
-        message["reasoning_content"] = "".join(thoughts)
+    if reasoning_parts and not any(message.get(name) for name in REASONING_FIELDS):
+        message["reasoning_content"] = "".join(reasoning_parts)
 
 
 def text_of(content: object, where: str, field: str) -> str:
@@ -126,8 +126,8 @@ def part_text(part: object, where: str, field: str) -> str:
     if not isinstance(part, Mapping):
         raise InputError(f"{where} must be an object with a type and text.", field)
     match part:
-        case {"type": "thinking", "thinking": thought}:
-            return text_of(thought, f"{where}.thinking", field)
+        case {"type": "thinking", "thinking": reasoning}:
+            return text_of(reasoning, f"{where}.thinking", field)
         case {"type": "tool_reference", "name": str(name)} | {
             "type": "tool_reference",
             "tool_name": str(name),

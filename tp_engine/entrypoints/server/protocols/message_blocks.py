@@ -86,11 +86,11 @@ class MessagesReader:
         return "\n".join(filter(None, texts))
 
     def _spoken_turn(self, role: str, blocks: Iterable[tuple[Any, str]]) -> Message:
-        texts, thoughts, calls = [], [], []
+        texts, reasoning_parts, calls = [], [], []
         for block, place in blocks:
             match role, block:
-                case "assistant", {"type": "thinking", "thinking": str(thought)}:
-                    thoughts.append(thought)
+                case "assistant", {"type": "thinking", "thinking": str(reasoning)}:
+                    reasoning_parts.append(reasoning)
                 case "assistant", {"type": "redacted_thinking"}:
                     pass  # Only the model that wrote it can read it.
                 case "assistant", {
@@ -108,8 +108,8 @@ class MessagesReader:
                 case _:
                     texts.append(self._text(block, place, "messages"))
         turn: Message = {"role": role, "content": "\n".join(texts)}
-        if thoughts:
-            turn["reasoning_content"] = "".join(thoughts)
+        if reasoning_parts:
+            turn["reasoning_content"] = "".join(reasoning_parts)
         if calls:
             turn["tool_calls"] = calls
         return turn

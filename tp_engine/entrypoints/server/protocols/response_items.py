@@ -29,14 +29,14 @@ ITEM_KEYS = known_keys(
 class _AssistantTurn:
     """The items of one reply, which are one turn for a template."""
 
-    thoughts: list[str] = field(default_factory=list)
+    reasoning_parts: list[str] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
 
     def to_message(self) -> Message:
         message: Message = {"role": "assistant", "content": "".join(self.texts), "tool_calls": self.calls}
-        if self.thoughts:
-            message["reasoning_content"] = "".join(self.thoughts)
+        if self.reasoning_parts:
+            message["reasoning_content"] = "".join(self.reasoning_parts)
         return message
 
 
@@ -68,8 +68,8 @@ class ItemReader:
                 self._reply(is_call=False).texts.append(text_of(content, f"{where}.content", "input"))
             case {"type": "reasoning"}:
                 content = item.get("content") or item.get("summary") or ""
-                if thought := text_of(content, f"{where}.content", "input"):
-                    self._reply(is_call=False).thoughts.append(thought)
+                if reasoning := text_of(content, f"{where}.content", "input"):
+                    self._reply(is_call=False).reasoning_parts.append(reasoning)
             case {"type": "additional_tools", "tools": tools} if self._has_replies:
                 self._turns.append({"role": "system", "content": self._tools.load(tools)})
             case {"type": "additional_tools", "tools": tools}:

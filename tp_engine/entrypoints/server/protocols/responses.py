@@ -26,7 +26,7 @@ class Reasoning(Strict):
     """How hard the model thinks."""
 
     effort: str | None = None
-    # The thought itself is returned, so there is no summary.
+    # The reasoning itself is returned, so there is no summary.
     summary: str | None = None
     generate_summary: str | None = None
     context: str | None = None  # With `all_turns`, the model sees its reasoning from earlier turns too.

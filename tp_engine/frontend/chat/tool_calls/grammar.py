@@ -121,7 +121,7 @@ class _ReplyRules:
         if isinstance(answer, StructuralTag) and self._describes_whole_reply(answer):
             assert constrained is not None
             return grammar.text(constrained)
-        if reply.thought is HARMONY_THINK:
+        if reply.reasoning_format is HARMONY_THINK:
             arguments = {name: rules[""] for name, rules in self._arguments.items()}
             return grammar.text(messages_rule(grammar, reply, constrained, arguments, self._end_of_budget))
         is_free = constrained is None and not reply.must_call
@@ -143,7 +143,7 @@ class _ReplyRules:
                 "tool, or with a tool_choice that requires a call.",
                 FIELD,
             )
-        if reply.thought is None or reply.thought.close not in tag.literals():
+        if reply.reasoning_format is None or reply.reasoning_format.close not in tag.literals():
             return False
         if self._end_of_budget:
             raise InputError(
@@ -158,11 +158,13 @@ class _ReplyRules:
         """The reasoning and then `answer`. `is_free` says that the answer may be any text, or none."""
         reply = self._reply
         grammar = self._grammar
-        assert reply.thought is not None
+        assert reply.reasoning_format is not None
         line_breaks = "" if is_free else LINE_BREAKS
-        endings = [f"{grammar.text_until(reply.thought.close, self._free_text)} {line_breaks} {answer}"]
+        endings = [
+            f"{grammar.text_until(reply.reasoning_format.close, self._free_text)} {line_breaks} {answer}"
+        ]
         if self._end_of_budget:
-            forced_close = f"{self._end_of_budget} {grammar.as_tokens(reply.thought.close)}"
+            forced_close = f"{self._end_of_budget} {grammar.as_tokens(reply.reasoning_format.close)}"
             endings.append(f"{self._some_text}? {forced_close} {line_breaks} {answer}")
         if is_free:
             endings.append(f"{self._some_text}?")
@@ -179,7 +181,9 @@ class _ReplyRules:
                 reasoning = f"({mentions} | {calls})* ({reasoning} | {calls} {last_words}?)"
         if reply.starts_in_reasoning:
             return reasoning
-        opener = grammar.lazy(f"{ANY_SPACE if may_begin_with_text else ''} {quoted(reply.thought.open)}")
+        opener = grammar.lazy(
+            f"{ANY_SPACE if may_begin_with_text else ''} {quoted(reply.reasoning_format.open)}"
+        )
         return f"{line_breaks} ({opener} {reasoning} | {answer})"
 
     # The answer.

@@ -47,7 +47,7 @@ class ReplyParser:
 
     def _read(self) -> Reading[None]:
         try:
-            if self._reply.thought is HARMONY_THINK:
+            if self._reply.reasoning_format is HARMONY_THINK:
                 yield from read_messages(self._scanner, self._reply, self.transcript)
             else:
                 has_reasoning = yield from self._read_reasoning()
@@ -58,15 +58,15 @@ class ReplyParser:
     def _read_reasoning(self) -> Reading[bool]:
         """Read the reasoning if the reply begins with some, and say whether it did."""
         reply = self._reply
-        if reply.thought is None or reply.starts_in_answer:
+        if reply.reasoning_format is None or reply.starts_in_answer:
             return False
         if not reply.starts_in_reasoning and not (
-            yield from self._scanner.skip((Slot.GAP, reply.thought.open))
+            yield from self._scanner.skip((Slot.GAP, reply.reasoning_format.open))
         ):
             return False
         self.transcript.is_thinking = True
         reasoning = TrimmedText(self.transcript, PartKind.REASONING, follows_mark=True)
-        close = reply.thought.close
+        close = reply.reasoning_format.close
         marks = (close, *filter(None, reply.openings)) if reply.functions else (close,)
         while (mark := (yield from self._scanner.until(marks, reasoning.write))) != close:
             yield from self._read_calls_in_reasoning(mark, close, reasoning)
@@ -247,7 +247,7 @@ class AnswerSplitter:
 
     def __init__(self, reply: ReplyFormat) -> None:
         self._parser = ReplyParser(reply)
-        self._answer_can_end = reply.thought is HARMONY_THINK
+        self._answer_can_end = reply.reasoning_format is HARMONY_THINK
         self._held: list[str] = []
         self._released = 0  # Characters.
         self._edges_passed = 0
