@@ -23,20 +23,25 @@ def norm_kernel(
     tokens: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    token, column, live = locate(x, tokens, TILE)
-    states = tl.load(x.base + token * x.stride + column, live, other=0.0).to(tl.float32)
+    token, column, mask = locate(x, tokens, TILE)
+    states = tl.load(x.base + token * x.stride + column, mask, other=0.0).to(tl.float32)
     if residual is not None:
-        stream = residual.base + token * residual.stride + column
-        states += tl.load(stream, live, other=0.0).to(tl.float32)
+        residual_pointers = residual.base + token * residual.stride + column
+        states += tl.load(residual_pointers, mask, other=0.0).to(tl.float32)
         rounded = states.to(residual.base.dtype.element_ty)
-        tl.store(stream, rounded, live)
+        tl.store(residual_pointers, rounded, mask)
         states = rounded.to(tl.float32)
     states *= tl.rsqrt(tl.sum(states * states, 1) / x.width + eps)[:, None]
     states *= tl.load(weight + column, column < x.width)
-    tl.store(out.base + token * out.stride + column, states, live)
+    tl.store(out.base + token * out.stride + column, states, mask)
 
 
 def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None) -> None:
+    """Fused residual add and RMSNorm: out = RMSNorm(x + residual) * weight, with weight [width].
+
+    The sum is also stored in `residual`, if one is given. A program holds whole rows in registers, so each is
+    read once and `out` may be `x`.
+    """
     tile = whole_rows(x)
     norm_kernel[tile.grid(x)](
         x=rows_of(x),
@@ -55,12 +60,13 @@ def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | 
 def square_sums_kernel(
     x: Rows, out: tl.tensor, out_stride: tl.tensor, tokens: tl.tensor, TILE: tl.constexpr
 ) -> None:
-    token, column, live = locate(x, tokens, TILE)
-    inputs = tl.load(x.base + token * x.stride + column, live, other=0.0).to(tl.float32)
+    token, column, mask = locate(x, tokens, TILE)
+    inputs = tl.load(x.base + token * x.stride + column, mask, other=0.0).to(tl.float32)
     tl.store(out + token * out_stride, tl.sum(inputs * inputs, 1)[:, None], token < tokens)
 
 
 def square_sums(x: Tensor, out: Tensor) -> None:
+    """The first half of an RMSNorm across ranks: out [tokens] is the sum of the squares of each row of x."""
     tile = whole_rows(x)
     square_sums_kernel[tile.grid(x)](
         x=rows_of(x), out=out, out_stride=out.stride(0), tokens=x.shape[0], TILE=tile, num_warps=tile.warps
@@ -78,14 +84,15 @@ def norm_by_kernel(
     tokens: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    token, column, live = locate(x, tokens, TILE)
-    place = x.base + token * x.stride + column
+    token, column, mask = locate(x, tokens, TILE)
+    pointers = x.base + token * x.stride + column
     mean_square = tl.load(square_sums + token * sum_stride, token < tokens, other=1.0) / whole_width
-    states = tl.load(place, live, other=0.0).to(tl.float32) * tl.rsqrt(mean_square + eps)
-    tl.store(place, states * tl.load(weight + column, column < x.width), live)
+    states = tl.load(pointers, mask, other=0.0).to(tl.float32) * tl.rsqrt(mean_square + eps)
+    tl.store(pointers, states * tl.load(weight + column, column < x.width), mask)
 
 
 def norm_by(x: Tensor, square_sums: Tensor, *, whole_width: int, weight: Tensor, eps: float) -> None:
+    """The second half of an RMSNorm across ranks: x *= weight / sqrt(square_sums / whole_width + eps)."""
     tile = parts_of_rows(x)
     norm_by_kernel[tile.grid(x)](
         x=rows_of(x),
@@ -103,14 +110,15 @@ def norm_by(x: Tensor, square_sums: Tensor, *, whole_width: int, weight: Tensor,
 def add_kernel(
     x: Rows, out: Rows, x_scale: tl.tensor, out_scale: tl.tensor, tokens: tl.tensor, TILE: tl.constexpr
 ) -> None:
-    token, column, live = locate(x, tokens, TILE)
-    place = out.base + token * out.stride + column
-    addend = tl.load(x.base + token * x.stride + column, live, other=0.0).to(tl.float32)
-    total = tl.load(place, live, other=0.0).to(tl.float32) + addend * x_scale
-    tl.store(place, total * out_scale, live)
+    token, column, mask = locate(x, tokens, TILE)
+    pointers = out.base + token * out.stride + column
+    addend = tl.load(x.base + token * x.stride + column, mask, other=0.0).to(tl.float32)
+    total = tl.load(pointers, mask, other=0.0).to(tl.float32) + addend * x_scale
+    tl.store(pointers, total * out_scale, mask)
 
 
 def add(x: Tensor, out: Tensor, *, x_scale: float, out_scale: float) -> None:
+    """Scaled add in place: out = (out + x * x_scale) * out_scale."""
     tile = parts_of_rows(x)
     add_kernel[tile.grid(x)](
         x=rows_of(x),
@@ -128,26 +136,27 @@ def gate_kernel(
     x: Rows,
     tokens: tl.tensor,
     ACTIVATION: tl.constexpr,
-    ONE_GATE_A_ROW: tl.constexpr,
+    ONE_GATE_PER_ROW: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    token, column, live = locate(x, tokens, TILE)
-    if ONE_GATE_A_ROW:
+    token, column, mask = locate(x, tokens, TILE)
+    if ONE_GATE_PER_ROW:
         gate = tl.load(gates.base + token * gates.stride, token < tokens, other=0.0)
     else:
-        gate = tl.load(gates.base + token * gates.stride + column, live, other=0.0)
-    place = x.base + token * x.stride + column
-    inputs = tl.load(place, live, other=0.0).to(tl.float32)
-    tl.store(place, inputs * activate(gate.to(tl.float32), ACTIVATION), live)
+        gate = tl.load(gates.base + token * gates.stride + column, mask, other=0.0)
+    pointers = x.base + token * x.stride + column
+    inputs = tl.load(pointers, mask, other=0.0).to(tl.float32)
+    tl.store(pointers, inputs * activate(gate.to(tl.float32), ACTIVATION), mask)
 
 
 def gate(gates: Tensor, activation: str, x: Tensor) -> None:
+    """Gate in place: x *= activation(gates), where `gates` has the shape of x or is [tokens, 1]."""
     tile = parts_of_rows(x)
     gate_kernel[tile.grid(x)](
         gates=rows_of(gates),
         x=rows_of(x),
         tokens=x.shape[0],
         ACTIVATION=activation,
-        ONE_GATE_A_ROW=gates.shape[1] == 1,
+        ONE_GATE_PER_ROW=gates.shape[1] == 1,
         TILE=tile,
     )

@@ -25,6 +25,7 @@ ARRIVAL = re.compile(
     r"bar\.sync(?:(?!st\.global).)*atom\.global\.gpu\.acq_rel(?:(?!ld\.global).)*bar\.sync", re.S
 )
 JOINING_KERNELS = ("matmul_kernel", "decode_attention_kernel")
+ATTENTION_KERNELS = ("context_attention_kernel", "prefix_attention_kernel", "decode_attention_kernel")
 # These read only tables or scattered elements, so they need no wide load.
 NARROW_KERNELS = {
     "link_kernel",
@@ -133,7 +134,7 @@ def _prefetches(kernel: Any, launch: Launch, target: Target) -> bool:
 
     It is not asked of float32, nor of heads of 512, which leave no room.
     """
-    span = launch.arguments["SPAN"]
+    span = launch.arguments["BLOCK_N"]
     head = launch.arguments["LAYER"].padded_dim
     types = (launch.arguments["queries"].base.dtype, launch.arguments["cache"].k.dtype)
     if torch.float32 in types or head > 256:
@@ -152,9 +153,9 @@ def _matrix_instruction(launch: Launch, target: Target) -> str | None:
         weights = arguments["weights"] if launch.name == "matmul_kernel" else arguments["stack"]
         operands = (x, weights.codes)
         rows = arguments["TILE"].rows
-    elif "SPAN" in arguments:
+    elif launch.name in ATTENTION_KERNELS:
         operands = (arguments["queries"].base, arguments["cache"].k)
-        rows = arguments["ROWS"] if launch.name == "context_attention_kernel" else 0
+        rows = arguments["BLOCK_M"] if launch.name == "context_attention_kernel" else 0
     elif launch.name in LATENT_KERNELS:
         operand = arguments[LATENT_KERNELS[launch.name]]
         operands = (getattr(operand, "base", operand),)

@@ -16,7 +16,7 @@ from tp_engine.declarations.shapes import Shape
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.runtime.gpu.workspace import KV_PER_SPLIT, KV_SPLITS
 from tp_engine.kernels.tuning.launches import Launch, LibraryCall
-from tp_engine.kernels.tuning.machine_code import inspect
+from tp_engine.kernels.tuning.machine_code import ATTENTION_KERNELS, inspect
 
 H100 = Target(90, num_sms=132)
 MODELS = [
@@ -61,7 +61,7 @@ def work_of(launch: Launch, shape: Shape) -> Work | None:
             programs = math.ceil(pairs / arguments["TILE"].tokens) * math.ceil(rows / arguments["TILE"].rows)
         subject = f"{experts} x {rows} x {arguments['stack'].columns}"
         return Work(subject, codes.nbytes * min(pairs, experts) // experts, programs)
-    return _attention_work(launch, shape) if "SPAN" in arguments else None
+    return _attention_work(launch, shape) if launch.name in ATTENTION_KERNELS else None
 
 
 def _attention_work(launch: Launch, shape: Shape) -> Work | None:
@@ -69,13 +69,13 @@ def _attention_work(launch: Launch, shape: Shape) -> Work | None:
     layer = arguments["LAYER"]
     one_context = 2 * CONTEXT * layer.kv_heads * layer.head_dim * arguments["cache"].k.dtype.itemsize
     if launch.name == "context_attention_kernel":
-        tiles = math.ceil(shape.tokens * layer.group / arguments["ROWS"])
+        tiles = math.ceil(shape.tokens * layer.group / arguments["BLOCK_M"])
         return Work("a prompt", tiles * one_context // 2, tiles * layer.kv_heads)  # Each tile reads anew.
     if shape.max_query > 1:
         return None
     if launch.name == "prefix_attention_kernel":
         return Work("if all share", one_context, math.prod(launch.grid))
-    parts = max(1, min(arguments["spares"] // shape.sequences, KV_SPLITS, CONTEXT // KV_PER_SPLIT))
+    parts = max(1, min(arguments["extra_programs"] // shape.sequences, KV_SPLITS, CONTEXT // KV_PER_SPLIT))
     return Work("if none share", shape.sequences * one_context, shape.sequences * parts * layer.kv_heads)
 
 

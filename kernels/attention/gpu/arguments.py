@@ -1,4 +1,4 @@
-"""An `Attention` as the arguments of the kernels that read or write its cache."""
+"""Turns a layer's `Attention` into arguments for the Triton kernels that read or write its KV cache."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,12 +11,12 @@ from tp_engine.kernels.runtime.gpu.host import next_power_of_2
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.runtime.gpu.tiles import AttentionTile
 
-# The fields of a `Batch` that attention reads. No kernel depends on their alignment, which may vary.
+# The fields of a `Batch` that attention reads. Their alignment may vary, so no kernel is specialized on it.
 BATCH_TABLES = ["query_starts", "context_lens", "page_starts", "pages"]
 
 
 class Cache(NamedTuple):
-    """A layer's pages, and their KV scales."""
+    """A layer's paged KV cache and its KV scales."""
 
     k: tl.tensor  # [pages, kv_heads, page_size, head_dim]
     v: tl.tensor
@@ -25,13 +25,13 @@ class Cache(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """The numbers that a kernel is compiled for. `Attention` says what they mean."""
+    """The constants of a layer that a kernel is compiled for. Most are described in `Attention`."""
 
     heads: int
     kv_heads: int
-    group: int  # Query heads for each KV head.
+    group: int  # The GQA ratio: query heads for each KV head.
     head_dim: int
-    padded_dim: int
+    padded_dim: int  # head_dim rounded up to a power of two, and at least 16.
     page_size: int
     page_stride: int
     scale: float
@@ -40,11 +40,12 @@ class Layer(NamedTuple):
 
 
 def cache_of(attention: Attention, view: Callable[[Tensor], Tensor]) -> Cache:
-    """`view` gives the pages in the type that the kernel loads or stores."""
+    """The layer's `Cache`. `view` reinterprets the pages as the type that the kernel loads or stores."""
     return Cache(view(attention.keys), view(attention.values), attention.key_scales, attention.value_scales)
 
 
 def layer_of(attention: Attention) -> Layer:
+    """The layer's compile-time constants."""
     _, kv_heads, page_size, head_dim = attention.keys.shape
     return Layer(
         heads=attention.heads,
@@ -61,12 +62,15 @@ def layer_of(attention: Attention) -> Layer:
 
 
 def pass_arguments(target: Target, attention: Attention, tile: AttentionTile) -> dict[str, Any]:
-    """What the launches of the three attention passes have in common."""
+    """The launch arguments that the context, prefix and decode passes have in common.
+
+    A tile of scores is BLOCK_M query rows by BLOCK_N KV positions.
+    """
     return {
         "cache": cache_of(attention, target.readable),
         "LAYER": layer_of(attention),
-        "ROWS": tile.rows,
-        "SPAN": tile.span,
+        "BLOCK_M": tile.rows,
+        "BLOCK_N": tile.span,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
         "maxnreg": tile.registers,

@@ -25,7 +25,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_engine.kernels.attention.gpu.arguments import BATCH_TABLES, Cache, pass_arguments
-from tp_engine.kernels.attention.gpu.online_softmax import NO_PEAK, Queries, attend_span, split_span
+from tp_engine.kernels.attention.gpu.online_softmax import NO_PEAK, Queries, attend_range, split_span
 from tp_engine.kernels.attention.gpu.rope import ROPE_TABLES, Rope, Rotation, rope_arguments, rotate_heads
 from tp_engine.kernels.ops import Attention, Batch
 from tp_engine.kernels.runtime.gpu.arrivals import is_last_to_arrive, load_part
@@ -35,37 +35,39 @@ from tp_engine.kernels.runtime.gpu.target import AttentionPass, Fusion, Target
 from tp_engine.kernels.runtime.gpu.tiles import AttentionTile
 from tp_engine.kernels.runtime.gpu.workspace import KV_PER_SPLIT, KV_SPLITS, MAX_SPARES, SHORT_QUERY
 
-SHARING_SEQUENCES = 8  # With fewer, the prefix pass's launch costs more than it can save.
-LARGEST_FUSED_GROUP = 16  # Query heads for each KV head. One program would take too long to merge more.
-MAX_PARTS = tl.constexpr(KV_SPLITS)
-SHORTEST_PART = tl.constexpr(KV_PER_SPLIT)
-MERGED_AT_ONCE = tl.constexpr(8192)  # Elements of partial results.
-TILE_QUERIES = tl.constexpr(4)
-PARTS_AT_ONCE = tl.constexpr(8)
+MIN_CASCADE_SEQUENCES = 8  # With fewer, the prefix pass's launch costs more than it can save.
+MAX_FUSED_GQA_GROUP = 16  # One program would take too long to merge more query heads than this.
+MAX_SPLITS = tl.constexpr(KV_SPLITS)
+MIN_SPLIT_LEN = tl.constexpr(KV_PER_SPLIT)
+MERGED_AT_ONCE = tl.constexpr(8192)  # Elements of partial results in each iteration of the fused merge.
+TILE_QUERIES = tl.constexpr(4)  # (token, head) pairs in each program of the merge kernel.
+SPLITS_AT_ONCE = tl.constexpr(8)  # Splits in each iteration of its loop.
 
 
 @dataclass(frozen=True)
 class DecodePlan:
-    """Each query of a short sequence gets one partial result for each part of its context.
+    """The launch sizes and the scratch layout with which one layer attends a step's short sequences.
 
-    A slot holds one part of one sequence: [short, heads] results. There is a slot for each program of the
-    decode pass, and then [prefix_splits, sequences] for the prefix pass. A sequence of one part needs none.
+    Each query gets one partial result for each split of its context. An entry of the scratch holds one split
+    of one sequence, which is [max_short_len, heads] results. There is an entry for each program of the decode
+    pass, and then [prefix_splits, sequences] entries for the prefix pass. A sequence with a single split
+    needs none, since its result goes straight to the output.
     """
 
-    short: int  # The most tokens that a short sequence has.
+    max_short_len: int  # A sequence is short if it has at most this many tokens in the step.
     tile: AttentionTile
-    spares: int  # As in decode_splits.py.
+    extra_programs: int  # The size of each KV head's pool. With 0, no sequence is split.
     prefix_tile: AttentionTile
-    prefix_splits: int  # Parts of a shared prefix; 0 if none is looked for.
-    partials: Tensor  # float32, read as [slots, short, heads, head_dim]
-    log_sums: Tensor  # float32, read as [slots, short, heads]: log2 of the part's softmax sum
-    counters: Tensor  # As in arrivals.py, read as [spares, kv_heads].
+    prefix_splits: int  # Splits of each shared prefix. With 0, there is no prefix pass.
+    partials: Tensor  # float32, read as [entries, max_short_len, heads, head_dim]
+    lses: Tensor  # float32, read as [entries, max_short_len, heads]: each split's LSE in base 2
+    counters: Tensor  # Atomic counters for `is_last_to_arrive`, read as [extra_programs, kv_heads].
     may_fuse: bool  # Whether the decode pass can do RoPE and the merge too.
 
 
 @dataclass(frozen=True)
 class DecodePlanner:
-    """What plans depend on beside the step and the layer."""
+    """Makes each `DecodePlan`, and holds what plans depend on other than the batch and the layer."""
 
     target: Target
     dtype: torch.dtype  # Of the queries.
@@ -76,10 +78,11 @@ class DecodePlanner:
     def plan(
         self, batch: Batch, attention: Attention, prepared: DecodePlan | None = None
     ) -> DecodePlan | None:
-        """None if even one token's heads overflow a tile, so that no sequence is short.
+        """Plan a layer's decode pass, or return None if one token's GQA group overflows a tile.
 
-        `prepared` is the plan of the layer that the page table's groups and splits were found for. Another
-        layer takes each of them as it is, or does without it if it has no room.
+        With None, no sequence counts as short. `prepared` is the plan of the layer for which the block
+        table's prefix groups and splits were found. Another layer uses each of those unchanged, or goes
+        without it if the scratch has no room.
         """
         target = self.target
         _, kv_heads, _, head_dim = attention.keys.shape
@@ -90,62 +93,74 @@ class DecodePlanner:
         tokens_in_a_tile = min(SHORT_QUERY, tile.rows // group)
         if tokens_in_a_tile == 0:
             return None
-        short = batch.max_query if batch.max_query <= tokens_in_a_tile else 1
+        max_short_len = batch.max_query if batch.max_query <= tokens_in_a_tile else 1
 
-        slots_that_fit = self.scratch.shape[0] // (short * attention.heads * (head_dim + 1))
-        may_share = sequences >= SHARING_SEQUENCES and (prepared is None or prepared.prefix_splits > 0)
+        entries_that_fit = self.scratch.shape[0] // (max_short_len * attention.heads * (head_dim + 1))
+        may_share = sequences >= MIN_CASCADE_SEQUENCES and (prepared is None or prepared.prefix_splits > 0)
         prefix_splits = 0
-        if may_share and slots_that_fit >= 2 * sequences:
-            programs = cdiv(sequences * short * group, prefix_tile.rows) * kv_heads
-            most = min(self.most_splits, slots_that_fit // sequences // 2)
-            prefix_splits = target.splits(programs, most, prefix_tile.per_sm)
-        sharing_slots = (1 + prefix_splits) * sequences if prefix_splits else 0
+        if may_share and entries_that_fit >= 2 * sequences:
+            programs = cdiv(sequences * max_short_len * group, prefix_tile.rows) * kv_heads
+            limit = min(self.most_splits, entries_that_fit // sequences // 2)
+            prefix_splits = target.splits(programs, limit, prefix_tile.per_sm)
+        cascade_entries = (1 + prefix_splits) * sequences if prefix_splits else 0
 
-        room = min(slots_that_fit - sharing_slots, self.counters.shape[0] // kv_heads)
+        room = min(entries_that_fit - cascade_entries, self.counters.shape[0] // kv_heads)
         if prepared is None:
-            most = min(room, sequences * self.most_splits, MAX_SPARES)
-            spares = target.splits(kv_heads, most, tile.per_sm)
+            limit = min(room, sequences * self.most_splits, MAX_SPARES)
+            extra_programs = target.splits(kv_heads, limit, tile.per_sm)
         else:
-            spares = prepared.spares
-        if not 2 <= spares <= room:
-            spares = 0
+            extra_programs = prepared.extra_programs
+        if not 2 <= extra_programs <= room:
+            extra_programs = 0
 
-        is_decoding = batch.max_query == 1 and group <= LARGEST_FUSED_GROUP
+        is_decoding = batch.max_query == 1 and group <= MAX_FUSED_GQA_GROUP
         return DecodePlan(
-            short=short,
-            tile=tile._replace(rows=max(16, next_power_of_2(short * group))),
-            spares=spares,
+            max_short_len=max_short_len,
+            tile=tile._replace(rows=max(16, next_power_of_2(max_short_len * group))),
+            extra_programs=extra_programs,
             prefix_tile=prefix_tile,
             prefix_splits=prefix_splits,
             partials=self.scratch,
-            log_sums=self.scratch[(spares + sharing_slots) * short * attention.heads * head_dim :],
+            lses=self.scratch[
+                (extra_programs + cascade_entries) * max_short_len * attention.heads * head_dim :
+            ],
             counters=self.counters,
             may_fuse=is_decoding and target.fuses(Fusion.DECODE, sequences),
         )
 
 
 class Splits(NamedTuple):
-    """The splits of one page table. All are int32."""
+    """How the short sequences of one block table are split. All the tensors are int32."""
 
-    counts: tl.tensor  # [sequences] parts
-    firsts: tl.tensor  # [sequences] the spare program that takes the first part, if there are several
-    owners: tl.tensor  # [spares] each spare program's sequence, or -1
+    counts: tl.tensor  # [sequences] the number of splits
+    firsts: tl.tensor  # [sequences] the extra program that takes the first split, if there are several
+    owners: tl.tensor  # [extra_programs] each extra program's sequence, or -1
 
 
-class Parts(NamedTuple):
-    """The slots of some queries' parts: their own pages' first, and then their prefix's."""
+class PartialLayout(NamedTuple):
+    """Where some queries' partial results lie in the scratch.
 
-    count: tl.tensor  # [queries]
-    own_count: tl.tensor  # [queries]
-    first_own: tl.tensor  # [queries]
-    first_shared: tl.tensor  # [queries]
-    sequences: tl.tensor  # The slots of a prefix lie this far apart.
-    slot_size: tl.tensor  # In queries.
-    in_slot: tl.tensor  # [queries]
+    A query's own splits come first, and then those of its shared prefix.
+    """
+
+    count: tl.tensor  # [queries] all of a query's splits, or 0 to skip it
+    own_count: tl.tensor  # [queries] those that the decode pass made
+    first_own: tl.tensor  # [queries] the entry of the first of those
+    first_shared: tl.tensor  # [queries] the entry of the prefix's first split
+    sequences: tl.tensor  # The entries of a prefix's splits lie this far apart.
+    entry_size: tl.tensor  # Queries in an entry.
+    in_entry: tl.tensor  # [queries] the query's index within an entry
 
 
 @triton.jit(
-    do_not_specialize=["query_starts", "context_lens", "sequences", "short", "spares", "prefix_splits"]
+    do_not_specialize=[
+        "query_starts",
+        "context_lens",
+        "sequences",
+        "max_short_len",
+        "extra_programs",
+        "prefix_splits",
+    ]
 )
 def split_kernel(
     query_starts: tl.tensor,
@@ -153,56 +168,58 @@ def split_kernel(
     shared_lens: tl.tensor,
     splits: Splits,
     sequences: tl.tensor,
-    short: tl.tensor,
-    spares: tl.tensor,
+    max_short_len: tl.tensor,
+    extra_programs: tl.tensor,
     prefix_splits: tl.tensor,
     WINDOW: tl.constexpr,
-    WIDTH: tl.constexpr,  # Holds both the sequences and the spares.
+    WIDTH: tl.constexpr,  # At least the number of sequences, and the number of extra programs.
 ) -> None:
+    """Share out the extra programs among the short sequences, by the positions that each reads itself."""
     index = tl.arange(0, WIDTH)
     exists = index < sequences
     query_len = tl.load(query_starts + index + 1, exists, other=0) - tl.load(
         query_starts + index, exists, other=0
     )
-    is_short = (query_len > 0) & (query_len <= short)
+    is_short = (query_len > 0) & (query_len <= max_short_len)
     lengths = tl.load(context_lens + index, is_short, other=0)
     lengths -= tl.load(shared_lens + index, is_short & (prefix_splits > 0), other=0)
     if WINDOW > 0:
         lengths = tl.minimum(lengths, WINDOW)
 
     wide = lengths.to(tl.int64)
-    shares = (wide * spares // tl.maximum(tl.sum(wide), 1)).to(tl.int32)
-    counts = tl.maximum(tl.minimum(shares, tl.minimum(lengths // SHORTEST_PART, MAX_PARTS)), 1)
+    shares = (wide * extra_programs // tl.maximum(tl.sum(wide), 1)).to(tl.int32)
+    counts = tl.maximum(tl.minimum(shares, tl.minimum(lengths // MIN_SPLIT_LEN, MAX_SPLITS)), 1)
     taken = tl.where(counts > 1, counts, 0)
     firsts = tl.cumsum(taken, 0) - taken
     tl.store(splits.counts + index, counts, exists)
     tl.store(splits.firsts + index, firsts, exists)
-    for part in range(MAX_PARTS):
-        tl.store(splits.owners + firsts + part, index, part < taken)
-    tl.store(splits.owners + index, -1, (index >= tl.sum(taken)) & (index < spares))
+    for split in range(MAX_SPLITS):
+        tl.store(splits.owners + firsts + split, index, split < taken)
+    tl.store(splits.owners + index, -1, (index >= tl.sum(taken)) & (index < extra_programs))
 
 
 @triton.jit
-def own_parts(
-    splits: Splits, sequence: tl.tensor, live: tl.tensor, spares: tl.tensor
+def own_splits(
+    splits: Splits, sequence: tl.tensor, mask: tl.tensor, extra_programs: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The program that takes a sequence's first part, and how many parts it has."""
-    count = tl.load(splits.counts + sequence, live & (spares > 0), other=1)
-    first = tl.load(splits.firsts + sequence, live & (spares > 0), other=0)
-    return tl.where(count > 1, first, spares + sequence), count
+    """The program that takes a sequence's first split, and its number of splits, apart from any prefix's."""
+    count = tl.load(splits.counts + sequence, mask & (extra_programs > 0), other=1)
+    first = tl.load(splits.firsts + sequence, mask & (extra_programs > 0), other=0)
+    return tl.where(count > 1, first, extra_programs + sequence), count
 
 
 def choose_splits(
     batch: Batch, attention: Attention, *, plan: DecodePlan, shared_lens: Tensor, splits: Splits
 ) -> None:
+    """Launch `split_kernel`, which fills `splits` for the batch's block table."""
     split_kernel[(1,)](
         query_starts=batch.query_starts,
         context_lens=batch.context_lens,
         shared_lens=shared_lens,
         splits=splits,
         sequences=batch.context_lens.shape[0],
-        short=plan.short,
-        spares=plan.spares,
+        max_short_len=plan.max_short_len,
+        extra_programs=plan.extra_programs,
         prefix_splits=plan.prefix_splits,
         WINDOW=attention.window,
         WIDTH=next_power_of_2(splits.owners.shape[0]),
@@ -211,13 +228,21 @@ def choose_splits(
 
 
 @triton.jit(
-    do_not_specialize=["log_sums", "sinks", *BATCH_TABLES, *ROPE_TABLES, "short", "spares", "prefix_splits"]
+    do_not_specialize=[
+        "lses",
+        "sinks",
+        *BATCH_TABLES,
+        *ROPE_TABLES,
+        "max_short_len",
+        "extra_programs",
+        "prefix_splits",
+    ]
 )
-def decode_attention_kernel(
+def decode_attention_kernel(  # noqa: PLR0915
     queries: Rows,
     out: Rows,
     partials: tl.tensor,
-    log_sums: tl.tensor,
+    lses: tl.tensor,
     counters: tl.tensor,
     cache: Cache,
     sinks: tl.tensor,
@@ -230,83 +255,89 @@ def decode_attention_kernel(
     slots: tl.tensor,
     shared_lens: tl.tensor,
     splits: Splits,
-    short: tl.tensor,
-    spares: tl.tensor,
+    max_short_len: tl.tensor,
+    extra_programs: tl.tensor,
     prefix_splits: tl.tensor,
     LAYER: tl.constexpr,
-    ROWS: tl.constexpr,
-    SPAN: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     FUSED: tl.constexpr,
 ) -> None:
+    """Attend to one split of one sequence. The grid is (kv_heads, extra_programs + sequences).
+
+    If FUSED, each program increments an atomic counter after it stores its partial result, and the last of a
+    sequence's programs does the merge.
+    """
     kv_head = tl.program_id(0)
     program = tl.program_id(1)
-    sequence = tl.load(splits.owners + program, program < spares, other=program - spares)
+    sequence = tl.load(splits.owners + program, program < extra_programs, other=program - extra_programs)
     if sequence < 0:
         return
     first_token = tl.load(query_starts + sequence)
     query_len = tl.load(query_starts + sequence + 1) - first_token
     context_len = tl.load(context_lens + sequence)
     shared_len = tl.load(shared_lens + sequence, prefix_splits > 0, other=0)
-    page_table = pages + tl.load(page_starts + sequence)
-    first_own, own_count = own_parts(splits, sequence, sequence >= 0, spares)
+    block_table = pages + tl.load(page_starts + sequence)
+    first_own, own_count = own_splits(splits, sequence, sequence >= 0, extra_programs)
     split = program - first_own
-    if (query_len == 0) | (query_len > short) | (split >= own_count):
+    if (query_len == 0) | (query_len > max_short_len) | (split >= own_count):
         return
     if FUSED:
         _rotate_group(rope, positions, slots, queries, first_token, kv_head, LAYER)
 
-    row = tl.arange(0, ROWS)
-    offset = row // LAYER.group  # Of the token within its sequence.
+    row = tl.arange(0, BLOCK_M)
+    offset = row // LAYER.group  # The token's index among its sequence's new tokens.
     head = kv_head * LAYER.group + row % LAYER.group
     token = (first_token + offset)[:, None].to(tl.int64)
     dim = tl.arange(0, LAYER.padded_dim)[None, :]
     column = head[:, None] * LAYER.head_dim + dim
-    live = (offset < query_len)[:, None] & (dim < LAYER.head_dim)
-    vectors = tl.load(queries.base + token * queries.stride + column, live, other=0.0)
+    mask = (offset < query_len)[:, None] & (dim < LAYER.head_dim)
+    vectors = tl.load(queries.base + token * queries.stride + column, mask, other=0.0)
 
     first_position = context_len - query_len
     low = tl.maximum(shared_len, first_position - LAYER.window + 1) if LAYER.window > 0 else shared_len
-    low, high = split_span(low, context_len, split, own_count, SPAN)
-    result, log_sum = attend_span(
+    low, high = split_span(low, context_len, split, own_count, BLOCK_N)
+    result, lse = attend_range(
         queries=Queries(vectors, first_position + offset, kv_head),
         cache=cache,
-        page_table=page_table,
+        block_table=block_table,
         low=low,
         high=high,
         LAYER=LAYER,
-        SPAN=SPAN,
-        # Only the first part has the sinks, so that the merge counts them once.
+        BLOCK_N=BLOCK_N,
+        # Only the first split has the sinks, so that the merge counts them once.
         sinks=None if sinks is None else tl.where(split == 0, tl.load(sinks + head), -float("inf")),
     )
 
     count = own_count + tl.where(shared_len > 0, prefix_splits, 0)
     if count == 1:
-        tl.store(out.base + token * out.stride + column, result, live)
+        tl.store(out.base + token * out.stride + column, result, mask)
         return
-    place = (program * short + offset) * LAYER.heads + head
-    tl.store(partials + place[:, None] * LAYER.head_dim + dim, result, live)
-    tl.store(log_sums + place, log_sum, offset < query_len)
+    partial_index = (program * max_short_len + offset) * LAYER.heads + head
+    tl.store(partials + partial_index[:, None] * LAYER.head_dim + dim, result, mask)
+    tl.store(lses + partial_index, lse, offset < query_len)
     if FUSED:
         if own_count == 1:
             tl.debug_barrier()
         elif not is_last_to_arrive(counters + first_own * LAYER.kv_heads + kv_head, own_count):
             return
-        sequences = tl.num_programs(1) - spares
-        member = tl.arange(0, _rounded_up(LAYER.group))
-        parts = Parts(
+        sequences = tl.num_programs(1) - extra_programs
+        member = tl.arange(0, _next_power_of_2(LAYER.group))
+        layout = PartialLayout(
             count=tl.where(member < LAYER.group, count, 0),
             own_count=tl.full(member.shape, own_count, tl.int32),
             first_own=tl.full(member.shape, first_own, tl.int32),
-            first_shared=tl.full(member.shape, spares + sequences + sequence, tl.int32),
+            first_shared=tl.full(member.shape, extra_programs + sequences + sequence, tl.int32),
             sequences=sequences,
-            slot_size=LAYER.heads,
-            in_slot=kv_head * LAYER.group + member,
+            entry_size=LAYER.heads,
+            in_entry=kv_head * LAYER.group + member,
         )
-        _merge_group(partials, log_sums, parts, out.base + first_token.to(tl.int64) * out.stride, LAYER)
+        _merge_group(partials, lses, layout, out.base + first_token.to(tl.int64) * out.stride, LAYER)
 
 
 @triton.constexpr_function
-def _rounded_up(count: int) -> int:
+def _next_power_of_2(count: int) -> int:
+    """Round up to a power of two at compile time."""
     return 1 << (count - 1).bit_length()
 
 
@@ -320,9 +351,12 @@ def _rotate_group(
     kv_head: tl.tensor,
     LAYER: tl.constexpr,
 ) -> None:
-    """Each part's program does all of this, and stores the same values, so that none waits for another."""
+    """Apply RoPE to one token's GQA group, and write its key and value to the cache.
+
+    Every split's program does all of this and stores the same values, so that none waits for another.
+    """
     MEMBERS: tl.constexpr = LAYER.group + 2 if rope.WRITES_CACHE else LAYER.group
-    member = tl.arange(0, _rounded_up(MEMBERS))[:, None]  # The group's queries, its key and its value.
+    member = tl.arange(0, _next_power_of_2(MEMBERS))[:, None]  # The group's queries, its key and its value.
     key_or_value = LAYER.heads + (member - LAYER.group) * LAYER.kv_heads + kv_head
     head = tl.where(member < LAYER.group, kv_head * LAYER.group + member, key_or_value)
     tokens = tl.full(member.shape, token, tl.int32)
@@ -332,13 +366,14 @@ def _rotate_group(
 
 @triton.jit
 def _merge_group(
-    partials: tl.tensor, log_sums: tl.tensor, parts: Parts, out_row: tl.tensor, LAYER: tl.constexpr
+    partials: tl.tensor, lses: tl.tensor, layout: PartialLayout, out_row: tl.tensor, LAYER: tl.constexpr
 ) -> None:
-    AT_ONCE: tl.constexpr = min(16, max(1, MERGED_AT_ONCE // (parts.count.shape[0] * LAYER.padded_dim)))
-    result = merge_parts(partials, log_sums, parts, LAYER.head_dim, LAYER.padded_dim, AT_ONCE)
+    """Merge the splits of one token's GQA group into its row of the output."""
+    AT_ONCE: tl.constexpr = min(16, max(1, MERGED_AT_ONCE // (layout.count.shape[0] * LAYER.padded_dim)))
+    result = merge_splits(partials, lses, layout, LAYER.head_dim, LAYER.padded_dim, AT_ONCE)
     dim = tl.arange(0, LAYER.padded_dim)[None, :]
-    live = (parts.count > 0)[:, None] & (dim < LAYER.head_dim)
-    tl.store(out_row + parts.in_slot[:, None] * LAYER.head_dim + dim, result, live)
+    mask = (layout.count > 0)[:, None] & (dim < LAYER.head_dim)
+    tl.store(out_row + layout.in_entry[:, None] * LAYER.head_dim + dim, result, mask)
 
 
 def decode_attention(
@@ -353,14 +388,17 @@ def decode_attention(
     splits: Splits,
     rotation: Rotation | None,
 ) -> None:
-    """Given a rotation it is fused, and `queries` is room for the rotated ones."""
+    """Launch the decode pass.
+
+    Given a `rotation`, the launch is fused, and `queries` is the buffer that receives the rotated queries.
+    """
     sequences = batch.context_lens.shape[0]
     kv_heads = attention.keys.shape[1]
-    decode_attention_kernel[kv_heads, plan.spares + sequences](
+    decode_attention_kernel[kv_heads, plan.extra_programs + sequences](
         queries=rows_of(queries),
         out=rows_of(out),
         partials=plan.partials,
-        log_sums=plan.log_sums,
+        lses=plan.lses,
         counters=plan.counters,
         sinks=attention.sinks,
         query_starts=batch.query_starts,
@@ -369,8 +407,8 @@ def decode_attention(
         pages=batch.pages,
         shared_lens=shared_lens,
         splits=splits,
-        short=plan.short,
-        spares=plan.spares,
+        max_short_len=plan.max_short_len,
+        extra_programs=plan.extra_programs,
         prefix_splits=plan.prefix_splits,
         FUSED=rotation is not None,
         **rope_arguments(rotation, attention),
@@ -379,97 +417,111 @@ def decode_attention(
 
 
 @triton.jit
-def merge_parts(
+def merge_splits(
     partials: tl.tensor,
-    log_sums: tl.tensor,
-    parts: Parts,
+    lses: tl.tensor,
+    layout: PartialLayout,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> tl.tensor:
-    """[queries, PADDED_DIM]"""
-    QUERIES: tl.constexpr = parts.count.shape[0]
+    """Merge some queries' partial results into their outputs [queries, PADDED_DIM].
+
+    Each partial result is already normalized, so the output is their mean, weighted by exp2(LSE).
+    """
+    QUERIES: tl.constexpr = layout.count.shape[0]
     dim = tl.arange(0, PADDED_DIM)
-    peak = tl.full([QUERIES], NO_PEAK, tl.float32)
-    total = tl.full([QUERIES], 0.0, tl.float32)
+    running_max = tl.full([QUERIES], NO_PEAK, tl.float32)
+    denominator = tl.full([QUERIES], 0.0, tl.float32)
     result = tl.full([QUERIES, PADDED_DIM], 0.0, tl.float32)
-    for start in range(0, tl.max(parts.count), AT_ONCE):
-        part = start + tl.arange(0, AT_ONCE)[None, :]
-        shared_part = part - parts.own_count[:, None]
-        shared_slot = parts.first_shared[:, None] + shared_part * parts.sequences
-        slot = tl.where(shared_part < 0, parts.first_own[:, None] + part, shared_slot)
-        place = slot * parts.slot_size + parts.in_slot[:, None]
-        is_written = part < parts.count[:, None]
-        log_sum = load_part(log_sums + place, is_written, other=-float("inf"))
+    for start in range(0, tl.max(layout.count), AT_ONCE):
+        split = start + tl.arange(0, AT_ONCE)[None, :]
+        shared_split = split - layout.own_count[:, None]
+        shared_entry = layout.first_shared[:, None] + shared_split * layout.sequences
+        entry = tl.where(shared_split < 0, layout.first_own[:, None] + split, shared_entry)
+        partial_index = entry * layout.entry_size + layout.in_entry[:, None]
+        is_written = split < layout.count[:, None]
+        lse = load_part(lses + partial_index, is_written, other=-float("inf"))
         readable = is_written[:, :, None] & (dim < HEAD_DIM)
-        partial = load_part(partials + place[:, :, None] * HEAD_DIM + dim, readable, other=0.0)
+        partial = load_part(partials + partial_index[:, :, None] * HEAD_DIM + dim, readable, other=0.0)
 
-        new_peak = tl.maximum(peak, tl.max(log_sum, 1))
-        weights = tl.exp2(log_sum - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        peak = new_peak
-        total = total * decay + tl.sum(weights, 1)
-        result = result * decay[:, None] + tl.sum(partial * weights[:, :, None], 1)
-    return result / tl.where(parts.count > 0, total, 1.0)[:, None]
+        new_max = tl.maximum(running_max, tl.max(lse, 1))
+        weights = tl.exp2(lse - new_max[:, None])
+        rescale = tl.exp2(running_max - new_max)
+        running_max = new_max
+        denominator = denominator * rescale + tl.sum(weights, 1)
+        result = result * rescale[:, None] + tl.sum(partial * weights[:, :, None], 1)
+    return result / tl.where(layout.count > 0, denominator, 1.0)[:, None]
 
 
-@triton.jit(do_not_specialize=["log_sums", "query_starts", "sequences", "short", "spares", "prefix_splits"])
+@triton.jit(
+    do_not_specialize=[
+        "lses",
+        "query_starts",
+        "sequences",
+        "max_short_len",
+        "extra_programs",
+        "prefix_splits",
+    ]
+)
 def merge_attention_kernel(
     partials: tl.tensor,
-    log_sums: tl.tensor,
+    lses: tl.tensor,
     out: Rows,
     query_starts: tl.tensor,
     shared_lens: tl.tensor,
     splits: Splits,
     sequences: tl.tensor,
-    short: tl.tensor,
-    spares: tl.tensor,
+    max_short_len: tl.tensor,
+    extra_programs: tl.tensor,
     prefix_splits: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
+    """Merge the splits of TILE_QUERIES (token, head) pairs. A query with one split is already in `out`."""
     query = tl.program_id(0) * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
-    sequence = query // HEADS // short
-    offset = query // HEADS % short  # Of the token within its sequence.
+    sequence = query // HEADS // max_short_len
+    offset = query // HEADS % max_short_len  # The token's index among its sequence's new tokens.
     exists = sequence < sequences
     first_token = tl.load(query_starts + sequence, exists, other=0)
     query_len = tl.load(query_starts + sequence + 1, exists, other=0) - first_token
-    first_own, own_count = own_parts(splits, sequence, exists, spares)
+    first_own, own_count = own_splits(splits, sequence, exists, extra_programs)
     is_sharing = tl.load(shared_lens + sequence, exists & (prefix_splits > 0), other=0) > 0
     count = own_count + tl.where(is_sharing, prefix_splits, 0)
-    live = (offset < query_len) & (query_len <= short) & (count > 1)
+    mask = (offset < query_len) & (query_len <= max_short_len) & (count > 1)
 
-    parts = Parts(
-        count=tl.where(live, count, 0),
+    layout = PartialLayout(
+        count=tl.where(mask, count, 0),
         own_count=own_count,
         first_own=first_own,
-        first_shared=spares + sequences + sequence,
+        first_shared=extra_programs + sequences + sequence,
         sequences=sequences,
-        slot_size=short * HEADS,
-        in_slot=query % (short * HEADS),
+        entry_size=max_short_len * HEADS,
+        in_entry=query % (max_short_len * HEADS),
     )
-    result = merge_parts(partials, log_sums, parts, HEAD_DIM, PADDED_DIM, PARTS_AT_ONCE)
+    result = merge_splits(partials, lses, layout, HEAD_DIM, PADDED_DIM, SPLITS_AT_ONCE)
     dim = tl.arange(0, PADDED_DIM)
     head_start = out.base + (first_token + offset).to(tl.int64) * out.stride + query % HEADS * HEAD_DIM
-    tl.store(head_start[:, None] + dim, result, live[:, None] & (dim < HEAD_DIM))
+    tl.store(head_start[:, None] + dim, result, mask[:, None] & (dim < HEAD_DIM))
 
 
 def merge_attention(
     batch: Batch, attention: Attention, out: Tensor, *, plan: DecodePlan, shared_lens: Tensor, splits: Splits
 ) -> None:
+    """Launch the merge, which follows a decode pass that was not fused."""
     sequences = batch.context_lens.shape[0]
     head_dim = attention.keys.shape[3]
-    merge_attention_kernel[(cdiv(sequences * plan.short * attention.heads, TILE_QUERIES.value),)](
+    merge_attention_kernel[(cdiv(sequences * plan.max_short_len * attention.heads, TILE_QUERIES.value),)](
         partials=plan.partials,
-        log_sums=plan.log_sums,
+        lses=plan.lses,
         out=rows_of(out),
         query_starts=batch.query_starts,
         shared_lens=shared_lens,
         splits=splits,
         sequences=sequences,
-        short=plan.short,
-        spares=plan.spares,
+        max_short_len=plan.max_short_len,
+        extra_programs=plan.extra_programs,
         prefix_splits=plan.prefix_splits,
         HEADS=attention.heads,
         HEAD_DIM=head_dim,

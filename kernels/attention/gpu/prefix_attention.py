@@ -6,9 +6,9 @@ sequence before it. `group_kernel` cuts the weak links. Each run of sequences th
 prefix is as long as its weakest link.
 
 `prefix_attention_kernel` then runs in each layer, on queries [tokens, heads * head_dim]. For one KV head, the
-queries are sequences x short x LAYER.group rows, cut into tiles. A program takes one split of the prefix of
-each group that has rows in its tile, and stores partial results for decode_attention.py to merge. If the
-decode pass is FUSED, no launch has applied RoPE to the queries yet, so each program does that for its own.
+queries are sequences x max_short_len x GQA ratio rows, cut into tiles. A program takes one split of the
+prefix of each group that has rows in its tile, and stores partial results for decode_attention.py to merge.
+If the decode pass is FUSED, no launch has applied RoPE yet, so each program rotates its own queries.
 """
 
 from typing import NamedTuple
@@ -19,63 +19,73 @@ from torch import Tensor
 
 from tp_engine.kernels.attention.gpu.arguments import BATCH_TABLES, Cache, pass_arguments
 from tp_engine.kernels.attention.gpu.decode_attention import DecodePlan
-from tp_engine.kernels.attention.gpu.online_softmax import Queries, attend_span, split_span
+from tp_engine.kernels.attention.gpu.online_softmax import Queries, attend_range, split_span
 from tp_engine.kernels.attention.gpu.rope import ROPE_TABLES, Rope, Rotation, rope_arguments, rotate_heads
 from tp_engine.kernels.ops import Attention, Batch
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
 from tp_engine.kernels.runtime.gpu.target import Target
 
-SHORTEST_PREFIX = tl.constexpr(64)  # positions
+MIN_PREFIX_LEN = tl.constexpr(64)  # In positions.
 PAGES_AT_ONCE = tl.constexpr(256)
-ROTATED_AT_ONCE = tl.constexpr(4096)  # Elements of queries.
+ROTATED_AT_ONCE = tl.constexpr(4096)  # Query elements in each iteration of the fused RoPE.
 
 
 class Groups(NamedTuple):
-    """The groups of one page table. Each tensor is [sequences] int32."""
+    """The groups of sequences that share a prefix in one block table. Each tensor is [sequences] int32."""
 
     shared_lens: tl.tensor  # Positions left to the prefix pass; 0 for a sequence in no group.
     firsts: tl.tensor  # The first sequence of the group.
-    links: tl.tensor
+    links: tl.tensor  # Cached positions shared with the sequence before.
 
 
-@triton.jit(do_not_specialize=[*BATCH_TABLES, "short"])
+@triton.jit(do_not_specialize=[*BATCH_TABLES, "max_short_len"])
 def link_kernel(
     query_starts: tl.tensor,
     context_lens: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
     links: tl.tensor,
-    short: tl.tensor,
+    max_short_len: tl.tensor,
     PAGE_SIZE: tl.constexpr,
 ) -> None:
+    """Measure one sequence's link, by comparing its block table with that of the sequence before it.
+
+    Only whole cached pages count, and only if both sequences are short.
+    """
     sequence = tl.program_id(0)
     pair = tl.maximum(sequence - 1 + tl.arange(0, 2), 0)  # The sequence before, and this one.
     query_lens = tl.load(query_starts + pair + 1) - tl.load(query_starts + pair)
-    may_share = (sequence > 0) & (query_lens > 0) & (query_lens <= short)
+    may_share = (sequence > 0) & (query_lens > 0) & (query_lens <= max_short_len)
     cached = tl.load(context_lens + pair) - query_lens
     common_pages = tl.min(tl.where(may_share, cached, 0)) // PAGE_SIZE
-    page_tables = pages + tl.load(page_starts + pair)
+    block_tables = pages + tl.load(page_starts + pair)
     start = 0
     while start < common_pages:
-        entry = start + tl.arange(0, PAGES_AT_ONCE)
-        both = tl.load(page_tables[None, :] + entry[:, None], entry[:, None] < common_pages, other=0)
+        table_index = start + tl.arange(0, PAGES_AT_ONCE)
+        both = tl.load(
+            block_tables[None, :] + table_index[:, None], table_index[:, None] < common_pages, other=0
+        )
         theirs, ours = tl.split(both)
-        common_pages = tl.min(tl.where(theirs != ours, entry, common_pages))
+        common_pages = tl.min(tl.where(theirs != ours, table_index, common_pages))
         start += PAGES_AT_ONCE
     tl.store(links + sequence, common_pages * PAGE_SIZE)
 
 
 @triton.jit(do_not_specialize=["break_even"])
 def group_kernel(groups: Groups, break_even: tl.tensor, MAX_SEQUENCES: tl.constexpr) -> None:
+    """Find one sequence's group and the length of its prefix, from all the links.
+
+    No group is formed unless the links add up to `break_even` times the longest one.
+    """
     sequence = tl.program_id(0)
     sequences = tl.num_programs(0)
     index = tl.arange(0, MAX_SEQUENCES)
     link = tl.load(groups.links + index, index < sequences, other=0)
     before = tl.load(groups.links + index - 1, (index > 0) & (index < sequences), other=0)
     after = tl.load(groups.links + index + 1, index + 1 < sequences, other=0)
-    # A link under half of its neighbour would cost that pair more than it saves.
-    is_strong = (link >= SHORTEST_PREFIX) & (2 * link >= tl.maximum(before, after))
+    # A link under half as long as a neighbouring link would cost that pair more sharing than it adds.
+    is_strong = (link >= MIN_PREFIX_LEN) & (2 * link >= tl.maximum(before, after))
     link = tl.where(is_strong, link, 0)
 
     first = tl.max(tl.where((link == 0) & (index <= sequence), index, 0))
@@ -88,6 +98,7 @@ def group_kernel(groups: Groups, break_even: tl.tensor, MAX_SEQUENCES: tl.conste
 
 
 def find_groups(target: Target, batch: Batch, attention: Attention, plan: DecodePlan, groups: Groups) -> None:
+    """Launch the two kernels that fill `groups` for the batch's block table."""
     sequences = batch.context_lens.shape[0]
     _, kv_heads, page_size, _ = attention.keys.shape
     link_kernel[(sequences,)](
@@ -96,22 +107,24 @@ def find_groups(target: Target, batch: Batch, attention: Attention, plan: Decode
         page_starts=batch.page_starts,
         pages=batch.pages,
         links=groups.links,
-        short=plan.short,
+        max_short_len=plan.max_short_len,
         PAGE_SIZE=page_size,
     )
-    # The pass lasts as long as its longest prefix takes on kv_heads * splits processors, while the reads
-    # that it saves would have been spread over all of them.
+    # The pass lasts as long as its longest prefix takes on kv_heads * splits SMs, while the reads that it
+    # saves would have been spread over all the SMs.
     break_even = target.num_sms // (kv_heads * plan.prefix_splits)
     group_kernel[(sequences,)](
         groups=groups, break_even=break_even, MAX_SEQUENCES=next_power_of_2(groups.links.shape[0])
     )
 
 
-@triton.jit(do_not_specialize=["log_sums", *BATCH_TABLES, *ROPE_TABLES, "sequences", "short", "first_slot"])
+@triton.jit(
+    do_not_specialize=["lses", *BATCH_TABLES, *ROPE_TABLES, "sequences", "max_short_len", "first_entry"]
+)
 def prefix_attention_kernel(
     queries: Rows,
     partials: tl.tensor,
-    log_sums: tl.tensor,
+    lses: tl.tensor,
     cache: Cache,
     query_starts: tl.tensor,
     context_lens: tl.tensor,
@@ -122,18 +135,19 @@ def prefix_attention_kernel(
     slots: tl.tensor,
     groups: Groups,
     sequences: tl.tensor,
-    short: tl.tensor,
-    first_slot: tl.tensor,
+    max_short_len: tl.tensor,
+    first_entry: tl.tensor,
     LAYER: tl.constexpr,
-    ROWS: tl.constexpr,
-    SPAN: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     FUSED: tl.constexpr,
 ) -> None:
+    """Attend to one split of the prefixes of one tile of queries. The grid is (tiles, kv_heads, splits)."""
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    sequence = row // LAYER.group // short
-    offset = row // LAYER.group % short  # Of the token within its sequence.
+    row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    sequence = row // LAYER.group // max_short_len
+    offset = row // LAYER.group % max_short_len  # The token's index among its sequence's new tokens.
     head = kv_head * LAYER.group + row % LAYER.group
     dim = tl.arange(0, LAYER.padded_dim)[None, :]
 
@@ -142,37 +156,37 @@ def prefix_attention_kernel(
     tokens_left = tl.load(query_starts + sequence + 1, is_sharing, other=0) - token
     position = tl.load(context_lens + sequence, is_sharing, other=0) - tokens_left
     first_of_group = tl.load(groups.firsts + sequence, tokens_left > 0, other=sequences)
-    slot = first_slot + split * sequences + sequence
-    place = (slot * short + offset) * LAYER.heads + head
+    entry = first_entry + split * sequences + sequence
+    partial_index = (entry * max_short_len + offset) * LAYER.heads + head
 
     first = tl.min(first_of_group)
     if FUSED and first < sequences:
-        _rotate_tile(rope, positions, slots, queries, query_starts, groups, sequences, LAYER, ROWS)
+        _rotate_tile(rope, positions, slots, queries, query_starts, groups, sequences, LAYER, BLOCK_M)
     while first < sequences:
         is_member = first_of_group == first
-        live = is_member[:, None] & (dim < LAYER.head_dim)
+        mask = is_member[:, None] & (dim < LAYER.head_dim)
         column = head[:, None] * LAYER.head_dim + dim
         vectors = tl.load(
-            queries.base + token[:, None].to(tl.int64) * queries.stride + column, live, other=0.0
+            queries.base + token[:, None].to(tl.int64) * queries.stride + column, mask, other=0.0
         )
 
         low = 0
         high = tl.load(groups.shared_lens + first)
         if LAYER.window > 0:
-            # The members' tables are alike, so a page that one member has given up is behind every window.
+            # The members' block tables agree here, so a page that one has freed is behind every window.
             low = tl.maximum(tl.min(tl.where(is_member, position - LAYER.window + 1, high)), 0)
-        low, high = split_span(low, high, split, tl.num_programs(2), SPAN)
-        result, log_sum = attend_span(
+        low, high = split_span(low, high, split, tl.num_programs(2), BLOCK_N)
+        result, lse = attend_range(
             queries=Queries(vectors, position, kv_head),
             cache=cache,
-            page_table=pages + tl.load(page_starts + first),
+            block_table=pages + tl.load(page_starts + first),
             low=low,
             high=high,
             LAYER=LAYER,
-            SPAN=SPAN,
+            BLOCK_N=BLOCK_N,
         )
-        tl.store(partials + place[:, None] * LAYER.head_dim + dim, result, live)
-        tl.store(log_sums + place, log_sum, is_member)
+        tl.store(partials + partial_index[:, None] * LAYER.head_dim + dim, result, mask)
+        tl.store(lses + partial_index, lse, is_member)
         first = tl.min(tl.where(first_of_group > first, first_of_group, sequences))
 
 
@@ -186,12 +200,15 @@ def _rotate_tile(
     groups: Groups,
     sequences: tl.tensor,
     LAYER: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> None:
-    """Each sequence has one token. The programs of a tile's other parts store the same values."""
-    AT_ONCE: tl.constexpr = min(ROWS, ROTATED_AT_ONCE // LAYER.padded_dim)
-    for start in range(0, ROWS, AT_ONCE):
-        row = tl.program_id(0) * ROWS + start + tl.arange(0, AT_ONCE)[:, None]
+    """Apply RoPE to this tile's queries, in a step where each sequence has one token.
+
+    The programs that take the tile's other splits store the same values.
+    """
+    AT_ONCE: tl.constexpr = min(BLOCK_M, ROTATED_AT_ONCE // LAYER.padded_dim)
+    for start in range(0, BLOCK_M, AT_ONCE):
+        row = tl.program_id(0) * BLOCK_M + start + tl.arange(0, AT_ONCE)[:, None]
         sequence = row // LAYER.group
         head = tl.program_id(1) * LAYER.group + row % LAYER.group
         is_sharing = tl.load(groups.shared_lens + sequence, sequence < sequences, other=0) > 0
@@ -210,22 +227,22 @@ def prefix_attention(
     groups: Groups,
     rotation: Rotation | None,
 ) -> None:
-    """Given a rotation, `queries` is room for the rotated ones."""
+    """Launch the prefix pass. Given a `rotation`, `queries` is the buffer for the rotated queries."""
     sequences = batch.context_lens.shape[0]
     kv_heads = attention.keys.shape[1]
-    rows = sequences * plan.short * (attention.heads // kv_heads)
+    rows = sequences * plan.max_short_len * (attention.heads // kv_heads)
     prefix_attention_kernel[cdiv(rows, plan.prefix_tile.rows), kv_heads, plan.prefix_splits](
         queries=rows_of(queries),
         partials=plan.partials,
-        log_sums=plan.log_sums,
+        lses=plan.lses,
         query_starts=batch.query_starts,
         context_lens=batch.context_lens,
         page_starts=batch.page_starts,
         pages=batch.pages,
         groups=groups,
         sequences=sequences,
-        short=plan.short,
-        first_slot=plan.spares + sequences,
+        max_short_len=plan.max_short_len,
+        first_entry=plan.extra_programs + sequences,
         FUSED=rotation is not None,
         **rope_arguments(rotation, attention),
         **pass_arguments(target, attention, plan.prefix_tile),

@@ -6,30 +6,32 @@ from torch import Tensor
 
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 
-MAX_LANES = 8192
-TILE = 2048
+MAX_LANES = 8192  # Logits in each iteration of the log-sum-exp.
+TILE = 2048  # Logits that one program masks.
 
 
 @triton.jit(do_not_specialize=["out"])
 def log_normalizer_kernel(
     logits: tl.tensor, stride: tl.tensor, out: tl.tensor, vocab: tl.tensor, LANES: tl.constexpr
 ) -> None:
+    """Compute one row's log-sum-exp in one pass. Every lane keeps its own running max and sum."""
     row = tl.program_id(0)
     row_logits = logits + row.to(tl.int64) * stride
-    peaks = tl.full([LANES], -3e38, tl.float32)  # Finite, so that -inf logits make no NaN.
-    totals = tl.full([LANES], 0.0, tl.float32)
+    lane_maxes = tl.full([LANES], -3e38, tl.float32)  # Finite, so that -inf logits make no NaN.
+    lane_sums = tl.full([LANES], 0.0, tl.float32)
     for start in range(0, vocab, LANES):
         ids = start + tl.arange(0, LANES)
         scores = tl.load(row_logits + ids, ids < vocab, other=-float("inf"))
-        new_peaks = tl.maximum(peaks, scores)
-        totals = totals * tl.exp(peaks - new_peaks) + tl.exp(scores - new_peaks)
-        peaks = new_peaks
-    peak = tl.max(peaks)
-    total = tl.sum(totals * tl.exp(peaks - peak))
-    tl.store(out + row, peak + tl.log(total))
+        new_maxes = tl.maximum(lane_maxes, scores)
+        lane_sums = lane_sums * tl.exp(lane_maxes - new_maxes) + tl.exp(scores - new_maxes)
+        lane_maxes = new_maxes
+    row_max = tl.max(lane_maxes)
+    denominator = tl.sum(lane_sums * tl.exp(lane_maxes - row_max))
+    tl.store(out + row, row_max + tl.log(denominator))
 
 
 def log_normalizer(logits: Tensor, out: Tensor) -> None:
+    """Write the log-sum-exp of each row to out [rows]. A logit minus this is its log probability."""
     rows, vocab = logits.shape
     log_normalizer_kernel[(rows,)](
         logits=logits,
@@ -51,15 +53,17 @@ def mask_logits_kernel(
     mask_stride: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
+    """Store -inf over the banned ids in one tile of one row. No logit is read."""
     index = tl.program_id(1)
     ids = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    octets = tl.load(masks + index * mask_stride + ids // 8, ids < vocab, other=0).to(tl.int32)
-    is_banned = ((octets >> (ids % 8)) & 1) == 0
+    mask_bytes = tl.load(masks + index * mask_stride + ids // 8, ids < vocab, other=0).to(tl.int32)
+    is_banned = ((mask_bytes >> (ids % 8)) & 1) == 0
     row_logits = logits + tl.load(rows + index).to(tl.int64) * stride
     tl.store(row_logits + ids, -float("inf"), is_banned & (ids < vocab))
 
 
 def mask_logits(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    """Apply a grammar's bitmask to each of `rows`: the logit of an id whose bit is 0 becomes -inf."""
     vocab = logits.shape[1]
     mask_logits_kernel[cdiv(vocab, TILE), masks.shape[0]](
         logits=logits,

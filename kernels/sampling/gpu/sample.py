@@ -35,21 +35,21 @@ MAX_LANES = 4096
 
 
 class Scratch(NamedTuple):
-    """The same memory, as either type."""
+    """Two views of the same scratch memory, as float32 and as int32."""
 
     floats: Tensor
     integers: Tensor
 
 
 class Summary(NamedTuple):
-    """The addresses of one row's arrays in the scratch."""
+    """Pointers into the scratch, to what the scan found in one row."""
 
-    group_peaks: tl.tensor  # [groups]
-    listed_groups: tl.tensor  # [groups] int32: room for `sample.py`
-    peaks: tl.tensor  # [tiles]
-    masses: tl.tensor  # [tiles]: the sum of exp((logit - peak) / temperature), or inf if a logit is broken
-    scores: tl.tensor  # [tiles]
-    winners: tl.tensor  # [tiles] int32
+    group_maxes: tl.tensor  # [groups] the max logit of each
+    listed_groups: tl.tensor  # [groups] int32: filled later, by `_list_groups`
+    tile_maxes: tl.tensor  # [tiles] the max logit of each
+    masses: tl.tensor  # [tiles] the sum of exp((logit - max) / temperature); inf with a NaN or +inf logit
+    scores: tl.tensor  # [tiles] the winner's score
+    winners: tl.tensor  # [tiles] int32: the winner's column
 
 
 @triton.jit(do_not_specialize=["first_id", "temperatures", "noises"])
@@ -62,33 +62,35 @@ def scan_logits_kernel(
     noises: tl.tensor,
     scratch: Scratch,
 ) -> None:
+    """Summarize one tile of one row. The grid is (tiles, rows)."""
     tile = tl.program_id(0)
     row = tl.program_id(1)
     groups = tile * TILE_GROUPS + tl.arange(0, TILE_GROUPS)
     ids = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     raw = tl.load(logits + row.to(tl.int64) * stride + ids, ids < vocab, other=-INF)
     values = bounded(raw)
-    group_peaks = tl.max(values, 1)
-    peak = tl.maximum(tl.max(group_peaks), -HUGE)
+    group_maxes = tl.max(values, 1)
+    max_logit = tl.maximum(tl.max(group_maxes), -HUGE)
 
     given_temperature = tl.load(temperatures + row)
     temperature = bounded_temperature(given_temperature)
-    weights = tl.exp((values - peak) * (1 / temperature))
+    weights = tl.exp((values - max_logit) * (1 / temperature))
     scores = values
     if given_temperature > 0:
         scores = values + temperature * gumbel(tl.load(noises + row), first_id + ids)
-    best, place = tl.max(tl.reshape(scores, [TILE]), 0, return_indices=True)  # A tie goes to the first.
+    best, best_index = tl.max(tl.reshape(scores, [TILE]), 0, return_indices=True)  # A tie goes to the first.
 
     summary = summary_of(scratch, row, tl.num_programs(0))
-    tl.store(summary.group_peaks + groups, group_peaks)
-    tl.store(summary.peaks + tile, peak)
+    tl.store(summary.group_maxes + groups, group_maxes)
+    tl.store(summary.tile_maxes + tile, max_logit)
     tl.store(summary.masses + tile, tl.sum(tl.where(raw < INF, weights, INF)))
     tl.store(summary.scores + tile, best)
-    tl.store(summary.winners + tile, tile * TILE + place)
+    tl.store(summary.winners + tile, tile * TILE + best_index)
 
 
 @triton.jit
 def summary_of(scratch: Scratch, row: tl.tensor, tiles: tl.tensor) -> Summary:
+    """Locate one row's `Summary` in the scratch."""
     start = row * tiles * TILE_WORDS
     groups = tiles * TILE_GROUPS
     after_groups = start + 2 * groups
@@ -104,19 +106,19 @@ def summary_of(scratch: Scratch, row: tl.tensor, tiles: tl.tensor) -> Summary:
 
 @triton.jit
 def bounded(logits: tl.tensor) -> tl.tensor:
-    """NaN becomes -inf, and +inf becomes HUGE, so that every search ends."""
+    """Replace NaN with -inf and +inf with HUGE, so that every search terminates."""
     return tl.where(logits >= -HUGE, tl.minimum(logits, HUGE), -INF)
 
 
 @triton.jit
 def bounded_temperature(temperature: tl.tensor) -> tl.tensor:
-    """One that can be divided by. A greedy row's is 1, which only its unused masses see."""
+    """Clamp a temperature so that it is safe to divide by. A greedy row gets 1, for its unused masses."""
     return tl.where(temperature > 0, tl.minimum(tl.maximum(temperature, 1e-30), 1e30), 1.0)
 
 
 @triton.jit
 def gumbel(noise: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    """Output ids + 1 of the SplitMix64 stream that `noise` seeds, as Gumbel noise."""
+    """Each id's Gumbel noise, from output number id + 1 of the SplitMix64 stream seeded by `noise`."""
     bits = noise.to(tl.uint64) + (ids + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
@@ -128,6 +130,7 @@ def gumbel(noise: tl.tensor, ids: tl.tensor) -> tl.tensor:
 
 
 def scan_logits(logits: Tensor, first_id: int, sampling: Sampling, scratch: Scratch) -> None:
+    """Launch the scan, which leaves a `Summary` of each row in the scratch."""
     rows, vocab = logits.shape
     scan_logits_kernel[cdiv(vocab, workspace.LOGIT_TILE), rows](
         logits=logits,
@@ -142,22 +145,22 @@ def scan_logits(logits: Tensor, first_id: int, sampling: Sampling, scratch: Scra
 
 
 class Row(NamedTuple):
-    """The part of a row that a pass reads."""
+    """The logits of one row that a pass reads: those in a list of groups."""
 
-    logits: tl.tensor  # The address of the first.
+    logits: tl.tensor  # Points to the row's first logit.
     vocab: tl.tensor
-    groups: tl.tensor  # The address of a list of groups, in rising order.
-    size: tl.tensor  # The ids in those groups.
-    lanes: tl.tensor  # 0, 1, 2 and so on: the places among them that a pass takes at once.
+    groups: tl.tensor  # Points to the list of groups, in ascending order.
+    size: tl.tensor  # The number of ids in those groups.
+    lanes: tl.tensor  # arange(LANES): a pass reads this many ids in each iteration.
 
 
 class Filters(NamedTuple):
-    """What decides whether a logit is kept. Its log weight is (logit - peak) / temperature."""
+    """The top-k and min-p bounds of a row. A logit's log weight is (logit - max_logit) / temperature."""
 
-    peak: tl.tensor
+    max_logit: tl.tensor
     temperature: tl.tensor
-    floor: tl.tensor  # The lowest logit that top-k keeps.
-    lowest_log_weight: tl.tensor  # That min-p keeps.
+    top_k_floor: tl.tensor  # The lowest logit that top-k keeps.
+    lowest_log_weight: tl.tensor  # The lowest log weight that min-p keeps.
 
 
 @triton.jit(
@@ -180,11 +183,15 @@ def sample_kernel(
     PADDED_TILES: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    """Draw one row's id from its `Summary`, and draw again for as long as a filter rejects it.
+
+    The score that it stores is +inf if the row has a NaN or +inf.
+    """
     index = tl.program_id(0)
     summary = summary_of(scratch, index, TILES)
     given_temperature = tl.load(temperatures + index)
     temperature = bounded_temperature(given_temperature)
-    choice, score, peak, mass = _join_tiles(summary, temperature, vocab, TILES, PADDED_TILES)
+    choice, score, max_logit, mass = _reduce_tiles(summary, temperature, vocab, TILES, PADDED_TILES)
 
     top_k = tl.load(top_ks + index)
     top_p = tl.load(top_ps + index)
@@ -197,18 +204,20 @@ def sample_kernel(
         groups = tl.cdiv(vocab, GROUP)
         drawn = bounded(tl.load(row_logits + choice))
 
-        lowest_peak = drawn
-        if has_top_k:  # At least k logits reach the kth highest of the groups' peaks.
-            peaks = Row(summary.group_peaks, groups, summary.listed_groups, groups, lanes)
-            lowest_peak = _kth_largest(peaks, top_k, tl.full([], -HUGE, tl.float32), peak, False)
-        listed = _list_groups(summary, groups, lowest_peak, lanes)
+        min_group_max = drawn
+        if has_top_k:  # At least k logits reach the kth largest of the groups' maxes.
+            maxes_as_row = Row(summary.group_maxes, groups, summary.listed_groups, groups, lanes)
+            min_group_max = _kth_largest(
+                maxes_as_row, top_k, tl.full([], -HUGE, tl.float32), max_logit, False
+            )
+        listed = _list_groups(summary, groups, min_group_max, lanes)
         row = Row(row_logits, vocab, summary.listed_groups, listed * GROUP, lanes)
 
-        floor = tl.full([], -HUGE, tl.float32)
+        top_k_floor = tl.full([], -HUGE, tl.float32)
         if has_top_k:
-            floor = _kth_largest(row, top_k, lowest_peak, peak, True)
+            top_k_floor = _kth_largest(row, top_k, min_group_max, max_logit, True)
         lowest_log_weight = tl.where(min_p > 0, tl.log(tl.minimum(tl.maximum(min_p, 1e-37), 1.0)), -INF)
-        filters = Filters(peak, temperature, floor, lowest_log_weight)
+        filters = Filters(max_logit, temperature, top_k_floor, lowest_log_weight)
         if has_top_k:
             mass = _mass_above(row, filters, -INF)
         top_mass = tl.where(top_p < 1, top_p * mass, INF)
@@ -216,7 +225,7 @@ def sample_kernel(
         noise = tl.load(noises + index)
         is_dropped = _is_dropped(row, filters, drawn, top_mass)
         while is_dropped:
-            choice, score = _race(row, filters, drawn, noise, first_id)
+            choice, score = _redraw(row, filters, drawn, noise, first_id)
             drawn = bounded(tl.load(row_logits + choice))
             is_dropped = _is_dropped(row, filters, drawn, top_mass)
     tl.store(ids + index, first_id + choice)
@@ -224,33 +233,35 @@ def sample_kernel(
 
 
 @triton.jit
-def _join_tiles(
+def _reduce_tiles(
     summary: Summary,
     temperature: tl.tensor,
     vocab: tl.tensor,
     TILES: tl.constexpr,
     PADDED_TILES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The whole row's winner and its score, and the row's peak and mass."""
+    """Reduce the tiles' summaries to the row's unfiltered winner, its score, the max logit and the mass."""
     tiles = tl.arange(0, PADDED_TILES)
     exists = tiles < TILES
     scores = tl.load(summary.scores + tiles, exists, other=-INF)
     winners = tl.load(summary.winners + tiles, exists, other=0)
-    peaks = tl.load(summary.peaks + tiles, exists, other=-INF)
+    tile_maxes = tl.load(summary.tile_maxes + tiles, exists, other=-INF)
     masses = tl.load(summary.masses + tiles, exists, other=0.0)
     score = tl.max(scores)
-    peak = tl.max(peaks)
+    max_logit = tl.max(tile_maxes)
     choice = tl.min(tl.where(exists & (scores == score), winners, vocab))
-    return choice, score, peak, tl.sum(masses * tl.exp((peaks - peak) * (1 / temperature)))
+    return choice, score, max_logit, tl.sum(masses * tl.exp((tile_maxes - max_logit) * (1 / temperature)))
 
 
 @triton.jit
-def _list_groups(summary: Summary, groups: tl.tensor, lowest_peak: tl.tensor, lanes: tl.tensor) -> tl.tensor:
-    """List the groups that reach `lowest_peak`, and return their number."""
+def _list_groups(
+    summary: Summary, groups: tl.tensor, min_group_max: tl.tensor, lanes: tl.tensor
+) -> tl.tensor:
+    """List the groups whose max logit reaches `min_group_max`, and return how many there are."""
     count = tl.full([], 0, tl.int32)
     for start in range(0, groups, lanes.shape[0]):
         group = start + lanes
-        is_listed = tl.load(summary.group_peaks + group, group < groups, other=-INF) >= lowest_peak
+        is_listed = tl.load(summary.group_maxes + group, group < groups, other=-INF) >= min_group_max
         ones = tl.where(is_listed, 1, 0)
         tl.store(summary.listed_groups + count + tl.cumsum(ones, 0) - 1, group, is_listed)
         count += tl.sum(ones)
@@ -260,7 +271,7 @@ def _list_groups(summary: Summary, groups: tl.tensor, lowest_peak: tl.tensor, la
 
 @triton.jit
 def _load(row: Row, start: tl.tensor, IS_LISTED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The ids and logits from this place on. Unless the row `IS_LISTED`, a place is an id."""
+    """Load the ids and logits for one iteration of a pass. Unless `IS_LISTED`, the row is read densely."""
     ids = start + row.lanes
     exists = ids < row.size
     if IS_LISTED:
@@ -272,7 +283,10 @@ def _load(row: Row, start: tl.tensor, IS_LISTED: tl.constexpr) -> tuple[tl.tenso
 def _kth_largest(
     row: Row, k: tl.tensor, low: tl.tensor, high: tl.tensor, IS_LISTED: tl.constexpr
 ) -> tl.tensor:
-    """Or `low`, if fewer reach it. Both bounds move to logits that exist, so ties cost no extra passes."""
+    """Find the kth largest logit by bisection, or return `low` if fewer than k reach it.
+
+    Both bounds snap to logits that occur, so ties cost no extra passes.
+    """
     while low < high:
         middle = (low + high) / 2
         middle = tl.where(middle > low, middle, high)
@@ -293,10 +307,10 @@ def _kth_largest(
 
 
 @triton.jit
-def _race(
+def _redraw(
     row: Row, filters: Filters, dropped: tl.tensor, noise: tl.tensor, first_id: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The winner and its score, among the logits above `dropped` that top-k and min-p keep."""
+    """Draw again among the logits above `dropped` that top-k and min-p keep. Return the id and its score."""
     best = tl.full(row.lanes.shape, -INF, tl.float32)
     best_ids = tl.full(row.lanes.shape, 0, tl.int32)
     for start in range(0, row.size, row.lanes.shape[0]):
@@ -311,32 +325,35 @@ def _race(
 
 @triton.jit
 def _is_dropped(row: Row, filters: Filters, drawn: tl.tensor, top_mass: tl.tensor) -> tl.tensor:
+    """Whether top-k, top-p or min-p rejects the logit `drawn`."""
     is_kept = _reaches_floors(filters, drawn) & (_mass_above(row, filters, drawn) < top_mass)
-    return tl.where(is_kept, filters.peak, drawn) < filters.peak  # No filter drops the peak.
+    return tl.where(is_kept, filters.max_logit, drawn) < filters.max_logit  # No filter drops the max.
 
 
 @triton.jit
 def _reaches_floors(filters: Filters, logits: tl.tensor) -> tl.tensor:
-    return (logits >= filters.floor) & (_log_weights(filters, logits) >= filters.lowest_log_weight)
+    """Whether each logit passes both top-k and min-p."""
+    return (logits >= filters.top_k_floor) & (_log_weights(filters, logits) >= filters.lowest_log_weight)
 
 
 @triton.jit
 def _log_weights(filters: Filters, logits: tl.tensor) -> tl.tensor:
-    return (logits - filters.peak) * (1 / filters.temperature)
+    return (logits - filters.max_logit) * (1 / filters.temperature)
 
 
 @triton.jit
 def _mass_above(row: Row, filters: Filters, bound: tl.tensor) -> tl.tensor:
-    """The weights of the logits above `bound` that top-k keeps."""
+    """Sum the weights (unnormalized probabilities) of the logits above `bound` that top-k keeps."""
     masses = tl.full(row.lanes.shape, 0.0, tl.float32)
     for start in range(0, row.size, row.lanes.shape[0]):
         _ids, logits = _load(row, start, True)
-        is_counted = (logits > bound) & (logits >= filters.floor)
+        is_counted = (logits > bound) & (logits >= filters.top_k_floor)
         masses += tl.where(is_counted, tl.exp(_log_weights(filters, logits)), 0.0)
     return tl.sum(masses)
 
 
 def sample(logits: Tensor, first_id: int, sampling: Sampling, out: Draws, *, scratch: Tensor) -> None:
+    """Launch the scan and then the sampler, as `Ops.sample` describes. Column 0 is the id `first_id`."""
     rows, vocab = logits.shape
     tiles = cdiv(vocab, LOGIT_TILE)
     summaries = Scratch(scratch.view(torch.float32), scratch.view(torch.int32))
