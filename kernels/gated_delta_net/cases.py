@@ -1,4 +1,8 @@
-"""Cases for the delta net. A state's layout is the back end's own, so an earlier step writes it."""
+"""Test cases for the Gated DeltaNet kernels.
+
+Each back end has its own layout for a state, so a case runs an earlier step to write the state it starts
+from.
+"""
 
 import math
 from collections.abc import Sequence
@@ -15,61 +19,68 @@ from tp_engine.kernels.ops import DeltaNet, StateBatch
 from tp_engine.kv_cache.state_spec import RecurrentState
 from tp_engine.layers.gated_delta_net.spec import WORK_FLOATS
 
-EPS = 1e-3  # About a head's mean square, so that a kernel which forgets it fails.
-ROUNDINGS = 4  # To the activations' type: the convolved inputs, the state, the corrections and the output.
-REJECTED = 2  # Tokens that the earlier step goes on for, after the state that the case starts from.
-SNAPSHOT_EVERY = 45  # Tokens.
+EPS = 1e-3  # This is about a head's mean square, so a kernel that leaves out epsilon fails.
+# The convolved inputs, the state, the corrections and the output are each rounded to the activations' type.
+ROUNDINGS = 4
+# The earlier step runs this many tokens past the state that the case starts from, as with rejected drafts.
+REJECTED = 2
+SNAPSHOT_EVERY = 45  # A case saves a state at this interval of tokens.
 
 
 class DeltaNetCases(Inputs):
-    """Builds states and the steps that continue from them."""
+    """Builds Gated DeltaNet cases: recurrent states, and the steps that continue from them."""
 
     def delta_net(self, shape: RecurrentState, spans: Sequence[Span], padding: int = 0) -> Case:
-        """Run the cached tokens into slots of NaN; the case runs the new ones, and saves states as it goes.
+        """Return a case that runs each span's new tokens and saves states as it goes.
 
-        `padding` counts both tokens and sequences.
+        The cached tokens are run first, into slots that were filled with NaN. `padding` is the number of
+        padding tokens, and also of padding sequences.
         """
-        most_tokens = sum(span.length + REJECTED for span in spans) + padding
-        ops = self.start(tokens=most_tokens, sequences=len(spans) + padding)
-        saved_places = [{span.new - 1, *range(SNAPSHOT_EVERY, span.new, SNAPSHOT_EVERY)} for span in spans]
-        net = self._net(shape, slots=len(spans) + sum(map(len, saved_places)), tokens=most_tokens)
+        max_tokens = sum(span.length + REJECTED for span in spans) + padding
+        ops = self.start(tokens=max_tokens, sequences=len(spans) + padding)
+        saved_offsets = [{span.new - 1, *range(SNAPSHOT_EVERY, span.new, SNAPSHOT_EVERY)} for span in spans]
+        net = self._net(shape, slots=len(spans) + sum(map(len, saved_offsets)), tokens=max_tokens)
         values = shape.value_heads * shape.value_dim
         width = shape.channels + values + 2 * shape.value_heads
-        texts = [self.activations(span.length, width) for span in spans]
+        sequences = [self.activations(span.length, width) for span in spans]
 
         sources = [index if span.cached else -1 for index, span in enumerate(spans)]
         earlier = [
-            torch.cat([text[: span.cached], self.activations(REJECTED, width)])
-            for text, span in zip(texts, spans, strict=True)
+            torch.cat([inputs[: span.cached], self.activations(REJECTED, width)])
+            for inputs, span in zip(sequences, spans, strict=True)
         ]
         earlier_saves = [
-            [source if place == span.cached - 1 else -1 for place in range(span.cached + REJECTED)]
+            [source if offset == span.cached - 1 else -1 for offset in range(span.cached + REJECTED)]
             for source, span in zip(sources, spans, strict=True)
         ]
-        x = self._joined(earlier, padding=0)
+        x = self._concatenate(earlier, padding=0)
         first_batch = self._state_batch([-1] * len(spans), earlier_saves, padding=0)
         ops.delta_net(x, first_batch, net, self.blank(len(x), values))
 
         free_slots = iter(range(len(spans), len(net.states)))
         saves = [
-            [next(free_slots) if place in places else -1 for place in range(span.new)]
-            for places, span in zip(saved_places, spans, strict=True)
+            [next(free_slots) if offset in offsets else -1 for offset in range(span.new)]
+            for offsets, span in zip(saved_offsets, spans, strict=True)
         ]
-        x = self._joined([text[span.cached :] for text, span in zip(texts, spans, strict=True)], padding)
+        x = self._concatenate(
+            [inputs[span.cached :] for inputs, span in zip(sequences, spans, strict=True)], padding
+        )
         out = self.blank(len(x), values)
 
         def expected() -> Tensor:
             outputs = []
             new_inputs = x[: len(x) - padding].split([span.new for span in spans])
-            for text, span, new in zip(texts, spans, new_inputs, strict=True):
-                outputs.append(reference.delta_net(torch.cat([text[: span.cached], new]), net)[span.cached :])
+            for inputs, span, new in zip(sequences, spans, new_inputs, strict=True):
+                outputs.append(
+                    reference.delta_net(torch.cat([inputs[: span.cached], new]), net)[span.cached :]
+                )
             return torch.cat(outputs)
 
         run = partial(ops.delta_net, x, self._state_batch(sources, saves, padding), net, out)
         return Case(ops, run, out, expected, ROUNDINGS * self.tolerance)
 
     def _net(self, shape: RecurrentState, slots: int, tokens: int) -> DeltaNet:
-        """Its heads forget at very different rates: in about a token, and in hundreds."""
+        """Build a random layer whose heads decay at very different rates, from one token to hundreds."""
         return DeltaNet(
             shape=shape,
             states=self.blank(slots, shape.floats, "float32"),
@@ -84,15 +95,17 @@ class DeltaNetCases(Inputs):
             work=self.blank(tokens, WORK_FLOATS * shape.value_heads, "float32"),
         )
 
-    def _joined(self, texts: list[Tensor], padding: int) -> Tensor:
-        """The padding's rows are NaN."""
-        real = torch.cat(texts)
+    def _concatenate(self, sequences: list[Tensor], padding: int) -> Tensor:
+        """Concatenate the sequences' inputs, and append `padding` rows of NaN."""
+        real = torch.cat(sequences)
         x = self.blank(len(real) + padding, real.shape[1])
         x[: len(real)] = real
         return x
 
     def _state_batch(self, sources: list[int], saves: list[list[int]], padding: int) -> StateBatch:
-        """`saves` has a list for each sequence."""
+        """Build a padded `StateBatch`. `saves` has a list for each sequence, with a slot or -1 for each
+        token.
+        """
         lengths = [len(slots) for slots in saves]
         sequence_of = [index for index, length in enumerate(lengths) for _ in range(length)]
         none = [-1] * padding

@@ -35,19 +35,20 @@ from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.runtime.cpu.simd import exp, fma, lane_sum, load, load_upto, splat, store, store_upto
 from tp_engine.layers.gated_delta_net.spec import LARGEST_KEY_DIM
 
-TOKENS = 16  # In a task.
-# What the work buffer holds for each token and value head.
+TOKENS_PER_TASK = 16
+# The work buffer holds GATES floats for each token and value head, at these offsets.
 DECAY = 0
-STRENGTH = 1  # Of the correction.
+BETA = 1  # It scales the delta rule's correction.
 QUERY_DOT_KEY = 2
 GATES = 3
 
-STRIP_VECTORS = 4  # With a key and a query, these make the eight sums that keep two FMA units busy.
+# Four vectors times a key and a query make eight accumulators, which keep two FMA units busy.
+STRIP_VECTORS = 4
 STRIP = STRIP_VECTORS * LANES
 
 
-class Heads(NamedTuple):
-    """One rank's."""
+class HeadShape(NamedTuple):
+    """The numbers and sizes of the heads on this rank."""
 
     key_heads: int
     value_heads: int
@@ -55,13 +56,13 @@ class Heads(NamedTuple):
     value_dim: int
 
     @classmethod
-    def of(cls, net: DeltaNet) -> "Heads":
+    def of(cls, net: DeltaNet) -> "HeadShape":
         shape = net.shape
         return cls(shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim)
 
 
-class Slots(NamedTuple):
-    """The arrays of a `StateBatch`."""
+class StateIndices(NamedTuple):
+    """The arrays of a `StateBatch`, in the form that a Numba kernel takes."""
 
     sequence_of: Ints
     query_starts: Ints
@@ -69,22 +70,22 @@ class Slots(NamedTuple):
     saves: Ints
 
     @classmethod
-    def of(cls, batch: StateBatch) -> "Slots":
+    def of(cls, batch: StateBatch) -> "StateIndices":
         return cls(batch.sequence_of, batch.query_starts, batch.sources, batch.saves)
 
 
-class Convolution(NamedTuple):
-    """Its weights, and each slot's last inputs."""
+class ConvParams(NamedTuple):
+    """The causal convolution's weights, and its state: the last inputs, kept in each slot."""
 
     weights: Floats  # [conv_kernel_size, channels]
-    taps: int
+    kernel_size: int
     channels: int
-    recent: Floats  # [slots, conv_kernel_size - 1, channels]
+    state: Floats  # [slots, conv_kernel_size - 1, channels]
     slot_stride: int
 
 
-class Decay(NamedTuple):
-    """The weights of the decay, each [value_heads]."""
+class DecayParams(NamedTuple):
+    """The parameters of the decay, exp(-exp(A_log) * softplus(a + dt_bias)). Each is [value_heads]."""
 
     A_log: Floats
     dt_bias: Floats
@@ -92,9 +93,12 @@ class Decay(NamedTuple):
 
 @subroutine
 def _convolve(
-    x: Rows, token: int, slots: Slots, convolution: Convolution, columns: range, out: Floats
+    x: Rows, token: int, slots: StateIndices, convolution: ConvParams, columns: range, out: Floats
 ) -> None:
-    """Fill these columns of a token's row, and keep their inputs if the token's state is saved."""
+    """Write the convolution and SiLU of one token to these columns of `out`.
+
+    If the token's state is saved, its last inputs are also written to its slot.
+    """
     sequence = slots.sequence_of[token]
     source = slots.sources[sequence]
     save = slots.saves[token]
@@ -102,17 +106,17 @@ def _convolve(
     end = columns.stop
     for i in range(columns.start, end, LANES):
         store_upto(out, i, end, splat(0))
-    for tap in range(convolution.taps):
-        earlier = token - (convolution.taps - 1 - tap)
+    for tap in range(convolution.kernel_size):
+        earlier = token - (convolution.kernel_size - 1 - tap)
         before_step = slots.query_starts[sequence] - earlier
-        is_zero = before_step > 0 and source < 0  # The sequence had not begun.
+        is_zero = before_step > 0 and source < 0  # This input lies before the sequence's first token.
         if before_step > 0:
-            in_slot = (convolution.taps - 1 - before_step) * channels
-            inputs = convolution.recent + (source * convolution.slot_stride + in_slot)
+            in_slot = (convolution.kernel_size - 1 - before_step) * channels
+            inputs = convolution.state + (source * convolution.slot_stride + in_slot)
         else:
             inputs = row_of(x, earlier)
         weights = convolution.weights + tap * channels
-        kept = convolution.recent + (save * convolution.slot_stride + (tap - 1) * channels)
+        kept = convolution.state + (save * convolution.slot_stride + (tap - 1) * channels)
         for i in range(columns.start, end, LANES):
             value = splat(0) if is_zero else load_upto(inputs, i, end)
             store_upto(out, i, end, fma(value, load_upto(weights, i, end), load_upto(out, i, end)))
@@ -132,8 +136,9 @@ def _dot(x: Floats, y: Floats, width: int) -> float:
 
 
 @subroutine
-def _set_length(x: Floats, width: int, length: float) -> None:
-    scale = length / math.sqrt(_dot(x, x, width) + L2_NORM_EPS)
+def _l2_normalize(x: Floats, width: int, norm: float) -> None:
+    """Scale x in place so that its L2 norm is `norm`."""
+    scale = norm / math.sqrt(_dot(x, x, width) + L2_NORM_EPS)
     for i in range(0, width, LANES):
         store_upto(x, i, width, load_upto(x, i, width) * scale)
 
@@ -150,63 +155,67 @@ def _prepare(
     *,
     x: Rows,
     tokens: int,
-    slots: Slots,
-    heads: Heads,
-    convolution: Convolution,
-    decay: Decay,
+    slots: StateIndices,
+    heads: HeadShape,
+    convolution: ConvParams,
+    decay: DecayParams,
     convolved: Rows,
     work: Rows,
 ) -> None:
+    """Compute the convolution, the L2 norms and the gates.
+
+    A task takes TOKENS_PER_TASK tokens, and one key head with the value heads that share it.
+    """
     block, key_head = divmod(task, heads.key_heads)
     group = heads.value_heads // heads.key_heads
     key_dim = heads.key_dim
     query = key_head * key_dim
     key = query + heads.key_heads * key_dim
     values = 2 * heads.key_heads * key_dim + key_head * group * heads.value_dim
-    for token in range(block * TOKENS, min((block + 1) * TOKENS, tokens)):
+    for token in range(block * TOKENS_PER_TASK, min((block + 1) * TOKENS_PER_TASK, tokens)):
         if slots.sequence_of[token] < 0:
             return
         row = row_of(convolved, token)
         for start, width in ((query, key_dim), (key, key_dim), (values, group * heads.value_dim)):
             _convolve(x, token, slots, convolution, range(start, start + width), row)
-        _set_length(row + query, key_dim, 1 / math.sqrt(key_dim))
-        _set_length(row + key, key_dim, 1.0)
+        _l2_normalize(row + query, key_dim, 1 / math.sqrt(key_dim))
+        _l2_normalize(row + key, key_dim, 1.0)
         query_dot_key = _dot(row + query, row + key, key_dim)
 
         b = row_of(x, token) + (convolution.channels + heads.value_heads * heads.value_dim)
         a = b + heads.value_heads
         for head in range(key_head * group, (key_head + 1) * group):
             gates = row_of(work, token) + GATES * head
-            time = _softplus(a[head] + decay.dt_bias[head])
-            gates[DECAY] = math.exp(-math.exp(decay.A_log[head]) * time)
-            gates[STRENGTH] = 1 / (1 + math.exp(-b[head]))
+            dt = _softplus(a[head] + decay.dt_bias[head])
+            gates[DECAY] = math.exp(-math.exp(decay.A_log[head]) * dt)
+            gates[BETA] = 1 / (1 + math.exp(-b[head]))
             gates[QUERY_DOT_KEY] = query_dot_key
 
 
-def prepare(x: Tensor, batch: StateBatch, net: DeltaNet) -> Launch:
+def _prepare_launch(x: Tensor, batch: StateBatch, net: DeltaNet) -> Launch:
     shape = net.shape
-    convolution = Convolution(
+    convolution = ConvParams(
         weights=net.conv_weights,
-        taps=shape.conv_kernel_size,
+        kernel_size=shape.conv_kernel_size,
         channels=shape.channels,
-        recent=net.recent_inputs,
+        state=net.recent_inputs,
         slot_stride=net.states.stride(0),
     )
     return _prepare(
-        ceil_div(len(x), TOKENS) * shape.key_heads,
+        ceil_div(len(x), TOKENS_PER_TASK) * shape.key_heads,
         x=rows(x),
         tokens=len(x),
-        slots=Slots.of(batch),
-        heads=Heads.of(net),
+        slots=StateIndices.of(batch),
+        heads=HeadShape.of(net),
         convolution=convolution,
-        decay=Decay(net.A_log, net.dt_bias),
+        decay=DecayParams(net.A_log, net.dt_bias),
         convolved=rows(net.convolved),
         work=rows(net.work),
     )
 
 
-class Token(NamedTuple):
-    """One token's inputs and outputs for a strip."""
+class TokenInputs(NamedTuple):
+    """Pointers to one token's inputs and output, for one strip of the state."""
 
     query: Floats  # [key_dim]
     key: Floats  # [key_dim]
@@ -217,6 +226,7 @@ class Token(NamedTuple):
 
 @instruction(Floats)
 def _strip_on_the_stack(b: Any) -> Any:
+    """Allocate a strip on the stack, to hold the states that are not saved to a slot."""
     vectors = cgutils.alloca_once(b, FLOATS, size=LARGEST_KEY_DIM * STRIP_VECTORS)
     return b.bitcast(vectors, FLOATS.element.as_pointer())
 
@@ -237,11 +247,14 @@ def _add_scaled(sums: Any, row: Any, scale: float) -> Any:
 
 
 @subroutine
-def _correct(token: Token, width: int, vector: int, by_key: Any, by_query: Any) -> Any:
-    """Write one vector of the output, and return that of the correction, from the old matrix's readings."""
+def _correct(token: TokenInputs, width: int, vector: int, by_key: Any, by_query: Any) -> Any:
+    """Write one SIMD vector of the output, and return the same vector of the delta rule's correction.
+
+    `by_key` and `by_query` are the state before this token, multiplied by the key and by the query.
+    """
     column = vector * LANES
     decay = token.gates[DECAY]
-    correction = fma(by_key[vector], -decay, load_upto(token.values, column, width)) * token.gates[STRENGTH]
+    correction = fma(by_key[vector], -decay, load_upto(token.values, column, width)) * token.gates[BETA]
     if column < width:
         output = fma(correction, token.gates[QUERY_DOT_KEY], by_query[vector] * decay)
         store_upto(token.out, column, width, output)
@@ -249,8 +262,11 @@ def _correct(token: Token, width: int, vector: int, by_key: Any, by_query: Any) 
 
 
 @subroutine
-def _advance(strip: Floats, token: Token, key_dim: int, width: int, target: Floats) -> None:
-    """Pass one token over a strip of `width` values. `target`, which gets the new strip, may be `strip`."""
+def _advance(strip: Floats, token: TokenInputs, key_dim: int, width: int, target: Floats) -> None:
+    """Apply one token's delta rule to a strip of `width` values.
+
+    The new strip is written to `target`, which may be `strip` itself.
+    """
     by_key = (splat(0), splat(0), splat(0), splat(0))
     by_query = by_key
     for i in range(key_dim):
@@ -275,6 +291,7 @@ def _advance(strip: Floats, token: Token, key_dim: int, width: int, target: Floa
 
 @subroutine
 def _normalize_and_gate(out: Floats, gates: Floats, weight: Floats, width: int, eps: float) -> None:
+    """Compute out = RMSNorm(out) * weight * SiLU(gates) for one head of one token."""
     normalize(out, weight, out, width, eps)
     for i in range(0, width, LANES):
         gate = load_upto(gates, i, width)
@@ -289,14 +306,15 @@ def _recur(
     x: Rows,
     convolved: Rows,
     work: Rows,
-    slots: Slots,
-    heads: Heads,
+    slots: StateIndices,
+    heads: HeadShape,
     states: Rows,
     head_floats: int,
     norm: Floats,
     eps: float,
     out: Rows,
 ) -> None:
+    """Apply the gated delta rule and then the gated RMSNorm. A task is one value head of one sequence."""
     sequence, head = divmod(task, heads.value_heads)
     tokens = range(slots.query_starts[sequence], slots.query_starts[sequence + 1])
     if not len(tokens):
@@ -318,7 +336,7 @@ def _recur(
                 store(strip, i, splat(0))
         for index in tokens:
             row = row_of(convolved, index)
-            token = Token(
+            token = TokenInputs(
                 query=row + query,
                 key=row + key,
                 values=row + (values + column),
@@ -336,17 +354,18 @@ def _recur(
 
 
 def delta_net(x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> list[Launch]:
+    """Return the two launches that run one Gated DeltaNet layer."""
     recurrence = _recur(
         len(batch.sources) * net.shape.value_heads,
         x=rows(x),
         convolved=rows(net.convolved),
         work=rows(net.work),
-        slots=Slots.of(batch),
-        heads=Heads.of(net),
+        slots=StateIndices.of(batch),
+        heads=HeadShape.of(net),
         states=rows(net.states),
         head_floats=net.shape.head_floats,
         norm=net.norm,
         eps=net.norm_eps,
         out=rows(out),
     )
-    return [prepare(x, batch, net), recurrence]
+    return [_prepare_launch(x, batch, net), recurrence]

@@ -1,4 +1,4 @@
-"""Cases for latent attention: the cache write and both forms together."""
+"""Test cases for MLA, which check the cache write together with the absorbed and decompressed forms."""
 
 import math
 from collections.abc import Sequence
@@ -22,23 +22,27 @@ ODD_SHAPE = MLAShape(heads=5, kv_lora_rank=44, qk_nope_head_dim=18, qk_rope_head
 
 @dataclass(frozen=True)
 class MLALayer:
-    """The shape and the options of a case."""
+    """The shape and options of the MLA layer in a test case."""
 
     shape: MLAShape = ODD_SHAPE
     page_size: int = 4
-    cache: str | None = None  # The activations' type unless given.
+    cache: str | None = None  # The KV cache's dtype, which is that of the activations unless given.
     rope_interleave: bool = True
     page_gap: int = 0  # Unused elements after each page.
-    context: int = 0  # What the back end is sized for, if that is more than the longest sequence.
+    context: int = 0  # The context length that the back end is sized for, if it exceeds the longest sequence.
     has_kv_scales: bool = False
-    scale: float | None = None  # Of the scores. The usual one unless given.
+    scale: float | None = None  # The softmax scale, which is query_dim ** -0.5 unless given.
 
 
 class MLACases(AttentionCases):
-    """Builds caches of latents and the steps that read them."""
+    """Builds MLA cases: paged caches of latents, and the steps that attend to them."""
 
     def latent_attention(self, layer: MLALayer, spans: Sequence[Span], padding: int = 0) -> Case:
-        """Write the cached tokens and then a step's into shuffled pages of NaN; the case attends."""
+        """Return a case that runs attention for each span's new tokens.
+
+        The cached tokens and then the new ones are written beforehand, into shuffled pages that were filled
+        with NaN.
+        """
         shape = layer.shape
         longest = max(span.length for span in spans)
         format = FORMATS[self.model_dtype]
@@ -113,6 +117,7 @@ class MLACases(AttentionCases):
         return Case(ops, run, out, expected, tolerance)
 
     def _cache_scales(self, layer: MLALayer) -> Tensor:
+        """Return random KV cache scales, in which the two channels of each RoPE pair are equal."""
         by_pair = self.kv_scales(layer.shape.qk_rope_head_dim // 2)
         rotary = by_pair.repeat_interleave(2) if layer.rope_interleave else by_pair.repeat(2)
         return self.put(torch.cat([self.kv_scales(layer.shape.kv_lora_rank), rotary]))
@@ -127,6 +132,7 @@ class MLACases(AttentionCases):
 
 
 def _cached_values(cos_sin: Tensor, attention: MLA, rows: Tensor, first_position: int) -> Tensor:
+    """Return what the cache would hold for these rows, in float64, before rounding to the cache's dtype."""
     unrounded = replace(attention, pages=torch.empty((0, *attention.pages.shape[1:]), dtype=torch.float64))
     queries, latents = rows.tensor_split([rows.shape[1] - attention.shape.cached_dim], dim=1)
     _, cached = reference.store_latents(queries, latents, cos_sin[first_position:][: len(rows)], unrounded)

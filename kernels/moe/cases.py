@@ -1,4 +1,4 @@
-"""Cases for routing and for mixtures of experts."""
+"""Test cases for MoE routing and for the expert GEMMs."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,29 +17,34 @@ from tp_engine.kernels.ops import Experts, Matrix, Ops, Router, TopK
 from tp_engine.kernels.sizes import MatrixShape, MoEShape
 from tp_engine.quantization.formats import FP8, WeightFormat
 
-# Two roundings to fp8 that share nothing differ by this much overall. Such errors are as often up as down,
+# Two independent roundings to fp8 differ by this much overall. Such errors are as often up as down,
 # so a wrong scale still shows in the average.
 TIPPED_FP8_ERROR = 0.04
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """One rank's share of a layer of experts. Each matrix gets as many more columns as its format needs."""
+    """The shape and options of one rank's shard of an MoE layer in a test case.
+
+    Each matrix is padded with as many columns as its format needs.
+    """
 
     format: WeightFormat | str
     experts: int = 5
     top_k: int = 2
     hidden: int = 64
     width: int = 40
-    held: tuple[int, ...] | None = None  # In the order of the stacks. All of them unless given.
-    down_format: WeightFormat | str | None = None  # That of gate and up unless given.
+    # The local experts, in the order of the stacks. The default is all of them.
+    held: tuple[int, ...] | None = None
+    down_format: WeightFormat | str | None = None  # The default is the gate-up projection's format.
     activation: str | None = "silu"
     limit: float = 0.0
     bias: bool = False
-    has_down_bias: bool = True  # Where ranks add up their outputs, only the first has this part of the bias.
+    # When ranks all-reduce their outputs, only the first one has the down projection's bias.
+    has_down_bias: bool = True
     outputs: int | None = None  # The rows of `down`, which in LoRA are not `hidden`.
     first_column: int = 0
-    # If set, only so many experts differ, and the rest of the stacks repeat them. That bounds the reference.
+    # If set, only this many experts differ and the others repeat them, which bounds the reference's cost.
     distinct: int | None = None
 
 
@@ -52,7 +57,7 @@ class RoundsExperts(Protocol):
 
 @dataclass(frozen=True)
 class MoECase(Case):
-    """With the arguments of its call, for tests that change them."""
+    """An MoE case that also exposes the arguments of its call, for tests that change them."""
 
     x: Tensor
     choices: TopK
@@ -61,9 +66,10 @@ class MoECase(Case):
 
 
 class MoECases(MatrixCases):
-    """Builds routers, and stacks of random experts."""
+    """Builds MoE cases: routers, and stacks of random experts."""
 
     def blank_choices(self, tokens: int, top_k: int) -> TopK:
+        """Return a `TopK` whose ids are -1 and whose weights are NaN, so that unwritten entries show."""
         return TopK(
             ids=self.put(torch.full((tokens, top_k), -1, dtype=torch.int32)),
             weights=self.put(torch.full((tokens, top_k), torch.nan)),
@@ -72,14 +78,18 @@ class MoECases(MatrixCases):
     def route(
         self, tokens: int, experts: int, rule: Routing, choice_bias: bool = False, expert_scales: bool = False
     ) -> Case:
-        """A row of `out` is the weights, and then the experts as a share of their number."""
+        """Return a routing case.
+
+        A row of its `out` holds the top-k weights, and then the top-k ids divided by the number of experts.
+        """
         ops = self.start(tokens=tokens)
         router = Router(
             rule,
             choice_bias=self.put(self.random(experts) / 4) if choice_bias else None,
             expert_scales=self.put(self.random(experts).abs() + 0.5) if expert_scales else None,
         )
-        # Near a tie, float32 may rightly choose another expert than float64. The clearer draws have none.
+        # Near a tie, float32 may rightly choose another expert than float64, so keep the rows of logits with
+        # the widest margins.
         drawn = self.random(2 * tokens + 8, experts) * 2
         _, margins = reference.route_with_margins(drawn, router)
         logits = self.blank(tokens, experts, "float32").copy_(drawn[margins.topk(tokens).indices])
@@ -96,7 +106,10 @@ class MoECases(MatrixCases):
         return Case(ops, run, out, lambda: side_by_side(reference.route(logits, router)), 1e-5)
 
     def experts(self, mixture: Mixture, tokens: int, accumulate: bool = False, padding: int = 0) -> MoECase:
-        """Tokens choose at random. After them come `padding` tokens of NaN, which must reach no other row."""
+        """Return a case that runs the experts on randomly routed tokens.
+
+        After them come `padding` tokens of NaN, which must not reach any other row.
+        """
         held = mixture.held or tuple(range(mixture.experts))
         gate_up_rows = 2 * mixture.width if mixture.activation else mixture.width
         gate_up = _shape(mixture.format, gate_up_rows, mixture.hidden)
@@ -127,10 +140,10 @@ class MoECases(MatrixCases):
             ops.experts(x, choices, experts, out, accumulate)
 
         def expected() -> Tensor:
-            places = experts.expert_map[choices.ids[:distinct].long()]  # [distinct, top_k]
+            local_ids = experts.expert_map[choices.ids[:distinct].long()]  # [distinct, top_k]
             total = torch.zeros(distinct, down.rows, dtype=torch.float64, device=x.device)
             for index, (first, second) in enumerate(plain):
-                is_chosen = (places >= 0) & (places % len(plain) == index)
+                is_chosen = (local_ids >= 0) & (local_ids % len(plain) == index)
                 weights = (choices.weights[:distinct].double() * is_chosen).sum(dim=1, keepdim=True)
                 inputs = as_multiplied(x[:distinct], of_stack(experts.gate_up, index), is_in_fp8)
                 rounds = partial(_stored_and_multiplied, x.dtype, of_stack(experts.down, index), is_in_fp8)
@@ -142,14 +155,16 @@ class MoECases(MatrixCases):
         for_one_matmul = max(self.matmul_tolerance(matrix.format) for matrix in (gate_up, down))
         arguments = (x, choices, experts, is_in_fp8)
         case = MoECase(ops, run, out, expected, 3 * for_one_matmul, *arguments, repeats_to=tokens)
-        if rounds_gated_values:  # The last bits of a sum can tip one of them into the next fp8 number.
+        if rounds_gated_values:  # A sum's last bits can tip a gated value into the next fp8 number.
             return replace(case, tolerance=3 * TOLERANCE["bfloat16"], max_overall_error=TIPPED_FP8_ERROR)
         return case
 
     def _stacks(
         self, mixture: Mixture, held: tuple[int, ...], shape: MoEShape
     ) -> tuple[list[tuple[Matrix, Matrix]], Experts]:
-        """The plain matrices of each distinct expert, and the packed stacks that go through them in turn."""
+        """Return the unpacked matrices of each distinct expert, and the packed stacks that cycle through
+        them.
+        """
         plain = [
             (
                 self.plain_matrix(*shape.gate_up, bias=mixture.bias, is_gated=mixture.activation is not None),
@@ -161,11 +176,11 @@ class MoECases(MatrixCases):
         def stack_of(matrices: list[Matrix]) -> Matrix:
             return self.ops.pack_stack(islice(cycle(map(on_host, matrices)), len(held)), len(held))
 
-        places = [held.index(expert) if expert in held else -1 for expert in range(mixture.experts)]
+        local_ids = [held.index(expert) if expert in held else -1 for expert in range(mixture.experts)]
         experts = Experts(
             gate_up=stack_of([gate_up for gate_up, _ in plain]),
             down=stack_of([down for _, down in plain]),
-            expert_map=self.integers(places),
+            expert_map=self.integers(local_ids),
             activation=mixture.activation,
             limit=mixture.limit,
             first_column=mixture.first_column,

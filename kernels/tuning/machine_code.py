@@ -41,9 +41,9 @@ NARROW_KERNELS = {
 # Those of latent attention that multiply, and an argument of each that has the activations' type.
 LATENT_KERNELS = {
     "head_matmul_kernel": "x",
-    "folded_attention_kernel": "folded",
-    "expand_latents_kernel": "expanded",
-    "expanded_attention_kernel": "expanded",
+    "absorbed_attention_kernel": "absorbed",
+    "decompress_latents_kernel": "decompressed",
+    "decompressed_attention_kernel": "decompressed",
 }
 
 

@@ -55,7 +55,7 @@ SUBSET = [
     Job(A100, Model("gemma4_text", cache="fp8"), kernels="rope|context|add"),
     Job(A100, Model("olmo2", "act-order", tp_size=2), kernels="square|norm_by|gather|^gemv"),
     Job(B200, Model("qwen2_moe"), kernels="context|gate|epilogue"),
-    Job(H100, Model("deepseek-v3", tp_size=8), kernels="latent|folded|expanded|head_matmul|prompts"),
+    Job(H100, Model("deepseek-v3", tp_size=8), kernels="latent|absorbed|decompressed|head_matmul|prompts"),
     Job(H100, Model("qwen3.5-27b", tp_size=3), kernels="delta"),
 ]
 

@@ -10,7 +10,7 @@ from tp_engine.kernels.mla.gpu import workspace as latent_workspace
 from tp_engine.kernels.sizes import MLAShape
 
 ODD = MLALayer()
-# A latent this much wider than a head is what makes a long prompt cheaper to expand.
+# A latent this much wider than a head is what makes a long prompt cheaper to decompress.
 WIDE = MLALayer(
     MLAShape(heads=2, kv_lora_rank=72, qk_nope_head_dim=16, qk_rope_head_dim=8, value_dim=24), page_size=16
 )
@@ -42,7 +42,7 @@ def test_an_8_bit_cache_of_latents_matches_a_reference_that_rounds_its_own(each_
     assert case.error() <= case.tolerance
 
 
-def expanded_sequences(case, count):
+def decompressed_sequences(case, count):
     return (case.ops.latent_attention.prompts.key_tiles[: count + 1].diff() > 0).tolist()
 
 
@@ -51,16 +51,18 @@ def test_triton_expands_a_prompt_only_where_that_is_less_work(triton_cases):
     spans = [Span(0, 2), Span(48, 17), Span(48, 24, shared=48)]
     case = triton_cases.latent_attention(replace(WIDE, context=256), spans)
     assert case.error() <= case.tolerance
-    assert expanded_sequences(case, len(spans)) == [False, False, True]
+    assert decompressed_sequences(case, len(spans)) == [False, False, True]
 
 
-def test_triton_expands_heads_in_rounds_and_folds_the_prompts_that_do_not_fit(triton_cases, monkeypatch):
-    monkeypatch.setattr(latent_workspace, "FOLDED_TOKENS", 16)
+def test_triton_decompresses_in_rounds_and_absorbs_the_prompts_that_do_not_fit(triton_cases, monkeypatch):
+    monkeypatch.setattr(latent_workspace, "ABSORBED_TOKENS", 16)
     case = triton_cases.latent_attention(WIDE, [Span(0, 17)] * 3)
     passes = case.ops.latent_attention
-    passes.scratch = passes.scratch[: passes.expanded_rows * latent_workspace.expanded_dim(WIDE.shape) * 2]
+    passes.scratch = passes.scratch[
+        : passes.decompressed_rows * latent_workspace.decompressed_dim(WIDE.shape) * 2
+    ]
     assert case.error() <= case.tolerance
-    assert expanded_sequences(case, 3) == [True, True, False]
+    assert decompressed_sequences(case, 3) == [True, True, False]
 
 
 def test_on_the_cpu_a_tokens_bits_do_not_depend_on_its_chunk(numba_cases):

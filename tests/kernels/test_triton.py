@@ -14,7 +14,7 @@ from tp_engine.errors import InputError
 from tp_engine.kernels import reference
 from tp_engine.kernels.cases import GROUPED_FORMATS, Cases, Layer, Mixture, Span
 from tp_engine.kernels.gemm.gpu.vendor import scaled_mm
-from tp_engine.kernels.moe.gpu.grouped_gemm import SortedPairs, sort_by_expert
+from tp_engine.kernels.moe.gpu.grouped_gemm import SortedTokens, sort_by_expert
 from tp_engine.kernels.runtime.gpu import workspace
 from tp_engine.kernels.runtime.gpu.backend import TritonOps
 from tp_engine.kernels.runtime.gpu.target import Target
@@ -267,11 +267,11 @@ def test_sorting_gives_each_held_pair_one_place_in_a_tile_of_its_expert(triton_c
     places = [2, -1, -1, 0, 3, 1, -1]
     tiles = workspace.most_pair_tiles(len(chosen), held=4, tile_pairs=16)
     stale = 99
-    out = SortedPairs(triton_cases.integers([stale] * tiles), triton_cases.integers([[stale] * 16] * tiles))
+    out = SortedTokens(triton_cases.integers([stale] * tiles), triton_cases.integers([[stale] * 16] * tiles))
     sort_by_expert(triton_cases.integers(chosen), triton_cases.integers(places), 4, out)
     used = [
         (place, tile)
-        for place, tile in zip(out.places.tolist(), out.pairs.tolist(), strict=True)
+        for place, tile in zip(out.experts.tolist(), out.routed_ids.tolist(), strict=True)
         if place >= 0
     ]
     found = [(place, pair) for place, tile in used for pair in tile if pair != -1]

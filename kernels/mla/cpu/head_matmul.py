@@ -1,4 +1,4 @@
-"""A matmul for each head: out[tokens, heads * rows] from x[tokens, heads * head_stride], by a stack."""
+"""A GEMM for each head, with which weight-absorbed MLA applies W_UK and W_UV on the CPU."""
 
 from torch import Tensor
 
@@ -41,7 +41,11 @@ def _multiply_heads(
 
 
 def head_matmul(x: Tensor, stack: Matrix, out: Tensor) -> Launch:
-    """Each head's matrix reads the first of that head's columns."""
+    """Return the launch that computes out [tokens, heads * rows] from x [tokens, heads * head_stride].
+
+    `stack` has a matrix for each head, which reads the first `stack.columns` of that head's part of x. A task
+    is one head.
+    """
     heads = len(stack.data)
     return _multiply_heads(
         heads,

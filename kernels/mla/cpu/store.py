@@ -1,7 +1,7 @@
-"""RoPE of the queries and the rotary key, the latent's norm, and the cache write. All work in place.
+"""MLA's KV cache write in Numba, fused with the latent's RMSNorm and with RoPE.
 
-queries is [tokens, heads * (qk_nope_head_dim + qk_rope_head_dim)] and latents [tokens, kv_lora_rank +
-qk_rope_head_dim].
+`queries` is [tokens, heads * (qk_nope_head_dim + qk_rope_head_dim)] and `latents` is [tokens, kv_lora_rank +
+qk_rope_head_dim]. Both are modified in place.
 """
 
 from typing import Any, NamedTuple
@@ -28,11 +28,11 @@ from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.runtime.cpu.simd import load_upto, store_upto
 from tp_engine.kernels.sizes import MLAShape
 
-TOKENS = 16  # In a task.
+TOKENS_PER_TASK = 16
 
 
 class Pages(NamedTuple):
-    """A layer's cache. A page is [page_size, kv_lora_rank + qk_rope_head_dim]."""
+    """One layer's paged KV cache. A page is [page_size, kv_lora_rank + qk_rope_head_dim]."""
 
     data: Stored
     page_stride: int
@@ -45,11 +45,12 @@ def pages_of(attention: MLA) -> Pages:
 
 
 def pages_pointer_type(attention: MLA) -> Any:
+    """Return the Numba pointer type for the cache's dtype, for which a kernel that reads it is compiled."""
     return Numbers(format_of(attention.pages))
 
 
 class Step(NamedTuple):
-    """What this kernel needs of a `Batch`."""
+    """The fields of a `Batch` that the cache write needs."""
 
     tokens: int
     positions: Ints
@@ -58,6 +59,7 @@ class Step(NamedTuple):
 
 @subroutine
 def _rotate(x: Floats, cos_sin: Floats, pairs: int, rope_interleave: bool) -> None:
+    """Apply RoPE to x in place. `cos_sin` holds the position's cosines and then its sines."""
     for pair in range(pairs):
         low = 2 * pair if rope_interleave else pair
         high = low + 1 if rope_interleave else low + pairs
@@ -87,15 +89,15 @@ def _store_latents(
     pairs = shape.qk_rope_head_dim // 2
     query_dim = shape.qk_nope_head_dim + shape.qk_rope_head_dim
     cached_dim = shape.kv_lora_rank + shape.qk_rope_head_dim
-    for token in range(task * TOKENS, min((task + 1) * TOKENS, step.tokens)):
+    for token in range(task * TOKENS_PER_TASK, min((task + 1) * TOKENS_PER_TASK, step.tokens)):
         if step.slots[token] < 0:
             continue
         angles = row_of(cos_sin, step.positions[token])
         for head in range(shape.heads):
-            rotary_query = row_of(queries, token) + (head * query_dim + shape.qk_nope_head_dim)
-            _rotate(rotary_query, angles, pairs, rope_interleave)
+            q_rope = row_of(queries, token) + (head * query_dim + shape.qk_nope_head_dim)
+            _rotate(q_rope, angles, pairs, rope_interleave)
             if is_given(cache.scales):
-                multiply_by_scales(rotary_query, cache.scales + shape.kv_lora_rank, shape.qk_rope_head_dim)
+                multiply_by_scales(q_rope, cache.scales + shape.kv_lora_rank, shape.qk_rope_head_dim)
         latent = row_of(latents, token)
         normalize(latent, norm, latent, shape.kv_lora_rank, eps)
         _rotate(latent + shape.kv_lora_rank, angles, pairs, rope_interleave)
@@ -109,8 +111,9 @@ def _store_latents(
 
 
 def store_latents(queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: MLA) -> Launch:
+    """Return the launch that rotates the queries, and caches each token's normalized latent and RoPE key."""
     return _store_latents.reading(pages_pointer_type(attention))(
-        ceil_div(len(queries), TOKENS),
+        ceil_div(len(queries), TOKENS_PER_TASK),
         queries=rows(queries),
         latents=rows(latents),
         cos_sin=rows(cos_sin),

@@ -1,28 +1,33 @@
-"""The block sizes of latent attention on the CPU, and the memory that follows from them. No torch."""
+"""The block sizes of MLA on the CPU, and the scratch memory that they need.
+
+The memory planner imports this module, so it must not import torch.
+"""
 
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kernels.sizes import Extents, MLAShape
 
-WIDEST_PANEL = 32
-ROW_GAP = 16  # Floats, so that rows do not compete for the same sets of the cache.
-LATENT_BLOCK = 48  # Positions whose scores are held at once: whole tiles.
-LATENT_TOKENS = 96  # A step's tokens are folded this many at a time.
+MAX_PANEL = 32
+ROW_GAP = 16  # Rows are padded by this many floats, so that they do not map to the same CPU cache sets.
+LATENT_BLOCK = 48  # The scores of this many positions are held at once. It is a whole number of tiles.
+LATENT_TOKENS = 96  # A step's tokens are handled this many at a time.
 
 
 def latent_stride(shape: MLAShape) -> int:
-    """Of the rows of latents and of their sums, in a task's scratch."""
-    return round_up(shape.cached_dim, WIDEST_PANEL) + ROW_GAP
+    """Return the row stride, in floats, of the latents and of their weighted sums in a task's scratch."""
+    return round_up(shape.cached_dim, MAX_PANEL) + ROW_GAP
 
 
-def folded_stride(shape: MLAShape) -> int:
+def absorbed_stride(shape: MLAShape) -> int:
+    """Return the row stride, in floats, of the buffer of absorbed queries."""
     return shape.heads * shape.kv_lora_rank + ROW_GAP
 
 
 def latent_scratch_floats(shape: MLAShape) -> int:
-    """For a `latent_attention.Room` at any vector width."""
+    """Return the size of a `TaskScratch` (see attention.py) that is enough at any SIMD width."""
     for_each_head = shape.cached_dim + 2 * LATENT_BLOCK + latent_stride(shape) + 3
-    return WIDEST_PANEL * for_each_head + LATENT_BLOCK * latent_stride(shape)
+    return MAX_PANEL * for_each_head + LATENT_BLOCK * latent_stride(shape)
 
 
-def folded_floats(extents: Extents) -> int:
-    return min(LATENT_TOKENS, extents.tokens) * max(map(folded_stride, extents.latents), default=0)
+def absorbed_floats(extents: Extents) -> int:
+    """Return the size of the buffer of absorbed queries, which all threads share."""
+    return min(LATENT_TOKENS, extents.tokens) * max(map(absorbed_stride, extents.latents), default=0)

@@ -1,14 +1,14 @@
-"""RoPE of the queries and the rotary key, the latent's norm, and the cache write. A program is one token.
+"""MLA's KV cache write in Triton, fused with the latent's RMSNorm and with RoPE.
 
-queries is [tokens, heads * (qk_nope_head_dim + qk_rope_head_dim)] and latents [tokens, kv_lora_rank +
-qk_rope_head_dim].
+A program handles one token. `queries` is [tokens, heads * (qk_nope_head_dim + qk_rope_head_dim)] and
+`latents` is [tokens, kv_lora_rank + qk_rope_head_dim].
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_engine.kernels.mla.gpu.common import layer_of
+from tp_engine.kernels.mla.gpu.common import constants_of
 from tp_engine.kernels.ops import MLA, Batch
 from tp_engine.kernels.runtime.gpu.conversions import narrow, writable
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
@@ -28,7 +28,7 @@ def latent_store_kernel(
     positions: tl.tensor,
     slots: tl.tensor,
     LAYER: tl.constexpr,
-    PAIRS_NEIGHBOURS: tl.constexpr,
+    ROPE_INTERLEAVE: tl.constexpr,
 ) -> None:
     PAIRS: tl.constexpr = LAYER.qk_rope_head_dim // 2
     STORED: tl.constexpr = cache.dtype.element_ty
@@ -49,10 +49,10 @@ def latent_store_kernel(
         latent /= tl.load(scales + dim, in_latent, other=1.0)
     tl.store(target + dim, narrow(latent, STORED), in_latent)
 
-    pair = tl.arange(0, LAYER.padded_rotary // 2)[None, :]
+    pair = tl.arange(0, LAYER.padded_rope // 2)[None, :]
     in_pairs = pair < PAIRS
-    low = 2 * pair if PAIRS_NEIGHBOURS else pair
-    high = low + 1 if PAIRS_NEIGHBOURS else low + PAIRS
+    low = 2 * pair if ROPE_INTERLEAVE else pair
+    high = low + 1 if ROPE_INTERLEAVE else low + PAIRS
     angles = cos_sin + tl.load(positions + token) * LAYER.qk_rope_head_dim + pair
     cos = tl.load(angles, in_pairs, other=0.0)
     sin = tl.load(angles + PAIRS, in_pairs, other=0.0)
@@ -77,12 +77,18 @@ def latent_store_kernel(
 def _rotated(
     lows: tl.tensor, highs: tl.tensor, live: tl.tensor, cos: tl.tensor, sin: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Load the two halves of each RoPE pair, and return them rotated, in float32."""
     first = tl.load(lows, live, other=0.0).to(tl.float32)
     second = tl.load(highs, live, other=0.0).to(tl.float32)
     return first * cos - second * sin, second * cos + first * sin
 
 
 def store_latents(queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: MLA) -> None:
+    """Write each token's normalized latent and rotated RoPE key to the cache, and rotate `queries` in place.
+
+    If the cache has scales, the stored values are divided by them, and the queries' RoPE part is multiplied
+    by the RoPE key's scales, so attention need not apply those.
+    """
     latent_store_kernel[(queries.shape[0],)](
         queries=rows_of(queries),
         latents=rows_of(latents),
@@ -93,6 +99,6 @@ def store_latents(queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batc
         scales=attention.cache_scales,
         positions=batch.positions,
         slots=batch.slots,
-        LAYER=layer_of(attention),
-        PAIRS_NEIGHBOURS=attention.rope_interleave,
+        LAYER=constants_of(attention),
+        ROPE_INTERLEAVE=attention.rope_interleave,
     )

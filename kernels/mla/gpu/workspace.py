@@ -1,6 +1,7 @@
-"""The scratch that latent attention needs on the Triton back end. No torch: the planner reads this.
+"""The size of the scratch buffer that MLA needs on the Triton back end.
 
-It begins with the step's `Prompts`. The folded form and then the expanded one borrow the rest.
+The buffer begins with the step's `TileStarts`. The decompressed and absorbed forms use the rest in turn. The
+memory planner imports this module, so it must not import torch or Triton.
 """
 
 from tp_engine.declarations.sharding import round_up
@@ -8,41 +9,48 @@ from tp_engine.kernels.sizes import Extents, MLAShape
 from tp_engine.quantization.formats import ITEM_BYTES
 
 ALIGNMENT = 256  # Bytes.
-KEY_TILE = 64  # A prompt's expanded keys and values take a multiple of this many rows.
-FOLDED_TOKENS = 512  # A step's tokens are folded this many at a time.
-MAX_SPLITS = 32  # Of one token's context.
-SPLIT_QUERIES = 8192  # Room for the partial results of this many (split, token, head).
-EXPANDED_BYTES = 512 << 20  # Heads are expanded in as many rounds as this needs.
+KEY_TILE = 64  # A sequence's decompressed keys and values take a multiple of this many rows.
+ABSORBED_TOKENS = 512  # The absorbed form handles a step's tokens this many at a time.
+MAX_SPLITS = 32  # Split-KV cuts one token's context into at most this many splits.
+SPLIT_QUERIES = 8192  # There is room for this many partial results, one for each (split, token, head).
+# Heads are decompressed in rounds that fit in this, but at least one head at a time.
+MAX_DECOMPRESSED_BYTES = 512 << 20
 
 
 def latent_scratch_bytes(extents: Extents, shape: MLAShape) -> int:
-    tokens = min(FOLDED_TOKENS, extents.tokens)
+    """Return the size of MLA's whole scratch buffer for layers of this shape."""
+    tokens = min(ABSORBED_TOKENS, extents.tokens)
     split_queries = min(SPLIT_QUERIES, MAX_SPLITS * tokens * shape.heads)
-    folded = folded_bytes(tokens, shape, extents.dtype) + split_queries * partial_bytes(shape)
-    one_head = expanded_rows(extents) * expanded_dim(shape) * ITEM_BYTES[extents.dtype]
-    heads_in_a_round = max(1, min(shape.heads, EXPANDED_BYTES // one_head))
-    return 2 * starts_bytes(extents) + max(folded, heads_in_a_round * one_head)
+    absorbed = absorbed_bytes(tokens, shape, extents.dtype) + split_queries * partial_bytes(shape)
+    one_head = decompressed_rows(extents) * decompressed_dim(shape) * ITEM_BYTES[extents.dtype]
+    heads_in_a_round = max(1, min(shape.heads, MAX_DECOMPRESSED_BYTES // one_head))
+    return 2 * starts_bytes(extents) + max(absorbed, heads_in_a_round * one_head)
 
 
 def starts_bytes(extents: Extents) -> int:
-    """Of each of the two lists of `Prompts`."""
+    """Return the size of each of the two arrays of `TileStarts`."""
     return round_up((extents.sequences + 1) * ITEM_BYTES["int32"], ALIGNMENT)
 
 
-def folded_bytes(tokens: int, shape: MLAShape, dtype: str) -> int:
+def absorbed_bytes(tokens: int, shape: MLAShape, dtype: str) -> int:
+    """Return the size of the absorbed queries, [tokens, heads * kv_lora_rank]."""
     return round_up(tokens * shape.heads * shape.kv_lora_rank * ITEM_BYTES[dtype], ALIGNMENT)
 
 
 def partial_bytes(shape: MLAShape) -> int:
-    """A mean of latents, and the logarithm of its softmax sum."""
+    """Return the size of one split's partial result for one head: a mean of latents, and its LSE."""
     return (shape.kv_lora_rank + 1) * ITEM_BYTES["float32"]
 
 
-def expanded_rows(extents: Extents) -> int:
-    """Enough for the longest context and for new prompts beside it. Prompts that do not fit are folded."""
+def decompressed_rows(extents: Extents) -> int:
+    """Return how many positions can be decompressed in a step: the longest context, and new prompts beside
+    it.
+
+    Sequences that do not fit take the absorbed form.
+    """
     return round_up(extents.context + 2 * extents.tokens, KEY_TILE)
 
 
-def expanded_dim(shape: MLAShape) -> int:
-    """A row is one head's plain key, the rotary key, and the head's value."""
+def decompressed_dim(shape: MLAShape) -> int:
+    """Return the width of a decompressed row: one head's non-RoPE key, the RoPE key, and the head's value."""
     return shape.query_dim + shape.value_dim

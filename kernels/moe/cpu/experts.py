@@ -1,14 +1,15 @@
-"""A mixture of experts: out[tokens, hidden] = the weighted sum of each token's chosen experts.
+"""The MoE layer in Numba: out[tokens, hidden] is the weighted sum of each token's top-k experts.
 
-A pair is a token and one of its choices. Four launches do the work, and their sizes follow from shapes alone:
+A routed token is one token on its way to one of its top-k experts. Four launches do the work, and their sizes
+depend only on shapes, never on the routing:
 
-1. Sort the pairs by expert, into buckets.
-2. gated[pairs, width] = each bucket's tokens through its expert's gate and up.
-3. products[pairs, hidden] = each bucket of `gated` through its expert's down.
-4. Sum each token's products, in the order of its choices.
+1. Sort the routed tokens into one bucket for each expert.
+2. Run the gate-up GEMM and the activation on each bucket, into gated[routed tokens, width].
+3. Run the down GEMM on each bucket of `gated`, into products[routed tokens, hidden].
+4. Sum each token's products, weighted, in top-k order.
 
-The matmuls are the dense kernel's, so a token's bits do not depend on its bucket. An expert with an empty
-bucket is never read.
+Both GEMMs call the dense kernel, so a token's bits do not depend on what else is in its bucket. The weights
+of an expert with an empty bucket are never read.
 """
 
 from typing import NamedTuple
@@ -34,30 +35,33 @@ from tp_engine.kernels.runtime.cpu.simd import fma, load_upto, splat, store_upto
 from tp_engine.kernels.runtime.cpu.workspace import CHUNK, EXPERT_TOKENS, block_tokens, padded_stride
 
 READ_COST = 3  # Reading an expert's weights takes about as long as multiplying this many tokens by them.
-TASKS_PER_THREAD = 8  # At most. Costs are only estimates, and smaller tasks even out the threads.
-SUMMED_TOKENS = 16  # In a task.
+MAX_TASKS_PER_THREAD = 8  # Costs are only estimates, and smaller tasks even out the threads.
+SUM_TOKENS_PER_TASK = 16
 
 
 class Buckets(NamedTuple):
-    """The pairs of the experts that this rank holds, sorted by expert."""
+    """The routed tokens of this rank's experts, sorted by expert. Each has a row in the GEMMs' outputs."""
 
     starts: Ints  # [experts + 1] each expert's first row
     token_of: Ints  # [rows]
-    row_of_pair: Ints  # [tokens * top_k], or -1 for an expert that is not here
+    row_of_routed: Ints  # [tokens * top_k], or -1 for an expert that is not in these stacks
     experts: int
 
 
-class Pairs(NamedTuple):
-    """The `TopK` of some tokens."""
+class TopKArrays(NamedTuple):
+    """The `TopK` of a chunk of tokens, in the form that a Numba kernel takes."""
 
-    experts: Ints  # [tokens, top_k]
+    ids: Ints  # [tokens, top_k]
     weights: Floats  # [tokens, top_k]
     tokens: int
     top_k: int
 
 
 class Margins(NamedTuple):
-    """Only the columns from `first` to `end` get gated values. The down matrix reads `columns`."""
+    """Which columns of the down GEMM's input hold activations: those from `first` up to `end`.
+
+    The down GEMM reads `columns` columns, so the others are set to zero.
+    """
 
     first: int
     end: int
@@ -65,38 +69,39 @@ class Margins(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """What takes the first expert's `Panels` to the others', and how their matmul is run."""
+    """The strides from one matrix of a stack to the next, and how to run the GEMM on them."""
 
     data_stride: int  # In bytes.
     row_scale_stride: int
-    matmul: int  # The address of the dense kernel for their format.
-    block: int  # About the most tokens in one call of it.
+    matmul: int  # The address of the dense GEMM kernel for the stack's format.
+    block: int  # The approximate limit on the tokens in one call of that kernel.
     tasks: int
 
 
 @Kernel
 def _sort(
-    task: int, _: Floats, pairs: Pairs, places: Ints, buckets: Buckets, gated: Rows, margins: Margins
+    task: int, _: Floats, topk: TopKArrays, expert_map: Ints, buckets: Buckets, gated: Rows, margins: Margins
 ) -> None:
+    """Fill the buckets with a counting sort, and zero the margins of `gated`. This is a single task."""
     starts = buckets.starts
-    pair_count = pairs.tokens * pairs.top_k
+    num_routed = topk.tokens * topk.top_k
     for expert in range(buckets.experts + 1):
         starts[expert] = 0
-    for pair in range(pair_count):
-        expert = places[pairs.experts[pair]]
+    for routed in range(num_routed):
+        expert = expert_map[topk.ids[routed]]
         if expert >= 0:
             starts[expert] += 1
     for expert in range(buckets.experts):
         starts[expert + 1] += starts[expert]
     # Each entry is now its bucket's end. Filling the buckets from the back moves it to the start.
-    for pair in range(pair_count - 1, -1, -1):
-        expert = places[pairs.experts[pair]]
+    for routed in range(num_routed - 1, -1, -1):
+        expert = expert_map[topk.ids[routed]]
         row = -1
         if expert >= 0:
             starts[expert] -= 1
             row = starts[expert]
-            buckets.token_of[row] = pair // pairs.top_k
-        buckets.row_of_pair[pair] = row
+            buckets.token_of[row] = routed // topk.top_k
+        buckets.row_of_routed[routed] = row
 
     for row in range(starts[buckets.experts]):
         values = row_of(gated, row)
@@ -108,12 +113,14 @@ def _sort(
 
 @subroutine
 def _panel_cost(buckets: Buckets, expert: int) -> int:
+    """Estimate the cost of one panel of an expert's weights, in units of one token's multiplication."""
     tokens = buckets.starts[expert + 1] - buckets.starts[expert]
     return tokens + READ_COST if tokens else 0
 
 
 @subroutine
 def matrix_in(first: Panels, stack: Stack, expert: int) -> Panels:
+    """Return the `Panels` of one matrix in a stack, given those of the first."""
     row_scales = first.row_scales
     column_scales = first.column_scales
     if is_given(column_scales):
@@ -148,8 +155,12 @@ def _multiply_buckets(
     activation: Activation,
     out: Rows,
 ) -> None:
-    """`sources` has the row of x for each row of the buckets. If it is absent, x is in buckets already."""
-    # The panels of all the experts lie end to end on a line of cost, and each task takes an equal stretch.
+    """Run the grouped GEMM: multiply each bucket by its expert's matrix.
+
+    `sources` gives the row of x for each row of the buckets. If it is absent, x is already in bucket order.
+    """
+    # To balance the load, list all the experts' weight panels in order, and give each task a contiguous range
+    # of them with an equal share of the estimated cost.
     panels = ceil_div(weights.rows, PANEL)
     whole_cost = 0
     for expert in range(buckets.experts):
@@ -193,31 +204,31 @@ def _multiply_buckets(
 
 
 @Kernel
-def _sum_choices(
+def _weighted_sum(
     task: int,
     _: Floats,
-    pairs: Pairs,
+    topk: TopKArrays,
     buckets: Buckets,
     products: Rows,
     out: Rows,
     width: int,
     accumulate: bool,
 ) -> None:
-    for token in range(task * SUMMED_TOKENS, min((task + 1) * SUMMED_TOKENS, pairs.tokens)):
+    for token in range(task * SUM_TOKENS_PER_TASK, min((task + 1) * SUM_TOKENS_PER_TASK, topk.tokens)):
         target = row_of(out, token)
         for column in range(0, width, LANES):
             total = splat(0)
-            for pair in range(token * pairs.top_k, (token + 1) * pairs.top_k):
-                row = buckets.row_of_pair[pair]
+            for routed in range(token * topk.top_k, (token + 1) * topk.top_k):
+                row = buckets.row_of_routed[routed]
                 if row >= 0:
-                    total = fma(load_upto(row_of(products, row), column, width), pairs.weights[pair], total)
+                    total = fma(load_upto(row_of(products, row), column, width), topk.weights[routed], total)
             if accumulate:
                 total = total + load_upto(target, column, width)
             store_upto(target, column, width, total)
 
 
 class ExpertRunner:
-    """Makes the launches of `Ops.experts`, on buffers that `workspace.expert_buffers` has sized."""
+    """Builds the launches of `Ops.experts`, using buffers whose sizes `workspace.expert_buffers` gives."""
 
     def __init__(self, integers: Tensor, floats: Tensor, threads: int) -> None:
         self._integers = integers
@@ -227,33 +238,34 @@ class ExpertRunner:
     def launches(
         self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool
     ) -> list[Launch]:
+        """Return the four launches for every chunk of EXPERT_TOKENS tokens."""
         launches = []
         for first in range(0, len(x), EXPERT_TOKENS):
             chunk = slice(first, first + EXPERT_TOKENS)
-            chosen = choices.ids[chunk]
-            pairs = Pairs(chosen, choices.weights[chunk], tokens=len(chosen), top_k=chosen.shape[1])
-            launches += self._chunk(x[chunk], pairs, experts, out[chunk], accumulate)
+            topk_ids = choices.ids[chunk]
+            topk = TopKArrays(topk_ids, choices.weights[chunk], tokens=len(topk_ids), top_k=topk_ids.shape[1])
+            launches += self._chunk(x[chunk], topk, experts, out[chunk], accumulate)
         return launches
 
     def _chunk(
-        self, x: Tensor, pairs: Pairs, experts: Experts, out: Tensor, accumulate: bool
+        self, x: Tensor, topk: TopKArrays, experts: Experts, out: Tensor, accumulate: bool
     ) -> list[Launch]:
         gate_up = experts.gate_up
         down = experts.down
-        held = len(gate_up.data)
-        pair_count = pairs.tokens * pairs.top_k
-        sizes = [held + 1, pair_count, pair_count]
-        starts, token_of, row_of_pair = self._integers[: sum(sizes)].split_with_sizes(sizes)
-        buckets = Buckets(starts, token_of, row_of_pair, experts=held)
-        sizes = [pair_count * padded_stride(down.columns), pair_count * padded_stride(down.rows)]
+        num_local_experts = len(gate_up.data)
+        num_routed = topk.tokens * topk.top_k
+        sizes = [num_local_experts + 1, num_routed, num_routed]
+        starts, token_of, row_of_routed = self._integers[: sum(sizes)].split_with_sizes(sizes)
+        buckets = Buckets(starts, token_of, row_of_routed, experts=num_local_experts)
+        sizes = [num_routed * padded_stride(down.columns), num_routed * padded_stride(down.rows)]
         gated, products = (
-            part.view(pair_count, -1) for part in self._floats[: sum(sizes)].split_with_sizes(sizes)
+            part.view(num_routed, -1) for part in self._floats[: sum(sizes)].split_with_sizes(sizes)
         )
         margins = Margins(experts.first_column, experts.first_column + experts.width, down.columns)
         activation = ACTIVATIONS[experts.activation] if experts.activation else Activation()
         if experts.activation == "clamped_swiglu":
             activation = activation._replace(limit=experts.limit)
-        tasks = self._threads * min(TASKS_PER_THREAD, pairs.tokens)
+        tasks = self._threads * min(MAX_TASKS_PER_THREAD, topk.tokens)
 
         def multiply(
             x: Tensor, sources: Tensor | None, matrix: Matrix, activation: Activation, out: Tensor
@@ -279,13 +291,18 @@ class ExpertRunner:
 
         return [
             _sort(
-                1, pairs=pairs, places=experts.expert_map, buckets=buckets, gated=rows(gated), margins=margins
+                1,
+                topk=topk,
+                expert_map=experts.expert_map,
+                buckets=buckets,
+                gated=rows(gated),
+                margins=margins,
             ),
             multiply(x, token_of, gate_up, activation, gated[:, margins.first :]),
             multiply(gated, None, down, Activation(), products),
-            _sum_choices(
-                ceil_div(pairs.tokens, SUMMED_TOKENS),
-                pairs=pairs,
+            _weighted_sum(
+                ceil_div(topk.tokens, SUM_TOKENS_PER_TASK),
+                topk=topk,
                 buckets=buckets,
                 products=rows(products),
                 out=rows(out),

@@ -1,4 +1,4 @@
-"""From a router's logits [tokens, experts] to each token's choices, as declarations/routing.py says."""
+"""MoE top-k routing in Numba, from logits [tokens, experts], by the rule in declarations/routing.py."""
 
 from typing import NamedTuple
 
@@ -20,11 +20,11 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
 from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.runtime.cpu.simd import exp, lane_sum, load, load_logits, splat, store
 
-TOKENS = 16  # In a task.
+TOKENS_PER_TASK = 16
 
 
-class Rule(NamedTuple):
-    """A `Router`."""
+class RouterParams(NamedTuple):
+    """A `Router`, in the form that a Numba kernel takes."""
 
     experts: int
     top_k: int
@@ -38,8 +38,8 @@ class Rule(NamedTuple):
 
 
 @subroutine
-def _score(logits: Floats, rule: Rule, scores: Floats) -> bool:
-    """Fill in the scores, and say whether all are numbers."""
+def _score(logits: Floats, rule: RouterParams, scores: Floats) -> bool:
+    """Write each expert's softmax or sigmoid score, and return whether their sum is positive (so not NaN)."""
     largest = largest_of(logits, rule.experts)
     totals = splat(0)
     for i in range(0, rule.experts, LANES):
@@ -55,70 +55,82 @@ def _score(logits: Floats, rule: Rule, scores: Floats) -> bool:
 
 
 @subroutine
-def _take_best(ranks: Floats, count: int) -> int:
-    """The first of the highest, which then becomes -inf."""
+def _take_best(selection_scores: Floats, count: int) -> int:
+    """Return the index of the first highest score, and set that score to -inf so it is not taken again."""
     best = 0
-    highest = ranks[0]
+    highest = selection_scores[0]
     for index in range(1, count):
-        if ranks[index] > highest:
+        if selection_scores[index] > highest:
             best = index
-            highest = ranks[index]
-    ranks[best] = -np.inf
+            highest = selection_scores[index]
+    selection_scores[best] = -np.inf
     return best
 
 
 @subroutine
-def _keep_best_groups(ranks: Floats, rule: Rule, group_ranks: Floats) -> None:
+def _keep_best_groups(selection_scores: Floats, rule: RouterParams, group_scores: Floats) -> None:
+    """Apply grouped top-k: set the score of every expert outside the `top_groups` best groups to -inf.
+
+    A group's score is the sum of its two highest selection scores.
+    """
     size = rule.experts // rule.groups
     for group in range(rule.groups):
-        members = ranks + group * size
+        members = selection_scores + group * size
         highest = np.float32(-np.inf)
         second = highest
         for member in range(size):
             second = max(second, min(highest, members[member]))
             highest = max(highest, members[member])
-        group_ranks[group] = max(LOWEST, highest + second if size > 1 else highest)
+        group_scores[group] = max(LOWEST, highest + second if size > 1 else highest)
     for _ in range(rule.top_groups):
-        _take_best(group_ranks, rule.groups)
+        _take_best(group_scores, rule.groups)
     for expert in range(rule.experts):
-        if group_ranks[expert // size] != -np.inf:
-            ranks[expert] = -np.inf
+        if group_scores[expert // size] != -np.inf:
+            selection_scores[expert] = -np.inf
 
 
 @Kernel
 def _route(
-    task: int, scratch: Floats, logits: Rows, tokens: int, rule: Rule, experts: Ints, weights: Floats
+    task: int,
+    scratch: Floats,
+    logits: Rows,
+    tokens: int,
+    rule: RouterParams,
+    topk_ids: Ints,
+    topk_weights: Floats,
 ) -> None:
-    room = rule.experts + LANES
+    stride = rule.experts + LANES
     scores = scratch
-    ranks = scratch + room
-    for token in range(task * TOKENS, min((task + 1) * TOKENS, tokens)):
+    selection_scores = scratch + stride
+    for token in range(task * TOKENS_PER_TASK, min((task + 1) * TOKENS_PER_TASK, tokens)):
         are_numbers = _score(row_of(logits, token), rule, scores)
         for expert in range(rule.experts):
             rank = scores[expert]
             if is_given(rule.choice_bias):
                 rank += rule.choice_bias[expert]
-            ranks[expert] = rank if rank > LOWEST else LOWEST  # Even a NaN outranks an expert that is taken.
+            # A NaN becomes LOWEST, which still beats the -inf of an expert that is already taken.
+            selection_scores[expert] = rank if rank > LOWEST else LOWEST
         if rule.groups > 1:
-            _keep_best_groups(ranks, rule, ranks + room)
+            _keep_best_groups(selection_scores, rule, selection_scores + stride)
 
-        pairs = range(token * rule.top_k, (token + 1) * rule.top_k)
+        routed_ids = range(token * rule.top_k, (token + 1) * rule.top_k)
         total = np.float32(0)
-        for pair in pairs:
-            experts[pair] = _take_best(ranks, rule.experts)
-            total += scores[experts[pair]]
-        for pair in pairs:
-            weight = scores[experts[pair]]
+        for routed in routed_ids:
+            topk_ids[routed] = _take_best(selection_scores, rule.experts)
+            total += scores[topk_ids[routed]]
+        for routed in routed_ids:
+            weight = scores[topk_ids[routed]]
             if rule.normalize:
                 weight /= total
             weight *= rule.scale
             if is_given(rule.expert_scales):
-                weight *= rule.expert_scales[experts[pair]]
-            weights[pair] = weight if are_numbers else np.nan
+                weight *= rule.expert_scales[topk_ids[routed]]
+            topk_weights[routed] = weight if are_numbers else np.nan
 
 
 def route(logits: Tensor, router: Router, out: TopK) -> Launch:
-    rule = Rule(
+    """Return the launch that writes each token's top-k expert ids and weights to `out`."""
+    rule = RouterParams(
         experts=logits.shape[1],
         top_k=router.rule.top_k,
         is_softmax=router.rule.scoring == "softmax",
@@ -129,7 +141,7 @@ def route(logits: Tensor, router: Router, out: TopK) -> Launch:
         expert_scales=router.expert_scales,
         scale=router.rule.scale,
     )
-    tasks = ceil_div(len(logits), TOKENS)
+    tasks = ceil_div(len(logits), TOKENS_PER_TASK)
     return _route(
-        tasks, logits=rows(logits), tokens=len(logits), rule=rule, experts=out.ids, weights=out.weights
+        tasks, logits=rows(logits), tokens=len(logits), rule=rule, topk_ids=out.ids, topk_weights=out.weights
     )

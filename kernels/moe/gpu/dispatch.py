@@ -1,6 +1,7 @@
-"""Which kernels run a layer's experts: sort, gate and up, down, and the weighted sum.
+"""Launches an MoE layer on the GPU: the sort, the gate-up GEMM, the down GEMM, and the weighted sum.
 
-Between the steps, each (token, choice) pair has a row in the scratch buffer, held or not.
+Between these kernels, every routed token (a token and one of its top-k experts) has a row in the scratch
+buffer, whether or not its expert is on this rank. A step with one token skips the sort and uses GEMVs.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from tp_engine.kernels.gemm.gpu.formats import suits_fp8_instructions
 from tp_engine.kernels.gemm.gpu.gather_inputs import gather_inputs
 from tp_engine.kernels.gemm.gpu.quantize import quantize
 from tp_engine.kernels.moe.gpu.expert_gemv import expert_gemv
-from tp_engine.kernels.moe.gpu.grouped_gemm import SortedPairs, expert_matmul, sort_by_expert, sum_choices
+from tp_engine.kernels.moe.gpu.grouped_gemm import SortedTokens, expert_matmul, sort_by_expert, weighted_sum
 from tp_engine.kernels.ops import Experts, Matrix, TopK
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 from tp_engine.kernels.runtime.gpu.scratch import Scratch
@@ -22,7 +23,7 @@ from tp_engine.kernels.runtime.gpu.target import FLOAT32_MATMUL, Target
 from tp_engine.kernels.runtime.gpu.tiles import MatmulTile
 from tp_engine.kernels.runtime.gpu.workspace import SMALL_BATCH, most_pair_tiles
 
-# Multiplies (x, stack, activation, out), taking each pair to its expert.
+# A function of (x, stack, activation, out) that multiplies each routed token by its expert's matrix.
 Multiply = Callable[[Tensor, Matrix, Activation | None, Tensor], None]
 
 
@@ -30,78 +31,84 @@ def run_experts(
     target: Target,
     scratch: Scratch,
     x: Tensor,
-    choices: TopK,
+    topk: TopK,
     experts: Experts,
     out: Tensor,
     *,
     accumulate: bool,
     in_fp8: bool,
 ) -> None:
-    """`in_fp8` rounds the inputs of each fp8 stack to fp8. It is for calls that `rounds_to_fp8` accepts."""
-    pairs = choices.ids.numel()
+    """Write the weighted sum of each token's local experts to `out`, or add it if `accumulate` is set.
+
+    With `in_fp8`, the inputs of each fp8 stack are quantized to fp8. Set it only for calls that
+    `rounds_to_fp8` accepts.
+    """
+    num_routed = topk.ids.numel()
     width = experts.width
-    gated = scratch.take((pairs, experts.down.columns), x.dtype)
-    results = scratch.take((pairs, experts.down.rows), x.dtype)
-    if width < experts.down.columns:  # The other columns of a cut group must meet zeros.
+    gated = scratch.take((num_routed, experts.down.columns), x.dtype)
+    results = scratch.take((num_routed, experts.down.rows), x.dtype)
+    # Where a shard cuts a quantization group, the group's other columns must be multiplied by zeros.
+    if width < experts.down.columns:
         gated.zero_()
 
     def in_order_of(stack: Matrix, inputs: Tensor) -> Tensor:
+        """Permute the inputs' columns into each expert's own order, if the stack has one."""
         if stack.order is None:
             return inputs
-        gathered = scratch.take((pairs, stack.columns), x.dtype)
-        gather_inputs(inputs, stack.order, gathered, chosen_experts=choices.ids, places=experts.expert_map)
+        gathered = scratch.take((num_routed, stack.columns), x.dtype)
+        gather_inputs(inputs, stack.order, gathered, chosen_experts=topk.ids, places=experts.expert_map)
         return gathered
 
     multiply: Multiply
     if x.shape[0] == 1:
-        multiply = partial(expert_gemv, target, chosen_experts=choices.ids, places=experts.expert_map)
+        multiply = partial(expert_gemv, target, topk_ids=topk.ids, expert_map=experts.expert_map)
     else:
-        multiply = _sort(target, scratch, x, choices, experts, in_fp8)
+        multiply = _sort(target, scratch, x, topk, experts, in_fp8)
     written = gated[:, experts.first_column : experts.first_column + width]
     activation = Activation(experts.activation, experts.limit) if experts.activation else None
     multiply(in_order_of(experts.gate_up, x), experts.gate_up, activation, written)
     multiply(in_order_of(experts.down, gated), experts.down, None, results)
-    sum_choices(results, choices, experts.expert_map, out, accumulate=accumulate)
+    weighted_sum(results, topk, experts.expert_map, out, accumulate=accumulate)
 
 
-def rounds_to_fp8(target: Target, x: Tensor, choices: TopK, experts: Experts) -> bool:
-    """Whether a call has an fp8 stack, and enough tokens for each expert that fp8 tensor cores pay."""
+def rounds_to_fp8(target: Target, x: Tensor, topk: TopK, experts: Experts) -> bool:
+    """Return whether a call has fp8 weights, and enough tokens per expert for fp8 tensor cores to pay off."""
     stacks = (experts.gate_up, experts.down)
     if x.shape[0] == 1 or not any(suits_fp8_instructions(target, stack, x.dtype) for stack in stacks):
         return False
-    return _tile_for(target, x, choices, experts, experts.gate_up).tokens > SMALL_BATCH
+    return _tile_for(target, x, topk, experts, experts.gate_up).tokens > SMALL_BATCH
 
 
-def _tile_for(target: Target, x: Tensor, choices: TopK, experts: Experts, stack: Matrix) -> MatmulTile:
-    """The tile for one of a call's two stacks. Both stacks' tiles hold equally many pairs."""
+def _tile_for(target: Target, x: Tensor, topk: TopK, experts: Experts, stack: Matrix) -> MatmulTile:
+    """Return the GEMM tile for one of a call's two stacks. Both stacks' tiles hold equally many tokens."""
     if torch.float32 in (x.dtype, experts.gate_up.data.dtype, experts.down.data.dtype):
         return FLOAT32_MATMUL
-    # A tile holds twice an expert's even share, so that most experts are read once. Rounding the tokens
-    # up means that a warm-up at powers of two meets every tile.
-    tokens, top_k = choices.ids.shape
+    # A tile holds twice the average number of tokens per expert, so most experts' weights are read once.
+    # The token count is rounded up, so a warm-up at powers of two compiles every tile size.
+    tokens, top_k = topk.ids.shape
     share = cdiv(next_power_of_2(tokens) * top_k, experts.expert_map.shape[0])
     return target.matmul_tiles(2 * share, x.dtype, stack.format)[0]
 
 
 def _sort(
-    target: Target, scratch: Scratch, x: Tensor, choices: TopK, experts: Experts, in_fp8: bool
+    target: Target, scratch: Scratch, x: Tensor, topk: TopK, experts: Experts, in_fp8: bool
 ) -> Multiply:
-    """Sort the pairs into tiles, and return the matmul that reads them."""
-    tokens, top_k = choices.ids.shape
-    held = experts.gate_up.data.shape[0]
-    tile_for = partial(_tile_for, target, x, choices, experts)
-    tile_pairs = tile_for(experts.gate_up).tokens
-    tiles = most_pair_tiles(tokens * min(top_k, held), held, tile_pairs)
-    sorted_pairs = SortedPairs(
-        places=scratch.take((tiles,), torch.int32), pairs=scratch.take((tiles, tile_pairs), torch.int32)
+    """Sort the routed tokens into tiles by expert, and return the grouped GEMM that reads those tiles."""
+    tokens, top_k = topk.ids.shape
+    num_local_experts = experts.gate_up.data.shape[0]
+    tile_for = partial(_tile_for, target, x, topk, experts)
+    tile_size = tile_for(experts.gate_up).tokens
+    tiles = most_pair_tiles(tokens * min(top_k, num_local_experts), num_local_experts, tile_size)
+    sorted_tokens = SortedTokens(
+        experts=scratch.take((tiles,), torch.int32), routed_ids=scratch.take((tiles, tile_size), torch.int32)
     )
-    sort_by_expert(choices.ids, experts.expert_map, held, sorted_pairs)
-    launch = partial(expert_matmul, target, sorted_pairs=sorted_pairs)
+    sort_by_expert(topk.ids, experts.expert_map, num_local_experts, sorted_tokens)
+    launch = partial(expert_matmul, target, sorted_tokens=sorted_tokens)
 
     def multiply(inputs: Tensor, stack: Matrix, activation: Activation | None, out: Tensor) -> None:
         if in_fp8 and suits_fp8_instructions(target, stack, inputs.dtype):
             rounded, scales = quantize(inputs, Scratch(scratch.rest))
-            tile = target.matmul_tiles(tile_pairs, rounded.dtype, stack.format)[0]
+            tile = target.matmul_tiles(tile_size, rounded.dtype, stack.format)[0]
             launch(rounded, stack, activation, out, tile=tile, x_scales=scales)
         else:
             launch(inputs, stack, activation, out, tile=tile_for(stack))

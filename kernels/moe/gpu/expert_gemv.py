@@ -1,6 +1,6 @@
-"""One token's experts: each choice's input times its expert's matrix, into out [top_k, width].
+"""The MoE GEMV, which runs the experts of a step that has a single token.
 
-No two choices name the same expert, so there is nothing to sort. Each is the dense gemv's loop.
+A token's top-k experts are distinct, so there is nothing to sort. Each one runs the dense GEMV's loop.
 """
 
 import triton
@@ -15,27 +15,27 @@ from tp_engine.kernels.runtime.gpu.host import cdiv
 from tp_engine.kernels.runtime.gpu.target import Target
 
 
-@triton.jit(do_not_specialize=["chosen_experts", "places"])
+@triton.jit(do_not_specialize=["topk_ids", "expert_map"])
 def expert_gemv_kernel(
     x: tl.tensor,
     x_stride: tl.tensor,
     stack: Weights,
     expert_rows: tl.tensor,
-    chosen_experts: tl.tensor,
-    places: tl.tensor,
+    topk_ids: tl.tensor,
+    expert_map: tl.tensor,
     out: Output,
     TILE: tl.constexpr,
 ) -> None:
     tile = tl.program_id(0)
-    choice = tl.program_id(1)
-    place = tl.load(places + tl.load(chosen_experts + choice))
-    if place < 0:
+    k = tl.program_id(1)
+    local_expert = tl.load(expert_map + tl.load(topk_ids + k))
+    if local_expert < 0:
         return
 
-    rows = place * expert_rows + tile_rows(tile, out, TILE.rows)
-    sums = multiply_rows(x + choice * x_stride, stack, rows, TILE)
-    pair = choice + tl.arange(0, 1)
-    store_tile(out, finish(sums, rows, stack.row_scales, stack.bias, out), tile, pair, pair == choice)
+    rows = local_expert * expert_rows + tile_rows(tile, out, TILE.rows)
+    sums = multiply_rows(x + k * x_stride, stack, rows, TILE)
+    routed = k + tl.arange(0, 1)
+    store_tile(out, finish(sums, rows, stack.row_scales, stack.bias, out), tile, routed, routed == k)
 
 
 def expert_gemv(
@@ -45,9 +45,13 @@ def expert_gemv(
     activation: Activation | None,
     out: Tensor,
     *,
-    chosen_experts: Tensor,
-    places: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor,
 ) -> None:
+    """Multiply the input by the matrix of each expert in `topk_ids`, into out [top_k, width].
+
+    The rows of experts that `expert_map` gives as -1 are left unwritten.
+    """
     top_k = out.shape[0]
     tile = gemv_tile(target, stack)
     expert_gemv_kernel[cdiv(stack.rows, tile.rows), top_k](
@@ -55,8 +59,8 @@ def expert_gemv(
         x_stride=x.stride(0) if x.shape[0] > 1 else 0,
         stack=weights_of(stack, target),
         expert_rows=stack.rows,
-        chosen_experts=chosen_experts,
-        places=places,
+        topk_ids=topk_ids,
+        expert_map=expert_map,
         out=output_of(out, activation),
         TILE=tile,
         num_warps=tile.warps,

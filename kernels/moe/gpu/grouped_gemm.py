@@ -27,68 +27,78 @@ from tp_engine.kernels.runtime.gpu.row_tiles import Rows, locate, parts_of_rows,
 from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS, Target
 from tp_engine.kernels.runtime.gpu.tiles import MatmulTile
 
-PAIRS_AT_ONCE = tl.constexpr(1024)
+SORT_BLOCK = tl.constexpr(1024)  # The sort reads this many routed tokens at a time.
 
 
-class SortedPairs(NamedTuple):
-    """Both are int32."""
+class SortedTokens(NamedTuple):
+    """The routed tokens, grouped into tiles that each belong to one expert. Both tensors are int32."""
 
-    places: tl.tensor  # [tiles] the index of each tile's expert in the stacks, or -1 for an unused tile
-    pairs: tl.tensor  # [tiles, pairs in a tile] where an expert's last tile is filled out with -1
+    experts: tl.tensor  # [tiles] each tile's local expert (its index in the stacks), or -1 for an unused tile
+    routed_ids: tl.tensor  # [tiles, tile size] the routed tokens. An expert's last tile is padded with -1.
 
 
-@triton.jit(do_not_specialize=["chosen_experts", "places", "pairs", "tiles"])
+@triton.jit(do_not_specialize=["topk_ids", "expert_map", "num_routed", "tiles"])
 def sort_by_expert_kernel(
-    chosen_experts: tl.tensor,
-    places: tl.tensor,
-    out: SortedPairs,
-    pairs: tl.tensor,
+    topk_ids: tl.tensor,
+    expert_map: tl.tensor,
+    out: SortedTokens,
+    num_routed: tl.tensor,
     tiles: tl.tensor,
-    TILE_PAIRS: tl.constexpr,
-    BINS: tl.constexpr,  # More than the held experts. The last counts the pairs that are not held.
+    TILE_SIZE: tl.constexpr,
+    # There are more bins than local experts. The last bin counts the tokens routed to any other expert.
+    BINS: tl.constexpr,
 ) -> None:
-    place = tl.program_id(0)
-    held = tl.num_programs(0)
+    """Fill one local expert's tiles with its routed tokens, in order.
+
+    Each program first counts every expert's tokens, to find where its own tiles start.
+    """
+    local_expert = tl.program_id(0)
+    num_local_experts = tl.num_programs(0)
     counts = tl.full([BINS], 0, tl.int32)
-    for start in range(0, pairs, PAIRS_AT_ONCE):
-        place_of = _places_of(chosen_experts, places, start + tl.arange(0, PAIRS_AT_ONCE), pairs)
-        counts += tl.histogram(tl.where(place_of >= 0, place_of, BINS - 1), BINS)
-    tile_counts = (counts + TILE_PAIRS - 1) // TILE_PAIRS
-    first_tile = tl.sum(tl.where(tl.arange(0, BINS) < place, tile_counts, 0))
-    end_tile = tl.sum(tl.where(tl.arange(0, BINS) <= place, tile_counts, 0))
+    for start in range(0, num_routed, SORT_BLOCK):
+        local_experts = _local_experts(topk_ids, expert_map, start + tl.arange(0, SORT_BLOCK), num_routed)
+        counts += tl.histogram(tl.where(local_experts >= 0, local_experts, BINS - 1), BINS)
+    tile_counts = (counts + TILE_SIZE - 1) // TILE_SIZE
+    first_tile = tl.sum(tl.where(tl.arange(0, BINS) < local_expert, tile_counts, 0))
+    end_tile = tl.sum(tl.where(tl.arange(0, BINS) <= local_expert, tile_counts, 0))
 
-    filled = first_tile * TILE_PAIRS
-    for start in range(0, pairs, PAIRS_AT_ONCE):
-        pair = start + tl.arange(0, PAIRS_AT_ONCE)
-        is_ours = _places_of(chosen_experts, places, pair, pairs) == place
+    filled = first_tile * TILE_SIZE
+    for start in range(0, num_routed, SORT_BLOCK):
+        routed = start + tl.arange(0, SORT_BLOCK)
+        is_ours = _local_experts(topk_ids, expert_map, routed, num_routed) == local_expert
         ones = tl.where(is_ours, 1, 0)
-        tl.store(out.pairs + filled + tl.cumsum(ones, 0) - 1, pair, is_ours)
+        tl.store(out.routed_ids + filled + tl.cumsum(ones, 0) - 1, routed, is_ours)
         filled += tl.sum(ones)
-    padding = filled + tl.arange(0, TILE_PAIRS)
-    tl.store(out.pairs + padding, -1, padding < end_tile * TILE_PAIRS)
+    padding = filled + tl.arange(0, TILE_SIZE)
+    tl.store(out.routed_ids + padding, -1, padding < end_tile * TILE_SIZE)
 
-    last_marked = tl.where(place == held - 1, tiles, end_tile)  # The last program marks the unused tiles too.
-    for start in range(first_tile, last_marked, TILE_PAIRS):
-        tile = start + tl.arange(0, TILE_PAIRS)
-        tl.store(out.places + tile, tl.where(tile < end_tile, place, -1), tile < last_marked)
+    # The last program marks the unused tiles too.
+    last_marked = tl.where(local_expert == num_local_experts - 1, tiles, end_tile)
+    for start in range(first_tile, last_marked, TILE_SIZE):
+        tile = start + tl.arange(0, TILE_SIZE)
+        tl.store(out.experts + tile, tl.where(tile < end_tile, local_expert, -1), tile < last_marked)
 
 
 @triton.jit
-def _places_of(chosen_experts: tl.tensor, places: tl.tensor, pair: tl.tensor, pairs: tl.tensor) -> tl.tensor:
-    expert = tl.load(chosen_experts + pair, pair < pairs, other=0)
-    return tl.load(places + expert, pair < pairs, other=-1)
+def _local_experts(
+    topk_ids: tl.tensor, expert_map: tl.tensor, routed: tl.tensor, num_routed: tl.tensor
+) -> tl.tensor:
+    """Return each routed token's entry of `expert_map`, or -1 for an index past the last routed token."""
+    expert = tl.load(topk_ids + routed, routed < num_routed, other=0)
+    return tl.load(expert_map + expert, routed < num_routed, other=-1)
 
 
-def sort_by_expert(chosen_experts: Tensor, places: Tensor, held: int, out: SortedPairs) -> None:
-    tiles, tile_pairs = out.pairs.shape
-    sort_by_expert_kernel[(held,)](
-        chosen_experts=chosen_experts,
-        places=places,
+def sort_by_expert(topk_ids: Tensor, expert_map: Tensor, num_local_experts: int, out: SortedTokens) -> None:
+    """Group the routed tokens into tiles by expert, as vLLM's `moe_align_block_size` does."""
+    tiles, tile_size = out.routed_ids.shape
+    sort_by_expert_kernel[(num_local_experts,)](
+        topk_ids=topk_ids,
+        expert_map=expert_map,
         out=out,
-        pairs=chosen_experts.numel(),
+        num_routed=topk_ids.numel(),
         tiles=tiles,
-        TILE_PAIRS=tile_pairs,
-        BINS=max(32, next_power_of_2(held + 1)),
+        TILE_SIZE=tile_size,
+        BINS=max(32, next_power_of_2(num_local_experts + 1)),
         num_warps=8,
     )
 
@@ -99,50 +109,56 @@ def expert_matmul_kernel(
     x_scales: tl.tensor,
     stack: Weights,
     expert_rows: tl.tensor,
-    sorted_pairs: SortedPairs,
+    sorted_tokens: SortedTokens,
     out: Output,
-    PAIRS_PER_INPUT: tl.constexpr,
+    ROUTED_PER_INPUT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    # Neighbouring programs take the same pairs, so an expert's weights are still cached for its next tile.
+    """Multiply one tile of routed tokens by TILE.rows rows of its expert's matrix, with the dense GEMM's
+    loop.
+    """
+    # Neighbouring programs take the same tokens, so an expert's weights are still cached for its next tile.
     row_tiles = (expert_rows + TILE.rows - 1) // TILE.rows
     row_tile = tl.program_id(0) % row_tiles
-    pair_tile = tl.program_id(0) // row_tiles
-    place = tl.load(sorted_pairs.places + pair_tile)
-    if place < 0:
+    token_tile = tl.program_id(0) // row_tiles
+    local_expert = tl.load(sorted_tokens.experts + token_tile)
+    if local_expert < 0:
         return
 
-    pair = tl.load(sorted_pairs.pairs + pair_tile * TILE.tokens + tl.arange(0, TILE.tokens))
-    live = pair >= 0
-    rows = place * expert_rows + tile_rows(row_tile, out, TILE.rows)
-    x_rows = x.base + (pair // PAIRS_PER_INPUT).to(tl.int64) * x.stride
+    routed = tl.load(sorted_tokens.routed_ids + token_tile * TILE.tokens + tl.arange(0, TILE.tokens))
+    live = routed >= 0
+    rows = local_expert * expert_rows + tile_rows(row_tile, out, TILE.rows)
+    x_rows = x.base + (routed // ROUTED_PER_INPUT).to(tl.int64) * x.stride
     sums = multiply_tiles(x_rows, live, stack, rows, split=0, splits=1, TILE=TILE)
     if x_scales is not None:
-        sums *= tl.load(x_scales + pair // PAIRS_PER_INPUT, live, other=0.0)[:, None]
-    store_tile(out, finish(sums, rows, stack.row_scales, stack.bias, out), row_tile, pair, live)
+        sums *= tl.load(x_scales + routed // ROUTED_PER_INPUT, live, other=0.0)[:, None]
+    store_tile(out, finish(sums, rows, stack.row_scales, stack.bias, out), row_tile, routed, live)
 
 
 def expert_matmul(
     target: Target,
-    x: Tensor,  # [tokens, columns] or [pairs, columns]
+    x: Tensor,  # [tokens, columns] or [routed tokens, columns]
     stack: Matrix,
     activation: Activation | None,
     out: Tensor,
     *,
-    sorted_pairs: SortedPairs,
+    sorted_tokens: SortedTokens,
     tile: MatmulTile,
     x_scales: Tensor | None = None,
 ) -> None:
-    """`x_scales` go with an fp8 `x`, one for each of its rows."""
-    pair_tiles = sorted_pairs.pairs.shape[0]
-    expert_matmul_kernel[(pair_tiles * cdiv(stack.rows, tile.rows),)](
+    """Run the grouped GEMM: each routed token's input times its expert's matrix, into out [routed, width].
+
+    An fp8 `x` comes with `x_scales`, which has one scale for each of its rows.
+    """
+    token_tiles = sorted_tokens.routed_ids.shape[0]
+    expert_matmul_kernel[(token_tiles * cdiv(stack.rows, tile.rows),)](
         x=rows_of(x),
         x_scales=x_scales,
         stack=weights_of(stack, target),
         expert_rows=stack.rows,
-        sorted_pairs=sorted_pairs,
+        sorted_tokens=sorted_tokens,
         out=output_of(out, activation),
-        PAIRS_PER_INPUT=out.shape[0] // x.shape[0],
+        ROUTED_PER_INPUT=out.shape[0] // x.shape[0],
         TILE=tile,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -150,12 +166,12 @@ def expert_matmul(
     )
 
 
-@triton.jit(do_not_specialize=["chosen_experts", "chosen_weights", "places", "tokens"])
-def sum_choices_kernel(
+@triton.jit(do_not_specialize=["topk_ids", "topk_weights", "expert_map", "tokens"])
+def weighted_sum_kernel(
     results: Rows,
-    chosen_experts: tl.tensor,
-    chosen_weights: tl.tensor,
-    places: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
+    expert_map: tl.tensor,
     out: Rows,
     tokens: tl.tensor,
     TOP_K: tl.constexpr,
@@ -164,27 +180,32 @@ def sum_choices_kernel(
 ) -> None:
     token, column, live = locate(out, tokens, TILE)
     total = tl.full([TILE.tokens, TILE.width], 0.0, tl.float32)
-    for choice in tl.static_range(TOP_K):
-        pair = token * TOP_K + choice
-        expert = tl.load(chosen_experts + pair, token < tokens, other=0)
-        is_held = (token < tokens) & (tl.load(places + expert) >= 0)
-        weight = tl.load(chosen_weights + pair, is_held, other=0.0)
-        result = tl.load(results.base + pair * results.stride + column, live & is_held, other=0.0)
+    for k in tl.static_range(TOP_K):
+        routed = token * TOP_K + k
+        expert = tl.load(topk_ids + routed, token < tokens, other=0)
+        is_local = (token < tokens) & (tl.load(expert_map + expert) >= 0)
+        weight = tl.load(topk_weights + routed, is_local, other=0.0)
+        result = tl.load(results.base + routed * results.stride + column, live & is_local, other=0.0)
         total += weight * result.to(tl.float32)
-    place = out.base + token * out.stride + column
+    address = out.base + token * out.stride + column
     if ACCUMULATE:
-        total += tl.load(place, live, other=0.0).to(tl.float32)
-    tl.store(place, total, live)
+        total += tl.load(address, live, other=0.0).to(tl.float32)
+    tl.store(address, total, live)
 
 
-def sum_choices(results: Tensor, choices: TopK, places: Tensor, out: Tensor, *, accumulate: bool) -> None:
-    tokens, top_k = choices.ids.shape
+def weighted_sum(results: Tensor, topk: TopK, expert_map: Tensor, out: Tensor, *, accumulate: bool) -> None:
+    """Sum each token's `results` [tokens * top_k, hidden], weighted by `topk.weights`, into `out`.
+
+    `out` is [tokens, hidden]. Experts that `expert_map` gives as -1 are skipped. The terms are added in top-k
+    order, so the sum is the same in every run.
+    """
+    tokens, top_k = topk.ids.shape
     tile = parts_of_rows(out)
-    sum_choices_kernel[tile.grid(out)](
+    weighted_sum_kernel[tile.grid(out)](
         results=rows_of(results),
-        chosen_experts=choices.ids,
-        chosen_weights=choices.weights,
-        places=places,
+        topk_ids=topk.ids,
+        topk_weights=topk.weights,
+        expert_map=expert_map,
         out=rows_of(out),
         tokens=tokens,
         TOP_K=top_k,

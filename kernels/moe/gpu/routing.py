@@ -1,6 +1,7 @@
-"""Choose each token's experts from logits [tokens, experts], by the rule that `Routing` describes.
+"""MoE top-k routing in Triton, from logits [tokens, experts], by the rule that `Routing` describes.
 
-A program holds whole rows, and takes the best expert that is left, top_k times over.
+A program holds whole rows of logits, and takes the best remaining expert top_k times. Experts are selected by
+their scores plus the optional bias, but weighted by the scores alone.
 """
 
 import triton
@@ -11,17 +12,17 @@ from tp_engine.kernels.ops import Router, TopK
 from tp_engine.kernels.runtime.gpu.host import next_power_of_2
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, RowTile, locate, rows_of
 
-TILE_ELEMENTS = 256  # For one warp, whose reductions need no barrier.
+TILE_ELEMENTS = 256  # A tile is sized for one warp, whose reductions need no barrier.
 INF = tl.constexpr(float("inf"))
 
 
-@triton.jit(do_not_specialize=["choice_bias", "expert_scales", "chosen_experts", "chosen_weights", "tokens"])
+@triton.jit(do_not_specialize=["choice_bias", "expert_scales", "topk_ids", "topk_weights", "tokens"])
 def route_kernel(
     logits: Rows,
     choice_bias: tl.tensor,
     expert_scales: tl.tensor,
-    chosen_experts: tl.tensor,
-    chosen_weights: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
     scale: tl.tensor,
     tokens: tl.tensor,
     SCORING: tl.constexpr,
@@ -36,30 +37,31 @@ def route_kernel(
     row = tl.load(logits.base + token * logits.stride + expert, live, other=0.0)
     available = tl.broadcast_to(expert < logits.width, row.shape)
     scores = _scores(tl.where(available, row, -INF), SCORING)
-    ranks = scores
+    selection_scores = scores
     if choice_bias is not None:
-        ranks += tl.load(choice_bias + expert, expert < logits.width, other=0.0)
+        selection_scores += tl.load(choice_bias + expert, expert < logits.width, other=0.0)
     if GROUPS > 1:
-        available &= _in_best_groups(ranks, expert, logits.width // GROUPS, GROUPS, TOP_GROUPS)
+        available &= _in_best_groups(selection_scores, expert, logits.width // GROUPS, GROUPS, TOP_GROUPS)
 
-    choice = tl.arange(0, PADDED_K)[None, :]
+    k = tl.arange(0, PADDED_K)[None, :]
     experts = tl.full([TILE.tokens, PADDED_K], 0, tl.int32)
     weights = tl.full([TILE.tokens, PADDED_K], 0.0, tl.float32)
     for turn in range(TOP_K):
-        _, best = _best(ranks, expert, available)
+        _, best = _best(selection_scores, expert, available)
         available &= expert != best
-        experts = tl.where(choice == turn, best, experts)
-        weights = tl.where(choice == turn, tl.sum(tl.where(expert == best, scores, 0.0), 1)[:, None], weights)
+        experts = tl.where(k == turn, best, experts)
+        weights = tl.where(k == turn, tl.sum(tl.where(expert == best, scores, 0.0), 1)[:, None], weights)
 
     if NORMALIZE:
         weights /= tl.sum(weights, 1)[:, None] + 1e-20  # Every sigmoid may be 0.
     weights *= scale
     if expert_scales is not None:
         weights *= tl.load(expert_scales + experts)
-    weights += tl.sum(tl.where(row != row, row, 0.0), 1)[:, None]  # Any NaN in the row, chosen or not.
-    is_choice = (token < tokens) & (choice < TOP_K)
-    tl.store(chosen_experts + token * TOP_K + choice, experts, is_choice)
-    tl.store(chosen_weights + token * TOP_K + choice, weights, is_choice)
+    # A NaN in any logit, selected or not, makes all of the token's weights NaN.
+    weights += tl.sum(tl.where(row != row, row, 0.0), 1)[:, None]
+    in_output = (token < tokens) & (k < TOP_K)
+    tl.store(topk_ids + token * TOP_K + k, experts, in_output)
+    tl.store(topk_weights + token * TOP_K + k, weights, in_output)
 
 
 @triton.jit
@@ -74,34 +76,50 @@ def _scores(logits: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _best(ranks: tl.tensor, expert: tl.tensor, available: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's highest available rank and the first expert that has it, [tokens, 1]. NaN ranks lowest."""
-    ranks = tl.where(available & (ranks == ranks), ranks, -INF)
-    highest = tl.max(ranks, 1)[:, None]
-    return highest, tl.min(tl.where(available & (ranks == highest), expert, ranks.shape[1]), 1)[:, None]
+def _best(
+    selection_scores: tl.tensor, expert: tl.tensor, available: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return each row's highest available score, and the first expert that has it. Both are [tokens, 1].
+
+    NaN counts as the lowest score.
+    """
+    selection_scores = tl.where(available & (selection_scores == selection_scores), selection_scores, -INF)
+    highest = tl.max(selection_scores, 1)[:, None]
+    return highest, tl.min(
+        tl.where(available & (selection_scores == highest), expert, selection_scores.shape[1]), 1
+    )[:, None]
 
 
 @triton.jit
 def _in_best_groups(
-    ranks: tl.tensor, expert: tl.tensor, group_size: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+    selection_scores: tl.tensor,
+    expert: tl.tensor,
+    group_size: tl.tensor,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
 ) -> tl.tensor:
-    """[tokens, experts]: whether each is in one of the groups whose two best ranks sum highest."""
-    group_of = tl.broadcast_to(expert // group_size, ranks.shape)
-    group_ranks = tl.full(ranks.shape, -INF, tl.float32)  # Each expert holds its group's.
+    """Return the mask [tokens, experts] of grouped top-k: whether each expert is in one of the best groups.
+
+    A group's score is the sum of its two highest selection scores.
+    """
+    group_of = tl.broadcast_to(expert // group_size, selection_scores.shape)
+    # Each expert's column holds the score of its group.
+    group_scores = tl.full(selection_scores.shape, -INF, tl.float32)
     for group in range(GROUPS):
         is_member = group_of == group
-        highest, best = _best(ranks, expert, is_member)
-        second, _ = _best(ranks, expert, is_member & (expert != best))
-        group_ranks = tl.where(is_member, highest + tl.where(group_size > 1, second, 0.0), group_ranks)
+        highest, best = _best(selection_scores, expert, is_member)
+        second, _ = _best(selection_scores, expert, is_member & (expert != best))
+        group_scores = tl.where(is_member, highest + tl.where(group_size > 1, second, 0.0), group_scores)
 
     left = group_of < GROUPS
     for _turn in range(TOP_GROUPS):
-        _, winner = _best(group_ranks, expert, left)
+        _, winner = _best(group_scores, expert, left)
         left &= group_of != winner // group_size
     return ~left
 
 
 def route(logits: Tensor, router: Router, out: TopK) -> None:
+    """Write each token's top-k expert ids and weights to `out`."""
     rule = router.rule
     width = next_power_of_2(logits.shape[1])
     tile = RowTile(tokens=max(1, TILE_ELEMENTS // width), width=width)
@@ -109,8 +127,8 @@ def route(logits: Tensor, router: Router, out: TopK) -> None:
         logits=rows_of(logits),
         choice_bias=router.choice_bias,
         expert_scales=router.expert_scales,
-        chosen_experts=out.ids,
-        chosen_weights=out.weights,
+        topk_ids=out.ids,
+        topk_weights=out.weights,
         scale=float(rule.scale),
         tokens=logits.shape[0],
         SCORING=rule.scoring,

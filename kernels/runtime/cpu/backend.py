@@ -19,7 +19,7 @@ from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, NO_DOTS, Dots
 from tp_engine.kernels.gemm.cpu.packing import Packer, pick
 from tp_engine.kernels.mla.cpu.attention import MLARunner
 from tp_engine.kernels.mla.cpu.store import store_latents
-from tp_engine.kernels.mla.cpu.workspace import folded_floats
+from tp_engine.kernels.mla.cpu.workspace import absorbed_floats
 from tp_engine.kernels.moe.cpu import routing
 from tp_engine.kernels.moe.cpu.experts import ExpertRunner
 from tp_engine.kernels.norm import cpu as rowwise
@@ -64,7 +64,7 @@ class NumbaOps:
         self._scratch = self.empty((threads, scratch_floats(extents)), torch.float32).numpy()
         parked = self.empty(parked_shape(extents, threads), torch.float32)
         self._attention = AttentionRunner(self.empty((len(parked),), torch.int64), parked, threads)
-        self._latents = MLARunner(self.empty((folded_floats(extents),), torch.float32))
+        self._latents = MLARunner(self.empty((absorbed_floats(extents),), torch.float32))
         integers, floats = expert_buffers(extents)
         self._experts = ExpertRunner(
             self.empty((integers,), torch.int32), self.empty((floats,), torch.float32), threads

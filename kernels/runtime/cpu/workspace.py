@@ -3,7 +3,7 @@
 import math
 
 from tp_engine.declarations.sharding import round_up
-from tp_engine.kernels.mla.cpu.workspace import folded_floats, latent_scratch_floats
+from tp_engine.kernels.mla.cpu.workspace import absorbed_floats, latent_scratch_floats
 from tp_engine.kernels.sizes import Extents, MatrixShape
 from tp_engine.quantization.formats import SMALLEST_GROUP, WeightFormat
 
@@ -92,7 +92,7 @@ def scratch_floats(extents: Extents) -> int:
 def workspace_bytes(extents: Extents, threads: int) -> int:
     tasks, parked_floats = parked_shape(extents, threads)
     arrivals = 8 * tasks
-    shared_floats = tasks * parked_floats + sum(expert_buffers(extents)) + folded_floats(extents)
+    shared_floats = tasks * parked_floats + sum(expert_buffers(extents)) + absorbed_floats(extents)
     return arrivals + 4 * (threads * scratch_floats(extents) + shared_floats)
 
 
