@@ -6,7 +6,7 @@ What the header leaves out, llama.cpp assumes by architecture, and so does this 
 from collections.abc import Callable
 from typing import Any
 
-from tp_engine.checkpoints.gguf.keys import ROPE_DIVISORS, Config, ModelKeys, positive_floats
+from tp_engine.checkpoints.gguf.header import ROPE_DIVISORS, Config, ModelKeys, positive_floats
 from tp_engine.errors import InputError
 
 NOT_ROTATED = 1e20  # A frequency that is divided by more than this stands for none.

@@ -8,8 +8,7 @@ import numpy as np
 
 from tp_engine.checkpoints.gguf.architectures import ARCHITECTURES
 from tp_engine.checkpoints.gguf.container import GgufModel
-from tp_engine.checkpoints.gguf.header import Header
-from tp_engine.checkpoints.gguf.keys import ROPE_DIVISORS, Config, ModelKeys, positive_floats
+from tp_engine.checkpoints.gguf.header import ROPE_DIVISORS, Config, Header, ModelKeys, positive_floats
 from tp_engine.declarations.architecture import Architecture, Branch
 from tp_engine.errors import InputError
 from tp_engine.layers.specs import AttentionSpec

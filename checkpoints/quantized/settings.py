@@ -7,7 +7,6 @@ import msgspec
 
 from tp_engine.checkpoints.json_files import read_json
 from tp_engine.checkpoints.quantized import methods
-from tp_engine.checkpoints.quantized.compressed_tensors import read_compressed_tensors
 from tp_engine.checkpoints.quantized.scheme import LARGEST_GROUP, Scheme, Settings
 from tp_engine.errors import InputError
 from tp_engine.quantization.encodings import WHOLE
@@ -23,7 +22,7 @@ SETTINGS_FILES = {
 READERS: dict[str, Callable[[Settings], Scheme]] = {
     "gptq": methods.read_gptq,
     "awq": methods.read_awq,
-    "compressed-tensors": read_compressed_tensors,
+    "compressed-tensors": methods.read_compressed_tensors,
     "fp8": methods.read_fp8,
     "fbgemm_fp8": methods.read_fbgemm_fp8,
     "mxfp4": methods.read_mxfp4,

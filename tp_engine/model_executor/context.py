@@ -16,8 +16,7 @@ from tp_engine.declarations.weights import Weight
 from tp_engine.distributed.collectives import Collectives
 from tp_engine.kernels.ops import Attention, Batch, Experts, Ops, StateBatch, TopK
 from tp_engine.kv_cache.tensors import KVCache, StatePool
-from tp_engine.model_executor.linear import Linear, Projection
-from tp_engine.model_executor.lora import LowRankUpdate
+from tp_engine.model_executor.linear import Linear, LowRankUpdate, Projection
 from tp_engine.model_executor.ranges import Ranges
 from tp_engine.model_executor.weights import Weights
 

@@ -2,12 +2,26 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from torch import Tensor
 
 from tp_engine.declarations.weights import Weight
-from tp_engine.kernels.ops import Matrix, Ops
-from tp_engine.model_executor.lora import LowRankUpdate
+from tp_engine.kernels.ops import Experts, Matrix, Ops, TopK
+
+
+class LowRankUpdate(NamedTuple):
+    """Adds each token's B A x to some of a matmul's outputs. A token of the base model gets nothing."""
+
+    factors: Experts  # The stacks of A and of B, with no activation between them.
+    choices: TopK  # [max_num_tokens, 1]: each token's adapter, with a weight of 1
+    inputs: slice
+    outputs: slice
+
+    def add(self, ops: Ops, x: Tensor, out: Tensor) -> None:
+        tokens = len(x)
+        choices = TopK(self.choices.ids[:tokens], self.choices.weights[:tokens])
+        ops.experts(x[:, self.inputs], choices, self.factors, out[:, self.outputs], accumulate=True)
 
 
 class Linear:
