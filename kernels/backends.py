@@ -1,4 +1,4 @@
-"""Chooses a back end, and makes its operations. Each back end is imported only if it is used."""
+"""Chooses a kernel back end and builds its `Ops`. A back end is imported only if it is used."""
 
 import os
 from dataclasses import dataclass
@@ -22,7 +22,10 @@ class Backend:
 
 
 def require_back_end(device: torch.device, triton: bool) -> None:
-    """Make a back end ready to import. A CPU needs no Triton, and a GPU no Numba."""
+    """Check that a back end's compiler is installed. A CPU needs no Triton, and a GPU no Numba.
+
+    For Triton on a CPU, this also turns on the interpreter, so it must come before Triton is imported.
+    """
     if not triton:
         require("Running on a CPU", "numba")
         return
@@ -34,7 +37,7 @@ def require_back_end(device: torch.device, triton: bool) -> None:
 def make_ops(
     device: torch.device, triton: bool, extents: Extents, threads: int, selection: Selection = AS_PREFERRED
 ) -> Ops:
-    """A back end's operations, each on the first of its implementations that `selection` leaves."""
+    """Build a back end, with each operation on the first implementation that `selection` allows."""
     require_back_end(device, triton)
     ops: Ops
     if triton:

@@ -1,4 +1,6 @@
-"""The implementations of each operation, in order of preference. The planner reads this, so it has no torch.
+"""The implementations of each operation, in order of preference.
+
+The planner reads this module, so it does not import torch.
 
 The start-up check tries them on the user's own machine, and an implementation that fails there gives way to
 the next. Every operation ends with the plain torch reference, so a failure costs speed and not the service.
@@ -12,7 +14,7 @@ from msgspec import Struct, field
 from tp_engine.kernels.sizes import Extents
 
 REFERENCE_SLICE = 2**21  # The reference works on about this many elements at a time.
-REFERENCE_TEMPORARIES = 12  # Of that size, at most, are alive at once.
+REFERENCE_TEMPORARIES = 12  # At most this many tensors of that size are alive at once.
 FLOAT64_BYTES = 8
 
 
@@ -34,7 +36,10 @@ class Operation(StrEnum):
 
 
 class Implementation(NamedTuple):
-    """One way to run some operations. If it fails the check for one of them, it is rejected for all."""
+    """One way to run some operations.
+
+    If it fails the start-up check for one of them, it is rejected for all.
+    """
 
     name: str
     operations: tuple[Operation, ...]
@@ -80,7 +85,7 @@ TRITON = (
     Implementation("CUDA graphs", (Operation.REPLAY,)),
 )
 
-# On a CPU the weights are packed for the tiles that read them, so all their readers change together.
+# On a CPU the weights are packed for one kind of tile, so all operations that read them switch together.
 READERS_OF_WEIGHTS = (Operation.EMBEDDING, Operation.GEMM, Operation.MOE, Operation.MLA)
 INTEGER_TILES = Implementation("Numba integer tiles", READERS_OF_WEIGHTS)
 
@@ -101,14 +106,20 @@ IMPLEMENTATION_NAMES = tuple(it.name for it in (*TRITON, *NUMBA))
 
 
 def implementations_of(triton: bool, may_round_inputs: bool) -> tuple[Implementation, ...]:
-    """A back end's implementations. A float32 model may not round its inputs, so it has no integer tiles."""
+    """Return a back end's implementations.
+
+    A float32 model may not round its GEMM inputs, so it has no integer tiles.
+    """
     if triton:
         return TRITON
     return tuple(it for it in NUMBA if may_round_inputs or it is not INTEGER_TILES)
 
 
 class Selection(Struct, frozen=True, forbid_unknown_fields=True):
-    """How a machine departs from the order of preference. All the ranks of a world have the same one."""
+    """The start-up check's result: where this machine departs from the order of preference.
+
+    All the ranks of a world have the same selection.
+    """
 
     rejected: dict[str, str] = field(default_factory=dict)  # Why each implementation failed, by its name.
     # The implementation that was timed as clearly faster than the preferred one, by a GEMM's description.
@@ -118,7 +129,7 @@ class Selection(Struct, frozen=True, forbid_unknown_fields=True):
         return implementation.name not in self.rejected
 
     def general(self, operation: Operation, implementations: tuple[Implementation, ...]) -> Implementation:
-        """The first implementation that is left and supports every call of the operation."""
+        """Return the first implementation that is allowed and supports every call of the operation."""
         for implementation in implementations:
             is_general = operation in implementation.operations and not implementation.is_special
             if is_general and self.allows(implementation):
@@ -134,7 +145,10 @@ AS_PREFERRED = Selection()
 
 
 def reference_workspace_bytes(extents: Extents) -> int:
-    """A bound on what the reference allocates. Attention expands one head's keys and values at a time."""
+    """Return an upper bound on the memory that the torch reference allocates.
+
+    Its attention expands the keys and values of one head at a time.
+    """
     head_width = max([2 * extents.head_dim, *(it.cached_dim + it.query_dim for it in extents.latents)])
     slices = REFERENCE_TEMPORARIES * max(REFERENCE_SLICE, extents.vocab)
     return FLOAT64_BYTES * (slices + 3 * extents.context * head_width)

@@ -1,8 +1,8 @@
-"""The interface between the model and a back end.
+"""The interface between the model and a kernel back end: the `Ops` protocol and its arguments.
 
-Every operation writes into buffers that the caller owns and allocates nothing, so the memory plan is
-exact and a forward can be captured and replayed. Activations are 2-D with a unit column stride and any
-row stride. They are float32 on the Numba back end and the model's type on the Triton back end.
+Every operation writes into buffers that the caller owns and allocates nothing, so the memory plan is exact
+and a forward can be captured and replayed. Activations are 2-D with a unit column stride and any row stride.
+They are float32 on the Numba back end and the model's type on the Triton back end.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -18,15 +18,17 @@ from tp_engine.kernels.sizes import MLAShape
 from tp_engine.kv_cache.state_spec import RecurrentState
 from tp_engine.quantization.formats import WeightFormat
 
-L2_NORM_EPS = 1e-6  # Of a delta net's queries and keys.
+L2_NORM_EPS = 1e-6  # The epsilon of the L2 norm of Gated DeltaNet's queries and keys.
 
 
 def torch_dtype(name: str) -> torch.dtype:
+    """Return the torch type of a name, where "fp8" means float8_e4m3fn."""
     dtype: torch.dtype = getattr(torch, "float8_e4m3fn" if name == "fp8" else name)
     return dtype
 
 
 def format_of(tensor: Tensor) -> str:
+    """Return the name of a tensor's type. This is the inverse of `torch_dtype`."""
     return "fp8" if tensor.dtype == torch.float8_e4m3fn else str(tensor.dtype).removeprefix("torch.")
 
 
@@ -34,15 +36,16 @@ class Int8Rounding(NamedTuple):
     """How a GEMM's inputs are rounded to int8. `reference.through_int8` spells it out."""
 
     span: int  # The columns that share a scale.
-    has_multipliers: bool  # Whether each pair of columns has a whole multiplier too.
+    has_multipliers: bool  # Whether each pair of columns also has an integer multiplier.
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight of `rows` outputs by `columns` inputs, or a stack of them, one for each expert.
+    """A weight matrix of `rows` outputs (N) by `columns` inputs (K), or a stack with one for each expert.
 
-    Until it is packed, its tensors are the planes of its format. In a stack every tensor, the bias
-    included, has one more dimension in front.
+    Until it is packed, its tensors are the planes of its format: the codes, the scales, the zero points and
+    so on, as quantization/formats.py lays them out. In a stack every tensor, the bias included, has one more
+    dimension in front.
     """
 
     format: WeightFormat
@@ -52,7 +55,8 @@ class Matrix:
     scales: Tensor | None = None
     bias: Tensor | None = None  # [rows] float32
     _: KW_ONLY
-    # The rows are gates and then as many ups, and only `gated_linear` and `experts` read them.
+    # Whether the rows are a gate projection followed by an up projection of the same size. Only
+    # `gated_linear` and `experts` read such a matrix.
     is_gated: bool = False
     # The planes that only some formats have.
     high: Tensor | None = None
@@ -77,12 +81,13 @@ class Matrix:
         return None
 
     def with_planes(self, convert: Callable[[Tensor], Tensor]) -> "Matrix":
+        """Return a copy with `convert` applied to each plane. The bias stays as it is."""
         converted: dict[str, Any] = {name: convert(tensor) for name, tensor in self.planes.items()}
         return replace(self, **converted)
 
     @classmethod
     def of(cls, format: WeightFormat, planes: Sequence[Tensor]) -> "Matrix":
-        """A plain matrix, from one tensor for each of the format's planes."""
+        """Build an unpacked matrix from one tensor for each of the format's planes."""
         named: dict[str, Any] = {
             plane.suffix.removeprefix(".") or "data": tensor
             for plane, tensor in zip(format.planes, planes, strict=True)
@@ -93,48 +98,52 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Batch:
-    """The tokens of one step, packed sequence after sequence. All tensors are int32.
+    """The attention metadata of one step, whose tokens are packed sequence after sequence.
 
-    Sequences that share leading pages are adjacent. Padding comes last: a padding token has slot -1,
-    position 0 and sequence -1, and a padding sequence has no tokens and a context of 0. A replay sees
-    new tensor contents, so a launch may depend on shapes and on `max_query`, but never on values.
+    All tensors are int32. Sequences that share leading pages are adjacent. Padding comes last: a padding
+    token has slot -1, position 0 and sequence -1, and a padding sequence has no tokens and a context of 0. A
+    graph replay sees new tensor contents, so a launch may depend on shapes and on `max_query`, but never on
+    values.
 
-    A model may have several page tables, and a step then has a Batch for each. In the table of layers with
-    a window, entries wholly behind the window of a sequence's first token in the step name page 0.
+    A model may have several block tables, and a step then has a Batch for each. In the table of
+    sliding-window layers, entries wholly behind the window of a sequence's first token in the step name page
+    0.
     """
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens] page * page_size + offset, where the token's K and V go
+    slots: Tensor  # [tokens] the slot mapping: page * page_size + offset, where the token's K and V go
     sequence_of: Tensor  # [tokens]
     query_starts: Tensor  # [sequences + 1] each sequence's first token
     context_lens: Tensor  # [sequences] cached tokens plus this step's
-    page_starts: Tensor  # [sequences] where each sequence's page table begins in `pages`
-    pages: Tensor  # [at least the tables' total length]
+    page_starts: Tensor  # [sequences] where each sequence's block table begins in `pages`
+    pages: Tensor  # [at least the tables' total length] the block tables, end to end
     max_query: int  # No sequence has more tokens than this in the step.
 
 
 @dataclass(frozen=True)
 class Attention:
-    """One layer's attention on one rank. The order within a (page, head) block is the back end's own.
+    """One attention layer's paged KV cache and settings, on one rank.
+
+    Each back end chooses the order of the elements that one head has in one page.
 
     Slots that no token has been written to may hold anything, NaN included. Each page is contiguous, and
     pages lie `keys.stride(0)` apart, which may be more than a page. Layers may differ in every field.
 
-    With KV scales, the cache holds each channel of a key (after RoPE) or of a value divided by its scale.
-    An 8-bit cache is float8_e4m3fn and saturates at 448, so the caller chooses scales under which all fits.
+    With KV scales, the cache holds each channel of a key (after RoPE) or of a value divided by its scale. An
+    8-bit cache is float8_e4m3fn and saturates at 448, so the caller chooses scales under which all fits.
     """
 
     keys: Tensor  # [pages, kv_heads, page_size, head_dim]; page_size is a power of two
     values: Tensor  # the same
-    heads: int  # Query heads: any multiple of kv_heads.
+    heads: int  # The number of query heads, which is any multiple of kv_heads.
     scale: float
-    window: int = 0  # A token sees this many positions, itself included; 0 is all of them.
+    window: int = 0  # The sliding window: a token sees this many positions, itself included. 0 is all.
     softcap: float = 0.0  # If set, a scaled score s becomes softcap * tanh(s / softcap).
     q_norm: Tensor | None = None  # [head_dim] float32: an RMSNorm of each head, before RoPE
     k_norm: Tensor | None = None
     norm_eps: float = 0.0
-    normalizes_values: bool = False  # An RMSNorm of each value head, with no weight.
+    normalizes_values: bool = False  # Whether each value head gets an RMSNorm with no weight.
     # [heads] float32: one more logit in each softmax, neither scaled nor capped, which has no value.
     sinks: Tensor | None = None
     writes_cache: bool = True  # If not, `qkv` holds only queries, and an earlier layer wrote these pages.
@@ -145,18 +154,20 @@ class Attention:
 
 @dataclass(frozen=True)
 class MLA:
-    """One layer's latent attention on one rank. What `Attention` says of slots and pages holds here too.
+    """One multi-head latent attention (MLA) layer's paged cache and weights, on one rank.
+
+    What `Attention` says of slots and pages holds here too.
 
     A head's key is latent @ key_weights and then the rotary key, and its value is latent @ value_weights.T.
     """
 
     pages: Tensor  # [pages, page_size, kv_lora_rank + qk_rope_head_dim]
     key_weights: Matrix  # An unquantized stack of [kv_lora_rank, qk_nope_head_dim], one for each head.
-    value_weights: Matrix  # And of [value_dim, kv_lora_rank].
+    value_weights: Matrix  # An unquantized stack of [value_dim, kv_lora_rank], one for each head.
     norm: Tensor  # [kv_lora_rank] float32: an RMSNorm of the latent
     norm_eps: float
     scale: float
-    rope_interleave: bool  # RoPE's pairs. Otherwise i pairs with i + qk_rope_head_dim / 2.
+    rope_interleave: bool  # Whether RoPE pairs neighbours. Otherwise i pairs with i + qk_rope_head_dim / 2.
     # [kv_lora_rank + qk_rope_head_dim] float32. The cache holds each channel divided by its scale, as in
     # `Attention`. The two channels of a rotary pair have the same scale.
     cache_scales: Tensor | None = None
@@ -174,9 +185,10 @@ class MLA:
 
 @dataclass(frozen=True)
 class StateBatch:
-    """A step's tokens as a recurrence reads them, laid out and padded as in `Batch`. All tensors are int32.
+    """The metadata of one step for recurrent layers, laid out and padded as in `Batch`.
 
-    No slot is both read and written in a step, or written twice. Several sequences may read the same one.
+    All tensors are int32. A slot here holds one sequence's recurrent state. No slot is both read and written
+    in a step, or written twice. Several sequences may read the same one.
     """
 
     sequence_of: Tensor  # [tokens]
@@ -188,29 +200,31 @@ class StateBatch:
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """One layer's gated delta net on one rank. The weights are float32. Unwritten slots may hold anything."""
+    """One Gated DeltaNet layer's weights and recurrent states, on one rank.
+
+    The weights are float32. Slots that have not been written may hold anything.
+    """
 
     shape: RecurrentState
     states: Tensor  # [slots, shape.floats] float32, with any row stride
-    conv_weights: (
-        Tensor  # [conv_kernel_size, channels]: the convolution's weights, the last being the token's own
-    )
+    conv_weights: Tensor  # [conv_kernel_size, channels], where the last row multiplies the current token
     A_log: Tensor  # [value_heads]
     dt_bias: Tensor  # [value_heads]
     norm: Tensor  # [value_dim]
     norm_eps: float
-    # The back end's to use within a call.
+    # Scratch buffers, which the back end may overwrite in any call.
     convolved: Tensor  # [at least tokens, channels], in the activations' type
     work: Tensor  # [at least tokens, WORK_FLOATS * value_heads] float32
 
     @property
     def recent_inputs(self) -> Tensor:
+        """The conv state of each slot, which follows the recurrent matrices in its row."""
         return self.states[:, self.shape.matrix_floats :]
 
 
 @dataclass(frozen=True)
 class Router:
-    """One layer's rule for choosing experts, with the rule's weights."""
+    """One MoE layer's routing rule, with the weights that the rule uses."""
 
     rule: Routing
     choice_bias: Tensor | None = None  # [experts] float32: added to the scores, for the choice alone
@@ -227,7 +241,7 @@ class TopK:
 
 @dataclass(frozen=True)
 class Experts:
-    """Some of a layer's experts: those that this rank holds in one pair of formats. There is at least one.
+    """The experts of one MoE layer that this rank holds in one pair of formats. There is at least one.
 
     The stacks may be in pinned host memory, and then only the chosen experts cross the bus.
     """
@@ -235,22 +249,24 @@ class Experts:
     gate_up: Matrix  # A gated stack of [2 * width, hidden].
     down: Matrix  # A stack of [hidden, at least width].
     expert_map: Tensor  # [all the layer's experts] int32: each one's index in the stacks, or -1
-    # "silu", "gelu_tanh" or "clamped_swiglu". With g = min(gate, limit) and u = clamp(up, -limit, limit),
-    # the last is (u + 1) * g * sigmoid(1.702 * g).
+    # One of "silu", "gelu_tanh" or "clamped_swiglu". With g = min(gate, limit) and
+    # u = clamp(up, -limit, limit), the last is (u + 1) * g * sigmoid(1.702 * g).
     # With None, `gate_up` is a plain stack of [width, inputs], which is how LoRA's A and B run.
     activation: str | None
     limit: float = 0.0
-    # The column of `down` that the first gated value meets. A cut group's other columns meet zeros.
+    # The column of `down` that the first activated value multiplies. If sharding cuts through a quantization
+    # group, the group's other columns multiply zeros.
     first_column: int = 0
 
     @property
     def width(self) -> int:
+        """The intermediate size of one expert on this rank."""
         return self.gate_up.rows // 2 if self.activation else self.gate_up.rows
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How each row of logits is sampled. Every tensor is [rows]."""
+    """The sampling parameters of each row of logits. Every tensor is [rows]."""
 
     temperature: Tensor  # float32; 0 is greedy, and a tie goes to the lowest id
     top_p: Tensor  # float32; 1 is off
@@ -261,14 +277,17 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Draws:
-    """What sampling gives for each row of logits. Both tensors are [rows]."""
+    """The token that was sampled from each row of logits. Both tensors are [rows]."""
 
     ids: Tensor  # int32
-    scores: Tensor  # float64: the drawn id's. It is +inf if the row has a NaN or +inf.
+    scores: Tensor  # float64: the drawn id's score. It is +inf if the row has a NaN or +inf.
 
 
 class Ops(Protocol):
-    """What a back end provides. Calls take effect in order, and may return before they are done."""
+    """The operations that a kernel back end provides.
+
+    Calls take effect in order, and may return before they are done.
+    """
 
     device: torch.device
 
@@ -276,16 +295,17 @@ class Ops(Protocol):
         """Allocate uninitialised device memory."""
 
     def pack(self, matrix: Matrix) -> Matrix:
-        """Move a plain matrix from the host to the device, in the layout that the kernels read.
+        """Move an unpacked matrix from the host to the device, in the layout that the kernels read.
 
-        With indexed groups, the result may have another format and more columns. It takes the same inputs.
+        With indexed groups (GPTQ's act-order), the result may have another format and more columns. It still
+        takes the same inputs.
         """
 
     def pack_stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
         """Pack `count` plain matrices of one format and shape into a stack, holding one at a time."""
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
-        """Do the work that a step's `attend` calls on one page table share, such as finding common prefixes.
+        """Do the work that a step's `attend` calls on one block table share, such as finding prefixes.
 
         It is called once for each table, with one of its layers, before the step's first `attend`.
         """
@@ -314,22 +334,29 @@ class Ops(Protocol):
         """out = the sum of each row's squares. `out` is [tokens] float32, with any stride."""
 
     def norm_by(self, x: Tensor, square_sums: Tensor, width: int, weight: Tensor, eps: float) -> None:
-        """x *= weight / sqrt(square_sums / width + eps): this rank's columns of an RMSNorm `width` wide."""
+        """Apply this rank's columns of an RMSNorm that is `width` wide over all ranks.
+
+        x *= weight / sqrt(square_sums / width + eps).
+        """
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """out = x @ matrix.T + bias. `out` has the type of x, or is float32 (for logits)."""
 
     def gated_linear(self, x: Tensor, matrix: Matrix, activation: str, out: Tensor) -> None:
-        """out = activation(gate) * up, of a gated matrix. The activation is "silu" or "gelu_tanh"."""
+        """out = activation(gate) * up, from a gated matrix. The activation is "silu" or "gelu_tanh"."""
 
     def route(self, logits: Tensor, router: Router, out: TopK) -> None:
-        """Choose by `router` from float32 logits [tokens, experts]. A tie goes to the lowest index.
+        """Choose each token's top-k experts from float32 router logits [tokens, experts].
+
+        A tie goes to the lowest index.
 
         Whatever the logits hold, each token gets distinct, valid experts. A NaN makes its weights NaN.
         """
 
     def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:
-        """out = the sum, over a token's choices that `experts` holds, of weight * down(gated(gate_up(x))).
+        """Run the fused MoE: each token goes through those of its top-k experts that `experts` holds.
+
+        out is the sum over those experts of weight * down(activation(gate_up(x))).
 
         x is [tokens, gate_up.columns] and out is [tokens, hidden]. Both matrices add their biases. A token
         with no such choice gets zeros. With `accumulate`, the sum is added to what `out` holds.
@@ -344,7 +371,7 @@ class Ops(Protocol):
         """
 
     def attend(self, queries: Tensor, batch: Batch, attention: Attention, out: Tensor) -> None:
-        """Causal attention over the paged cache. Both are [tokens, heads * head_dim].
+        """Run causal attention over the paged KV cache. `queries` and `out` are [tokens, heads * head_dim].
 
         What a padding token's row of `out` holds afterwards is unspecified.
         """
@@ -352,7 +379,7 @@ class Ops(Protocol):
     def rope_and_attend(
         self, qkv: Tensor, cos_sin: Tensor, rope_rows: Tensor, batch: Batch, attention: Attention, out: Tensor
     ) -> None:
-        """`rope_and_store`, with `rope_rows` as the positions, and then `attend`.
+        """Run `rope_and_store`, with `rope_rows` as the positions, and then `attend`.
 
         A back end may do both in one launch, and then leaves the queries in `qkv` as they were.
         """
@@ -368,13 +395,15 @@ class Ops(Protocol):
         """
 
     def attend_to_latents(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
-        """Causal attention over the paged latents. out is [tokens, heads * value_dim]. It needs no `prepare`.
+        """Run causal MLA over the paged latents. out is [tokens, heads * value_dim].
+
+        It needs no `prepare`.
 
         What a padding token's row of `out` holds afterwards is unspecified.
         """
 
     def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
-        """Advance each sequence's state through its tokens, as `reference.delta_net` spells out.
+        """Run Gated DeltaNet, advancing each sequence's state as `reference.delta_net` spells out.
 
         A row of x is q, k, v and z for all heads, and then b and a. out is [tokens, value_heads * value_dim].
         """
@@ -391,19 +420,25 @@ class Ops(Protocol):
     def sample(self, logits: Tensor, sampling: Sampling, out: Draws, first_id: int = 0) -> None:
         """Draw the id with the highest score, logit + temperature * Gumbel noise, that the filters keep.
 
-        Column 0 is `first_id`. No score depends on the other ids, so slices of a row can be drawn from apart.
+        Column 0 is `first_id`. No score depends on the other ids, so each slice of the vocabulary can be
+        sampled separately.
+
         The filters apply after the temperature, in the order top-k, top-p, min-p, and keep ties.
         Logits may be -inf. Whatever they hold, the result is a valid id, and they are left unchanged.
         """
 
     def enqueue(self, call: Callable[[], None]) -> None:
-        """Run a collective in its place among the kernels, in a replay too."""
+        """Run a call, such as a collective, in order with the kernels. A replay runs it again."""
 
     def bind(self, calls: Callable[[], None]) -> Callable[[], None]:
-        """What makes these few operations again, on the same tensors. Unlike a capture, it costs nothing."""
+        """Return a function that repeats these few operations on the same tensors.
+
+        Unlike `capture`, this costs nothing to set up.
+        """
 
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
-        """Record the calls that `forward` makes, without running them, and return what replays them.
+        """Record the calls that `forward` makes, without running them, and return a function that replays
+        them.
 
-        On a GPU, the same forward has already run once, at the same shapes.
+        On a GPU this captures a CUDA graph, and the same forward has already run once, at the same shapes.
         """

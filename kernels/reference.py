@@ -1,4 +1,7 @@
-"""What each operation in `ops.py` computes, in plain float64 torch. Slow, and meant to be obvious."""
+"""The reference for each operation of `ops.py`, in plain float64 torch.
+
+It is slow, and meant to be obvious.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -20,14 +23,14 @@ from tp_engine.kernels.ops import (
 )
 
 E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-LARGEST_FP8 = 448.0
+FP8_MAX = 448.0
 # The constants of SplitMix64, as signed 64-bit integers.
 SPLITMIX_STEP = 0x9E3779B97F4A7C15 - 2**64
 SPLITMIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
 
 
 def codes(matrix: Matrix) -> Tensor:
-    """[rows, columns]: the numbers that the codes stand for, before any scale."""
+    """Return the numbers that a matrix's codes stand for, before any scale, as [rows, columns]."""
     format = matrix.format
     if format.bits >= 8:
         return matrix.data.double()
@@ -42,7 +45,7 @@ def codes(matrix: Matrix) -> Tensor:
 
 
 def weights(matrix: Matrix) -> Tensor:
-    """[rows, columns] from the plain layout."""
+    """Dequantize a matrix in the plain layout to float64 [rows, columns]."""
     format = matrix.format
     values = codes(matrix)
     if matrix.scales is None:
@@ -98,7 +101,7 @@ def gated_linear(x: Tensor, matrix: Matrix, activation: str, limit: float = 0.0)
 
 
 def gate_times_up(product: Tensor, activation: str, limit: float = 0.0) -> Tensor:
-    """[tokens, width] from [tokens, 2 * width], which holds the gates and then the ups."""
+    """Apply a gated activation to [tokens, 2 * width], gates first, and return [tokens, width]."""
     gate, up = product.chunk(2, dim=1)
     if activation != "clamped_swiglu":
         return activate(gate, activation) * up
@@ -107,18 +110,19 @@ def gate_times_up(product: Tensor, activation: str, limit: float = 0.0) -> Tenso
 
 
 def through_fp8(x: Tensor) -> Tensor:
-    """Activations [tokens, columns] as an fp8 GEMM sees them: rounded, under a scale for each token."""
-    scales = x.double().abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / LARGEST_FP8
+    """Round activations [tokens, columns] as an fp8 GEMM does, with a dynamic scale for each token."""
+    scales = x.double().abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / FP8_MAX
     return as_stored(x.double(), torch.float8_e4m3fn, scales)
 
 
 def through_int8(x: Tensor, rounding: Int8Rounding) -> Tensor:
-    """Activations [tokens, columns] as the CPU's int8 tiles see them: rounded, with a scale for each span."""
+    """Round activations [tokens, columns] as the CPU's int8 tiles do, with a scale for each span."""
     spans = functional.pad(x.double(), (0, -x.shape[1] % rounding.span)).unflatten(1, (-1, rounding.span))
     steps = spans.abs().amax(dim=2, keepdim=True).clamp(min=1e-30) / (
         2**17 if rounding.has_multipliers else 127
     )
-    if rounding.has_multipliers:  # Each is the least under which the sizes of its pair add up to 127.
+    # A pair's multiplier is the least under which its magnitudes add up to at most 127.
+    if rounding.has_multipliers:
         pair_sizes = (spans.abs() / steps).unflatten(2, (-1, 2)).sum(dim=3)
         steps = steps * (pair_sizes / 127 + 0.51).round().repeat_interleave(2, dim=2)
     rounded: Tensor = (spans / steps).round() * steps
@@ -130,7 +134,10 @@ def route(logits: Tensor, router: Router) -> TopK:
 
 
 def route_with_margins(logits: Tensor, router: Router) -> tuple[TopK, Tensor]:
-    """The choices, and for each token the smallest relative gap between two ranks that decided them."""
+    """Return the top-k experts, and each token's smallest relative gap between deciding scores.
+
+    Where that gap is tiny, rounding may make a kernel choose differently.
+    """
     rule = router.rule
     gaps = [torch.ones_like(logits[:, :1], dtype=torch.float64)]
     scores = logits.double().softmax(dim=1) if rule.scoring == "softmax" else logits.double().sigmoid()
@@ -149,13 +156,13 @@ def route_with_margins(logits: Tensor, router: Router) -> tuple[TopK, Tensor]:
         left_out.scatter_(1, best(group_ranks, rule.top_groups), False)
         ranks = grouped.masked_fill(left_out[:, :, None], -torch.inf).flatten(1)
     chosen = best(ranks, rule.top_k)
-    shares = scores.gather(1, chosen)
+    topk_weights = scores.gather(1, chosen)
     if rule.normalize:
-        shares = shares / shares.sum(dim=1, keepdim=True)
-    shares = shares * rule.scale
+        topk_weights = topk_weights / topk_weights.sum(dim=1, keepdim=True)
+    topk_weights = topk_weights * rule.scale
     if router.expert_scales is not None:
-        shares = shares * router.expert_scales[chosen]
-    return TopK(chosen.int(), shares), torch.cat(gaps, dim=1).amin(dim=1)
+        topk_weights = topk_weights * router.expert_scales[chosen]
+    return TopK(chosen.int(), topk_weights), torch.cat(gaps, dim=1).amin(dim=1)
 
 
 def expert(
@@ -177,7 +184,9 @@ def expert(
 
 
 def rope(qkv: Tensor, cos_sin: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values [tokens, heads, head_dim], the last two rounded as the cache holds them.
+    """Apply any QK norm and RoPE, and return queries, keys and values, each [tokens, heads, head_dim].
+
+    The keys and values are rounded as the cache holds them.
 
     `cos_sin` has a row for each token.
     """
@@ -200,7 +209,7 @@ def rope(qkv: Tensor, cos_sin: Tensor, attention: Attention) -> tuple[Tensor, Te
 
 
 def as_stored(x: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
-    """What comes back from a cache of this type: x over its scales is rounded, and multiplied by them."""
+    """Return x as it comes back from a cache of this type: divided by its scales, rounded and rescaled."""
     if scales is not None:
         return as_stored(x / scales, dtype) * scales
     limit = torch.finfo(dtype).max
@@ -208,7 +217,7 @@ def as_stored(x: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Te
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
-    """[tokens, heads * head_dim] for one sequence, whose queries are its last tokens."""
+    """Return causal attention [tokens, heads * head_dim] for one sequence's last tokens."""
     grouped = queries.unflatten(1, (keys.shape[1], -1))
     scores = torch.einsum("tkgd,pkd->kgtp", grouped, keys) * attention.scale
     if attention.softcap:
@@ -220,12 +229,14 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) 
     if attention.sinks is not None:
         sinks = attention.sinks.double().view(*scores.shape[:2], 1, 1)
         scores = torch.cat([scores, sinks.expand(-1, -1, len(queries), 1)], dim=-1)
-    chances = scores.softmax(dim=-1)[..., : len(keys)]
-    return torch.einsum("kgtp,pkd->tkgd", chances, values).flatten(1)
+    probabilities = scores.softmax(dim=-1)[..., : len(keys)]
+    return torch.einsum("kgtp,pkd->tkgd", probabilities, values).flatten(1)
 
 
 def store_latents(queries: Tensor, latents: Tensor, cos_sin: Tensor, attention: MLA) -> tuple[Tensor, Tensor]:
-    """Queries [tokens, heads, qk_nope_head_dim + qk_rope_head_dim], and what the cache holds for each token.
+    """Return MLA's rotated queries, and the row that the cache holds for each token.
+
+    The queries are [tokens, heads, qk_nope_head_dim + qk_rope_head_dim].
 
     `cos_sin` has a row for each token.
     """
@@ -251,9 +262,9 @@ def store_latents(queries: Tensor, latents: Tensor, cos_sin: Tensor, attention: 
 def attend_to_latents(
     queries: Tensor, cached: Tensor, key_weights: Tensor, value_weights: Tensor, scale: float
 ) -> Tensor:
-    """[tokens, heads * value_dim] for one sequence, whose queries are its last tokens.
+    """Return MLA's output [tokens, heads * value_dim] for one sequence's last tokens.
 
-    The weights are the plain stacks of `MLA`. This is the expanded form.
+    The weights are the unpacked stacks of `MLA`. This is the decompressed form, with no weight absorption.
     """
     heads, kv_lora_rank, _ = key_weights.shape
     latents, rotary_keys = cached.tensor_split([kv_lora_rank], dim=1)
@@ -271,7 +282,7 @@ def log_normalizer(logits: Tensor) -> Tensor:
 
 
 def distribution(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
-    """The chance that `sample` picks each id of one row."""
+    """Return the probability that `sample` picks each id of one row."""
     if temperature == 0:
         return functional.one_hot(logits.argmax(), len(logits)).double()
     scores = logits.double() / temperature
@@ -285,7 +296,10 @@ def distribution(logits: Tensor, temperature: float, top_k: int, top_p: float, m
 
 
 def uniform_noise(noise: Tensor, ids: Tensor) -> Tensor:
-    """For each id, a number between 0 and 1: output id + 1 of the SplitMix64 stream that `noise` seeds."""
+    """Return a uniform number between 0 and 1 for each id.
+
+    It is output id + 1 of the SplitMix64 stream that `noise` seeds.
+    """
 
     def shifted(bits: Tensor, places: int) -> Tensor:
         return (bits >> places) & ((1 << 64 - places) - 1)  # torch shifts the sign bit in.
@@ -297,26 +311,26 @@ def uniform_noise(noise: Tensor, ids: Tensor) -> Tensor:
 
 
 def sampling_scores(logits: Tensor, temperature: float, uniform: Tensor) -> Tensor:
-    """Each id's logit plus the temperature times its Gumbel noise. The highest that is kept wins."""
+    """Return each logit plus the temperature times its Gumbel noise. The highest that is kept wins."""
     return logits.double() - temperature * (-torch.log1p(-uniform)).log()
 
 
 class DeltaState(NamedTuple):
-    """What a Gated DeltaNet remembers of a sequence."""
+    """One sequence's recurrent state and conv state in a Gated DeltaNet layer."""
 
     matrices: Tensor  # [value_heads, key_dim, value_dim]
     recent_inputs: Tensor  # [conv_kernel_size - 1, channels]: the convolution's last inputs, oldest first
 
 
 def delta_net(x: Tensor, net: DeltaNet) -> Tensor:
-    """[tokens, value_heads * value_dim], for one whole sequence."""
+    """Return Gated DeltaNet's output [tokens, value_heads * value_dim] for one whole sequence."""
     return torch.stack([output for output, _ in delta_net_steps(x, net, start=None)])
 
 
 def delta_net_steps(
     x: Tensor, net: DeltaNet, start: DeltaState | None
 ) -> Iterator[tuple[Tensor, DeltaState]]:
-    """Each token's output and the state after it. With no `start`, the tokens begin a sequence."""
+    """Yield each token's output and the state after it. With no `start`, the state begins at zero."""
     shape = net.shape
     heads = shape.value_heads
     key_width = shape.key_heads * shape.key_dim
@@ -340,12 +354,12 @@ def delta_net_steps(
     keys = unit_heads(k)
     values = v.unflatten(1, (heads, -1))
     decays = torch.exp(-net.A_log.double().exp() * functional.softplus(a + net.dt_bias))
-    strengths = b.sigmoid()
+    beta = b.sigmoid()
 
     for token in range(len(x)):
         state = state * decays[token, :, None, None]
         error = values[token] - torch.einsum("hk,hkv->hv", keys[token], state)
-        state = state + torch.einsum("hk,hv->hkv", keys[token], strengths[token, :, None] * error)
+        state = state + torch.einsum("hk,hv->hkv", keys[token], beta[token, :, None] * error)
         output = torch.einsum("hk,hkv->hv", queries[token], state)
         gated = norm(output, net.norm, net.norm_eps).flatten() * functional.silu(z[token])
         yield gated, DeltaState(state, padded[token + 1 : token + shape.conv_kernel_size])

@@ -1,4 +1,7 @@
-"""What a back end sizes its workspace from. No torch: the planner reads this."""
+"""The shapes and limits from which a back end sizes its workspace.
+
+The planner reads this module, so it does not import torch.
+"""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -12,7 +15,7 @@ from tp_engine.quantization.formats import WeightFormat
 
 
 class MatrixShape(NamedTuple):
-    """A matrix as one rank stores it."""
+    """The format and size of a weight matrix, as one rank stores it."""
 
     format: WeightFormat
     rows: int
@@ -26,17 +29,17 @@ class MatrixShape(NamedTuple):
 
 
 class MoEShape(NamedTuple):
-    """One `Experts` of ops.py."""
+    """The sizes of one `ops.Experts`."""
 
-    experts: int  # In the whole layer.
-    held: int  # In the stacks.
+    experts: int  # The number of experts in the whole layer.
+    held: int  # The number in this rank's stacks.
     top_k: int
     gate_up: MatrixShape
     down: MatrixShape
 
 
 class MLAShape(NamedTuple):
-    """One `MLA` of ops.py."""
+    """The sizes of one MLA layer on one rank."""
 
     heads: int
     kv_lora_rank: int
@@ -60,17 +63,18 @@ class Extents:
     tokens: int
     sequences: int
     context: int
-    heads: int  # The most in any layer.
-    kv_heads: int  # The fewest, which makes the largest group of query heads.
-    head_dim: int  # The largest.
+    heads: int  # The most query heads in any layer.
+    kv_heads: int  # The fewest KV heads in any layer, which gives the largest GQA group.
+    head_dim: int  # The largest in any layer.
     vocab: int
     logit_rows: int
-    dtype: str  # Of the activations.
-    matrices: frozenset[MatrixShape]  # Those that `linear` and `gated_linear` read.
-    gated_rows: int = 0  # Of the largest gated matrix among them.
+    dtype: str  # The activations' type.
+    matrices: frozenset[MatrixShape]  # The matrices that `linear` and `gated_linear` read.
+    gated_rows: int = 0  # The rows of the largest gated matrix among them.
     experts: frozenset[MoEShape] = frozenset()
     latents: frozenset[MLAShape] = frozenset()
-    may_round_inputs: bool = False  # Of the CPU's matmuls, to integers. Not in a float32 model.
+    # Whether the CPU's GEMMs may round their inputs to integers. In a float32 model they may not.
+    may_round_inputs: bool = False
 
     @classmethod
     def of(cls, shard: Shard, limits: Limits) -> "Extents":
@@ -86,7 +90,10 @@ class Extents:
 
 @lru_cache(64)
 def _of_the_model(shard: Shard) -> Extents:
-    """The planner tries many limits on each shard."""
+    """Return the extents that do not depend on the limits.
+
+    They are cached, because the planner tries many limits on each shard.
+    """
     attentions = shard.arch.attentions
     shares = [attention.head_share(shard.tp_size, shard.rank) for attention in attentions]
     matrices = [weight for weight in shard.weights if weight.columns and weight.role is not Role.LOOKUP]

@@ -1,4 +1,4 @@
-"""The last implementation of every operation: the float64 reference, applied to the engine's own buffers.
+"""The fallback for every operation: the float64 reference, applied to the engine's own buffers.
 
 It is slow, it allocates, and it waits for the device, so no CUDA graph can hold it. An operation runs here
 only when the start-up check has rejected all of its kernels. Work is cut into slices, so that its temporary
@@ -64,16 +64,19 @@ class _Mixed:
 
 
 def with_reference(back_end: Ops, operations: Iterable[Operation], dtype: torch.dtype) -> Ops:
-    """The back end, with these operations on the reference. `dtype` is that of the activations."""
+    """Return the back end with these operations replaced by the reference.
+
+    `dtype` is the activations' type.
+    """
     torch_ops = TorchOps(back_end.device, dtype, back_end.enqueue)
     replacements = {name: getattr(torch_ops, name) for operation in operations for name in METHODS[operation]}
     return cast(Ops, _Mixed(back_end, replacements))
 
 
-def _in_turn(
+def _enqueued(
     method: Callable[Concatenate["TorchOps", Arguments], None],
 ) -> Callable[Concatenate["TorchOps", Arguments], None]:
-    """Give an operation its place among a back end's kernels, which on a CPU may be in a recording."""
+    """Make a method run in order with the back end's kernels, which on a CPU may be recorded for later."""
 
     @wraps(method)
     def enqueue(self: "TorchOps", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
@@ -115,18 +118,19 @@ class TorchOps:
 
     # Operations on each token's row alone
 
-    @_in_turn
+    @_enqueued
     def embed(self, ids: Tensor, table: Matrix, first_id: int, scale: float, out: Tensor) -> None:
         for tokens in _slices(len(ids), table.columns):
             rows = ids[tokens].long() - first_id
             is_held = (rows >= 0) & (rows < table.rows)
             values = self._weights(table, torch.where(is_held, rows, 0))
-            if table.order is not None:  # Sorting puts the filling first, and then the columns as they were.
+            # Sorting puts the padding first, and then the columns in their first order.
+            if table.order is not None:
                 order = table.order[0].to(self.device)
                 values = values[:, order.argsort()[int((order < 0).sum()) :]]
             out[tokens] = torch.where(is_held[:, None], values[:, : out.shape[1]] * scale, 0.0)
 
-    @_in_turn
+    @_enqueued
     def norm(
         self, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None
     ) -> None:
@@ -137,46 +141,46 @@ class TorchOps:
                 residual[tokens] = total
             out[tokens] = reference.norm(total, weight, eps)
 
-    @_in_turn
+    @_enqueued
     def add(self, x: Tensor, out: Tensor, x_scale: float = 1.0, out_scale: float = 1.0) -> None:
         for tokens in _slices(*x.shape):
             out[tokens] = (out[tokens] + x[tokens].double() * x_scale) * out_scale
 
-    @_in_turn
+    @_enqueued
     def gate(self, gates: Tensor, activation: str, x: Tensor) -> None:
         for tokens in _slices(*x.shape):
             x[tokens] = x[tokens] * reference.activate(gates[tokens], activation)
 
-    @_in_turn
+    @_enqueued
     def square_sums(self, x: Tensor, out: Tensor) -> None:
         for tokens in _slices(*x.shape):
             out[tokens] = x[tokens].double().square().sum(dim=1)
 
-    @_in_turn
+    @_enqueued
     def norm_by(self, x: Tensor, square_sums: Tensor, width: int, weight: Tensor, eps: float) -> None:
         for tokens in _slices(*x.shape):
             x[tokens] = x[tokens] * (square_sums[tokens, None].double() / width + eps).rsqrt() * weight
 
     # GEMMs and MoE
 
-    @_in_turn
+    @_enqueued
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         for tokens in _slices(len(x), max(matrix.rows, matrix.columns)):
             out[tokens] = self._product(x[tokens], matrix)
 
-    @_in_turn
+    @_enqueued
     def gated_linear(self, x: Tensor, matrix: Matrix, activation: str, out: Tensor) -> None:
         for tokens in _slices(len(x), max(matrix.rows, matrix.columns)):
             out[tokens] = reference.gate_times_up(self._product(x[tokens], matrix), activation)
 
-    @_in_turn
+    @_enqueued
     def route(self, logits: Tensor, router: Router, out: TopK) -> None:
         for tokens in _slices(*logits.shape):
             choices = reference.route(logits[tokens], router)
             out.ids[tokens] = choices.ids
             out.weights[tokens] = choices.weights
 
-    @_in_turn
+    @_enqueued
     def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:
         down = experts.down
         after_width = down.columns - experts.first_column - experts.width
@@ -184,29 +188,29 @@ class TorchOps:
             total = out[tokens].to(torch.float64, copy=True)
             if not accumulate:
                 total.zero_()
-            places = experts.expert_map[choices.ids[tokens].long()]  # [tokens, top_k]
-            for place in sorted(set(places.flatten().tolist()) - {-1}):
-                routed, choice = torch.nonzero(places == place, as_tuple=True)
-                gated = self._product(x[tokens][routed], of_stack(experts.gate_up, place))
+            local_ids = experts.expert_map[choices.ids[tokens].long()]  # [tokens, top_k]
+            for expert in sorted(set(local_ids.flatten().tolist()) - {-1}):
+                routed, choice = torch.nonzero(local_ids == expert, as_tuple=True)
+                gated = self._product(x[tokens][routed], of_stack(experts.gate_up, expert))
                 if experts.activation:
                     gated = reference.gate_times_up(gated, experts.activation, experts.limit)
                 gated = functional.pad(gated, (experts.first_column, after_width))
                 weights = choices.weights[tokens][routed, choice, None]
-                total[routed] += weights * self._product(gated, of_stack(down, place))
+                total[routed] += weights * self._product(gated, of_stack(down, expert))
             out[tokens] = total
 
     def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
         """x @ matrix.T + bias, in float64."""
         x = x.double()
         if matrix.order is not None:
-            order = matrix.order[0].to(self.device).long()  # -1 marks a column of filling.
+            order = matrix.order[0].to(self.device).long()  # -1 marks a column of padding.
             x = torch.where(order >= 0, x[:, order.clamp(min=0)], 0.0)
         parts = [x @ self._weights(matrix, rows).T for rows in _slices(matrix.rows, matrix.columns)]
         product = torch.cat(parts, dim=1)
         return product if matrix.bias is None else product + matrix.bias.to(self.device)
 
     def _weights(self, matrix: Matrix, rows: slice | Tensor) -> Tensor:
-        """Some rows of a matrix as float64 on the device. The matrix may be in host memory."""
+        """Dequantize some rows of a matrix to float64 on the device. It may be in host memory."""
         if isinstance(rows, Tensor):
             rows = rows.to(matrix.data.device)
         return reference.weights(select_rows(matrix, rows).with_planes(lambda it: it.to(self.device)))
@@ -216,7 +220,7 @@ class TorchOps:
     def prepare(self, batch: Batch, attention: Attention) -> None:
         """Sequences share no work here."""
 
-    @_in_turn
+    @_enqueued
     def rope_and_store(self, qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention) -> None:
         _, kv_heads, _, head_dim = attention.keys.shape
         width = (attention.heads + 2 * kv_heads) * head_dim
@@ -232,7 +236,7 @@ class TorchOps:
                 _store(attention.keys.transpose(1, 2), batch.slots[tokens], keys)
                 _store(attention.values.transpose(1, 2), batch.slots[tokens], values)
 
-    @_in_turn
+    @_enqueued
     def attend(self, queries: Tensor, batch: Batch, attention: Attention, out: Tensor) -> None:
         _, kv_heads, _, head_dim = attention.keys.shape
         group = attention.heads // kv_heads
@@ -255,7 +259,7 @@ class TorchOps:
         self.rope_and_store(qkv, cos_sin, replace(batch, positions=rope_rows), attention)
         self.attend(qkv[:, : out.shape[1]], batch, attention, out)
 
-    @_in_turn
+    @_enqueued
     def store_latents(
         self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: MLA
     ) -> None:
@@ -269,11 +273,11 @@ class TorchOps:
             queries[tokens] = rotated.flatten(1)
             _store(attention.pages, batch.slots[tokens], cached)
 
-    @_in_turn
+    @_enqueued
     def attend_to_latents(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
         shape = attention.shape
         out.zero_()
-        for tokens, pages, seen in _query_slices(batch, rows_a_token=1, window=0):
+        for tokens, pages, seen in _query_slices(batch, rows_per_token=1, window=0):
             cached = _load(attention.pages, pages, seen)
             if attention.cache_scales is not None:  # The queries carry the scales of the rotary key.
                 cached[:, : shape.kv_lora_rank] *= attention.cache_scales[: shape.kv_lora_rank]
@@ -291,7 +295,7 @@ class TorchOps:
 
     # Recurrent states
 
-    @_in_turn
+    @_enqueued
     def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
         starts = batch.query_starts.tolist()
         saves = batch.saves.tolist()
@@ -308,17 +312,17 @@ class TorchOps:
 
     # Logits
 
-    @_in_turn
+    @_enqueued
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         for rows in _slices(*logits.shape):
             out[rows] = reference.log_normalizer(logits[rows])
 
-    @_in_turn
+    @_enqueued
     def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         for row, mask in zip(rows.tolist(), masks, strict=True):
             logits[row].masked_fill_(unpack_bits(mask, 1)[: logits.shape[1]] == 0, -torch.inf)
 
-    @_in_turn
+    @_enqueued
     def sample(self, logits: Tensor, sampling: Sampling, out: Draws, first_id: int = 0) -> None:
         ids = torch.arange(first_id, first_id + logits.shape[1], device=self.device)
         filters = (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
@@ -349,26 +353,26 @@ def _store(pool: Tensor, slots: Tensor, values: Tensor) -> None:
 
 
 def _load(pool: Tensor, pages: Tensor, positions: range) -> Tensor:
-    """[positions, width] float64, from a pool [pages, page_size, width] and a sequence's block table."""
+    """Gather float64 [positions, width] from a pool [pages, page_size, width], through a block table."""
     at = torch.arange(positions.start, positions.stop, device=pool.device)
     page_size = pool.shape[1]
     return as_indexable(pool)[pages[at // page_size].long(), at % page_size].view(pool.dtype).double()
 
 
-def _query_slices(batch: Batch, rows_a_token: int, window: int) -> Iterator[tuple[slice, Tensor, range]]:
-    """Runs of one sequence's tokens, each with its block table and the positions that it may attend to."""
+def _query_slices(batch: Batch, rows_per_token: int, window: int) -> Iterator[tuple[slice, Tensor, range]]:
+    """Yield slices of each sequence's tokens, with its block table and the positions that they see."""
     starts = batch.query_starts.tolist()
     sequences = zip(batch.context_lens.tolist(), batch.page_starts.tolist(), starts, starts[1:], strict=False)
     for context, page_start, first, end in sequences:
         cached = context - (end - first)
-        for part in _slices(end - first, max(1, context) * rows_a_token):
+        for part in _slices(end - first, max(1, context) * rows_per_token):
             oldest = max(0, cached + part.start - window + 1) if window else 0
             tokens = slice(first + part.start, first + part.stop)
             yield tokens, batch.pages[page_start:], range(oldest, cached + part.stop)
 
 
 def _slot(net: DeltaNet, slot: int) -> reference.DeltaState:
-    """Views of the state in one slot."""
+    """Return views of the recurrent state in one slot."""
     shape = net.shape
     matrices = net.states[slot, : shape.matrix_floats].view(shape.value_heads, shape.key_dim, -1)
     recent = net.recent_inputs[slot, : (shape.conv_kernel_size - 1) * shape.channels].view(-1, shape.channels)

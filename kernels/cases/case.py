@@ -1,4 +1,4 @@
-"""A case, and the seeded tensors that cases are made of."""
+"""A kernel check case, which pairs one call with its reference result, and the seeded inputs of cases."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,10 +11,11 @@ from torch import Tensor
 from tp_engine.kernels.ops import Ops, torch_dtype
 from tp_engine.kernels.sizes import Extents
 
-TOLERANCE = {"float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2}  # Of a row's largest value.
+# The error allowed in each type, as a share of a row's largest value.
+TOLERANCE = {"float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2}
 MARGIN = 16  # Columns of NaN beside each activation, which a stray read or write would show.
-# Of all the outputs together, as a share of their root mean square. Rounding stays well under this in any
-# type, and it catches an error that is too even to stand out against a row's largest value.
+# The limit on the RMS error of all the outputs, as a share of their own RMS. Rounding stays well under this
+# in any type, and it catches an error that is too even to stand out against a row's largest value.
 MAX_OVERALL_ERROR = 0.02
 # A large step repeats this many random tokens, so that its reference costs no more than a small step's.
 # The number is prime, so no tile size or split lines up with it.
@@ -44,7 +45,7 @@ class Case:
         return self.measure()[0]
 
     def measure(self) -> tuple[float, Tensor]:
-        """The error of the last run, and the rows of `out` that count. NaN is an infinite error.
+        """Return the error of the last run, and the rows of `out` that count. NaN is an infinite error.
 
         It is the worst row's largest error, as a share of that row's largest value. Two errors of all the
         rows together count too, each scaled so that it reaches `tolerance` at its own limit: their root mean
@@ -71,7 +72,7 @@ def _periods(total: int, period: int) -> list[int]:
 
 
 def repeated(rows: Tensor, count: int) -> Tensor:
-    """`count` rows, which go through these again and again."""
+    """Repeat these rows cyclically, up to `count` rows."""
     return rows[torch.arange(count, device=rows.device) % len(rows)]
 
 
@@ -87,7 +88,9 @@ class Inputs:
         seed: int = 0,
         margin: int = MARGIN,
     ) -> None:
-        """The CPU's activations are float32 in a 16-bit model too, whose matmuls round them to integers.
+        """`dtype` is the activations' type, and `model_dtype` is the model's if that differs.
+
+        It does on a CPU, where a 16-bit model has float32 activations that its GEMMs round to integers.
 
         With a `margin` of 0, activations are contiguous, as most of a model's are. Only then is torch's fp8
         GEMM used.
@@ -136,12 +139,14 @@ class Inputs:
         return torch.randn(shape, generator=self.generator, device=self.ops.device)
 
     def put(self, values: Tensor) -> Tensor:
+        """Copy a tensor into the back end's memory."""
         return self.ops.empty(tuple(values.shape), values.dtype).copy_(values)
 
     def integers(self, values: Sequence[int]) -> Tensor:
         return self.put(torch.tensor(values, dtype=torch.int32))
 
     def blank(self, rows: int, columns: int, dtype: str | None = None) -> Tensor:
+        """Return an activation buffer filled with NaN, with the margin beside each row."""
         whole = self.ops.empty((rows, columns + self.margin), torch_dtype(dtype or self.dtype))
         return whole.fill_(math.nan)[:, :columns]
 
@@ -149,7 +154,7 @@ class Inputs:
         return self.blank(rows, columns).copy_(self.random(rows, columns))
 
     def in_place(self, call: Callable[[], None], out: Tensor, expected: Tensor) -> Case:
-        """The case of a call that reads `out` too, and so needs it put back before each run."""
+        """Build the case of a call that also reads `out`, which is therefore restored before each run."""
         before = out.clone()
 
         def run() -> None:

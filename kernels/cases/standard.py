@@ -23,7 +23,7 @@ class Cases(MLACases, DeltaNetCases, MoECases, RowCases, SamplingCases):
 
 
 def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
-    """What builds each case, by its name."""
+    """Return a function that builds each standard case, by the case's name."""
     layer = Layer(heads=4, kv_heads=1, head_dim=64, page_size=16)
     sharing = [Span(70, 1), *[Span(70, 1, shared=64)] * 7]
     windowed = replace(layer, window=24, sinks=True, normalizes_values=True, page_gap=64)

@@ -1,4 +1,4 @@
-"""Whether a kernel passes a case, for the start-up check, the tuner and `make gpu-check`."""
+"""Decides whether a kernel passes a case, for the start-up check, the tuner and `make gpu-check`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from tp_engine.kernels.cases import Case
 
 
 class Check(NamedTuple):
-    """One line of what `doctor` prints."""
+    """The result of one check, which `tp-engine doctor` prints as one line."""
 
     passed: bool
     text: str
@@ -46,5 +46,5 @@ def _check(name: str, build: Callable[[], Case], runs: int) -> Check:
 
 
 def describe(error: Exception) -> str:
-    """On one line. Triton's compiler puts the cause last, after the kernel's source."""
+    """Describe an exception on one line. The end is kept, since Triton's compiler puts the cause last."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"

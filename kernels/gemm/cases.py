@@ -1,4 +1,4 @@
-"""Random matrices in every format, and the cases that read one: embedding and matmuls."""
+"""Random matrices in every weight format, and the check cases of the embedding and the dense GEMM."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,6 +27,7 @@ GROUPED_FORMATS = PUBLISHED_FORMATS | {
 
 
 def format_for(format: WeightFormat | str) -> WeightFormat:
+    """Look a format up by name, or return it as it is."""
     return (FORMATS | GROUPED_FORMATS)[format] if isinstance(format, str) else format
 
 
@@ -35,7 +36,7 @@ def on_host(matrix: Matrix) -> Matrix:
 
 
 def as_multiplied(x: Tensor, packed: Matrix, in_fp8: bool = False) -> Tensor:
-    """Inputs [tokens, columns], rounded as the kernel rounds them for one packed matrix."""
+    """Round inputs [tokens, columns] as the kernel rounds them for this packed matrix."""
     if in_fp8 and packed.format == FP8:
         return reference.through_fp8(x)
     rounding = packed.int8_rounding
@@ -43,14 +44,14 @@ def as_multiplied(x: Tensor, packed: Matrix, in_fp8: bool = False) -> Tensor:
         return x
     if packed.order is None:
         return reference.through_int8(x, rounding)
-    order = packed.order.flatten().long()  # The spans are of the sorted columns, where -1 is filling.
+    order = packed.order.flatten().long()  # The spans are of the sorted columns, where -1 is padding.
     rounded = reference.through_int8(torch.where(order >= 0, x[:, order], 0), rounding)
     return torch.zeros_like(x, dtype=torch.float64).index_copy_(1, order[order >= 0], rounded[:, order >= 0])
 
 
 @dataclass(frozen=True)
 class LinearCase(Case):
-    """With the arguments of its call, from which a back end chooses an implementation."""
+    """A GEMM case that keeps its arguments, from which a back end chooses an implementation."""
 
     x: Tensor
     matrix: Matrix
@@ -58,12 +59,12 @@ class LinearCase(Case):
 
 
 class MatrixCases(Inputs):
-    """A format may be given by its name."""
+    """Builds the embedding and GEMM cases. A format may be given by its name."""
 
     def plain_matrix(
         self, format: WeightFormat | str, rows: int, columns: int, bias: bool = False, is_gated: bool = False
     ) -> Matrix:
-        """A matrix on the device, whose outputs are of about unit size."""
+        """Return a random unpacked matrix on the device, whose outputs are of about unit size."""
         format = format_for(format)
         values = self.random(rows, columns)
         size = columns**-0.5
@@ -76,7 +77,7 @@ class MatrixCases(Inputs):
         return replace(Matrix.of(format, planes), bias=self.random(rows) if bias else None, is_gated=is_gated)
 
     def _plane(self, format: WeightFormat, plane: Plane, rows: int, columns: int, scale: float) -> Tensor:
-        """Any plane but the codes. A weight's scales multiply to about `scale`."""
+        """Return a random plane other than the codes. A weight's scales multiply to about `scale`."""
         if plane.suffix == ".group_of":
             places = self.random(format.indexed_groups * format.group).argsort()[:columns]
             return (places // format.group).int()[None]
@@ -103,7 +104,7 @@ class MatrixCases(Inputs):
     def matrix(
         self, format: WeightFormat | str, rows: int, columns: int, bias: bool = False, is_gated: bool = False
     ) -> tuple[Matrix, Matrix]:
-        """A plain matrix and its packed form."""
+        """Return a random unpacked matrix and its packed form."""
         plain = self.plain_matrix(format, rows, columns, bias, is_gated)
         return plain, self.ops.pack(on_host(plain))
 
@@ -115,7 +116,7 @@ class MatrixCases(Inputs):
         return INT8_TOLERANCE if format.is_quantized else INT16_TOLERANCE
 
     def matmul_inputs(self, tokens: int, columns: int, format: WeightFormat) -> Tensor:
-        """Activations for a matrix of this format, which repeat after DISTINCT_TOKENS.
+        """Return activations for a matrix of this format, which repeat after DISTINCT_TOKENS.
 
         A back end may round the inputs of fp8 weights to fp8. So these are rounded beforehand, as it would
         round them. The reference then reads what the kernel does, and the 16-bit tolerance applies.
@@ -126,7 +127,7 @@ class MatrixCases(Inputs):
         return self.blank(tokens, columns).copy_(repeated(distinct.to(torch_dtype(self.dtype)), tokens))
 
     def embed(self, format: WeightFormat | str, tokens: int, rows: int, width: int) -> Case:
-        """The last two ids lie just outside the shard."""
+        """Build an embedding case, whose last two ids lie just outside the shard."""
         ops = self.start(tokens=tokens, vocab=rows)
         first_id = 100
         plain, packed = self.matrix(format, rows, len(format_for(format).stored_columns(range(width))))
@@ -181,7 +182,7 @@ class MatrixCases(Inputs):
     def _repeating_matrix(
         self, format: WeightFormat, rows: int, columns: int, bias: bool, is_gated: bool
     ) -> tuple[Matrix, Matrix]:
-        """A plain matrix of the distinct rows, and a packed one of `rows` that goes through them in turn."""
+        """Return an unpacked matrix of distinct rows, and a packed one that repeats them up to `rows`."""
         halves = 2 if is_gated else 1  # The gates repeat, and so do the ups.
         distinct = min(rows // halves, DISTINCT_ROWS)
         plain = self.plain_matrix(format, halves * distinct, columns, bias, is_gated)
@@ -192,7 +193,7 @@ class MatrixCases(Inputs):
 
 
 def _codes(format: WeightFormat, values: Tensor) -> tuple[list[Tensor], float]:
-    """The planes of codes that cover their range, from standard normal values, and the codes' spread."""
+    """Turn standard normal values into planes of codes that cover their range. Also return their spread."""
     if format.bits == 8:
         return [(values * 40).clamp(-128, 127).to(torch_dtype(format.codes))], 40
     middle = 2 ** (format.bits - 1)

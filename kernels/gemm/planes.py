@@ -1,4 +1,7 @@
-"""Rearranging the planes of a plain matrix (see quantization/formats.py). No weight changes its value."""
+"""Helpers that rearrange the tensors of an unpacked matrix, without changing any weight's value.
+
+quantization/formats.py describes those tensors, which it calls planes.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -10,7 +13,7 @@ from tp_engine.kernels.ops import Matrix
 
 
 def unpack_bits(packed: Tensor, bits: int) -> Tensor:
-    """uint8 [..., n] to [..., n * 8 / bits]: the fields of each byte, from its lowest bit."""
+    """Split uint8 [..., n] into fields [..., n * 8 / bits], starting from each byte's lowest bit."""
     fields = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
     return torch.stack(fields, dim=-1).flatten(-2)
 
@@ -25,9 +28,10 @@ def pack_bits(fields: Tensor, bits: int) -> Tensor:
 
 
 def sort_columns(matrix: Matrix) -> Matrix:
-    """Turn indexed groups into runs of columns, and an `order` in which to read the inputs.
+    """Sort the columns of an act-order matrix, so that each quantization group is contiguous.
 
-    Any other matrix is returned as it is.
+    The result has an `order` in which to read the inputs, where -1 is padding. A matrix without indexed
+    groups is returned as it is.
     """
     if matrix.group_of is None:
         return matrix
@@ -44,7 +48,7 @@ def sort_columns(matrix: Matrix) -> Matrix:
     order = torch.full((columns,), -1)
     order[group_starts[sorted_groups] + place_in_group] = inputs
 
-    # Filling copies the first column and its group. It meets zeros, so it need only be finite.
+    # Padding copies the first column and its group. It is multiplied by zeros, so it need only be finite.
     sources = order.clamp(min=0)
     source_groups = group_of[sources[:: format.group]]
     if format.bits == 4:
@@ -69,13 +73,16 @@ def sort_columns(matrix: Matrix) -> Matrix:
 
 
 def of_stack(stack: Matrix, place: int) -> Matrix:
-    """One matrix of a stack, packed or plain."""
+    """Return one matrix of a stack, packed or not."""
     matrix = stack.with_planes(lambda plane: plane[place])
     return replace(matrix, bias=None if stack.bias is None else stack.bias[place])
 
 
 def select_rows(matrix: Matrix, rows: slice | Tensor) -> Matrix:
-    """Some rows of a plain matrix, with their bias. A tensor of indices must be where the planes are."""
+    """Return some rows of an unpacked matrix, with their bias.
+
+    A tensor of indices must be on the same device as the planes.
+    """
     planes = zip(matrix.format.planes, matrix.planes.items(), strict=True)
     selected: dict[str, Any] = {
         name: as_indexable(tensor)[rows].view(tensor.dtype)
@@ -87,7 +94,7 @@ def select_rows(matrix: Matrix, rows: slice | Tensor) -> Matrix:
 
 
 def as_indexable(tensor: Tensor) -> Tensor:
-    """torch cannot gather from fp8 tensors or scatter to them on every device, but can with their bytes."""
+    """View an fp8 tensor as bytes, since torch cannot gather or scatter fp8 on every device."""
     return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
 
 

@@ -16,10 +16,11 @@ def source_files(back_end: BackEnd) -> list[Path]:
 
 
 def source_bytes(back_end: BackEnd) -> bytes:
+    """Return all of a back end's source, which cache keys are hashed from."""
     return b"".join(path.read_bytes() for path in source_files(back_end))
 
 
 def is_module_of(back_end: BackEnd, module: str) -> bool:
-    """`module` is a full name, such as tp_engine.kernels.moe.gpu.routing."""
+    """Whether a module, such as tp_engine.kernels.moe.gpu.routing, belongs to a back end."""
     parts = module.split(".")
     return parts[1:2] == ["kernels"] and parts[3:4] == [back_end]

@@ -27,13 +27,15 @@ class Launch(NamedTuple):
 
 
 class LibraryCall(NamedTuple):
-    """An operation of torch's that writes to the device."""
+    """A call of a torch operation that writes to the device."""
 
     name: str
 
 
 class Pointer:
-    """A tensor's size, and what Triton specialises on: its type and its alignment."""
+    """A stand-in for a tensor argument. It keeps the size, and the type and alignment that Triton specialises
+    on.
+    """
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.dtype = tensor.dtype
@@ -52,7 +54,10 @@ def gpu_target(target: Target) -> GPUTarget:
 
 @contextlib.contextmanager
 def record_launches(target: Target) -> Iterator[list[Launch]]:
-    """A back end that is built within this takes `target` for its card. It works in the interpreter too."""
+    """Record Triton launches in the list that this yields, without running them.
+
+    A back end that is built within the block takes `target` for its card. This works in the interpreter too.
+    """
     launches: list[Launch] = []
 
     def record(kernel: Any, *, grid: tuple[int, ...], warmup: bool, **arguments: Any) -> None:

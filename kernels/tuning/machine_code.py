@@ -72,6 +72,7 @@ class CompileOnlyDriver:
 
 
 def inspect(launch: Launch, target: Target) -> Findings:
+    """Compile a launch for `target`, and check its resource use, its instructions and its known races."""
     triton.runtime.driver.set_active(CompileOnlyDriver(target))
     kernel = launch.kernel.run(grid=launch.grid, warmup=True, **launch.arguments)
     ptx = kernel.asm["ptx"]
@@ -103,6 +104,7 @@ def inspect(launch: Launch, target: Target) -> Findings:
 
 
 def wgmma_races(kernel: Any) -> list[str]:
+    """Describe the races around a `wgmma` that wgmma_hazard.py finds in a compiled kernel."""
     sass = _dump(kernel, "-sass")
     problems = []
     if hazards := find_register_hazards(sass):
@@ -145,7 +147,7 @@ def _prefetches(kernel: Any, launch: Launch, target: Target) -> bool:
 
 
 def _matrix_instruction(launch: Launch, target: Target) -> str | None:
-    """The tensor-core instruction that a kernel must use, if any."""
+    """Return the tensor-core instruction that a kernel must use, if any."""
     arguments = launch.arguments
     operands: tuple[Any, ...]
     if launch.name in ("matmul_kernel", "expert_matmul_kernel"):

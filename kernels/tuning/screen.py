@@ -1,7 +1,7 @@
-"""Puts a candidate's launches through the compile gate's checks, on every core, before any of them runs.
+"""Compiles a candidate's kernels on every core and inspects their machine code, before any of them runs.
 
-Comparing results cannot replace this, since a race on a `wgmma`'s registers may give right ones by luck.
-The compilers share Triton's cache with the process that times, which therefore compiles nothing again.
+Comparing results cannot replace this, since a race on a `wgmma`'s registers may give right ones by luck. The
+compilers share Triton's cache with the process that times, which therefore compiles nothing again.
 """
 
 import importlib
@@ -15,11 +15,11 @@ from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.tuning.launches import Launch
 from tp_engine.kernels.tuning.machine_code import inspect
 
-LONGEST_WAIT = 60  # Seconds, for one variant. A compiler that crashes never answers.
+MAX_WAIT = 60  # Seconds, for one variant. A compiler that crashes never answers.
 
 
 class Screen:
-    """Compiles each variant once."""
+    """Compiles and inspects each kernel variant once, in a pool of processes."""
 
     def __init__(self, compilers: Pool, target: Target, deadline: float) -> None:
         self.compilers = compilers
@@ -28,16 +28,18 @@ class Screen:
         self.answers: dict[Hashable, AsyncResult[list[str]]] = {}  # By variant.
 
     def submit(self, launches: list[Launch]) -> None:
+        """Start compiling those of these launches' variants that are new."""
         for launch in launches:
             if launch.variant not in self.answers:
                 arguments = (launch.kernel.fn.__module__, launch._replace(kernel=None), self.target)
                 self.answers[launch.variant] = self.compilers.apply_async(_problems_of, arguments)
 
     def problems(self, launches: list[Launch]) -> list[str]:
+        """Wait for the compilers, and return what is wrong with these launches' machine code."""
         self.submit(launches)
         found = []
         for launch in launches:
-            seconds = min(LONGEST_WAIT, max(0, self.deadline - time.monotonic()))
+            seconds = min(MAX_WAIT, max(0, self.deadline - time.monotonic()))
             try:
                 found += [f"{launch.name} {problem}" for problem in self.answers[launch.variant].get(seconds)]
             except multiprocessing.TimeoutError:

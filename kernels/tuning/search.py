@@ -1,4 +1,7 @@
-"""Climbs from each entry to its best neighbour, round after round, until none is better or time is up."""
+"""The tuner's search, which hill-climbs from each entry of a tile file.
+
+It ends when no neighbour of any entry is faster, or when time is up.
+"""
 
 import math
 import time
@@ -39,7 +42,10 @@ class Refused(Exception):
 
 @dataclass
 class Search:
-    """`target.tiles` holds a candidate only within a round. Between rounds it is what the file says."""
+    """One run of the tuner.
+
+    `target.tiles` holds a candidate only within a round. Between rounds it matches the file.
+    """
 
     workloads: Workloads
     screen: Screen
@@ -52,6 +58,7 @@ class Search:
     tried: set[tuple[str, Entry]] = field(default_factory=set)
 
     def run(self, names: list[str]) -> None:
+        """Tune these entries. One that improves goes to the back of the queue for another round."""
         tiles = self.workloads.target.tiles
         waiting = deque(names)
         while waiting and not self._is_late():
@@ -78,6 +85,7 @@ class Search:
         return f"{counts} No candidate was timed for: {'; '.join(left)}." if left else counts
 
     def _round(self, name: str, incumbent: Entry) -> Entry:
+        """Try the incumbent's untried neighbours, and return the fastest that passes every check."""
         workload = self.workloads.of(name)
         self.tried.add((name, incumbent))
         candidates = [each for each in neighbours(name, incumbent) if (name, each) not in self.tried]
@@ -89,7 +97,7 @@ class Search:
             return incumbent
         for entry in (incumbent, *candidates):
             self.screen.submit(self._launches(name, entry, cases))
-        self._check(name, incumbent, cases)  # If today's entry is wrong, no time means anything.
+        self._check(name, incumbent, cases)  # If the incumbent is wrong, no timing means anything.
         times = self._race(name, candidates, incumbent, cases)
 
         baseline = self._time(name, incumbent, cases)
@@ -110,7 +118,7 @@ class Search:
         return incumbent
 
     def _tells_apart(self, name: str, entries: list[Entry], case: Case) -> bool:
-        """A case that runs alike under all of them would only dilute a gain."""
+        """Whether a case launches differently under these entries. If not, it would only dilute a gain."""
         runs = {
             tuple((each.variant, each.grid) for each in self._launches(name, entry, [case]))
             for entry in entries
@@ -120,7 +128,7 @@ class Search:
     def _race(
         self, name: str, candidates: list[Entry], incumbent: Entry, cases: list[Case]
     ) -> dict[Entry, float]:
-        """The time of each candidate that compiles cleanly and is right."""
+        """Time each candidate that compiles cleanly and gives the right results."""
         times = {}
         for candidate in candidates:
             if self._is_late():
@@ -138,7 +146,10 @@ class Search:
         return times
 
     def _rematch(self, name: str, candidate: Entry, incumbent: Entry, cases: list[Case]) -> float:
-        """The least gain, when the two take turns. The best of many timings is partly luck."""
+        """Time the two alternately, and return the candidate's smallest gain.
+
+        This is needed because the best of many timings is partly luck.
+        """
         gain = min(
             self._time(name, incumbent, cases) / self._time(name, candidate, cases) for _ in range(REMATCHES)
         )
@@ -155,11 +166,13 @@ class Search:
         return launches
 
     def _inspect(self, name: str, candidate: Entry, incumbent: Entry, cases: list[Case]) -> None:
-        """A candidate answers only for the variants that it brings."""
-        todays = {launch.variant for launch in self._launches(name, incumbent, cases)}
+        """Refuse a candidate if a kernel variant that the incumbent does not use has bad machine code."""
+        existing = {launch.variant for launch in self._launches(name, incumbent, cases)}
         launches = self._launches(name, candidate, cases)
         self.screen.submit(launches)
-        if problems := self.screen.problems([launch for launch in launches if launch.variant not in todays]):
+        if problems := self.screen.problems(
+            [launch for launch in launches if launch.variant not in existing]
+        ):
             raise Refused(problems[0])
 
     def _check(self, name: str, entry: Entry, cases: list[Case]) -> None:
@@ -170,7 +183,7 @@ class Search:
                 raise Refused(check.text)
 
     def _time(self, name: str, entry: Entry, cases: list[Case]) -> float:
-        """Each case counts alike, however long it takes."""
+        """Return the geometric mean of the cases' times, so that each counts alike however long it takes."""
         self._use(name, entry, cases)
         return geometric_mean(self.clock.microseconds(case.run) for case in cases)
 
@@ -190,7 +203,10 @@ def _build(builders: Builders) -> list[Case]:
 
 
 def _with_fresh_output(case: Case) -> Case:
-    """Nothing that an earlier candidate left can pass for this one's result, and each run keeps its own."""
+    """Wrap a case so that each run starts from a poisoned output and scratch, and keeps a copy.
+
+    Nothing that an earlier candidate left can then pass for this one's result.
+    """
     out = case.out.clone()
 
     def run() -> None:
@@ -203,13 +219,15 @@ def _with_fresh_output(case: Case) -> Case:
 
 
 def neighbours(name: str, entry: Entry) -> list[Entry]:
+    """Return the entries that lie one step from this one, and that the launchers can take."""
     found: Iterator[Entry]
     if isinstance(entry, Crossover):
         found = map(Crossover, CROSSOVERS[name])
     elif isinstance(entry, GemvSize):
         found = _of_a_gemv(entry)
     else:
-        found = _of_a_tile(entry, may_change_rows="decode" not in name)  # Its rows are only a bound.
+        # A decode tile's rows are only a bound.
+        found = _of_a_tile(entry, may_change_rows="decode" not in name)
     return [each for each in dict.fromkeys(found) if each != entry and may_replace(name, entry, each)]
 
 

@@ -16,6 +16,7 @@ class TileFile:
         self.save = save
 
     def record(self, name: str, entry: Entry) -> None:
+        """Set an entry, mark it as timed on this card, and save the file."""
         fields = {field: value for field, value in entry._asdict().items() if value}
         self.entries[name] = fields | {TIMED_ON: self.card}
         lines = [f"  {json.dumps(name)}: {json.dumps(fields)}" for name, fields in self.entries.items()]

@@ -11,7 +11,10 @@ FLUSH_FLOATS = 64 << 20  # Several times any card's L2 cache.
 
 
 class Clock:
-    """Median microseconds for a call. On a GPU it replays a graph, each time with the L2 cache flushed."""
+    """Measures the median time of a call, in microseconds.
+
+    On a GPU it replays a CUDA graph, and flushes the L2 cache before each replay.
+    """
 
     def __init__(self, device: torch.device, repeats: int) -> None:
         self.repeats = repeats

@@ -72,7 +72,7 @@ class SharedReads(NamedTuple):
 
 
 def find_register_hazards(sass: str) -> list[str]:
-    """The instructions of one kernel that, on some path, write a register of a `wgmma` in flight."""
+    """Return a kernel's instructions that, on some path, write a register of a `wgmma` in flight."""
 
     def is_hazard(instruction: Instruction, in_flight: InFlight) -> bool:
         return not instruction.is_wgmma and any(_written(instruction) & group for group in in_flight)
@@ -82,7 +82,7 @@ def find_register_hazards(sass: str) -> list[str]:
 
 
 def find_shared_memory_hazards(sass: str) -> list[str]:
-    """The stores to shared memory that may overtake another warpgroup's `wgmma`, in a kernel with several.
+    """Return the stores to shared memory that may overtake another warpgroup's `wgmma`.
 
     Triton takes a `wgmma` to read its operands at the moment when it is issued, and puts a barrier between
     that and any store to the same addresses. That is enough if the barrier follows the wait. So the pattern
@@ -205,6 +205,6 @@ def _result_registers(name: str, modifiers: list[str]) -> int:
 
 
 def _registers(operand: str, count: int) -> frozenset[int]:
-    """`count` registers from the one that an operand names. None, if it is a constant or an address."""
+    """Return `count` registers from the one that an operand names, or none for a constant or an address."""
     match = REGISTER.fullmatch(operand)
     return frozenset(range(int(match[1]), int(match[1]) + count)) if match else frozenset()

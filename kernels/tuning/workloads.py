@@ -1,4 +1,4 @@
-"""For each entry of a tile file, the cases that it is timed on, and the others that it must also serve."""
+"""The tuner's workloads: for each entry of a tile file, the cases that it is timed on and checked on."""
 
 import re
 from collections.abc import Callable
@@ -29,10 +29,10 @@ class Sizes(NamedTuple):
     context: int
     sequences: int
     experts: Mixture
-    most_cases: int | None  # Of each list of cases, and of the candidates in a round.
+    most_cases: int | None  # A limit on each list of cases, and on the candidates in a round.
 
 
-# Llama-3.1-8B's, with a quarter of Qwen3-30B-A3B's experts.
+# The sizes of Llama-3.1-8B, with a quarter of Qwen3-30B-A3B's experts.
 FULL = Sizes("bfloat16", 4096, 14336, 32064, 8, 2048, 64, Mixture("", 32, 8, 2048, 768), most_cases=None)
 TINY = Sizes("float16", 256, 64, 100, 1, 64, 2, Mixture("", 2, 1, 256, 32), most_cases=2)
 
@@ -45,15 +45,20 @@ class Workload(NamedTuple):
 
 
 class Workloads:
-    """Every case's back end reads `target.tiles`, so a case that is built once can run each candidate."""
+    """Builds the cases of each entry.
+
+    Every case's back end reads `target.tiles`, so a case that is built once can run each candidate.
+    """
 
     def __init__(self, device: torch.device, target: Target, sizes: Sizes) -> None:
         self.target = target
         self.sizes = sizes
-        # A model's activations have no margins, and only then is torch's fp8 matmul used.
+        # A model's activations have no margins, and only then is torch's fp8 GEMM used.
         self.cases = Cases(partial(TritonOps, device, target=target), sizes.dtype, margin=0)
 
     def names(self) -> list[str]:
+        """Return the entries' names, the most important first."""
+
         def priority(name: str) -> int:
             return next(place for place, words in enumerate(PRIORITIES) if words in name)
 
@@ -72,9 +77,8 @@ class Workloads:
         return Workload(*(builders[: self.sizes.most_cases] for builders in workload))
 
     def _layer(self, head_dim: int) -> Layer:
-        kv_heads = max(
-            1, self.sizes.kv_heads * 128 // max(128, head_dim)
-        )  # Models with larger heads have fewer.
+        # Models with larger heads have fewer of them.
+        kv_heads = max(1, self.sizes.kv_heads * 128 // max(128, head_dim))
         return Layer(heads=4 * kv_heads, kv_heads=kv_heads, head_dim=head_dim, page_size=16)
 
     def _attention(self, attention_pass: str, head_dim: int) -> Workload:
@@ -115,7 +119,7 @@ class Workloads:
             tokens = {64: 96, 128: 128, 256: 2048}[tokens]
 
         def experts(format: str) -> Callable[[], Case]:
-            """A tile holds twice an expert's even share of the pairs."""
+            """Build an MoE step in which an expert's even share of the routed tokens is half a tile."""
             mixture = replace(sizes.experts, format=format)
             step = 1 if tokens == 1 else tokens // 2 * mixture.experts // mixture.top_k
             return partial(self.cases.experts, mixture, step)
@@ -135,7 +139,7 @@ class Workloads:
         return Workload(timed, checked)
 
     def _formats_of(self, kind: str) -> list[str]:
-        """The one to time comes first."""
+        """Return the formats that share a kind of entry. The one to time comes first."""
         grouped = {name: format.bits for name, format in GROUPED_FORMATS.items() if not format.indexed_groups}
         return {
             "16 bits": [self.sizes.dtype],
@@ -145,7 +149,7 @@ class Workloads:
         }[kind]
 
     def _either_side(self, name: str, tokens: int) -> Callable[[], Case]:
-        """A step that is fused or not, by a crossover."""
+        """Return the case of a step that this crossover decides whether to fuse."""
         sizes = self.sizes
         linear = self.cases.linear
         decoding = [Span(sizes.context // 4, 1)] * tokens

@@ -1,4 +1,4 @@
-"""The gated activations. Each is up * gate * sigmoid(linear * gate + cubic * gate^3)."""
+"""The gated activations on the CPU. Each is up * gate * sigmoid(linear * gate + cubic * gate^3)."""
 
 import math
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 class Activation(NamedTuple):
-    """The coefficients of one of them."""
+    """The coefficients of one gated activation."""
 
     linear: float = 0.0  # 0 for a matrix that is not gated.
     cubic: float = 0.0
@@ -44,7 +44,7 @@ ACTIVATIONS = {
 
 
 def _activate(b: Any, gate: Any, up: Any, activation: Activation) -> Any:
-    """On vectors of any length."""
+    """Emit the activation, on vectors of any length."""
     floats = gate.type
     linear, cubic, limit = (spread(b, coefficient, floats.count) for coefficient in activation)
     gates = cgutils.alloca_once_value(b, gate)
@@ -63,9 +63,10 @@ activate = instruction(vector, vector, vector, Activation)(_activate)
 
 @instruction(types.void, Floats, Activation)
 def activate_panels(b: Any, sums: Any, activation: Activation) -> None:
-    """For SIDE_BY_SIDE panels of sums, each a vector of gates and one of ups. The results replace the gates.
+    """Apply the activation to SIDE_BY_SIDE panels of sums, each a vector of gates and one of ups.
 
-    One vector's chain of operations is so long that a core overlaps few of them.
+    The results replace the gates. Several panels are done together because one vector's chain of dependent
+    operations is so long that a core would overlap few of them.
     """
     count = SIDE_BY_SIDE * LANES
     values = read(b, sums, ir.VectorType(ir.FloatType(), 2 * count))

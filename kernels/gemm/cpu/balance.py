@@ -17,13 +17,14 @@ from torch import Tensor
 
 SAMPLED_ROWS = 16
 MAX_ITERATIONS = 12
-# Of a scale. A column of zeros gets the smallest, so that its input cannot crowd out the others.
+# The largest exponent of a scale, either way. A column of zeros gets the smallest scale, so that its input
+# cannot crowd out the others.
 MAX_EXPONENT = 60
 MIN_TRUSTED_EXPONENT = -3  # A column that looks smaller may just have its weights in rows outside the sample.
 
 
 def column_scales(weights: Tensor) -> Tensor:
-    """[columns] float32 powers of two for weights [rows, columns]. A typical column's is 1."""
+    """Return a float32 power of two for each column of weights [rows, columns]. A typical one is 1."""
     sample = weights[:: max(1, len(weights) // SAMPLED_ROWS)]
     exponents = _balancing_exponents(sample)
     doubted = torch.from_numpy(np.flatnonzero(exponents < MIN_TRUSTED_EXPONENT))
@@ -36,6 +37,7 @@ def column_scales(weights: Tensor) -> Tensor:
 
 
 def _balancing_exponents(rows: Tensor) -> NDArray[np.float64]:
+    """Run Sinkhorn's iteration on these rows, and return the rounded log2 of each column's scale."""
     # Unlike a matmul, einsum adds in one order with any number of threads.
     squares = np.square(rows.float().numpy(), dtype=np.float64)
     squares[~np.isfinite(squares)] = 1  # Such a weight spoils its row under any scale.

@@ -1,4 +1,4 @@
-"""Integer dot products, as each kind of processor has them.
+"""The integer dot-product instructions of each kind of CPU: AVX2, VNNI and Arm's `sdot`.
 
 Every operand is a vector of 32-bit words. A word of codes or inputs holds a pair of int16 or a quad of bytes,
 and the products within a word are added to that lane's sum.
@@ -21,34 +21,43 @@ class Dots:
 
     has_pairs = False
     has_quads = False
-    takes_signed_codes = False  # In quads. Inputs are always signed.
-    largest_quad_sum = math.inf  # That `add_quads` can hold for each two bytes of a word.
+    takes_signed_codes = False  # Whether the codes in a quad may be signed. Inputs always are.
+    largest_quad_sum = math.inf  # The largest sum that `add_quads` can hold for each two bytes of a word.
 
     def add_pairs(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
-        """Only with `has_pairs`: without it, `Packing` chooses float tiles."""
+        """Add the products of int16 pairs to the sums.
+
+        Without `has_pairs` it is never called, since `Packing` then chooses float tiles.
+        """
         raise TypeError(f"{type(self).__name__} has no dot product of pairs")
 
     def add_quads(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
-        """Only with `has_quads`: without it, `Packing` chooses float tiles."""
+        """Add the products of byte quads to the sums.
+
+        Without `has_quads` it is never called, since `Packing` then chooses float tiles.
+        """
         raise TypeError(f"{type(self).__name__} has no dot product of quads")
 
     def total_of_quads(self, b: Any, sums: Any) -> Any:
-        """What `add_quads` has left, as int32."""
+        """Convert the sums that `add_quads` has accumulated to int32."""
         return sums
 
     def constant(self, b: Any, word: int) -> Any:
-        """A vector of this word, for use within a tile."""
+        """Return a vector filled with this word, for use within a tile."""
         return every(WORDS, word)
 
 
 class X86(Dots):
-    """These are in assembly. A tile has no register to spare, and LLVM would reorder its sums and spill."""
+    """The base of the x86 dot products, which are written in inline assembly.
+
+    A tile has no register to spare, and LLVM would reorder its sums and spill.
+    """
 
     has_pairs = True
     has_quads = True
 
     def constant(self, b: Any, word: int) -> Any:
-        """It is read anew for each use, and so holds no register in between."""
+        """Load the vector from memory at each use, so that it holds no register in between."""
         return _assembly(b, "vmovups $1, $0", "m", every(WORDS, word))
 
 
@@ -69,7 +78,7 @@ class Avx2(X86):
         return _assembly(b, "vpmaddwd $2, $1, $0", "v,m", sums, every(WORDS, 0x00010001))
 
     def pairs_of(self, b: Any, codes: Any, inputs: Any) -> Any:
-        """The products of quads, each summed with its neighbour into an int16, which saturates."""
+        """Multiply the bytes, and sum each two neighbouring products into a saturating int16."""
         return _assembly(b, "vpmaddubsw $2, $1, $0", "v,v", codes, inputs)
 
 
@@ -104,7 +113,7 @@ class ArmDotProduct(Dots):
 
 
 def _assembly(b: Any, instruction: str, constraints: str, *operands: Any) -> Any:
-    """One x86 instruction, which stays in its place among the others and among loads."""
+    """Emit one x86 instruction, which LLVM may not reorder with the others or with loads."""
     kind = ir.FunctionType(WORDS, [WORDS] * len(operands))
     return b.asm(kind, instruction, f"=v,{constraints},~{{memory}}", operands, side_effect=True)
 

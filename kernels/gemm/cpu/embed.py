@@ -1,5 +1,6 @@
-"""out[tokens, width] = rows of a packed table. They are read back out of the panels, so a tied table is
-stored once.
+"""The embedding lookup on the CPU: out [tokens, width] = rows of a packed table.
+
+The rows are read back out of the GEMM's panels, so a table that is tied to the LM head is stored once.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The tile in float32. Each output is one chain of fused multiply-adds along the depth."""
+"""The CPU's float32 GEMM tile. Each output is one chain of fused multiply-adds along K."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -46,18 +46,18 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
 from tp_engine.kernels.runtime.cpu.number_types import decode, decode_fp8
 from tp_engine.quantization.formats import ITEM_BYTES
 
-THIN_ROWS = 2  # The most in a tile that is bound by memory alone.
-PREFETCH_COLUMNS = 4  # Of a format with groups, for each prefetch.
+THIN_ROWS = 2  # Up to this many rows, a tile is bound by memory alone.
+PREFETCH_COLUMNS = 4  # In a format with groups, there is one prefetch for this many columns.
 
 
 class FloatTile(Tile):
-    """Widens each stored number or code to float32 as it goes."""
+    """A tile that widens each stored number or code to float32 as it goes."""
 
     def emit(self, rows: int, panels: int) -> None:
         b = self.b
         self._prefetched = cgutils.alloca_once_value(b, I64(0))
         if isinstance(self.ahead, NextPanels):
-            self._pace = divide_up(b, self.ahead.size, self.shape.depth)  # Bytes for a step in depth.
+            self._pace = divide_up(b, self.ahead.size, self.shape.depth)  # Bytes for each step along K.
         else:
             self._streams = [cgutils.alloca_once_value(b, place) for place in self.ahead[:STREAMS]]
         sums = self._variables([every(FLOATS, 0.0)] * rows, panels)
@@ -103,7 +103,10 @@ class FloatTile(Tile):
         return [b.bitcast(even, FLOATS), b.bitcast(odd, FLOATS)]
 
     def _add_groups(self, sums: Sums, panels: int) -> None:
-        """On rows from `prepare_inputs`. Each group is summed apart, and then scaled."""
+        """Multiply group-quantized weights by rows from `prepare_inputs`.
+
+        Each group is summed separately, and then scaled.
+        """
         b = self.b
         packing = self.operand.data.kind.packing
         format = packing.format
@@ -145,7 +148,7 @@ class FloatTile(Tile):
             self._forget()
 
     def _add(self, sums: Sums, k: Any, panels: Sequence[Callable[[], list[Any]]]) -> None:
-        """One step along the depth. Each of `panels` emits its two vectors."""
+        """Emit one step along K. Each of `panels` emits its two vectors."""
         b = self.b
         is_crowded = len(sums) > THIN_ROWS and 2 * (len(sums) + 1) * len(panels) + 2 > REGISTERS
         together = 1 if is_crowded else len(panels)
@@ -182,7 +185,7 @@ class FloatTile(Tile):
         b.store(call(b, "llvm.umin.i64", I64, following, b.sub(following, share)), self._prefetched)
 
     def _prefetch_pages(self, ahead: NextPages, panels: int) -> None:
-        """Once for each line that a step reads. The streams take turns."""
+        """Prefetch once for each cache line that a step reads. The streams take turns."""
         b = self.b
         step_bytes = panels * PANEL * ITEM_BYTES[self.operand.data.kind.number_type]
         lines = math.ceil(step_bytes / LINE_BYTES)
@@ -204,7 +207,10 @@ def _in_order(b: Any, operand: Typed, low: Any, high: Any) -> list[Any]:
 
 @instruction(types.void, Floats, Stored)
 def put_in_order(b: Any, sums: Any, operand: Typed) -> None:
-    """Finish one panel of a row that tiles have carried over an operand of this type."""
+    """Restore the column order of one panel of sums, after tiles have accumulated it with `carry`.
+
+    Only a bfloat16 operand leaves them out of order, with the even columns first.
+    """
     addresses = [sums, offset(b, sums, (LANES, 1))]
     ordered = _in_order(b, operand, *(read(b, address, FLOATS) for address in addresses))
     for address, value in zip(addresses, ordered, strict=True):
@@ -215,4 +221,5 @@ def put_in_order(b: Any, sums: Any, operand: Typed) -> None:
 def multiply_page(
     b: Any, shape: Shape, a: Rows, page: Operand, c: Rows, ahead: NextPages, carry: Any
 ) -> None:
+    """Multiply rows of `a` by one page of keys or values. With `carry`, add the result to `c`."""
     FloatTile(b, shape, a, page, c, ahead, carry).emit_all()

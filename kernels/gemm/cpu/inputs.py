@@ -1,18 +1,19 @@
-"""LLVM IR that rounds a span of numbers to integers with one scale.
+"""Emits the LLVM IR that prepares a row of GEMM inputs for the CPU's tiles: copied, rescaled or quantized.
 
-A rounded span is a header of float32, and then its integers. The header has as many of these as it needs:
+For an integer tile, each span of columns is rounded to integers with one scale. A rounded span is a header of
+float32, and then its integers. The header has as many of these words as it needs:
 
     scale    what the integers are multiplied by; NaN if any number was NaN or infinite
     start    minus the sum of the rounded numbers, times the amount that the weights' codes are raised by
     total    the sum of the rounded numbers, for weights with offsets
 
-An int16 span has a power-of-two scale that keeps its Euclidean norm under LARGEST_NORM. By Cauchy-Schwarz,
-no sum of products of two such spans leaves int32. Weights of 16 bits are rounded so too, and all but the
+An int16 span has a power-of-two scale that keeps its Euclidean norm under MAX_NORM. By Cauchy-Schwarz, no sum
+of products of two such spans overflows int32. Weights of 16 bits are rounded in the same way, and all but the
 smallest in a span keep their value.
 
-AVX2 sums the products of two neighbouring bytes in an int16. To fit beside 8-bit codes, the sizes of the two
-inputs must add up to at most 128. So each pair gets an int16 multiplier, and these follow the span's bytes.
-They cost the tile no arithmetic, since its next instruction would otherwise multiply by 1.
+AVX2 sums the products of two neighbouring bytes in an int16. To fit beside 8-bit codes, the magnitudes of the
+two inputs must add up to at most 128. So each pair gets an int16 multiplier, and these follow the span's
+bytes. They cost the tile no arithmetic, since its next instruction would otherwise multiply by 1.
 """
 
 import math
@@ -22,7 +23,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from tp_engine.kernels.gemm.cpu.panels import LARGEST_INT8, WORD_COLUMNS, Operands, Packed, Packing, Panels
+from tp_engine.kernels.gemm.cpu.panels import INT8_MAX, WORD_COLUMNS, Operands, Packed, Packing, Panels
 from tp_engine.kernels.gemm.cpu.readers import Field, fields_in_word
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     FLOATS,
@@ -55,10 +56,11 @@ START = 1
 TOTAL = 2
 
 FLOAT = ir.FloatType()
-LARGEST_INT16 = 32767
-LARGEST_NORM = 46000  # With what rounding adds, its square is under 2^31.
-LARGEST_MULTIPLIED = 2**17  # Of a byte times its multiplier. A span's sum then stays under 2^31.
-SMALLEST = 2.0**-100  # A span is taken to have a number of this size, so that its scale has an inverse.
+INT16_MAX = 32767
+MAX_NORM = 46000  # With what rounding adds, its square is under 2^31.
+MAX_MULTIPLIED = 2**17  # The limit on a byte times its multiplier. A span's sum then stays under 2^31.
+# A span's largest magnitude counts as at least this, so that its scale has an inverse.
+MIN_MAGNITUDE = 2.0**-100
 ROUNDER = 1.5 * 2**23  # Adding this leaves an integer in a float32's low bits.
 ROUNDER_BITS = 0x4B400000
 EXPONENT_BITS = 0x7F800000
@@ -66,7 +68,7 @@ EXPONENT_BITS = 0x7F800000
 
 @instruction(types.void, Panels, Floats, Floats, int, int)
 def prepare_inputs(b: Any, weights: Panels, x: Any, tile: Any, row: Any, rows: Any) -> None:
-    """Write one of a tile's rows. All its rows together take `rows * weights.input_stride` floats."""
+    """Write one row of a tile's inputs. All its rows together take `rows * weights.input_stride` floats."""
     kind = weights.data.kind
     if isinstance(kind, Packed) and kind.packing.is_integer:
         span_words = I64(kind.packing.span_words)
@@ -85,7 +87,7 @@ def prepare_inputs(b: Any, weights: Panels, x: Any, tile: Any, row: Any, rows: A
 
 
 def group_sums(b: Any, prepared: Any, columns: Any, group: Any) -> tuple[Any, Any]:
-    """The addresses, in a prepared row, of what a group's sum starts from and of its inputs' sum."""
+    """Return two addresses in a prepared row: a group's initial accumulator, and the sum of its inputs."""
     start = offset(b, prepared, (columns, 1), (group, 2))
     return start, offset(b, start, (1, 1))
 
@@ -111,7 +113,7 @@ def prepare_float_groups(b: Any, format: WeightFormat, x: Any, columns: Any, out
 
 
 def _for_fields(b: Any, inputs: Any, fields: list[Field]) -> Any:
-    """Divide each input by its field's place value, and take from it the input of its word's top field."""
+    """Divide each input by its field's place value, and subtract the input of its word's top field."""
     inputs = b.fmul(inputs, FLOATS([field.unit * 2.0**-field.shift for field in fields]))
     top_columns = {field.word: column for column, field in enumerate(fields[:WORD_COLUMNS]) if field.is_top}
     zero_lane = LANES
@@ -141,15 +143,19 @@ def _round_row(b: Any, packing: Packing, weights: Panels, x: Any, spans: Rows) -
 
 
 def _gather(b: Any, x: Any, order: Any, columns: Any, out: Any) -> None:
+    """Permute the inputs of an act-order matrix. Where the order is -1, the result is 0."""
     with cgutils.for_range(b, columns) as column:
         source = b.load(b.gep(order, [column.index]))
-        is_filling = b.icmp_signed("<", source, I32(0))
-        value = b.load(b.gep(x, [b.select(is_filling, I32(0), source)]))
-        b.store(b.select(is_filling, FLOAT(0), value), b.gep(out, [column.index]))
+        is_padding = b.icmp_signed("<", source, I32(0))
+        value = b.load(b.gep(x, [b.select(is_padding, I32(0), source)]))
+        b.store(b.select(is_padding, FLOAT(0), value), b.gep(out, [column.index]))
 
 
 def round_to_int16(b: Any, numbers: Any, number_type: str, count: Any, factors: Any, out: Any) -> None:
-    """Up to INT16_SPAN numbers, each times its float32 factor (balance.py). Zeros fill out the last chunk."""
+    """Round a span of up to INT16_SPAN numbers to int16, and pad its last chunk with zeros.
+
+    Each number is first multiplied by its float32 factor, which balance.py explains.
+    """
     floats = ir.VectorType(FLOAT, CHUNK)
     chunks = divide_up(b, count, I64(CHUNK))
     numbers = in_whole_chunks(b, numbers, ITEM_BYTES[number_type], count, INT16_SPAN)
@@ -163,13 +169,13 @@ def round_to_int16(b: Any, numbers: Any, number_type: str, count: Any, factors: 
         )
         return b.fmul(x, read(b, offset(b, factors, (index, CHUNK)), floats))
 
-    sizes = cgutils.alloca_once_value(b, every(floats, SMALLEST))
-    squares = cgutils.alloca_once_value(b, every(floats, SMALLEST))
+    magnitudes = cgutils.alloca_once_value(b, every(floats, MIN_MAGNITUDE))
+    squares = cgutils.alloca_once_value(b, every(floats, MIN_MAGNITUDE))
     with cgutils.for_range(b, chunks) as chunk:
         x = read_chunk(chunk.index)
-        b.store(_larger_size(b, b.load(sizes), _sizes(b, x)), sizes)
+        b.store(_max_magnitude(b, b.load(magnitudes), _abs(b, x)), magnitudes)
         b.store(fused(b, x, x, b.load(squares)), squares)
-    largest = _fold(b, b.load(sizes), _larger_size)
+    largest = _fold(b, b.load(magnitudes), _max_magnitude)
     scale = _power_of_two_for(b, largest, _fold(b, b.load(squares), ir.IRBuilder.fadd))
 
     inverse = spread(b, b.fdiv(FLOAT(1), scale), CHUNK)
@@ -184,19 +190,19 @@ def round_to_int16(b: Any, numbers: Any, number_type: str, count: Any, factors: 
 
 
 def round_to_int8(b: Any, packing: Packing, numbers: Any, out: Any) -> None:
-    """One whole span of float32."""
+    """Round one whole span of float32 to int8, and write it with its header."""
     span = packing.span
     floats = ir.VectorType(FLOAT, span)
     x = read(b, numbers, floats)
-    sizes = _sizes(b, x)
-    largest = _fold(b, _larger_size(b, sizes, every(floats, SMALLEST)), _larger_size)
-    scale = b.fmul(largest, FLOAT(1 / (LARGEST_MULTIPLIED if packing.has_multipliers else LARGEST_INT8)))
+    magnitudes = _abs(b, x)
+    largest = _fold(b, _max_magnitude(b, magnitudes, every(floats, MIN_MAGNITUDE)), _max_magnitude)
+    scale = b.fmul(largest, FLOAT(1 / (MAX_MULTIPLIED if packing.has_multipliers else INT8_MAX)))
     inverse = spread(b, b.fdiv(FLOAT(1), scale), span)
 
     if packing.has_multipliers:
-        scaled_sizes = b.fmul(sizes, inverse)
-        pair_sizes = b.fadd(scaled_sizes, _lanes(b, scaled_sizes, [lane ^ 1 for lane in range(span)]))
-        just_above = fused(b, pair_sizes, every(floats, 1 / LARGEST_INT8), every(floats, 0.51))
+        scaled = b.fmul(magnitudes, inverse)
+        pair_sums = b.fadd(scaled, _lanes(b, scaled, [lane ^ 1 for lane in range(span)]))
+        just_above = fused(b, pair_sums, every(floats, 1 / INT8_MAX), every(floats, 0.51))
         multipliers = _nearest(b, just_above, every(floats, 1.0))
         as_floats = b.sitofp(multipliers, floats)
         codes = _nearest(b, x, b.fdiv(inverse, as_floats))
@@ -224,7 +230,7 @@ def round_to_int8(b: Any, packing: Packing, numbers: Any, out: Any) -> None:
 
 
 def in_whole_chunks(b: Any, numbers: Any, item_bytes: int, count: Any, span: int) -> Any:
-    """The numbers' address, or that of a copy with zeros after it if they end within a chunk."""
+    """Return the numbers' address, or that of a zero-padded copy if they end within a chunk."""
     copy = b.bitcast(cgutils.alloca_once(b, I8, span * item_bytes), numbers.type)
     is_ragged = b.icmp_unsigned("!=", b.urem(count, I64(CHUNK)), I64(0))
     with cgutils.if_unlikely(b, is_ragged):
@@ -234,28 +240,28 @@ def in_whole_chunks(b: Any, numbers: Any, item_bytes: int, count: Any, span: int
 
 
 def _power_of_two_for(b: Any, largest: Any, squares: Any) -> Any:
-    """The least scale under which both the largest number and the norm fit."""
-    for_norm = b.fmul(call(b, "llvm.sqrt.f32", FLOAT, squares), FLOAT(1 / LARGEST_NORM))
-    for_any_norm = b.fmul(largest, FLOAT(math.sqrt(INT16_SPAN) / LARGEST_NORM))  # Squares can leave float32.
+    """Return the smallest power-of-two scale under which both the largest number and the norm fit."""
+    for_norm = b.fmul(call(b, "llvm.sqrt.f32", FLOAT, squares), FLOAT(1 / MAX_NORM))
+    for_any_norm = b.fmul(largest, FLOAT(math.sqrt(INT16_SPAN) / MAX_NORM))  # Squares can leave float32.
     least = call(b, "llvm.minnum.f32", FLOAT, for_norm, for_any_norm)
-    least = call(b, "llvm.maxnum.f32", FLOAT, least, b.fmul(largest, FLOAT(1 / LARGEST_INT16)))
+    least = call(b, "llvm.maxnum.f32", FLOAT, least, b.fmul(largest, FLOAT(1 / INT16_MAX)))
     rounded_up = b.and_(b.add(b.bitcast(least, I32), I32(2**23 - 1)), I32(EXPONENT_BITS))
     return b.bitcast(rounded_up, FLOAT)
 
 
 def _nearest(b: Any, x: Any, factor: Any) -> Any:
-    """x * factor as int32. Unlike a conversion, this is defined for NaN too."""
+    """Round x * factor to the nearest int32. Unlike a conversion, this is defined for NaN too."""
     words = ir.VectorType(I32, x.type.count)
     raised = fused(b, x, factor, every(x.type, ROUNDER))
     return b.sub(b.bitcast(raised, words), every(words, ROUNDER_BITS))
 
 
-def _sizes(b: Any, x: Any) -> Any:
+def _abs(b: Any, x: Any) -> Any:
     return call(b, f"llvm.fabs.v{x.type.count}f32", x.type, x)
 
 
-def _larger_size(b: Any, x: Any, y: Any) -> Any:
-    """They are compared as integers, among which NaN is the largest."""
+def _max_magnitude(b: Any, x: Any, y: Any) -> Any:
+    """Return the larger of two magnitudes. They are compared as integers, so NaN is the largest."""
     words = ir.VectorType(I32, x.type.count)
     larger = call(b, f"llvm.smax.v{words.count}i32", words, b.bitcast(x, words), b.bitcast(y, words))
     return b.bitcast(larger, x.type)

@@ -1,4 +1,4 @@
-"""The tile in integers, on rows of inputs from rounding.py.
+"""The CPU's integer GEMM tile, which multiplies the rounded inputs from inputs.py.
 
 The products over a span are summed exactly, in registers. Then that sum is scaled and added to c, in float32:
 
@@ -40,7 +40,7 @@ WORKING_REGISTERS = 4  # Two of codes, one of inputs and one of products.
 
 
 class IntegerTile(Tile):
-    """A step takes one word of each row's inputs: a pair of int16 or a quad of bytes."""
+    """A tile whose every step takes one word of each row's inputs: a pair of int16 or a quad of bytes."""
 
     @property
     def _packing(self) -> Packing:
@@ -49,7 +49,7 @@ class IntegerTile(Tile):
 
     @property
     def _turn_columns(self) -> int:
-        """Of what is unrolled."""
+        """The columns in one unrolled iteration, or turn, of the loop along K."""
         return INT16_TURN if self._packing.operands is Operands.INT16 else self._packing.span
 
     def emit(self, rows: int, panels: int) -> None:
@@ -112,7 +112,7 @@ class IntegerTile(Tile):
     def _step(
         self, sums: Sums, place: int, codes_of: Callable[[int], Any], broadcast: Callable[[int, int], Any]
     ) -> None:
-        """For one panel, whose sums begin at `place`."""
+        """Emit one step for one panel, whose sums begin at `place`."""
         b = self.b
         packing = self._packing
         dots = packing.dots
@@ -126,7 +126,7 @@ class IntegerTile(Tile):
                 continue
             assert isinstance(dots, Avx2)
             if len(sums) * len(own_sums) + WORKING_REGISTERS == REGISTERS:
-                codes[0] = codes_of(0)  # The multipliers have had their register.
+                codes[0] = codes_of(0)  # Load it again, since the multipliers took its register.
             pairs = [dots.pairs_of(b, vector, inputs) for vector in codes]
             multipliers = broadcast(row, packing.steps)
             for half in (0, 1):
@@ -150,7 +150,7 @@ class IntegerTile(Tile):
                     write(b, address, total)
 
     def _as_floats(self, sums: Any, header: list[Any]) -> Any:
-        """The sums of code * input."""
+        """Convert a span's integer sums to the float32 sums of code * input."""
         b = self.b
         packing = self._packing
         if packing.operands is Operands.INT8 and not packing.has_multipliers:
@@ -159,7 +159,7 @@ class IntegerTile(Tile):
         return fused(b, sums, header[SCALE], header[START]) if packing.middle else b.fmul(sums, header[SCALE])
 
     def _plan_prefetches(self, panels: int) -> None:
-        """What lies ahead of each panel is cut into streams. A round prefetches once from each of them."""
+        """Cut the memory ahead of each panel into streams. A round prefetches once from each."""
         b = self.b
         assert isinstance(self.ahead, NextPanels)
         cuts = max(1, STREAMS // panels)
@@ -184,5 +184,5 @@ class IntegerTile(Tile):
             b.store(b.add(done, self._pace), self._prefetched)
 
     def _sum_at(self, row: int, place: int, panels: int) -> Any:
-        """The address of one of a row's vectors in c, whose rows lie end to end."""
+        """Return the address of one of a row's vectors in c, whose rows lie end to end."""
         return offset(self.b, self.c.data, (row, panels * PANEL), (place, LANES))

@@ -1,8 +1,8 @@
-"""out[tokens, rows] = x[tokens, columns] @ weights.T, on packed weights that stay in their stored type.
+"""The CPU's GEMM: out [tokens, rows] = x [tokens, columns] @ weights.T, on packed weights.
 
-A task takes a block of tokens and a part of the panels. It prepares those tokens' inputs in the thread's
-scratch. Its tiles leave their sums there too, and these go through the row scales, the bias and any
-activation on their way to `out`.
+The weights stay in their stored type. A task takes a block of tokens and a part of the panels. It prepares
+those tokens' inputs in the thread's scratch. Its tiles leave their sums there too, and the epilogue applies
+the row scales, the bias and any activation on the way to `out`.
 """
 
 import math
@@ -37,7 +37,7 @@ from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch, call_kernel, ro
 from tp_engine.kernels.runtime.cpu.simd import load, load_upto, store, store_upto
 from tp_engine.kernels.runtime.cpu.workspace import BLOCK_TOKENS, TILE_FLOATS, TILE_ROWS, block_tokens
 
-PART_PANELS = 128  # So many take far longer to multiply than their inputs take to prepare.
+PART_PANELS = 128  # This many panels take far longer to multiply than their inputs take to prepare.
 
 
 class Work(NamedTuple):
@@ -47,19 +47,20 @@ class Work(NamedTuple):
     block: int  # Tokens in a task.
     first_panel: int
     end_panel: int
-    parts: int  # That the panels are cut into.
-    sources: Ints  # [tokens] the row of x that each token reads. If absent, its own.
+    parts: int  # The number of parts that the panels are cut into.
+    sources: Ints  # [tokens] the row of x that each token reads. If it is null, each reads its own row.
 
 
 class Tiles(NamedTuple):
     """How a task's tokens are shared among its tiles."""
 
-    rows: int  # The fewest in any.
-    longer: int  # The first so many have one more.
+    rows: int  # The fewest rows in any tile.
+    longer: int  # The first `longer` tiles have one more row.
 
 
 @instruction(Ints)
 def no_sources(b: Any) -> Any:
+    """Return the null pointer for `Work.sources`."""
     return I32.as_pointer()(None)
 
 
@@ -93,7 +94,10 @@ def _scale_and_shift(sums: Floats, weights: Panels, is_gated: bool, panel: int) 
 def _finish(
     sums: Rows, shape: Shape, weights: Panels, activation: Activation, panel: int, gap: int, out: Rows
 ) -> None:
-    """Take a tile's sums to `out`. Its first panel is `panel`, and the others lie `gap` apart."""
+    """Run the epilogue on a tile's sums, and store them in `out`.
+
+    The tile's first panel is `panel`, and the others lie `gap` apart.
+    """
     is_gated = activation.linear != 0
     if is_given(weights.row_scales) or is_given(weights.bias):
         for row in range(shape.rows):
@@ -159,22 +163,26 @@ def _matmul(
 
 @register_jitable
 def even_block(tokens: int, most: int) -> int:
-    """Whole tiles of tokens, about as many in each block. Both Python and kernels may call it."""
+    """Return a block size, in whole tiles, that cuts the tokens into about equal blocks.
+
+    Both Python and kernels may call it.
+    """
     return ceil_div(ceil_div(tokens, ceil_div(tokens, most)), TILE_ROWS) * TILE_ROWS
 
 
 def kernel_for(matrix: Matrix) -> Kernel:
+    """Return the variant of the GEMM kernel for this matrix's packing."""
     return _matmul.reading(packing_of(matrix).pointer_type)
 
 
 @instruction(types.void, int, Floats, Rows, Panels, Activation, Rows, Work)
 def call_matmul(b: Any, address: Any, scratch: Any, *arguments: Any) -> None:
-    """From another kernel, run the first task of the compiled matmul at `address`, whatever its format."""
+    """From another kernel, run the first task of the compiled GEMM at `address`, whatever its format."""
     call_kernel(b, address, [address.type(0), scratch, *flatten(arguments)])
 
 
 def _divide(tokens: int, panels: int, largest_block: int, threads: int) -> tuple[int, int]:
-    """The tokens in a task, and the parts that the panels are cut into.
+    """Return the number of tokens in a task, and the number of parts that the panels are cut into.
 
     Each part prepares its block's inputs again, and each block reads its part's weights again.
     """
@@ -191,6 +199,7 @@ def _divide(tokens: int, panels: int, largest_block: int, threads: int) -> tuple
 
 
 def linear(x: Tensor, matrix: Matrix, out: Tensor, threads: int, activation: str | None = None) -> Launch:
+    """Return the launch of a GEMM, with any gated activation fused into it."""
     tokens = len(x)
     weights = panels_of(matrix)
     panels = panel_count(matrix)

@@ -1,4 +1,4 @@
-"""From the planes of a plain matrix to the panels of panels.py."""
+"""Packs weight matrices for the CPU, from the plain layout into the panels that panels.py describes."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -45,13 +45,14 @@ from tp_engine.kernels.runtime.cpu.workspace import (
 )
 from tp_engine.quantization.formats import FLOAT32
 
-TRANSPOSED_ITEMS = 512  # Of each row at a time, so that what they are written to stays in the cache.
+# This many items of each row are transposed at a time, so that their destination stays in the cache.
+TRANSPOSED_ITEMS = 512
 WORDS_PER_TASK = 2**16
 SPAN_WORDS = INT16_HEADER_WORDS + INT16_SPAN // 2
 
 
 class Size(NamedTuple):
-    """Of a plain matrix."""
+    """The size of an unpacked matrix."""
 
     rows: int
     columns: int
@@ -63,13 +64,13 @@ class Placement(NamedTuple):
 
     start: int
     blocks: int
-    items: int  # Of one row in one block.
+    items: int  # The items of one row in one block.
     block_size: int
 
 
 @subroutine
 def _row_at(panel: int, place: int, rows: int, is_gated: bool) -> int:
-    """The plain matrix's row for a place in a panel, or -1 if the place is filled with zeros."""
+    """Return the unpacked matrix's row for a place in a panel, or -1 if that place is zero padding."""
     if not is_gated:
         row = panel * PANEL + place
         return row if row < rows else -1
@@ -104,7 +105,10 @@ def _round_weights(b: Any, numbers: Typed, count: Any, factors: Any, out: Any) -
 def _round_and_transpose(
     panel: int, scratch: Floats, plain: Stored, factors: Floats, packed: Floats, size: Size, words: int
 ) -> None:
-    """A packed row has `words`: for each span its scale, and its pairs of int16."""
+    """Round one panel of 16-bit weights to int16, and pack it.
+
+    A packed row has `words` words: for each span its scale, and then its pairs of int16.
+    """
     for span in range(ceil_div(size.columns, INT16_SPAN)):
         first_column = span * INT16_SPAN
         for place in range(PANEL):
@@ -133,7 +137,7 @@ def _gather_high_bits(task: int, _: Floats, plain: Ints, out: Ints, words: int, 
     for word in range(task * WORDS_PER_TASK, min((task + 1) * WORDS_PER_TASK, words)):
         source = plain[word]
         result = 0
-        for place in range(32):  # Of a bit in the source.
+        for place in range(32):  # The position of a bit in the source.
             column = place >> (bits - 1)
             in_nibble = (column >> 3) * bits + (place & (bits - 1))
             result |= ((source >> place) & 1) << (4 * (column & 7) + in_nibble)
@@ -149,6 +153,7 @@ class Packer:
     dots: Dots
 
     def stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
+        """Pack `count` matrices of one format and shape into a stack, one at a time."""
         stack = None
         for index, unsorted in zip(range(count), matrices, strict=True):
             matrix = sort_columns(unsorted)
@@ -202,6 +207,7 @@ class Packer:
             packed.bias.copy_(matrix.bias)
 
     def _as_tiles_read(self, plane: Tensor, name: str, packed: Matrix) -> Tensor:
+        """Re-encode a plane's bits in the form that the tiles read fastest."""
         packing = packing_of(packed)
         format = packed.format
         if name == "high":
@@ -211,8 +217,8 @@ class Packer:
             return plane.view(torch.int32) ^ -(2**31)
         if name != "data" or format.codes != "int8" or not packing.is_integer:
             return plane
-        if filling := -packed.columns % packing.span:
-            plane = torch.nn.functional.pad(plane, (0, filling))
+        if padding := -packed.columns % packing.span:
+            plane = torch.nn.functional.pad(plane, (0, padding))
         return plane.view(torch.uint8) ^ packing.middle  # Flipping the sign bit adds 128.
 
     def _round(self, plane: Tensor, packed: Matrix) -> None:
@@ -255,7 +261,7 @@ class Packer:
 
 
 def pick(stack: Matrix, index: int) -> Matrix:
-    """One matrix of a stack."""
+    """Return one matrix of a packed stack. Unlike `of_stack`, this also picks its column scales."""
     scales = column_scales_of(stack)
     picked: dict[str, Any] = {"column_scales": None if scales is None else scales[index]}
     return replace(of_stack(stack, index), **picked)

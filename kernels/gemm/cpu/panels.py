@@ -1,11 +1,11 @@
-"""How weights are packed: in panels of PANEL rows, which a tile reads front to back.
+"""The CPU's packed weight layout: panels of PANEL rows, which a tile reads from front to back.
 
 A panel is a run of blocks, and a block holds some columns of every plane: [items, PANEL] for each in turn.
 Without groups a block is one item, so a panel is simply [items, PANEL]. With groups it is one group, or the
 groups that share block scales. An item of codes is what one lane of a tile takes in one step: a column for
 floats, a pair or a quad for integers, and a word of 8 columns for codes of fewer than 8 bits.
 
-16-bit weights that are multiplied as integers are rounded just as their inputs are (rounding.py). Their panel
+16-bit weights that are multiplied as integers are rounded just as their inputs are (inputs.py). Their panel
 is [words, PANEL] of such rows: for each span a float32 scale, and then pairs of int16.
 
 A gated matrix has a vector of gates and then their ups in each panel, so that a tile's sums go straight
@@ -37,12 +37,12 @@ from tp_engine.quantization.formats import ITEM_BYTES, WeightFormat
 
 PANEL = 2 * LANES
 WORD_COLUMNS = 8
-LARGEST_INT8 = 127
+INT8_MAX = 127
 E2M1_MIDDLE = 12  # An E2M1 number, doubled and raised by this, is an unsigned byte.
 
 
 class Operands(Enum):
-    """What a tile multiplies. The value is the columns in one word of its inputs."""
+    """The type that a tile multiplies in. The value is the number of columns in a 32-bit word of inputs."""
 
     FLOAT32 = 1
     INT16 = 2
@@ -69,7 +69,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Packing:
-    """How a format lies in panels, and what its tiles multiply, given a processor's dot products."""
+    """How a weight format is laid out in panels and multiplied, given a CPU's dot-product instructions."""
 
     format: WeightFormat
     dots: Dots
@@ -93,7 +93,7 @@ class Packing:
 
     @cached_property
     def span(self) -> int:
-        """The columns of an integer tile's inputs that share a scale, and are summed exactly."""
+        """The number of columns whose inputs share a scale in an integer tile, and are summed exactly."""
         if self.operands is Operands.INT16:
             return INT16_SPAN
         span = math.gcd(INT8_SPAN, self.format.group)
@@ -103,39 +103,40 @@ class Packing:
 
     @property
     def middle(self) -> int:
-        """What an integer tile's codes are raised by. Most dot products take only unsigned ones."""
+        """The offset added to an integer tile's codes, since most dot products take only unsigned ones."""
         if self.operands is not Operands.INT8 or (self.format.bits == 8 and self.dots.takes_signed_codes):
             return 0
         return E2M1_MIDDLE if self.format.codes == "e2m1" else 1 << (self.format.bits - 1)
 
     @property
     def unit(self) -> float:
-        """What a step of 1 in those codes is worth."""
+        """The value of a difference of 1 between an integer tile's codes."""
         return 0.5 if self.format.codes == "e2m1" else 1.0
 
     @property
     def header_words(self) -> int:
-        """Before each span of rounded inputs. rounding.py says what they hold."""
+        """The words before each span of rounded inputs. inputs.py says what they hold."""
         if self.format.offsets:
             return 3
         return 2 if self.middle else 1
 
     @property
     def steps(self) -> int:
-        """A span's words of integers."""
+        """The words of integers in a span. A tile multiplies one in each step."""
         return self.span // self.operands.value
 
     @property
     def span_words(self) -> int:
+        """All the words of a rounded span: its header, its integers and any multipliers."""
         return self.header_words + (2 * self.steps if self.has_multipliers else self.steps)
 
     def _fits(self, columns: int) -> bool:
-        """Whether the processor can sum the products of so many columns in one place."""
+        """Whether one accumulator can hold the products of this many columns without overflow."""
         largest_code = 2 * E2M1_MIDDLE if self.format.codes == "e2m1" else 2**self.format.bits - 1
-        return bool(columns * largest_code * LARGEST_INT8 <= self.dots.largest_quad_sum)
+        return bool(columns * largest_code * INT8_MAX <= self.dots.largest_quad_sum)
 
     def input_stride(self, columns: int) -> int:
-        """The floats in a row from `prepare_inputs`."""
+        """Return the number of floats in a row that `prepare_inputs` writes."""
         if self.is_integer:
             return padded_stride(ceil_div(columns, self.span) * self.span_words)
         groups = columns // self.format.group if self.format.group else 0
@@ -180,7 +181,7 @@ class PackedMatrix(Matrix):
     """
 
     packing: Packing = field(kw_only=True)
-    # Of int16 weights: what each column was divided by (balance.py), filled out with ones to whole chunks.
+    # For int16 weights: what each column was divided by (balance.py), padded with ones to whole chunks.
     column_scales: Tensor | None = field(default=None, kw_only=True)
 
     @property
@@ -202,7 +203,10 @@ def column_scales_of(matrix: Matrix) -> Tensor | None:
 
 
 class Packed(types.CPointer):
-    """A pointer to the bytes of panels that are more than an array of numbers."""
+    """The Numba type of a pointer to panels that are quantized in groups or multiplied as integers.
+
+    The type carries the `Packing`, so a kernel is compiled once for each layout.
+    """
 
     def __init__(self, packing: Packing) -> None:
         self.packing = packing
@@ -225,7 +229,7 @@ class Panels(NamedTuple):
     """A packed matrix, as kernels take it."""
 
     data: Stored
-    row_scales: Floats  # These four may be absent.
+    row_scales: Floats  # This and the next three may be null.
     column_scales: Floats
     bias: Floats
     order: Ints
@@ -233,7 +237,7 @@ class Panels(NamedTuple):
     columns: int
     panel_size: int  # In elements of `data`.
     panel_bytes: int
-    input_stride: int  # Of the rows from `prepare_inputs`.
+    input_stride: int  # The stride of the rows that `prepare_inputs` writes.
     gain: float  # Multiplies the row scales.
 
 
@@ -242,7 +246,7 @@ def panel_count(matrix: Matrix) -> int:
 
 
 def panels_of(matrix: Matrix) -> Panels:
-    """Of a packed matrix, or of the first in a stack."""
+    """Build the kernel argument for a packed matrix, or for the first matrix of a stack."""
     format = matrix.format
     panel_size = PANEL * matrix.data.shape[-1]
     return Panels(

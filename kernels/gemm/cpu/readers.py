@@ -1,4 +1,4 @@
-"""LLVM IR that reads the formats with groups.
+"""Emits the LLVM IR that reads packed weights: by group, by span, or one weight at a time.
 
 A tile sums code * input over a group, and only then applies the group's scale and offset:
 
@@ -7,9 +7,9 @@ A tile sums code * input over a group, and only then applies the group's scale a
 Codes of fewer than 8 bits are fields of a word: eight nibbles for int4, and for the others two words of four
 bytes, which a few instructions make from the nibbles. An integer tile multiplies such bytes as they are.
 
-A float tile converts each field where it lies, with one mask and no shift, because `prepare_float_groups`
-has divided the inputs by their fields' place values. The top field is not even masked, so its input meets the
-lower fields too, and is taken from theirs.
+A float tile converts each field where it lies, with one mask and no shift, because `prepare_float_groups` has
+divided the inputs by their fields' place values. The top field is not even masked, so its input meets the
+lower fields too, and is subtracted from theirs.
 """
 
 from collections.abc import Callable
@@ -44,12 +44,12 @@ from tp_engine.kernels.runtime.cpu.number_types import FP8_GAIN, decode, decode_
 from tp_engine.kernels.runtime.cpu.workspace import INT16_HEADER_WORDS, WORD_BYTES
 from tp_engine.quantization.formats import WeightFormat
 
-BYTE_CODE_COLUMNS = 4  # Columns in one turn of a tile's loop over 8-bit codes.
+BYTE_CODE_COLUMNS = 4  # The columns in one iteration, or turn, of a tile's loop over 8-bit codes.
 E2M1_BYTES = [E2M1_MIDDLE + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]
 
 
 class Field(NamedTuple):
-    """Where one of a word's eight columns lies, and what it holds: its code is (field - middle) * unit."""
+    """The bit field of one of a word's eight columns. The column's code is (field - middle) * unit."""
 
     word: int  # 0, or 1 for the word of the odd columns' bytes.
     shift: int
@@ -92,7 +92,7 @@ class GroupReader(PanelReader):
         return self.packing.format
 
     def address(self, plane: str, half: Any, item: Any = 0) -> Any:
-        """Of one of the group's items in a plane."""
+        """Return the address of one of the group's items in a plane."""
         b = self.b
         block = self.packing.block
         section = block.sections[plane]
@@ -108,12 +108,12 @@ class GroupReader(PanelReader):
         )
 
     def scale(self, half: Any) -> Any:
-        """What the codes that `columns` gives are multiplied by."""
+        """Load the scale by which the codes from `columns` are multiplied."""
         scale = self._factor("scales", half)
         return self.b.fmul(scale, every(FLOATS, FP8_GAIN)) if self.format.codes == "fp8" else scale
 
     def shift(self, half: Any, scale: Any) -> Any:
-        """The weight that a code of 0 stands for, in a format with offsets."""
+        """Load the weight that a code of 0 stands for, in a format with offsets."""
         b = self.b
         if self.format.offsets == "zeros":
             return b.fneg(b.fmul(decode(b, self.address("zeros", half), "int8"), scale))
@@ -131,7 +131,7 @@ class GroupReader(PanelReader):
         return b.fmul(factor, decode(b, self.address(f"block_{plane}", half), "float16"))
 
     def word(self, half: Any, turn: Any, word: int) -> Any:
-        """One of the words that hold the fields of the group's columns from 8 * turn on."""
+        """Load one of the words that hold the group's eight columns from 8 * turn on."""
         b = self.b
         nibbles = read(b, self.address("data", half, turn), WORDS)
         if self.format.codes == "int4" and not self.packing.is_integer:
@@ -153,7 +153,10 @@ class GroupReader(PanelReader):
         return b.or_(low, b.and_(high, self._constant(0x10101010 * (2**bits - 1))))
 
     def columns(self, turn: Any) -> list[Callable[[], list[Any]]]:
-        """Begin one turn of a tile's loop. For each of its columns, what emits the two vectors of codes."""
+        """Begin one iteration of a tile's loop.
+
+        For each of its columns, return a function that emits the two vectors of codes.
+        """
         b = self.b
         if self.format.bits == 8:
             first = b.mul(turn, I64(BYTE_CODE_COLUMNS))
@@ -174,18 +177,22 @@ class GroupReader(PanelReader):
         return [partial(convert, field) for field in fields_in_word(self.format)]
 
     def byte_codes(self, column: Any) -> list[Any]:
-        """Both halves of one of the group's columns of 8-bit codes."""
+        """Load both halves of one of the group's columns of 8-bit codes."""
         if self.format.codes == "fp8":
             return split(self.b, decode_fp8(self.b, self.address("data", 0, column), PANEL))
         return [decode(self.b, self.address("data", half, column), "int8") for half in (0, 1)]
 
 
 def turn_columns(format: WeightFormat) -> int:
+    """Return the columns in one iteration of a float tile's loop over this format."""
     return BYTE_CODE_COLUMNS if format.bits == 8 else WORD_COLUMNS
 
 
 def _in_memory(b: Any, value: Any) -> Any:
-    """The address of a copy. As far as LLVM knows it may have changed, so it is not kept in a register."""
+    """Store a copy of a value, and return its address.
+
+    As far as LLVM knows the copy may have changed, so it is not kept in a register.
+    """
     address = cgutils.alloca_once(b, value.type)
     b.store(value, address)
     b.asm(ir.FunctionType(ir.VoidType(), [address.type]), "", "r,~{memory}", [address], side_effect=True)
@@ -215,7 +222,7 @@ class SpanReader(PanelReader):
     span: Any  # The span's index along K.
 
     def codes(self, half: int, first_step: Any, steps_on: int) -> Any:
-        """A word for each row: the pair or the quad that one of the span's steps takes."""
+        """Load a word for each row: the pair or the quad of codes that one step of the span multiplies."""
         b = self.b
         packing = self.packing
         if packing.operands is Operands.INT16:
@@ -232,7 +239,7 @@ class SpanReader(PanelReader):
         return read(b, offset(b, self.panel, (step, PANEL * WORD_BYTES), (half, LANES * WORD_BYTES)), WORDS)
 
     def scale(self, half: int) -> Any:
-        """None if the only scales are the rows'."""
+        """Load the span's weight scales, or return None if the format has only per-row scales."""
         if self.packing.operands is Operands.INT16:
             return read(self.b, self._rounded_word(half, 0), FLOATS)
         return self._group.scale(half) if self.packing.format.group else None
@@ -261,7 +268,7 @@ class SpanReader(PanelReader):
 
 @instruction(float, Stored, int, int)
 def weight_at(b: Any, panel: Typed, place: Any, column: Any) -> Any:
-    """The weight in one of a panel's rows, before any row scale."""
+    """Read a single weight from row `place` of a panel, without any per-row scale."""
     half = b.udiv(place, I64(LANES))
     lane = b.urem(place, I64(LANES))
     if not isinstance(panel.kind, Packed):

@@ -1,10 +1,10 @@
-"""The register tile behind every matmul here: weights, attention scores and attention values.
+"""The register tile, or microkernel, of every GEMM on the CPU, including the two in attention.
 
     c[rows, panels * PANEL] (+)= a[rows, depth] @ operand[panels, depth, PANEL]
 
-This file has what all tiles share; float_tile.py and integer_tile.py have the arithmetic. In both, each
-output takes the same steps in the same order, whatever the tile's shape. That is why a row's bits do not
-depend on the batch that it is in.
+`depth` is K. This file has what all tiles share, and float_tile.py and integer_tile.py have the arithmetic.
+In both, each output takes the same steps in the same order, whatever the tile's shape. That is why a row's
+bits do not depend on the batch that it is in.
 """
 
 from abc import ABC, abstractmethod
@@ -41,7 +41,7 @@ Sums = list[list[Any]]  # For each row, and for each of its vectors.
 
 
 class Shape(NamedTuple):
-    """Of one tile. WIDEST gives the most panels for its rows."""
+    """The size of one tile. WIDEST gives the most panels for its rows, and `depth` is K."""
 
     rows: int
     panels: int
@@ -49,7 +49,7 @@ class Shape(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """Weights, keys or values. Strides count elements."""
+    """A tile's right-hand operand: weights, keys or values. Strides count elements."""
 
     data: Stored
     depth_stride: int  # Formats with groups have their own.
@@ -57,20 +57,23 @@ class Operand(NamedTuple):
 
 
 class NextPanels(NamedTuple):
-    """What a tile prefetches for its first panel. The others' lie as far apart as the panels do."""
+    """The memory that a tile prefetches for its first panel.
+
+    That of its other panels lies as far apart as the panels do.
+    """
 
     data: Stored
-    size: int  # In bytes, of each.
+    size: int  # The bytes to prefetch for each panel.
 
 
 class NextPages(NamedTuple):
-    """A tile's share of STREAMS places in the pages that come after its own."""
+    """The memory that an attention tile prefetches: STREAMS addresses in the KV pages after its own."""
 
     first: Bytes
     second: Bytes
     third: Bytes
     fourth: Bytes
-    pace: int  # The bytes of all of them together to prefetch for a step in depth.
+    pace: int  # The bytes to prefetch for each step along K, over all the streams together.
 
 
 @dataclass
@@ -83,14 +86,15 @@ class Tile(ABC):
     operand: Operand
     c: Rows
     ahead: NextPanels | NextPages
-    carry: Any = cgutils.false_bit  # For pages: add to c, whose columns then await `put_in_order`.
+    # For KV pages: whether to add to c, whose columns then await `put_in_order`.
+    carry: Any = cgutils.false_bit
 
     @abstractmethod
     def emit(self, rows: int, panels: int) -> None:
-        """The tile of one shape."""
+        """Emit the tile of one shape."""
 
     def emit_all(self) -> None:
-        """A tile of each shape, and the switch that picks one."""
+        """Emit a tile of each shape, and the switch that picks one at run time."""
         b = self.b
         end = b.append_basic_block()
         switch = b.switch(b.add(b.mul(self.shape.rows, I64(8)), self.shape.panels), end)
@@ -107,7 +111,7 @@ class Tile(ABC):
         b.position_at_end(end)
 
     def _emit_apart(self, rows: int, panels: int) -> None:
-        """As a function of its own, so that the caller's values do not compete for its registers."""
+        """Emit a tile as a function of its own, so that the caller's values do not take its registers."""
         module = self.b.module
         arguments = (self.shape, self.a, self.operand, self.c, self.ahead)
         values = flatten(arguments)
@@ -123,7 +127,7 @@ class Tile(ABC):
 
     @contextmanager
     def _loop(self, count: Any) -> Iterator[Any]:
-        """A loop along the depth. Most of these run out of registers if LLVM unrolls them."""
+        """Emit a loop along K that LLVM may not unroll, since most tiles would then run out of registers."""
         b = self.b
         with cgutils.for_range(b, count) as loop:
             yield loop.index
@@ -139,7 +143,10 @@ class Tile(ABC):
         return offset(self.b, self.operand.data.address, (panel, self.operand.panel_stride))
 
     def _prefetches_panels(self, rows: int) -> bool:
-        """One row does so little with its several long panels that the hardware prefetches them best."""
+        """Whether to prefetch weights in software.
+
+        A single row does so little work on its several long panels that the hardware prefetches them best.
+        """
         return isinstance(self.ahead, NextPanels) and rows > 1
 
     def _fetch(self, start: Any, bytes_on: Any) -> None:

@@ -1,4 +1,4 @@
-"""The dense GEMM's implementations on a GPU: which calls each supports, and which one a call takes."""
+"""Chooses and runs an implementation for each dense GEMM on a GPU: a Triton kernel, cuBLAS or torch's fp8."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,11 +24,11 @@ from tp_engine.kernels.runtime.gpu.scratch import Scratch
 from tp_engine.kernels.runtime.gpu.target import IS_INTERPRETED, Fusion, Target
 from tp_engine.kernels.runtime.gpu.workspace import ALIGNMENT, SMALL_BATCH
 
-SLICE_UNIT = 128  # Rows. Cutting on tile edges keeps every slice aligned.
+SLICE_UNIT = 128  # Slices are cut at multiples of this many rows, which keeps each of them aligned.
 
 
 class Gemm(NamedTuple):
-    """One call: out [tokens, rows] = x [tokens, columns] @ matrix.T, through any gated activation."""
+    """One GEMM call: out [tokens, rows] = x [tokens, columns] @ matrix.T, with any gated activation."""
 
     x: Tensor
     matrix: Matrix
@@ -46,7 +46,7 @@ class Gemm(NamedTuple):
 
     @property
     def description(self) -> str:
-        """The name under which `Selection.fastest` has the calls that are timed as one."""
+        """The call's key in `Selection.fastest`. Calls with the same key are timed as one."""
         matrix = self.matrix
         kind = (
             "gated" if self.activation else "float32 results" if self.out.dtype != self.x.dtype else "plain"
@@ -57,14 +57,14 @@ class Gemm(NamedTuple):
 
 @dataclass(frozen=True)
 class Linear:
-    """The dense GEMMs of one device, and the buffers that they borrow."""
+    """Runs the dense GEMMs of one device, in scratch buffers that it shares with other kernels."""
 
     target: Target
     selection: Selection
     scratch: Tensor  # uint8
-    counters: Tensor  # As in arrivals.py.
+    counters: Tensor  # Split-K's atomic counters. See runtime/gpu/arrivals.py.
     gate_up: Tensor  # [tokens, rows]: cuBLAS's product with a gated matrix, before the activation
-    gathered: Tensor  # [tokens, columns]: the inputs of a matrix whose columns have an order
+    gathered: Tensor  # [tokens, columns]: the permuted inputs of an act-order matrix
 
     def multiply(self, gemm: Gemm) -> None:
         """Run a call on the first of its candidates."""
@@ -76,7 +76,7 @@ class Linear:
         RUNNERS[implementation](self, gemm)
 
     def candidates(self, gemm: Gemm) -> list[Implementation]:
-        """The implementations that support a call and have not been rejected, best first.
+        """Return the implementations that support a call and have not been rejected, best first.
 
         They all round the activations alike. Whether to use fp8 is a policy, and never the timer's choice.
         """
@@ -92,7 +92,7 @@ class Linear:
     def _with_fp8_inputs(self, gemm: Gemm) -> list[Implementation]:
         if gemm.tokens <= SMALL_BATCH or not suits_fp8_instructions(self.target, gemm.matrix, gemm.x.dtype):
             return []
-        # A gated matrix keeps our kernel, which spares its product a trip through memory.
+        # A gated matrix keeps our kernel, whose fused activation saves a round trip through memory.
         if gemm.activation or not suits_scaled_mm(gemm.matrix, gemm.out):
             return [implementations.FP8_GEMM]
         if self.target.fuses(Fusion.FP8, gemm.tokens):
@@ -100,7 +100,10 @@ class Linear:
         return [implementations.SCALED_MM, implementations.FP8_GEMM]
 
     def _with_exact_inputs(self, gemm: Gemm) -> list[Implementation]:
-        """A lone token takes the GEMV. The card's crossovers decide between our tiles and cuBLAS."""
+        """List the candidates that leave the inputs unrounded.
+
+        A single token takes the GEMV. The card's crossovers decide between the Triton GEMM and cuBLAS.
+        """
         first = [implementations.GEMV] if gemm.tokens == 1 else []
         ours = implementations.SPLIT_K_GEMM
         library, fusion = self._cublas_for(gemm)
@@ -111,17 +114,16 @@ class Linear:
         return [*first, library, ours]
 
     def _cublas_for(self, gemm: Gemm) -> tuple[Implementation | None, Fusion | None]:
-        """The form of cuBLAS that supports a call, and the extra pass that our own kernel would spare it."""
-        if (
-            gemm.x.dtype == torch.float32
-        ):  # In cuBLAS, a switch for the whole process would turn it into tf32.
+        """Return the form of cuBLAS that supports a call, and the pass that our kernel would fuse."""
+        if gemm.x.dtype == torch.float32:  # A process-wide switch could make cuBLAS use tf32.
             return None, None
         if gemm.out.dtype == torch.float32:
             is_possible = gemm.has_plain_weights and not IS_INTERPRETED  # torch has this only on a GPU.
             return implementations.CUBLAS_TO_FLOAT32 if is_possible else None, Fusion.FLOAT32_RESULTS
         if gemm.has_plain_weights:
             return implementations.CUBLAS, Fusion.GATE if gemm.activation else None
-        if gemm.tokens <= SMALL_BATCH:  # Reading the weights bounds such a step, and this reads them thrice.
+        # Such a step is bound by reading the weights, and dequantizing first makes three passes over them.
+        if gemm.tokens <= SMALL_BATCH:
             return None, None
         return implementations.DEQUANTIZED_CUBLAS, Fusion.DEQUANTIZATION
 
@@ -129,6 +131,7 @@ class Linear:
         gemv(self.target, gemm.x, gemm.matrix, gemm.activation, gemm.out)
 
     def run_tiles(self, gemm: Gemm, may_split: bool) -> None:
+        """Run the Triton GEMM, with split-K if `may_split`."""
         x, matrix, out, activation = gemm
         tile = choose_tile(self.target, gemm.tokens, x.dtype, matrix)
         if not may_split:
@@ -161,7 +164,7 @@ class Linear:
                 )
 
     def run_cublas(self, gemm: Gemm) -> None:
-        """Quantized weights are expanded into the scratch first, in slices of rows."""
+        """Run cuBLAS. Quantized weights are first dequantized into the scratch, in slices of rows."""
         x, matrix, out, activation = gemm
         product = self.gate_up[: gemm.tokens, : matrix.rows] if activation else out
         # cuBLAS adds a bias only in the type of its operands. Any other is left to the epilogue.
@@ -174,9 +177,9 @@ class Linear:
         else:
             room = self.scratch.view(x.dtype)
             for rows in _slices(matrix.rows, room=room.shape[0] // matrix.columns):
-                expanded = room[: (rows.stop - rows.start) * matrix.columns].view(-1, matrix.columns)
-                dequantize(self.target, matrix, rows.start, expanded)
-                cublas(x, expanded, None if early_bias is None else early_bias[rows], product[:, rows])
+                dequantized = room[: (rows.stop - rows.start) * matrix.columns].view(-1, matrix.columns)
+                dequantize(self.target, matrix, rows.start, dequantized)
+                cublas(x, dequantized, None if early_bias is None else early_bias[rows], product[:, rows])
         if activation or late_bias is not None:
             epilogue(product, out, bias=late_bias, activation=activation)
 

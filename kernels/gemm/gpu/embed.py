@@ -1,6 +1,6 @@
-"""Rows of a matrix in any format, as activations: out [tokens, width] = table[ids - first_id] * scale.
+"""The embedding lookup, in any weight format: out [tokens, width] = table[ids - first_id] * scale.
 
-With no ids it takes consecutive rows, which is how a quantized matrix is expanded for cuBLAS.
+With no ids it takes consecutive rows, which is how a quantized matrix is dequantized for cuBLAS.
 """
 
 import triton
@@ -14,7 +14,7 @@ from tp_engine.kernels.runtime.gpu.host import cdiv
 from tp_engine.kernels.runtime.gpu.target import Target
 
 TILE_TOKENS = 8
-TILE_DEPTH = 512
+TILE_COLUMNS = 512
 
 
 @triton.jit(do_not_specialize=["ids", "first_id", "table_rows", "tokens"])
@@ -30,21 +30,21 @@ def embed_kernel(
     tokens: tl.tensor,
     width: tl.tensor,
     TOKENS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    start = tl.program_id(1) * DEPTH
+    start = tl.program_id(1) * BLOCK_K
     token_ids = token if ids is None else tl.load(ids + token, token < tokens, other=0)
     rows = token_ids - first_id
     held = (rows >= 0) & (rows < table_rows)
     rows = tl.where(held, rows, 0)
 
-    embeddings = widen(load_weights(table, rows, start, DEPTH), tl.float32)
+    embeddings = widen(load_weights(table, rows, start, BLOCK_K), tl.float32)
     if table.row_scales is not None:
         embeddings *= tl.load(table.row_scales + rows)[:, None]
     embeddings = tl.where(held[:, None], embeddings * scale, 0.0)
 
-    column = start + tl.arange(0, DEPTH)[None, :]
+    column = start + tl.arange(0, BLOCK_K)[None, :]
     live = token[:, None] < tokens
     if order is not None:
         column = tl.load(order + column, column < table.columns, other=-1)
@@ -56,7 +56,7 @@ def embed(
     target: Target, ids: Tensor | None, table: Matrix, out: Tensor, *, first_id: int, scale: float
 ) -> None:
     tokens, width = out.shape
-    embed_kernel[cdiv(tokens, TILE_TOKENS), cdiv(width, TILE_DEPTH)](
+    embed_kernel[cdiv(tokens, TILE_TOKENS), cdiv(width, TILE_COLUMNS)](
         ids=ids,
         first_id=first_id,
         table=weights_of(table, target)._replace(bias=None),
@@ -68,10 +68,10 @@ def embed(
         tokens=tokens,
         width=width,
         TOKENS=TILE_TOKENS,
-        DEPTH=TILE_DEPTH,
+        BLOCK_K=TILE_COLUMNS,
     )
 
 
 def dequantize(target: Target, matrix: Matrix, first_row: int, out: Tensor) -> None:
-    """The columns stay in their stored order."""
+    """Dequantize the rows from `first_row` on into `out`. The columns stay in their stored order."""
     embed(target, None, matrix, out, first_id=-first_row, scale=1.0)

@@ -1,7 +1,7 @@
-"""The end of every matmul: row scales, bias and gated activation, on sums [tokens, rows].
+"""The GEMM epilogue: per-row scales, bias and gated activation, applied to an accumulator [tokens, rows].
 
-A gated tile takes gate and up rows in turn, so that one accumulator holds both halves of each output.
-The matmul kernels call `finish` themselves. The kernel here does it after cuBLAS.
+A gated tile interleaves gate and up rows, so that one accumulator holds both halves of each output. The
+Triton GEMM and GEMV call `finish` themselves. The kernel here runs it after cuBLAS.
 """
 
 from typing import NamedTuple
@@ -17,14 +17,14 @@ TILE_WIDTH = 256
 
 
 class Activation(NamedTuple):
-    """What joins a gate and its up. `ops.Experts` has the formulas."""
+    """A gated activation, which combines a gate with its up. `ops.Experts` has the formulas."""
 
     name: str
     limit: float = 0.0
 
 
 class Output(NamedTuple):
-    """A matmul's result [tokens, width], as a kernel's argument."""
+    """A GEMM's result [tokens, width], as a kernel's argument."""
 
     base: tl.tensor
     stride: tl.tensor
@@ -45,7 +45,10 @@ def output_of(out: Tensor, activation: Activation | None) -> Output:
 
 @triton.jit
 def tile_rows(tile: tl.tensor, out: Output, ROWS: tl.constexpr) -> tl.tensor:
-    """The weight rows of a tile. Past the last output its row repeats, which saves the loads a mask."""
+    """Return the indices of a tile's weight rows.
+
+    Past the last output its row repeats, so that the loads need no mask.
+    """
     index = tile * ROWS + tl.arange(0, ROWS)
     if out.ACTIVATION is None:
         rows = tl.minimum(index, out.width - 1)
@@ -63,7 +66,7 @@ def finish(
     bias: tl.tensor,
     out: Output,
 ) -> tl.tensor:
-    """The outputs of a tile: one for each row, or for each pair of a gated matrix."""
+    """Apply the epilogue to a tile. There is an output for each row, or for each gate and up pair."""
     if row_scales is not None:
         sums *= tl.load(row_scales + rows)[None, :]
     if bias is not None:
@@ -81,7 +84,7 @@ def finish(
 
 @triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Each is x, or 1, times the sigmoid of some logit."""
+    """Apply an activation. Each is computed as x, or 1, times the sigmoid of some function of x."""
     if ACTIVATION == "gelu_tanh":  # 1 + tanh(y) = 2 * sigmoid(2 * y)
         logit = 1.5957691216057308 * (x + 0.044715 * x * x * x)
     elif ACTIVATION == "clamped_swiglu":
@@ -125,7 +128,7 @@ def epilogue_kernel(
 
 
 def epilogue(product: Tensor, out: Tensor, *, bias: Tensor | None, activation: Activation | None) -> None:
-    """With no activation, `out` may be `product`."""
+    """Apply the bias and the activation to cuBLAS's product. With no activation, `out` may be `product`."""
     tokens, width = out.shape
     epilogue_kernel[cdiv(tokens, TILE_TOKENS), cdiv(width, TILE_WIDTH)](
         product=product,

@@ -1,7 +1,11 @@
-"""How kernels read a weight format. Only this file and codes.py know how a matrix is stored.
+"""Loads and dequantizes weights in Triton kernels. No other GPU file knows how a matrix is stored.
 
 Every format is read as (code * scale + shift) * row scale, with a scale and a shift for each group of
-columns. A matmul applies the row's scale to its sums. A stack of experts is read as one tall matrix.
+columns. A GEMM applies the row's scale to its accumulator. A stack of experts is read as one tall matrix.
+
+Codes of under 8 bits are unpacked with no conversion instruction: each code's bits are moved to where a float
+has the value that they mean. An integer code comes out too large by a bias. Its reader takes that off in a
+multiply-add that it needs anyway, which saves an instruction for each weight.
 """
 
 from typing import NamedTuple
@@ -16,11 +20,14 @@ from tp_engine.kernels.runtime.gpu.host import constant
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.quantization.formats import FP8
 
-LOAD_BITS = 128  # The most that one instruction loads for a thread.
+LOAD_BITS = 128  # The widest load that a thread can make with one instruction.
 
 
 class GroupPlanes(NamedTuple):
-    """The planes that serve groups of columns, as in `WeightFormat`. All but the scales may be None."""
+    """The group-wise scales and offsets, as a kernel's argument. All but the scales may be None.
+
+    The fields are as in `WeightFormat`.
+    """
 
     scales: tl.tensor  # [rows, columns / GROUP]
     zeros: tl.tensor
@@ -47,6 +54,7 @@ class Weights(NamedTuple):
 
 
 def weights_of(matrix: Matrix, target: Target) -> Weights:
+    """Build the kernel argument for a packed matrix."""
     format = matrix.format
     high_type = torch.uint16 if format.bits == 6 else torch.uint8
     return Weights(
@@ -78,43 +86,53 @@ def _groups_of(matrix: Matrix, target: Target) -> GroupPlanes:
 
 
 def codes_per_load(matrix: Matrix) -> int:
+    """Return how many codes a thread gets from one 16-byte load."""
     bits = matrix.format.bits
     return LOAD_BITS // (4 if bits < 8 else bits)
 
 
 def suits_fp8_instructions(target: Target, matrix: Matrix, dtype: torch.dtype) -> bool:
-    """Whether they can multiply by the codes as they are, once inputs of this type are rounded to fp8."""
+    """Whether fp8 tensor cores can use the codes as they are, once the inputs are rounded to fp8."""
     return target.has_fp8 and matrix.format == FP8 and dtype != torch.float32
 
 
 @triton.constexpr_function
-def scaled_run(group: int, most: int) -> int:
-    """The longest run of columns that lies in one group wherever it starts: a power of two, like `most`."""
-    return min(group & -group, most)
+def scaled_run(group: int, limit: int) -> int:
+    """Return the length of the aligned runs of columns that never straddle two groups.
+
+    It is the largest power of two that divides `group`, up to `limit`, which is a power of two too.
+    """
+    return min(group & -group, limit)
 
 
 @triton.jit
-def load_weights(weights: Weights, rows: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """[rows, DEPTH] weights from column `start`, for `widen`. They lack only the scales of their rows."""
-    tile = load_codes(weights, rows, start, DEPTH)
+def load_weights(weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Load a [rows, BLOCK_K] tile of weights from column `start`, and apply the group-wise scales.
+
+    The caller converts the tile with `widen`, and applies the per-row scales.
+    """
+    tile = load_codes(weights, rows, start, BLOCK_K)
     if weights.GROUP > 0:
-        RUN: tl.constexpr = scaled_run(weights.GROUP, DEPTH)
-        scales, shifts = load_groups(weights, rows, start, DEPTH, RUN)
-        runs = tl.reshape(widen(tile, tl.float32), [rows.shape[0], DEPTH // RUN, RUN]) * scales[:, :, None]
+        RUN: tl.constexpr = scaled_run(weights.GROUP, BLOCK_K)
+        scales, shifts = load_groups(weights, rows, start, BLOCK_K, RUN)
+        runs = tl.reshape(widen(tile, tl.float32), [rows.shape[0], BLOCK_K // RUN, RUN]) * scales[:, :, None]
         if has_biases(weights.CODES):
             runs += shifts[:, :, None] - code_biases(weights.CODES, RUN) * scales[:, :, None]
         elif weights.groups.HAVE_SHIFTS:
             runs += shifts[:, :, None]
-        tile = tl.reshape(runs, [rows.shape[0], DEPTH])
+        tile = tl.reshape(runs, [rows.shape[0], BLOCK_K])
     return tile
 
 
 @triton.jit
-def load_codes(weights: Weights, rows: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """[rows, DEPTH] codes from column `start`, with any biases, for `widen`. Past the end they are finite."""
+def load_codes(weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Load a [rows, BLOCK_K] tile of codes from column `start`, for `widen`.
+
+    They still include any `code_biases`. Those past the matrix's last column are finite.
+    """
     rows = rows[:, None].to(tl.int64)
     if weights.codes.dtype.element_ty == tl.int32:
-        word = start // 32 * 4 + tl.arange(0, DEPTH // 8)[None, :]
+        word = start // 32 * 4 + tl.arange(0, BLOCK_K // 8)[None, :]
         row_words = weights.columns // 32 * 4  # Written so, the compiler sees that rows are 16-byte aligned.
         place = rows * row_words + word
         words = tl.load(weights.codes + place, word < row_words, other=0)
@@ -125,18 +143,21 @@ def load_codes(weights: Weights, rows: tl.tensor, start: tl.tensor, DEPTH: tl.co
         )
         codes = unpack_words(words, high, thirty_two=tl.minimum(weights.columns, 32), CODES=weights.CODES)
     else:
-        column = start + tl.arange(0, DEPTH)[None, :]
+        column = start + tl.arange(0, BLOCK_K)[None, :]
         codes = tl.load(weights.codes + rows * weights.columns + column, column < weights.columns, other=0.0)
     return codes
 
 
 @triton.jit
 def load_groups(
-    weights: Weights, rows: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, RUN: tl.constexpr
+    weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K: tl.constexpr, RUN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """[rows, DEPTH / RUN] float32: the scale and the shift of each run of a tile. Both are 0 past its end."""
+    """Load the scale and the shift of each run of a tile, as float32 [rows, BLOCK_K / RUN].
+
+    Both are 0 past the matrix's last column.
+    """
     rows = rows[:, None].to(tl.int64)
-    run = start // RUN + tl.arange(0, DEPTH // RUN)[None, :]
+    run = start // RUN + tl.arange(0, BLOCK_K // RUN)[None, :]
     group = run // (weights.GROUP // RUN)
     row_groups = weights.columns // weights.GROUP
     place = rows * row_groups + group
@@ -166,7 +187,10 @@ def load_groups(
 
 @triton.jit
 def unpack_words(words: tl.tensor, high: tl.tensor, thirty_two: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
-    """`high` is None, or for 5 and 6 bits holds the upper bits of each word's eight codes."""
+    """Unpack int32 [rows, words], of eight nibbles each, to float32 [rows, 8 * words].
+
+    `high` is None, or for 5 and 6 bits holds the upper bits of each word's eight codes.
+    """
     even = tl.interleave(
         tl.interleave(_code(words, high, thirty_two, CODES, 0), _code(words, high, thirty_two, CODES, 4)),
         tl.interleave(_code(words, high, thirty_two, CODES, 2), _code(words, high, thirty_two, CODES, 6)),
@@ -182,7 +206,7 @@ def unpack_words(words: tl.tensor, high: tl.tensor, thirty_two: tl.tensor, CODES
 def _code(
     words: tl.tensor, high: tl.tensor, thirty_two: tl.tensor, CODES: tl.constexpr, INDEX: tl.constexpr
 ) -> tl.tensor:
-    """The number that code INDEX of each word stands for, plus its bias."""
+    """Return the number that code INDEX of each word stands for, plus its bias."""
     if CODES == "e2m1":
         # The sign goes to a float's sign, and the other three bits to where its exponent meets its mantissa.
         bits = (words << (28 - 4 * INDEX) >> 6) & -0x7E400000  # 0x81C00000
@@ -203,6 +227,7 @@ def _code(
 
 @triton.jit
 def _moved(bits: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
+    """Shift left by LEFT bits, or logically right if LEFT is negative."""
     if LEFT >= 0:
         moved = bits << LEFT
     else:
@@ -217,7 +242,10 @@ def _bits_of(codes: str) -> int:
 
 @triton.constexpr_function
 def _place_of(codes: str, column: int) -> int:
-    """Of a code's lowest bit in the mantissa. The higher that is, the smaller the bias and its rounding."""
+    """Return the position of a code's lowest bit in the mantissa.
+
+    The higher it is, the smaller are the bias and its rounding error.
+    """
     place: int = 23 - _bits_of(codes) - (4 if column % 2 == 0 else 0)
     return place
 
@@ -229,11 +257,12 @@ def _bias_of(codes: str, column: int) -> float:
 
 @triton.constexpr_function
 def has_biases(codes: str) -> bool:
+    """Whether unpacked codes of this type are too large by `code_biases`."""
     return codes in ("int4", "int5", "int6")
 
 
 @triton.jit
 def code_biases(CODES: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
-    """[1, 1, RUN]: by how much each code of a run is too large."""
+    """Return [1, 1, RUN]: by how much each unpacked code of a run is too large."""
     is_even = tl.arange(0, RUN)[None, None, :] % 2 == 0
     return tl.where(is_even, _bias_of(CODES, 0), _bias_of(CODES, 1))

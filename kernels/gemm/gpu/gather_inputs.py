@@ -1,6 +1,6 @@
-"""The inputs of a matrix whose columns were sorted into groups: out[row, j] = x[row, order[j]], or 0 for -1.
+"""Permutes the inputs of an act-order matrix: out[row, j] = x[row, order[j]], or 0 where order[j] is -1.
 
-In a stack each expert has an order of its own, so out has a row for each (token, choice) pair.
+In an MoE each expert has an order of its own, so out has a row for each of a token's top-k experts.
 """
 
 import triton

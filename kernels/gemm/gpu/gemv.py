@@ -1,7 +1,7 @@
-"""One token times a matrix in any format: out [1, width] from x [1, columns].
+"""The GEMV for a single token, in any weight format: out [1, width] from x [1, columns].
 
-It is bound by reading the weights. A program takes only a few rows, so that thousands are in flight. Each
-thread, or lane, loads a run of 16 bytes of a row at a time and keeps its own sum until the end.
+It is bound by memory bandwidth. A thread block takes only a few rows, so that thousands of blocks are in
+flight. Each thread, or lane, loads 16 bytes of a row at a time and keeps its own sum until the end.
 """
 
 from typing import NamedTuple
@@ -28,7 +28,7 @@ from tp_engine.kernels.runtime.gpu.target import Target
 
 
 class GemvTile(NamedTuple):
-    """One program's share of a matrix, in each step of its loop."""
+    """The part of the matrix that one thread block reads in each step of its loop."""
 
     rows: int
     lanes: int
@@ -45,20 +45,20 @@ def gemv_tile(target: Target, matrix: Matrix) -> GemvTile:
 
 @triton.jit
 def multiply_rows(x: tl.tensor, weights: Weights, rows: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """[1, rows] float32: the products of one token with these rows, before the scales of the rows."""
-    DEPTH: tl.constexpr = TILE.lanes * TILE.run
+    """Multiply one token by these rows, and return float32 [1, rows] without the per-row scales."""
+    BLOCK_K: tl.constexpr = TILE.lanes * TILE.run
     # Products are summed over a run of columns before its scale multiplies them. A load may hold two runs.
     RUN: tl.constexpr = TILE.run if weights.GROUP == 0 else scaled_run(weights.GROUP, TILE.run)
-    total = tl.full([TILE.rows, DEPTH // RUN], 0.0, tl.float32)
-    for start in range(0, weights.columns, DEPTH):
-        codes = widen(load_codes(weights, rows, start, DEPTH), tl.float32)
+    total = tl.full([TILE.rows, BLOCK_K // RUN], 0.0, tl.float32)
+    for start in range(0, weights.columns, BLOCK_K):
+        codes = widen(load_codes(weights, rows, start, BLOCK_K), tl.float32)
         inputs = _load_runs(x, start + tl.arange(0, TILE.lanes) * TILE.run, weights.columns, TILE.run)
-        inputs = tl.reshape(inputs, [1, DEPTH // RUN, RUN])
-        sums = tl.sum(tl.reshape(codes, [TILE.rows, DEPTH // RUN, RUN]) * inputs, 2)
+        inputs = tl.reshape(inputs, [1, BLOCK_K // RUN, RUN])
+        sums = tl.sum(tl.reshape(codes, [TILE.rows, BLOCK_K // RUN, RUN]) * inputs, 2)
         if has_biases(weights.CODES):
             sums -= tl.sum(code_biases(weights.CODES, RUN) * inputs, 2)
         if weights.GROUP > 0:
-            scales, shifts = load_groups(weights, rows, start, DEPTH, RUN)
+            scales, shifts = load_groups(weights, rows, start, BLOCK_K, RUN)
             sums *= scales
             if weights.groups.HAVE_SHIFTS:
                 sums += shifts * tl.sum(inputs, 2)
@@ -68,7 +68,7 @@ def multiply_rows(x: tl.tensor, weights: Weights, rows: tl.tensor, TILE: tl.cons
 
 @triton.jit
 def _load_runs(x: tl.tensor, first: tl.tensor, columns: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
-    """[1, lanes, RUN] inputs from each lane's `first` column on.
+    """Load [1, lanes, RUN] inputs, from each lane's `first` column on.
 
     Joining 16-byte pieces keeps a run in the thread that holds its weights. One long load would be spread
     over several threads, and the weights would follow it through shared memory.

@@ -1,7 +1,8 @@
-"""A tiled matmul that dequantizes as it goes: out [tokens, width] from x [tokens, columns].
+"""A tiled GEMM with fused dequantization and split-K: out [tokens, width] from x [tokens, columns].
 
-It computes weights @ x.T, because the matrix instructions want 64 rows on the left and take few columns on
-the right. With too few tiles to fill the card the depth is split, and a tile's last program adds the parts.
+It computes weights @ x.T, because the tensor-core instructions want 64 rows on the left and accept few
+columns on the right. If there are too few tiles to fill the SMs, K is split: each thread block stores a
+partial sum and increments an atomic counter, and a tile's last block reduces them.
 """
 
 from typing import NamedTuple
@@ -22,14 +23,15 @@ from tp_engine.kernels.runtime.gpu.tiles import MatmulTile
 from tp_engine.kernels.runtime.gpu.workspace import K_SPLITS
 
 FEW_SPLITS = 4  # A matrix that needs more to fill the card takes a smaller tile.
-SUMS_AT_ONCE = tl.constexpr(2048)  # That a warp loads when it adds parts: 64 registers of each thread.
+# The partial sums that a warp loads at once in the reduction. They take 64 registers of each thread.
+SUMS_AT_ONCE = tl.constexpr(2048)
 
 
 class SplitRoom(NamedTuple):
-    """What splitting the depth needs."""
+    """The workspace of split-K."""
 
-    parts: tl.tensor  # The kernel reads it as float32 [splits, tokens, rows].
-    counters: tl.tensor  # One for each tile.
+    parts: tl.tensor  # The partial sums, which the kernel reads as float32 [splits, tokens, rows].
+    counters: tl.tensor  # An atomic counter for each output tile.
 
 
 @triton.jit
@@ -42,8 +44,11 @@ def multiply_tiles(
     splits: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """[tokens, rows] float32: the products over part `split` of the columns, before the rows' scales."""
-    total = tl.full([TILE.rows, TILE.tokens], 0.0, tl.float32)
+    """Run the GEMM's main loop over part `split` of K, and return float32 [tokens, rows].
+
+    The per-row scales are not applied yet.
+    """
+    accumulator = tl.full([TILE.rows, TILE.tokens], 0.0, tl.float32)
     steps = (weights.columns + TILE.depth - 1) // TILE.depth
     for step in range(steps * split // splits, steps * (split + 1) // splits):
         start = step * TILE.depth
@@ -53,22 +58,26 @@ def multiply_tiles(
         if weights.CODES == "float32":
             inputs = inputs.to(tl.float32)
         if tile.dtype == inputs.dtype:
-            total = tl.dot(tile, tl.trans(inputs), total, input_precision="ieee")
+            accumulator = tl.dot(tile, tl.trans(inputs), accumulator, input_precision="ieee")
         else:
-            total = tl.dot(widen(tile, inputs.dtype), tl.trans(inputs), total, input_precision="ieee")
+            accumulator = tl.dot(
+                widen(tile, inputs.dtype), tl.trans(inputs), accumulator, input_precision="ieee"
+            )
             if TILE.has_wgmma:
-                total = _wait_for(total)
-    return tl.trans(total)
+                accumulator = _wait_for(accumulator)
+    return tl.trans(accumulator)
 
 
 @triton.jit
-def _wait_for(total: tl.tensor) -> tl.tensor:
+def _wait_for(accumulator: tl.tensor) -> tl.tensor:
     """Use a dot's result, at no cost, so that the loop waits for its `wgmma` before the next step.
 
     Dequantized weights reach a `wgmma` in registers. If it is still running when the next step begins, ptxas
     before CUDA 13.3 reuses those registers, and the sums are silently wrong: triton-lang/triton issue 9433.
     """
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, is_pure=True, pack=1)
+    return tl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r", [accumulator], tl.float32, is_pure=True, pack=1
+    )
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -94,12 +103,12 @@ def matmul_kernel(
     if TILE.per_sm > 0 and splits > 1:
         all_rows = out.width if out.ACTIVATION is None else 2 * out.width
         row = tile * TILE.rows + tl.arange(0, TILE.rows)[None, :]
-        first_part = room.parts + token[:, None] * all_rows + row
+        first_partial = room.parts + token[:, None] * all_rows + row
         exists = live[:, None] & (row < all_rows)
-        tl.store(first_part + split * tokens * all_rows, sums, exists)
+        tl.store(first_partial + split * tokens * all_rows, sums, exists)
         if not is_last_to_arrive(room.counters + tile * tl.num_programs(0) + tl.program_id(0), splits):
             return
-        sums = _add_parts(first_part, exists, tokens * all_rows, splits, TILE)
+        sums = _reduce_partials(first_partial, exists, tokens * all_rows, splits, TILE)
 
     if x_scales is not None:
         sums *= tl.load(x_scales + token, live, other=0.0)[:, None]
@@ -107,26 +116,32 @@ def matmul_kernel(
 
 
 @triton.jit
-def _add_parts(
-    first_part: tl.tensor, exists: tl.tensor, stride: tl.tensor, parts: tl.tensor, TILE: tl.constexpr
+def _reduce_partials(
+    first_partial: tl.tensor, exists: tl.tensor, stride: tl.tensor, parts: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """[tokens, rows]. Several loads are in flight at once, since the whole launch waits for this."""
+    """Sum split-K's partial results into [tokens, rows].
+
+    Several loads are in flight at once, since the whole launch waits for this.
+    """
     AT_ONCE: tl.constexpr = max(1, SUMS_AT_ONCE * TILE.warps // (TILE.tokens * TILE.rows))
-    total = tl.full(first_part.shape, 0.0, tl.float32)
+    accumulator = tl.full(first_partial.shape, 0.0, tl.float32)
     for start in range(0, parts, AT_ONCE):
         for offset in tl.static_range(AT_ONCE):
             part = start + offset
-            total += load_part(first_part + part * stride, exists & (part < parts), other=0.0)
-    return total
+            accumulator += load_part(first_partial + part * stride, exists & (part < parts), other=0.0)
+    return accumulator
 
 
 def choose_tile(target: Target, tokens: int, dtype: torch.dtype, matrix: Matrix) -> MatmulTile:
-    """The largest that fills the card, in every step whose tokens round up to the same power of two."""
-    fewest_tokens = next_power_of_2(tokens) // 2 + 1
+    """Return the largest tile that fills the SMs.
+
+    The choice is the same for all token counts that round up to the same power of two.
+    """
+    min_tokens = next_power_of_2(tokens) // 2 + 1
     tiles = target.matmul_tiles(tokens, dtype, matrix.format)
     for tile in tiles:
-        programs = cdiv(fewest_tokens, tile.tokens) * cdiv(matrix.rows, tile.rows)
-        if programs * (FEW_SPLITS if tile.per_sm else 1) >= target.enough_programs:
+        thread_blocks = cdiv(min_tokens, tile.tokens) * cdiv(matrix.rows, tile.rows)
+        if thread_blocks * (FEW_SPLITS if tile.per_sm else 1) >= target.enough_programs:
             return tile
     return tiles[-1]
 
@@ -142,7 +157,7 @@ def matmul(
     room: SplitRoom,
     x_scales: Tensor | None = None,
 ) -> None:
-    """`x_scales` [tokens] go with an fp8 `x`."""
+    """Launch the GEMM, with split-K if the tile allows it. An fp8 `x` comes with `x_scales` [tokens]."""
     tokens = x.shape[0]
     tiles = (cdiv(tokens, tile.tokens), cdiv(matrix.rows, tile.rows))
     room = room._replace(parts=room.parts.view(torch.float32))
@@ -150,8 +165,8 @@ def matmul(
     if tile.per_sm:
         with_two_steps_each = matrix.columns // (2 * tile.depth)
         that_fit = room.parts.shape[0] // (tokens * matrix.rows)
-        most = min(K_SPLITS, with_two_steps_each, that_fit)
-        splits = target.splits(tiles[0] * tiles[1], most, tile.per_sm)
+        max_splits = min(K_SPLITS, with_two_steps_each, that_fit)
+        splits = target.splits(tiles[0] * tiles[1], max_splits, tile.per_sm)
     matmul_kernel[(*tiles, splits)](
         x=x,
         x_stride=x.stride(0),

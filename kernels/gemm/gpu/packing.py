@@ -1,4 +1,4 @@
-"""Move matrices to the device. They keep the plain layout, except that indexed groups become runs."""
+"""Moves weight matrices to the GPU. They keep the plain layout, except that act-order columns are sorted."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,7 +10,7 @@ from tp_engine.kernels.ops import Matrix
 
 
 def pack(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> Matrix:
-    """The bias takes the activations' `dtype`, in which cuBLAS can add it."""
+    """Copy a matrix to the device. The bias takes the activations' `dtype`, in which cuBLAS can add it."""
 
     def moved(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.contiguous().to(device, copy=True)  # On a CPU too: the source may be a mapped file.
@@ -20,6 +20,8 @@ def pack(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> Matrix:
 
 
 def pack_stack(matrices: Iterable[Matrix], count: int, device: torch.device) -> Matrix:
+    """Copy `count` matrices of one format and shape into a stack on the device, one at a time."""
+
     def stack_of(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty((count, *tensor.shape), dtype=tensor.dtype, device=device)
 

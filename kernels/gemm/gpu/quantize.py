@@ -1,4 +1,4 @@
-"""Activations as fp8, with a scale for each token: x [tokens, columns] = out * scales[:, None]."""
+"""Dynamic per-token fp8 quantization of activations: x [tokens, columns] = out * scales[:, None]."""
 
 import torch
 import triton
@@ -24,13 +24,13 @@ def quantize_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None].to(tl.int64)
-    peaks = tl.full([TOKENS, WIDTH], 1e-12, tl.float32)  # Not 0, so that a row of zeros has a scale.
+    absmax = tl.full([TOKENS, WIDTH], 1e-12, tl.float32)  # Not 0, so that a row of zeros has a scale.
     for start in range(0, columns, WIDTH):
         column = start + tl.arange(0, WIDTH)[None, :]
         live = (token < tokens) & (column < columns)
         inputs = tl.load(x + token * x_stride + column, live, other=0.0).to(tl.float32)
-        peaks = tl.maximum(peaks, tl.abs(inputs))
-    scale = tl.max(peaks, 1)[:, None] / 448.0  # The largest fp8.
+        absmax = tl.maximum(absmax, tl.abs(inputs))
+    scale = tl.max(absmax, 1)[:, None] / 448.0  # The largest fp8.
     tl.store(scales + token, scale, token < tokens)
 
     for start in range(0, columns, WIDTH):
@@ -41,7 +41,7 @@ def quantize_kernel(
 
 
 def quantize(x: Tensor, scratch: Scratch) -> tuple[Tensor, Tensor]:
-    """Return the rounded values and their scales."""
+    """Return the fp8 values and their float32 scales, both taken from `scratch`."""
     tokens, columns = x.shape
     out = scratch.take((tokens, columns), torch.uint8)
     scales = scratch.take((tokens,), torch.float32)

@@ -1,15 +1,15 @@
-"""The matmuls that torch does for us. Each writes out [tokens, rows] = x @ weights.T + bias."""
+"""The library GEMMs that torch provides. Each writes out [tokens, rows] = x @ weights.T + bias."""
 
 import torch
 from torch import Tensor
 
 from tp_engine.kernels.ops import Matrix
 
-FP8_UNIT = 16  # torch's fp8 matmul takes only multiples of this many rows and columns.
+FP8_UNIT = 16  # torch's fp8 GEMM takes only multiples of this many rows and columns.
 
 
 def cublas(x: Tensor, weights: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    """`out` has the type of x, or with no bias may be float32."""
+    """Run a cuBLAS GEMM. `out` has the type of x, or may be float32 if there is no bias."""
     if bias is not None:
         torch.addmm(bias, x, weights.T, out=out)
     elif out.dtype == x.dtype:
@@ -19,7 +19,10 @@ def cublas(x: Tensor, weights: Tensor, bias: Tensor | None, out: Tensor) -> None
 
 
 def suits_scaled_mm(matrix: Matrix, out: Tensor) -> bool:
-    """Only the form of the call that every build of torch has: into contiguous, aligned bfloat16."""
+    """Whether `scaled_mm` supports a call.
+
+    We use only the form that every build of torch has, which writes contiguous, aligned bfloat16.
+    """
     has_whole_units = matrix.rows % FP8_UNIT == 0 and matrix.columns % FP8_UNIT == 0
     is_aligned = int(out.storage_offset()) % FP8_UNIT == 0
     is_plain = out.dtype == torch.bfloat16 and out.is_contiguous() and is_aligned
@@ -27,7 +30,7 @@ def suits_scaled_mm(matrix: Matrix, out: Tensor) -> bool:
 
 
 def scaled_mm(x: Tensor, x_scales: Tensor, matrix: Matrix, out: Tensor) -> None:
-    """Both are fp8, with a scale for each token and each row."""
+    """Multiply fp8 inputs by fp8 weights, with a scale for each token and for each weight row."""
     assert matrix.scales is not None
     torch._scaled_mm(
         x,

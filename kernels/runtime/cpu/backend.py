@@ -1,4 +1,4 @@
-"""The Numba kernels behind the `Ops` interface."""
+"""The `Ops` interface on Numba kernels."""
 
 import math
 import mmap
@@ -71,7 +71,7 @@ class NumbaOps:
         )
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Tensors lie end to end in huge pages, which stream faster and cost nothing until touched."""
+        """Allocate from an arena of huge pages, which stream faster and cost nothing until touched."""
         count = math.prod(shape)
         if count == 0:
             return torch.empty(shape, dtype=dtype)
@@ -92,7 +92,7 @@ class NumbaOps:
         return Packer(self.empty, self._run, self._dots).stack(matrices, count)
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
-        """`attend` finds shared pages as it goes."""
+        """Do nothing, since `attend` finds shared pages as it goes."""
 
     def embed(self, ids: Tensor, table: Matrix, first_id: int, scale: float, out: Tensor) -> None:
         self._run(embed.embed(ids, table, first_id, scale, out))
@@ -168,7 +168,10 @@ class NumbaOps:
         return self.capture(calls)
 
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
-        """The kernels between two collectives become one call, which is the CPU's CUDA graph."""
+        """Record a forward's launches, as the CPU's equivalent of a CUDA graph.
+
+        In a replay, all the kernels between two collectives run in one call from Python.
+        """
         recording: list[Launch | Callable[[], None]] = []
         self._recording = recording
         try:

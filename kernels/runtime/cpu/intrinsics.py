@@ -1,6 +1,6 @@
-"""What the kernels add to Numba: typed pointers, a vector register, and instructions written in LLVM IR.
+"""Extensions to Numba for the CPU kernels: typed pointers, a SIMD vector type, and intrinsics in LLVM IR.
 
-Throughout this package, `b` is llvmlite's IR builder.
+Throughout the CPU kernels, `b` is llvmlite's IR builder.
 """
 
 import operator
@@ -48,7 +48,7 @@ class Rows(NamedTuple):
 
 
 class Typed(NamedTuple):
-    """What an instruction gets for a `Stored` pointer."""
+    """A `Stored` pointer as an instruction receives it: its LLVM value and its Numba type."""
 
     address: Any
     kind: Any
@@ -69,7 +69,7 @@ class Numbers(types.CPointer):
 
 
 class Register(types.Type):
-    """Numba's name for an LLVM vector."""
+    """The Numba type of an LLVM vector."""
 
     def __init__(self, name: str, llvm_type: ir.Type) -> None:
         super().__init__(name)
@@ -122,12 +122,12 @@ def _convert(context: Any, b: Any, value: Any, given: Any, wanted: Any) -> Any:
 
 
 def flatten(groups: Iterable[Any]) -> list[Any]:
-    """The LLVM values in some of an instruction's NamedTuples."""
+    """List the LLVM values in some of an instruction's NamedTuples."""
     return [field.address if isinstance(field, Typed) else field for group in groups for field in group]
 
 
 def unflatten(groups: Iterable[Any], values: Iterator[Any]) -> list[Any]:
-    """The same NamedTuples, around other values."""
+    """Rebuild the same NamedTuples around other values. This is the inverse of `flatten`."""
 
     def replacement(field: Any) -> Any:
         return Typed(next(values), field.kind) if isinstance(field, Typed) else next(values)
@@ -136,32 +136,36 @@ def unflatten(groups: Iterable[Any], values: Iterator[Any]) -> list[Any]:
 
 
 def call(b: Any, name: str, result: ir.Type, *values: Any) -> Any:
+    """Emit a call of an external function or an LLVM intrinsic, by its name."""
     kind = ir.FunctionType(result, [value.type for value in values])
     return b.call(cgutils.get_or_insert_function(b.module, kind, name), values)
 
 
 def every(kind: ir.VectorType, value: float) -> Any:
+    """Return a constant vector with `value` in every lane."""
     return kind([value] * kind.count)
 
 
 def spread(b: Any, scalar: Any, lanes: int = LANES) -> Any:
+    """Broadcast a scalar that is known only at run time to a vector."""
     blank = ir.VectorType(scalar.type, lanes)(ir.Undefined)
     first_lane = every(ir.VectorType(I32, lanes), 0)
     return b.shuffle_vector(b.insert_element(blank, scalar, I32(0)), blank, first_lane)
 
 
 def split(b: Any, values: Any) -> list[Any]:
-    """A long vector, as vectors of LANES."""
+    """Split a long vector into vectors of LANES."""
     starts = range(0, values.type.count, LANES)
     return [b.shuffle_vector(values, values, WORDS(list(range(start, start + LANES)))) for start in starts]
 
 
 def fused(b: Any, x: Any, y: Any, z: Any) -> Any:
+    """Emit the fused multiply-add x * y + z."""
     return call(b, f"llvm.fma.v{x.type.count}f32", x.type, x, y, z)
 
 
 def offset(b: Any, pointer: Any, *terms: tuple[Any, Any]) -> Any:
-    """The pointer, advanced by index * stride for each term. Either may be a Python int."""
+    """Advance a pointer by index * stride for each term. Either factor may be a Python int."""
     for term in terms:
         index, stride = (I64(factor) if isinstance(factor, int) else factor for factor in term)
         pointer = b.gep(pointer, [b.mul(index, stride)])
@@ -169,6 +173,7 @@ def offset(b: Any, pointer: Any, *terms: tuple[Any, Any]) -> Any:
 
 
 def divide_up(b: Any, count: Any, size: Any) -> Any:
+    """Emit an unsigned division that rounds up."""
     return b.udiv(b.add(count, b.sub(size, I64(1))), size)
 
 
@@ -204,7 +209,7 @@ def _advance(context: Any, b: Any, signature: Any, values: Any) -> Any:
 
 
 def ceil_div(count: int, size: int) -> int:
-    """For a count that is not negative. Both Python and kernels may call it."""
+    """Divide a count that is not negative, rounding up. Both Python and kernels may call it."""
     return (count + size - 1) // size
 
 
@@ -220,7 +225,7 @@ def _ceil_div(context: Any, b: Any, signature: Any, values: Any) -> Any:
 
 @intrinsic
 def recast(typing_context: Any, pointer: Any, element: Any) -> Any:
-    """The same address, as a pointer to another type."""
+    """Return the same address as a pointer to another type."""
     result = types.CPointer(element.instance_type)
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
@@ -242,4 +247,5 @@ def is_given(b: Any, pointer: Typed) -> Any:
 
 @instruction(int, Longs, int)
 def fetch_add(b: Any, word: Any, amount: Any) -> Any:
+    """Add to a word atomically, and return its old value."""
     return b.atomic_rmw("add", word, amount, "acq_rel")

@@ -1,4 +1,6 @@
-"""A kernel is a C function of (task, its thread's scratch, arguments), and a launch is a row of integers.
+"""Compiles CPU kernels, and encodes their launches.
+
+A kernel is a C function of (task, its thread's scratch, arguments), and a launch is a row of integers.
 
 Arguments are pointers, ints, floats and bools, or NamedTuples of them. The row holds them flattened, which is
 also how LLVM passes a struct.
@@ -44,6 +46,7 @@ SOURCES = source_bytes("cpu")
 
 
 def rows(tensor: Tensor | None) -> Rows:
+    """Describe a matrix as a kernel's argument. None becomes a null pointer."""
     return Rows(tensor, 0 if tensor is None else tensor.stride(0))
 
 
@@ -64,7 +67,7 @@ class Kernel:
         assert self._is_float.count(True) <= MAX_FLOATS and self._is_float.count(False) <= MAX_INTEGERS
 
     def reading(self, stored: Any) -> "Kernel":
-        """The variant whose `Stored` pointers have this type."""
+        """Return the variant of this kernel whose `Stored` pointers have this type."""
         if stored == self._stored:
             return self
         if stored not in self._variants:
@@ -72,7 +75,7 @@ class Kernel:
         return self._variants[stored]
 
     def compiled_for(self) -> list[Any]:
-        """The `stored` of each variant that this process has used."""
+        """Return the `stored` type of each variant that this process has used."""
         return [it._stored for it in (self, *self._variants.values()) if "compiled" in vars(it)]
 
     @cached_property
@@ -115,12 +118,14 @@ def _leaves(annotations: list[Any]) -> Iterator[Any]:
 
 
 def call_kernel(b: Any, address: Any, arguments: list[Any]) -> None:
+    """Emit a call of the compiled kernel at `address`."""
     kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
     b.call(b.inttoptr(address, kind.as_pointer()), arguments)
 
 
 @instruction(types.void, Longs, int, int)
 def invoke(b: Any, launch: Any, task: Any, scratch: Any) -> None:
+    """Run one task of a launch."""
     # x86-64 and Arm pass integers and floats in separate sequences and let a callee ignore the extra ones,
     # so one call serves every signature.
     words = [b.load(b.gep(launch, [I64(index)])) for index in range(WIDTH)]

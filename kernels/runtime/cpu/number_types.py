@@ -10,16 +10,16 @@ HALVES = ir.VectorType(ir.HalfType(), LANES)
 BYTES = ir.VectorType(I8, LANES)
 SHORTS = ir.VectorType(I16, LANES)
 FP8_GAIN = 256.0
-FP8_LARGEST = 448.0
+FP8_MAX = 448.0
 
 
 def gain_of(number_type: str) -> float:
-    """What a tile's sums must be multiplied by, which is cheaper than multiplying each weight."""
+    """Return the factor that a tile's sums still need, which is cheaper than scaling each weight."""
     return FP8_GAIN if number_type == "fp8" else 1.0
 
 
 def decode(b: Any, address: Any, number_type: str) -> Any:
-    """One vector of stored numbers, as float32."""
+    """Load one vector of stored numbers as float32."""
     if number_type == "float32":
         return read(b, address, FLOATS)
     if number_type in ("float16", "bfloat16"):
@@ -32,7 +32,7 @@ def decode(b: Any, address: Any, number_type: str) -> Any:
 
 
 def decode_halves(b: Any, address: Any, number_type: str, count: int) -> Any:
-    """Any number of float16 or bfloat16, as float32."""
+    """Load `count` float16 or bfloat16 numbers as float32."""
     floats = ir.VectorType(ir.FloatType(), count)
     if number_type == "float16":
         return b.fpext(read(b, address, ir.VectorType(ir.HalfType(), count)), floats)
@@ -42,7 +42,10 @@ def decode_halves(b: Any, address: Any, number_type: str, count: int) -> Any:
 
 
 def decode_fp8(b: Any, address: Any, count: int) -> Any:
-    """Each number over FP8_GAIN: that is the float16 which its bits make when laid under a float16's sign."""
+    """Load `count` fp8 numbers as float32, each divided by FP8_GAIN.
+
+    That is the value which their bits have when they are moved into a float16's fields.
+    """
     shorts = ir.VectorType(I16, count)
     codes = b.sext(read(b, address, ir.VectorType(I8, count)), shorts)
     bits = b.and_(b.shl(codes, every(shorts, 7)), every(shorts, ~0x4000))
@@ -50,7 +53,7 @@ def decode_fp8(b: Any, address: Any, count: int) -> Any:
 
 
 def encode(b: Any, value: Any, number_type: str) -> Any:
-    """A float32 vector in a KV cache's type, rounded to nearest even."""
+    """Convert a float32 vector to a KV cache's type, rounding to nearest even."""
     if number_type == "float32":
         return value
     if number_type == "float16":
@@ -62,7 +65,7 @@ def encode(b: Any, value: Any, number_type: str) -> Any:
 
 
 def _encode_fp8(b: Any, value: Any) -> Any:
-    largest = every(FLOATS, FP8_LARGEST)
+    largest = every(FLOATS, FP8_MAX)
     size = call(b, f"llvm.fabs.v{LANES}f32", FLOATS, value)
     size = b.select(b.fcmp_ordered("<", size, largest), size, largest)
     normal = b.sub(_round_off(b, b.bitcast(size, WORDS), 20), every(WORDS, 120 << 3))

@@ -1,4 +1,4 @@
-"""Operations on a vector of float32, for kernels.
+"""SIMD operations on a vector of float32, for the CPU kernels.
 
 They are plain LLVM IR, so one source compiles for AVX-512, AVX2 and NEON.
 """
@@ -38,7 +38,7 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
 from tp_engine.kernels.runtime.cpu.number_types import decode, encode
 
 EXP_BLOCK = 4 * LANES
-# Fits 2^x from -0.5 to 0.5. The highest power comes first.
+# A polynomial that fits 2^x from -0.5 to 0.5. The highest power comes first.
 POWER_SERIES = (0.00132647271, 0.00967151286, 0.0555073375, 0.240222421, 0.693146978, 1.0)
 
 
@@ -164,7 +164,7 @@ def _exp(b: Any, x: Any) -> Any:
 
 
 def capped_exp(b: Any, x: Any) -> Any:
-    """Above e^87 it grows no further."""
+    """Emit e^x, with x capped at 87 so that the result stays finite."""
     return _exp(b, smaller(b, every(x.type, 87.0), x))
 
 
@@ -173,7 +173,7 @@ exp = instruction(vector, vector)(capped_exp)
 
 @instruction(vector, Floats, Floats, float)
 def exp_block(b: Any, target: Any, source: Any, shift: Any) -> Any:
-    """target = e^(source - shift) for EXP_BLOCK numbers, and their sums by lane.
+    """Store e^(source - shift) in `target` for EXP_BLOCK numbers, and return their sums by lane.
 
     One vector's chain of operations is so long that a core overlaps few of them. Here four go side by side.
     """

@@ -1,7 +1,7 @@
-"""Threads that run a list of launches in one call from Python.
+"""The CPU back end's thread pool, which runs a list of launches in one call from Python.
 
-They take tasks in order from one counter, and a task waits until the launch before its own is done. No one
-waits for a thread that holds no task, so a helper that is asleep or has lost its core holds nothing up.
+The threads take tasks in order from one counter, and a task waits until the launch before its own is done. No
+thread waits for one that holds no task, so a helper that is asleep or has lost its core holds nothing up.
 """
 
 import ctypes
@@ -33,8 +33,9 @@ SCRATCH_STRIDE = 36
 ASLEEP = 48  # How many helpers wait for the semaphore.
 SEMAPHORE = 64
 
-EAGER_SPINS = 1000  # Then a waiting thread offers its core to others between looks.
-IDLE_SPINS = 4000  # Then a helper sleeps. This is a millisecond or two, which outlasts the gap between steps.
+EAGER_SPINS = 1000  # After this many spins, a waiting thread yields its core between polls.
+# After this many spins, a helper sleeps. That is a millisecond or two, which outlasts the gap between steps.
+IDLE_SPINS = 4000
 
 _at = instruction(Longs, int)(lambda b, address: b.inttoptr(address, I64.as_pointer()))
 _peek = instruction(int, Longs)(lambda b, word: b.load_atomic(word, "acquire", 8))
@@ -66,9 +67,9 @@ def _wait_for(state: Longs, count: int) -> None:
 @subroutine
 def _work(state: Longs, thread: int) -> bool:
     """Run tasks until none is left to take, and say whether there were any."""
-    first = -1  # Of the program that `launch` points into.
+    first = -1  # The first ticket of the program that `launch` points into.
     launch = state
-    tasks_before = 0  # Those of the launches before `launch`.
+    tasks_before = 0  # The tasks of the launches before `launch`.
     while True:
         ticket = _peek(state + TAKEN)
         if ticket >= _peek(state + END):
@@ -89,6 +90,7 @@ def _work(state: Longs, thread: int) -> bool:
 
 @cached_njit("void(int64, int64)", nogil=True)
 def _help(address: int, thread: int) -> None:
+    """A helper thread's loop: run tasks, spin while there are none, and at last sleep until woken."""
     state = _at(address)
     spins = IDLE_SPINS
     while True:
@@ -102,6 +104,7 @@ def _help(address: int, thread: int) -> None:
 
 @cached_njit("void(int64, int64[:, ::1], float32[:, ::1])", nogil=True)
 def _lead(address: int, program: NDArray[np.int64], scratch: NDArray[np.float32]) -> None:
+    """Publish a program of launches, wake the helpers, and work with them until it is done."""
     state = _at(address)
     state[FIRST] = state[END]
     state[PROGRAM] = program.ctypes.data
@@ -118,7 +121,7 @@ def _lead(address: int, program: NDArray[np.int64], scratch: NDArray[np.float32]
 
 
 class Team:
-    """The calling thread and its helpers. One thread at a time may call."""
+    """A pool made of the calling thread and its helpers. Only one thread at a time may call it."""
 
     def __init__(self, threads: int) -> None:
         self._state = np.zeros(SEMAPHORE + 16, np.int64)
@@ -128,7 +131,7 @@ class Team:
             threading.Thread(target=_help, args=(self._address, thread), name="kernels", daemon=True).start()
 
     def link(self, launches: Sequence[Launch], scratch: NDArray[np.float32]) -> Callable[[], None]:
-        """What runs these launches in order. `scratch` has a row for each thread."""
+        """Return a function that runs these launches in order. `scratch` has a row for each thread."""
         program = np.array(launches, np.int64)
         if len(launches) > 1:  # In a program, a launch counts the tasks up to its end.
             program[:, TASKS] = program[:, TASKS].cumsum()

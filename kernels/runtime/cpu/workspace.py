@@ -1,4 +1,7 @@
-"""The CPU kernels' block sizes, and the memory that follows from them. No torch: the planner reads this."""
+"""The CPU kernels' block sizes, and the size of the workspace that follows from them.
+
+The planner reads this module, so it does not import torch.
+"""
 
 import math
 
@@ -8,41 +11,45 @@ from tp_engine.kernels.sizes import Extents, MatrixShape
 from tp_engine.quantization.formats import SMALLEST_GROUP, WeightFormat
 
 ROW_ALIGNMENT = 32  # A packed matrix has a multiple of this many rows: whole panels at any vector width.
-LINE_FLOATS = 16  # In a cache line, and in the widest vector.
+LINE_FLOATS = 16  # The floats in a cache line, and in the widest vector.
 
 WORD_BYTES = 4
 FLOAT_CODES = ("float32", "fp8")  # Never multiplied as integers: they span too many powers of two.
 INT16_SPAN = 256  # The most columns of int16 that share a scale.
 INT16_HEADER_WORDS = 1  # A span of int16 begins with its float32 scale.
-INT16_TURN = 16  # Columns in one turn of a tile's loop over int16.
+INT16_TURN = 16  # The columns in one iteration of a tile's loop over int16.
 INT8_SPAN = 32
-CHUNK = 32  # Numbers of a span that are rounded side by side.
+CHUNK = 32  # This many numbers of a span are rounded side by side.
 
 SPAN = 512  # Positions whose scores attention holds at once.
 SCORE_STRIDE = SPAN + 48  # A tile may write one panel past the span.
 TASK_ROWS = 96  # (token, query head) pairs in one attention task.
 RUN_ROOM = SPAN * TASK_ROWS + 4 * LINE_FLOATS  # For the most runs in a span, and to stagger their four lists.
-TASKS_PER_THREAD = 3  # Attention wants as many, to even out the threads.
+TASKS_PER_THREAD = 3  # Attention aims for this many tasks for each thread, to balance the load.
 
 TILE_ROWS = 6  # The most tokens in a tile.
 TILE_FLOATS = 512
-BLOCK_TOKENS = 48  # The fewest that are cut off for a matmul's task.
-BLOCK_FLOATS = 64 * 1024  # Of inputs that a task reads again for each panel; they should stay in L2.
+BLOCK_TOKENS = 48  # A GEMM's task may take at least this many tokens, however long their rows are.
+# The floats of inputs that a task reads again for each panel. They should stay in L2.
+BLOCK_FLOATS = 64 * 1024
 EXPERT_TOKENS = 1024  # A step's tokens go through the experts this many at a time.
 
 
 def block_tokens(input_stride: int) -> int:
-    """The most tokens in one task of a matmul, in whole tiles."""
+    """Return the most tokens in one task of a GEMM, in whole tiles."""
     return max(BLOCK_TOKENS, BLOCK_FLOATS // input_stride // TILE_ROWS * TILE_ROWS)
 
 
 def padded_stride(columns: int) -> int:
-    """Rows that lie a power of two apart would compete for the same sets of the cache."""
+    """Return a padded row stride. Rows a power of two apart would compete for the same cache sets."""
     return round_up(columns, LINE_FLOATS) + LINE_FLOATS
 
 
 def integer_row_bytes(format: WeightFormat, columns: int) -> int:
-    """Of a format without groups that is multiplied as integers, less any row scale."""
+    """Return the bytes of a packed row, for a format without groups that is multiplied as integers.
+
+    Any per-row scale is not counted.
+    """
     if format.is_quantized:
         return round_up(columns, INT8_SPAN)
     header_bytes = INT16_HEADER_WORDS * WORD_BYTES * math.ceil(columns / INT16_SPAN)
@@ -50,7 +57,10 @@ def integer_row_bytes(format: WeightFormat, columns: int) -> int:
 
 
 def packed_bytes(format: WeightFormat, rows: int, columns: int, is_exact: bool) -> int:
-    """If not `is_exact`, this is for integer tiles, whose panels are never smaller."""
+    """Return the bytes of a matrix after `pack`.
+
+    Unless `is_exact`, this assumes integer tiles, whose panels are never smaller.
+    """
     format, columns = format.with_sorted_columns(columns)
     rows = round_up(rows, ROW_ALIGNMENT)
     if is_exact or format.group or format.codes in FLOAT_CODES:
@@ -60,13 +70,16 @@ def packed_bytes(format: WeightFormat, rows: int, columns: int, is_exact: bool) 
 
 
 def parked_shape(extents: Extents, threads: int) -> tuple[int, int]:
-    """The attention tasks that may be split among threads, and the floats of one token's records in each."""
+    """Return the shape of the buffer for split attention's partial results.
+
+    It has a row for each task that may be split among threads, with the floats of one token's softmax states.
+    """
     spans = math.ceil(extents.context / SPAN) if threads > 1 else 1
-    return TASKS_PER_THREAD * threads, spans * _query_group(extents) * _record_floats(extents)
+    return TASKS_PER_THREAD * threads, spans * _query_group(extents) * _softmax_state_floats(extents)
 
 
 def expert_buffers(extents: Extents) -> tuple[int, int]:
-    """How many int32 and how many float32 hold the buckets and the results of `experts`."""
+    """Return how many int32 and how many float32 the MoE needs, for its sorted tokens and its results."""
     integers = 0
     floats = 0
     for shape in extents.experts:
@@ -78,9 +91,9 @@ def expert_buffers(extents: Extents) -> tuple[int, int]:
 
 
 def scratch_floats(extents: Extents) -> int:
-    """Each thread's scratch, which the kernels use in turn."""
+    """Return the size of each thread's scratch, which the kernels use in turn."""
     rows = max(TASK_ROWS, _query_group(extents))
-    attention = rows * (SCORE_STRIDE + 3 * _record_floats(extents)) + 4 * RUN_ROOM
+    attention = rows * (SCORE_STRIDE + 3 * _softmax_state_floats(extents)) + 4 * RUN_ROOM
     sampling = extents.vocab + LINE_FLOATS
     needs = [attention, sampling, *map(latent_scratch_floats, extents.latents)]
     needs += [_matmul_floats(matrix, extents.tokens) for matrix in extents.matrices]
@@ -90,6 +103,7 @@ def scratch_floats(extents: Extents) -> int:
 
 
 def workspace_bytes(extents: Extents, threads: int) -> int:
+    """Return the bytes that `NumbaOps` allocates when it is constructed."""
     tasks, parked_floats = parked_shape(extents, threads)
     arrivals = 8 * tasks
     shared_floats = tasks * parked_floats + sum(expert_buffers(extents)) + absorbed_floats(extents)
@@ -97,7 +111,10 @@ def workspace_bytes(extents: Extents, threads: int) -> int:
 
 
 def _matmul_floats(matrix: MatrixShape, tokens: int) -> int:
-    """Room for a block of prepared inputs on any processor. The longest rows are floats in small groups."""
+    """Return the scratch for a block of prepared GEMM inputs, on any CPU.
+
+    The longest rows are those of float tiles with small groups.
+    """
     columns = matrix.packed.columns
     longest_row = padded_stride(max(columns + 2 * columns // SMALLEST_GROUP, INT16_SPAN))
     return TILE_FLOATS + min(tokens * longest_row, max(BLOCK_FLOATS, BLOCK_TOKENS * longest_row))
@@ -107,6 +124,6 @@ def _query_group(extents: Extents) -> int:
     return math.ceil(extents.heads / extents.kv_heads)
 
 
-def _record_floats(extents: Extents) -> int:
-    """Room for a row's record (see softmax.py) at any vector width."""
+def _softmax_state_floats(extents: Extents) -> int:
+    """Return the floats of one query row's online-softmax state, at any vector width."""
     return round_up(extents.head_dim, ROW_ALIGNMENT) + 2 * LINE_FLOATS

@@ -1,1 +1,1 @@
-"""The Triton back end. `backend.TritonOps` is the way in; `workspace` alone imports no torch."""
+"""The Triton back end, whose entry point is `backend.TritonOps`. Only `workspace` does not import torch."""

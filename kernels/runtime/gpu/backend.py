@@ -1,4 +1,4 @@
-"""`Ops` on Triton kernels: compiled on a CUDA device, interpreted on the CPU."""
+"""The `Ops` interface on Triton kernels, which are compiled on a CUDA device and interpreted on a CPU."""
 
 from collections.abc import Callable, Iterable
 
@@ -45,7 +45,9 @@ from tp_engine.kernels.sizes import Extents
 
 
 class TritonOps:
-    """Owns the workspace, and launches on the thread's current CUDA device, which the constructor sets.
+    """The Triton back end. It owns the workspace that the kernels share.
+
+    It launches on the thread's current CUDA device, which the constructor sets.
 
     No operation allocates, waits for the device or autotunes. Which compiled variant a launch takes depends
     only on the model, and on the powers of two that the step's tokens and its longest query round up to.

@@ -12,13 +12,16 @@ from torch import Tensor
 
 
 def writable(pages: Tensor) -> Tensor:
-    """KV pages in the type that `narrow` gives. fp8 is encoded by arithmetic, the same on every card."""
+    """View KV pages in the type that `narrow` gives.
+
+    fp8 is encoded by arithmetic, in the same way on every card, so its pages are written as bytes.
+    """
     return pages.view(torch.uint8) if pages.dtype == torch.float8_e4m3fn else pages
 
 
 @triton.jit
 def widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Convert a float, an int8, or a uint8 that holds a float8_e4m3fn."""
+    """Convert a stored float, an int8, or a uint8 that holds a float8_e4m3fn, to `dtype`."""
     if stored.dtype == tl.uint8:
         bits = stored.to(tl.uint16)
         sign = (bits & 0x80) << 8
@@ -37,7 +40,7 @@ def widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Convert a float32. A uint8 gets a float8_e4m3fn, rounded to even and saturated.
+    """Convert a float32 to a storage type. A uint8 gets a float8_e4m3fn, rounded to even and saturated.
 
     What overflows float16 becomes NaN, which fails the request. A soft cap would hide an infinite score.
     """

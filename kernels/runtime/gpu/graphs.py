@@ -11,13 +11,16 @@ _failed_graphs: list[torch.cuda.CUDAGraph] = []
 
 
 class GraphRecorder:
-    """Its graphs share one memory pool, since only one of them runs at a time."""
+    """Captures CUDA graphs. They share one memory pool, since only one of them runs at a time."""
 
     def __init__(self) -> None:
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # NCCL cannot shut down while one lives.
 
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
-        """If this raises, eager launches still work. torch cannot be trusted to capture or replay again."""
+        """Capture `forward` as a CUDA graph, and return the function that replays it.
+
+        If this raises, eager launches still work, but torch cannot be trusted to capture or replay again.
+        """
         graph = torch.cuda.CUDAGraph()
         pool = next((other.pool() for other in self._graphs), None)  # It lasts while any of its graphs does.
         stream = torch.cuda.current_stream()

@@ -1,4 +1,7 @@
-"""What launchers compute on the host. An eager step runs this in every layer, and Triton's own are slow."""
+"""Host-side helpers for kernel launches.
+
+Triton has its own, but they are slow, and an eager step calls these in every layer.
+"""
 
 from functools import lru_cache
 
@@ -16,5 +19,5 @@ def next_power_of_2(count: int) -> int:
 
 @lru_cache(maxsize=None, typed=True)
 def constant(value: str | float | bool) -> tl.constexpr:
-    """A field of a tuple argument that the kernel is compiled for. Equal ones are one object, for speed."""
+    """Wrap a field of a tuple argument as a compile-time constant. It is cached, for speed."""
     return tl.constexpr(value)

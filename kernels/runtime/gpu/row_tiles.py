@@ -1,4 +1,4 @@
-"""The tiles of the kernels that pass once over activations [tokens, width]."""
+"""Tiling for the elementwise and row-wise kernels, which pass once over activations [tokens, width]."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class Rows(NamedTuple):
 
 
 class RowTile(NamedTuple):
-    """One program's share of the activations."""
+    """The part of the activations that one thread block handles."""
 
     tokens: int
     width: int
@@ -38,20 +38,20 @@ def rows_of(x: Tensor) -> Rows:
 
 
 def whole_rows(x: Tensor) -> RowTile:
-    """For a kernel that sums along each row."""
+    """Return a tile of whole rows, for a kernel that reduces along each row."""
     width = next_power_of_2(x.shape[1])
     return RowTile(tokens=max(1, TILE_ELEMENTS // width), width=width)
 
 
 def parts_of_rows(x: Tensor) -> RowTile:
-    """For a kernel that takes each element by itself."""
+    """Return a tile that may cover part of a row, for an elementwise kernel."""
     width = min(TILE_ELEMENTS, next_power_of_2(x.shape[1]))
     return RowTile(tokens=TILE_ELEMENTS // width, width=width)
 
 
 @triton.jit
 def locate(x: Rows, tokens: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's tokens [tokens, 1] and columns [1, width], and which of its elements exist in x."""
+    """Return this thread block's tokens [tokens, 1] and columns [1, width], and its bounds mask."""
     token = (tl.program_id(0) * TILE.tokens + tl.arange(0, TILE.tokens))[:, None].to(tl.int64)
     column = tl.program_id(1) * TILE.width + tl.arange(0, TILE.width)[None, :]
     return token, column, (token < tokens) & (column < x.width)

@@ -1,4 +1,4 @@
-"""The buffer that kernels borrow in turn."""
+"""A bump allocator over the scratch buffer that all kernels share."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""What differs between GPUs: the tiles, the number of processors, and the instructions."""
+"""What differs between GPUs: the tile sizes, the number of SMs, and the instructions."""
 
 import math
 from dataclasses import dataclass
@@ -26,12 +26,13 @@ from tp_engine.quantization.formats import WeightFormat
 # Triton's own functions, like ours, are bound to the compiler or the interpreter when they are imported.
 IS_INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 LARGEST_HEAD = 512
-ROW_KERNEL_REGISTERS = 128  # Ample. With no limit given, ptxas may spill a little to reach a round number.
+# An ample limit. With none given, ptxas may spill a little to reach a round number.
+ROW_KERNEL_REGISTERS = 128
 HOPPER = 9
 BLACKWELL = 10
 SMALL_BLACKWELL = 12  # The RTX 50 series, which multiplies as Ada does.
-FULL_SHARE = 0.95  # Of the processors. 128 programs fill a card that has 132.
-FP8_TOKENS = (64, 128, 256)  # The steps that the tiles for fp8 inputs are named after.
+FULL_SHARE = 0.95  # The share of the SMs that counts as full: 128 thread blocks fill a card that has 132.
+FP8_TOKENS = (64, 128, 256)  # The token counts that the tiles for fp8 inputs are named after.
 
 # float32 has no exact tensor-core instruction, and is there for parity rather than speed.
 FLOAT32_ATTENTION = AttentionTile(rows=32, span=16, warps=8, stages=1, registers=255, per_sm=2)
@@ -39,7 +40,10 @@ FLOAT32_MATMUL = MatmulTile(rows=64, tokens=32, depth=32, warps=8, stages=2, per
 
 
 class AttentionPass(StrEnum):
-    """The kernels that read the cache. attention.py says which sequences each one takes."""
+    """The attention kernels that read the KV cache.
+
+    attention/gpu/dispatch.py says which sequences each one takes.
+    """
 
     CONTEXT = auto()
     PREFIX = auto()
@@ -47,18 +51,18 @@ class AttentionPass(StrEnum):
 
 
 class Fusion(StrEnum):
-    """Work that one kernel does in small steps. Each has a `Crossover`."""
+    """Work that is fused into one kernel in steps of few tokens. Each has a `Crossover` in the tile file."""
 
     DECODE = "decode"  # RoPE, the KV write and the merge, within decode attention.
-    GATE = "gate"  # A 16-bit matmul with its activation, and not cuBLAS.
-    FLOAT32_RESULTS = "float32 results"  # A 16-bit matmul of logits, and not cuBLAS.
-    DEQUANTIZATION = "dequantization"  # A matmul of packed weights, and not their expansion for cuBLAS.
-    FP8 = "fp8"  # A matmul of fp8 inputs and weights, and not torch's.
+    GATE = "gate"  # A 16-bit GEMM with its activation, in place of cuBLAS.
+    FLOAT32_RESULTS = "float32 results"  # A 16-bit GEMM that writes float32 logits, in place of cuBLAS.
+    DEQUANTIZATION = "dequantization"  # A GEMM on quantized weights, in place of dequantizing for cuBLAS.
+    FP8 = "fp8"  # A GEMM of fp8 inputs and weights, in place of torch's.
 
 
 @dataclass(frozen=True)
 class Target:
-    """The card that launches are shaped for."""
+    """The GPU that launches are shaped for, and its tile sizes."""
 
     capability: int  # 90 is sm_90.
     num_sms: int
@@ -77,7 +81,10 @@ class Target:
 
     @cached_property
     def tiles(self) -> dict[str, Any]:
-        """The entries in use, by name. This object has its own copy, in which the tuner tries candidates."""
+        """The tile file's entries, by name.
+
+        Each Target has its own copy, where the tuner tries candidates.
+        """
         return parse_tiles(self.tile_file.text)
 
     @property
@@ -90,10 +97,11 @@ class Target:
 
     @property
     def enough_programs(self) -> int:
-        """A launch with fewer leaves part of the card idle."""
+        """The number of thread blocks that fills the card. A launch with fewer leaves SMs idle."""
         return math.ceil(FULL_SHARE * self.num_sms)
 
     def fuses(self, fusion: Fusion, tokens: int) -> bool:
+        """Whether a step of this many tokens takes the fused kernel."""
         most_tokens: int = self.tiles[f"fused {fusion}"].most_tokens
         return tokens <= most_tokens
 
@@ -119,7 +127,7 @@ class Target:
         return size
 
     def matmul_tiles(self, tokens: int, dtype: torch.dtype, format: WeightFormat) -> list[MatmulTile]:
-        """The tile for this many tokens of type `dtype`, and after it those for fewer and fewer."""
+        """Return the GEMM tile for this many tokens of type `dtype`, followed by the smaller ones."""
         if dtype == torch.float32 or format.codes == "float32":
             return [FLOAT32_MATMUL]
         has_fp8_inputs = dtype == torch.float8_e4m3fn
@@ -134,12 +142,15 @@ class Target:
         return tiles
 
     def splits(self, programs: int, most: int, per_sm: int = 2) -> int:
-        """Into how many parts to cut each program's work, so that every processor gets about that many."""
+        """Return how many ways to split each thread block's work, so that an SM gets about `per_sm`."""
         to_fill = math.ceil(self.enough_programs / programs)
         return max(1, min(most, max(to_fill, per_sm * self.num_sms // programs)))
 
     def readable(self, tensor: Tensor) -> Tensor:
-        """Without fp8 instructions Triton refuses the type, so kernels get the bytes and decode them."""
+        """View an fp8 tensor as bytes if this card has no fp8 instructions.
+
+        Triton refuses the type on such a card, so the kernels decode the bytes themselves.
+        """
         as_bytes = tensor.dtype == torch.float8_e4m3fn and not self.has_fp8
         return tensor.view(torch.uint8) if as_bytes else tensor
 

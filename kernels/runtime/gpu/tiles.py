@@ -1,4 +1,4 @@
-"""Tile sizes, and the points where one kernel gives way to another.
+"""Tile files, which hold each kernel's tile sizes and the token counts where one kernel gives way to another.
 
 A tile file maps the name of a kernel's regime to its entry. One is shipped in tile_sizes/ for each kind of
 card, and `tp-engine tune` writes one for the user's own card to the cache, which then takes its place. An
@@ -31,8 +31,8 @@ BOUNDS = {
     "per_sm": (0, 8),
 }
 POWERS_OF_TWO = ("rows", "span", "depth", "warps", "loads")
-REGISTER_LIMITS = (None, 128, 168, 255)  # 128 and 168 each let one more program onto a processor.
-# The least of each keeps what the launch report asks for.
+REGISTER_LIMITS = (None, 128, 168, 255)  # 128 and 168 each let one more thread block onto an SM.
+# The values that each crossover may take. Even the least keeps the fusions that the launch report asks for.
 CROSSOVERS = {
     "fused decode": (32, 64, 128, 256),
     "fused gate": (32, 64, 128, 256),
@@ -43,44 +43,44 @@ CROSSOVERS = {
 
 
 class AttentionTile(NamedTuple):
-    """One program's share of attention. Looking up pages takes two of the pipeline's stages."""
+    """The tile of one attention thread block. Block table lookups take two of the pipeline's stages."""
 
-    rows: int  # Queries. The decode pass takes only as many as a step needs.
-    span: int  # Cached positions in each step of its loop.
+    rows: int  # BLOCK_M, in queries. The decode pass takes only as many as a step needs.
+    span: int  # BLOCK_N: the cached positions in each step of its loop.
     warps: int
     stages: int
-    registers: int | None = None  # A limit, for a tile that spills without one.
-    per_sm: int = 0  # Work is split until a processor has about this many programs. 0 never splits.
+    registers: int | None = None  # A limit on each thread's registers, for a tile that spills without one.
+    per_sm: int = 0  # Work is split until an SM has about this many thread blocks. 0 never splits.
 
 
 class MatmulTile(NamedTuple):
-    """One program's share of a matmul."""
+    """The tile of one GEMM thread block."""
 
-    rows: int  # Of the weights.
+    rows: int  # Rows of the weights, which are output features.
     tokens: int
-    depth: int  # Columns in each step of its loop.
+    depth: int  # BLOCK_K: the columns in each step of its loop.
     warps: int
     stages: int
     registers: int | None = None  # As in `AttentionTile`.
-    per_sm: int = 0  # The same.
+    per_sm: int = 0  # As in `AttentionTile`. Here the split is split-K.
     has_wgmma: bool = False  # The card decides this, and not the file.
 
 
 class GemvSize(NamedTuple):
-    """One program of a gemv. The length of a matrix's rows decides how many of them it takes."""
+    """The size of one GEMV thread block. K decides how many of a matrix's rows it takes."""
 
-    loads: int  # Of 16 bytes, in each step of its loop.
+    loads: int  # The number of 16-byte loads in each step of its loop.
     warps: int
 
 
 class Crossover(NamedTuple):
-    """A fused kernel serves steps up to this size. Larger ones take a library, or several kernels."""
+    """The largest step that a fused kernel serves. Larger ones take a library, or several kernels."""
 
     most_tokens: int  # A power of two, so that the warm-up meets both sides.
 
 
 Entry = AttentionTile | MatmulTile | GemvSize | Crossover
-# By the first word of an entry's name.
+# An entry's type, by the first word of its name.
 ENTRY_TYPES: dict[str, type[Entry]] = {
     "attention": AttentionTile,
     "matmul": MatmulTile,
@@ -90,7 +90,11 @@ ENTRY_TYPES: dict[str, type[Entry]] = {
 
 
 def file_for(capability: int) -> Path:
-    """A card's own file, or else that of the nearest older card of its generation, or of a small card."""
+    """Return the shipped tile file for a compute capability.
+
+    If it has none, this is the file of the nearest older card of its generation, or else that of a small
+    card.
+    """
     first_of_generation = capability // 10 * 10
     for candidate in range(capability, first_of_generation - 1, -1):
         if (path := FOLDER / f"sm_{candidate}.json").exists():
@@ -99,7 +103,7 @@ def file_for(capability: int) -> Path:
 
 
 def parse_tiles(text: bytes) -> dict[str, Any]:
-    """Each `Entry` of a tile file, by name."""
+    """Parse a tile file into its entries, by name."""
     tiles = {}
     for name, fields in msgspec.json.decode(text, type=dict[str, dict[str, Any]]).items():
         fields.pop(TIMED_ON, None)
@@ -116,7 +120,7 @@ def may_replace(name: str, shipped: Entry, entry: Entry) -> bool:
     """Whether the launchers and the workspace can take `entry` in place of the shipped one of that name."""
     if isinstance(entry, Crossover):
         return entry.most_tokens in CROSSOVERS[name]
-    if any(not least <= getattr(entry, field, least) <= most for field, (least, most) in BOUNDS.items()):
+    if any(not low <= getattr(entry, field, low) <= high for field, (low, high) in BOUNDS.items()):
         return False
     if any(getattr(entry, field, 1).bit_count() != 1 for field in POWERS_OF_TWO):
         return False
@@ -140,13 +144,13 @@ class ChosenFile(NamedTuple):
 
 
 def choose_file(capability: int, card: str) -> ChosenFile:
-    """The user's own tile file for this card, if there is a sound one, and otherwise the shipped file."""
+    """Return the user's tuned tile file for this card if it is valid, and otherwise the shipped one."""
     path = file_for(capability)
     shipped = path.read_bytes()
     if not card:
         return ChosenFile(shipped)
     tuned = read_entry(cache_name(card))
-    if tuned is not None and _is_sound(tuned, parse_tiles(shipped)):
+    if tuned is not None and _is_valid(tuned, parse_tiles(shipped)):
         return ChosenFile(tuned)
     if tuned is not None:
         state = f"the tuned tile sizes for {card} are damaged"
@@ -159,16 +163,16 @@ def choose_file(capability: int, card: str) -> ChosenFile:
 
 
 def cache_name(card: str) -> str:
-    """Where a card's tuned tiles lie in the user's cache.
+    """Return the path of a card's tuned tile file within the user's cache.
 
-    The tuner inspected the machine code that one Triton made of one source. With another of either, the same
-    tiles might spill registers or race, so both are part of the name.
+    The tuner inspected the machine code that one version of Triton made from one version of the kernels. If
+    either changes, the same tiles might spill registers or race, so both are part of the name.
     """
     readable = re.sub(r"[^a-z0-9.]+", "-", f"{card} triton {triton.__version__}".lower())
     return f"tiles/{readable}-{hashlib.sha256(source_bytes('gpu')).hexdigest()[:12]}.json"
 
 
-def _is_sound(text: bytes, shipped: dict[str, Any]) -> bool:
+def _is_valid(text: bytes, shipped: dict[str, Any]) -> bool:
     try:
         tuned = parse_tiles(text)
     except (msgspec.DecodeError, ValueError, LookupError, TypeError):

@@ -16,7 +16,7 @@ from tp_engine.user_files.cache import existing_folders, usable_folders
 
 
 def use_tolerant_cache() -> None:
-    """A cache manager that the user has chosen stays."""
+    """Install `TolerantCacheManager`, unless the user has chosen a cache manager."""
     if knobs.cache.manager_class is None:
         knobs.cache.manager_class = TolerantCacheManager
 
@@ -30,7 +30,7 @@ class _OneFolder(FileCacheManager):
 
 
 class TolerantCacheManager(FileCacheManager):
-    """The files of one kernel. Each is in Triton's own folder, or failing that in the engine's cache."""
+    """Keeps one kernel's files in Triton's own folder, or failing that in the engine's cache."""
 
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
         with suppress(OSError):  # It sets `key` and `cache_dir`, and then tries to create that folder.

@@ -1,7 +1,7 @@
-"""The device memory that the Triton back end takes. No torch: the planner reads this.
+"""The sizes of the Triton back end's workspace. The planner reads this module, so it does not import torch.
 
-Kernels run one after another, so they all borrow one scratch buffer. Attention and the dense matmuls cut
-their work to fit it. Experts and the sampler cannot, so it is as large as they need.
+Kernels run one after another, so they all share one scratch buffer. Attention and the dense GEMMs cut their
+work to fit it. The MoE and the sampler cannot, so it is as large as they need.
 """
 
 import math
@@ -11,26 +11,27 @@ from tp_engine.kernels.mla.gpu.workspace import latent_scratch_bytes
 from tp_engine.kernels.sizes import Extents, MatrixShape, MoEShape
 from tp_engine.quantization.formats import FP8, ITEM_BYTES, WeightFormat
 
-SCRATCH_LIMIT = 64 << 20  # Bytes, for the kernels that can do with less.
+SCRATCH_LIMIT = 64 << 20  # The most bytes that are set aside for kernels that can do with less.
 ALIGNMENT = 16  # Bytes.
 SHORT_QUERY = 16  # A sequence with more tokens in a step is never split and shares no prefix pass.
-KV_SPLITS = 32  # At most, for a sequence's own pages and again for a shared prefix.
-KV_PER_SPLIT = 64  # Positions, at least.
-MAX_SPARES = 512  # Programs for each KV head that decode attention may share out among sequences.
-COUNTERS = 4096  # Those of arrivals.py: more than the programs of any launch that is split.
-SMALL_BATCH = 64  # Tokens up to which a matmul is bound by reading its weights.
-K_SPLITS = 8  # Parts of a matmul's depth, at most.
-PAIR_TILES = (16, 32, 64, 128)  # The numbers of (token, choice) pairs that a tile of an expert may have.
-PAGE_TABLES = 64  # Of one model, at most.
-LOGIT_TILE = 2048  # Logits that one program of the sampler scans.
-LOGIT_GROUP = 32  # Logits whose peak it keeps.
-LOGIT_TILE_WORDS = 2 * LOGIT_TILE // LOGIT_GROUP + 4  # A tile's share of `scan_logits.Summary`.
+KV_SPLITS = 32  # The most split-KV parts, for a sequence's own pages and again for a shared prefix.
+KV_PER_SPLIT = 64  # The fewest positions in a split-KV part.
+# The most extra split-KV thread blocks for each KV head, which decode attention shares out among sequences.
+MAX_SPARES = 512
+COUNTERS = 4096  # The atomic counters of arrivals.py. No launch that is split has this many thread blocks.
+SMALL_BATCH = 64  # Up to this many tokens, a GEMM is bound by reading its weights.
+K_SPLITS = 8  # The most parts that split-K cuts a GEMM into.
+PAIR_TILES = (16, 32, 64, 128)  # The numbers of routed tokens that a tile of an MoE GEMM may have.
+PAGE_TABLES = 64  # The most block tables that a model may have.
+LOGIT_TILE = 2048  # The logits that one thread block of the sampler scans.
+LOGIT_GROUP = 32  # The sampler keeps the maximum of each group of this many logits.
+LOGIT_TILE_WORDS = 2 * LOGIT_TILE // LOGIT_GROUP + 4  # The words of the sampler's summary of one tile.
 FLOAT32_BYTES = ITEM_BYTES["float32"]
 INT32_BYTES = ITEM_BYTES["int32"]
 
 
 def workspace_bytes(extents: Extents) -> int:
-    """What `TritonOps` allocates when it is constructed."""
+    """Return the bytes that `TritonOps` allocates when it is constructed."""
     columns = extents.gated_rows + gathered_columns(extents)
     activations = extents.tokens * columns * ITEM_BYTES[extents.dtype]
     integers = math.prod(groups_shape(extents)) + math.prod(splits_shape(extents)) + COUNTERS
@@ -38,12 +39,13 @@ def workspace_bytes(extents: Extents) -> int:
 
 
 def packed_bytes(format: WeightFormat, rows: int, columns: int) -> int:
-    """A matrix's planes after `pack`."""
+    """Return the bytes of a matrix's planes after `pack`."""
     packed = MatrixShape(format, rows, columns).packed
     return packed.format.size(rows, packed.columns)
 
 
 def scratch_bytes(extents: Extents) -> int:
+    """Return the size of the shared scratch buffer."""
     wanted = [
         _attention_bytes(extents),
         *(_matmul_bytes(extents, each.packed) for each in extents.matrices),
@@ -54,17 +56,17 @@ def scratch_bytes(extents: Extents) -> int:
 
 
 def gathered_columns(extents: Extents) -> int:
-    """Of the widest matrix that reads its inputs in an order of its own."""
+    """Return the columns of the widest act-order matrix, whose inputs must be permuted first."""
     return max((_gathered_columns(matrix) for matrix in extents.matrices), default=0)
 
 
 def groups_shape(extents: Extents) -> tuple[int, int, int]:
-    """For each page table, the three aligned int32 tensors of `prefix_groups.Groups`."""
+    """Return the shape of the shared-prefix groups: three aligned int32 tensors for each block table."""
     return PAGE_TABLES, 3, round_up(extents.sequences, ALIGNMENT // INT32_BYTES)
 
 
 def splits_shape(extents: Extents) -> tuple[int, int, int]:
-    """The same, of `decode_splits.Splits`."""
+    """Return the shape of the split-KV plan: three aligned int32 tensors for each block table."""
     spares = min(MAX_SPARES, extents.sequences * most_kv_splits(extents.context))
     return PAGE_TABLES, 3, round_up(max(extents.sequences, spares), ALIGNMENT // INT32_BYTES)
 
@@ -74,7 +76,10 @@ def most_kv_splits(context: int) -> int:
 
 
 def most_pair_tiles(pairs: int, held: int, tile_pairs: int) -> int:
-    """The tiles that any routing needs: at worst, each expert's last tile holds one pair."""
+    """Return the most MoE tiles that any routing of `pairs` routed tokens needs.
+
+    At worst, each expert's last tile holds a single token.
+    """
     experts_in_use = min(pairs, held)
     return experts_in_use + (pairs - experts_in_use) // tile_pairs
 
@@ -104,7 +109,7 @@ def _matmul_bytes(extents: Extents, matrix: MatrixShape) -> int:
 
 
 def _fp8_input_bytes(tokens: int, matrix: MatrixShape) -> int:
-    """Inputs that are rounded for a matrix, with their scales."""
+    """Return the bytes of a matrix's inputs as fp8, with their scales, or 0 if it is not fp8."""
     return tokens * (matrix.columns + FLOAT32_BYTES) + 2 * ALIGNMENT if matrix.format == FP8 else 0
 
 
