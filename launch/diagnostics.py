@@ -1,4 +1,4 @@
-"""What each rank runs for `tp-engine doctor`: the start-up check, afresh. Rank 0 prints the report.
+"""The rank's side of `tp-engine doctor`, which reruns the start-up check uncached. Rank 0 prints the report.
 
 The report is meant to be sent with a bug, so it names no host, user or folder.
 """
@@ -50,7 +50,10 @@ class Doctor:
             print(check, flush=True)
 
     def tell(self, message: Status | Fatal) -> None:
-        """What the engine would log. A warning means that something has failed, and was worked around."""
+        """Report a message that the engine would log.
+
+        A warning counts as a failed check, since it means that something failed and was worked around.
+        """
         if isinstance(message, Fatal):
             self.show(Check(False, message.cause))
         elif message.is_warning:
@@ -92,14 +95,17 @@ class Doctor:
         return check
 
     def _show_by_rank(self, own: list[str]) -> None:
-        """A line that every rank has is shown once."""
+        """Gather every rank's lines and show them. A line that all ranks have is shown once."""
         by_rank = self.control.agree(own)
         for line in dict.fromkeys(line for lines in by_rank for line in lines):
             ranks = [str(rank) for rank, lines in enumerate(by_rank) if line in lines]
             self.show(Check(True, line if len(ranks) == len(by_rank) else f"rank {', '.join(ranks)}: {line}"))
 
     def _time_all_reduces(self, transport: Transport | None, device: torch.device) -> None:
-        """Connecting has already compared each kind of collective with its true result."""
+        """Time all-reduces of a few sizes, without checking their results.
+
+        Connecting has already compared each kind of collective with its true result.
+        """
         if transport is None:
             return
         for size in ALL_REDUCE_SIZES:
@@ -127,7 +133,7 @@ def _machine_lines(placement: Placement, backend: Backend) -> Iterator[str]:
 
 
 class Orders(NamedTuple):
-    """What the command sends rank 0, in a file."""
+    """The arguments that the doctor command passes to rank 0 in a pickle file."""
 
     options: EngineOptions
     start: Start | None  # If a model is given.

@@ -1,4 +1,7 @@
-"""Under the user's own mpirun, rank 0 is the front too, and the other ranks serve it until it exits."""
+"""Runs the engine under the user's own mpirun, where every rank starts the same program.
+
+Rank 0 is also the frontend. The other ranks serve it until it exits.
+"""
 
 import atexit
 import os
@@ -25,7 +28,10 @@ FAREWELL = "farewell"  # Rank 0's last command, in place of another engine's Sta
 
 
 def take_place() -> int | None:
-    """The size of the world that the user launched, if any. Ranks but the first serve it, and exit here."""
+    """Join the world that the user's launcher started, and return its size, or None if there is none.
+
+    Only rank 0 returns. The other ranks serve it from within this call, and exit here.
+    """
     position = users_launch()
     if position is None:
         return None
@@ -36,7 +42,10 @@ def take_place() -> int | None:
 
 
 def draining_on_sigterm(drain: Drain) -> AbstractContextManager[None]:
-    """Without the user's mpirun there is nothing to arrange."""
+    """Return a context in which SIGTERM lets a server finish its requests under the user's mpirun.
+
+    Without the user's mpirun, the context does nothing.
+    """
     termination = first_rank().termination if users_launch() else None
     return termination.draining(drain) if termination else nullcontext()
 
@@ -55,7 +64,7 @@ class FirstRank:
             self.termination = Termination(0, size, pids)
 
     def start_leader(self) -> socket.socket:
-        """Returns the front's end of the leader's socket."""
+        """Start the leader's thread, and return the frontend's end of the socket to it."""
         if self._leader and self._leader.is_alive():
             raise InputError("Under mpirun the ranks serve one engine at a time. Close the other one first.")
         fronts_end, leaders_end = socket.socketpair()
@@ -116,7 +125,7 @@ def _join(size: int) -> "Control":
 
 
 def _local_pids(control: "Control") -> list[int]:
-    """Of the ranks on this host. Every rank calls this at once."""
+    """Return the process ids of the ranks on this host. This is a collective call."""
     from mpi4py import MPI
 
     host = control.comm.Split_type(MPI.COMM_TYPE_SHARED)

@@ -1,4 +1,4 @@
-"""The memory and processor time that this host, or its container, really offers."""
+"""The memory and CPU time available on this host, within the cgroup limits of its container."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ UNRECLAIMABLE = ("anon", "shmem", "total_rss")  # In memory.stat, of either vers
 
 
 def host_memory() -> tuple[int, int]:
-    """Total and free bytes. Cached files count as free, since the system gives them up."""
+    """Return the total and free bytes. The page cache counts as free, since the system can reclaim it."""
     memory = psutil.virtual_memory()
     total = memory.total
     free = memory.available
@@ -23,7 +23,7 @@ def host_memory() -> tuple[int, int]:
 
 
 def cpu_quota() -> float:
-    """The cores' worth of time that this process's container may use."""
+    """Return the CPU quota of this process's container, in cores."""
     cores = float(os.cpu_count() or 1)
     for group in _control_groups():
         words = _words(group / "cpu.max")
@@ -36,7 +36,7 @@ def cpu_quota() -> float:
 
 
 def _control_groups() -> list[Path]:
-    """The folders of this process's control groups, of either version, and of those above them."""
+    """Return the folders of this process's cgroups (v1 or v2) and of their ancestors."""
     groups = []
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, name = line.split(":", 2)

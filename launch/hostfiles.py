@@ -1,4 +1,4 @@
-"""Deals the hosts of a hostfile out to replicas."""
+"""Divides the hosts of an MPI hostfile among data-parallel replicas."""
 
 import re
 from typing import NamedTuple
@@ -14,9 +14,10 @@ class Host(NamedTuple):
 
 
 def deal_hosts(hostfile_text: str, size: int, replicas: int) -> list[tuple[Host, ...]]:
-    """Each replica's hosts, in the file's order. A replica lies within one host, or takes whole hosts.
+    """Return each replica's hosts, in the file's order.
 
-    So the replicas that share a host are alike, and can divide its devices without a word to each other.
+    A replica either lies within one host or takes whole hosts. So the replicas that share a host are alike,
+    and can divide its devices without communicating.
     """
     dealt: list[tuple[Host, ...]] = []
     gathered: list[Host] = []

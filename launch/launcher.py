@@ -1,4 +1,4 @@
-"""How the front starts the ranks of a world."""
+"""Launches the ranks of a world as a child process of the frontend, through mpirun if needed."""
 
 import asyncio
 import logging
@@ -22,7 +22,8 @@ SHARED_MEMORY = Path("/dev/shm")
 SHARED_SEGMENT_BYTES = 20 * 2**20  # Open MPI wants room for a rank's segment of 16 MiB, and a little more.
 GENTLY = "--gently"  # Tells a rank that its world begins as a spare.
 MAX_OUTPUT_LINE_BYTES = 2**24
-# In place of what mpirun would set. With no peer, it needs neither a port nor a file in /dev/shm.
+# The environment of a single rank that runs without mpirun. With no peer, it needs neither a port nor a file
+# in /dev/shm.
 ONLY_RANK = {
     mpirun.RANK_VARIABLE: "0",
     mpirun.SIZE_VARIABLE: "1",
@@ -32,13 +33,16 @@ ONLY_RANK = {
 
 
 class Launcher:
-    """Starts every world of a job as it started the first, whatever has changed in this process since.
+    """Launches worlds, always with the environment and working folder that it saw when it was created.
 
     One rank needs no mpirun, unless the user has arguments for it. That rank is still a process of its own.
     """
 
     def __init__(self, mpirun_args: str, size: int, hosts: str | None, front_host: str | None = None) -> None:
-        """`hosts` is a hostfile's text. If this host is not in it, `front_host` is their name for it."""
+        """`hosts` is the text of a hostfile.
+
+        If this host is not among them, `front_host` is the name by which they reach it.
+        """
         self.front_host = front_host
         self._environment = dict(os.environ)
         self._working_folder = _working_folder()
@@ -125,7 +129,7 @@ class Launcher:
 
 
 def launchers_of_replicas(options: EngineOptions, size: int) -> list[Launcher]:
-    """One for each replica. Replicas on the same host have the same one."""
+    """Return a launcher for each replica. Replicas on the same host share one."""
     text = mpirun.read_hostfile(options.hostfile) if options.hostfile else None
     launcher = Launcher(options.mpirun_args, size, text)
     if options.dp_size == 1 or not launcher.spans_hosts:

@@ -1,4 +1,4 @@
-"""Load a rank's share of the model, and take the digests of the files that it came from."""
+"""Loads a rank's shard of the model, and hashes the files that it came from."""
 
 import os
 
@@ -15,11 +15,11 @@ from tp_engine.launch.host import host_memory
 from tp_engine.planner.spare import with_spare
 from tp_engine.startup_check.verdicts import Verdicts
 
-MAX_HASHING_THREADS = 8  # A rank's. More would only wait for memory.
+MAX_HASHING_THREADS = 8  # For each rank. More would only wait for memory.
 
 
 def load(control: Control, start: Start, tell: Tell) -> tuple[startup.Loaded, Ready]:
-    """Every rank calls this at once."""
+    """Choose the rank's device, load its shard, and build the Ready message. This is a collective call."""
     host = control.comm.Split_type(MPI.COMM_TYPE_SHARED)
     hosts_ranks = host.allgather(control.rank)
     host.Free()

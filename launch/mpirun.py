@@ -1,4 +1,4 @@
-"""Finding mpirun, its command line and its last words, and telling whether one started this process."""
+"""Builds mpirun's command line, explains its error output, and detects a launch by the user's own mpirun."""
 
 import logging
 import os
@@ -45,7 +45,7 @@ class WorldPosition(NamedTuple):
 
 
 def users_launch() -> WorldPosition | None:
-    """This process's place in a world that the user launched, if there is one."""
+    """Return this process's rank and world size if the user's launcher started it, or else None."""
     for rank, size in LAUNCHER_VARIABLES:
         if rank in os.environ and size in os.environ:
             return WorldPosition(int(os.environ[rank]), int(os.environ[size]))
@@ -53,7 +53,7 @@ def users_launch() -> WorldPosition | None:
 
 
 def find_mpirun() -> str:
-    """The one beside this Python comes first: it matches the library that mpi4py loads."""
+    """Find mpirun. The one beside this Python is preferred, since it matches mpi4py's library."""
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     mpirun = shutil.which("mpirun", path=path)
     if mpirun is None:
@@ -87,9 +87,10 @@ class Mpirun:
     def command(
         self, ranks: int, module: list[str], hostfile: str | None, exports: Iterable[str] = ()
     ) -> list[str]:
-        """Run `python -m module...` on each rank. `hostfile` is where `self.hosts` can be read now.
+        """Return the command that runs `python -m module...` on each rank.
 
-        `exports` names the environment variables that ranks on other hosts need.
+        `hostfile` is the path of a file that holds `self.hosts`. `exports` names the environment variables
+        that ranks on other hosts need.
         """
         where = ["--hostfile", hostfile] if hostfile else []
         exported = [word for name in exports for word in ("-x", name)]
@@ -108,7 +109,7 @@ def python_command(module: list[str]) -> list[str]:
 
 
 def explain_exit(output: str, size: int) -> tuple[list[int], str]:
-    """The ranks that a failed mpirun blames, and a sentence on it."""
+    """Return the ranks that a failed mpirun's output blames, and a sentence that gives the cause."""
     named = DEAD_RANK.search(output)
     if named is None:
         last_words = " ".join(output.replace("--", "").split())[-500:]
@@ -116,14 +117,14 @@ def explain_exit(output: str, size: int) -> tuple[list[int], str]:
     rank = int(named[1] or named[2])
     if death := DEATH.search(output):
         return [rank], f"rank {rank} died on {death[0]}"
-    if "Socket closed" in output:  # Across hosts, the first to be named may be a witness.
+    if "Socket closed" in output:  # Across hosts, the rank named may only have seen its peer die.
         others = [1 - rank] if size == 2 else []
         return others, f"rank {rank} lost its connection to another rank"
     return [rank], f"rank {rank} died"
 
 
 def _default_arguments(given: list[str], on_one_host: bool) -> list[str]:
-    """Ours, less those that the user has given."""
+    """Return the engine's default mpirun arguments, except those that the user has given."""
     # Ranks size their own thread pools, and give way while they wait in case cores are short.
     defaults = {
         "--oversubscribe": ["--oversubscribe"],
@@ -156,7 +157,10 @@ def read_hostfile(path: str) -> str:
 
 
 def _hosts(hostfile_text: str, given: list[str]) -> list[str]:
-    """The hosts that mpirun may use. One that cannot be told from here is named by its argument."""
+    """Return the hosts that mpirun may use.
+
+    An argument whose hosts cannot be read here, such as a rankfile, is itself listed as a host.
+    """
     texts = [hostfile_text]
     texts += [read_hostfile(path) for path in map(os.environ.get, HOSTFILE_VARIABLES) if path]
     hosts = []
@@ -171,11 +175,14 @@ def _hosts(hostfile_text: str, given: list[str]) -> list[str]:
 
 
 def _is_this_host(host: str) -> bool:
-    """Only names that need no network to look up. `host` may end in a colon and a count of slots."""
+    """Return whether `host` names this machine, without a DNS lookup. It may end in `:SLOTS`."""
     own_name = socket.gethostname()
     return host.partition(":")[0] in ("localhost", "127.0.0.1", own_name, own_name.partition(".")[0])
 
 
 def _job_spans_hosts() -> bool:
-    """mpirun takes its hosts from a Slurm allocation by itself."""
+    """Return whether this is a Slurm job on several nodes.
+
+    mpirun takes its hosts from a Slurm allocation by itself.
+    """
     return int(os.environ.get("SLURM_JOB_NUM_NODES", "1")) > 1

@@ -1,4 +1,4 @@
-"""Give a rank its device, and its share of the host's cores and memory."""
+"""Assigns each rank its device, and its share of the host's cores and memory."""
 
 import os
 from collections import Counter
@@ -17,7 +17,7 @@ from tp_engine.launch.host import cpu_quota, host_memory
 from tp_engine.planner.footprint import Device
 
 WHOLE_HOST = Seat()
-OLDEST_GENERATION = 8
+MIN_SM_MAJOR = 8
 
 
 def place(
@@ -27,7 +27,11 @@ def place(
     may_share: bool = True,
     seat: Seat = WHOLE_HOST,
 ) -> Placement:
-    """Every rank calls this at once. `avoid` holds the UUIDs of GPUs that must not be used."""
+    """Choose this rank's device, threads and memory budget. This is a collective call.
+
+    `avoid` holds the UUIDs of GPUs that must not be used. `may_share` lets ranks share a GPU, and `seat` is
+    this replica's position among those on the host.
+    """
     gpus = together(control, lambda: _usable_gpus(options.device, avoid, seat))
     if not gpus and seat.count > 1:  # The kernels' threads, which start later, inherit this.
         os.sched_setaffinity(0, cores_of(seat, os.sched_getaffinity(0)))
@@ -65,7 +69,7 @@ def place(
 
 
 def assign_gpus(gpus_of_ranks: Sequence[Sequence[str]], may_share: bool) -> list[str]:
-    """The UUID that each rank of one host takes from those it sees, or "cpu" if it sees none.
+    """Assign each rank of one host a GPU that it can see, by UUID, or "cpu" if it sees none.
 
     An index would not do: Slurm can show each rank a different GPU, and each calls its own number 0.
     """
@@ -82,7 +86,10 @@ def assign_gpus(gpus_of_ranks: Sequence[Sequence[str]], may_share: bool) -> list
 
 
 def cores_of(seat: Seat, cpus: Collection[int]) -> set[int]:
-    """Neighbouring cores, each with all its hyperthreads. With too few, replicas share them."""
+    """Return the CPUs of one replica: a run of neighbouring cores, each with all its hyperthreads.
+
+    If there are more replicas than cores, they share them.
+    """
     cores: dict[str, set[int]] = {}
     for cpu in sorted(cpus):
         cores.setdefault(_physical_core(cpu), set()).add(cpu)
@@ -93,7 +100,7 @@ def cores_of(seat: Seat, cpus: Collection[int]) -> set[int]:
 
 
 def _usable_gpus(device_option: str, avoid: Collection[str], seat: Seat) -> dict[str, int]:
-    """This process's index for each GPU, by UUID. It is empty if the rank is to run on the CPU."""
+    """Map the UUID of each usable GPU to its index in this process. It is empty for a rank on the CPU."""
     if device_option == "cpu" or (device_option == "auto" and not torch.cuda.is_available()):
         return {}
     if torch.version.hip:  # It reports AMD's cards as CUDA devices, with capabilities that are NVIDIA's too.
@@ -116,9 +123,9 @@ def _usable_gpus(device_option: str, avoid: Collection[str], seat: Seat) -> dict
 def _create_context(device: torch.device) -> None:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
-        if card.major < OLDEST_GENERATION:
+        if card.major < MIN_SM_MAJOR:
             raise InputError(
-                f"The GPU kernels need sm_{OLDEST_GENERATION}0 (Ampere) or newer, and {card.name} is "
+                f"The GPU kernels need sm_{MIN_SM_MAJOR}0 (Ampere) or newer, and {card.name} is "
                 f"sm_{card.major}{card.minor}. Use --device cpu, or hide the card with CUDA_VISIBLE_DEVICES."
             )
         torch.cuda.set_device(device)
@@ -135,7 +142,7 @@ def _memory(device: torch.device) -> tuple[int, int]:
 
 
 def _thread_count(local_rank: int, core_masks: list[set[int]], replicas: int, is_pinned: bool) -> int:
-    """One for each physical core of this rank's share, unless OMP_NUM_THREADS says otherwise."""
+    """Return one thread for each physical core in this rank's share, unless OMP_NUM_THREADS is set."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdigit():
         return max(1, int(asked))

@@ -1,4 +1,4 @@
-"""What a spare world does ahead of need: it loads the code that a serving world has loaded."""
+"""Warms up a spare world by loading the modules and CPU kernels that a serving world has loaded."""
 
 import os
 import pickle
@@ -15,7 +15,10 @@ CPU_KERNELS = "tp_engine.kernels.runtime.cpu.launch"
 
 
 def loaded_here() -> Preload:
-    """The engine's modules in this process, and its compiled CPU kernels. A GPU's would need a context."""
+    """List the engine's modules and compiled CPU kernels in this process.
+
+    GPU kernels are left out, because loading them would need a CUDA context.
+    """
     modules = {name for name in list(sys.modules) if name.startswith("tp_engine.")}
     if os.environ.get("TRITON_INTERPRET"):  # They must be imported after that is set.
         modules = {name for name in modules if not is_module_of("gpu", name)}
@@ -30,10 +33,10 @@ def loaded_here() -> Preload:
 
 
 def load_gently(preload: Preload) -> None:
-    """On cores that nothing else wants.
+    """Load the modules and kernels at the lowest priority, so that serving ranks keep their cores.
 
     On Linux a priority belongs to a thread, and only root may raise one. So the work gets a thread of its
-    own, and the main one is unchanged for the day that it serves.
+    own, and the main thread keeps its priority for when it serves.
     """
     with ThreadPoolExecutor(1, initializer=os.nice, initargs=(LOWEST_PRIORITY,)) as thread:
         thread.submit(_load, preload).result()

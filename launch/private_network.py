@@ -1,4 +1,4 @@
-"""Run a command in a network of its own, which has only a loopback interface.
+"""Runs a command in its own network namespace, which has only a loopback interface.
 
 mpirun listens on every interface, and Open MPI 5 has no setting that stops it. In a new network namespace
 there is no other interface to listen on, and nothing outside can connect.
@@ -33,7 +33,10 @@ def _write_setting(name: str, value: str) -> None:
 
 
 def _load_gpu_driver() -> None:
-    """CUDA's first use after a boot runs a set-user-ID helper, which has no power in a user namespace."""
+    """Initialize CUDA before entering the namespace, if nothing has done so since the boot.
+
+    CUDA's first use after a boot runs a set-user-ID helper, which has no power in a user namespace.
+    """
     if os.access("/proc/driver/nvidia", os.F_OK) and not os.access("/dev/nvidia-uvm", os.F_OK):
         initialize = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
         os.spawnv(os.P_WAIT, sys.executable, [sys.executable, "-I", "-S", "-c", initialize])

@@ -33,6 +33,7 @@ PR_SET_PDEATHSIG = 1
 
 
 def join_world(expected_size: int) -> "Control":
+    """Initialize MPI, check the world's size, and return the control channel between the ranks."""
     from mpi4py import MPI
 
     from tp_engine.distributed.control import Control
@@ -49,7 +50,10 @@ def join_world(expected_size: int) -> "Control":
 
 
 def serve(control: "Control", start: Start, watchdog: Watchdog, channel: Channel | None) -> None:
-    """Load the model, then lead (with a channel) or follow, until the front is done with it."""
+    """Load the model, and run it until the frontend is done.
+
+    The leader, which is the rank with a `channel`, runs the step loop. The other ranks follow its commands.
+    """
     from tp_engine.engine import pipeline, service
     from tp_engine.launch import loading
 
@@ -82,14 +86,20 @@ def serve(control: "Control", start: Start, watchdog: Watchdog, channel: Channel
 
 
 def crash(rank: int) -> NoReturn:
-    """End this rank for an error that no vote can cover. mpirun then ends the others."""
+    """Print the current exception and exit, for an error that cannot be handled as a failed step.
+
+    mpirun then ends the other ranks.
+    """
     report = f"tp-engine: rank {rank} cannot go on:\n{traceback.format_exc()}"
     print(report, end="", file=sys.stderr, flush=True)
     os._exit(1)
 
 
 def _unlink_shared_memory(control: "Control") -> None:
-    """Open MPI leaves a killed rank's segment in /dev/shm. Once all have mapped it, it needs no name."""
+    """Unlink Open MPI's shared memory segments once every rank has mapped them.
+
+    Otherwise a killed rank would leave its segment in /dev/shm.
+    """
     control.comm.alltoall([None] * control.size)
     control.comm.Barrier()
     for mapping in psutil.Process().memory_maps():
@@ -109,6 +119,7 @@ def _connect_to_front(folder: Path) -> Channel:
 
 
 def _become_spare(control: "Control", channel: Channel | None) -> None:
+    """Preload the engine's code and report it. Followers then sleep until the leader sends a command."""
     preload.load_gently(control.comm.bcast(channel.receive_preload() if channel else None))
     control.agree(None)
     if channel:
@@ -139,7 +150,7 @@ def _run(rank: int, size: int, folder: Path, is_spare: bool) -> None:
 
 
 def main(folder: Path, size: int, is_spare: bool) -> NoReturn:
-    # systemd sends it to every process of a service. The front drains first, and then ends the ranks.
+    # systemd sends SIGTERM to every process of a service. The front drains first, and then ends the ranks.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # The kernel kills this rank when its parent ends, even if the rank is stopped or stuck with the GIL.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

@@ -1,4 +1,4 @@
-"""Where a leader finds the front: a Unix socket in a folder that only this user can enter.
+"""How a leader connects to the frontend: through a Unix socket in a folder that only this user can enter.
 
 An abstract socket would need no folder, but cannot be reached from the ranks' private network.
 A replica's leader on another host comes by TCP, and shows a key that only its mpirun was given.
@@ -19,9 +19,9 @@ NETWORK_VARIABLE = "TP_ENGINE_FRONT"  # Unlike a command line, other users canno
 
 
 class Address(NamedTuple):
-    """Where one world finds the front."""
+    """The address at which one world's leader reaches the frontend."""
 
-    folder: Path  # The world's own.
+    folder: Path  # A temporary folder that belongs to this world.
     on_network: str | None = None  # "HOST PORT KEY", if its leader is on another host.
 
 
@@ -55,7 +55,10 @@ def _connect_by_tcp(host: str, port: str, key: str) -> socket.socket:
 
 @contextmanager
 def _address(folder: Path) -> Iterator[str]:
-    """An address holds only 107 bytes, so it names the folder by a descriptor."""
+    """Yield a short path to the socket, through a descriptor of its folder.
+
+    A Unix socket's address can hold only 107 bytes.
+    """
     descriptor = os.open(folder, os.O_PATH)
     try:
         yield f"/proc/self/fd/{descriptor}/front"

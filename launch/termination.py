@@ -25,19 +25,21 @@ from tp_engine.launch.watchdog import HOW_TO_SURVIVE, is_alive
 
 WARNING_SECONDS = 1  # A SIGTERM that follows a SIGCONT as closely as this is mpirun's.
 POLL_SECONDS = 0.1
-# It resumes mpirun when its input closes, and so however this rank ends.
+# This shell script resumes mpirun when its stdin closes, which happens however this rank ends.
 RESUMER = 'trap "" TERM INT HUP; read -r _; kill -CONT "$1"'
 
 
 class Drain(NamedTuple):
-    """What a server wants of SIGTERM."""
+    """How a server wants to finish its open requests after SIGTERM."""
 
     has_work: Callable[[], bool]
     seconds: float  # mpirun is paused for no longer.
 
 
 class Termination:
-    """Answers signals on a thread of its own, since the main one may be inside MPI. Make it on the main one.
+    """Handles SIGTERM on a thread of its own, since the main thread may be blocked inside MPI.
+
+    It must be created on the main thread.
 
     While every rank lives, followers leave the stopping to rank 0.
     """
@@ -58,7 +60,7 @@ class Termination:
 
     @contextmanager
     def draining(self, drain: Drain) -> Iterator[None]:
-        """Meanwhile SIGTERM raises KeyboardInterrupt on the main thread, as it does without mpirun."""
+        """In this context SIGTERM raises KeyboardInterrupt on the main thread, as it does without mpirun."""
         signal.signal(signal.SIGINT, signal.default_int_handler)
         self._drain = drain
         try:
@@ -111,12 +113,15 @@ class Termination:
 
 
 def _log_past(mpirun: psutil.Process) -> None:
-    """It passes on nothing once it is ending, and a full pipe would stop the drain. Write where it does."""
+    """Redirect this rank's stderr to mpirun's own stderr, bypassing mpirun.
+
+    mpirun forwards no output once it is shutting down, and a full pipe would block the drain.
+    """
     if not stat.S_ISFIFO(os.fstat(sys.stderr.fileno()).st_mode):  # The user has sent this rank's elsewhere.
         return
     try:
         log = os.open(f"/proc/{mpirun.pid}/fd/2", os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK)
-    except OSError:  # A socket, such as systemd's stats_logger, cannot be opened again.
+    except OSError:  # A socket, such as systemd's journal, cannot be opened again.
         log = os.open(os.devnull, os.O_WRONLY)
     os.dup2(log, sys.stderr.fileno())
     os.close(log)

@@ -1,4 +1,4 @@
-"""A thread in each rank that outlasts whatever the main one is stuck in.
+"""The watchdog thread of each rank, which keeps running when the main thread is stuck.
 
 It prints heartbeats, which mpirun carries to the front from any host. It ends the rank if mpirun has gone.
 """
@@ -49,12 +49,19 @@ class Position(NamedTuple):
 
     @property
     def progress(self) -> int:
-        """A number that orders the ranks of all stages. Collectives order only those of one."""
+        """A number that orders the ranks of all pipeline stages by how far they have come.
+
+        The count of collectives alone would order only the ranks of one stage.
+        """
         return self.stages_passed * MAX_COLLECTIVES + self.collectives_entered
 
 
 class Watchdog:
-    """The rank's main thread sets `position`, and `step_timeout` if no front can end a hung world."""
+    """Starts the thread that sends heartbeats, and that exits the rank if it is orphaned or stuck.
+
+    The rank's main thread sets `position`. It also sets `step_timeout` if there is no separate frontend
+    process to end a hung world.
+    """
 
     def __init__(self, rank: int, prints_heartbeats: bool) -> None:
         self.rank = rank
@@ -91,7 +98,10 @@ class Watchdog:
             time.sleep(BEAT_SECONDS)
 
     def _rank_is_working(self) -> bool:
-        """A long step computes, waits for a core, spins on its GPU, or waits for a compiler."""
+        """Return whether the rank is busy, and not deadlocked.
+
+        In a long step it computes, waits for a core, spins on its GPU, or waits for a compiler.
+        """
         before = self._cpu_seconds
         self._cpu_seconds = time.process_time() - time.thread_time()
         if self._cpu_seconds - before > IDLE_CPU_SECONDS:
@@ -112,7 +122,10 @@ class Watchdog:
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """A process shows as a zombie once its first thread ends, but frees nothing until its last does."""
+    """Return whether a process still has a running thread.
+
+    A process shows as a zombie once its first thread ends, but frees nothing until its last does.
+    """
     try:
         return process.is_running() and (
             process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1

@@ -1,4 +1,4 @@
-"""From what the user says about LoRA adapters to the ones that the engine holds."""
+"""Resolves --lora_modules and vLLM's LoRARequest to the LoRA adapters that the engine holds."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,13 +17,14 @@ MAX_ADAPTERS = 256
 
 
 class Module(msgspec.Struct):
-    """One of --lora_modules, which vLLM also takes as this JSON."""
+    """One entry of --lora_modules."""
 
     name: str
     path: str
 
 
 def resolve_adapters(options: EngineOptions, arch: Architecture) -> tuple[Adapter, ...]:
+    """Locate each adapter in `options.lora_modules`, and read its description for this architecture."""
     if len(options.lora_modules) > MAX_ADAPTERS:
         raise InputError(f"lora_modules may name at most {MAX_ADAPTERS} adapters.")
     adapters: dict[str, Adapter] = {}
@@ -36,6 +37,7 @@ def resolve_adapters(options: EngineOptions, arch: Architecture) -> tuple[Adapte
 
 
 def parse_module(text: str) -> Module:
+    """Parse `NAME=PATH`, or the JSON object with `name` and `path` that vLLM also accepts."""
     problem = InputError(f"Each of lora_modules must be NAME=PATH, not {text!r:.200}.")
     if text.lstrip().startswith("{"):
         try:
@@ -51,7 +53,10 @@ def parse_module(text: str) -> Module:
 
 
 def adapter_name(request: LoRARequest, adapters: Sequence[Adapter]) -> str:
-    """A request that gives a folder gets the adapter in that folder, whatever it calls it."""
+    """Return the name of the adapter that a LoRARequest asks for.
+
+    If the request's path exists, it selects the adapter loaded from there, whatever name the request gives.
+    """
     folder = Path(request.lora_path).expanduser()
     if not request.lora_path or not folder.exists():
         return request.lora_name

@@ -1,11 +1,11 @@
-"""The budget of one request: how much time, memory and reply it may expand to."""
+"""Limits on the CPU time, memory and reply size that one request may cost the frontend."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
-# For the work that runs in a worker process. The largest grammar allowed takes a second or two, and 150 MiB.
+# Limits for the work done in a worker process. The largest grammar allowed takes a second or two and 150 MiB.
 # Gemma 4's template takes several seconds for the two thousand messages of a long session with an agent.
 MAX_GRAMMAR_CPU_SECONDS = 10.0
 MAX_TEMPLATE_CPU_SECONDS = 30.0
@@ -15,12 +15,12 @@ POLL_SECONDS = 0.1  # How soon a waiting thread notices that its request has end
 
 
 class Abandoned(Exception):
-    """The request ended while it was being prepared, so no one wants the result."""
+    """Raised when a request ends while it is still being prepared, so that the work on it stops."""
 
 
 @dataclass(kw_only=True)
 class RequestBudget:
-    """What one request may use. All of its prompts and choices draw on the same budget."""
+    """The resource limits of one request, which all of its prompts and choices share."""
 
     grammar_cpu_seconds: float = MAX_GRAMMAR_CPU_SECONDS
     template_cpu_seconds: float = MAX_TEMPLATE_CPU_SECONDS
@@ -35,16 +35,17 @@ class RequestBudget:
         self.is_abandoned = True
 
     def check_wanted(self) -> None:
+        """Raise Abandoned if the request has ended."""
         if self.is_abandoned:
             raise Abandoned
 
     @contextmanager
-    def holding(self, place: "threading.Semaphore | threading.Lock") -> Iterator[None]:
-        """Acquire `place` for a while, unless the request ends first."""
+    def holding(self, lock: "threading.Semaphore | threading.Lock") -> Iterator[None]:
+        """Hold `lock` within the context. Raises Abandoned if the request ends while waiting for it."""
         self.check_wanted()
-        while not place.acquire(timeout=POLL_SECONDS):
+        while not lock.acquire(timeout=POLL_SECONDS):
             self.check_wanted()
         try:
             yield
         finally:
-            place.release()
+            lock.release()

@@ -1,4 +1,7 @@
-"""One sequence as the front knows it, which is all that a new world needs to carry on with it."""
+"""The frontend's state of one sequence: its tokens, text and logprobs so far.
+
+This is all that a new world needs to resume the sequence after the ranks were lost.
+"""
 
 import time
 from collections.abc import Callable, Collection
@@ -13,9 +16,9 @@ from tp_engine.messages import Request
 
 
 class Choice:
-    """A request's tokens and text so far.
+    """One of a request's `n` sequences, which detokenizes its tokens as they arrive.
 
-    The supervisor's thread changes it. Others read `output` once it is finished, or get deltas.
+    Only the supervisor's thread changes it. Other threads read `output` once it is finished, or get deltas.
     """
 
     def __init__(
@@ -31,14 +34,14 @@ class Choice:
         )
         self.on_delta: Callable[[CompletionOutput], None] | None = None
         self.on_finish: Callable[[Choice], None] | None = None
-        self.first_token_at = 0.0  # By time.monotonic, as is the next.
+        self.first_token_at = 0.0  # Both times are from time.monotonic.
         self.finished_at = 0.0
         self._detokenizer = detokenizer
         self._eos_ids = eos_ids
         self._pieces: list[str] = []
 
     def resumed(self) -> Request:
-        """The request for a new world, which goes on from the tokens and prompt logprobs so far."""
+        """Return the request that makes a new world continue from the tokens and prompt logprobs so far."""
         scored = len(self.output.prompt_logprobs or ())
         if not self.output.token_ids and not scored:
             return self.request
@@ -46,13 +49,13 @@ class Choice:
         return replace(self.request, tokens=tokens, score_from=scored or None)
 
     def add_prompt_scores(self, scores: list[messages.Logprob]) -> None:
-        """Take the logprobs of the prompt's next tokens."""
+        """Append the logprobs of the prompt's next tokens."""
         if (so_far := self.output.prompt_logprobs) is not None:
             tokens = self.request.tokens[len(so_far) : len(so_far) + len(scores)]
             so_far += map(self._by_token_id, tokens, scores)
 
     def add(self, token: int, score: messages.Logprob | None) -> bool:
-        """Take a committed token, and say whether it completes a stop string."""
+        """Append a committed token, and return whether it completes a stop string."""
         output = self.output
         if not output.token_ids:
             self.first_token_at = time.monotonic()
@@ -73,6 +76,7 @@ class Choice:
         return detokenizer is not None and detokenizer.stopped
 
     def finish(self, reason: str, error: str | None = None) -> None:
+        """Flush the detokenizer, set the finish reason and run the callbacks."""
         self.finished_at = time.monotonic()
         rest = self._detokenizer.flush() if self._detokenizer else ""
         output = self.output
@@ -87,7 +91,10 @@ class Choice:
             self.on_finish(self)
 
     def _by_token_id(self, token: int, score: messages.Logprob) -> PositionLogprobs:
-        """Tokens that tie get their ranks from their order among the likeliest, so no two share a rank."""
+        """Convert one position's scores to vLLM's mapping from token id to Logprob.
+
+        Tokens that tie are ranked by their order in the top-k list, so no two share a rank.
+        """
         ranked = [(token, score.value, max(score.rank, len(score.top) + 1))]
         ranked += ((id, value, rank) for rank, (id, value) in enumerate(score.top, 1))
         tokenizer = self._detokenizer.tokenizer if self._detokenizer else None

@@ -1,4 +1,4 @@
-"""The front's handle on an engine, which any thread may use."""
+"""The engine client, through which the CLI, `LLM` and the HTTP server submit requests from any thread."""
 
 import asyncio
 import atexit
@@ -33,13 +33,18 @@ from tp_engine.planner.plan import MemoryPlan
 
 log = logging.getLogger("tp_engine")
 
-# This many ranks may as well start while the model resolves. More wait until their number is checked.
+# Up to this many ranks are launched while the model is still being resolved, to save start-up time. A larger
+# world waits until its size has been checked against the model.
 MAX_EAGER_RANKS = 4
 T = TypeVar("T")
 
 
 class EngineClient:
-    """Owns the supervisor's thread and the model's tokenizer. It serves only the process that made it."""
+    """A thread-safe handle on one engine, which owns the tokenizer and the supervisor's event loop.
+
+    A request is first checked by `prepare` and then started by `submit`. A forked child cannot use the
+    client.
+    """
 
     def __init__(self, options: EngineOptions) -> None:
         """Check the options and the model. The ranks go on loading; `wait_until_ready` waits for them."""
@@ -60,7 +65,7 @@ class EngineClient:
         self._is_closed = False
         self._unstarted: WeakSet[Choice] = WeakSet()  # The first choice of each prepared job.
         self._model: Future[Start] = Future()
-        self._has_started = threading.Event()  # Also set if it never will.
+        self._has_started = threading.Event()  # Also set if start-up fails.
         self._supervisor = Supervisor(options, size, launchers, self.stats_logger)
         self._workers = WorkerPool()
         self._profiles = Profiles(options)
@@ -89,7 +94,7 @@ class EngineClient:
 
     @property
     def error(self) -> Exception | None:
-        """Why the engine has failed, if it has."""
+        """The error that ended the engine, or None."""
         return self._supervisor.error
 
     @property
@@ -106,21 +111,23 @@ class EngineClient:
 
     @property
     def plan(self) -> MemoryPlan:
+        """The memory plan. Reading it blocks until the engine is ready."""
         self.wait_until_ready()
         return self._supervisor.plan
 
     def wait_until_ready(self) -> None:
+        """Block until the model is loaded, or raise the error that prevented it."""
         self._refuse_forked_child()
         self._has_started.wait()
         if not self._supervisor.has_started:
             raise self._supervisor.error or EngineError("The engine was closed before it was ready.")
 
     def chat_text(self, chat: Mapping[str, Any], budget: RequestBudget) -> str:
-        """The prompt that the model's template makes of a conversation, however long it is."""
+        """Render a conversation with the chat template, without checking that it fits the context."""
         return self._inputs.chat_text(chat, budget)
 
     def check_params(self, params: SamplingParams | None) -> CheckedParams:
-        """Check parameters once, for several prompts that are then to share them."""
+        """Validate sampling parameters once, so that several prompts can share the result."""
         return self._inputs.check_params(SamplingParams() if params is None else params)
 
     def prepare(
@@ -130,7 +137,10 @@ class EngineClient:
         cache_salt: str = "",
         budget: RequestBudget | None = None,
     ) -> Job:
-        """Tokenize and check a request, or raise InputError. Only equal salts share cached prefixes."""
+        """Tokenize and validate a request, or raise InputError.
+
+        Requests share cached prefixes only if their `cache_salt` is equal.
+        """
         if params is None:
             params = SamplingParams()
         job = self._inputs.prepare(prompt, params, self.plan.limits, cache_salt, budget)
@@ -146,11 +156,11 @@ class EngineClient:
         on_finish: Callable[[Choice], None] | None = None,
         on_one_replica: bool = False,
     ) -> None:
-        """Start all of the jobs, or none. Together they get one fair share of the batch.
+        """Start all of the jobs, or none. The scheduler gives them one fair share of the batch together.
 
-        Each choice finishes exactly once. Its callbacks run on the supervisor's thread, and those given here
-        are for every choice. The prompts of one HTTP request go `on_one_replica`, so that however many of
-        them crash a rank, the other replicas go on serving.
+        Each choice finishes exactly once. Callbacks run on the supervisor's thread, and those given here
+        apply to every choice. The server sets `on_one_replica` for the prompts of one HTTP request, so that
+        however many of them crash a rank, the other replicas keep serving.
         """
         self._refuse_forked_child()
         jobs = list(jobs)
@@ -190,7 +200,10 @@ class EngineClient:
 
     @contextmanager
     def profiling(self) -> Iterator[None]:
-        """Profile a command's work if `profiler_dir` is set. A profile that fails costs no results."""
+        """Profile the enclosed work if `profiler_dir` is set.
+
+        If the traces cannot be written, the error is only logged, so that the command keeps its results.
+        """
         if not self.options.profiler_dir:
             yield
             return
@@ -225,7 +238,10 @@ class EngineClient:
             self._write_stats(self._stats_path)
 
     def _write_stats(self, path: Path) -> None:
-        """A full disk must not cost the caller its results, so the statistics then go to the log."""
+        """Write the statistics to `path`, or log them if that fails.
+
+        A full disk must not cost the caller its results.
+        """
         stats = self.stats_logger.to_json()
         try:
             stats_output(str(path)).write(json.dumps(stats, indent=1) + "\n")
@@ -233,7 +249,7 @@ class EngineClient:
             log.error("Cannot write %s (%s). The statistics are: %s", path, error.strerror, json.dumps(stats))
 
     def _is_in_forked_child(self) -> bool:
-        """A child has a copy of this object, but not the supervisor's thread."""
+        """A forked child has a copy of this object, but not the supervisor's thread."""
         return os.getpid() != self._pid
 
     def _refuse_forked_child(self) -> None:

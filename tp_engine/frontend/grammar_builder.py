@@ -1,4 +1,4 @@
-"""Turns a request's schema, regex, choices, grammar or tools into one Lark grammar, and tries it out.
+"""Compiles a request's JSON schema, regex, choices, grammar or tools into one validated Lark grammar.
 
 All of this runs in a worker process, since the request decides what it costs. `grammars.py` is the front's
 side. This module imports little, so that a worker starts quickly.
@@ -51,13 +51,13 @@ class GrammarSource(NamedTuple):
 
 
 class BuiltGrammar(NamedTuple):
-    """A grammar that compiles, and what was learnt from its schemas on the way."""
+    """A grammar that llguidance can compile, and what was learned from its schemas while building it."""
 
     text: str
     omissions: list[str]  # For each schema that is not strict and not enforced in full, what is left out.
     argument_types: dict[str, ArgumentTypes]  # By function, if the parser needs them.
     shown_ids: frozenset[int] = frozenset()  # The added tokens that it reads as text.
-    only_counts: bool = False  # It limits the reasoning, and holds the model to nothing else.
+    only_counts: bool = False  # It limits the reasoning, and constrains nothing else.
     requires_opener: bool = False  # The answer could pass for a call with no opener, so calls must have one.
 
 
@@ -69,7 +69,10 @@ class AddedTokens(NamedTuple):
 
 
 def build_grammar(pickled_source: bytes, pickled_tokens: bytes) -> BuiltGrammar:
-    """The checked grammar for a `GrammarSource`, given the `AddedTokens`. A chat's leaves reasoning free."""
+    """Build and validate the grammar for a pickled `GrammarSource` and pickled `AddedTokens`.
+
+    In a chat, the grammar leaves the text of the reasoning unconstrained.
+    """
     source: GrammarSource = pickle.loads(pickled_source)
     reply = _with_known_formats(source.reply)
     added, vocabulary = _small_vocabulary(pickled_tokens)
@@ -104,7 +107,10 @@ def build_grammar(pickled_source: bytes, pickled_tokens: bytes) -> BuiltGrammar:
 
 
 def _may_pass_for_a_call(answer: Answer | None, vocabulary: "LLTokenizer") -> bool:
-    """Whether the parser could take an answer for a call with no opener, whose arguments nothing has held."""
+    """Return whether the parser could mistake a valid answer for a tool call with no opening mark.
+
+    No grammar would have constrained the arguments of such a call.
+    """
     from llguidance import LLMatcher
 
     if not isinstance(answer, str):
@@ -114,7 +120,7 @@ def _may_pass_for_a_call(answer: Answer | None, vocabulary: "LLTokenizer") -> bo
 
 
 def _with_known_formats(reply: ReplyFormat) -> ReplyFormat:
-    """Formats are compared by identity, which pickling does not keep."""
+    """Replace unpickled formats with the module's own objects, since formats are compared by identity."""
     tools = next((known for known in TOOL_FORMATS if known == reply.tools), reply.tools)
     reasoning_format = next(
         (known for known in REASONING_FORMATS if known == reply.reasoning_format), reply.reasoning_format
@@ -123,13 +129,17 @@ def _with_known_formats(reply: ReplyFormat) -> ReplyFormat:
 
 
 def _argument_types(reply: ReplyFormat) -> dict[str, ArgumentTypes]:
-    """Only a format that writes arguments between tags leaves their types to the schema."""
+    """Return the argument types of each function, if the parser needs them.
+
+    It does only for formats that write arguments between tags, where the text does not show the type.
+    """
     if reply.tools is None or not isinstance(reply.tools.arguments, Tags):
         return {}
     return {name: find_argument_types(function.schema) for name, function in reply.functions.items()}
 
 
 def _answer(field: str, form: StructuredOutputsParams, is_strict: bool, added: AddedTokens) -> Answer:
+    """Convert the request's constraint to a structural tag, a JSON schema or the text of a Lark grammar."""
     from llguidance import regex_to_lark
 
     if isinstance(form.structural_tag, Mapping):
@@ -181,7 +191,7 @@ def _check_lark(field: str, vocabulary: "LLTokenizer", lark: str) -> None:
 
 
 class _BytesAndAddedTokens:
-    """A vocabulary for llguidance that is quick to load. It has the added tokens, and one for each byte."""
+    """A stand-in vocabulary that llguidance loads quickly: the added tokens, and one token per byte."""
 
     bos_token_id = None
 

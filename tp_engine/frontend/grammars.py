@@ -1,4 +1,4 @@
-"""Gets each request its grammar from a worker process, and remembers the recent ones."""
+"""A cache of structured-output grammars, which builds the missing ones in a worker process."""
 
 import logging
 import pickle
@@ -26,7 +26,10 @@ MAX_LOGGED_CHARACTERS = 20_000
 
 
 class _Refusal(NamedTuple):
-    """What an InputError said. The error itself would keep its request alive, through its traceback."""
+    """The message and field of a cached InputError.
+
+    The error itself is not cached, because its traceback would keep the request alive.
+    """
 
     message: str
     field: str | None
@@ -34,14 +37,17 @@ class _Refusal(NamedTuple):
 
 @dataclass
 class _CacheEntry:
-    """A grammar or its refusal. Requests that need it at the same time take turns, so one builds it."""
+    """A cached grammar or refusal. The lock makes concurrent requests build it only once."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     outcome: BuiltGrammar | _Refusal | None = None
 
 
 class GrammarCache:
-    """Serves one tokenizer, on any thread. In the front, a grammar costs only a pickle and its hash."""
+    """A thread-safe LRU cache of the grammars for one tokenizer.
+
+    The frontend only pickles and hashes a grammar's source. All costly work happens in a worker.
+    """
 
     def __init__(self, reader: PromptReader, workers: WorkerPool) -> None:
         self._reader = reader
@@ -51,7 +57,7 @@ class GrammarCache:
     def get(
         self, params: SamplingParams, chat: ChatPrompt | None, budget: RequestBudget
     ) -> BuiltGrammar | None:
-        """The checked grammar that holds a request's output, if it has one."""
+        """Return the validated grammar that constrains a request's output, or None if it needs none."""
         source = _source_of(params, chat)
         if source is None:
             return None
@@ -94,7 +100,10 @@ class GrammarCache:
 
 
 def _is_worth_keeping(outcome: BuiltGrammar | _Refusal) -> bool:
-    """A grammar's text has a limit, but a table of its arguments' types can be as large as the request."""
+    """Return whether the outcome is small enough to cache.
+
+    A grammar's text has a limit, but a table of its arguments' types can be as large as the request.
+    """
     if isinstance(outcome, _Refusal):
         return True
     keys = (key for types in outcome.argument_types.values() for key in types.listed)
@@ -102,9 +111,10 @@ def _is_worth_keeping(outcome: BuiltGrammar | _Refusal) -> bool:
 
 
 def with_argument_types(reply: ReplyFormat, grammar: BuiltGrammar) -> ReplyFormat:
-    """The reply's format with the types that the worker found, so that the parser expands no schema.
+    """Return the reply format with the tool argument types that the worker found.
 
-    If the grammar requires calls to have an opener, so does the result.
+    The parser then needs to expand no schema. If the grammar requires an opening mark before each tool call,
+    so does the result.
     """
     if grammar.requires_opener:
         reply = reply.requiring_opener()
@@ -118,6 +128,7 @@ def with_argument_types(reply: ReplyFormat, grammar: BuiltGrammar) -> ReplyForma
 
 
 def _source_of(params: SamplingParams, chat: ChatPrompt | None) -> GrammarSource | None:
+    """Collect everything that a request's grammar depends on, or return None if it needs no grammar."""
     reply = chat.reply if chat else ReplyFormat()
     budget = params.thinking_token_budget if reply.may_think else None
     name, form = _constraint_of(params) or (
@@ -132,7 +143,7 @@ def _source_of(params: SamplingParams, chat: ChatPrompt | None) -> GrammarSource
 
 
 def _constraint_of(params: SamplingParams) -> tuple[str, StructuredOutputsParams] | None:
-    """The field that constrains the output, if any, and what it asks for."""
+    """Return the name of the field that constrains the output and its constraint, or None."""
     if params.json_schema is not None:
         return "json_schema", StructuredOutputsParams(json=params.json_schema)
     if params.grammar is not None:

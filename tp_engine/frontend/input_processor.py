@@ -1,4 +1,7 @@
-"""Check a prompt and its parameters, and turn them into choices. Nothing bad gets as far as a rank."""
+"""Validates a prompt and its sampling parameters, and turns them into requests for the ranks.
+
+All validation happens here in the frontend, so bad input never reaches a rank.
+"""
 
 import itertools
 import random
@@ -43,19 +46,20 @@ BARRED_BIAS = -100.0
 
 @dataclass(frozen=True)
 class Job:
-    """A checked request, ready to submit."""
+    """A validated request with its `n` choices, ready to submit."""
 
     prompt: str | None
     prompt_token_ids: list[int]
     choices: list[Choice]
     request_id: str
-    reply_format: ReplyFormat | None = None  # A chat's.
+    reply_format: ReplyFormat | None = None  # Only chat requests have one.
 
     @property
     def open_choices(self) -> list[Choice]:
         return [choice for choice in self.choices if not choice.output.finish_reason]
 
     def result(self) -> RequestOutput:
+        """Return the outputs so far. A finished chat is parsed into reasoning, content and tool calls."""
         outputs = [choice.output for choice in self.choices]
         if self.reply_format is not None:
             for output in outputs:
@@ -86,6 +90,7 @@ class CheckedParams:
 
 
 def why_it_cannot_fit(prompt_len: int, max_len: int, limits: Limits, options: EngineOptions) -> str | None:
+    """Return the error message for a sequence that exceeds the engine's limits, or None if it fits."""
     if max_len > limits.max_seq_len:
         size = f"{max_len} tokens > {limits.max_seq_len} maximum, with {max_len - prompt_len} for the output"
         return too_long_message(size, limits.max_seq_len)
@@ -98,7 +103,10 @@ def why_it_cannot_fit(prompt_len: int, max_len: int, limits: Limits, options: En
 
 
 class InputProcessor:
-    """The one place where a request is checked. What leaves it holds only plain values of its own."""
+    """Validates and tokenizes requests.
+
+    Its results hold only plain values that it has copied, so the caller cannot change them afterwards.
+    """
 
     def __init__(
         self,
@@ -124,7 +132,7 @@ class InputProcessor:
         return self._reader.prepare_chat(chat, budget).text
 
     def check_params(self, params: SamplingParams) -> CheckedParams:
-        """Check the parameters once, for any number of prompts."""
+        """Validate the sampling parameters once, for any number of prompts."""
         params = self._with_defaults(params)
         if params.stop_strings:
             self.tokenizer("stop")
@@ -150,7 +158,10 @@ class InputProcessor:
         cache_salt: str = "",
         budget: RequestBudget | None = None,
     ) -> Job:
-        """The prompts of one request share a `budget`. With none, this prompt is a request of its own."""
+        """Tokenize and validate one prompt, and build its grammar and its choices.
+
+        The prompts of one request share a `budget`. Without one, this prompt gets a budget of its own.
+        """
         budget = budget or RequestBudget()
         budget.check_wanted()
         checked = params if isinstance(params, CheckedParams) else self.check_params(params)
@@ -175,7 +186,11 @@ class InputProcessor:
     def _grammar(
         self, read: ReadPrompt, checked: CheckedParams, budget: RequestBudget
     ) -> BuiltGrammar | None:
-        """A chat's grammar depends on its prompt, and so does a budget's. All other prompts share one."""
+        """Return the grammar for a prompt, if it needs one.
+
+        For a chat, or with a thinking_token_budget, the grammar depends on the prompt. All other prompts with
+        these parameters share one.
+        """
         if read.chat:
             return self._grammars.get(checked.params, read.chat, budget)
         if checked.params.thinking_token_budget is not None:
@@ -191,6 +206,7 @@ class InputProcessor:
         reply_format: ReplyFormat | None,
         new_detokenizer: Callable[[], Detokenizer | None],
     ) -> Job:
+        """Make the `n` choices from the `template` request, each with its own id and seed."""
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         job_id = next(self._job_ids)
         choices: list[Choice] = []
@@ -203,14 +219,14 @@ class InputProcessor:
                 group=job_id,
             )
             choice = Choice(request, index, new_detokenizer(), self.spec.eos_ids)
-            if choices:  # One choice scores the prompt for all.
+            if choices:  # The choices share one list of prompt logprobs.
                 choice.output.prompt_logprobs = choices[0].output.prompt_logprobs
             choices.append(choice)
         request_id = str(job_id) if params.request_id is None else params.request_id
         return Job(read.text, list(read.tokens), choices, request_id, reply_format)
 
     def _with_defaults(self, params: SamplingParams) -> SamplingParams:
-        """A checked copy, with the model's own settings where the caller gave none."""
+        """Return a validated copy, with the model's sampling defaults for what the caller left unset."""
         if not isinstance(params, SamplingParams):
             raise InputError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
         defaults = {
@@ -250,7 +266,7 @@ class InputProcessor:
         return read
 
     def _request(self, read: ReadPrompt, checked: CheckedParams, limits: Limits, cache_salt: str) -> Request:
-        """All that the request's choices have in common, but for the grammar."""
+        """Build the request that all the choices have in common, still without its grammar."""
         params = checked.params
         if read.embeddings is not None and params.prompt_logprobs is not None:
             raise InputError(
@@ -274,7 +290,7 @@ class InputProcessor:
             seed=0,
             stop_ids=checked.stop_ids if params.ignore_eos else checked.stop_and_eos_ids,
             adapter=checked.adapter,
-            # An adapter changes the keys and values, so it shares pages with no other.
+            # A LoRA adapter changes the keys and values, so each adapter has its own cached prefixes.
             cache_salt=str.encode(f"{checked.adapter} {cache_salt}", errors="surrogatepass"),
             ends_with_user_turn=read.chat is not None and read.chat.ends_with_user_turn,
             embeddings=None if read.embeddings is None else read.embeddings.tobytes(),
@@ -295,7 +311,7 @@ class InputProcessor:
         return 1 + names.index(name)
 
     def _max_len(self, prompt_len: int, params: SamplingParams, limits: Limits) -> int:
-        """The length at which the sequence ends. The end of the context cuts `max_tokens` short."""
+        """Return the total length at which the sequence ends. `max_tokens` is clipped to the context."""
         room = max(1, limits.max_seq_len - prompt_len)
         wanted = params.max_tokens
         if wanted is None:
@@ -310,11 +326,12 @@ class InputProcessor:
         return prompt_len + wanted
 
     def _barring(self, barred_ids: frozenset[int], params: RequestParams) -> RequestParams:
+        """Add a large negative logit bias for each barred token, unless the user gave it a bias."""
         barred = {id: BARRED_BIAS for id in sorted(barred_ids) if id < self.spec.arch.vocab_size}
         return msgspec.structs.replace(params, logit_bias=barred | params.logit_bias) if barred else params
 
     def _top_count(self, name: str, wanted: int | None) -> int | None:
-        """How many of the likeliest tokens `logprobs` or `prompt_logprobs` asks for."""
+        """Return how many top tokens `logprobs` or `prompt_logprobs` asks for. -1 means all."""
         if wanted is None:
             return None
         vocab_size = self.spec.arch.vocab_size
@@ -327,6 +344,7 @@ class InputProcessor:
         return min(count, vocab_size)
 
     def _allowed_tokens(self, params: SamplingParams) -> bytes | None:
+        """Return `allowed_token_ids` as a packed bitmask over the vocabulary."""
         if params.allowed_token_ids is None:
             return None
         is_allowed = np.zeros(self.spec.arch.vocab_size, bool)
@@ -334,13 +352,16 @@ class InputProcessor:
         return np.packbits(is_allowed, bitorder="little").tobytes()
 
     def _bad_words(self, params: SamplingParams) -> list[list[int]]:
-        """Each word's tokens, as it begins a text and as it follows a space."""
+        """Tokenize each bad word twice: with and without a leading space."""
         spellings = (space + word.lstrip() for word in params.bad_words or () for space in ("", " "))
         runs = (self.tokenizer("bad_words").encode(text, add_special_tokens=False) for text in spellings)
         return [run for run in runs if run and max(run) < self.spec.arch.vocab_size]
 
     def _text_before(self, read: ReadPrompt) -> list[int]:
-        """The prompt's first token of text, which tells a detokenizer that the output continues a text."""
+        """Return the prompt's first non-special token, if it has one.
+
+        It tells the detokenizer that the output continues a text, so that a leading space is kept.
+        """
         if self._tokenizer is None or read.chat:  # A reply starts a text of its own.
             return []
         return list(itertools.islice(filter(self._tokenizer.is_text, read.tokens), 1))

@@ -1,4 +1,4 @@
-"""From what the user gives to the options, the model and the files of one engine."""
+"""Resolves the user's arguments to an engine's options, model, draft model and world size."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -23,21 +23,26 @@ from tp_engine.user_files.replacing import FileKind, Output, check_outputs
 STATISTICS = FileKind("statistics that tp-engine wrote", rb'\{\s*"steps": \d+,.*"failed_steps": \d+')
 SPECULATION_OPTIONS = ("speculative", "draft_model", "num_draft_tokens")
 READ_OPTIONS = ("model", "draft_model", "tokenizer", "chat_template", "generation_config", "hostfile")
-COMPARED_TOKENS = 500  # Of a model's and its draft model's vocabularies.
+COMPARED_TOKENS = 500  # The size of the sample by which two vocabularies are compared.
 
 
 def make_options(given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> EngineOptions:
-    """What is given wins over what a built engine has recorded, and that over a command's `defaults`."""
+    """Merge the sources of options into EngineOptions.
+
+    The `given` options override those that a built engine has recorded, which override a command's
+    `defaults`.
+    """
     return EngineOptions(**_overlay(defaults or {}, with_built_options(given)))
 
 
 def with_built_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `given` options on top of the recorded ones, if the model is a built engine."""
     folder = Path(str(given.get("model", ""))).expanduser()
     return _overlay(BuiltEngine.read(folder).all_options() if is_built_engine(folder) else {}, given)
 
 
 def _overlay(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """`upper` over `lower`, less those options of `lower` that would contradict it."""
+    """Merge `upper` over `lower`, dropping the options of `lower` that would contradict it."""
     dropped: list[str] = []
     if _speculation_method(upper, lower.get("speculative")) != lower.get("speculative"):
         dropped += SPECULATION_OPTIONS
@@ -48,6 +53,7 @@ def _overlay(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, An
 
 
 def _speculation_method(given: Mapping[str, Any], otherwise: str | None) -> str | None:
+    """Return the speculative decoding method that `given` names or implies, or else `otherwise`."""
     if given.get("speculative"):
         return str(given["speculative"])
     if given.get("draft_model") and otherwise != "medusa":
@@ -64,14 +70,17 @@ def stats_output(path: str) -> Output:
 def check_files(
     options: EngineOptions, outputs: Iterable[Output] = (), reads: Iterable[Path | None] = ()
 ) -> None:
-    """Apply the rule about replacing files to the engine's own, together with a command's."""
+    """Check that the engine's and a command's output files may be written, given the files they read."""
     own_outputs = [stats_output(options.stats)] if options.stats else []
     own_reads = [getattr(options, name) for name in READ_OPTIONS]
     check_outputs([*outputs, *own_outputs], [*reads, *own_reads])
 
 
 def world_size(options: EngineOptions, external_size: int | None = None) -> int:
-    """The ranks in one world. `external_size` is how many the user's own mpirun has started."""
+    """Return the number of ranks in one replica, which is tp_size * pp_size.
+
+    `external_size` is the number of ranks that the user's own mpirun has started, if any.
+    """
     pp_size = options.pp_size or 1
     if not external_size:
         return (options.tp_size or stored_tp_size(options.model)) * pp_size
@@ -85,7 +94,10 @@ def world_size(options: EngineOptions, external_size: int | None = None) -> int:
 def resolve(
     options: EngineOptions, ranks: int, config_only: bool = False
 ) -> tuple[EngineOptions, ModelSpec, ModelSpec | None]:
-    """The options, the model, and its draft model if it has one, for a world of so many ranks."""
+    """Resolve the model for a world of `ranks` ranks, and check the options against it.
+
+    Returns the options to send to the ranks, the model, and the draft model if there is one.
+    """
     shape = WorldShape.of(ranks, options.pp_size)
     check_parser_names(None, options.reasoning_parser)
     spec = resolve_model(
@@ -108,7 +120,7 @@ def resolve(
         spec = _with_tokenizers_eos(spec)
     if options.speculative != "medusa":  # Heads that came with the model are neither loaded nor planned for.
         spec = replace(spec, arch=replace(spec.arch, medusa_heads=0))
-    for_ranks = replace(options, hf_token=None)  # They download nothing, and may be on other hosts.
+    for_ranks = replace(options, hf_token=None)  # Ranks download nothing, and may be on other hosts.
     if options.speculative != "draft" or not options.draft_model:
         return for_ranks, spec, None
     draft = resolve_model(
@@ -159,7 +171,10 @@ def _check_draft_layer(spec: ModelSpec, shape: WorldShape) -> None:
 
 
 def _with_tokenizers_eos(spec: ModelSpec) -> ModelSpec:
-    """Some models name the token that ends a turn only in their tokenizer's files."""
+    """Add the tokenizer's EOS token to the model's.
+
+    Some models name the token that ends a turn only in their tokenizer's files.
+    """
     tokenizer = load_tokenizer(spec)
     eos_id = tokenizer.eos_token_id if tokenizer else None
     if eos_id is None or eos_id in spec.eos_ids or eos_id >= spec.arch.vocab_size:
@@ -168,6 +183,7 @@ def _with_tokenizers_eos(spec: ModelSpec) -> ModelSpec:
 
 
 def _same_tokens(target: ModelSpec, draft: ModelSpec) -> bool:
+    """Return whether two models have the same tokenizer, judging by a sample of their vocabularies."""
     ours = load_tokenizer(target)
     theirs = load_tokenizer(draft)
     if not ours or not theirs:

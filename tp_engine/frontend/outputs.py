@@ -1,4 +1,4 @@
-"""What a request returns."""
+"""The results of a request, under vLLM's names."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from tp_engine.logprobs import PositionLogprobs
 
 @dataclass(slots=True)
 class CompletionOutput:
-    """One choice of a request: all of it, or in a stream what has been added since the last one."""
+    """The output of one choice. In a stream it is a delta: only what was added since the last one."""
 
     index: int
     text: str = ""
@@ -16,17 +16,18 @@ class CompletionOutput:
     logprobs: list[PositionLogprobs] | None = None  # For each token.
     finish_reason: str | None = None  # stop, length, error or cancelled
     error: str | None = None
-    cached_tokens: int = 0  # Of the prompt.
+    cached_tokens: int = 0  # Prompt tokens that came from the prefix cache.
     # For each prompt token; the first has none. A stream gives these once, with the choice's first output.
     prompt_logprobs: list[PositionLogprobs | None] | None = None
     stop_reason: str | int | None = None  # The stop string or the id in stop_token_ids that ended it.
     cumulative_logprob: float | None = None  # Of all the choice's tokens so far, if logprobs are asked for.
-    # A chat's `text`, taken apart as the server does. The outputs of a stream have only the text.
+    # A chat's `text` is also parsed into these fields, as the server does. Streamed deltas have only `text`.
     content: str | None = None
     reasoning: str | None = None  # None if there was no reasoning.
     tool_calls: list[ToolCall] = field(default_factory=list)
 
     def read_from(self, transcript: Transcript) -> None:
+        """Set `content`, `reasoning` and `tool_calls` from a parsed chat reply."""
         self.content = transcript.content
         self.reasoning = transcript.reasoning or None
         self.tool_calls = transcript.tool_calls

@@ -1,4 +1,4 @@
-"""The front's side of a profile: it asks each replica's leader to start and to stop, and names the traces."""
+"""The frontend's side of profiling: it tells each leader to start and stop, and names the traces."""
 
 import asyncio
 import logging
@@ -22,8 +22,8 @@ class Profiles:
     def __init__(self, options: EngineOptions) -> None:
         self._folder = Path(options.profiler_dir).expanduser().absolute() if options.profiler_dir else None
         self._has_replicas = options.dp_size > 1
-        self._traces: dict[Replica, list[Path]] = {}  # What each is to write, while a profile runs.
-        self._turn = asyncio.Lock()
+        self._traces: dict[Replica, list[Path]] = {}  # The trace paths of the running profile.
+        self._lock = asyncio.Lock()
 
     async def start(self, replicas: list[Replica], prefix: str | None) -> None:
         """Profile the replicas that are serving now."""
@@ -35,7 +35,7 @@ class Profiles:
             )
         # The random part keeps a trace from ever replacing another.
         name = f"{prefix or 'tp-engine'}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-        async with self._turn:
+        async with self._lock:
             if self._traces:
                 raise InputError("A profile has been started already. Call stop_profile first.")
             starts = []
@@ -53,7 +53,7 @@ class Profiles:
 
     async def stop(self) -> list[Path]:
         """Wait until every rank has written its trace, and return their paths."""
-        async with self._turn:
+        async with self._lock:
             if not self._traces:
                 raise InputError("No profile has been started. Call start_profile first.")
             traces = [path for paths in self._traces.values() for path in paths]
@@ -63,7 +63,7 @@ class Profiles:
         return traces
 
     async def _stop_each(self) -> str | None:
-        """Returns the first error, if there is any."""
+        """Stop the profiler in every replica, and return the first error, if any."""
         stops = [replica.ask_profiler(StopProfile()) for replica in self._traces]
         self._traces = {}
         return next(filter(None, await asyncio.gather(*stops)), None)

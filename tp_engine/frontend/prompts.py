@@ -1,4 +1,4 @@
-"""Read a prompt, in any of its forms, into token ids or embeddings."""
+"""Converts a prompt in any of its forms (text, token ids, embeddings or messages) to the model's input."""
 
 from collections.abc import Mapping
 from functools import cached_property, partial
@@ -21,7 +21,7 @@ from tp_engine.inputs import PromptType
 
 Prompt = PromptType
 FORMS = {"prompt", "prompt_token_ids", "prompt_embeds", "messages"}
-MAX_CHARACTERS_A_TOKEN = 64  # A longer text cannot fit, and is refused before it is tokenized.
+MAX_CHARACTERS_PER_TOKEN = 64  # A longer text cannot fit, and is refused before it is tokenized.
 TOO_DEEP = "messages nest their values too deeply."
 # What vLLM takes in a prompt beside its text or tokens.
 UNSUPPORTED_KEYS = dict.fromkeys(
@@ -35,7 +35,7 @@ class TooLong(InputError):
 
 
 def too_long_message(size: str, max_seq_len: int) -> str:
-    """Says that a prompt of this size does not fit the context.
+    """Return the error message for a prompt that does not fit the context.
 
     Clients shorten a conversation when they recognize this error, and they recognize it by its words. So it
     has both Anthropic's "prompt is too long: N tokens > M maximum" and OpenAI's "maximum context length is".
@@ -47,7 +47,10 @@ def too_long_message(size: str, max_seq_len: int) -> str:
 
 
 def split_cache_salt(prompt: Prompt) -> tuple[Prompt, str]:
-    """The prompt without the keys that only vLLM's forms have, and its own cache_salt if it has one."""
+    """Return the prompt without its `cache_salt` key, and that salt or "".
+
+    Keys whose value is None are dropped, and vLLM's keys that this engine does not support are refused.
+    """
     if not isinstance(prompt, Mapping):
         return prompt, ""
     given = {name: value for name, value in prompt.items() if value is not None}
@@ -56,18 +59,18 @@ def split_cache_salt(prompt: Prompt) -> tuple[Prompt, str]:
 
 
 class Reading(NamedTuple):
-    """How to read a prompt."""
+    """The settings for reading one prompt."""
 
     max_seq_len: int  # Text that is far too long for it is refused unread, unless it is to be truncated.
     keep: int | None  # Truncate the prompt to this many of its last tokens.
-    is_constrained: bool  # Whether a schema or a grammar holds the answer.
+    is_constrained: bool  # Whether a schema or a grammar constrains the answer.
     # By default text gets the tokenizer's special tokens, and a chat does not: its template writes its own.
     add_special_tokens: bool | None
     budget: RequestBudget
 
 
 class ReadPrompt(NamedTuple):
-    """A prompt as the model will see it."""
+    """A tokenized prompt, or a prompt of embeddings."""
 
     tokens: list[int]  # All 0 if there are embeddings.
     text: str | None = None
@@ -75,6 +78,7 @@ class ReadPrompt(NamedTuple):
     chat: ChatPrompt | None = None
 
     def last(self, count: int | None) -> "ReadPrompt":
+        """Return the prompt truncated to its last `count` tokens. None keeps them all."""
         if count is None or len(self.tokens) <= count:
             return self
         embeddings = None if self.embeddings is None else self.embeddings[-count:]
@@ -82,7 +86,7 @@ class ReadPrompt(NamedTuple):
 
 
 class PromptReader:
-    """Checks prompts and token ids against one model and its tokenizer."""
+    """Tokenizes and validates prompts for one model."""
 
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer | None, workers: WorkerPool) -> None:
         self.spec = spec
@@ -90,6 +94,7 @@ class PromptReader:
         self._workers = workers
 
     def tokenizer(self, needed_for: str) -> Tokenizer:
+        """Return the tokenizer, or raise an InputError that says which field needs one."""
         if self._tokenizer is None:
             raise InputError(
                 f"{self.spec.name} has no tokenizer files, which {needed_for} needs. Give token ids.",
@@ -98,6 +103,7 @@ class PromptReader:
         return self._tokenizer
 
     def read(self, prompt: Prompt, reading: Reading) -> ReadPrompt:
+        """Validate a prompt in any form, tokenize it and truncate it."""
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         forms = prompt.keys() & FORMS if "messages" in prompt else prompt.keys()
@@ -122,7 +128,7 @@ class PromptReader:
         return read.last(reading.keep)
 
     def token_ids(self, field: str, values: object) -> list[int]:
-        """A copy of the ids, if the model has them all."""
+        """Return a copy of the ids, or raise InputError if one is outside the vocabulary."""
         ids = plain_token_ids(field, values)
         vocab = self.spec.arch.vocab_size
         if ids and not 0 <= min(ids) <= max(ids) < vocab:
@@ -140,7 +146,11 @@ class PromptReader:
         )
 
     def _tokenize(self, field: str, text: str, add_special_tokens: bool, reading: Reading) -> list[int]:
-        """Of a text that is to be truncated, this keeps one token too many, which shows that it was cut."""
+        """Tokenize a text in bounded memory.
+
+        If the text is to be truncated, one token too many is kept, so that `ReadPrompt.last` sees that it was
+        cut.
+        """
         _check_characters(field, len(text), reading)
         tokens: list[int] = []
         for run in self.tokenizer(field).encode_in_runs(text, add_special_tokens):
@@ -164,7 +174,10 @@ class PromptReader:
             raise InputError(message, "messages") from failure
 
     def as_continued(self, read: ReadPrompt) -> ChatPrompt:
-        """A raw prompt as the start of a reply, whose reasoning it may have opened."""
+        """Treat a raw prompt as a chat prompt, so that a thinking_token_budget can apply to it.
+
+        The prompt may have opened the reasoning already.
+        """
         text = self.tokenizer("thinking_token_budget").decode(read.tokens, skip_special_tokens=False)
         return self._chat_processor.continuing(text)
 
@@ -204,5 +217,5 @@ class PromptReader:
 
 
 def _check_characters(field: str, characters: int, reading: Reading) -> None:
-    if reading.keep is None and characters > MAX_CHARACTERS_A_TOKEN * reading.max_seq_len:
+    if reading.keep is None and characters > MAX_CHARACTERS_PER_TOKEN * reading.max_seq_len:
         raise TooLong(too_long_message(f"{characters} characters", reading.max_seq_len), field)

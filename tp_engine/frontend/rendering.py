@@ -1,4 +1,4 @@
-"""Renders a conversation in a worker process, unless it is so simple that any template is cheap on it.
+"""Renders chat templates in a worker process, unless the conversation is too simple to be costly.
 
 A chat template is a program, and the request decides what it costs. Gemma 4's scans all the messages once for
 each message. Llama 3's indents a tool's schema, so a deep one comes out hundreds of times as long.
@@ -28,7 +28,7 @@ def render_within(
     variables: Mapping[str, Any],
     **options: Any,
 ) -> str:
-    """What `render_chat` returns. This raises WorkerFailure if that takes more than the budget allows."""
+    """Call `render_chat` within a request's budget, and raise WorkerFailure if it exceeds that."""
     arguments: Any = (template, messages, tools, variables)
     if not tools and len(messages) <= MAX_SIMPLE_MESSAGES and all(map(_is_flat, [*messages, variables])):
         return render_chat(*arguments, **options)

@@ -1,4 +1,4 @@
-"""The job's statistics and failure records, across all its replicas and their worlds."""
+"""The engine's statistics and failure records, summed over all its replicas and their worlds."""
 
 import logging
 import time
@@ -28,7 +28,7 @@ SIZES = ("tp_size", "pp_size")  # The fields of Stats that do not add up over re
 
 
 class Outage(NamedTuple):
-    """A failure that no token has followed yet."""
+    """A failure from which the engine has not recovered yet. It ends with the next token."""
 
     record: FailureRecord
     noticed_at: float
@@ -36,7 +36,10 @@ class Outage(NamedTuple):
 
 
 class StatsLogger:
-    """The supervisor's thread writes it, and any thread may read it. Each failure is also logged."""
+    """Collects the statistics of all replicas, and records and logs each failure.
+
+    Only the supervisor's thread writes to it, and any thread may read it.
+    """
 
     def __init__(self, dp_size: int = 1) -> None:
         self.dp_size = dp_size
@@ -65,11 +68,12 @@ class StatsLogger:
         return whole
 
     def add(self, record: FailureRecord, moving: frozenset[int] = frozenset()) -> None:
+        """Record a failure, and start timing its outage. `moving` holds the requests of a lost world."""
         self.failures.append(record)
         self.outages.append(Outage(record, time.monotonic(), moving))
 
     def end_outages(self, replica: int, ids: list[int]) -> None:
-        """That replica has given these requests a token."""
+        """Set the recovery time of each outage that ends because `replica` produced tokens for `ids`."""
         for _ in range(len(self.outages)):
             outage = self.outages.popleft()
             if outage.record.replica == replica or not outage.moving.isdisjoint(ids):
@@ -100,7 +104,10 @@ class StatsLogger:
 
 
 class ReplicaStatsLogger:
-    """One replica's part. Its counters go to each new world, which counts on from them."""
+    """The statistics of one replica.
+
+    Each new world is sent the counters and continues from them, so they survive restarts.
+    """
 
     def __init__(self, stats_logger: StatsLogger, number: int) -> None:
         self.number = number
@@ -108,6 +115,7 @@ class ReplicaStatsLogger:
         self._stats_logger = stats_logger
 
     def begin_world(self, ready: Ready) -> None:
+        """Record a new world's size, and log its memory plan and warnings."""
         self.stats.tp_size, self.stats.pp_size = ready.plan.shape
         self.stats.pages = ready.plan.pages
 
@@ -121,18 +129,20 @@ class ReplicaStatsLogger:
             log.warning("Ranks share a GPU, so their collectives go through the host, which is slow.")
 
     def end_world(self) -> None:
+        """Zero the gauges of a world that has ended."""
         self.stats.pages_in_use = 0
         self.stats.states_in_use = 0
         self.stats.running = 0
         self.stats.waiting = 0
 
     def retire(self) -> None:
-        """Only its counters still count."""
+        """Zero the sizes of a replica that has been replaced, so that only its counters add to the totals."""
         self.stats.pages = 0
         for name in SIZES:
             setattr(self.stats, name, 0)
 
     def record(self, progress: Progress) -> None:
+        """Take the statistics of a step, and record its failure or the recovery from one."""
         progress.stats.tp_size = self.stats.tp_size
         progress.stats.pp_size = self.stats.pp_size
         progress.stats.pages = self.stats.pages
@@ -146,7 +156,7 @@ class ReplicaStatsLogger:
             self._stats_logger.end_outages(self.number, progress.ids)
 
     def lose_world(self, loss: Loss, blame: Blame) -> FailureRecord:
-        """From the first account of it. The record is logged once `explain` has the last."""
+        """Record a lost world from what is known at once. `explain` later corrects and logs the record."""
         if loss.kind is not FailureKind.ERROR:
             self.stats.ranks_lost += len(loss.ranks) or 1
         record = FailureRecord(
@@ -164,6 +174,7 @@ class ReplicaStatsLogger:
         return record
 
     def explain(self, record: FailureRecord, loss: Loss) -> None:
+        """Update a lost world's record with its final cause, and log it."""
         record.ranks = loss.ranks
         record.cause = loss.cause
         record.traceback = loss.details

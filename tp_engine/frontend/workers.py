@@ -30,8 +30,9 @@ from tp_engine.processes import (
 
 Result = TypeVar("Result")
 
-# Calls start in one of the quick places. One that uses more CPU time than real requests do must move to a
-# slow place, so an ordinary request never waits for a costly one to finish.
+# Quick and slow calls have separate concurrency limits. Every call starts as a quick one. After
+# QUICK_CPU_SECONDS, which is more than real requests use, it must move to one of the places for slow calls.
+# So an ordinary request never waits for a costly one to finish.
 QUICK_PLACES = 4
 SLOW_PLACES = 2
 QUICK_CPU_SECONDS = 0.5
@@ -43,7 +44,10 @@ READ_BYTES = 2**20
 
 
 class WorkerFailure(Exception):
-    """A call went over its budget or crashed its worker. The message says what the input "does"."""
+    """A call exceeded its budget or crashed its worker.
+
+    The message is a predicate, such as "is nested too deeply". The caller puts the subject before it.
+    """
 
 
 class _WorkerLost(Exception):
@@ -51,11 +55,11 @@ class _WorkerLost(Exception):
 
 
 class _NoSlowPlace(Exception):
-    """The call has turned out to be slow, and every place for a slow call is taken."""
+    """The call has turned out to be slow, and the limit of concurrent slow calls is reached."""
 
 
 class _Call(NamedTuple):
-    """From the front to a worker."""
+    """The message that the frontend sends a worker."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -64,7 +68,7 @@ class _Call(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    """From a worker to the front."""
+    """The worker's reply to a call."""
 
     value: Any
     error: Exception | None
@@ -72,7 +76,7 @@ class _Outcome(NamedTuple):
 
 
 class WorkerPool:
-    """Runs calls in worker processes, for any thread. A worker starts only when a call needs one."""
+    """A thread-safe pool of worker processes, which are started on demand."""
 
     def __init__(self) -> None:
         self._quick_places = threading.Semaphore(QUICK_PLACES)
@@ -84,7 +88,9 @@ class WorkerPool:
     def run(
         self, function: Callable[..., Result], *arguments: Any, budget: RequestBudget, cpu_seconds: float
     ) -> Result:
-        """Return `function(*arguments)`. All three must be picklable, and the call may be made again.
+        """Return `function(*arguments)`, computed in a worker.
+
+        The function, its arguments and its result must be picklable, and the call may be retried.
 
         An InputError passes through. This raises WorkerFailure for a crash or a spent budget, and Abandoned
         if the request ends first.
@@ -163,7 +169,10 @@ class WorkerPool:
 
 
 class _Exchange:
-    """One call to one worker. Neither sending nor receiving blocks, since the worker may stop at any byte."""
+    """One call in flight to one worker.
+
+    Neither sending nor receiving blocks, since the worker may be stopped in the middle of a message.
+    """
 
     def __init__(self, worker: Helper, message: bytes) -> None:
         self.worker = worker
@@ -171,7 +180,7 @@ class _Exchange:
         self._received = bytearray()
 
     def wait(self) -> Iterator[float]:
-        """Until the worker has answered or ended, yield the CPU seconds that it has used, now and then."""
+        """Wait until the worker has answered or ended, periodically yielding the CPU seconds it has used."""
         watch = StallWatch(self.worker.process)
         cpu_at_start = cpu_seconds(self.worker.process)
         poller = select.poll()
@@ -186,6 +195,7 @@ class _Exchange:
                 yield cpu_seconds(self.worker.process) - cpu_at_start
 
     def outcome(self, call: _Call) -> _Outcome:
+        """Return the worker's reply, or raise the error that its exit status stands for."""
         if self._is_answered():
             outcome: _Outcome = pickle.loads(memoryview(self._received)[LENGTH_BYTES:])
             return outcome
@@ -257,7 +267,11 @@ def _answer(call: _Call) -> _Outcome:
 
 @contextmanager
 def _caps(call: _Call) -> Iterator[None]:
-    """The kernel enforces both caps, so they hold in native code. A busy machine uses up no CPU time."""
+    """Limit the call's memory and CPU time.
+
+    The operating system enforces both limits, so they hold in native code too. Waiting for a core on a busy
+    machine does not count as CPU time.
+    """
     cap_memory(data_bytes() + call.memory_bytes)
     signal.setitimer(signal.ITIMER_PROF, call.cpu_seconds)
     try:

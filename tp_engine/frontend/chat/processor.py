@@ -41,7 +41,7 @@ THINKING_SWITCH = re.compile(r"\b(if|elif|not|and) thinking\b")
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    """A rendered conversation, and what to expect of its reply."""
+    """A rendered conversation, with what the grammar and the parser need to know about its reply."""
 
     text: str  # With the template's own special tokens.
     reply: ReplyFormat
@@ -52,7 +52,7 @@ class ChatPrompt:
 
 
 class ChatProcessor:
-    """Serves one tokenizer, on any thread, and remembers what it has found out about each template."""
+    """Renders chat requests for one tokenizer, on any thread, and caches its probe of each template."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -62,6 +62,7 @@ class ChatProcessor:
     def prepare(
         self, request: ChatRequest, answer_is_constrained: bool = False, renderer: Renderer = render_chat
     ) -> ChatPrompt:
+        """Validate a chat request, adapt its messages to the chat template, and render the prompt."""
         messages = read_messages(request.messages)
         functions = read_tools(request.tools, request.unlisted_tools)
         choice = read_tool_choice(request.tool_choice, functions)
@@ -113,7 +114,7 @@ class ChatProcessor:
         )
 
     def continuing(self, text: str) -> ChatPrompt:
-        """What to expect after a raw prompt whose reasoning has a budget."""
+        """Describe the reply to a raw prompt, so that a thinking_token_budget can be applied to it."""
         template = self._tokenizer.chat_templates.get("default", "")
         reasoning_format = find_reasoning_format(template, self._tokenizer.added_tokens)
         if reasoning_format is None or (
@@ -124,9 +125,7 @@ class ChatProcessor:
                 f"must also end with {harmony.NEXT_MESSAGE}.",
                 "thinking_token_budget",
             )
-        is_open = reasoning_format is not HARMONY_THINK and text.rfind(reasoning_format.open) > text.rfind(
-            reasoning_format.close
-        )
+        is_open = reasoning_format is not HARMONY_THINK and _ends_in_reasoning(text, reasoning_format)
         reply = ReplyFormat(reasoning_format=reasoning_format, starts_in_reasoning=is_open)
         return ChatPrompt(text, reply, self._mark_tokens(reply), frozenset(), ends_with_user_turn=False)
 
@@ -182,6 +181,7 @@ class ChatProcessor:
             return render(complete)
 
     def _mark_tokens(self, reply: ReplyFormat) -> dict[str, int]:
+        """Return the added tokens that occur in the reply's reasoning and tool-call marks."""
         marks = [reply.reasoning_format.open, reply.reasoning_format.close] if reply.reasoning_format else []
         if reply.reasoning_format is HARMONY_THINK:
             marks.append(harmony.MARKS)
@@ -190,6 +190,7 @@ class ChatProcessor:
         return self._tokens_in(" ".join(marks))
 
     def _barred_ids(self, reply: ReplyFormat) -> frozenset[int]:
+        """Return the tool-call tokens to suppress when the request has tools but may call none."""
         if reply.tools is None or reply.functions or reply.tools is HARMONY:  # Its marks are any message's.
             return frozenset()
         return frozenset(self._tokens_in(reply.tools.marks).values())
@@ -202,6 +203,7 @@ class ChatProcessor:
 
 
 def _variables(request: ChatRequest, probe: TemplateProbe) -> dict[str, Any]:
+    """Return the template variables that the request sets, such as its switches for reasoning."""
     variables: dict[str, Any] = {"documents": request.documents}
     effort = request.reasoning_effort
     if request.enable_thinking is not None:
@@ -218,6 +220,7 @@ def _variables(request: ChatRequest, probe: TemplateProbe) -> dict[str, Any]:
 
 
 def _with_all_fields(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the tool with defaults for its description and parameters, which some templates require."""
     function = {key: value for key, value in tool.get("function", tool).items() if value is not None}
     function.setdefault("description", "")
     parameters = {"type": "object", "properties": {}, **function.get("parameters", {})}
@@ -242,16 +245,21 @@ def _plain_schema(schema: Any) -> Any:
     return plain
 
 
+def _ends_in_reasoning(text: str, reasoning_format: ReasoningFormat) -> bool:
+    return text.rfind(reasoning_format.open) > text.rfind(reasoning_format.close)
+
+
 def _placed_after(reply: ReplyFormat, prompt: str, begun: str) -> ReplyFormat:
-    """The reply's format, given where the prompt leaves off. `begun` is a message that is continued."""
+    """Return the reply format with where the reply starts: in the reasoning, in the answer, or before both.
+
+    `begun` is the text of a final message that is being continued.
+    """
     reasoning_format = reply.reasoning_format
     if reasoning_format is None:
         return reply
     if reasoning_format is HARMONY_THINK:
         return replace(reply, starts_in_answer=bool(begun) or prompt.endswith(harmony.FINAL))
     ending = begun if begun.strip() else prompt.rstrip()
-    if ending.endswith(reasoning_format.open) or begun.rfind(reasoning_format.open) > begun.rfind(
-        reasoning_format.close
-    ):
+    if ending.endswith(reasoning_format.open) or _ends_in_reasoning(begun, reasoning_format):
         return replace(reply, starts_in_reasoning=True)
     return replace(reply, starts_in_answer=bool(begun.strip()) or ending.endswith(reasoning_format.close))

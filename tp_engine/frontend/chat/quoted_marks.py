@@ -1,4 +1,4 @@
-"""Hides from a chat template the marks that a text only quotes.
+"""Escapes reasoning marks that a message only quotes, so that the chat template does not act on them.
 
 Templates search a turn's text for marks such as `</think>`, and then cut the text there or refuse it. So a
 filler is put into the middle of each quoted mark before rendering, and is taken out of the prompt afterwards.
@@ -49,13 +49,17 @@ def hide_quoted_marks(
 
 
 def restore_marks(prompt: str) -> str:
+    """Remove the filler from a rendered prompt."""
     return prompt.replace(FILLER, "")
 
 
 def _hidden_in_reply(
     text: str, reasoning_format: ReasoningFormat, may_begin_in_reasoning: bool, is_unfinished: bool
 ) -> str:
-    """A server with no reasoning parser leaves the reasoning in the content, and its clients send it back."""
+    """Escape the marks in an assistant message, except those around its leading reasoning.
+
+    A server with no reasoning parser leaves the reasoning in the content, and its clients send it back.
+    """
     reasoning, close, answer = text.partition(reasoning_format.close)
     space, open, inside = reasoning.partition(reasoning_format.open)
     if open and not space.strip() and (close or is_unfinished):

@@ -1,4 +1,7 @@
-"""What a reply may hold, and the parts that it is read into."""
+"""The format of a chat reply, and the reasoning, content and tool calls that it is parsed into.
+
+A "mark" is a delimiter that the model writes, such as `<think>` or `<tool_call>`.
+"""
 
 import secrets
 from collections.abc import Mapping
@@ -16,7 +19,7 @@ MAX_CALL_PATTERNS = 800  # Summed over the functions.
 
 
 class Opening(NamedTuple):
-    """One way to begin calling: a mark, and then the rest of a first call."""
+    """One way to begin tool calls: an opening mark, and the patterns for the rest of the first call."""
 
     mark: str  # If it is empty, these calls can only begin the answer.
     patterns: tuple[str, ...]
@@ -39,11 +42,16 @@ class ReplyFormat:
 
     @property
     def may_think(self) -> bool:
+        """Whether the reply can contain reasoning."""
         return self.reasoning_format is not None and not self.starts_in_answer
 
     @property
     def restricts_calls(self) -> bool:
-        """Whether the tools need a grammar. gpt-oss has no one token to bar when it may call none."""
+        """Whether the tools need a grammar.
+
+        gpt-oss needs one even if no function may be called, since no single token of its can be suppressed
+        instead.
+        """
         return bool(self.functions) or self.tools is HARMONY
 
     @cached_property
@@ -58,7 +66,7 @@ class ReplyFormat:
 
     @cached_property
     def openings(self) -> dict[str, Opening]:
-        """Every way to begin calling, by its mark. The grammar and the parser both go by these."""
+        """Every way to begin tool calls, by its mark. The grammar and the parser both use this table."""
         assert self.tools is not None
         first_calls = tuple(self.tools.start + pattern for pattern in self.call_patterns)
         unmarked = tuple(f"~{pattern}" for pattern in filter(has_name_first, first_calls))
@@ -75,7 +83,7 @@ class ReplyFormat:
         return is_strict and not self.must_call and self.tools is not HARMONY and "" in self.openings
 
     def requiring_opener(self) -> "ReplyFormat":
-        """The same format, in which text is a call only after one of the marks that open a section."""
+        """Return the same format, except that text is a tool call only after an opening mark."""
         assert self.tools is not None
         return replace(self, tools=replace(self.tools, openers=tuple(filter(None, self.tools.openers))))
 
@@ -86,7 +94,7 @@ class ReplyFormat:
 
 
 class PartKind(Enum):
-    """What a stretch of a reply is."""
+    """The kinds of part in a reply."""
 
     REASONING = auto()
     CONTENT = auto()
@@ -95,13 +103,13 @@ class PartKind(Enum):
 
 @dataclass(eq=False)
 class Part:
-    """A stretch of a reply that is of one kind. A call's text is its arguments, as JSON."""
+    """A span of a reply: reasoning, content or one tool call. A call's text is its arguments as JSON."""
 
     kind: PartKind
     pieces: list[str] = field(default_factory=list)
-    name: str = ""  # This and the rest are a call's.
+    name: str = ""  # Only tool calls use this field and those below.
     id: str = ""
-    number: int = 0  # Among the reply's calls.
+    number: int = 0  # The call's index in the reply.
     is_whole: bool = False
 
     @property
@@ -110,7 +118,7 @@ class Part:
 
 
 class Delta(NamedTuple):
-    """New text for a part. Once another part has had one, a part gets no more."""
+    """New text for one part. Once a later part has had a delta, an earlier one gets no more."""
 
     part: Part
     text: str
@@ -126,7 +134,7 @@ class ToolCall:
     arguments: str  # JSON, unless the reply was cut short.
 
     def to_json(self) -> dict[str, Any]:
-        """As OpenAI writes it, and as a later request's messages take it."""
+        """Return the call in OpenAI's format, which a later request's messages also accept."""
         return {
             "id": self.id,
             "type": "function",
@@ -135,7 +143,7 @@ class ToolCall:
 
 
 class Transcript:
-    """Gathers a reply's parts, and the deltas that have not been handed out yet."""
+    """The parser's output: a reply's parts so far, and the deltas that have not been streamed yet."""
 
     def __init__(self) -> None:
         self.parts: list[Part] = []
@@ -163,6 +171,7 @@ class Transcript:
         return bool(calls) and calls[-1].is_whole
 
     def write(self, kind: PartKind, text: str) -> None:
+        """Append text to the last part if it is of this kind, or else to a new part."""
         if not text:
             return
         if not self.parts or self.parts[-1].kind is not kind:
@@ -187,6 +196,7 @@ class Transcript:
         self.write_arguments(arguments)
 
     def take_deltas(self) -> list[Delta]:
+        """Return what has been written since the last call."""
         deltas = [Delta(part, "".join(part.pieces[start:]), is_new) for part, start, is_new in self._unsent]
         self._unsent.clear()
         return deltas
@@ -200,7 +210,7 @@ class Transcript:
 
 
 class TrimmedText:
-    """Writes text to a transcript, less the line breaks that only set it off from the marks around it."""
+    """Writes text to a transcript, dropping the white space that only separates it from marks."""
 
     def __init__(self, transcript: Transcript, kind: PartKind, follows_mark: bool) -> None:
         self._transcript = transcript

@@ -1,1 +1,1 @@
-"""Data-parallel replicas: the life of each, its open requests, and the routing among them."""
+"""Data-parallel replicas: each one's life cycle and open requests, and the routing of requests among them."""

@@ -1,4 +1,4 @@
-"""Gives each request to a replica, and moves it when another would serve it sooner."""
+"""Load balancing over data-parallel replicas: it assigns each request, and moves those that would wait."""
 
 from collections.abc import Iterable
 
@@ -8,22 +8,26 @@ from tp_engine.frontend.replicas.replica import Replica
 
 
 class Dispatcher:
-    """Every open request belongs to exactly one of its replicas, which holds it while it has no world."""
+    """Assigns bundles of requests to replicas.
+
+    Every open request belongs to exactly one replica. A replica that has no world holds its requests back.
+    """
 
     def __init__(self) -> None:
         self.replicas: list[Replica] = []
 
     def place(self, bundles: Iterable[Bundle]) -> None:
+        """Route each bundle to a replica, and then let every replica send its held requests to its world."""
         for bundle in bundles:
             self._choose(bundle).requests.add(bundle)
         for replica in self.replicas:
             replica.requests.release()
 
     def rehome(self) -> None:
-        """Move the requests that wait for a replica which cannot run them now.
+        """Move held requests away from the replicas that cannot run them now.
 
-        A request that may have ended a world stays where it is, so that it cannot end one replica after
-        another. Only a replica that has no world in sight gives those up too.
+        A request that may have crashed a world stays where it is, so that it cannot take down one replica
+        after another. It moves only if its replica is down, with no new world expected soon.
         """
         if not any(replica.is_staying for replica in self.replicas):
             return
@@ -36,7 +40,10 @@ class Dispatcher:
             self.place(moving)
 
     def balance(self, taker: Replica) -> None:
-        """If `taker` has room, ask the busiest replica for some of its queue. They come back to `place`."""
+        """Steal work for `taker`: if it has room, ask the busiest replica for some of its queued requests.
+
+        They arrive later in `place_withdrawn`, once that replica's leader has given them up.
+        """
         batch = taker.plan.limits.max_batch_size
         if taker.load >= batch or taker.stats_logger.stats.waiting or not taker.takes_requests:
             return
@@ -47,24 +54,30 @@ class Dispatcher:
                 giver.requests.withdraw_unstarted(surplus, taker.requests.would_fit)
 
     def place_withdrawn(self, bundles: list[Bundle]) -> None:
-        """By load alone. By their prefixes they might go back to the queue that they have just left."""
+        """Route stolen requests by load alone.
+
+        Routing by prefix might send them back to the queue that they have just left.
+        """
         for bundle in bundles:
             min(self._candidates(bundle), key=lambda replica: replica.load).requests.add(bundle)
         self.place([])
 
     def _choose(self, bundle: Bundle) -> Replica:
-        """Its first prompt decides."""
+        """Choose a replica by its load and by its prefix match with the bundle's first prompt."""
         if len(self.replicas) == 1:
             return self.replicas[0]
         candidates = self._candidates(bundle)
         keys = candidates[0].requests.prefixes.keys_of(bundle.open_choices[0])
-        offers = [router.Offer(it.requests.prefixes.match(keys), it.load) for it in candidates]
-        chosen = candidates[router.choose(offers)]
+        matches = [router.Candidate(it.requests.prefixes.match(keys), it.load) for it in candidates]
+        chosen = candidates[router.choose(matches)]
         chosen.requests.prefixes.add_prompt(keys)
         return chosen
 
     def _candidates(self, bundle: Bundle) -> list[Replica]:
-        """A shrunken world may be too small for it. It fails only if every replica's is."""
+        """Return the replicas that are best able to run the bundle, of which there is always one.
+
+        A replica that has shrunk may have too short a context. The bundle fails only if that is true of all.
+        """
         staying = [replica for replica in self.replicas if replica.is_staying] or self.replicas
         fitting = [replica for replica in staying if replica.requests.would_fit(bundle)] or staying
         return [replica for replica in fitting if replica.takes_requests] or fitting

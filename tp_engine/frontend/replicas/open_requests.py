@@ -1,4 +1,4 @@
-"""The requests that one replica has been given, and what passes between them and its world."""
+"""One replica's unfinished requests: it sends them to the leader, and applies the tokens that come back."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -28,29 +28,30 @@ from tp_engine.messages import (
 
 @dataclass(eq=False)
 class Bundle:
-    """Jobs that stay together on one replica, so that they cannot crash more than one.
+    """A group of jobs that always stay on the same replica, so that they cannot crash more than one.
 
-    It holds all the prompts of an HTTP request, or one prompt of a batch. A job's choices are never parted
-    either, since one of them scores the prompt for all.
+    It holds all the prompts of an HTTP request, or one prompt of a batch. A job's choices are never separated
+    either, since one of them computes the prompt logprobs for all.
     """
 
     jobs: list[Job]
-    score: int = 0  # How far lost worlds had made it suspect when it last left a replica.
+    score: int = 0  # Its suspicion score when it last left a replica. See suspects.py.
 
     @property
     def open_choices(self) -> list[Choice]:
         return [choice for job in self.jobs for choice in job.open_choices]
 
     def fail(self, error: str) -> None:
-        """For a bundle that no replica has."""
+        """Finish every open choice with an error. Use it only for a bundle that no replica has."""
         for choice in self.open_choices:
             choice.finish("error", error)
 
 
 class OpenRequests:
-    """Keeps each choice's tokens, so a new world can go on where a lost one stopped.
+    """The unfinished choices of one replica, with the tokens from which a new world can resume them.
 
-    Every choice that is added either finishes exactly once, or is taken out again with its bundle.
+    A choice is either "held" in the frontend or has been sent to the world. Every choice that is added
+    finishes exactly once, unless it is taken out again with its bundle.
     """
 
     def __init__(
@@ -68,9 +69,10 @@ class OpenRequests:
         self._world_has_vocabulary = False
         self._is_withdrawing = False
 
-    # Their world.
+    # The connection to the world.
 
     def attach(self, world: World, limits: Limits, prefixes: PrefixIndex) -> None:
+        """Start using a new world. `release` then sends it the held requests."""
         self.prefixes = prefixes
         self._world = world
         self._limits = limits
@@ -78,6 +80,7 @@ class OpenRequests:
         self._is_withdrawing = False
 
     def detach(self) -> None:
+        """Forget the world, and the estimate of its prefix cache."""
         self._world = None
         self.choices.pop(CANARY, None)
         self.prefixes.clear()
@@ -87,7 +90,7 @@ class OpenRequests:
         self.prefixes.clear()
 
     def release(self) -> None:
-        """Send the world the held requests that the policy lets in."""
+        """Send the world the held requests, except those that must wait while suspects are tried."""
         if self._world is None:
             return
         commands: list[Command] = []
@@ -98,7 +101,7 @@ class OpenRequests:
         self._world.owes_progress = bool(self._suspects.in_world)
 
     def apply(self, progress: Progress) -> None:
-        """Hand out what a step committed."""
+        """Give each choice its output from a committed step, and cancel those that hit a stop string."""
         self._policy.stepped(progress.ids)
         for id, count in progress.cached_tokens.items():
             if choice := self.choices.get(id):
@@ -116,27 +119,28 @@ class OpenRequests:
         for finish in progress.finished:
             self._finish(finish.id, finish.reason.value, finish.error)
 
-    # Coming and going.
+    # Adding and removing requests.
 
     def add(self, bundle: Bundle) -> None:
+        """Hold a bundle's choices until the next `release`."""
         for choice in bundle.open_choices:
             self.choices[choice.id] = choice
             self._bundles[choice.id] = bundle
             self._suspects.add(choice.id, bundle.score)
 
     def would_fit(self, bundle: Bundle) -> bool:
-        """Whether this replica could run it with no answer cut short by its context."""
+        """Return whether the bundle fits this replica's context without any output being cut short."""
         firsts = (choice for job in bundle.jobs for choice in job.open_choices[:1])
         return all(self._problem_with(choice.request) is None for choice in firsts)
 
     def take_held(self, suspects_too: bool) -> list[Bundle]:
-        """Give up the bundles that have no choice in the world."""
+        """Remove and return the bundles that have no choice in the world."""
         held = self._suspects.held
         may_go = held if suspects_too else set(filter(self._suspects.may_move, held))
         return [self._take(bundle) for bundle in self._whole_bundles(may_go)]
 
     def withdraw_unstarted(self, most: int, is_wanted: Callable[[Bundle], bool]) -> None:
-        """Ask the world to give back up to `most` choices, the newest of those that are still queued."""
+        """Ask the leader to give back up to `most` of the newest choices that it has not scheduled yet."""
         if self._is_withdrawing:
             return
         newest = islice(filter(self._suspects.is_queued, reversed(self._bundles)), most)
@@ -146,7 +150,7 @@ class OpenRequests:
             self._send([Withdraw(ids)])
 
     def take_withdrawn(self, ids: list[int]) -> list[Bundle]:
-        """The world has answered, so no token of these can follow."""
+        """Remove and return the bundles that the leader has given back. No more tokens can come for them."""
         self._is_withdrawing = False
         return [self._take(bundle) for bundle in self._whole_bundles(set(ids))]
 
@@ -157,17 +161,17 @@ class OpenRequests:
             self._finish(id, "cancelled")
 
     def fail(self, ids: Iterable[int], error: str) -> None:
-        """Each with the rest of its bundle."""
+        """Fail these choices, and every other choice in their bundles."""
         for bundle in self._bundles_of(ids):
             for choice in bundle.open_choices:
                 self._finish(choice.id, "error", error)
 
     def _bundles_of(self, ids: Iterable[int]) -> list[Bundle]:
-        """Each of them once, oldest first."""
+        """Return the distinct bundles of these choices, oldest first."""
         return list(dict.fromkeys(self._bundles[id] for id in sorted(ids) if id in self._bundles))
 
     def _whole_bundles(self, ids: set[int]) -> list[Bundle]:
-        """Those whose open choices are all in `ids`, oldest first."""
+        """Return the bundles whose open choices are all in `ids`, oldest first."""
         return [it for it in self._bundles_of(ids) if all(choice.id in ids for choice in it.open_choices)]
 
     def _take(self, bundle: Bundle) -> Bundle:
@@ -180,7 +184,7 @@ class OpenRequests:
         return bundle
 
     def _commands_to_start(self, id: int) -> list[Command]:
-        """There are none for a request that does not fit this world, which fails."""
+        """Return the commands that start a request. If it does not fit this world, fail it instead."""
         assert self._limits is not None
         if id == CANARY:
             self.choices[id] = _canary(min(self._suspects.canary_tokens, self._limits.max_seq_len - 1))
@@ -194,7 +198,10 @@ class OpenRequests:
         return [request]
 
     def _fitted(self, choice: Choice) -> Request:
-        """In a world with a shorter context, a request ends sooner, as far as its min_tokens allows."""
+        """Return the request to resume, with its max_len clipped to this world's context.
+
+        It is never clipped below its min_tokens, or below one more token.
+        """
         assert self._limits is not None
         request = choice.resumed()
         context = self._limits.max_seq_len
@@ -212,7 +219,7 @@ class OpenRequests:
             self._world.send(commands)
 
     def _finish(self, id: int, reason: str, error: str | None = None) -> None:
-        """It may have finished already: the leader's word can cross a cancellation."""
+        """Finish a choice, unless it is finished already, as when a cancellation races with the leader."""
         if choice := self.choices.pop(id, None):
             self._bundles.pop(id, None)
             self._policy.ended(id, is_complete=reason in ("stop", "length"))
@@ -222,7 +229,10 @@ class OpenRequests:
 
 
 def _canary(tokens: int) -> Choice:
-    """A request that has nothing in it to fail on. Its tokens are random, so that each takes a step."""
+    """Make the canary, a harmless request that tests whether a world can run at all.
+
+    Its tokens are random, so that speculation cannot guess them and each takes a step.
+    """
     params = RequestParams(temperature=100)
     request = Request(id=CANARY, tokens=[0], prompt_len=1, max_len=1 + tokens, params=params, seed=0)
     return Choice(request, index=0, detokenizer=None)

@@ -1,4 +1,4 @@
-"""One replica's life: serve until the world is lost, find the cause, and start the next."""
+"""The life cycle of one data-parallel replica: serve until its world is lost, find the cause, and restart."""
 
 import asyncio
 import logging
@@ -49,29 +49,34 @@ class State(StrEnum):
 
 
 class Leaving(Enum):
-    """Why a world that works is to end, once it has finished its requests."""
+    """The reason why a healthy world is to end once it has finished its requests."""
 
     RETIRING = auto()  # Another replica has taken this one's place.
-    MAKING_ROOM = auto()  # A whole world needs its memory.
+    MAKING_ROOM = auto()  # A full-size world needs its memory.
 
 
 class Owner(Protocol):
-    """What a replica tells the engine that it is part of."""
+    """The supervisor, as a replica sees it."""
 
     culprits: KnownCulprits
 
     def tokenizer_json(self) -> str: ...
 
     def on_change(self) -> None:
-        """It has begun or ceased to take requests, or holds some that it cannot run."""
+        """Called when a replica starts or stops taking requests, or holds some that it cannot run."""
 
-    def on_progress(self, replica: "Replica") -> None: ...
+    def on_progress(self, replica: "Replica") -> None:
+        """Called after each committed step, and when a world starts to serve."""
 
-    def on_withdrawn(self, bundles: list[Bundle]) -> None: ...
+    def on_withdrawn(self, bundles: list[Bundle]) -> None:
+        """Called with the bundles that the leader has given back for another replica to run."""
 
 
 class Replica:
-    """Has at most one world at a time, and carries out what its own restart policy decides."""
+    """One copy of the model: its current world, its open requests and its restart policy.
+
+    It has at most one world at a time.
+    """
 
     def __init__(self, starter: WorldStarter, stats_logger: ReplicaStatsLogger, owner: Owner) -> None:
         self.starter = starter
@@ -81,13 +86,13 @@ class Replica:
         self.requests = OpenRequests(starter.options, self._policy, owner.tokenizer_json)
         self._owner = owner
         self._world: World | None = None  # While it serves.
-        self._ready: Ready | None = None  # What the latest world said.
-        self._avoid: frozenset[str] = frozenset()  # The GPUs of the ranks that it has shrunk by.
+        self._ready: Ready | None = None  # The latest world's Ready message.
+        self._avoid: frozenset[str] = frozenset()  # The GPUs of the ranks dropped when shrinking.
         self._leaving: Leaving | None = None
         self._has_left = False
         self._has_failed_to_start = False
-        self._took_requests = False  # When the owner was last told.
-        self._profiler_answer: asyncio.Future[str | None] | None = None  # While one is awaited.
+        self._took_requests = False  # `takes_requests` when the owner was last notified.
+        self._profiler_answer: asyncio.Future[str | None] | None = None  # Of the last command.
 
     @property
     def plan(self) -> MemoryPlan:
@@ -104,7 +109,7 @@ class Replica:
 
     @property
     def takes_requests(self) -> bool:
-        """Whether a request would run here at once, and not beside a suspect."""
+        """Whether a new request would be sent to the world at once, with no suspects on trial there."""
         return self.state.is_serving and self._leaving is None and not self._policy.suspects.has_trials
 
     @property
@@ -117,15 +122,16 @@ class Replica:
 
     @property
     def is_staying(self) -> bool:
-        """Whether a request that is held here can expect a world."""
+        """Whether this replica has a world or will try to start one, so that it may hold requests."""
         return not self.is_retiring and self.state not in (State.FAILED, State.CLOSED)
 
     @property
     def is_down(self) -> bool:
+        """Whether no world is expected soon, because a start has failed or the replica is not staying."""
         return self._has_failed_to_start or not self.is_staying
 
     def begin(self, world: World, ready: Ready) -> None:
-        """Serve on this world, whose messages `run` will take."""
+        """Adopt a world that has loaded the model. `run` then handles its messages."""
         options = self.starter.options
         plan = ready.plan
         prefixes = PrefixIndex()
@@ -140,7 +146,7 @@ class Replica:
         self.requests.attach(world, plan.limits, prefixes)
 
     async def run(self) -> None:
-        """Returns once it has retired. Raises if no world can take a lost one's place."""
+        """Serve and replace lost worlds until the replica retires. Raises if a world cannot be replaced."""
         try:
             while True:
                 loss = await self._serve()
@@ -156,13 +162,16 @@ class Replica:
             self._settle_profiler_answer(PROFILE_LOST)
 
     def leave(self, why: Leaving) -> None:
-        """Take no request that another replica can, and end the world once it has none."""
+        """Drain the replica: take no request that another can run, and end the world once it is idle."""
         self._leaving = why
         self._report_change()
         self.carry_on()
 
     def carry_on(self) -> None:
-        """Call it when requests have ended, for the sake of those that waited for them."""
+        """Release held requests, report any change of state, and end a draining world that is idle.
+
+        Call it whenever requests have ended, since others may have been waiting for them.
+        """
         self.requests.release()
         if self.takes_requests != self._took_requests:
             self._report_change()
@@ -171,7 +180,10 @@ class Replica:
             self._stop_serving().hang_up()
 
     def ask_profiler(self, command: StartProfile | StopProfile) -> asyncio.Future[str | None]:
-        """Send the leader one command at a time. The future gives its error, or None if it worked."""
+        """Send the leader a profiler command, and return a future of its error or None.
+
+        Only one command may be outstanding at a time.
+        """
         answer = self._profiler_answer = asyncio.Future()
         if self._world:
             self._world.send([command])
@@ -184,7 +196,10 @@ class Replica:
             self._profiler_answer.set_result(error)
 
     async def _serve(self) -> asyncio.Future[Loss]:
-        """Returns once the world has given up its memory. The cause may take longer to learn."""
+        """Serve until the world has ended and freed its memory.
+
+        Returns a future of the cause, which may take longer to learn.
+        """
         world = self._world
         assert world is not None
         ready_at = time.monotonic()
@@ -198,7 +213,7 @@ class Replica:
             await self.starter.end(world)
             return _known(Loss(FailureKind.ERROR, [], "the shrunken world made room for a whole one"))
 
-        # Blame comes first, since requests may come and go while mpirun has its last words.
+        # Assign blame before any await, since requests may come and go while mpirun reports the cause.
         self._stop_serving()
         first_account = Loss(FailureKind.ERROR, [], fatal.cause) if fatal else world.first_account()
         blame = self._policy.world_lost(
@@ -231,7 +246,7 @@ class Replica:
         return world
 
     async def _take_messages(self, world: World) -> Fatal | None:
-        """Until the world ends. Returns the leader's reason, if it lived to give one."""
+        """Handle the leader's messages until the world ends, and return its Fatal message if it sent one."""
         try:
             while world is self._world:
                 match await world.receive():
@@ -254,12 +269,14 @@ class Replica:
         return None
 
     def apply(self, progress: Progress) -> None:
+        """Record a committed step, and hand its tokens to the requests."""
         self.stats_logger.record(progress)
         self.requests.apply(progress)
         self.carry_on()
         self._owner.on_progress(self)
 
     async def _act_on(self, blame: Blame, loss: asyncio.Future[Loss], fatal: Fatal | None) -> None:
+        """Fail the guilty request, or raise if the restart policy has given up."""
         if blame.action not in (Action.FAIL, Action.GIVE_UP):
             return
         # The culprit's client may leave while the cause is learned.
@@ -274,7 +291,7 @@ class Replica:
         raise error
 
     def _fail_culprit(self, request: Request, error: str) -> None:
-        """Its copies fail too, both those that wait here and those that are sent later."""
+        """Fail a request that crashes worlds, and its copies, whether they wait here or are sent later."""
         culprits = self._owner.culprits
         culprits.add(request, error)
         copies = [id for id, choice in self.requests.choices.items() if culprits.error_of(choice.request)]

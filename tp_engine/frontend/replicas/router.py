@@ -1,4 +1,4 @@
-"""Which replica gets a request: the one that has most of its prompt cached, unless that is much busier."""
+"""Prefix-aware routing: a request goes to the replica with its longest cached prefix, unless that is busy."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ MAX_REMEMBERED_PAGES = 2**17  # For each replica, at about 100 bytes each.
 # A conversation continues each of its prefixes once. One that has had this many continuations is common to
 # many requests, as a system prompt is, and is worth computing on another replica too.
 COMMON_AFTER = 2
-OWN_PREFIX_SLACK = 8  # Sequences.
+OWN_PREFIX_SLACK = 8  # In sequences. See `is_much_busier`.
 
 
 class Match(NamedTuple):
@@ -21,31 +21,36 @@ class Match(NamedTuple):
     is_common: bool = False
 
 
-class Offer(NamedTuple):
-    """What a replica has to say for itself."""
+class Candidate(NamedTuple):
+    """A replica's prefix match and load."""
 
     match: Match
-    load: int  # Its open sequences.
+    load: int  # The number of its open sequences.
 
 
-def choose(offers: Sequence[Offer]) -> int:
-    """The place of the best offer."""
-    warmest = max(offers, key=lambda offer: (offer.match.pages, -offer.load))
-    lightest = min(offers, key=lambda offer: (offer.load, -offer.match.pages))
+def choose(candidates: Sequence[Candidate]) -> int:
+    """Return the index of the replica with the longest prefix match, or of the least loaded if that is too
+    busy.
+    """
+    warmest = max(candidates, key=lambda it: (it.match.pages, -it.load))
+    lightest = min(candidates, key=lambda it: (it.load, -it.match.pages))
     if warmest.match.is_common:
         is_too_busy = warmest.load > lightest.load + lightest.load // 4
     else:
         is_too_busy = is_much_busier(warmest.load, lightest.load)
-    return offers.index(lightest if is_too_busy else warmest)
+    return candidates.index(lightest if is_too_busy else warmest)
 
 
 def is_much_busier(load: int, other_load: int) -> bool:
-    """Whether that outweighs a prefix that only the busier replica has."""
+    """Return whether a difference in load outweighs a prefix that only the busier replica has cached."""
     return load > 2 * other_load + OWN_PREFIX_SLACK
 
 
 def page_keys(request: Request, tokens: list[int], page_size: int) -> list[int]:
-    """One for each full page, which stands for all tokens up to its end. A collision costs only speed."""
+    """Return a chained prefix hash for each full page of `tokens`.
+
+    A collision only misroutes a request, so Python's own hash is good enough.
+    """
     if request.embeddings is not None:
         return []
     keys = []
@@ -57,15 +62,16 @@ def page_keys(request: Request, tokens: list[int], page_size: int) -> list[int]:
 
 
 class PrefixIndex:
-    """The front's guess at one world's prefix cache: the pages that it was given last, as many as it holds.
+    """The frontend's estimate of one replica's prefix cache: an LRU set of the page hashes sent to it.
 
-    With no pages it remembers nothing and costs nothing, which suits a lone replica.
+    It holds as many pages as the replica's cache, up to a limit. With a capacity of 0 it costs nothing, which
+    is how a single replica uses it.
     """
 
     def __init__(self, pages: int = 0, page_size: int = 1) -> None:
         self.capacity = min(pages, MAX_REMEMBERED_PAGES)
         self.page_size = page_size
-        self._continuations: OrderedDict[int, int] = OrderedDict()  # By key, least recently used first.
+        self._continuations: OrderedDict[int, int] = OrderedDict()  # A count by page hash, in LRU order.
 
     def keys_of(self, choice: Choice) -> list[int]:
         if not self.capacity:
@@ -81,12 +87,13 @@ class PrefixIndex:
         return Match(pages, is_common=self._continuations[keys[pages - 1]] >= COMMON_AFTER)
 
     def add_prompt(self, keys: list[int]) -> None:
+        """Record a prompt that was routed here, and count it as a continuation of its matched prefix."""
         if pages := self.match(keys).pages:
             self._continuations[keys[pages - 1]] += 1
         self._touch(keys)
 
     def add_answer(self, choice: Choice) -> None:
-        """A conversation's next prompt begins with it."""
+        """Record a finished sequence, since the conversation's next prompt will begin with it."""
         if choice.output.token_ids:
             self._touch(self.keys_of(choice))
 

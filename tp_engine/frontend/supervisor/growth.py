@@ -1,4 +1,4 @@
-"""Brings a replica that has shrunk, or has given up, back to its whole size."""
+"""Restores a replica that has shrunk to fewer ranks, or has given up, to its full size."""
 
 import asyncio
 import logging
@@ -13,15 +13,16 @@ from tp_engine.frontend.supervisor.world import World
 log = logging.getLogger("tp_engine")
 
 FIRST_PAUSE = 10  # Seconds before a try. It doubles with each, so a card that keeps failing costs little.
-MAX_PAUSE = 600  # Being whole for this long resets it.
+MAX_PAUSE = 600  # The pause is reset once the replica has been at full size for this long.
 POLL_SECONDS = 1
 
 
 async def grow_back(replica: Replica, succeed: Callable[[Replica, World, Ready], Replica]) -> None:
-    """Runs until cancelled. `succeed` puts a replica with a new world in the place of the one given.
+    """Keep trying to start a full-size world whenever the replica needs one, until cancelled.
 
-    The whole world starts beside the shrunken one, which then finishes its own streams. So none of them
-    pauses, and none changes its arithmetic half way.
+    `succeed` replaces the given replica with one that runs the new world. That world starts beside the
+    shrunken one, which then finishes its own streams. So no stream pauses, and none changes its numerics half
+    way.
     """
     pause = FIRST_PAUSE
     while True:

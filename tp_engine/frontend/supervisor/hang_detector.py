@@ -1,4 +1,4 @@
-"""Tells from heartbeats and messages that a world has hung, and which process is the cause.
+"""Detects a hung world from its heartbeats and messages, and finds the process that is the cause.
 
 Silence alone proves little. A rank's heartbeat is also late when the machine is busy, or when native code
 holds the GIL. So the detector asks the operating system what a silent process is doing, and counts only the
@@ -40,7 +40,10 @@ class ProcessState(Enum):
 
 
 class HangDetector:
-    """Watches one world. `state_of` takes a rank or MPIRUN, and is called only while a rank is silent."""
+    """The hang detector of one world, which its owner feeds with heartbeats and clock ticks.
+
+    `state_of` returns the state of a rank or of MPIRUN. `tick` calls it only while a rank is silent.
+    """
 
     def __init__(self, size: int, options: EngineOptions, state_of: Callable[[int], ProcessState]) -> None:
         self._ranks = range(size)
@@ -60,6 +63,7 @@ class HangDetector:
         return ProcessState.STOPPED in states or any(self._ticks_unexplained.values())
 
     def heard_leader(self) -> None:
+        """Note a message from the leader, which counts as progress."""
         self._seconds_without_progress = 0
 
     def heard_heartbeat(self, heartbeat: Heartbeat) -> None:
@@ -68,7 +72,7 @@ class HangDetector:
         del self._ticks_unexplained[heartbeat.rank]
 
     def tick(self, is_loading: bool, owes_progress: bool) -> Loss | None:
-        """Call it every TICK_SECONDS. It returns a loss once the world has hung."""
+        """Advance the clock by TICK_SECONDS, and return a Loss if the world has hung."""
         self._ticks_since_heartbeat = [ticks + 1 for ticks in self._ticks_since_heartbeat]
         self._seconds_without_progress = self._seconds_without_progress + TICK_SECONDS if owes_progress else 0
         states = self._observe_silent_processes()
@@ -87,7 +91,7 @@ class HangDetector:
         return states
 
     def _stopped(self) -> Loss | None:
-        """A request cannot stop a process, so none is blamed."""
+        """Detect a process that stays suspended. No request can cause that, so none is blamed."""
         limit = self._heartbeat_timeout
         if not any(_silence(ticks) > limit for ticks in self._ticks_stopped.values()):
             return None
@@ -96,7 +100,10 @@ class HangDetector:
         return Loss(FailureKind.HANG, [it for it in stopped if it != MPIRUN], cause, origin=Origin.OUTSIDE)
 
     def _silent(self, states: dict[int, ProcessState], is_loading: bool) -> Loss | None:
-        """This finds a frozen container, a deadlock that holds the GIL, and a host that has vanished."""
+        """Detect a rank that neither sends heartbeats nor works.
+
+        This finds a frozen container, a deadlock that holds the GIL, and a host that has vanished.
+        """
         for rank, ticks in self._ticks_unexplained.items():
             limit = self._heartbeat_timeout
             if states[rank] is ProcessState.UNKNOWN:
@@ -109,7 +116,7 @@ class HangDetector:
         return None
 
     def _deadlocked(self) -> Loss | None:
-        """The ranks that all the others wait for are themselves asleep in the middle of a step."""
+        """Detect a deadlock: the ranks that the others wait for are idle in the middle of a step."""
         limit = PATIENCE_FACTOR * self._heartbeat_timeout
         if self._seconds_without_progress <= limit:
             return None
@@ -120,6 +127,7 @@ class HangDetector:
         return Loss(FailureKind.HANG, last, cause, origin=Origin.INSIDE)
 
     def _timed_out(self) -> Loss | None:
+        """Detect a world that has work, but whose leader has sent nothing within step_timeout."""
         if self._seconds_without_progress <= max(self._step_timeout, MIN_STEP_SECONDS):
             return None
         cause = f"nothing came within step_timeout, {self._step_timeout:g} s: {self._finding()}"
@@ -167,7 +175,7 @@ async def timeout_in_ticks(seconds: float | None) -> AsyncIterator[None]:
 
 
 def _silence(ticks: int) -> float:
-    """The seconds since its last heartbeat, of a process that has been observed in so many ticks."""
+    """Return the seconds since a process's last heartbeat, given the ticks for which it has been silent."""
     return LATE_SECONDS + ticks * TICK_SECONDS
 
 

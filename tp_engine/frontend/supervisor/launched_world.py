@@ -1,4 +1,4 @@
-"""Ranks that the front has started itself, and can therefore watch, end and replace."""
+"""A world whose ranks the frontend has launched itself, and can therefore watch, kill and replace."""
 
 import asyncio
 import os
@@ -22,9 +22,10 @@ from tp_engine.launch.watchdog import Heartbeat
 from tp_engine.messages import FailureKind
 from tp_engine.processes import Lifeline
 
-LAST_WORDS_LINES = 60
-LAST_WORDS_SECONDS = 10  # At most. mpirun names the lost rank as it exits, which takes under a second.
-EXIT_SECONDS = 2  # For mpirun, after each signal.
+STDERR_TAIL_LINES = 60
+# The longest wait for mpirun's report. It names the lost rank as it exits, which takes under a second.
+LAST_WORDS_SECONDS = 10
+EXIT_SECONDS = 2  # The time that mpirun gets to exit after each signal.
 SPARE_DESCRIPTORS = 16  # More than ending a world and launching the next needs.
 NOTICE_EDGE = "-" * 40  # mpirun's own notices are between two such lines.
 # torch looks up a name for each address that it logs, and a private network has no name server.
@@ -34,7 +35,10 @@ CRASH_REPORT = re.compile("Fatal Python error|illegal memory access|device-side 
 
 
 class LaunchedWorld(World):
-    """Owns a process (mpirun, or the only rank), and reads its output for heartbeats and last words."""
+    """A world that runs as a child process, which is mpirun or the only rank.
+
+    It reads heartbeats from the child's stdout, and keeps the last lines of its stderr to explain a loss.
+    """
 
     def __init__(self, size: int, launcher: Launcher, options: EngineOptions, is_spare: bool = False) -> None:
         super().__init__(size)
@@ -45,9 +49,9 @@ class LaunchedWorld(World):
         self._ranks = LocalRanks(on_exit=self._stop_reading)
         self._hang_detector = HangDetector(size, options, self._ranks.state_of)
         self._lifeline: Lifeline | None = None
-        self._has_spoken = False
+        self._has_heard_leader = False
         self._has_crashed = False
-        self._last_words: deque[str] = deque(maxlen=LAST_WORDS_LINES)
+        self._stderr_tail: deque[str] = deque(maxlen=STDERR_TAIL_LINES)
         self._readers: list[asyncio.Task[None]] = []
         self._watcher: asyncio.Task[None] | None = None
         self._is_ending = False
@@ -63,17 +67,17 @@ class LaunchedWorld(World):
         self._watcher = asyncio.create_task(self._watch_for_hang())
 
     def mark_ready(self) -> None:
-        """Set descriptors aside for the next world, in case this process uses up all the others."""
+        """Also reserve file descriptors for the next world, in case this process uses up all the others."""
         super().mark_ready()
-        with suppress(OSError):  # It has done so already, and fewer must do.
+        with suppress(OSError):  # They have run out already, so fewer must do.
             for _ in range(SPARE_DESCRIPTORS):
                 self._spare_descriptors.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
     async def receive(self) -> ToFront:
         message = await super().receive()
         self._hang_detector.heard_leader()
-        if not self._has_spoken:  # So every rank has joined.
-            self._has_spoken = True
+        if not self._has_heard_leader:  # Its first message shows that every rank has joined.
+            self._has_heard_leader = True
             self._find_ranks()
             self._ranks.watch()
         return message
@@ -89,7 +93,7 @@ class LaunchedWorld(World):
         return Loss(FailureKind.LOST, [rank], f"rank {rank} died", origin=origin)
 
     async def kill_survivors(self) -> bool:
-        """mpirun would take half a second over it."""
+        """Kill the remaining ranks directly, since mpirun would take half a second to do it."""
         self._spare_descriptors.close()
         if len(self._ranks) < self.size:
             return False
@@ -108,7 +112,7 @@ class LaunchedWorld(World):
         exit = asyncio.ensure_future(self._process.wait())
         await asyncio.wait([*self._readers, exit], timeout=LAST_WORDS_SECONDS)
         exit.cancel()
-        details = "".join(self._last_words)
+        details = "".join(self._stderr_tail)
         if self._launcher.uses_mpirun(self.size):
             ranks, cause = mpirun.explain_exit(details, self.size)
             return Loss(FailureKind.LOST, ranks, cause, details)
@@ -140,7 +144,7 @@ class LaunchedWorld(World):
             self._ranks.find(self._process.pid, self._launcher.uses_mpirun(self.size))
 
     def _stop_reading(self) -> None:
-        """A rank has ended. `receive` gives what the leader has sent so far, and then raises WorldLost."""
+        """Handle a rank's exit: `receive` returns what the leader has sent so far, then raises WorldLost."""
         self.is_lost.set()
         _, writer = self._streams.result()
         with suppress(OSError):  # The leader has closed it already.
@@ -162,11 +166,11 @@ class LaunchedWorld(World):
         self.hang_up()
 
     async def _read_errors(self, errors: asyncio.StreamReader) -> None:
-        """mpirun's notices go only into the record of a loss. What the ranks print is passed on too."""
+        """Keep the last lines of stderr for the failure record, and forward all but mpirun's own notices."""
         is_in_notice = False
         async for raw_line in errors:
             line = raw_line.decode(errors="replace")
-            self._last_words.append(line)
+            self._stderr_tail.append(line)
             if CRASH_REPORT.search(line):
                 self._has_crashed = True
             if line.startswith(NOTICE_EDGE):
@@ -182,7 +186,7 @@ class LaunchedWorld(World):
     async def _watch_for_hang(self) -> None:
         while self._hang is None:
             await asyncio.sleep(TICK_SECONDS)
-            if not self._has_spoken:
+            if not self._has_heard_leader:
                 self._find_ranks()
             is_loading = not (self.is_ready or self.is_asleep)
             self._hang = self._hang_detector.tick(is_loading, self.owes_progress)

@@ -1,4 +1,4 @@
-"""Where the front waits for one world's leader to connect."""
+"""The socket on which the frontend waits for a new world's leader (rank 0) to connect."""
 
 import asyncio
 import secrets
@@ -11,11 +11,14 @@ from tp_engine.engine.channel import MAX_LINE_BYTES
 from tp_engine.frontend.supervisor.world import Streams
 from tp_engine.launch import rendezvous
 
-KEY_SECONDS = 10  # For a caller on the network to show the key.
+KEY_SECONDS = 10  # The time that a TCP client has to send the key.
 
 
 class LeaderListener:
-    """It is open from a world's launch until its leader has come in, and then leaves nothing behind."""
+    """Accepts one connection from a leader, and then removes its socket and folder.
+
+    A leader on this host connects to a Unix socket. One on another host uses TCP, and must send a random key.
+    """
 
     def __init__(self, on_leader: Callable[[Streams], None]) -> None:
         self._on_leader = on_leader
@@ -24,7 +27,10 @@ class LeaderListener:
         self._resources = ExitStack()
 
     async def open(self, front_host: str | None) -> rendezvous.Address:
-        """`front_host` is this host's name, for a leader that is on another."""
+        """Start listening, and return the address to give the leader.
+
+        `front_host` is this host's name if the leader is on another host, and otherwise None.
+        """
         self._is_open = True
         folder = rendezvous.make_folder()
         self._resources.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -33,7 +39,7 @@ class LeaderListener:
             server = await asyncio.start_unix_server(self._admit, sock=listener, limit=MAX_LINE_BYTES)
             self._resources.callback(server.close)
             return rendezvous.Address(folder)
-        # On every interface, as mpirun does: a host's own name often means loopback to itself.
+        # Listen on every interface, as mpirun does, since a host's own name often resolves to loopback.
         listener = self._resources.enter_context(socket.create_server(("", 0)))
         server = await asyncio.start_server(self._ask_for_key, sock=listener, limit=MAX_LINE_BYTES)
         self._resources.callback(server.close)

@@ -1,4 +1,4 @@
-"""The processes of a world's ranks on the front's own host."""
+"""Finds, watches and kills the rank processes that run on the frontend's own host."""
 
 import asyncio
 import ctypes
@@ -20,13 +20,15 @@ log = logging.getLogger("tp_engine")
 PIDFD_OPEN = 434  # The system call's number on every architecture. Some builds of Python lack os.pidfd_open.
 POLL_SECONDS = 0.002
 REAPING_SECONDS = 1
-DYING_SECONDS = 30  # For a killed rank to end. One that is stuck in a driver never may.
+DYING_SECONDS = 30  # The wait for a killed rank to end. One that is stuck in a driver may never end.
 
 
 class LocalRanks:
-    """Remembers them, since they cannot be found once mpirun has gone, and sees one end before mpirun does.
+    """The local processes of one world's ranks.
 
-    With no descriptor to spare it may see nothing, and mpirun's own exit tells of the loss.
+    They are remembered because they cannot be found once mpirun has gone. Each is watched through a pidfd,
+    which reports an exit sooner than mpirun does. If no file descriptor is free, mpirun's own exit reports
+    the loss.
     """
 
     def __init__(self, on_exit: Callable[[], None]) -> None:
@@ -40,7 +42,7 @@ class LocalRanks:
         return len(self._processes)
 
     def find(self, pid: int, is_mpirun: bool) -> None:
-        """`pid` is the process that the front started."""
+        """Find the ranks from the `pid` of the frontend's child process: mpirun, or the only rank."""
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
             if not is_mpirun:
@@ -53,7 +55,7 @@ class LocalRanks:
                         self._processes.setdefault(int(rank), child)
 
     def state_of(self, rank: int) -> ProcessState:
-        """`rank` may also be MPIRUN."""
+        """Ask the operating system for the state of a rank, or of mpirun if `rank` is MPIRUN."""
         process = self._mpirun if rank == MPIRUN else self._processes.get(rank)
         with suppress(psutil.Error, OSError):
             if process is not None:
@@ -63,6 +65,7 @@ class LocalRanks:
         return ProcessState.UNKNOWN
 
     def watch(self) -> None:
+        """Arrange for `on_exit` to be called as soon as the first rank exits."""
         loop = asyncio.get_running_loop()
         for rank, process in self._processes.items():
             descriptor = ctypes.CDLL(None).syscall(PIDFD_OPEN, process.pid, 0)
@@ -82,7 +85,7 @@ class LocalRanks:
         await _wait(lambda: unless() or not all(rank.is_running() for rank in ranks), REAPING_SECONDS)
 
     async def wait_until_dead(self) -> None:
-        """The next world needs their memory."""
+        """Wait until the killed ranks have ended, since the next world needs their memory."""
         await _wait(lambda: not any(map(is_alive, self._processes.values())), DYING_SECONDS)
         with suppress(OSError):
             for process in filter(is_alive, self._processes.values()):

@@ -1,8 +1,11 @@
-"""Whether a lost world is replaced, when, and at what size. It knows no processes, sockets or clocks.
+"""The restart policy: whether a lost world is replaced, when, and with how many ranks.
 
-There is one bound. Every world that is lost or does not start counts against it, whatever the cause. The
-progress of a real request resets it. So does the canary's, once a suspect has failed or been cancelled: the
-losses were then that request's and not the machine's, and no run of bad requests may end the job.
+It is pure logic, with no processes, sockets or clocks.
+
+Restarts have one limit, MAX_FRUITLESS_WORLDS. Every world that is lost or fails to start counts against it,
+whatever the cause. The count is reset when a real request makes progress. It is also reset when the canary
+(see suspects.py) finishes after a suspect has failed or been cancelled. The losses were then that request's
+fault and not the machine's, and a run of bad requests must never end the engine.
 """
 
 from collections import deque
@@ -31,7 +34,10 @@ MIN_START_SECONDS = 120
 
 
 def start_limit(first_start_seconds: float, step_timeout: float) -> float:
-    """The seconds after which a new world that is not ready is hung. Its files may have left the cache."""
+    """Return the seconds after which a replacement world that is still not ready counts as hung.
+
+    The limit is generous, because the model's files may have left the page cache since the first start.
+    """
     return max(10 * first_start_seconds, 2 * step_timeout, MIN_START_SECONDS)
 
 
@@ -43,31 +49,31 @@ class Attempt(NamedTuple):
 
 
 class RestartPolicy:
-    """The supervisor reports what happens to the world and its requests, and does what this says."""
+    """Decides how one replica restarts, from what the replica reports about its world and requests."""
 
     def __init__(self, on_rank_loss: str) -> None:
         self.suspects = Suspects()
         self._on_rank_loss = on_rank_loss
         self._fruitless_worlds = 0
-        self._suspect_has_left = False  # Unfinished, since a request or the canary last finished.
+        self._suspect_has_left = False  # A suspect has failed or been cancelled since the last completion.
         self._attempts: deque[Attempt] = deque()
 
     @property
     def next_attempt(self) -> Attempt | None:
-        """The world to start after a loss. None says to give up."""
+        """The next world to try after a loss, or None if the replica should give up."""
         if self._attempts and self._fruitless_worlds < MAX_FRUITLESS_WORLDS:
             return self._attempts[0]
         return None
 
     def stepped(self, ids: list[int]) -> None:
-        """A step was committed. `ids` names the request of each token that it gave."""
+        """Record a committed step. `ids` holds the request id of each token that it produced."""
         self.suspects.stepped(ids)
         tokens = self.suspects.tokens
         if self._fruitless_worlds and any(id != CANARY and tokens[id] >= PROGRESS_TOKENS for id in ids):
             self._fruitless_worlds = 0
 
     def ended(self, id: int, is_complete: bool) -> None:
-        """A request that failed or was cancelled is not complete."""
+        """Record that a request has ended. `is_complete` is False if it failed or was cancelled."""
         was_suspected = self.suspects.score(id) > 0
         self.suspects.remove(id)
         if not is_complete:
@@ -79,7 +85,11 @@ class RestartPolicy:
     def world_lost(
         self, size: int, seconds: float, is_stalled: bool = False, origin: Origin = Origin.UNKNOWN
     ) -> Blame:
-        """`seconds` is how long it had been ready. It `is_stalled` if it lives, but fails every step."""
+        """Record a lost world, plan the attempts to replace it, and return what to do about its requests.
+
+        `seconds` is how long the world had been ready. `is_stalled` means that its ranks were alive but
+        failed every step.
+        """
         if not self.suspects.in_world and seconds >= STABLE_SECONDS:  # Being idle for long is no failure.
             self._fruitless_worlds = 0
         self._fruitless_worlds += STALLED_WORLD_COST if is_stalled else 1
@@ -92,16 +102,22 @@ class RestartPolicy:
         return blame
 
     def grow(self, size: int, whole_size: int) -> None:
-        """A world of `size` has ended to make room. If the whole one fails, another like it comes next."""
+        """Plan a full-size world, after one of `size` ranks has ended to make room for it.
+
+        If the full-size world fails to start, the next attempt has `size` ranks again.
+        """
         self._attempts = deque([Attempt(whole_size), Attempt(size), *self._attempts_after_loss(size)])
 
     def start_failed(self) -> None:
-        """The ranks were launched, but did not become ready."""
+        """Record that the ranks were launched but did not become ready, and move to the next attempt."""
         self._fruitless_worlds += 1
         self._attempts.popleft()
 
     def launch_failed(self) -> None:
-        """The front was short of something, such as descriptors. Fewer ranks would be no cure."""
+        """Record that the ranks could not be launched, and retry at the same size after a longer pause.
+
+        The frontend lacked a resource, such as file descriptors, so fewer ranks would not help.
+        """
         self._fruitless_worlds += 1
         size, pause = self._attempts[0]
         self._attempts[0] = Attempt(size, min(2 * pause or FIRST_LAUNCH_PAUSE, MAX_LAUNCH_PAUSE))

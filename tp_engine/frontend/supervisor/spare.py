@@ -1,4 +1,7 @@
-"""A world that has imported everything and sleeps, to take a lost one's place. It holds no device memory."""
+"""The warm spare: a world that has done its imports and sleeps until it replaces a lost one.
+
+It holds no device memory.
+"""
 
 import asyncio
 import logging
@@ -13,13 +16,13 @@ from tp_engine.launch.launcher import Launcher
 
 log = logging.getLogger("tp_engine")
 
-# Between a world's start and the spare's, so that the streams which waited for that world come first.
+# Seconds between a world's start and the spare's, so that the streams which waited for that world come first.
 FIRST_PAUSE = 1
-MAX_PAUSE = 300  # It doubles with each spare that does not get as far as sleeping.
+MAX_PAUSE = 300  # The pause doubles with each spare that fails.
 
 
 class Spare:
-    """At most one world, for the replicas of one host. There is none unless `keep` is running."""
+    """Keeps at most one spare world for the replicas of one host, for as long as `keep` runs."""
 
     def __init__(self) -> None:
         self._asleep: World | None = None
@@ -31,7 +34,11 @@ class Spare:
         return self._asleep is not None and not self._asleep.is_lost.is_set()
 
     def take(self) -> World | None:
-        """One that is still importing is left to it. Its priority is low, and only root could raise that."""
+        """Hand over the spare world, or return None if none is asleep and healthy.
+
+        A spare that is still importing is not taken. It imports at a low priority, which only root could
+        raise.
+        """
         world = self._asleep
         if world is None or not self.is_ready:
             return None
@@ -45,7 +52,7 @@ class Spare:
 
     @contextmanager
     def standing_back(self) -> Iterator[None]:
-        """No spare is launched meanwhile."""
+        """Launch no spare within this context, so that it does not compete with a world that is starting."""
         self._starting_worlds += 1
         try:
             yield
@@ -75,6 +82,7 @@ class Spare:
                     await asyncio.shield(world.end())
 
     async def _wait_for_calm(self, seconds: float) -> None:
+        """Sleep for `seconds`, again and again until no world was starting either before or after."""
         while True:
             was_calm = not self._starting_worlds
             await asyncio.sleep(seconds)
@@ -82,7 +90,7 @@ class Spare:
                 return
 
     async def _offer(self, world: World) -> None:
-        """Returns once it has been taken."""
+        """Offer the world to `take`, and return once it is taken. Raises WorldLost if it ends first."""
         self._asleep = world
         world.is_asleep = True
         log.info("a spare world is ready")

@@ -1,4 +1,7 @@
-"""Keeps the replicas running, and every open request in one of them. All of this runs on one event loop."""
+"""The supervisor, which keeps the replicas running and every open request assigned to one of them.
+
+All of it runs on one asyncio event loop.
+"""
 
 import asyncio
 import logging
@@ -27,7 +30,7 @@ from tp_engine.planner.plan import MemoryPlan
 __all__ = ["State", "Supervisor"]
 
 log = logging.getLogger("tp_engine")
-SETTLE_SECONDS = 3  # At most. It takes one step.
+SETTLE_SECONDS = 3  # The longest wait in `settle`, which normally takes one step.
 T = TypeVar("T")
 
 
@@ -40,7 +43,10 @@ class Supervisor:
     def __init__(
         self, options: EngineOptions, size: int, launchers: list[Launcher | None], stats_logger: StatsLogger
     ) -> None:
-        """`launchers` has one for each replica, the same for those on one host. None is the user's mpirun."""
+        """`launchers` has an entry for each replica, and replicas on one host share a launcher.
+
+        None stands for ranks under the user's own mpirun.
+        """
         self.options = options
         self.stats_logger = stats_logger
         self.error: TpEngineError | None = None
@@ -66,7 +72,7 @@ class Supervisor:
 
     @property
     def replicas(self) -> list[Replica]:
-        """Those that are retiring too."""
+        """All the replicas, including those that are retiring."""
         return self._dispatcher.replicas
 
     @property
@@ -84,7 +90,7 @@ class Supervisor:
 
     @property
     def plan(self) -> MemoryPlan:
-        """That of the replica which takes the longest requests."""
+        """The memory plan of the replica with the longest context."""
         return max((replica.plan for replica in self.replicas), key=lambda plan: plan.limits.max_seq_len)
 
     @property
@@ -96,7 +102,7 @@ class Supervisor:
         return sum(spare.is_ready for spare in self._spares.values())
 
     async def run(self, model: Awaitable[Start], on_ready: Callable[[], None]) -> None:
-        """Serve until cancelled, or until the job cannot go on. `model` is resolved while the ranks start."""
+        """Serve until cancelled, or until the engine fails. `model` is awaited while the ranks start."""
         try:
             async with self._tasks:
                 await self._start(model)
@@ -108,10 +114,14 @@ class Supervisor:
             self._fail_open_requests()
             await asyncio.gather(*(starter.close() for starter in self._starters))
 
-    # What the engine's users ask for.
+    # Calls from the engine client.
 
     def submit(self, jobs: list[Job], on_one_replica: bool = False) -> None:
-        """Jobs that go `on_one_replica` move only together, and all fail if one of them ends worlds."""
+        """Route jobs to the replicas, or fail them if they are known culprits or the engine has ended.
+
+        With `on_one_replica` the jobs form one bundle. They move only together, and all fail if one is found
+        to crash worlds.
+        """
         bundles = [Bundle(jobs)] if on_one_replica and jobs else [Bundle([job]) for job in jobs]
         admitted = []
         for bundle in bundles:
@@ -133,14 +143,14 @@ class Supervisor:
             replica.requests.clear_cache()
 
     async def settle(self) -> None:
-        """Give the leaders a moment to report the pages of the requests that have just been cancelled."""
+        """Wait briefly for the leaders to report that cancelled requests have freed their KV pages."""
         deadline = time.monotonic() + SETTLE_SECONDS
         while self.stats_logger.stats.pages_in_use and time.monotonic() < deadline:
             if self.open_sequences or not self.state.is_serving:
                 return
             await asyncio.sleep(0.01)
 
-    # What a replica tells its owner.
+    # Calls from the replicas: the `Owner` protocol.
 
     def tokenizer_json(self) -> str:
         return self.read_tokenizer()
@@ -155,7 +165,7 @@ class Supervisor:
     def on_withdrawn(self, bundles: list[Bundle]) -> None:
         self._dispatcher.place_withdrawn(bundles)
 
-    # The life of the replicas.
+    # Starting and replacing replicas.
 
     async def _start(self, model: Awaitable[Start]) -> None:
         try:
@@ -194,6 +204,7 @@ class Supervisor:
             self._remove_replica(replica)
 
     def _succeed(self, shrunken: Replica, world: World, ready: Ready) -> Replica:
+        """Replace a shrunken or failed replica with a new one that runs the full-size `world`."""
         whole = self._add_replica(shrunken.starter)
         whole.begin(world, ready)
         self._spawn(self._run_replica(whole))
@@ -204,10 +215,8 @@ class Supervisor:
 
     def _add_replica(self, starter: WorldStarter) -> Replica:
         replica = Replica(starter, self.stats_logger.add_replica(starter.number), owner=self)
-        self._dispatcher.replicas = [
-            *self.replicas,
-            replica,
-        ]  # Other threads may be reading the old list.
+        # Make a new list, since other threads may be reading the old one.
+        self._dispatcher.replicas = [*self.replicas, replica]
         return replica
 
     def _remove_replica(self, replica: Replica) -> None:
@@ -215,7 +224,7 @@ class Supervisor:
         replica.stats_logger.retire()
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """If it raises, the job ends."""
+        """Start a task in the supervisor's task group. If the task raises, the engine fails."""
         return self._tasks.create_task(work)
 
     def _why_refused(self, bundle: Bundle) -> str | None:

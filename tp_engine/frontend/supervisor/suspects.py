@@ -1,8 +1,12 @@
-"""Tell a request that ends worlds from one that only happened to be in them. It knows no processes.
+"""Finds a poison request, one that crashes the ranks, by bisecting the requests of lost worlds.
 
-A request that is in one lost world after another becomes a suspect. Suspects go on trial in halves, while
-the other requests are held. Once a suspect has ended a world alone, the next world first runs the canary, a
-harmless request. If the canary dies too, the fault is the machine's and every suspect is cleared.
+Each lost world adds to the score of the requests that were in it, and a request with a high score becomes a
+suspect. Suspects go on trial in halves: one half runs while all other requests are held back. Once a suspect
+has crashed a world alone, the next world first runs the canary, a harmless request. If the canary dies too,
+the machine is at fault and every suspect is cleared. A suspect that keeps crashing worlds alone is the
+culprit. It fails, and `KnownCulprits` refuses its copies for a while.
+
+Nothing here touches a process or a socket.
 """
 
 import time
@@ -23,7 +27,7 @@ CANARY = -1  # The canary's request id.
 # What a lost world adds to the score of a request that was in it.
 LIGHT = 1  # It had gained tokens there, or was still waiting for its turn.
 HEAVY = 3  # It was running, and had gained none.
-MEDIUM = 2  # The least score of a request that was running when a rank crashed. It keeps it from moving.
+MEDIUM = 2  # The minimum for a request that was running when a rank crashed. It then stays on its replica.
 SUSPECT_SCORE = 4
 GUILTY_SCORE = 8  # Counting only the worlds that it ended alone.
 
@@ -33,7 +37,7 @@ MIN_TRIAL_TOKENS = 16
 MAX_CANARY_TOKENS = 1024
 
 MAX_CULPRITS = 4096
-MEMORY_SECONDS = 3600  # The cause may pass, as a lack of memory does, so the request is tried again later.
+MEMORY_SECONDS = 3600  # A culprit is then forgotten, since a cause such as low memory may pass.
 
 
 class Origin(Enum):
@@ -52,16 +56,19 @@ class Blame(NamedTuple):
 
 
 class Suspects:
-    """Decides which open requests may be in the world. Each one is either in it or held."""
+    """Scores the open requests of one replica, and decides which may run.
+
+    Each request is either in `in_world`, having been sent to the leader, or in `held`.
+    """
 
     def __init__(self) -> None:
         self.held: set[int] = set()
         self.in_world: set[int] = set()
         self.tokens: Counter[int] = Counter()  # What each request has gained in this world.
         self.canary_tokens = MIN_TRIAL_TOKENS
-        self._canary_survived = False  # The last one did, so the machine is sound.
+        self._canary_survived = False  # If the last canary survived, the machine is healthy.
         self._begun: set[int] = set()  # The requests that have been in a step of this world.
-        self._steps = 0  # Of this world, less the canary's.
+        self._steps = 0  # This world's steps, not counting the canary's.
         self._scores: Counter[int] = Counter()
         self._scores_alone: Counter[int] = Counter()
         self._trials: deque[set[int]] = deque()  # Groups still to try.
@@ -76,18 +83,19 @@ class Suspects:
         return self._scores[id]
 
     def may_move(self, id: int) -> bool:
-        """Whether another replica may have it: no lost world points at it more than at any other."""
+        """Return whether a request is unsuspected enough to be moved to another replica."""
         return self._scores[id] <= LIGHT
 
     def is_queued(self, id: int) -> bool:
+        """Return whether a request is movable and waits in the leader's queue, not yet scheduled."""
         return id in self.in_world and id not in self._begun and self.may_move(id)
 
     def likely_culprits(self) -> list[int]:
-        """For a replica that gives up. There are none if the fault may be the machine's."""
+        """Return the requests to fail when a replica gives up, or none if the machine may be at fault."""
         return [id for id in self.held if self._canary_survived and not self.may_move(id)]
 
     def add(self, id: int, score: int = 0) -> None:
-        """`score` is what another replica had against it."""
+        """Hold a new request. `score` is the score that it brings from another replica."""
         self.held.add(id)
         if score:
             self._scores[id] = score
@@ -101,7 +109,11 @@ class Suspects:
         self._clear(id)
 
     def release(self) -> list[int]:
-        """The requests to send now: the next group to try, or all that are held if none is left."""
+        """Move requests from `held` to `in_world`, and return their ids.
+
+        These are the next group to try, or all held requests if no trial is left. During a trial there are
+        none.
+        """
         if self._on_trial:
             return []
         while self._trials and not self._on_trial:
@@ -115,10 +127,11 @@ class Suspects:
         return released
 
     def began(self, ids: Iterable[int]) -> None:
+        """Record that the leader has scheduled these requests in a step."""
         self._begun.update(self.in_world.intersection(ids))
 
     def stepped(self, ids: list[int]) -> None:
-        """A step was committed. `ids` names the request of each token that it gave."""
+        """Record a committed step. `ids` holds the request id of each token that it produced."""
         if CANARY not in self.in_world:
             self._steps += 1
         self.tokens.update(filter(self.in_world.__contains__, ids))
@@ -133,7 +146,10 @@ class Suspects:
             self._trials.appendleft({CANARY})
 
     def blame(self, seconds: float, origin: Origin) -> Blame:
-        """The world was lost, `seconds` after it became ready. Every request is held from now on."""
+        """Score the requests of a world that was lost `seconds` after it became ready, and say what to do.
+
+        Every request is held afterwards.
+        """
         if origin is Origin.OUTSIDE:
             if self._on_trial:
                 self._trials.appendleft(set(self._on_trial))
@@ -150,6 +166,7 @@ class Suspects:
         return blame
 
     def _narrow_down(self, seconds: float, origin: Origin) -> Blame:
+        """Update the scores, and then retry, bisect the suspects, or convict the one that is left."""
         for id in self.in_world:
             if self.tokens[id] >= STABLE_TOKENS:
                 self._clear(id)
@@ -184,15 +201,19 @@ class Suspects:
         return Blame(Action.RETRY, suspects)
 
     def _weight(self, id: int, seconds: float) -> int:
+        """Return what a lost world adds to the score of one of its requests."""
         if self.tokens[id]:
             return LIGHT
-        # A world that began on no request may have died while it took one in.
+        # A world that never scheduled a request may have died while receiving one.
         if id in self._begun or not self._begun:
             return HEAVY
         return LIGHT if seconds < STABLE_SECONDS else 0
 
     def _put_the_least_suspected_first(self) -> None:
-        """A culprit's neighbours are often culprits too. The others should not wait for all of them."""
+        """Reorder the trials so that unsuspected requests run first, and then the largest groups.
+
+        A culprit's neighbours are often culprits too, and the other requests should not wait for all of them.
+        """
         if not self._trials:
             return
         bystanders = self.held.difference(*self._trials)
@@ -212,7 +233,10 @@ class Suspects:
 
 
 class KnownCulprits:
-    """Knows a request by its prompt, adapter, cache salt and settings, whatever its seed."""
+    """Remembers the requests that were found to crash worlds, so that resending one costs no restart.
+
+    A request is identified by its prompt, adapter, cache salt and parameters, whatever its seed.
+    """
 
     def __init__(self) -> None:
         self._verdicts: dict[bytes, tuple[float, str]] = {}  # (when it expires, the error), oldest first.
@@ -221,7 +245,7 @@ class KnownCulprits:
         self._verdicts[_fingerprint(request)] = (time.monotonic() + MEMORY_SECONDS, error)
 
     def error_of(self, request: Request) -> str | None:
-        """Why this request fails, if it is known to. While there is no culprit, asking costs nothing."""
+        """Return the error of a known culprit, or None. No hash is computed while there are no culprits."""
         self._forget_old_ones()
         verdict = self._verdicts.get(_fingerprint(request)) if self._verdicts else None
         return verdict[1] if verdict else None

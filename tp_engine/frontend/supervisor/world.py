@@ -1,4 +1,7 @@
-"""One set of ranks as the front sees it: a stream of messages that ends, and an account of why it ended."""
+"""A world as the frontend sees it: one set of ranks that are started together and replaced together.
+
+The frontend exchanges messages with the world's leader, rank 0, and learns why the world has ended.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -13,17 +16,17 @@ Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class Loss(NamedTuple):
-    """Why a world has ended."""
+    """The cause of a world's end."""
 
     kind: FailureKind
-    ranks: list[int]  # Those that are known to be the cause.
+    ranks: list[int]  # The ranks that are known to be the cause.
     cause: str
     details: str = ""
     origin: Origin = Origin.UNKNOWN
 
 
 class WorldLost(Exception):
-    """The leader's socket has closed. `World.why_lost` knows the rest."""
+    """The leader's socket has closed. `World.why_lost` gives the cause."""
 
 
 class World(ABC):
@@ -38,28 +41,34 @@ class World(ABC):
         self._streams: asyncio.Future[Streams] = asyncio.get_running_loop().create_future()
 
     @abstractmethod
-    async def launch(self) -> None: ...
+    async def launch(self) -> None:
+        """Start the ranks, without waiting for them to load the model."""
 
     @abstractmethod
-    async def why_lost(self) -> Loss: ...
+    async def why_lost(self) -> Loss:
+        """Return the final cause of the loss, which may mean waiting for mpirun's report."""
 
     @abstractmethod
     async def end(self) -> None:
-        """Returns once the ranks have given up their memory."""
+        """End the ranks, and return once they have freed their memory."""
 
     def seems_sound(self) -> bool:
-        """Whether nothing suggests that it has hung, though it may be too early to call it lost."""
+        """Return False if there is any sign of a hang, even if it is too early to call the world lost."""
         return True
 
     def first_account(self) -> Loss:
-        """What is known at the moment of the loss. `why_lost` may correct it."""
+        """Return what is known at the moment of the loss. `why_lost` may correct it later."""
         return Loss(FailureKind.LOST, [0], "rank 0 died")
 
     async def kill_survivors(self) -> bool:
-        """Free a lost world's memory, and leave `why_lost` its evidence. False says that only `end` can."""
+        """Free a lost world's memory by killing its ranks, while keeping the evidence for `why_lost`.
+
+        Returns False if this is not possible, so that only `end` can free the memory.
+        """
         return False
 
     async def connected(self) -> None:
+        """Wait until the leader has connected."""
         await self._streams
 
     def mark_ready(self) -> None:
@@ -79,7 +88,7 @@ class World(ABC):
         return decode_from_leader(line)
 
     def hang_up(self) -> bool:
-        """Make `connected` and `receive` raise WorldLost. Says whether the leader had ever connected."""
+        """Make `connected` and `receive` raise WorldLost, and return whether the leader ever connected."""
         self.is_lost.set()
         if not self._streams.done():
             self._streams.set_exception(WorldLost())

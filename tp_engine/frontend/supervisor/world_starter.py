@@ -1,4 +1,4 @@
-"""Starts and ends the worlds of one replica, each like the first."""
+"""Launches, loads and ends the worlds of one replica, each with the same settings as the first."""
 
 import asyncio
 import dataclasses
@@ -26,11 +26,11 @@ log = logging.getLogger("tp_engine")
 
 
 class WeightsChanged(EngineError):
-    """A world has loaded other files than the job's first did."""
+    """A new world has loaded weight files that differ from those of the engine's first world."""
 
 
 class WorldStarter:
-    """Knows where a replica runs and what its first world was. No world that it launches outlives `close`.
+    """Starts the worlds of one replica, and makes sure that none outlives `close`.
 
     With no launcher, the ranks are the user's and cannot be replaced.
     """
@@ -46,9 +46,12 @@ class WorldStarter:
         spare: Spare,
         digests: dict[Path, str],
     ) -> None:
-        """`digests` is shared by all replicas, and the first that is ready fills it."""
+        """`digests` holds the hashes of the weight files.
+
+        All replicas share it, and the first one ready fills it.
+        """
         self.options = options
-        self.size = size  # Of a whole world.
+        self.size = size  # The number of ranks in a full-size world.
         self.number = number
         self._seat = seat
         self._launcher = launcher
@@ -65,6 +68,7 @@ class WorldStarter:
         return self._launcher is not None
 
     async def launch(self, size: int) -> World:
+        """Return the spare world if it is ready and of this size, or else launch new ranks."""
         world = self._spare.take() if size == self.size else None
         if world is not None:
             self._worlds.add(world)
@@ -79,7 +83,11 @@ class WorldStarter:
         return world
 
     async def load_first(self, world: World, start: Start) -> tuple[World, Ready]:
-        """The world that is ready, which is another than `world` if that one had to be started again."""
+        """Load the model in the replica's first world, and remember its settings for later ones.
+
+        If GPU peer access fails, the ranks are started again without it, so the returned world may be a new
+        one.
+        """
         options = _with_faults(start.options, lambda fault: fault.applies_to(self.number))
         options.spare_world = options.spare_world and self.can_restart
         start = replace(start, options=options, seat=self._seat)
@@ -100,12 +108,15 @@ class WorldStarter:
         return world, ready
 
     async def start(self, size: int, stats: Stats, avoid: frozenset[str]) -> tuple[World, Ready]:
-        """In the place of a world that has ended."""
+        """Launch and load a world to replace one that has ended, without using the GPUs in `avoid`."""
         assert self._start is not None
         return await self._launch_and_load(size, replace(self._start, stats=stats, avoid=avoid))
 
     async def start_beside(self, is_room_shared: bool) -> tuple[World, Ready]:
-        """A whole world. NoRoom says that it lacks only the memory which another world still holds."""
+        """Launch and load a full-size world, while a shrunken one may still be serving.
+
+        With `is_room_shared`, this raises NoRoom if the ranks have their devices but too little free memory.
+        """
         assert self._start is not None
         # Its steps count from 0 again, and a fault at a numbered step happens once in a job.
         options = _with_faults(self._start.options, lambda fault: fault.step is None)
@@ -116,7 +127,10 @@ class WorldStarter:
         return started
 
     async def clear_away(self, world: World, on_cause: Callable[[Loss], None]) -> asyncio.Future[Loss]:
-        """Returns once a lost world has given up its memory. How it died may take longer to learn."""
+        """End a lost world, and return once it has freed its memory.
+
+        The cause may take longer to learn, so it is returned as a future and also passed to `on_cause`.
+        """
         cause: asyncio.Future[Loss] = asyncio.Future()
 
         async def explain_then_end() -> None:
@@ -141,7 +155,7 @@ class WorldStarter:
             await asyncio.wait(self._endings)
 
     def _hand_over(self, world: World, ending: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """To a task of its own, so that no cancellation leaves ranks behind."""
+        """Run a world's `ending` as a task of its own, so that a cancellation leaves no ranks behind."""
         self._worlds.remove(world)
         task = asyncio.create_task(ending)
         self._endings.add(task)
@@ -189,6 +203,7 @@ class WorldStarter:
 
 
 def _for_later_worlds(first: Start, ready: Ready) -> Start:
+    """Return the Start message for later worlds, pinned to what the first world chose."""
     gpus = [device for device in ready.devices if device != "cpu"]
     # With `auto`, ranks whose GPUs have failed would go on at a CPU's speed, and say that all is well.
     options = dataclasses.replace(first.options, device="cuda" if gpus else "cpu")
@@ -201,5 +216,6 @@ def _for_later_worlds(first: Start, ready: Ready) -> Start:
 
 
 def _with_faults(options: EngineOptions, keep: Callable[[Fault], bool]) -> EngineOptions:
+    """Return a copy of the options with only the injected faults that `keep` accepts."""
     specs = [spec for spec, fault in zip(options.inject_fault, options.faults, strict=True) if keep(fault)]
     return dataclasses.replace(options, inject_fault=specs)

@@ -32,7 +32,7 @@ def render_chat(
     continue_final_message: bool = False,
     as_parts: bool = False,
 ) -> str:
-    """The prompt's text. `variables` are the template's other names, such as bos_token.
+    """Render a conversation as a prompt. `variables` are the template's other names, such as bos_token.
 
     With `as_parts`, the template is given each message's content as a list of one text part.
     """
@@ -72,7 +72,7 @@ def _cut_where_it_continues(text: str) -> str:
 
 
 def plain_messages(messages: object) -> list[Message]:
-    """Copies of the messages as templates expect them: content is a string, and no field is null."""
+    """Return copies of the messages as templates expect them: content is a string, and no field is null."""
     if not messages or not isinstance(messages, list | tuple):
         raise InputError("messages must be a list of at least one message.", "messages")
     return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
@@ -93,7 +93,10 @@ def _plain_message(message: object, where: str) -> Message:
 
 
 def _move_thinking_parts(message: Message, where: str) -> None:
-    """Some clients give the reasoning among the content's parts, as Anthropic's and Mistral's APIs do."""
+    """Move `thinking` parts from a message's content to its `reasoning_content`.
+
+    Some clients give the reasoning among the content's parts, as Anthropic's and Mistral's APIs do.
+    """
     if not isinstance(message.get("content"), list | tuple):
         return
     texts, reasoning_parts = [], []
@@ -112,7 +115,10 @@ def _move_thinking_parts(message: Message, where: str) -> None:
 
 
 def text_of(content: object, where: str, field: str) -> str:
-    """The words of a string or of a list of text parts. `where` names it in the request's `field`."""
+    """Return the text of a string or of a list of text parts.
+
+    Errors name the value as `where`, and blame the request's `field`.
+    """
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
@@ -121,6 +127,7 @@ def text_of(content: object, where: str, field: str) -> str:
 
 
 def part_text(part: object, where: str, field: str) -> str:
+    """Return the text of one content part, or raise InputError for a part such as an image."""
     if isinstance(part, str):
         return part
     if not isinstance(part, Mapping):

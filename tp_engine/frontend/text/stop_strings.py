@@ -25,7 +25,10 @@ class Match(NamedTuple):
 
 
 class StopStrings:
-    """Releases text once it cannot be part of a stop string. After `found` is set it releases no more."""
+    """Holds back streamed text for as long as it could be the start of a stop string.
+
+    Once `found` is set, no more text is released.
+    """
 
     def __init__(self, stops: tuple[str, ...], tokenizer: Tokenizer, include_stop: bool) -> None:
         self.found: str | None = None
@@ -36,6 +39,7 @@ class StopStrings:
         self._with_hidden_tokens = _Search(_mark_special_tokens(stops, tokenizer))
 
     def push(self, text: str) -> str:
+        """Add visible text, and return the text that is now safe to show."""
         if self.found is not None:
             return ""
         self._held += text
@@ -45,13 +49,14 @@ class StopStrings:
         )
 
     def push_hidden(self, name: str) -> str:
+        """Add a skipped special token by its name, and return the text that is now safe to show."""
         marked = OPEN + name + CLOSE
         if self.found is not None or not self._with_hidden_tokens.mentions(marked):
             return ""
         return self._release(self._with_hidden_tokens.push(marked, self.are_ignored))
 
     def flush(self) -> str:
-        """The text that is held back. No stop string will match across this place."""
+        """Return the text that is held back. No stop string will match across this point."""
         rest = self._held
         self._held = ""
         self._in_shown_text.tail = ""
@@ -73,7 +78,10 @@ class StopStrings:
 
 
 class _Search:
-    """`tail` is the longest end of the text so far that a stop string begins with."""
+    """An incremental search for several strings.
+
+    `tail` is the longest suffix of the text so far that is a prefix of one of them.
+    """
 
     def __init__(self, stops: Mapping[str, str]) -> None:
         self.tail = ""
@@ -95,7 +103,7 @@ class _Search:
         return None
 
     def _new_matches(self, text: str) -> Iterator[tuple[int, str]]:
-        """The first place of each stop string that ends beyond `tail`."""
+        """Yield the first position of each stop string that ends beyond `tail`."""
         for sought in self._stops:
             start = text.find(sought, max(0, len(self.tail) - len(sought) + 1))
             if start >= 0:
@@ -114,6 +122,6 @@ def _shown_length(text: str) -> int:
 
 @lru_cache(maxsize=16)  # The choices of a request share their stops.
 def _mark_special_tokens(stops: tuple[str, ...], tokenizer: Tokenizer) -> dict[str, str]:
-    """The stops that name a special token, by how they read when that token is hidden."""
+    """For each stop string that names a special token, map its form with OPEN and CLOSE to the original."""
     marked = {tokenizer.special_names.sub(f"{OPEN}\\g<0>{CLOSE}", stop): stop for stop in stops}
     return {sought: stop for sought, stop in marked.items() if sought != stop}

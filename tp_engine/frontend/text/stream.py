@@ -1,4 +1,4 @@
-"""Turns tokens into text as they come, and never releases text that it would have to take back."""
+"""Incremental detokenization, which never releases text that it would have to take back."""
 
 import codecs
 from collections.abc import Collection, Sequence
@@ -9,17 +9,19 @@ from tp_engine.frontend.text.tokenizer import Tokenizer
 
 
 class AnswerFinder(Protocol):
-    """Tells the answer of a chat's reply from its reasoning."""
+    """Separates a chat reply's answer from its reasoning, since stop strings apply only to the answer."""
 
     @property
     def is_in_reasoning(self) -> bool: ...
 
     def push(self, text: str, is_last: bool = False) -> list[tuple[str, bool]]:
-        """The stretches of text that are now decided, each with whether it is a part of the answer."""
+        """Add text, and return the spans that are now decided, each with whether it belongs to the answer."""
 
 
 class Detokenizer:
-    """The text of one sequence. Its deltas join up to all that follows the prompt, cut at the first stop.
+    """The incremental detokenizer of one sequence.
+
+    Its deltas add up to all the text after the prompt, cut at the first stop string.
 
     With no prompt the tokens begin a text, so the space that SentencePiece puts before a text is dropped.
     `keep_leading_space` keeps it, as a grammar has counted it. `shown_ids` are special tokens that are
@@ -59,7 +61,7 @@ class Detokenizer:
         return self._stops is not None and self._stops.found is not None
 
     def push(self, token_id: int) -> str:
-        """The text that this token makes safe to show."""
+        """Add a token, and return the text that is now safe to show."""
         if self._stops:
             self._stops.are_ignored = self._tokens_until_stops > 0
             self._tokens_until_stops -= 1
@@ -71,7 +73,7 @@ class Detokenizer:
         return self._up_to_stop(self._stops, text) if self._stops else text
 
     def flush(self) -> str:
-        """Whatever is still held back, once no more tokens will come."""
+        """Return the text that is still held back. Call it once no more tokens will come."""
         text = self._partial_character.decode(errors="replace")
         self._partial_character = b""
         if self._stops is None:
@@ -93,7 +95,7 @@ class Detokenizer:
         return released
 
     def _decode(self, token_id: int) -> str:
-        """The characters that this token completes."""
+        """Return the characters that this token completes, and keep the bytes of an unfinished one."""
         data = self._partial_character + self.tokenizer.text_bytes(token_id, first=self._at_start)
         text, bytes_used = codecs.utf_8_decode(data, "replace")
         self._partial_character = data[bytes_used:]

@@ -1,4 +1,4 @@
-"""A model's tokenizer, on the `tokenizers` library alone."""
+"""A model's tokenizer, which needs only the `tokenizers` library and not transformers."""
 
 import json
 import re
@@ -20,7 +20,10 @@ LONG_TEXT = 10_000  # Characters.
 
 
 class Tokenizer:
-    """Text to ids and back. Decoding goes through each token's bytes, so a stream and a whole text agree."""
+    """Converts text to token ids and back.
+
+    Decoding goes through each token's bytes, so streamed and whole decoding give the same text.
+    """
 
     def __init__(self, files: Mapping[str, str]) -> None:
         self._json = files["tokenizer.json"]
@@ -66,7 +69,7 @@ class Tokenizer:
         return list(chain.from_iterable(self.encode_in_runs(text, add_special_tokens)))
 
     def encode_in_runs(self, text: str, add_special_tokens: bool = True) -> Iterator[list[int]]:
-        """The ids of `encode`, a run at a time. The memory that this takes does not grow with the text."""
+        """Yield the ids of `encode` in chunks, using memory that does not grow with the text."""
         _check_unicode(text, "prompt")
 
         def encode(part: str) -> tokenizers.Encoding:
@@ -112,11 +115,15 @@ class Tokenizer:
         return 0 <= id < self.vocab_size and id not in self.special_ids
 
     def text_bytes(self, id: int, first: bool) -> bytes:
-        """What a token adds to a text. SentencePiece drops the space that begins the first one."""
+        """Return a token's bytes in a text. SentencePiece drops the `first` one's leading space."""
         return self._spell(id, after="") if first else self.piece_bytes(id)
 
     def to_json(self) -> str:
-        """The tokenizer.json for llguidance, which reads an added token through the byte-level alphabet."""
+        """Return the tokenizer.json for llguidance.
+
+        llguidance decodes added tokens through the byte-level alphabet, so those it would misread are
+        respelled.
+        """
         misread = {id for text, id in self.added_tokens.items() if self._looks_byte_level(text)}
         misread -= self.special_ids
         if not misread:
@@ -134,11 +141,11 @@ class Tokenizer:
         return not text.isascii() and all(letter in self._alphabet for letter in text)
 
     def _piece_bytes(self, id: int) -> bytes:
-        """One token, special or not, as it reads in the middle of a text."""
+        """Return the bytes of any token, special or not, as it reads in the middle of a text."""
         return self._spell(id, after="a")
 
     def _whole_piece(self, id: int) -> str | None:
-        """What a token adds in the middle of a text, unless that is nothing or may be part of a character."""
+        """Return how a token reads within a text, or None if it is special or may split a character."""
         if not self.is_text(id):
             return None
         piece = self.piece(id)
@@ -149,6 +156,7 @@ class Tokenizer:
         return " " if self._has_dummy_prefix and text.startswith(SPACES) else ""
 
     def _spell(self, id: int, after: str) -> bytes:
+        """Return the bytes that a token decodes to when it follows the token `after`."""
         token = self._backend.id_to_token(id) if 0 <= id < self.vocab_size else None
         if token is None:
             return b""
@@ -167,7 +175,7 @@ class Tokenizer:
 
 
 def load_tokenizer(spec: ModelSpec) -> Tokenizer | None:
-    """None for a model with no tokenizer files, which can still serve token ids."""
+    """Load a model's tokenizer. Returns None if it has none, since it can still serve token ids."""
     files = tokenizer_files(spec)
     if "tokenizer.json" not in files:
         return None

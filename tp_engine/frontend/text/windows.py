@@ -32,7 +32,7 @@ class Window(NamedTuple):
 
 
 def windows_of(text: str, encode: Callable[[str], Encoding]) -> Iterator[Window]:
-    """Windows whose kept tokens join up to those of `encode(text)`."""
+    """Yield windows whose kept tokens, concatenated, are the tokens of `encode(text)`."""
     start = 0
     first_kept = 0
     size = WINDOW_CHARACTERS
@@ -58,12 +58,12 @@ class _Joint(NamedTuple):
 
     start: int
     encoding: Encoding
-    tokens_before: int  # Of the overlap's.
+    tokens_before: int  # The overlap's tokens before that point, and below, those after it.
     tokens_after: int
 
 
 def _find_joint(text: str, end: int, ids: list[int], encode: Callable[[str], Encoding]) -> _Joint | None:
-    """For a window that has these `ids`, and that stops at the character `end`."""
+    """Find where the next window can take over from one that has `ids` and ends at character `end`."""
     for shift in range(MAX_SHIFT):
         start = end - OVERLAP_CHARACTERS - shift
         overlap = encode(text[start:end]).ids
