@@ -182,7 +182,7 @@ class Simulation:
             if request.score_from and id not in self.cancelled:
                 assert scores[request.prompt_id] == naive_scores(request.tokens, self.limits)
         assert self.scheduler.stats.states_in_use == 0 or self.cancelled
-        self.scheduler.tables.forget()
+        self.scheduler.tables.reset_prefix_cache()
         for pool in [self.pool, self.scheduler.states.slots] if self.scheduler.states else [self.pool]:
             assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
         has_dropped_cache = any(report.failure and "drop" in report.failure.action for report in reports)

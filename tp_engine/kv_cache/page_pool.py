@@ -1,4 +1,7 @@
-"""The page pool, which is also the prefix cache: a free page keeps its contents until it is needed."""
+"""The pool of KV cache pages (vLLM's `BlockPool`), with reference counts and LRU eviction.
+
+The pool is also the prefix cache: a cached page that no sequence uses keeps its contents until it is evicted.
+"""
 
 from collections import Counter, OrderedDict
 
@@ -6,125 +9,139 @@ from tp_engine.messages import PageMove
 
 
 class PagePool:
-    """Counts each page's holders. A full page has a key, which stands for all tokens up to its end."""
+    """Allocates pages, counts the references to them, and finds cached pages by key.
+
+    A full page's key is its prefix hash, which covers all tokens up to its end. A page is in one of three
+    states: in use (its reference count is positive), evictable (unused, but cached) or free. An evicted page
+    is offloaded to host memory, if there are `host_pages`. `StateTables` uses a second pool for the slots of
+    recurrent states.
+    """
 
     def __init__(self, pages: int, host_pages: int = 0) -> None:
         self.size = pages
         self._moves: list[PageMove] = []
-        self._holders: Counter[int] = Counter()
-        self._untouched = 0  # Pages from here on have never been used, so a CPU has not yet paid for them.
-        self._blank: list[int] = []
+        self._ref_counts: Counter[int] = Counter()
+        # Pages from this number on have never been used, so on a CPU they take no physical memory yet.
+        self._untouched = 0
+        self._free: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
-        self._on_host: OrderedDict[bytes, int] = OrderedDict()
-        self._host_blank = list(range(host_pages))
+        self._on_host: OrderedDict[bytes, int] = OrderedDict()  # Host pages by key, in LRU order.
+        self._host_free = list(range(host_pages))
 
     @property
     def in_use(self) -> int:
-        return len(self._holders)
+        return len(self._ref_counts)
 
     @property
     def available(self) -> int:
-        return self.size - len(self._holders)
+        """The number of pages that can be allocated: the free ones and the evictable ones."""
+        return self.size - len(self._ref_counts)
 
     @property
-    def has_blank(self) -> bool:
+    def has_free(self) -> bool:
         """Whether the next allocation will evict nothing."""
-        return bool(self._blank) or self._untouched < self.size
+        return bool(self._free) or self._untouched < self.size
 
     def is_cached(self, key: bytes) -> bool:
         return key in self._page_of or key in self._on_host
 
     def is_held(self, key: bytes) -> bool:
-        """Whether reusing this page leaves `available` as it is."""
-        return self._page_of.get(key) in self._holders
+        """Whether the page with this key is in use, so that reusing it leaves `available` unchanged."""
+        return self._page_of.get(key) in self._ref_counts
 
     def take_moves(self) -> list[PageMove]:
-        """The copies that are due before the next step, in order."""
+        """Return and clear the copies to and from the host that must run, in order, before the next step."""
         moves = self._moves
         self._moves = []
         return moves
 
     def allocate(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
+        """Return a page with a reference count of 1. If none is free, evict the least recently used."""
+        if self._free:
+            page = self._free.pop()
         elif self._untouched < self.size:
             page = self._untouched
             self._untouched += 1
         else:
             page, _ = self._evictable.popitem(last=False)
-            self._evict(page)
-        self._holders[page] = 1
+            self._evict_to_host(page)
+        self._ref_counts[page] = 1
         return page
 
     def reuse(self, keys: list[bytes]) -> list[int]:
-        """Hold the cached pages with these keys, bringing back any that are on the host."""
-        # First put them all out of reach of the evictions that bringing one back may cause.
+        """Take a reference to each cached page with these keys, and reload any that were offloaded."""
+        # Claim all of them first, because reloading one from the host may evict others.
         returning = {}
         for key in keys:
             if key in self._page_of:
                 self._evictable.pop(self._page_of[key], None)
-                self._holders[self._page_of[key]] += 1
+                self._ref_counts[self._page_of[key]] += 1
             else:
                 returning[key] = self._on_host.pop(key)
         for key, host_page in returning.items():
             page = self.allocate()
             self._moves.append(PageMove(to_host=False, page=page, host_page=host_page))
-            self._host_blank.append(host_page)
-            self.publish(page, key)
+            self._host_free.append(host_page)
+            self.cache(page, key)
         return [self._page_of[key] for key in keys]
 
-    def publish(self, page: int, key: bytes) -> None:
-        """Offer a full, committed page for reuse, unless its twin is on offer already."""
+    def cache(self, page: int, key: bytes) -> None:
+        """Add a full, committed page to the prefix cache, unless a page with this key is there already."""
         if key in self._page_of:
             return
         self._page_of[key] = page
         self._key_of[page] = key
         if key in self._on_host:
-            self._host_blank.append(self._on_host.pop(key))
+            self._host_free.append(self._on_host.pop(key))
 
     def release(self, pages: list[int]) -> None:
+        """Drop one reference to each page.
+
+        At zero, a cached page becomes evictable and any other is freed.
+        """
         for page in reversed(pages):  # A prefix's end is evicted before its start, which more requests share.
-            self._holders[page] -= 1
-            if self._holders[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
-            del self._holders[page]
+            del self._ref_counts[page]
             if page in self._key_of:
                 self._evictable[page] = None
             else:
-                self._blank.append(page)
+                self._free.append(page)
 
     def refresh(self, key: bytes) -> None:
-        """Count a page as just used, if it is still cached, so that it is the last to be evicted."""
+        """Mark a page as most recently used, if it is still cached, so that it is evicted last."""
         if key in self._on_host:
             self._on_host.move_to_end(key)
         elif self._page_of.get(key) in self._evictable:
             self._evictable.move_to_end(self._page_of[key])
 
-    def withdraw(self, key: bytes) -> None:
-        """Take one page out of the prefix cache, if it is still there."""
+    def evict(self, key: bytes) -> None:
+        """Remove one page from the prefix cache, if it is still there, without offloading it."""
         if key in self._on_host:
-            self._host_blank.append(self._on_host.pop(key))
+            self._host_free.append(self._on_host.pop(key))
         elif key in self._page_of:
             page = self._page_of.pop(key)
             del self._key_of[page]
             if page in self._evictable:
                 del self._evictable[page]
-                self._blank.append(page)
+                self._free.append(page)
 
-    def forget(self) -> None:
-        """Withdraw every page from reuse."""
-        self._blank += self._evictable
-        self._host_blank += self._on_host.values()
+    def reset_prefix_cache(self) -> None:
+        """Empty the prefix cache. Pages that are in use stay allocated."""
+        self._free += self._evictable
+        self._host_free += self._on_host.values()
         for index in (self._evictable, self._page_of, self._key_of, self._on_host):
             index.clear()
 
-    def _evict(self, page: int) -> None:
+    def _evict_to_host(self, page: int) -> None:
+        """Remove a page from the device's prefix cache, and offload it if there is a host cache."""
         key = self._key_of.pop(page)
         del self._page_of[key]
-        if self._host_blank:
-            host_page = self._host_blank.pop()
+        if self._host_free:
+            host_page = self._host_free.pop()
         elif self._on_host:
             _, host_page = self._on_host.popitem(last=False)
         else:

@@ -29,7 +29,7 @@ from tp_engine.model_executor.weights import Read, read_vector
 # What a channel's bound is scaled to. The room above it covers the rounding of the activations.
 MAX_STORED = {"fp8": 400.0, "float16": 2.0**14}
 MIN_SCALE = 2.0**-80  # Queries are multiplied by the scales, and subnormal floats are slow on a CPU.
-DECODED_AT_ONCE = 2**18  # Weights.
+DECODED_AT_ONCE = 2**18  # The number of weights to dequantize at a time.
 
 
 def find_kv_scales(
@@ -55,7 +55,7 @@ def find_kv_scales(
 
 
 def own_embedding_peaks(read: Read, shard: Shard) -> Tensor:
-    """[hidden]: the largest magnitude in each column of this rank's rows of the embedding.
+    """The largest magnitude in each column of this rank's rows of the embedding, as [hidden].
 
     It is zero unless it is needed, which is where attention reads the residual stream without a norm.
     """
@@ -68,7 +68,7 @@ def own_embedding_peaks(read: Read, shard: Shard) -> Tensor:
 
 
 def _published_scales(shard: Shard, layer: int) -> Tensor | None:
-    """Those from the model's files, in a shape that broadcasts to this rank's cache."""
+    """The KV scales from the model's files, if any, in a shape that broadcasts to this rank's cache."""
     published = shard.precision.kv_scales.get(layer)
     if published is None:
         return None
@@ -86,7 +86,7 @@ def _attention_branch(shard: Shard, layer: int) -> Branch:
 
 
 def _decoded(read: Read, shard: Shard, weight: Weight, first_row: int = 0) -> Iterator[Tensor]:
-    """A matrix of any format as float32, a few rows at a time."""
+    """Dequantize a matrix of any format to float32, a few rows at a time."""
     planes = tuple(read(weight, shard).values())
     step = max(1, DECODED_AT_ONCE // len(weight.stored_columns))
     for top in range(first_row, weight.rows, step):
@@ -95,7 +95,7 @@ def _decoded(read: Read, shard: Shard, weight: Weight, first_row: int = 0) -> It
 
 
 class _Bounds:
-    """Upper bounds on the magnitudes of one rank's activations. Each is float64, with one for a channel."""
+    """Computes upper bounds on the magnitudes of one rank's activations, in float64, for each channel."""
 
     def __init__(self, read: Read, shard: Shard, embedding_peaks: Tensor) -> None:
         self._read = read
@@ -119,7 +119,7 @@ class _Bounds:
         return self._latents(layer, attention)
 
     def _keys(self, layer: int, spec: AttentionSpec) -> Tensor:
-        """[kv_heads, head_dim], after RoPE."""
+        """Bound the keys after RoPE, as [kv_heads, head_dim]."""
         kv_heads = self._shard.caches[layer].token_items // spec.head_dim
         if spec.qk_norm == "each head":
             keys = self._normed(f"layers.{layer}.k_norm", spec.head_dim).repeat(kv_heads)
@@ -133,7 +133,7 @@ class _Bounds:
         return torch.cat([rotated, rotated, unrotated], dim=1)
 
     def _values(self, layer: int, spec: AttentionSpec) -> Tensor:
-        """[kv_heads, head_dim]"""
+        """Bound the values, as [kv_heads, head_dim]."""
         if spec.normalizes_values:
             width = self._shard.caches[layer].token_items
             values = torch.full((width,), math.sqrt(spec.head_dim), dtype=torch.float64)
@@ -142,7 +142,7 @@ class _Bounds:
         return values.view(-1, spec.head_dim)
 
     def _latents(self, layer: int, spec: MLASpec) -> Tensor:
-        """[kv_lora_rank + qk_rope_head_dim]: the normed latent, and the rotary key after RoPE."""
+        """Bound MLA's normed latent and its key after RoPE, as [kv_lora_rank + qk_rope_head_dim]."""
         latent = self._normed(f"layers.{layer}.latent_norm", spec.kv_lora_rank)
         key = self._projected(layer, "kv_a_proj_with_mqa", first_row=spec.kv_lora_rank)
         if spec.rope_interleave:
@@ -152,11 +152,11 @@ class _Bounds:
         return torch.cat([latent, rotated * abs(spec.rope.scale)])
 
     def _normed(self, name: str, width: int) -> Tensor:
-        """The output of an RMSNorm that spans `width` channels."""
+        """Bound the output of an RMSNorm that spans `width` channels."""
         return self._vector(name).double().abs() * math.sqrt(width)
 
     def _projected(self, layer: int, module: str, first_row: int = 0) -> Tensor:
-        """This rank's outputs of one of attention's input projections, with its bias and any adapter."""
+        """Bound this rank's outputs of a K or V projection, including its bias and any LoRA adapter."""
         weight, index = self._projections[layer, module]
         gains = self._input_gains(layer)
 
@@ -173,7 +173,7 @@ class _Bounds:
         return bounds + torch.stack(updates).amax(dim=0) if updates else bounds
 
     def _lora_factors(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
-        """A and B of each adapter that changes one part of a matrix."""
+        """Yield the A and B matrices of each LoRA adapter that changes one part of a matrix."""
         if f"{name}.a" not in self._weights:
             return
         for pair in zip(self._weights[f"{name}.a"].each(), self._weights[f"{name}.b"].each(), strict=True):
@@ -181,7 +181,7 @@ class _Bounds:
             yield a, b
 
     def _input_gains(self, layer: int) -> Tensor:
-        """[hidden] float32: attention's input, divided by these, has a root mean square of at most 1."""
+        """Gains, as float32 [hidden], such that attention's input divided by them has an RMS of at most 1."""
         branch = _attention_branch(self._shard, layer)
         if branch.input_norm:
             return self._vector(f"layers.{layer}.{branch.name}_norm")

@@ -1,4 +1,4 @@
-"""What a layer keeps for each token, and how the layers of a model share one pool of pages."""
+"""KV cache specs: what each layer caches for a token, and how a model's layers share one pool of pages."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ MAX_TABLES = 8  # Each table costs the scheduler a list of pages for every seque
 
 
 class PagedKV(NamedTuple):
-    """The cache kind of an attention layer on one rank. With a window, the pages behind it are freed."""
+    """The KV cache spec of an attention layer on one rank. Pages behind a sliding window are freed."""
 
     kv_heads: int
     head_dim: int
@@ -16,22 +16,22 @@ class PagedKV(NamedTuple):
 
     @property
     def planes(self) -> int:
-        """Keys, and values."""
+        """The number of cached tensors: one of keys and one of values."""
         return 2
 
     @property
     def token_items(self) -> int:
-        """In each plane."""
+        """The number of elements that one token takes in each plane."""
         return self.kv_heads * self.head_dim
 
     @property
     def scales_shape(self) -> tuple[int, ...]:
-        """A cache with scales has one for each channel of the keys, and then of the values."""
+        """The shape of a scaled cache's scales: one for each channel of the keys, and then of the values."""
         return 2, self.kv_heads, self.head_dim
 
 
 class PagedLatent(NamedTuple):
-    """The cache kind of latent attention: one vector for a token, which serves as its keys and its values."""
+    """The KV cache spec of an MLA layer: one latent vector for each token, used as both key and value."""
 
     token_items: int
     window: int = 0
@@ -46,28 +46,32 @@ Paged = PagedKV | PagedLatent
 
 
 class CachePlace(NamedTuple):
-    """Where a layer's keys and values lie."""
+    """A layer's block table, and its position within that table's pages."""
 
     table: int
-    slot: int  # Which of a page's blocks is the layer's.
+    slot: int  # The layer's index among the layers that share a page.
 
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """Layers in page tables. A page has a block for each layer of the table that holds it.
+    """The grouping of layers into block tables, like vLLM's KV cache groups.
 
-    All pages are equally large, so any table can take any free page, and all draw on one budget.
+    A page has one part for each layer of the table that it belongs to. All pages are equally large, so any
+    table can take any free page, and all share one memory budget.
     """
 
-    windows: tuple[int, ...]  # Of each table. 0 keeps every page.
+    windows: tuple[int, ...]  # Each table's sliding window, or 0 for a table that keeps every page.
     places: dict[int, CachePlace]  # By layer.
-    slots: int
-    token_items: int  # Of the widest layer's keys, for one token.
+    slots: int  # The number of layers that a page has room for.
+    token_items: int  # The elements that one token takes in a plane of the widest layer.
     planes: int  # 1 if all the layers keep latents.
 
     @classmethod
     def of(cls, caches: Mapping[int, Paged], max_positions: int, frees_pages: bool) -> "CacheLayout":
-        """`caches` is by layer. The tables depend only on the windows, so they are the same on every rank."""
+        """Group the layers, given each one's spec by layer number.
+
+        The tables depend only on the windows, so they are the same on every rank.
+        """
         layers_by_window: dict[int, list[int]] = {}
         for layer, cache in caches.items():
             window = cache.window if frees_pages and cache.window < max_positions else 0
@@ -86,7 +90,7 @@ class CacheLayout:
         return cls(tuple(windows), places, slots, token_items, planes)
 
     def held_by(self, layers: Collection[int]) -> "CacheLayout":
-        """For a stage that has only these layers. It has the same tables, with as few slots as will do."""
+        """The layout of a pipeline stage that has only these layers: the same tables, in the fewest slots."""
         layers_by_window: dict[int, list[int]] = {}
         for layer in sorted(layers):
             layers_by_window.setdefault(self.windows[self.places[layer].table], []).append(layer)
@@ -99,12 +103,15 @@ class CacheLayout:
         return replace(self, places=places, slots=slots)
 
     def pool_shape(self, pages: int, page_size: int) -> tuple[int, int, int, int]:
-        """[slots, planes, pages, the items of a block]"""
+        """The shape of the KV pool: [slots, planes, pages, page_size * token_items]."""
         return self.slots, self.planes, pages, page_size * self.token_items
 
 
 def _best_slots(layer_counts: dict[int, int], max_positions: int) -> int:
-    """The layers in a table with which a whole context takes the least memory. Spare slots are waste."""
+    """Choose the number of layers per table with which a full context takes the least memory.
+
+    A table with fewer layers than slots wastes the rest.
+    """
 
     def tables(slots: int) -> dict[int, int]:
         return {window: -(-count // slots) for window, count in layer_counts.items()}

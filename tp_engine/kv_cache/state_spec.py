@@ -1,4 +1,4 @@
-"""The cache kind that does not grow with a sequence: a recurrent state, kept in slots.
+"""The cache spec of a recurrent layer, whose state has a fixed size and is kept in slots.
 
 A slot holds the states of all of a rank's layers, as they are after one token of one sequence. A step reads
 one slot and writes others, so a failed step damages none, and any slot can serve as a snapshot.
@@ -12,13 +12,13 @@ from tp_engine.declarations.sharding import round_up
 VALUE_UNIT = 64  # A head's values are padded to whole strips of any back end.
 LINE_FLOATS = 16  # Each layer's part of a slot starts on a cache line.
 
-SLOTS_A_SEQUENCE = 2  # Its state, and the one that a step is writing.
+SLOTS_A_SEQUENCE = 2  # One for its current state, and one for the state that a step is writing.
 MIN_SPARE_SLOTS = 2
 MIN_SLOTS = SLOTS_A_SEQUENCE + MIN_SPARE_SLOTS
 
 
 class RecurrentState(NamedTuple):
-    """The cache kind of a delta net on one rank. It is always float32."""
+    """The shape of a Gated DeltaNet layer's state on one rank. It is always float32."""
 
     key_heads: int
     value_heads: int
@@ -28,12 +28,12 @@ class RecurrentState(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """Those that are convolved: all of Q, then all of K, then all of V."""
+        """The number of channels of the causal convolution: all of Q, then all of K, then all of V."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
     def head_floats(self) -> int:
-        """Of one value head's matrix. The order within it is the back end's own."""
+        """The size of one value head's state matrix. Each back end chooses the layout within it."""
         return self.key_dim * round_up(self.value_dim, VALUE_UNIT)
 
     @property
@@ -51,20 +51,23 @@ class RecurrentState(NamedTuple):
 
 
 def spare_slots(slots: int) -> int:
-    """Those that even a full batch leaves to snapshots."""
+    """The number of slots that even a full batch leaves for snapshots."""
     return max(MIN_SPARE_SLOTS, slots // 8)
 
 
 def slots_for(sequences: int) -> int:
-    """The fewest with which so many can run at once."""
+    """The fewest slots with which this many sequences can run at once."""
     return next(slots for slots in count(MIN_SLOTS) if most_sequences(slots) >= sequences)
 
 
 def most_sequences(slots: int) -> int:
-    """How many can run at once."""
+    """The number of sequences that can run at once with this many slots."""
     return (slots - spare_slots(slots)) // SLOTS_A_SEQUENCE
 
 
 def useful_slots(sequences: int) -> int:
-    """Enough for each to have two steps in flight and a snapshot, and for some prefixes that no one holds."""
+    """The most slots worth allocating for this many sequences.
+
+    Each can then have two steps in flight and a snapshot, and some slots remain for unused prefixes.
+    """
     return (SLOTS_A_SEQUENCE + 2) * sequences + 16

@@ -1,11 +1,12 @@
-"""Page tables for a model with recurrent states, which also gives out their slots and takes snapshots.
+"""The cache manager for hybrid models, which adds recurrent states and their snapshots to the block tables.
 
 A step never overwrites a state. It reads the slot of a chunk's start, and saves the state after the chunk's
-last token, and after each draft, in fresh slots. A commit keeps the one that turned out right, and a
-roll-back frees them all. So a failed step costs nothing but itself.
+last token, and after each draft, in fresh slots. A commit keeps the state after the last accepted token, and
+a rollback frees all the new slots. So a failed step loses only its own work.
 
-A snapshot is a state at a page's edge that is left in the prefix cache, under that page's hash. A prefix can
-be reused only up to a snapshot, so they are taken where another sequence is likely to part from this one.
+A snapshot is a state at a page boundary (an edge) that is kept in the prefix cache, under that page's hash. A
+prefix can be reused only up to a snapshot, so snapshots are taken where another sequence is likely to
+diverge.
 """
 
 from bisect import bisect_left
@@ -26,21 +27,27 @@ from tp_engine.scheduler.step_builder import CannotPlanAhead
 NO_SLOT = -1
 TEMPLATE_TAIL = 8  # Tokens. A chat's next turn may lack the end of this one's prompt, such as `<think>`.
 GUESS_RATIO = 3  # Guesses lie 1, 3, 9 and so on pages before the snapshot at a prompt's end.
-GUESS_SHARE = 1 / 4  # Of the slots. Beyond it, guesses are the first to be evicted.
-WAITERS_COMPARED = 16
+GUESS_SHARE = 1 / 4  # Once guesses fill this fraction of the slots, they are evicted first.
+WAITERS_COMPARED = 16  # How many waiting sequences are checked for a prefix shared with a running one.
 
 
 class Snapshot(Enum):
-    """Why a state is kept. Any other at a page's edge lasts until its sequence passes the next edge."""
+    """The reason for keeping a snapshot.
 
-    SHARED = auto()  # Another sequence is known to part here.
+    A snapshot with no such reason is replaced when its sequence passes the next page boundary.
+    """
+
+    SHARED = auto()  # Another sequence is known to diverge here.
     PROMPT = auto()  # The prompt ends just after it.
     GUESS = auto()  # A system prompt may end here.
 
 
 @dataclass(slots=True)
 class States:
-    """One running sequence's. Positions count the tokens that a state has seen."""
+    """One running sequence's state slots and planned snapshots.
+
+    A state's position is the number of tokens that it has seen.
+    """
 
     slots: dict[int, int] = field(default_factory=dict)  # By position: `computed`, and those in flight.
     snapshots: dict[int, Snapshot] = field(default_factory=dict)  # By position: those to take on the way.
@@ -48,7 +55,10 @@ class States:
 
 
 class StateTables(PageTables):
-    """Between steps, each running sequence holds at most one slot, and another is sure to be free for it."""
+    """Page tables that also allocate the slots of recurrent states.
+
+    Between steps, each running sequence holds at most one slot, and a second is guaranteed to be available.
+    """
 
     def __init__(
         self, limits: Limits, pool: PagePool, reuse: bool, reserve: bool, host_slots: int = 0
@@ -57,10 +67,11 @@ class StateTables(PageTables):
         self.slots = PagePool(limits.state_slots, host_slots)
         self.states: dict[Sequence, States] = {}
         self._guesses: dict[bytes, None] = {}  # Hashes, oldest first.
-        # The shared prefixes that were used last, by hash. They are held, so that no load can evict them.
+        # The slots of the most recently used shared prefixes, by hash. A reference keeps each from eviction.
         self._pinned: dict[bytes, int] = {}
         self._replaceable: set[bytes] = set()  # Each `latest` that no other sequence has reused.
-        self._user_turns: dict[bytes, None] = {}  # Hashes of the snapshots that end one, oldest first.
+        # The hashes of the snapshots at the end of a user's turn, oldest first.
+        self._user_turns: dict[bytes, None] = {}
         self._max_user_turns = limits.state_slots + host_slots
 
     @property
@@ -70,15 +81,16 @@ class StateTables(PageTables):
     def take_moves(self) -> list[PageMove]:
         return super().take_moves() + [move._replace(is_state=True) for move in self.slots.take_moves()]
 
-    def forget(self) -> None:
-        super().forget()
+    def reset_prefix_cache(self) -> None:
+        super().reset_prefix_cache()
         self.slots.release(list(self._pinned.values()))
         self._pinned.clear()
-        self.slots.forget()
+        self.slots.reset_prefix_cache()
         self._guesses.clear()
         self._user_turns.clear()
 
     def find_hit(self, seq: Sequence) -> tuple[int, bytes | None]:
+        """Shorten the KV cache's hit to the last page that also has a snapshot."""
         paged, next_hash = super().find_hit(seq)
         hashes = seq.page_hashes(paged, self.limits.page_size)
         hit = paged
@@ -106,8 +118,11 @@ class StateTables(PageTables):
             self._pin(page_hash)
         super().admit(seq, hit)
 
-    def place(self, chunks: list[Chunk], waiting: Iterable[Sequence]) -> None:
-        """Give a step's chunks their slots. Snapshots and drafts take only what is left over."""
+    def assign_slots(self, chunks: list[Chunk], waiting: Iterable[Sequence]) -> None:
+        """Give each chunk the slot that it reads and those that it writes.
+
+        Snapshots and drafts get only the slots that are left over.
+        """
         if len(chunks) > self.slots.available:  # Only when steps in flight hold the spare ones.
             raise CannotPlanAhead
         for chunk in chunks:
@@ -123,14 +138,17 @@ class StateTables(PageTables):
                     self._save(chunk, chunk.end + count)
 
     def commit(self, chunk: Chunk) -> None:
-        """Once the sequence's `computed` has moved on, past any drafts that were accepted."""
+        """Keep the state at `computed`, cache any snapshots, and release the chunk's other slots.
+
+        Call it after the sequence's `computed` has advanced past any accepted drafts.
+        """
         seq = chunk.seq
         slots = self.states[seq].slots
         if chunk.start:
             self.slots.release([slots.pop(chunk.start)])
         for position, slot in sorted(chunk.state_saves):
             if self.reuse and position <= seq.computed and position % self.limits.page_size == 0:
-                self._publish_snapshot(seq, position, slot)
+                self._cache_snapshot(seq, position, slot)
             if position != seq.computed:
                 self.slots.release([slots.pop(position)])
 
@@ -164,10 +182,11 @@ class StateTables(PageTables):
             del self._user_turns[next(iter(self._user_turns))]
 
     def _last_prompt_edge(self, seq: Sequence) -> int:
-        """In pages: the last edge that the conversation's next prompt is sure to share."""
+        """The last page boundary, in pages, that the conversation's next prompt is sure to share."""
         return max(0, seq.request.prompt_len - TEMPLATE_TAIL) // self.limits.page_size
 
     def _snapshots_in_prompt(self, seq: Sequence, hit: int) -> dict[int, Snapshot]:
+        """Choose the positions in the prompt at which to take snapshots."""
         size = self.limits.page_size
         last_edge = self._last_prompt_edge(seq)
         snapshots = {last_edge * size: Snapshot.PROMPT}
@@ -178,22 +197,22 @@ class StateTables(PageTables):
         return snapshots
 
     def _save_snapshots(self, chunk: Chunk, waiting: Iterable[Sequence]) -> None:
-        """Those that fall inside a chunk, as far as there are slots. Guesses come last."""
+        """Allocate slots for the snapshots inside a chunk, while any are available. Guesses come last."""
         size = self.limits.page_size
         edges = range(chunk.start // size + 1, chunk.end // size + 1)  # In pages.
         if not edges:
             return
         snapshots = self.states[chunk.seq].snapshots
         for other in islice(waiting, WAITERS_COMPARED):
-            if edge := self._parting_edge(chunk.seq, other, edges):
+            if edge := self._divergence_edge(chunk.seq, other, edges):
                 snapshots[edge * size] = Snapshot.SHARED
         wanted = [position for position, why in snapshots.items() if why is not Snapshot.GUESS]
         for position in dict.fromkeys([*wanted, edges[-1] * size, *snapshots]):
             if chunk.start < position < chunk.end and self.slots.available:
                 self._save(chunk, position)
 
-    def _parting_edge(self, seq: Sequence, other: Sequence, edges: range) -> int | None:
-        """The most pages that `other` could reuse of `seq`'s, if that is one of `edges`."""
+    def _divergence_edge(self, seq: Sequence, other: Sequence, edges: range) -> int | None:
+        """The number of pages that `other` could reuse from `seq`, if that is one of `edges`."""
         size = self.limits.page_size
         count = min(edges.stop, len(seq.tokens) // size, (len(other.tokens) - 1) // size)
         own = seq.page_hashes(count, size)
@@ -202,15 +221,17 @@ class StateTables(PageTables):
         return shared if shared in edges else None
 
     def _save(self, chunk: Chunk, position: int) -> None:
-        while not self.slots.has_blank and len(self._guesses) > GUESS_SHARE * self.slots.size:
+        """Allocate a slot in which the chunk saves its state at this position."""
+        while not self.slots.has_free and len(self._guesses) > GUESS_SHARE * self.slots.size:
             oldest = next(iter(self._guesses))
             del self._guesses[oldest]
-            self.slots.withdraw(oldest)
+            self.slots.evict(oldest)
         slot = self.slots.allocate()
         self.states[chunk.seq].slots[position] = slot
         chunk.state_saves += ((position, slot),)
 
-    def _publish_snapshot(self, seq: Sequence, position: int, slot: int) -> None:
+    def _cache_snapshot(self, seq: Sequence, position: int, slot: int) -> None:
+        """Add a committed state to the prefix cache, in place of the sequence's last temporary snapshot."""
         size = self.limits.page_size
         states = self.states[seq]
         page_hash = seq.page_hashes(position // size, size)[position // size - 1]
@@ -219,7 +240,7 @@ class StateTables(PageTables):
             if why is not None:
                 self._keep(page_hash)
             return
-        self.slots.publish(slot, page_hash)
+        self.slots.cache(slot, page_hash)
         if why is Snapshot.SHARED:
             self._pin(page_hash)
         if why is Snapshot.GUESS:
@@ -227,14 +248,17 @@ class StateTables(PageTables):
             return
         if states.latest in self._replaceable:
             self._replaceable.remove(states.latest)
-            self.slots.withdraw(states.latest)
+            self.slots.evict(states.latest)
         states.latest = None
         if why is None:
             states.latest = page_hash
             self._replaceable.add(page_hash)
 
     def _pin(self, page_hash: bytes) -> None:
-        """The snapshot is in a slot, and not on the host."""
+        """Protect a snapshot from eviction, and unpin the oldest if too many are pinned.
+
+        The snapshot must be on the device, not offloaded.
+        """
         self._keep(page_hash)
         if page_hash in self._pinned:
             slot = self._pinned.pop(page_hash)
@@ -245,6 +269,6 @@ class StateTables(PageTables):
             self.slots.release([self._pinned.pop(next(iter(self._pinned)))])
 
     def _keep(self, page_hash: bytes) -> None:
-        """From now on, only disuse evicts this snapshot."""
+        """Make a snapshot an ordinary cache entry, which only LRU eviction removes."""
         self._guesses.pop(page_hash, None)
         self._replaceable.discard(page_hash)

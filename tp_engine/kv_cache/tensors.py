@@ -13,7 +13,10 @@ from tp_engine.model_executor.pinned import pinned_empty
 
 
 class HostCache:
-    """Room for `count` of a pool's pages, or of its slots. They lie along the pool's first dimension."""
+    """Host memory for `count` pages or state slots that the prefix cache has evicted.
+
+    The pages or slots must lie along the first dimension of `pool`.
+    """
 
     def __init__(self, pool: Tensor, count: int) -> None:
         self._pool = pool
@@ -21,6 +24,7 @@ class HostCache:
         self._host = pinned_empty(shape, pool.dtype) if pool.is_cuda else torch.empty(shape, dtype=pool.dtype)
 
     def move(self, moves: list[PageMove]) -> None:
+        """Enqueue the copies between the device and the host, in order."""
         for move in moves:
             if move.to_host:
                 self._host[move.host_page].copy_(self._pool[move.page], non_blocking=True)
@@ -29,16 +33,22 @@ class HostCache:
 
 
 class KVCache:
-    """One pool for all of a model's page tables. A page belongs to one table at a time."""
+    """One rank's paged KV cache: a single tensor that all the block tables index.
+
+    A page belongs to one table at a time.
+    """
 
     def __init__(self, layout: CacheLayout, pool: Tensor, host_pages: int) -> None:
         self.layout = layout
-        self.pool = pool  # [slots, planes, pages, the items of a block]
+        self.pool = pool  # [slots, planes, pages, page_size * token_items]
         self.page_size = pool.shape[3] // layout.token_items
         self._host = HostCache(pool.view(torch.uint8).movedim(2, 0), host_pages)
 
     def keys_and_values(self, layer: int, kind: Paged) -> tuple[Tensor, Tensor]:
-        """Each is [pages, kv_heads, page_size, head_dim]. A narrow layer uses the start of its blocks."""
+        """Views of a layer's key cache and value cache, each [pages, kv_heads, page_size, head_dim].
+
+        A layer that is narrower than the widest uses only the start of its part of each page.
+        """
         assert isinstance(kind, PagedKV)
         page_size = self.page_size
         blocks = self.pool[self.layout.places[layer].slot]
@@ -47,7 +57,7 @@ class KVCache:
         return keys, values
 
     def latents(self, layer: int, width: int) -> Tensor:
-        """[pages, page_size, width]"""
+        """A view of an MLA layer's latent cache, [pages, page_size, width]."""
         blocks = self.pool[self.layout.places[layer].slot, 0]
         return blocks.narrow(1, 0, self.page_size * width).view(-1, self.page_size, width)
 
@@ -56,7 +66,10 @@ class KVCache:
 
 
 class StatePool:
-    """A slot has a part for each layer. Which sequence or prefix it belongs to is the scheduler's affair."""
+    """One rank's recurrent states. Each slot has a part for every recurrent layer.
+
+    The scheduler decides which sequence or cached prefix a slot belongs to.
+    """
 
     def __init__(self, states: Mapping[int, RecurrentState], pool: Tensor, host_slots: int) -> None:
         self.states = states  # By layer.
@@ -66,7 +79,7 @@ class StatePool:
         self._host = HostCache(pool, host_slots)
 
     def of_layer(self, layer: int) -> Tensor:
-        """[slots, the layer's floats]"""
+        """A view of one layer's states, [slots, the layer's floats]."""
         return self.pool.narrow(1, self._starts[layer], self.states[layer].floats)
 
     def move(self, moves: list[PageMove]) -> None:

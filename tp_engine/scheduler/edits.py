@@ -1,4 +1,4 @@
-"""What a request changes in its logits: penalties, biases and banned tokens."""
+"""Logits processors as sparse edits: penalties, `logit_bias`, `min_tokens` and `bad_words`."""
 
 from array import array
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import numpy as np
 
 from tp_engine.messages import LogitEdits, Request
 
-# Added to a banned token's logit. It is finite, so a grammar that allows nothing else still gets its way.
+# Added to a banned token's logit. It is finite, so the token is still chosen if a grammar allows no other.
 BANNED = -1e30
 SPARE_ENTRIES = 256  # The arrays grow by this many at a time.
 
@@ -22,10 +22,10 @@ class Bias:
 
 
 class LogitEditor:
-    """One sequence's edits, kept up to date token by token. No step reads the context again.
+    """Maintains one sequence's logit edits incrementally, so that no step rereads the context.
 
-    It has an entry for each token id that is biased or has been seen. Those that it starts with are in order
-    of id, and later ones are appended, so that a token costs the same in any context.
+    It has an entry for each token id that is biased or has been seen. The initial entries are sorted by id
+    and later ones are appended, so a new token costs the same at any context length.
     """
 
     def __init__(self, request: Request, bias: Bias, tokens: "array[int]") -> None:
@@ -48,10 +48,10 @@ class LogitEditor:
         self._addends = np.asarray(-penalties, np.float32)
         self._addends[self._ids.searchsorted(bias.ids)] += bias.addends
         self._first_ids = self._ids
-        self._later_places: dict[int, int] = {}  # By id.
+        self._later_indices: dict[int, int] = {}  # By id.
 
     def edits(self, tokens: "array[int]", drafts: list[int], position: int) -> LogitEdits:
-        """For the token at `position`, which follows `tokens` and then `drafts`."""
+        """The edits for sampling the token at `position`, which follows `tokens` and then `drafts`."""
         has_penalties = self._request.params.has_penalties
         if has_penalties:
             self._count(tokens[self._counted :])
@@ -62,27 +62,29 @@ class LogitEditor:
             editor = self._copy()
             editor._count(drafts if has_penalties else ())
             for token in banned:
-                place = editor._place_of(token)
-                editor._addends[place] = BANNED
+                index = editor._index_of(token)
+                editor._addends[index] = BANNED
         size = editor._size
         return LogitEdits(editor._ids[:size], editor._penalties[:size], editor._addends[:size])
 
     @property
     def _size(self) -> int:
-        return len(self._first_ids) + len(self._later_places)
+        return len(self._first_ids) + len(self._later_indices)
 
     def _count(self, output: Iterable[int]) -> None:
+        """Update the penalties for these new output tokens."""
         params = self._request.params
         for token in output:
-            place = self._place_of(token)
-            count = self._counts.item(place) + 1
-            self._counts[place] = count
-            self._penalties[place] = params.repetition_penalty
-            self._addends[place] = -(params.frequency_penalty * count + params.presence_penalty)
+            index = self._index_of(token)
+            count = self._counts.item(index) + 1
+            self._counts[index] = count
+            self._penalties[index] = params.repetition_penalty
+            self._addends[index] = -(params.frequency_penalty * count + params.presence_penalty)
             if token in params.logit_bias:
-                self._addends[place] += np.float32(params.logit_bias[token])
+                self._addends[index] += np.float32(params.logit_bias[token])
 
     def _banned(self, tokens: "array[int]", drafts: list[int], position: int) -> set[int]:
+        """The tokens that `min_tokens` and `bad_words` forbid at this position."""
         request = self._request
         banned: set[int] = set()
         if position - request.prompt_len < request.params.min_tokens:
@@ -93,19 +95,19 @@ class LogitEditor:
                 banned.add(last)
         return banned
 
-    def _place_of(self, token: int) -> int:
-        """A token that has no entry gets one that changes nothing."""
-        if token in self._later_places:
-            return self._later_places[token]
-        place = int(self._first_ids.searchsorted(token))
-        if place < len(self._first_ids) and self._first_ids.item(place) == token:
-            return place
-        place = self._size
-        if place == len(self._ids):
+    def _index_of(self, token: int) -> int:
+        """The index of a token's entry. A token that has none gets a new entry that changes nothing."""
+        if token in self._later_indices:
+            return self._later_indices[token]
+        index = int(self._first_ids.searchsorted(token))
+        if index < len(self._first_ids) and self._first_ids.item(index) == token:
+            return index
+        index = self._size
+        if index == len(self._ids):
             self._grow()
-        self._ids[place] = token
-        self._later_places[token] = place
-        return place
+        self._ids[index] = token
+        self._later_indices[token] = index
+        return index
 
     def _grow(self) -> None:
         self._ids = np.concatenate([self._ids, np.zeros(SPARE_ENTRIES, np.int64)])
@@ -115,10 +117,10 @@ class LogitEditor:
         self._first_ids = self._ids[: len(self._first_ids)]
 
     def _copy(self) -> "LogitEditor":
-        twin = copy(self)
-        twin._ids = self._ids.copy()
-        twin._later_places = self._later_places.copy()
-        twin._counts = self._counts.copy()
-        twin._penalties = self._penalties.copy()
-        twin._addends = self._addends.copy()
-        return twin
+        clone = copy(self)
+        clone._ids = self._ids.copy()
+        clone._later_indices = self._later_indices.copy()
+        clone._counts = self._counts.copy()
+        clone._penalties = self._penalties.copy()
+        clone._addends = self._addends.copy()
+        return clone

@@ -1,8 +1,8 @@
-"""Who runs and who waits, and the order that shares the batch fairly.
+"""The running and waiting queues, with the fair order for admission and preemption.
 
-Fairness is between groups, a group being the sequences that one caller submitted together. The group with
-the fewest running sequences is served first, and the one with the most gives way first. Priority breaks ties,
-and then age does. So requests of one sequence each are served in order of priority and arrival.
+Fairness is between groups. A group is the sequences that one caller submitted together. The group with the
+fewest running sequences is admitted first, and the one with the most is preempted first. Priority breaks
+ties, and then age does. So requests of one sequence each are served in order of priority and arrival.
 """
 
 import heapq
@@ -19,17 +19,18 @@ Line = OrderedDict[int, Sequence]  # One group's waiting sequences, by id.
 
 
 class Queues:
-    """Every open sequence is either running, with page tables, or waiting, with none."""
+    """Holds every unfinished sequence. A running one has block tables, and a waiting one has none."""
 
     def __init__(self, tables: PageTables, stats: Stats) -> None:
         self.tables = tables
         self.stats = stats
         self.running: dict[int, Sequence] = {}  # Oldest first.
         self.waiting: dict[int, Sequence] = {}
-        self._shares: Counter[Group] = Counter()  # The number of running sequences.
+        self._shares: Counter[Group] = Counter()  # Each group's number of running sequences.
         self._lines: dict[int, OrderedDict[Group, Line]] = {}  # By priority, and then in order of arrival.
 
     def add(self, seq: Sequence, first: bool = False) -> None:
+        """Put a sequence in the waiting queue: at the back, or with `first` at the front."""
         priority, _ = seq.group
         lines = self._lines.setdefault(priority, OrderedDict())
         line = lines.setdefault(seq.group, OrderedDict())
@@ -40,7 +41,7 @@ class Queues:
             lines.move_to_end(seq.group, last=False)
 
     def remove(self, id: int) -> None:
-        """End a sequence, if it is still here. A step in flight drops what it computes for it."""
+        """Finish a sequence, if it is still here. Any result that a step in flight has for it is dropped."""
         if seq := self.running.get(id):
             self._stop(seq)
         elif seq := self.waiting.get(id):
@@ -50,6 +51,7 @@ class Queues:
         seq.is_over = True
 
     def admit(self, seq: Sequence, hit: int) -> None:
+        """Move a sequence from waiting to running, reusing its first `hit` pages from the prefix cache."""
         self._leave_line(seq)
         self.running[seq.id] = seq
         self._shares[seq.group] += 1
@@ -58,15 +60,21 @@ class Queues:
         seq.planned = seq.computed
 
     def restart(self, seq: Sequence) -> None:
-        """Take a running sequence's pages. It keeps its tokens, and computes them again in its turn."""
+        """Free a running sequence's pages, and put it at the front of the waiting queue.
+
+        It keeps its tokens, and their KV is recomputed when it is admitted again.
+        """
         self._stop(seq)
         self.add(seq, first=True)
 
     def preempt(self, seq: Sequence) -> None:
+        """Preempt a sequence by recomputation, and count the preemption."""
         self.restart(seq)
         self.stats.preemptions += 1
 
-    def next_to_give_way(self) -> Sequence:
+    def preemption_victim(self) -> Sequence:
+        """The sequence to preempt next: of the largest group, then the least urgent, then the newest."""
+
         def rank(seq: Sequence) -> tuple[int, int]:
             priority, _ = seq.group
             return self._shares[seq.group], priority
@@ -75,27 +83,31 @@ class Queues:
 
     @property
     def is_shared_evenly(self) -> bool:
-        """Whether no group has more than one running sequence, so that none can be asked to give way."""
+        """Whether every group has at most one running sequence, so that fairness preempts none."""
         return len(self._shares) == len(self.running)
 
     def is_owed_a_place(self, seq: Sequence) -> bool:
-        """Whether the largest group would still have as much as this one's, after giving it a place."""
+        """Whether fairness calls for preempting another group's sequence to admit this one.
+
+        It does if the largest group would afterwards still have as many running as this one's.
+        """
         return max(self._shares.values(), default=0) > self._shares[seq.group] + 1
 
-    def candidates(self, most: int) -> Iterator[Sequence]:
-        """Up to `most` waiting sequences in fair order, which assumes that each in turn is admitted."""
+    def candidates(self, limit: int) -> Iterator[Sequence]:
+        """Yield up to `limit` waiting sequences in fair order, assuming that each in turn is admitted."""
         by_priority = (self._lines[priority].items() for priority in sorted(self._lines))
-        lines = islice(chain.from_iterable(by_priority), len(self._shares) + most)
+        lines = islice(chain.from_iterable(by_priority), len(self._shares) + limit)
         heap = [(self._shares[group], place, line) for place, (group, line) in enumerate(lines)]
         heapq.heapify(heap)
-        offered: dict[int, Iterator[Sequence]] = {}  # Admission changes a line, so these go over copies.
-        while heap and most:
+        # These iterate over copies, because admission removes sequences from their lines.
+        offered: dict[int, Iterator[Sequence]] = {}
+        while heap and limit:
             share, place, line = heapq.heappop(heap)
             if place not in offered:
-                offered[place] = iter(list(islice(line.values(), most)))
+                offered[place] = iter(list(islice(line.values(), limit)))
             if seq := next(offered[place], None):
                 yield seq
-                most -= 1
+                limit -= 1
                 heapq.heappush(heap, (share + 1, place, line))
 
     def _leave_line(self, seq: Sequence) -> None:

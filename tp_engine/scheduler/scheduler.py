@@ -1,7 +1,8 @@
-"""Plan a step within a token budget, then commit it or roll it back.
+"""The scheduler: it plans a step within a token budget, and then commits it or rolls it back.
 
-There are no prefill and decode phases: a step narrows each sequence's gap between the tokens that are
-known and those that are computed. Tokens and the prefix cache change only at commit.
+As in vLLM, there are no separate prefill and decode phases. Each step computes some of the tokens that a
+sequence knows and has not yet computed. A sequence gains tokens, and the prefix cache gains pages, only at
+commit.
 """
 
 from collections.abc import Collection
@@ -18,7 +19,10 @@ from tp_engine.scheduler.step_builder import CannotPlanAhead, MicroBatchBuilder,
 
 
 class Scheduler:
-    """Owns every open sequence and the page pool. What a failed step leaves behind, no later step reads."""
+    """Schedules every unfinished sequence, and owns the pool of KV cache pages.
+
+    A failed step is safe to retry, because no later step reads what it wrote.
+    """
 
     def __init__(
         self,
@@ -32,12 +36,16 @@ class Scheduler:
         stages: int = 1,
         host_state_slots: int = 0,
     ) -> None:
-        """With `reserve`, a request is sure of all the pages that it may need, and is never preempted."""
+        """`reuse` turns on prefix caching, and `chunking` chunked prefill.
+
+        With `reserve`, a request is admitted only when all the pages that it may need are guaranteed, so it
+        is never preempted.
+        """
         self.limits = limits
         self.pool = pool
         self.stats = stats
         self.chunking = chunking
-        self.stages = stages  # Of the pipeline. The work at hand is shared out among so many steps.
+        self.stages = stages  # Pipeline stages. The work is divided into this many micro-batches.
         self.states = None
         if limits.state_slots:
             self.states = StateTables(limits, pool, reuse=reuse, reserve=reserve, host_slots=host_state_slots)
@@ -45,8 +53,10 @@ class Scheduler:
         self.queues = Queues(self.tables, stats)
         self.running = self.queues.running
         self.waiting = self.queues.waiting
-        self.awaiting_masks: list[Sequence] = []  # Waiting sequences that the last plan passed over for that.
-        self._first_hits: dict[int, int] = {}  # Cached tokens that the front has yet to hear of, by id.
+        # Waiting sequences that the last plan skipped because their grammar masks were not ready.
+        self.awaiting_masks: list[Sequence] = []
+        # Prefix cache hits that are not yet reported to the front, in tokens, by request id.
+        self._first_hits: dict[int, int] = {}
         self._has_new = False  # Whether a sequence has been admitted since the last step was planned.
         self._must_preempt = False
 
@@ -61,9 +71,10 @@ class Scheduler:
     def plan(
         self, budget: int, only: Collection[int] | None = None, ahead: bool = False, is_retry: bool = False
     ) -> Step | None:
-        """Plan at most `budget` tokens, of `only` these requests. `ahead` says that a step is in flight.
+        """Schedule the next step, of at most `budget` tokens, or return None if nothing can run now.
 
-        A retry is not shared out among a pipeline's stages, so that it holds the requests that failed.
+        `only` restricts the step to those request ids, and `ahead` says that another step is in flight. A
+        retry is not split into micro-batches, so that it holds the requests that failed.
         """
         if ahead and self._must_preempt:
             return None
@@ -77,7 +88,7 @@ class Scheduler:
         try:
             builder.build()
             if self.states:
-                self.states.place(builder.chunks, self.waiting.values())
+                self.states.assign_slots(builder.chunks, self.waiting.values())
         except CannotPlanAhead:
             return None
         finally:
@@ -90,7 +101,11 @@ class Scheduler:
         return step
 
     def add_late_extras(self, step: Step) -> None:
-        """For a step that `samples_later`, once the one before it has committed."""
+        """Fill in the penalties and grammar masks that depended on the previous step's tokens.
+
+        Call it for a step that `samples_later`, once the previous step has committed. A sequence whose mask
+        is still not ready is rolled back.
+        """
         for chunk in step.late_chunks:
             seq = chunk.seq
             if seq.is_over:
@@ -102,6 +117,11 @@ class Scheduler:
                 step.sampling.extras[chunk.first_row] = seq.extras([], chunk.end)
 
     def commit(self, step: Step, result: StepResult) -> Progress:
+        """Apply a successful step's result, like vLLM's `update_from_output`.
+
+        It appends the sampled tokens, verifies drafts, adds full pages to the prefix cache, and finishes the
+        sequences that have stopped.
+        """
         progress = Progress(cached_tokens=self._first_hits)
         self._first_hits = {}
         page_size = self.limits.page_size
@@ -124,8 +144,8 @@ class Scheduler:
                     reason = self._accept_drafts(seq, row, result, progress, reason)
             if self.states:
                 self.states.commit(chunk)
-            if seq.computed // page_size > seq.published:
-                self.tables.publish(seq)
+            if seq.computed // page_size > seq.cached_pages:
+                self.tables.cache_full_pages(seq)
             if reason:
                 error = NO_TOKEN_IS_ALLOWED if reason is FinishReason.ERROR else None
                 progress.finished.append(Finish(seq.id, reason, error))
@@ -140,13 +160,13 @@ class Scheduler:
         return progress
 
     def roll_back(self) -> None:
-        """Forget every step in flight. What they wrote lies past `computed`, where no one reads."""
+        """Discard every step in flight. The KV that they wrote lies past `computed`, so it is never read."""
         for seq in self.running.values():
             self._roll_back(seq)
 
     def drop_cache(self) -> None:
-        """Trust no page: every running sequence starts over."""
-        self.tables.forget()
+        """Reset the prefix cache and preempt every running sequence, because no page can be trusted."""
+        self.tables.reset_prefix_cache()
         for seq in reversed(list(self.running.values())):
             self.queues.preempt(seq)
 
@@ -157,6 +177,7 @@ class Scheduler:
         self.tables.roll_back(seq)
 
     def _has_outgrown_short_rope(self, seq: Sequence) -> bool:
+        """Whether the sequence must now switch to longrope's long factors, and recompute its KV."""
         return not seq.is_long and 0 < self.limits.long_rope_after < len(seq.tokens)
 
     def _note_admissions(self, builder: StepBuilder) -> None:
@@ -170,7 +191,7 @@ class Scheduler:
             seq.is_new = False
 
     def _report_prompt_logprobs(self, chunk: Chunk, result: StepResult, progress: Progress) -> int:
-        """Return the number of the chunk's rows that they take."""
+        """Add the chunk's prompt logprobs to `progress`, and return how many logits rows they used."""
         prompt = chunk.seq.prompt
         positions = prompt.scored_by(chunk.start, chunk.end)
         if positions:
@@ -180,7 +201,7 @@ class Scheduler:
         return len(positions)
 
     def _append(self, seq: Sequence, row: int, result: StepResult, progress: Progress) -> FinishReason | None:
-        """Append a row's token, and say if the request ends with it."""
+        """Append the token that a row sampled, and return the finish reason if the request ends with it."""
         request = seq.request
         if len(seq.tokens) == request.max_len:  # It asked only for its prompt's logprobs.
             return FinishReason.LENGTH
@@ -197,7 +218,7 @@ class Scheduler:
         progress.tokens.append(token)
         if token in request.stop_ids:
             return FinishReason.STOP
-        # Only its grammar knows whether this token completes the text, so it is for that to end the request.
+        # Only the grammar knows whether this token completes the text, so it ends such a request itself.
         if len(seq.tokens) == request.max_len and not seq.has_grammar:
             return FinishReason.LENGTH
         return None
@@ -205,7 +226,11 @@ class Scheduler:
     def _accept_drafts(
         self, seq: Sequence, row: int, result: StepResult, progress: Progress, reason: FinishReason | None
     ) -> FinishReason | None:
-        """A draft stands exactly when it is the token that was sampled in its place."""
+        """Verify the drafts: accept each that equals the token sampled at its position, and reject the rest.
+
+        This takes the place of vLLM's rejection sampler. Every token that is appended was sampled from the
+        target model, so drafts cannot change the output. The first mismatch rejects all later drafts.
+        """
         drafts = seq.drafts
         seq.drafts = []
         self.stats.draft_tokens += len(drafts)

@@ -1,4 +1,6 @@
-"""A request's state: the tokens that are known, and how many of them are computed."""
+"""The scheduler's state for one sequence: its tokens, its progress, its block tables and its
+prefix hashes.
+"""
 
 import struct
 from array import array
@@ -12,16 +14,16 @@ from numpy.typing import NDArray
 from tp_engine.messages import Request, RowExtras
 from tp_engine.scheduler.edits import Bias, LogitEditor
 
-GREEDY_BELOW = 1e-5  # A temperature.
+GREEDY_BELOW = 1e-5  # Any temperature up to this means greedy sampling.
 
 
 def _has_bit(mask: bytes, token: int) -> bool:
-    """A config may name an end token that is past the vocabulary."""
+    """Whether a bitmask allows a token. The id may be out of range, since a config's EOS id can be."""
     return token // 8 < len(mask) and bool(mask[token // 8] >> token % 8 & 1)
 
 
 class SharedPrompt:
-    """What the choices of one prompt have in common, so that it is stored, hashed and scored once."""
+    """A prompt that its `n` choices share, so that its tokens, hashes and logprobs are made only once."""
 
     def __init__(self, request: Request) -> None:
         self.tokens = array("i", request.tokens[: request.prompt_len])
@@ -29,26 +31,32 @@ class SharedPrompt:
         if request.embeddings is not None:
             self.embeddings = np.frombuffer(request.embeddings, np.float32).reshape(request.prompt_len, -1)
         self._logit_bias = request.params.logit_bias
-        self.hashes: defaultdict[bool, list[bytes]] = defaultdict(list)  # Of whole pages, by `is_long`.
-        self.score_from = request.score_from or request.prompt_len  # The next position whose logprob is owed.
-        self.scorer = -1  # The id of the choice that was last admitted to compute those.
+        # The prefix hashes of the prompt's full pages, by `Sequence.is_long`.
+        self.hashes: defaultdict[bool, list[bytes]] = defaultdict(list)
+        # The first position whose prompt logprob has yet to be reported.
+        self.score_from = request.score_from or request.prompt_len
+        self.scorer = -1  # The id of the choice that was last admitted to compute the prompt logprobs.
 
     @cached_property
     def bias(self) -> Bias:
-        """It is made when a choice first runs, so a prompt that waits in the queue holds no copy."""
+        """The `logit_bias` arrays. They are built on first use, so a waiting prompt holds no copy."""
         return Bias(self._logit_bias)
 
     @property
     def is_scored(self) -> bool:
+        """Whether no prompt logprob remains to be computed."""
         return self.score_from >= len(self.tokens)
 
     def scored_by(self, start: int, end: int) -> range:
-        """The positions whose logprobs are owed, and come from the logits of the tokens `start` to `end`."""
+        """The positions whose prompt logprobs are still needed and come from tokens `start` to `end`."""
         return range(max(start + 1, self.score_from), min(end + 1, len(self.tokens)))
 
 
 class Sequence:
-    """One choice of a request. Its tokens change only at commit, and `computed <= planned` always holds."""
+    """One choice of a request, as the scheduler tracks it. It corresponds to vLLM's `Request`.
+
+    Its tokens change only at commit, and `computed <= planned` always holds.
+    """
 
     def __init__(self, request: Request, prompt: SharedPrompt | None = None) -> None:
         params = request.params
@@ -61,19 +69,21 @@ class Sequence:
         self.is_over = False
         self.is_long = False  # Whether it is past `Limits.long_rope_after`.
 
-        self.computed = 0  # Tokens whose keys and values are committed.
-        self.planned = 0  # The same once the steps in flight commit, drafts aside.
-        self.pending_row = -1  # The row of a step in flight that samples the next token.
+        self.computed = 0  # The tokens whose KV is committed: vLLM's `num_computed_tokens`.
+        self.planned = 0  # What `computed` will be once the steps in flight commit, not counting drafts.
+        self.pending_row = -1  # The logits row that samples its next token, in a step in flight.
         self.drafts: list[int] = []
-        self.drafted = 0  # Tokens whose keys and values a draft model has put in these pages.
+        self.drafted = 0  # The tokens whose KV the draft model has computed.
 
-        # `PageTables` keeps these, while the sequence runs.
-        self.tables: list[array[int]] = []  # For each page table, a page for each `page_size` positions.
+        # `PageTables` maintains these fields while the sequence runs.
+        # The block tables. Each has a page number for every `page_size` positions.
+        self.tables: list[array[int]] = []
         self.capacity = 0  # Positions below this have the pages that they need in every table.
-        self.window_starts: dict[int, int] = {}  # For each window table, the first entry that is still held.
-        self.published = 0  # Leading pages that have been offered for reuse.
+        # For each sliding-window table, the first entry that still has a page.
+        self.window_starts: dict[int, int] = {}
+        self.cached_pages = 0  # The number of leading pages that have been added to the prefix cache.
 
-        # With a grammar, the tokens allowed next and after each draft. They come from another process.
+        # With a grammar: the bitmasks for the next token and after each draft. Another process makes them.
         self.has_grammar = request.grammar is not None
         self.masks: list[bytes] = []
         self.has_asked_for_masks = False
@@ -95,15 +105,19 @@ class Sequence:
 
     @property
     def remaining(self) -> int:
-        """The known tokens that no step has been planned for."""
+        """The number of known tokens that no step has been planned for."""
         return len(self.tokens) - self.planned
 
     def become_long(self) -> None:
+        """Switch to longrope's long factors, which changes every prefix hash."""
         self.is_long = True
         self._hashes = []
 
     def page_hashes(self, count: int, page_size: int) -> list[bytes]:
-        """At least `count` pages' hashes. Each covers the request's salt and all up to the page's end."""
+        """The prefix hashes (vLLM's block hashes) of at least the first `count` pages.
+
+        The hashes are chained, so each covers the request's cache salt and every token up to its page's end.
+        """
         if len(self._hashes) < count:
             shared = self.prompt.hashes[self.is_long]
             self._hash_pages(shared, min(count, self.request.prompt_len // page_size), page_size)
@@ -112,7 +126,7 @@ class Sequence:
         return self._hashes
 
     def extras(self, drafts: list[int], position: int) -> RowExtras:
-        """For the row that samples the token at `position`, which follows these drafts."""
+        """The mask, logit edits and logprob settings for sampling the token at `position`, after `drafts`."""
         extras = RowExtras(top_logprobs=self.request.params.logprobs)
         extras.allowed = self.request.allowed_tokens
         if self.has_grammar:
@@ -123,7 +137,10 @@ class Sequence:
         return extras
 
     def may_write(self, token: int) -> bool:
-        """Whether allowed_token_ids has this token. Where a grammar leaves none of them, the text may end."""
+        """Whether allowed_token_ids permits this token.
+
+        A stop token is always permitted, so that the text can end where a grammar allows none of those ids.
+        """
         allowed = self.request.allowed_tokens
         return allowed is None or _has_bit(allowed, token) or token in self.request.stop_ids
 
@@ -144,6 +161,7 @@ class Sequence:
         return both.tobytes() if both.any() else grammar_mask
 
     def _hash_pages(self, hashes: list[bytes], count: int, page_size: int) -> None:
+        """Extend `hashes` to `count` pages. Each is a hash of its parent's hash and the page's contents."""
         for page in range(len(hashes), count):
             before = hashes[-1] if hashes else self._root_hash()
             span = slice(page * page_size, (page + 1) * page_size)
@@ -154,5 +172,9 @@ class Sequence:
             hashes.append(digest.digest())
 
     def _root_hash(self) -> bytes:
-        """A long sequence's keys are rotated by other frequencies, so it shares no page with a short one."""
+        """The parent hash of the first page.
+
+        Past longrope's threshold, keys are rotated by other frequencies, so a long sequence must share no
+        page with a short one.
+        """
         return blake2b(self.request.cache_salt, person=b"long" if self.is_long else b"").digest()

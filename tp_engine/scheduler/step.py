@@ -1,4 +1,4 @@
-"""A planned step: each sequence's share of it, and the plain data that the ranks need to run it."""
+"""A scheduled step, and its packing into the flat `StepPlan` that the ranks run."""
 
 from array import array
 from dataclasses import dataclass
@@ -14,21 +14,21 @@ GREEDY = bytes(ROW_SETTINGS.itemsize)
 
 
 class Chunk(Struct, gc=False):
-    """The positions from `start` up to `end` that a sequence computes, and the drafts that follow them."""
+    """One sequence's part of a step: the positions from `start` up to `end`, and then any drafts."""
 
     seq: Sequence
     start: int
     end: int
     drafts: list[int]
-    first_row: int = 0  # Its prompt's rows come first, then those that sample.
-    # With recurrent states: the slot that it goes on from, and (position, slot) for each that it saves.
+    first_row: int = 0  # Its first logits row. Rows for prompt logprobs come before those that sample.
+    # With recurrent states: the slot of its initial state, and (position, slot) for each state that it saves.
     state_source: int = -1
     state_saves: tuple[tuple[int, int], ...] = ()
-    is_void: bool = False  # Its mask came too late, so it is computed again in another step.
+    is_void: bool = False  # Its grammar mask came too late, so another step computes it again.
 
     @property
     def accepted_drafts(self) -> int:
-        """Once the chunk has sampled and is committed."""
+        """The number of drafts that were accepted. It is valid once the chunk has sampled and committed."""
         return len(self.seq.tokens) - self.end - 1
 
 
@@ -39,17 +39,18 @@ class Step:
     chunks: list[Chunk]
     plan: StepPlan
     sampling: SamplingBatch
-    late_chunks: list[Chunk]  # Those whose extras follow from the token that the step before samples.
+    # The chunks whose penalties or masks depend on the token that the previous step samples.
+    late_chunks: list[Chunk]
     has_new: bool = False  # Whether a sequence joins the batch.
     launched_at: float = 0.0  # By `time.perf_counter`.
-    was_held_up: bool = False  # By a much larger step in the same pipeline.
+    was_held_up: bool = False  # Whether a much larger step in the pipeline delayed it.
 
     @property
     def ids(self) -> list[int]:
         return [chunk.seq.id for chunk in self.chunks]
 
     def owners(self, places: tuple[int, ...]) -> list[int]:
-        """The requests that have tokens at these places in the step."""
+        """The ids of the requests that own the tokens at these indices in the step."""
         owner_of = []
         for chunk in self.chunks:
             owner_of += [chunk.seq.id] * (chunk.end - chunk.start + len(chunk.drafts))
@@ -57,7 +58,7 @@ class Step:
 
 
 def pack(chunks: list[Chunk]) -> Step:
-    """Lay the chunks out, and note in each sequence what the step will do for it."""
+    """Flatten the chunks into a step, and advance each sequence's `planned` and `pending_row`."""
     chunks.sort(key=lambda chunk: chunk.seq.tables[0])  # Sequences with a common prefix become neighbours.
     layout = _Layout()
     layout.add(chunks)
@@ -86,15 +87,18 @@ def as_int32(values: list[int]) -> bytes:
 
 
 def page_counts(sequences: list[Sequence]) -> bytes:
+    """The length of each sequence's block table, as int32."""
     return as_int32([len(seq.tables[0]) for seq in sequences])
 
 
 def page_lists(sequences: list[Sequence]) -> bytes:
+    """The block tables as int32: table 0 of every sequence, then table 1, and so on."""
     tables = range(len(sequences[0].tables) if sequences else 0)
     return b"".join([seq.tables[table] for table in tables for seq in sequences])
 
 
 def _state_saves(chunks: list[Chunk]) -> bytes:
+    """Pack the chunks' state saves as `StepPlan.state_saves`."""
     places_and_slots = []
     first_place = 0
     for chunk in chunks:
@@ -105,12 +109,12 @@ def _state_saves(chunks: list[Chunk]) -> bytes:
 
 
 class _Layout:
-    """A step's tokens, and the rows of logits that it makes."""
+    """Accumulates a step's flat token ids, and the rows of logits that it needs."""
 
     def __init__(self) -> None:
         self.token_ids: list[int] = []
         self.embeddings: list[tuple[int, NDArray[np.float32]]] = []
-        self.rows: list[int] = []  # Places in `token_ids`.
+        self.rows: list[int] = []  # The logits indices, into `token_ids`.
         self.settings: list[bytes] = []  # For each row.
         self.extras: dict[int, RowExtras] = {}  # By row.
         self.late_chunks: list[Chunk] = []
@@ -126,9 +130,9 @@ class _Layout:
             chunk.first_row = len(rows)
             if start < seq.request.prompt_len:
                 self._add_prompt_rows(chunk)
-            if end > known:
+            if end > known:  # A placeholder for the token that the step in flight is sampling.
                 token_ids.append(-1 - seq.pending_row)
-            elif end == start + 1:  # Most do, and a slice costs several times as much.
+            elif end == start + 1:  # Most chunks are one token, and a slice is several times slower.
                 token_ids.append(seq.tokens[start])
             else:
                 token_ids += seq.tokens[start:end]
@@ -143,6 +147,7 @@ class _Layout:
                 self._add_drafts_and_extras(chunk)
 
     def _add_prompt_rows(self, chunk: Chunk) -> None:
+        """Add a prefill chunk's prompt embeddings, and a logits row for each prompt logprob."""
         seq = chunk.seq
         first_place = len(self.token_ids)
         if seq.prompt.embeddings is not None:

@@ -1,4 +1,8 @@
-"""Spend one step's token budget: on decoding first, then on prompts, then on newcomers, then on drafts."""
+"""The scheduling policy for one step: chunked prefill, admission and preemption.
+
+The token budget goes first to decodes, then to running prefills, then to waiting sequences, and last to draft
+tokens.
+"""
 
 import math
 from collections.abc import Collection, Iterable
@@ -9,16 +13,21 @@ from tp_engine.scheduler.queues import Queues
 from tp_engine.scheduler.sequence import Sequence
 from tp_engine.scheduler.step import Chunk
 
-# Of the budget, which suits the device: the tokens that take as long to compute as the weights do to read.
+# A step's fixed cost, as a fraction of the token budget: the tokens that take as long to compute as the
+# weights take to read. The budget is chosen to suit the device, so one fraction serves all.
 STEP_OVERHEAD = 1 / 32
 
 
 class CannotPlanAhead(Exception):
-    """The next step depends on how the step in flight ends."""
+    """Raised when the next step cannot be planned until the step in flight has ended."""
 
 
 class StepBuilder:
-    """Chooses the chunks of one step. It admits, preempts and allocates, but marks no token as planned."""
+    """Chooses the chunks of one step.
+
+    It admits and preempts sequences and allocates their pages. It does not advance `Sequence.planned`, which
+    `pack` does.
+    """
 
     def __init__(
         self, queues: Queues, budget: int, *, chunking: bool, only: Collection[int] | None, ahead: bool
@@ -33,20 +42,21 @@ class StepBuilder:
         self.ahead = ahead
 
         self.chunks: list[Chunk] = []
-        self.left = budget
+        self.left = budget  # The tokens of the budget that are not yet spent.
         self.admitted: list[Sequence] = []
         self.awaiting_masks: list[Sequence] = []  # Would have been admitted, had their grammars been ready.
-        self.must_preempt = (
-            False  # A waiting sequence is owed a place, which a step planned ahead cannot make.
-        )
+        # Set when fairness calls for a preemption, which must wait until no step is in flight.
+        self.must_preempt = False
         self._is_short_of_pages = False
 
     def build(self) -> None:
+        """Fill `chunks`, spending the budget in order of priority."""
         prefilling = self._add_decodes()
         self._add_prompts(prefilling)
         self._add_drafts()
 
     def _add_prompts(self, prefilling: list[Sequence]) -> None:
+        """Continue the running prefills, and then admit waiting sequences."""
         if prefilling and prefilling[0].remaining > self.left:
             prefilling = self._let_short_prompts_pass(prefilling)
         for seq in prefilling:
@@ -54,6 +64,7 @@ class StepBuilder:
         self._admit(self._candidates())
 
     def _add_drafts(self) -> None:
+        """Trim each chunk's drafts to what the remaining budget and the free pages allow."""
         for chunk in self.chunks:
             if chunk.drafts:
                 count = self.tables.grow_for_drafts(chunk.seq, min(self.left, len(chunk.drafts)))
@@ -61,7 +72,7 @@ class StepBuilder:
                 self.left -= count
 
     def _add_decodes(self) -> list[Sequence]:
-        """Add each sequence that has one token to compute, and return those that have more."""
+        """Schedule each sequence that has one token to compute, and return those still in prefill."""
         prefilling = []
         running = self.queues.running
         for seq in self._allowed():
@@ -70,7 +81,7 @@ class StepBuilder:
             if start + 1 < known:
                 prefilling.append(seq)
                 continue
-            if start == known:  # Its next token is being sampled.
+            if start == known:  # A step in flight is sampling its next token.
                 if seq.has_slow_masks:
                     continue
                 if known + 1 >= seq.request.max_len or known == self.limits.long_rope_after:
@@ -90,13 +101,16 @@ class StepBuilder:
         return [seq for seq in running if seq.id in self.only]
 
     def _let_short_prompts_pass(self, prefilling: list[Sequence]) -> list[Sequence]:
-        """Offer half of the budget to prompts at most half as long as the oldest. Return those not served."""
+        """Keep a long prefill from blocking short ones, and return the prefills that are still unscheduled.
+
+        Half of the budget is offered to prompts that are at most half as long as the oldest.
+        """
         oldest, *others = prefilling
         kept = (self.left + 1) // 2
         self.left -= kept
         shortest = min(seq.remaining for seq in prefilling)
-        strangers = (seq for seq in self._candidates() if seq.group != oldest.group)
-        self._admit(strangers, longest=shortest // 2)
+        other_groups = (seq for seq in self._candidates() if seq.group != oldest.group)
+        self._admit(other_groups, longest=shortest // 2)
         passing = [seq for seq in others if seq.remaining <= oldest.remaining // 2]
         for seq in sorted(passing, key=lambda seq: seq.remaining):
             self._add_prefill(seq)
@@ -105,13 +119,17 @@ class StepBuilder:
         return [seq for seq in prefilling if seq not in served and seq.id in self.queues.running]
 
     def _add_prefill(self, seq: Sequence) -> None:
+        """Chunked prefill: schedule as much of the sequence's remaining tokens as the budget allows."""
         end = min(len(seq.tokens), seq.planned + self.left)
         if self.left and self._make_room(seq, end):
             self.chunks.append(Chunk(seq, seq.planned, end, seq.drafts))
             self.left -= end - seq.planned
 
     def _make_room(self, seq: Sequence, tokens: int) -> bool:
-        """Give a sequence its pages, at others' cost if need be. False if it is itself preempted."""
+        """Allocate pages for the first `tokens` positions, preempting sequences until enough are free.
+
+        Return False if this sequence is itself preempted.
+        """
         while seq.id in self.queues.running:
             if self.tables.can_grow(seq, tokens):
                 self.tables.grow(seq, tokens)
@@ -123,7 +141,8 @@ class StepBuilder:
         return False
 
     def _preempt(self) -> None:
-        victim = self.queues.next_to_give_way()
+        """Preempt one running sequence, and take back any budget that this step had given it."""
+        victim = self.queues.preemption_victim()
         self.queues.preempt(victim)
         self.left += sum(chunk.end - chunk.start for chunk in self.chunks if chunk.seq is victim)
         self.chunks = [chunk for chunk in self.chunks if chunk.seq is not victim]
@@ -137,7 +156,10 @@ class StepBuilder:
         return self.queues.candidates(self.limits.max_batch_size)
 
     def _admit(self, candidates: Iterable[Sequence], longest: int | None = None) -> None:
-        """Start candidates in order until one does not fit. Pass over any with over `longest` to do."""
+        """Admit waiting sequences in order until one does not fit.
+
+        Any with more than `longest` tokens to compute is skipped.
+        """
         if not self._is_open() and not self._may_displace():
             return
         for seq in candidates:
@@ -157,23 +179,27 @@ class StepBuilder:
             self.admitted.append(seq)
             if not seq.prompt.is_scored:
                 seq.prompt.scorer = seq.id
-            self._hashes_underway.update(self.tables.unpublished_hashes(seq))
+            self._hashes_in_progress.update(self.tables.uncached_hashes(seq))
             self._add_prefill(seq)
 
     def _hit_if_ready(self, seq: Sequence) -> int | None:
-        """The sequence's prefix hit, or None if it has something to wait for."""
+        """Return the sequence's prefix cache hit in pages, or None if it should keep waiting.
+
+        It waits for its grammar mask, for a sibling that is computing the prompt logprobs, or for a running
+        sequence that is computing more of its prefix.
+        """
         if seq.has_grammar and not seq.masks:
             self.awaiting_masks.append(seq)
             return None
         if not seq.prompt.is_scored and seq.prompt.scorer in self.queues.running:
             return None
         hit, next_hash = self.tables.find_hit(seq)
-        if self.only is None and next_hash in self._hashes_underway:  # In a step or two it will hit more.
+        if self.only is None and next_hash in self._hashes_in_progress:  # Its hit will soon be longer.
             return None
         return hit
 
     def _make_place(self, seq: Sequence, hit: int) -> bool:
-        """Say whether the sequence fits, after preempting any that hold more than their group's share."""
+        """Return whether the sequence fits in the batch, after any preemptions that fairness calls for."""
         running = self.queues.running.values()
         while not self._has_a_place() or not self.tables.can_admit(seq, hit, running):
             if not self._is_owed_a_place(seq):
@@ -185,31 +211,37 @@ class StepBuilder:
         return True
 
     def _is_open(self) -> bool:
-        """Whether any sequence may join. After a preemption, the pages would only be taken back again."""
+        """Whether a sequence may be admitted.
+
+        None is after a preemption for lack of pages, since it would only be preempted again.
+        """
         return self._has_a_place() and not self._is_short_of_pages
 
     def _has_a_place(self) -> bool:
         return self.left > 0 and len(self.queues.running) < self.limits.max_batch_size
 
     def _may_displace(self) -> bool:
+        """Whether this step may preempt a running sequence for the sake of fairness."""
         if self.tables.reserve or self.only is not None or self.queues.is_shared_evenly:
             return False
-        # Once prompts have taken the budget, the next step has more. Once decoding has, none will.
+        # If prefills used up the budget, a later step will have room. If decodes did, none will.
         return self.left > 0 or len(self.chunks) == self.budget
 
     def _is_owed_a_place(self, seq: Sequence) -> bool:
         return self._may_displace() and self.queues.is_owed_a_place(seq)
 
     @cached_property
-    def _hashes_underway(self) -> set[bytes]:
+    def _hashes_in_progress(self) -> set[bytes]:
+        """The prefix hashes of the pages that running sequences are about to compute."""
         running = self.queues.running.values()
-        return {page_hash for seq in running for page_hash in self.tables.unpublished_hashes(seq)}
+        return {page_hash for seq in running for page_hash in self.tables.uncached_hashes(seq)}
 
 
 class MicroBatchBuilder(StepBuilder):
-    """Takes one share of the work at hand, and leaves the rest to the steps that follow it down the stages.
+    """Builds one micro-batch for pipeline parallelism, and leaves the rest of the work to later steps.
 
-    A token is sampled on the last stage and embedded on the first, so a step never carries one over.
+    All stages are busy only while as many steps of similar size are in flight. A token is sampled on the last
+    stage and embedded on the first, so a step never takes its input from a step in flight.
     """
 
     def __init__(
@@ -226,7 +258,7 @@ class MicroBatchBuilder(StepBuilder):
         self.shares = shares
 
     def _allowed(self) -> list[Sequence]:
-        """A sequence whose next token is being sampled sits this step out."""
+        """The running sequences, except those whose next token is still being sampled."""
         return [seq for seq in super()._allowed() if seq.remaining]
 
     def _add_decodes(self) -> list[Sequence]:
@@ -244,10 +276,10 @@ class MicroBatchBuilder(StepBuilder):
         self.left += held_back
 
     def _prompt_share(self) -> int:
-        """The prompt tokens in a step that waste least.
+        """The number of prefill tokens per micro-batch that wastes the least time.
 
-        Each step costs an overhead, and the pipeline takes a step for each later stage to fill. So the waste
-        is overhead * backlog / tokens + (shares - 1) * tokens.
+        Each step has a fixed overhead, and the pipeline's bubble is one step for each later stage. So the
+        waste is overhead * backlog / tokens + (shares - 1) * tokens.
         """
         waiting = islice(self.queues.waiting.values(), self.limits.max_batch_size)
         backlog = sum(len(seq.tokens) - seq.computed for seq in (*self.queues.running.values(), *waiting))
