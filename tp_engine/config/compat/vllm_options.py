@@ -73,6 +73,7 @@ class VllmOption:
     allowed: tuple[str, ...] | None = None  # As `str` writes them. Any other value is refused.
 
     def to_options(self, value: Any) -> Options:
+        """Translate a value of this option to our options, or raise InputError if it is refused."""
         if self.type is bool:
             value = plain_bool(self.name, value)
         if self.allowed is not None and str(value) not in self.allowed:

@@ -144,7 +144,7 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _paced(samples: list[Sample], args: argparse.Namespace) -> list[Sample]:
-    """A rate or a concurrency takes the place of the dataset's own delays."""
+    """Set the samples' arrival times. A request rate or a concurrency overrides the dataset's delays."""
     if args.enable_exp_delays:
         rng = random.Random(args.random_seed)
         return [replace(sample, delay=rng.expovariate(args.request_rate)) for sample in samples]

@@ -23,7 +23,7 @@ ALWAYS_ON = (
     "remove_input_padding",
     "use_fused_mlp",
 )
-# Its plugins. Each is given a type, which must be the one that the engine computes in.
+# TensorRT-LLM's plugins. Each is given a type, which must be the one that the engine computes in.
 PLUGINS = ("gemm_plugin", "gpt_attention_plugin", "nccl_plugin")
 FIXED = {"max_beam_width": "1", "kv_cache_type": "paged"}
 # What an engine folder records. The other options describe one run, and apply only to the check made here.
@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _recorded(options: EngineOptions, given: Collection[str], spec: ModelSpec) -> dict[str, Any]:
-    """The options to keep, in a form that holds in any working folder."""
+    """Return the options to store in the engine folder, in a form that any working directory can use."""
     recorded = {name: getattr(options, name) for name in RECORDED if name in given}
     if options.speculative == "draft":
         recorded |= {"speculative": "draft", "draft_model": options.draft_model}
@@ -114,7 +114,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _length_option(args: argparse.Namespace) -> dict[str, Any]:
-    """max_seq_len, if --max_input_len and --max_output_len give it."""
+    """Derive max_seq_len from --max_input_len and --max_output_len, if they determine it."""
     max_seq_len = given_options(args).get("max_seq_len")
     if args.max_input_len and args.max_output_len:
         total = args.max_input_len + args.max_output_len

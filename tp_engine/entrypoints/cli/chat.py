@@ -102,7 +102,10 @@ class Conversation:
         _note(", ".join(facts))
 
     def _fit(self, turns: list[Turn]) -> tuple[list[Turn], Job]:
-        """The latest turns that leave room for an answer, up to a quarter of the context, and their job."""
+        """Drop the oldest turns until there is room for an answer, and return the rest with their job.
+
+        The room that is kept for the answer is at most a quarter of the context.
+        """
         room = min(self._params.max_tokens or ANSWER_ROOM, self._context // 4)
         forgotten = 0
         while True:

@@ -110,7 +110,10 @@ def _holds_source(output_dir: Path, spec: ModelSpec) -> bool:
 
 
 def _only_reshards(spec: ModelSpec) -> bool:
-    """Then the new checkpoint holds every number of the old one, and may take its place."""
+    """Return whether the conversion only reshards, so that its output may replace its source.
+
+    The new checkpoint then holds every value of the old one.
+    """
     if spec.kind != "converted":
         return False
     stored = read_manifest(spec.path)
@@ -120,7 +123,7 @@ def _only_reshards(spec: ModelSpec) -> bool:
 
 
 def _quantization(args: argparse.Namespace, options: EngineOptions) -> str | None:
-    """The one that the flags agree on."""
+    """Return the quantization that the flags ask for. They must all agree."""
     precision = args.weight_only_precision
     if precision not in (None, *WEIGHT_ONLY_PRECISIONS):
         raise InputError(f"--weight_only_precision {precision} is not supported. Use int8 or int4.")

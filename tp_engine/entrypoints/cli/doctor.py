@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _run_ranks(command: list[str]) -> int:
-    """The ranks keep their own deadlines, and end if this process does."""
+    """Run the ranks to their end. They enforce their own timeouts, and exit if this process does."""
     lifeline = Lifeline()
     with subprocess.Popen(command, pass_fds=[lifeline.far_end]) as ranks:
         lifeline.tie(ranks.pid)
@@ -67,7 +67,7 @@ def _run_ranks(command: list[str]) -> int:
 
 
 def _default_world_size(device: str) -> int:
-    """A rank for each GPU. On a CPU it is two, so that the collectives are checked."""
+    """Choose one rank for each GPU, or two on a CPU so that the collectives are checked."""
     if device != "cpu":
         import torch
 

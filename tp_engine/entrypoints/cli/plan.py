@@ -70,7 +70,7 @@ def _suggest(args: argparse.Namespace, options: EngineOptions) -> int:
 
 
 def _device(options: EngineOptions, ranks: int) -> Device:
-    """A GPU of the given size for each rank, or else what this machine has."""
+    """Describe the device to plan for: a GPU of the given size, or else this machine's own."""
     if options.device == "cpu":
         return _share_of_host(options.device_memory, ranks)
     if options.device_memory is not None:

@@ -97,7 +97,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def api_keys(args: argparse.Namespace) -> list[str]:
-    """A variable counts even if it is empty: a secret that failed to arrive must not mean no key."""
+    """Collect the API keys from the flag and the environment.
+
+    An empty variable still counts, so that a secret that failed to arrive cannot leave the server open.
+    """
     ours, vllms = KEY_VARIABLES
     keys = list(args.api_key or ())
     if vllms in os.environ and not keys:  # As in vLLM, the flag takes its place.

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, output_for: "Callable[[Target], Path] | None" = None) -> int:
-    """`make gpu-tune` gives `output_for`, which names a file to write in place of the user's cache."""
+    """Run the tuner. `make gpu-tune` passes `output_for`, to write a shipped file and not the user's cache."""
     if mpirun.users_launch():
         raise InputError("tune times one GPU. Run it without mpirun, once on each host.")
     if not args.time_limit > 0:

@@ -32,7 +32,7 @@ class RequestRecord:
     client: str
     method: str
     path: str
-    status: int = 500  # For a stream, what it deserved in the end.
+    status: int = 500  # For a stream this is the final outcome, not the 200 in its header.
     seconds: float = 0
     prompt_tokens: int | None = None
     output_tokens: int | None = None
@@ -99,7 +99,7 @@ class TextFormatter(logging.Formatter):
 
 
 class JsonFormatter(logging.Formatter):
-    """One object a line. A request's has the fields of its record too."""
+    """Formats each record as one line of JSON. An access log line also has its request's fields."""
 
     def format(self, record: logging.LogRecord) -> str:
         entry: dict[str, Any] = {

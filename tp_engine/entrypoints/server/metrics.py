@@ -166,7 +166,7 @@ class Metrics(Collector):
     def _histogram(
         self, help: str, *, vllms: list[str], ours: str | None = None, buckets: Sequence[float] = SECONDS
     ) -> Callable[[float], None]:
-        """A function that records a value under each of the names."""
+        """Register a histogram under our name and vLLM's, and return a function that records in them all."""
         make = partial(Histogram, documentation=help, buckets=buckets, registry=self.registry)
         histograms = [
             make(f"vllm:{name}", labelnames=VLLM_LABELS).labels(*self._vllm_labels) for name in vllms
@@ -187,7 +187,7 @@ class Metrics(Collector):
         help: str,
         values: Sequence[float],
     ) -> Metric:
-        """vLLM calls a replica an engine."""
+        """Build a metric under vLLM's name, with a value for each replica under the label `engine`."""
         metric = family(f"vllm:{name}", help, labels=VLLM_LABELS)
         for replica, value in enumerate(values):
             metric.add_metric([self._model_name, str(replica)], value)

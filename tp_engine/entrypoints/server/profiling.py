@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def add_profile_routes(routes: FastAPI, access: Access, serving: Callable[[], AsyncLLM]) -> None:
-    """`serving` gives the engine, or raises the refusal for a server that takes no requests."""
+    """Add the two routes. `serving` returns the engine, or raises if it takes no requests."""
 
     async def start_profile(request: Request) -> Response:
         _check_caller(request, access)
@@ -32,7 +32,10 @@ def add_profile_routes(routes: FastAPI, access: Access, serving: Callable[[], As
 
 
 def _check_caller(request: Request, access: Access) -> None:
-    """Any web page could post to a route that takes no body, but its browser would name its origin."""
+    """Authenticate the caller, and refuse browsers.
+
+    Any web page could post to a route that takes no body, but its browser would send an Origin header.
+    """
     access.tenant(request)
     if "origin" in request.headers:
         raise ApiError(403, "A web page may not start or stop a profile.")

@@ -16,7 +16,7 @@ UVICORN_LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    """The fields are named as their flags are, and as vLLM's are where it has them."""
+    """The HTTP server's settings. Each is named after its flag, which is vLLM's where it has one."""
 
     served_model_name: Sequence[str]  # Requests may give any. Replies give the first.
     adapter_names: Sequence[str] = ()
@@ -73,7 +73,7 @@ class ServerSettings:
         return "https" if self.ssl_certfile else "http"
 
     def with_chat_defaults(self, chat: Mapping[str, Any]) -> dict[str, Any]:
-        """The fields of a chat, with the server's parsers and template variables where it gives none."""
+        """Fill in the server's parsers and template variables wherever a chat request sets none."""
         defaults = dict(self.default_chat_template_kwargs)
         says_whether_to_think = any(
             chat.get(name) is not None for name in ("reasoning_effort", "enable_thinking")
@@ -90,7 +90,7 @@ class ServerSettings:
         }
 
     def _check_tls(self) -> None:
-        """uvicorn reads the files on its own thread, where an error could not be told to the user."""
+        """Validate the TLS files now, since uvicorn loads them on a thread whose errors no user would see."""
         check_number("ssl_cert_reqs", int(self.ssl_cert_reqs), 0, 2, whole=True)
         if self.ssl_cert_reqs and not self.ssl_ca_certs:
             raise InputError("ssl_cert_reqs needs ssl_ca_certs, to check clients' certificates against.")

@@ -34,7 +34,7 @@ TOOL_KEYS = known_keys(
 
 
 class MessagesReader:
-    """Reads one request."""
+    """Converts one Anthropic request's system prompt, messages and tools to chat messages."""
 
     def __init__(self, tools: list[Json], ignored: IgnoredFields) -> None:
         self.catalog = ToolCatalog()
@@ -49,7 +49,7 @@ class MessagesReader:
         return [{"role": "system", "content": text}] if text else []
 
     def turns(self, message: Json, where: str) -> list[Message]:
-        """The turns of one message. Each tool result is a turn of its own."""
+        """Convert one message to chat messages. Each tool result becomes a `tool` message of its own."""
         role, content = message.get("role"), message.get("content")
         if role == "system":
             text = self._system_text(content or "", f"{where}.content", "messages")
@@ -75,7 +75,10 @@ class MessagesReader:
         return turns
 
     def _offer(self, tool: Json, is_deferred: bool) -> None:
-        """Any other type of tool runs on Anthropic's servers, or has a schema that only Claude knows."""
+        """Register a client tool, and report any other type as ignored.
+
+        The other types run on Anthropic's servers, or have a schema that only Claude knows.
+        """
         if (tool.get("type") or "custom") == "custom":
             self.catalog.offer(function_of(tool, "input_schema"), is_deferred)
         else:
@@ -118,7 +121,7 @@ class MessagesReader:
         content = block.get("content") or ""
         if block["type"] == "tool_result":
             text = "\n".join(self._texts(content, f"{place}.content", "messages"))
-        else:  # A hosted tool's, from a conversation that was begun with another server.
+        else:  # The result of a hosted tool, from a conversation that was begun with another server.
             text = to_json(content)
         text = f"Error: {text}" if block.get("is_error") else text
         return {"role": "tool", "tool_call_id": block["tool_use_id"], "content": text}
@@ -131,7 +134,7 @@ class MessagesReader:
         return [self._text(block, f"{where}[{index}]", field) for index, block in enumerate(content)]
 
     def _text(self, block: Any, place: str, field: str) -> str:
-        """The words of any block that can be put in words."""
+        """Render a content block as text. A block that refers to a deferred tool also loads that tool."""
         match block:
             case {"type": "tool_reference", "tool_name": str(name)} | {
                 "type": "tool_addition",

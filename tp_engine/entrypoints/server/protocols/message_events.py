@@ -26,16 +26,17 @@ class MessageReply(Reply):
     """
 
     def __init__(self, context: ReplyContext, reports_cache: bool, eager_tools: Collection[str]) -> None:
-        """As at Anthropic, cached tokens are counted apart only for a request that has cache_control.
+        """Start the reply to one /v1/messages request.
 
-        The calls of `eager_tools` are streamed as they are written, because the client has asked for that.
+        `reports_cache` counts cached tokens separately, which Anthropic does only for a request that has
+        cache_control. Calls to `eager_tools` are streamed as they are generated, at the client's request.
         """
         super().__init__(context)
         self._transcript = self.parsers[0].transcript
         self._reports_cache = reports_cache
         self._eager_tools = eager_tools
-        self._blocks = 0  # That have been opened.
-        self._held: list[Delta] = []  # Those of a call that is not yet whole.
+        self._blocks = 0  # The number of content blocks opened so far.
+        self._held: list[Delta] = []  # The buffered deltas of an incomplete tool call.
 
     def opening(self) -> str:
         return _event("message_start", message=self._message())
@@ -54,7 +55,7 @@ class MessageReply(Reply):
         return "".join(events) or (_event("ping") if self._held else "")
 
     def _release_call(self) -> str:
-        """The events of the call that is held, if it is whole. It is held no longer in either case."""
+        """Return the buffered tool call's events if it is complete, and empty the buffer either way."""
         held, self._held = self._held, []
         return "".join(self._delta_events(delta) for delta in held if delta.part.is_whole)
 
@@ -128,7 +129,7 @@ def _block(part: Part, text: str) -> Json:
 
 
 def _input(arguments: str) -> Any:
-    """It must be an object, even at the start of a block, when none of it has come."""
+    """Parse a call's arguments. Text that is not yet JSON gives {}, since `input` must be an object."""
     try:
         return without_nan(json.loads(arguments))
     except (ValueError, RecursionError):

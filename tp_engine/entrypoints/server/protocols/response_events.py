@@ -35,14 +35,17 @@ class ResponseReply(Reply):
     def __init__(
         self, context: ReplyContext, settings: Json, tools: Mapping[str, ClientTool], shows_reasoning: bool
     ) -> None:
-        """`settings` are those of the request that a response repeats. `tools` are by function name."""
+        """Start the reply to one /v1/responses request.
+
+        `settings` holds the request's fields that a response echoes. `tools` is keyed by function name.
+        """
         super().__init__(context)
         self._settings = settings
         self._tools = tools
         self._shows_reasoning = shows_reasoning
         self._parts: list[Part] = []  # One for each output item.
         self._sequence_numbers = count()
-        self._custom_input = CustomInput()  # That of the item that is being streamed.
+        self._custom_input = CustomInput()  # Decodes the custom tool call that is being streamed.
         # A client may repeat its request id, and items from all of its requests meet in one conversation.
         self._item_key = secrets.token_hex(12)
 
@@ -122,7 +125,7 @@ class ResponseReply(Reply):
         return f"{ID_PREFIXES[self._item_type(self._parts[index])]}_{self._item_key}{index}"
 
     def _item(self, index: int, status: str, text: str | None) -> Json:
-        """`text` is None before any has been streamed."""
+        """Build an output item. `text` is None before any of it has been streamed."""
         part = self._parts[index]
         item = {"id": self._item_id(index), "type": self._item_type(part), "status": status}
         if part.kind is PartKind.CALL:
@@ -189,7 +192,7 @@ class ResponseReply(Reply):
 
 
 def _call_fields(tool: ClientTool, arguments: str) -> Json:
-    """A function's call, in the form of the tool that it stands for."""
+    """Render a function call as a call to the client tool that the function stands for."""
     if tool.item_type == "tool_search_call":
         try:
             return {"execution": "client", "arguments": without_nan(json.loads(arguments))}

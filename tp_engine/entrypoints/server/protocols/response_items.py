@@ -27,7 +27,7 @@ ITEM_KEYS = known_keys(
 
 @dataclass
 class _AssistantTurn:
-    """The items of one reply, which are one turn for a template."""
+    """Collects the items of one earlier reply, which a chat template takes as one message."""
 
     reasoning_parts: list[str] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
@@ -41,7 +41,7 @@ class _AssistantTurn:
 
 
 class ItemReader:
-    """Reads one request's items, and gives `tools` those that the items load."""
+    """Converts one request's input items to chat messages, and registers the tools that they load."""
 
     def __init__(self, tools: ResponseTools, ignored: IgnoredFields) -> None:
         self._tools = tools
@@ -103,7 +103,7 @@ class ItemReader:
                 raise InputError(f"{where} must be a call with call_id, name and {needed}.", "input")
             case {"type": "tool_search_call", "arguments": dict() | str()}:
                 name, arguments = "tool_search", item["arguments"]
-            case _:  # A built-in tool's, from a conversation that was begun with another server.
+            case _:  # A call to a built-in tool, from a conversation that was begun with another server.
                 name = item.get("name") or item["type"].removesuffix("_call")
                 arguments = {key: item[key] for key in BUILT_IN_ARGUMENTS if key in item}
         id = item.get("call_id") or item.get("id")
@@ -124,7 +124,7 @@ class ItemReader:
         self._turns.append({"role": "tool", "tool_call_id": id, "content": text})
 
     def _reply(self, is_call: bool) -> _AssistantTurn:
-        """The turn that an item of the assistant's belongs to. An answer with no calls ends its turn."""
+        """Return the assistant turn that the next item joins. An answer with no tool calls ends its turn."""
         self._has_replies = True
         last = self._turns[-1] if self._turns else None
         if isinstance(last, _AssistantTurn) and (is_call or last.calls or not last.texts):

@@ -19,15 +19,15 @@ TOOL_SEARCH = "tool_search"
 
 
 class ClientTool(NamedTuple):
-    """A function as the client knows it."""
+    """The client's own name and type for a tool that the model sees as a function."""
 
-    item_type: str  # That of its calls: function_call, custom_tool_call or tool_search_call.
+    item_type: str  # The type of its calls: function_call, custom_tool_call or tool_search_call.
     name: str
     namespace: str | None = None
 
 
 def function_name(name: Any, namespace: Any) -> Any:
-    """The one name under which the model knows a tool of a namespace."""
+    """Flatten a tool's namespace and name into the function name that the model sees."""
     return name if namespace in (None, "", DEFAULT_NAMESPACE) else f"{namespace}__{name}"
 
 
@@ -37,14 +37,14 @@ class ResponseTools:
     def __init__(self, tools: list[Json], ignored: IgnoredFields) -> None:
         self.catalog = ToolCatalog()
         self.by_function: dict[str, ClientTool] = {}
-        self._by_own_name: dict[str, str] = {}  # Functions' names, by their tools' own.
+        self._by_own_name: dict[str, str] = {}  # From a tool's bare name to its function's name.
         self._ignored = ignored
-        self._left_out: set[str] = set()  # Types of tools.
+        self._left_out: set[str] = set()  # The tool types that were ignored.
         self._has_search = False
         self.offer(tools)
 
     def offer(self, tools: Any) -> None:
-        """Add tools to the list at the start of the prompt. A deferred one waits, if a search can find it."""
+        """Add tools to the list at the start of the prompt. Deferring one needs a tool search to find it."""
         functions = self._functions(tools)
         for function, tool in functions:
             self.catalog.offer(function, is_deferred=tool.get("defer_loading") is True and self._has_search)
@@ -58,7 +58,7 @@ class ResponseTools:
         return "\n".join(lines) or "No tools were found."
 
     def chat_choice(self, choice: Any) -> Any:
-        """A `tool_choice` as chat completions write it."""
+        """Translate a Responses `tool_choice` to the form that chat completions use."""
         match choice:
             case {"type": "allowed_tools", "tools": list(allowed)}:
                 references = [self.chat_choice(tool) for tool in allowed if not self._is_left_out(tool)]
@@ -92,7 +92,7 @@ class ResponseTools:
                             f"A namespace's name may have {MAX_NAMESPACE_LENGTH} characters.", "tools"
                         )
                     members = self._functions(tool.get("tools"), name)
-                    if members and tool.get("description"):  # The first speaks for the whole namespace.
+                    if members and tool.get("description"):  # The first member carries this description.
                         first, _ = members[0]
                         first["description"] = _paragraphs(tool["description"], first.get("description"))
                     functions += members
@@ -145,7 +145,7 @@ class CustomInput:
         self._is_in_string = False
 
     def push(self, arguments: str) -> str:
-        """The input that a further piece of the arguments completes."""
+        """Consume the next piece of the arguments, and return the newly decoded part of the input."""
         self._unread += arguments
         if not self._is_in_string:
             opening = self.OPENING.match(self._unread)

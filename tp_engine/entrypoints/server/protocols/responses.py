@@ -23,7 +23,7 @@ NEED_STATE = ("previous_response_id", "conversation", "prompt", "background")
 
 
 class Reasoning(Strict):
-    """How hard the model thinks."""
+    """The request's `reasoning` settings."""
 
     effort: str | None = None
     # The reasoning itself is returned, so there is no summary.
@@ -33,7 +33,7 @@ class Reasoning(Strict):
 
 
 class Text(Strict):
-    """The form of the answer."""
+    """The request's `text` settings, which give the answer's format."""
 
     format: dict[str, Any] | None = None
     verbosity: str = "medium"  # No open model has such a setting.
