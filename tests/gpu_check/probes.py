@@ -131,7 +131,7 @@ def _keep_expert_ids(mix, block, x, choices):
     context = block.context
     name = f"{EXPERT_IDS}{context.layer}"
     if name not in context.buffers:
-        context.buffers[name] = torch.zeros_like(block.chosen)
+        context.buffers[name] = torch.zeros_like(block.topk_ids)
     context.copy(choices.ids, context.buffers[name][: len(x)])
     mix(block, x, choices)
 

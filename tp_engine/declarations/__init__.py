@@ -1,1 +1,1 @@
-"""What a model is: its architecture, its weights and buffers, and how they split across ranks."""
+"""A model as plain data: its architecture, its weights and buffers, and how they are sharded."""

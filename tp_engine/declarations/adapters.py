@@ -1,14 +1,14 @@
-"""LoRA adapters, as plain data. A token's output of an adapted matrix W is W x + scale * B A x."""
+"""LoRA adapters as plain data. An adapted matrix W computes W x + scale * B A x."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-BASE_MODEL = 0  # The number of no adapter. Adapters count from 1, in the order in which they were given.
+BASE_MODEL = 0  # The adapter id that means no adapter. Adapters count from 1, in the order given.
 
 
 class LowRank(NamedTuple):
-    """One adapter's change to one matrix."""
+    """The LoRA rank and scale of one adapter for one matrix."""
 
     rank: int
     scale: float
@@ -24,10 +24,10 @@ class Adapter:
 
 
 def factor_source(adapter: int | str, factor: str, matrix: str) -> str:
-    """The name under which an adapter's A or B for a matrix is read."""
+    """Return the source name under which an adapter's A or B for a matrix is read."""
     return f"adapter.{adapter}.{factor}.{matrix}"
 
 
 def update_name(matrix: str, part: int) -> str:
-    """The stacks that adapt one part of a matrix are this name with `.a` and `.b`."""
+    """Return the name of the LoRA weights for one part of a matrix, to which `.a` or `.b` is added."""
     return f"{matrix}.lora{part}"

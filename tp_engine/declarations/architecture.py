@@ -1,4 +1,4 @@
-"""A model as data: a list of layers, each a list of blocks, between an embedding and a head."""
+"""A model's architecture as data: an embedding, a list of layers made of blocks, and an LM head."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,7 +10,10 @@ from tp_engine.layers.specs import AnyBlockSpec, AttentionSpec, DeltaNetSpec, ML
 
 @dataclass(frozen=True)
 class Branch:
-    """residual += output_norm(block(input_norm(residual))). A norm is named by its published module."""
+    """A residual branch: residual += output_norm(block(input_norm(residual))).
+
+    Each norm is given as its Hugging Face module name, or None.
+    """
 
     name: str
     block: AnyBlockSpec
@@ -20,15 +23,18 @@ class Branch:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """Usually two branches: a token mixer, and then a feed-forward."""
+    """A decoder layer. It usually has two branches: attention or another token mixer, then an MLP or MoE."""
 
     branches: tuple[Branch, ...]
-    has_output_scale: bool = False  # A stored number multiplies the residual stream after the layer.
+    has_output_scale: bool = False  # Whether a learned scalar multiplies the residual stream after the layer.
 
 
 @dataclass(frozen=True)
 class DraftLayerSpec:
-    """One more layer, which only guesses tokens. Its number is the count of the model's own."""
+    """A multi-token prediction (MTP) layer, which only drafts tokens.
+
+    Its index follows that of the model's last layer.
+    """
 
     layer: LayerSpec
     modules: DraftModules
@@ -36,7 +42,7 @@ class DraftLayerSpec:
 
 @dataclass(frozen=True)
 class Architecture:
-    """Everything about a model's arithmetic but its weights. The layers need not be alike."""
+    """Everything that defines a model's computation except its weights. Layers may differ from each other."""
 
     family: str
     vocab_size: int
@@ -54,17 +60,19 @@ class Architecture:
     medusa_heads: int = 0
     medusa_depth: int = 0  # Residual blocks in each Medusa head.
     draft_layer: DraftLayerSpec | None = None
-    unused_tensors: tuple[str, ...] = ()  # Patterns for what published files hold beside the text model.
+    # Regular expressions for checkpoint tensors that are ignored, such as a vision tower's.
+    unused_tensors: tuple[str, ...] = ()
     length_limit_reason: str = ""  # Why `max_positions` is less than the model was trained for, if it is.
 
     def blocks(self) -> Iterator[AnyBlockSpec]:
+        """Yield every block in order, except those of the draft layer."""
         yield from self.input_blocks
         for layer in self.layers:
             for branch in layer.branches:
                 yield branch.block
 
     def layer(self, number: int) -> LayerSpec:
-        """One of the model's own layers, or the draft layer that follows them."""
+        """Return one of the model's own layers, or the draft layer that follows them."""
         if self.draft_layer and number == len(self.layers):
             return self.draft_layer.layer
         return self.layers[number]
@@ -97,11 +105,11 @@ class Architecture:
 
     @property
     def long_rope_after(self) -> int:
-        """The length above which a sequence takes longrope's long factors, or 0."""
+        """The sequence length above which LongRoPE uses its long factors, or 0 without LongRoPE."""
         return max(attention.rope.long_after for attention in self.all_attentions)
 
     def with_expert_split(self, split: ExpertSplit | None, tp_size: int) -> "Architecture":
-        """The same model with its experts split as given, or else as suits `tp_size` ranks."""
+        """Return the model with its experts sharded by `split`, or by default as suits `tp_size`."""
 
         def changed(branch: Branch) -> Branch:
             return replace(branch, block=branch.block.with_expert_split(split, tp_size))

@@ -1,5 +1,8 @@
-"""Every tensor that a rank holds beside its weights. The planner adds them up and the model runner allocates
-them, so the two cannot disagree."""
+"""The shapes and types of every tensor that a rank holds apart from its weights.
+
+The memory planner sums these declarations and the model runner allocates from them, so the two cannot
+disagree.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,49 +16,50 @@ from tp_engine.quantization.formats import Layout
 
 MAX_LOGIT_ROWS = 256
 REDUCE_PIECE = 2**16  # An all-reduce over MPI adds this many elements at a time.
-ONE_SHOT_BYTES = 2**18  # The largest all-reduce in which each GPU reads all of its peers' parts.
+ONE_SHOT_BYTES = 2**18  # The largest one-shot all-reduce, in which each GPU reads all its peers' inputs.
 ALIGNED_WORDS = 4  # Arrays that share a buffer each start on 16 bytes.
-ROW_GAP = 16  # Floats. Rows a power of two apart would all fall in the same sets of a CPU's cache.
+# Floats of padding per row. Rows that are a power of two apart would all map to the same CPU cache sets.
+ROW_GAP = 16
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What sizes every buffer."""
+    """The engine's limits and data types, which determine the size of every buffer."""
 
     max_batch_size: int
     max_num_tokens: int
     max_seq_len: int
     page_size: int
-    draft_tokens: int  # The most that a sequence verifies in one step.
+    draft_tokens: int  # The most draft tokens that a sequence verifies in one step.
     activation_dtype: str
     kv_dtype: str
-    windows: tuple[int, ...] = (0,)  # Of each page table, in tokens. 0 is full attention.
-    long_rope_after: int = 0  # A sequence of more tokens than this uses longrope's long factors. 0 is never.
+    windows: tuple[int, ...] = (0,)  # Each block table's sliding window in tokens, or 0 for full attention.
+    long_rope_after: int = 0  # Longer sequences use LongRoPE's long factors. 0 means never.
     state_slots: int = 0  # For recurrent states. 0 if the model has none.
     has_draft_layer: bool = False
-    max_logprobs: int = DEFAULT_MAX_LOGPROBS  # The most of the likeliest tokens that a row reports.
+    max_logprobs: int = DEFAULT_MAX_LOGPROBS  # The most top logprobs that a token can report.
 
     @property
     def logit_rows(self) -> int:
-        """Logits are made for at most this many tokens at a time."""
+        """The most tokens whose logits are computed at a time."""
         return min(self.max_num_tokens, MAX_LOGIT_ROWS, max(8, self.max_batch_size * (1 + self.draft_tokens)))
 
     @property
     def has_kv_scales(self) -> bool:
-        """Whether the cache's type has a narrower range than the activations', and so needs scales."""
+        """Whether the KV cache needs scales, because its type has a narrower range than the activations'."""
         return self.kv_dtype in ("fp8", "float16") and self.kv_dtype != self.activation_dtype
 
     def pages_for(self, tokens: int) -> int:
-        """The entries that each page table has for this many tokens."""
+        """Return the number of KV pages that cover this many tokens in one block table."""
         return -(-tokens // self.page_size)
 
     def window_pages(self, window: int, tokens: int, chunk: int) -> int:
-        """The most that a window table holds for a sequence of `tokens`, computed `chunk` at a time."""
+        """Return the most pages that a sliding-window table holds for `tokens`, prefilled in `chunk`s."""
         reach = window - 1 + min(chunk, self.max_num_tokens)
         return min(self.pages_for(tokens), 1 + self.pages_for(reach - 1))
 
     def peak_pages(self, tokens: int, chunk: int | None = None) -> int:
-        """The most pages that one sequence of this length ever holds at once, over all its tables."""
+        """Return the most KV pages that a sequence of this length holds at once, over all its tables."""
         return sum(
             self.window_pages(window, tokens, chunk or tokens) if window else self.pages_for(tokens)
             for window in self.windows
@@ -63,7 +67,7 @@ class Limits:
 
 
 def input_sections(limits: Limits, tokens: int, sequences: int) -> dict[str, int]:
-    """The int32 words of each array of a step's inputs, in their order. The page tables follow them."""
+    """Return the int32 length of each of a step's input arrays, in order. The block tables follow them."""
     sections = {
         "token_ids": tokens,
         "positions": tokens,
@@ -83,7 +87,7 @@ def input_sections(limits: Limits, tokens: int, sequences: int) -> dict[str, int
 
 
 def activation_buffers(shard: Shard, limits: Limits) -> Layout:
-    """The step's inputs, what the blocks declare, and any KV scales."""
+    """Return the layout of the step's inputs, the buffers that blocks declare, and any KV cache scales."""
     sections = input_sections(limits, limits.max_num_tokens, limits.max_batch_size)
     table_words = len(limits.windows) * limits.max_batch_size * limits.pages_for(limits.max_seq_len)
     input_words = sum(round_up(words, ALIGNED_WORDS) for words in sections.values()) + table_words
@@ -108,7 +112,7 @@ def activation_buffers(shard: Shard, limits: Limits) -> Layout:
 
 
 def kv_scales_buffer(layer: int) -> str:
-    """The name of the tensor that holds the scales of a layer's cache. It is filled once, at the start."""
+    """Return the name of the buffer with a layer's KV cache scales, which is filled once at start-up."""
     return f"kv_scales.{layer}"
 
 
@@ -117,11 +121,14 @@ def rope_bytes(shard: Shard, limits: Limits) -> int:
 
 
 def logit_stride(columns: int) -> int:
-    """torch treats rows that do not touch all alike, so an elementwise result cannot depend on the batch."""
+    """Return the row stride of a logits buffer, which always leaves a gap between rows. torch then treats
+    every row alike, so an elementwise result cannot depend on the batch.
+    """
     return round_up(columns + 1, 16)
 
 
 def sampling_buffers(shard: Shard, limits: Limits) -> Layout:
+    """Return the layout of the sampler's buffers, which only the last pipeline stage has."""
     if not shard.stage.is_last:
         return {}
     tokens = limits.max_num_tokens
@@ -143,17 +150,20 @@ def sampling_buffers(shard: Shard, limits: Limits) -> Layout:
 
 
 def edit_piece(logit_rows: int, vocab_size: int) -> int:
-    """How many penalties and biases are applied at a time. One row takes at most a few pieces."""
+    """Return how many logit penalties and biases are applied at a time.
+
+    One row needs at most a few such chunks.
+    """
     return max(256, vocab_size // 4, logit_rows * vocab_size // 512)
 
 
 def mask_bytes(vocab_size: int) -> int:
-    """A grammar's mask has a bit for each token id."""
+    """Return the size of a grammar's token bitmask, which has one bit per token id."""
     return math.ceil(vocab_size / 8)
 
 
 def temporary_bytes(shard: Shard, limits: Limits) -> int:
-    """A bound on what a step allocates as it goes: edits, grammars' masks, top logprobs, carried tokens."""
+    """Return an upper bound on a step's temporary memory: logit edits, grammar bitmasks and top logprobs."""
     if not shard.stage.is_last:
         return 0
     edits = 24 * edit_piece(limits.logit_rows, shard.arch.vocab_size)

@@ -1,4 +1,4 @@
-"""A model's own draft layer, which its makers train for multi-token prediction (MTP)."""
+"""The declaration of a model's multi-token prediction (MTP) layer, which serves as its draft layer."""
 
 from dataclasses import dataclass
 
@@ -10,26 +10,26 @@ DRAFT_PREFIX = "draft."
 
 @dataclass(frozen=True)
 class DraftModules:
-    """The published names of what surrounds the layer's branches.
+    """The checkpoint's names for the norms and the projection around an MTP layer.
 
-    From a token's final state and the next token's embedding, it makes a state from which the model's head
-    guesses the token after that:
+    From a token's final state and the next token's embedding, the layer computes a state from which the
+    LM head predicts the token after that:
 
         output_norm(layer(projection(embedding_norm(embedding), state_norm(state)))).
     """
 
-    layer: str  # What the names of the branches' modules begin with.
+    layer: str  # The prefix of the names of the layer's own modules.
     embedding_norm: str
     state_norm: str
     projection: str
     output_norm: str
-    tensors: str  # A pattern for all that the layer reads, of the tensors that are otherwise unused.
+    tensors: str  # A regular expression for the layer's tensors, which overrides `unused_tensors`.
 
     def declare(self, scope: Scope) -> None:
-        """The projection is split by columns, so each rank makes a partial sum of the layer's input."""
+        """Declare the norms and the projection. The projection is row-parallel, so it is all-reduced."""
         hidden = scope.hidden_size
         scope = scope.within(DRAFT_PREFIX)
-        scope.all_reduce("residual")  # Of the embeddings.
+        scope.all_reduce("residual")  # This one sums the vocabulary-parallel embeddings.
         scope.norm("embedding_norm", self.embedding_norm)
         scope.norm("state_norm", self.state_norm)
         scope.buffer("draft_inputs", 2 * hidden)

@@ -1,7 +1,7 @@
-"""What one stage of a pipeline hands to the next: buffers with a row for each token, from rank to like rank.
+"""The intermediate tensors that each rank of a pipeline stage sends to the same TP rank of the next.
 
-Most models hand over only the residual stream. Gemma 4 adds its per-layer inputs, and the new keys and values
-of each layer whose cache a later stage reads. That stage keeps a copy of the cache.
+Most models send only the residual stream. Gemma 4 also sends its per-layer inputs, and the new keys and
+values of each layer whose KV cache a later stage reads. That stage keeps a copy of the cache.
 """
 
 from tp_engine.declarations.architecture import Architecture
@@ -13,12 +13,15 @@ from tp_engine.layers.specs import AttentionSpec, LayerEmbeddingSpec
 
 
 def lent_buffer(layer: int) -> str:
-    """[tokens, 2 * kv_heads * head_dim]: the layer's keys and then its values, before any norm or RoPE."""
+    """Return the name of the buffer that carries a layer's K and V to a later stage.
+
+    It is [tokens, 2 * kv_heads * head_dim], with the keys and then the values, before any norm or RoPE.
+    """
     return f"lent_kv.{layer}"
 
 
 def borrowed_caches(arch: Architecture, layers: range) -> dict[int, AttentionSpec]:
-    """The attention of each layer before these whose cache one of them reads."""
+    """Return the attention spec of each earlier layer whose KV cache one of `layers` reads."""
     owners = {attention.reads_cache_of for layer in layers for attention in _attentions(arch, layer)}
     earlier = sorted(owner for owner in owners if owner is not None and owner < layers.start)
     return {owner: attention for owner in earlier for attention in _attentions(arch, owner)}
@@ -27,7 +30,10 @@ def borrowed_caches(arch: Architecture, layers: range) -> dict[int, AttentionSpe
 def declare_hand_over(
     arch: Architecture, stage: Stage, own: Declarations, whole: Declarations
 ) -> tuple[tuple[Collective, ...], tuple[Collective, ...]]:
-    """Add what a stage needs of the `whole` model beyond its layers. Return its receives and sends."""
+    """Add to `own` what a stage needs from the `whole` model beyond its layers.
+
+    Return the stage's receives and its sends.
+    """
     received = {} if stage.is_first else _crossing(arch, stage.layers.start, whole)
     sent = {} if stage.is_last else _crossing(arch, stage.layers.stop, whole)
     own.buffers |= received | sent
@@ -43,7 +49,7 @@ def declare_hand_over(
 
 
 def _crossing(arch: Architecture, cut: int, whole: Declarations) -> dict[str, Buffer]:
-    """The buffers that are written before the layer `cut`, and read from there on."""
+    """Return the buffers that are written before layer `cut` and read from that layer on."""
     buffers = {"residual": whole.buffers["residual"]}
     if any(isinstance(block, LayerEmbeddingSpec) for block in arch.input_blocks):
         buffers["layer_inputs"] = whole.buffers["layer_inputs"]

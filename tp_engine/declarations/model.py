@@ -12,21 +12,24 @@ from tp_engine.quantization.encodings import Encoding
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """The front resolves this once and sends it to the ranks, so they need not import transformers."""
+    """A resolved model: its location, architecture, precision and generation defaults.
+
+    The front end resolves it once and sends it to the ranks, so they need not import transformers.
+    """
 
     name: str  # As the user gave it.
     kind: Literal["published", "converted", "random"]
     path: Path  # The folder with the weights and any tokenizer files, or the first GGUF file.
     arch: Architecture
-    precision: Precision  # What to run in, which may differ from what is stored.
-    encodings: tuple[Encoding, ...] = ()  # What the quantized matrices of a published folder may have.
-    tp_size: int = 1  # Of the stored shards.
+    precision: Precision  # The precision to run in, which may differ from the stored one.
+    encodings: tuple[Encoding, ...] = ()  # The encodings that a pre-quantized folder's matrices may have.
+    tp_size: int = 1  # The tp_size that a converted checkpoint was sharded for.
     eos_ids: tuple[int, ...] = ()
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # By SamplingParams' field names.
-    token_limit: int | None = None  # No request gets more output tokens.
+    token_limit: int | None = None  # A cap on the output tokens of every request.
     tokenizer_path: Path | None = None  # A folder whose tokenizer takes the place of the model's.
-    chat_template: str | None = None  # In place of the tokenizer's.
+    chat_template: str | None = None  # Overrides the tokenizer's template.
     adapters: tuple[Adapter, ...] = ()
-    medusa_path: Path | None = None  # Heads that are published apart from the model.
+    medusa_path: Path | None = None  # Medusa heads that are published separately from the model.
     conversion_id: str | None = None  # Tells this conversion's shards from any other's.
     random_weights: bool = False  # Also true of a checkpoint that was converted from random weights.

@@ -1,11 +1,11 @@
-"""Which weights stay in host memory."""
+"""Describes which weights are offloaded to host memory."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from tp_engine.declarations.weights import Role, Weight
 
-STAGING_SLOTS = 2  # Offloaded layers take turns in this many places on the device.
+STAGING_SLOTS = 2  # The number of device buffers that offloaded layers are prefetched into in turn.
 SLOT_ALIGNMENT = 256  # Bytes, for each tensor in a slot.
 
 
@@ -19,11 +19,14 @@ class Residence(Enum):
 
 @dataclass(frozen=True)
 class Offload:
-    """Weights that a step reads sparsely go first, since they cost the least."""
+    """The weights that are offloaded.
 
-    embedding: bool = False  # Every table that is only looked up.
-    layers: frozenset[int] = frozenset()  # Their matrices, experts aside.
-    expert_layers: frozenset[int] = frozenset()  # Their experts.
+    Those that a step reads sparsely are offloaded first, since that costs the least.
+    """
+
+    embedding: bool = False  # Whether to offload the embedding tables that are not tied to the LM head.
+    layers: frozenset[int] = frozenset()  # Layers whose matrices are offloaded, apart from their experts.
+    expert_layers: frozenset[int] = frozenset()  # Layers whose experts are offloaded.
 
     def __bool__(self) -> bool:
         return self.embedding or self.has_layers
@@ -43,5 +46,5 @@ class Offload:
 
 
 def spread(count: int, layers: list[int]) -> frozenset[int]:
-    """Some of these layers, evenly spaced, so that those between two offloaded ones hide the copy."""
+    """Pick `count` evenly spaced layers, so that computing those in between hides each copy."""
     return frozenset(layers[(2 * index + 1) * len(layers) // (2 * count)] for index in range(count))

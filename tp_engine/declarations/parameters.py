@@ -1,4 +1,4 @@
-"""How many weights a model has, and how many of them a step reads."""
+"""Counts a model's total and active parameters."""
 
 from typing import NamedTuple
 
@@ -6,14 +6,14 @@ from tp_engine.declarations.shard import Shard
 
 
 class ParameterCount(NamedTuple):
-    """A tied table counts once."""
+    """A model's parameter counts. A tied embedding counts once."""
 
     total: int
-    active: int  # For one token: all but the experts that it does not choose.
+    active: int  # Per token, which leaves out the experts that the token is not routed to.
 
 
 def count_parameters(whole: Shard) -> ParameterCount:
-    """`whole` is the model at tp_size 1."""
+    """Count the parameters of `whole`, which must be the model's shard at tp_size 1."""
     total = 0
     active = 0.0
     for weight in whole.weights:

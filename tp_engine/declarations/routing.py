@@ -1,4 +1,4 @@
-"""How a router turns its logits into a choice of experts."""
+"""Describes how an MoE router turns its logits into top-k expert ids and weights."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Routing:
-    """One family's rule, as data. All of its arithmetic is float32.
+    """A model family's routing rule. All of its arithmetic is float32.
 
     1. Scores are the softmax of the logits over all experts, or the sigmoid of each.
     2. Experts are ranked by score plus any choice bias. With several groups, each a run of experts, only

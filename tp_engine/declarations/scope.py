@@ -1,4 +1,4 @@
-"""What a block declares itself with: its weights, buffers, cache and collectives on one rank."""
+"""The API with which a block spec declares its weights, buffers, KV cache and collectives on one rank."""
 
 from bisect import insort
 from collections.abc import Sequence
@@ -17,20 +17,24 @@ from tp_engine.quantization.formats import FORMATS, WeightFormat
 
 
 class Buffer(NamedTuple):
-    """A tensor with a row for each token of a step. Blocks run in turn, so they share those of one name."""
+    """An activation buffer, with one row per token of a step.
+
+    Blocks run one after another, so all that declare the same name share one buffer.
+    """
 
     columns: int
-    dtype: str | None = None  # None is the activations' type.
+    dtype: str | None = None  # None means the activation dtype.
     feeds_matmul: bool = False
     has_padding: bool = False  # Some columns are never written, and must stay zero.
 
     @classmethod
     def for_matmul(cls, written: int, read: int) -> "Buffer":
+        """Return a GEMM input of `read` columns, of which only `written` are ever written."""
         return cls(read, feeds_matmul=True, has_padding=read > written)
 
 
 class HeldExperts(NamedTuple):
-    """One rank's part of a layer's experts."""
+    """The experts of a layer that one rank holds, and its slice of their intermediate size."""
 
     numbers: range
     width: Columns
@@ -51,19 +55,25 @@ class Declarations:
 
 
 def input_buffer(weight: Weight) -> str:
-    """The name of the buffer that feeds a projection. Projections share one only if it is padded alike."""
+    """Return the name of a projection's input buffer. Only projections with equal padding share one."""
     used = weight.used_columns
     return f"input.{used.start}.{used.stop}.{len(weight.stored_columns)}"
 
 
 def piece_name(name: str, index: int) -> str:
-    """A matrix whose parts differ in format is stored in pieces, and so are a layer's experts."""
+    """Return the name of one piece of a weight.
+
+    A fused matrix or a stack of experts is stored in pieces if its parts differ in format.
+    """
     return f"{name}.piece{index}" if index else name
 
 
 @dataclass(frozen=True)
 class Scope:
-    """A place in a model, on one rank. Names that are given to its methods are relative to it."""
+    """Collects the declarations of one module of the model, on one rank.
+
+    The names that its methods take are relative to that module.
+    """
 
     declared: Declarations
     precision: Precision
@@ -73,39 +83,43 @@ class Scope:
     norm_offset: float
     adapters: Sequence[Adapter] = ()
     shares_routing: bool = False  # As in `Shard`.
-    prefix: str = ""  # Of our names.
-    source_prefix: str = ""  # Of the published names.
+    prefix: str = ""  # The prefix of the engine's weight names.
+    source_prefix: str = ""  # The prefix of the Hugging Face tensor names.
     layer: int | None = None
 
     def within(self, name: str = "", source: str = "") -> "Scope":
+        """Return a scope with `name` added to the engine's prefix and `source` to the Hugging Face one."""
         return replace(self, prefix=self.prefix + name, source_prefix=self.source_prefix + source)
 
     def in_layer(self, layer: int) -> "Scope":
         return replace(self.within(f"layers.{layer}.", f"model.layers.{layer}."), layer=layer)
 
     def split(self, total: int) -> range:
-        """This rank's share of so many rows or columns."""
+        """Return this rank's share of `total` rows or columns."""
         return tiled_share(total, self.tp_size, self.rank)
 
     def whole(self, module: str, height: int) -> Part:
+        """Return all the rows of a module, for a weight whose rows are not sharded."""
         return Part(module, range(height), height)
 
     # Weights
 
     def vector(self, name: str, part: Part, role: Role, factor: float = 1.0) -> None:
+        """Declare a one-dimensional float32 weight, which is multiplied by `factor` when it is loaded."""
         self._add(name, [part], role=role, factor=factor)
 
     def joined_vector(self, name: str, parts: Sequence[Part], role: Role) -> None:
+        """Declare a one-dimensional float32 weight that concatenates several tensors."""
         self._add(name, parts, role=role)
 
     def norm(self, name: str, module: str, size: int | None = None, rows: range | None = None) -> None:
-        """An RMSNorm's weight: all of it unless `rows` is given, and of the hidden size unless `size` is."""
+        """Declare an RMSNorm's weight. By default it has the hidden size, and the rank holds all its rows."""
         size = size or self.hidden_size
         part = Part(f"{module}.weight", rows or range(size), size)
         self._add(name, [part], role=Role.SCALE, offset=self.norm_offset)
 
     def table(self, name: str, module: str, shape: tuple[int, int], role: Role) -> None:
-        """A row for each token id, split by rows."""
+        """Declare a vocabulary-parallel embedding table or LM head."""
         height, width = shape
         part = Part(f"{module}.weight", self.split(height), height)
         format = self.precision.format_of(self._declared_name(module), role)
@@ -114,18 +128,22 @@ class Scope:
     def linear(
         self, name: str, modules: Sequence[Part], bias: bool = False, role: Role = Role.MATRIX
     ) -> None:
-        """One matmul of the hidden state by the rows of several modules."""
+        """Declare a linear layer on the hidden states, which fuses this rank's rows of several modules."""
         columns = Columns.whole(self.hidden_size)
-        for index, run in enumerate(self._joinable_runs(modules, role)):
+        for index, run in enumerate(self._fusable_runs(modules, role)):
             format = self._format(run, role)
             self._matrix(piece_name(name, index), run, bias, role=role, columns=columns, format=format)
 
     def gated_linear(self, name: str, gate: Part, up: Part, bias: bool = False) -> None:
-        """If the two cannot be one matrix, they are `NAME.gate` and `NAME.up`, with the buffer `gates`."""
+        """Declare a fused gate and up projection.
+
+        If they cannot be fused, they become `NAME.gate` and `NAME.up`, and the `gates` buffer is declared
+        too.
+        """
         # An adapter's update must be added before the activation.
         sources = {self._declared_name(module.source) for module in (gate, up)}
         is_adapted = any(sources & adapter.matrices.keys() for adapter in self.adapters)
-        if is_adapted or len(self._joinable_runs([gate, up], Role.MATRIX)) > 1:
+        if is_adapted or len(self._fusable_runs([gate, up], Role.MATRIX)) > 1:
             self.linear(f"{name}.gate", [gate], bias)
             self.linear(f"{name}.up", [up], bias)
             self.buffer("gates", len(gate.rows))
@@ -135,11 +153,14 @@ class Scope:
         self._matrix(name, [gate, up], bias, role=Role.MATRIX, columns=columns, format=format, is_gated=True)
 
     def projection(self, name: str, module: str, columns: Columns, bias: bool = False) -> None:
-        """A matmul back to the hidden size, from a buffer of its own. Split columns give partial sums."""
+        """Declare a linear layer back to the hidden size, with its own input buffer.
+
+        If its columns are sharded (row-parallel), its outputs are partial sums.
+        """
         self.projection_to(name, self.whole(module, self.hidden_size), columns, bias)
 
     def projection_to(self, name: str, module: Part, columns: Columns, bias: bool = False) -> None:
-        """A matmul by any rows of a module, from a buffer of its own."""
+        """Declare a linear layer with its own input buffer, whose outputs are any rows of a module."""
         format = self._format([module], Role.MATRIX)
         weight = self._matrix(name, [module], bias, role=Role.MATRIX, columns=columns, format=format)
         self._add_buffer(
@@ -147,7 +168,7 @@ class Scope:
         )
 
     def head_matrices(self, name: str, module: Part, width: int, head_rows: HeadRows) -> None:
-        """What makes each head's keys and values of a latent, loaded as `NAME.keys` and `NAME.values`."""
+        """Declare MLA's kv_b_proj, which is loaded as the per-head stacks `NAME.keys` and `NAME.values`."""
         self._add(
             name,
             _tensors([module], "weight"),
@@ -158,12 +179,12 @@ class Scope:
         )
 
     def expert_stacks(self, name: str, module: str, held: HeldExperts, bias: bool) -> None:
-        """A stack of gates and ups, and one of downs, for each pair of formats among these experts."""
+        """Declare the experts' weights: a gate-up stack and a down stack for each pair of formats in use."""
         width = held.width
         gate_up = [Part(f"{module}.{EXPERT}.{it}_proj", width.used, width.width) for it in ("gate", "up")]
         down = [self.whole(f"{module}.{EXPERT}.down_proj", self.hidden_size)]
 
-        # A model may have tens of thousands of experts, so only the odd ones are looked up.
+        # A model may have tens of thousands of experts, so only those with an unusual format are looked up.
         names = [self._declared_name(module.source) for module in (*gate_up, *down)]
         odd = {expert for name in names for expert in self.precision.odd_experts.get(name, ())}
         by_formats: dict[tuple[WeightFormat, WeightFormat], list[int]] = {}
@@ -194,38 +215,43 @@ class Scope:
         self._add_buffer(name, Buffer(columns, dtype))
 
     def adapter_choices(self) -> None:
-        """Each token's adapter, which starts as the base model's 0, and its weight of 1."""
+        """Declare the buffers for each token's LoRA adapter id (at first 0) and its routing weight of 1."""
         self._add_buffer("adapters", Buffer(1, "int32", has_padding=True))
         self._add_buffer("adapter_weights", Buffer(1, "float32"))
 
     def all_reduce(self, buffer: str = "update") -> None:
-        """The buffer is summed whole, so every block that declares it must give the same width."""
+        """Declare an all-reduce. It sums the whole buffer, so all blocks must declare the same width."""
         self.declared.collectives.append(Collective(Exchange.ALL_REDUCE, buffer, self.layer))
 
     def broadcast(self, buffer: str) -> None:
-        """Every rank takes the buffer of its stage's first rank."""
+        """Declare a broadcast of the buffer from the first rank of the pipeline stage."""
         self.declared.collectives.append(Collective(Exchange.BROADCAST, buffer, self.layer))
 
     def cache(self, kind: Paged) -> None:
+        """Declare this layer's paged KV cache."""
         assert self.layer is not None
         self.declared.caches[self.layer] = kind
 
     def state(self, kind: RecurrentState) -> None:
+        """Declare this layer's recurrent state."""
         assert self.layer is not None
         self.declared.states[self.layer] = kind
 
     def rope(self, rope: Rope) -> None:
+        """Declare that this block needs a cos/sin table for `rope`."""
         self.declared.ropes.add(rope)
 
     def _declared_name(self, module: str) -> str:
         return f"{self.source_prefix}{module}.weight"
 
     def _format(self, modules: Sequence[Part], role: Role, expert: int | None = None) -> WeightFormat:
-        """Modules that must be one matrix and differ in format are expanded to the model's type."""
+        """Return the format of a fused matrix. Modules that differ are dequantized to the model's dtype."""
         formats = {self.precision.format_of(self._declared_name(it.source), role, expert) for it in modules}
         return formats.pop() if len(formats) == 1 else FORMATS[self.precision.dtype]
 
-    def _joinable_runs(self, modules: Sequence[Part], role: Role) -> list[list[Part]]:
+    def _fusable_runs(self, modules: Sequence[Part], role: Role) -> list[list[Part]]:
+        """Group consecutive modules that can be fused into one matrix."""
+
         def layout(module: Part) -> tuple[WeightFormat, str | None]:
             name = self._declared_name(module.source)
             return self._format([module], role), name if name in self.precision.kept_apart else None
@@ -242,7 +268,11 @@ class Scope:
         return weight
 
     def _low_rank_update(self, name: str, weight: Weight, part: Part) -> None:
-        """A is cut as the matrix's columns are, and B as its rows. Any all-reduce that follows sums both."""
+        """Declare the LoRA stacks for one part of a matrix.
+
+        A is sharded like the matrix's columns and B like its rows, so any all-reduce that follows also sums
+        the LoRA term.
+        """
         ranks = {
             number: adapter.matrices[part.source].rank
             for number, adapter in enumerate(self.adapters, start=1)

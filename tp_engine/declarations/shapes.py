@@ -1,4 +1,4 @@
-"""The shapes that steps run at on a GPU: the ladder of graphs, and the steps that warm the kernels up."""
+"""The padded batch shapes that CUDA graphs are captured for, and the shapes that warm up the kernels."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -9,14 +9,18 @@ from tp_engine.declarations.buffers import Limits
 
 MAX_GRAPH_TOKENS = 512
 DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, MAX_GRAPH_TOKENS)
-# Of steps that hold prompts. In a larger one, the device takes longer than Python does to launch its kernels.
+# Token counts for steps that include prefill. In a larger step the GPU takes longer than Python needs to
+# launch the kernels, so a graph would not help.
 MIXED_SIZES = (32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
-MIXED_SEQUENCES = (32, 256)  # Attention launches programs for padding sequences too, so few have a shape.
-TOKENS_A_DRAFTER = 4  # What a sequence is taken to verify, in the shapes for steps where most have drafts.
+# Sequence counts for those steps. Attention launches thread blocks for padding sequences too, so small
+# batches get their own shape.
+MIXED_SEQUENCES = (32, 256)
+# The tokens per sequence that are assumed for steps in which most sequences verify drafts.
+TYPICAL_VERIFY_TOKENS = 4
 
 
 class Shape(NamedTuple):
-    """The sizes of a step's inputs, padding included. They alone decide which kernels it launches."""
+    """The padded sizes of a step's inputs, which alone decide the kernels that it launches."""
 
     tokens: int
     sequences: int
@@ -24,6 +28,7 @@ class Shape(NamedTuple):
     is_draft: bool = False  # Only the model's draft layer runs.
 
     def holds(self, other: "Shape") -> bool:
+        """Whether a step of the `other` shape can be padded to this one."""
         return (
             self.tokens >= other.tokens
             and self.sequences >= other.sequences
@@ -34,13 +39,13 @@ class Shape(NamedTuple):
 
 @lru_cache
 def graph_ladder(limits: Limits) -> tuple[Shape, ...]:
-    """Every shape that gets a CUDA graph, cheapest first. A step takes the first that holds it."""
+    """Return every shape that gets a CUDA graph, cheapest first. A step uses the first that it fits."""
     kinds = (_decoding_shapes(limits), _verifying_shapes(limits), _mixed_shapes(limits))
     return tuple(_for_each_forward((shape for shapes in kinds for shape in sorted(shapes)), limits))
 
 
 def _for_each_forward(shapes: Iterable[Shape], limits: Limits) -> list[Shape]:
-    """Each shape once for the model, and once for any draft layer."""
+    """List each shape once for the model, and once more for any draft layer."""
     own = list(dict.fromkeys(shapes))
     drafts = [shape._replace(is_draft=True) for shape in own] if limits.has_draft_layer else []
     return own + drafts
@@ -53,16 +58,16 @@ def _decoding_shapes(limits: Limits) -> set[Shape]:
 
 def _verifying_shapes(limits: Limits) -> set[Shape]:
     longest_query = 1 + limits.draft_tokens
-    most_tokens = min(MAX_GRAPH_TOKENS, limits.max_num_tokens, limits.max_batch_size * longest_query)
+    max_tokens = min(MAX_GRAPH_TOKENS, limits.max_num_tokens, limits.max_batch_size * longest_query)
     verifying = set()
-    for tokens in doublings(most_tokens)[1:] if limits.draft_tokens else ():
-        for sequences in (max(1, tokens // TOKENS_A_DRAFTER), tokens):
+    for tokens in doublings(max_tokens)[1:] if limits.draft_tokens else ():
+        for sequences in (max(1, tokens // TYPICAL_VERIFY_TOKENS), tokens):
             verifying.add(Shape(tokens, min(sequences, limits.max_batch_size), min(tokens, longest_query)))
     return verifying
 
 
 def _mixed_shapes(limits: Limits) -> set[Shape]:
-    """Any sequence may have any share of the tokens."""
+    """Return the shapes for steps with prefill, in which one sequence may have all the tokens."""
     sizes = (min(size, limits.max_num_tokens) for size in MIXED_SIZES)
     return {
         Shape(tokens, min(sequences, tokens, limits.max_batch_size), tokens)
@@ -71,7 +76,7 @@ def _mixed_shapes(limits: Limits) -> set[Shape]:
 
 
 def warm_up_shapes(limits: Limits) -> list[Shape]:
-    """Steps that between them launch every kernel variant.
+    """Return step shapes that together launch every kernel variant.
 
     A variant depends on the power of two that the tokens, or the longest query, round up to. The number of
     sequences decides only whether the kernels for split and shared contexts run at all.
@@ -82,5 +87,5 @@ def warm_up_shapes(limits: Limits) -> list[Shape]:
 
 
 def doublings(most: int) -> list[int]:
-    """1, 2, 4 and so on, and last of all `most`."""
+    """Return the powers of two below `most`, followed by `most` itself."""
     return [min(2**power, most) for power in range((most - 1).bit_length() + 1)]

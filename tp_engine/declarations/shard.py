@@ -1,4 +1,8 @@
-"""One rank's part of a model. The converter, the planner, the loader and the drain all read it from here."""
+"""One rank's part of a model.
+
+The converter, the memory planner, the loader and the code that finishes a failed step's collectives all read
+it from here.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -30,12 +34,13 @@ def check_tp_size(arch: Architecture, tp_size: int) -> None:
 
 
 class Shard:
-    """What a model's blocks declare for one rank, together with the embedding, the norms and the heads.
+    """The weights, buffers, caches and collectives of one rank, including the embedding, norms and heads.
 
-    In a pipeline it has only its `stage`'s part of them, and `rank` counts within that stage.
+    Under pipeline parallelism it covers only its `stage`, and `rank` is the TP rank within that stage.
 
-    Ranks that compute alike choose the same experts on their own. Unlike ones may round a router differently,
-    so they are built with `shares_routing`, and all take the first rank's choices.
+    Ranks with identical arithmetic pick the same MoE experts independently. Ranks on different hardware may
+    round the router's logits differently, so they are built with `shares_routing`, and use the first rank's
+    top-k.
     """
 
     def __init__(
@@ -66,8 +71,9 @@ class Shard:
         self.receives, self.sends = declare_hand_over(arch, self.stage, declared, whole)
         self.weights = declared.weights
         self.weights_of_all_stages = whole.weights
-        self.collectives = tuple(declared.collectives)  # Of one forward, between the receives and the sends.
-        self.draft_collectives = tuple(declared.draft_collectives)  # Of one pass of the draft layer.
+        # The collectives of one forward pass, between the receives and the sends.
+        self.collectives = tuple(declared.collectives)
+        self.draft_collectives = tuple(declared.draft_collectives)  # The same, for the draft layer.
         self.caches = declared.caches
         self.states = declared.states
         self.ropes = declared.ropes
@@ -92,16 +98,20 @@ class Shard:
 
     @property
     def widest_vocab(self) -> int:
-        """The most logits that any rank computes for a token."""
+        """The size of the largest vocabulary shard of any rank."""
         return max(map(len, self.vocab_spans))
 
     def stored_weights(self) -> Iterator[Weight]:
-        """As files hold them: a stack becomes a weight for each expert."""
+        """Yield the weights as files store them, with a separate weight for each expert of a stack."""
         for weight in self.weights:
             yield from weight.each()
 
     def cache_layout(self, frees_pages: bool) -> CacheLayout:
-        """Unless it `frees_pages` behind windows, all the layers are in one page table."""
+        """Return the layout of this rank's KV cache.
+
+        All layers share one block table, unless `frees_pages` asks to free the pages that fall out of a
+        sliding window.
+        """
         return self._cache_layouts[frees_pages]
 
     def _declare(self, stage: Stage) -> Declarations:
@@ -121,7 +131,7 @@ class Shard:
         return declared
 
     def _padded_hidden_size(self) -> int:
-        """The most columns that a matrix reads of a hidden state. Its last group may be padded."""
+        """Return the hidden size, padded to whole quantization groups for every matrix that reads it."""
         hidden = Columns.whole(self.arch.hidden_size)
         return max(len(weight.stored_columns) for weight in self.weights if weight.columns == hidden)
 
@@ -147,7 +157,7 @@ def _declare_stage(arch: Architecture, stage: Stage, scope: Scope) -> None:
 
 
 def _declare_draft_layer(spec: DraftLayerSpec, number: int, scope: Scope) -> None:
-    """It shares everything with the model's layers but its list of collectives."""
+    """Declare the MTP layer, which shares the model's declarations but has its own list of collectives."""
     scope = replace(scope, declared=replace(scope.declared, collectives=scope.declared.draft_collectives))
     spec.modules.declare(scope)
     _declare_layer(spec.layer, replace(scope.in_layer(number), source_prefix=spec.modules.layer))

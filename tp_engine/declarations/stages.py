@@ -1,4 +1,4 @@
-"""A pipeline's stages: which ranks and which layers each has."""
+"""The stages of pipeline parallelism, and the ranks and layers that each one has."""
 
 from typing import NamedTuple, Self
 
@@ -6,14 +6,18 @@ from tp_engine.errors import InputError
 
 
 class WorldShape(NamedTuple):
-    """A world's ranks count stage by stage, with `tp_size` in each of `pp_size` stages."""
+    """A world's tensor- and pipeline-parallel sizes. Ranks are numbered stage by stage."""
 
     tp_size: int
     pp_size: int
 
     @classmethod
     def of(cls, ranks: int, wanted_stages: int | None) -> Self:
-        """A world that has shrunk takes the fewest stages, from those wanted on, that divide its ranks."""
+        """Fit a shape to `ranks`, which may be fewer than were asked for after a loss.
+
+        It takes the smallest stage count that divides `ranks`, starting from `wanted_stages`, or from `ranks`
+        if that is less.
+        """
         least = min(wanted_stages or 1, ranks)
         stages = next(count for count in range(least, ranks + 1) if ranks % count == 0)
         return cls(ranks // stages, stages)
@@ -25,7 +29,7 @@ class WorldShape(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """A range of the layers. The first stage also has the embedding, and the last has the head."""
+    """One pipeline stage's range of layers. The first also has the embedding, and the last the LM head."""
 
     depths: tuple[int, ...]  # The number of layers in each of the pipeline's stages.
     number: int = 0

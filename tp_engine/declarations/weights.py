@@ -1,4 +1,4 @@
-"""One rank's part of a weight: where it comes from, how it is cut, and the format that it is stored in."""
+"""Describes one rank's part of a weight: its source tensors, how it is sharded, and its storage format."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -7,17 +7,19 @@ from typing import NamedTuple
 
 from tp_engine.quantization.formats import FLOAT32, FORMATS, FP8, INT8, Layout, WeightFormat
 
-EXPERT = "{expert}"  # Stands for an expert's number, in the sources of a stack.
+EXPERT = "{expert}"  # A placeholder for the expert's index in the source names of a stack of experts.
 
 
 class Role(Enum):
     """What a weight is for, which decides its format and where it may live."""
 
     MATRIX = auto()
-    HEAD = auto()  # A row for each token id. A tied embedding is one.
-    LOOKUP = auto()  # A row for each token id, which is never multiplied.
+    HEAD = auto()  # An LM head, or an embedding that is tied to one.
+    LOOKUP = auto()  # An embedding table that is only looked up.
     ROUTER = auto()  # Small and sensitive, so the engine never quantizes it.
-    BY_HEAD = auto()  # Half of it is used transposed, which no group of scales survives. It is kept expanded.
+    # MLA's kv_b_proj. It stays unquantized, because its key half is used transposed, which scale groups do
+    # not survive.
+    BY_HEAD = auto()
     ADAPTER = auto()  # A stack of LoRA's A or B, in which each adapter is an expert.
     SCALE = auto()  # A vector that multiplies.
     BIAS = auto()  # A vector that is added.
@@ -29,7 +31,7 @@ def expert_name(source: str, expert: int) -> str:
 
 @dataclass(frozen=True)
 class KVScales:
-    """What a model's files give one layer for an fp8 KV cache: a scale for each of the model's KV heads."""
+    """One layer's FP8 KV cache scales from the checkpoint, with one for each of the model's KV heads."""
 
     keys: tuple[float, ...]
     values: tuple[float, ...]
@@ -37,23 +39,28 @@ class KVScales:
 
 @dataclass(frozen=True)
 class Precision:
-    """The format of every matrix of a model. Matrices go by their declared names, EXPERT included."""
+    """A model's dtype, and the weight format of each of its matrices.
+
+    Matrices are keyed by their declared source names, in which the EXPERT placeholder is not filled in.
+    """
 
     dtype: str  # float32, float16 or bfloat16: of the activations, and of the matrices that are not quantized
-    quantization: str | None = None  # What the engine rounds to: a key of FORMATS.
+    quantization: str | None = None  # The format that the engine itself quantizes to: a key of FORMATS.
     published: str | None = None  # Or else the method that the model came quantized with, such as awq.
-    formats: dict[str, WeightFormat] = field(default_factory=dict)  # These come before `quantization`.
-    # The experts that differ from the rest of their layer's, by number. None is not quantized.
+    formats: dict[str, WeightFormat] = field(default_factory=dict)  # These override `quantization`.
+    # The experts whose format differs from the rest of their layer's, by index. None means unquantized.
     odd_experts: dict[str, dict[int, WeightFormat | None]] = field(default_factory=dict)
-    kept_apart: tuple[str, ...] = ()  # Act-order matrices whose groups are not those of their neighbours.
+    # Act-order matrices that cannot be fused, because their g_idx differs from their neighbours'.
+    kept_apart: tuple[str, ...] = ()
     kv_scales: dict[int, KVScales] = field(default_factory=dict)  # By layer, if the files bring any.
 
     @property
     def name(self) -> str:
-        """For messages and labels."""
+        """A short name for messages and labels."""
         return self.published or self.quantization or self.dtype
 
     def format_of(self, source: str, role: Role, expert: int | None = None) -> WeightFormat:
+        """Return the storage format of a source matrix, or of one expert's."""
         if role is Role.BY_HEAD:
             return FORMATS[self.dtype]
         if expert is not None and expert in self.odd_experts.get(source, ()):
@@ -63,7 +70,8 @@ class Precision:
         if self.quantization is None or role is Role.ROUTER:
             return FORMATS[self.dtype]
         format = FORMATS[self.quantization]
-        # fp8 pays only where activations are fp8 too. For the tables, int8 is as small and more accurate.
+        # FP8 helps only where activations are FP8 too. For embeddings and LM heads, int8 is as small and more
+        # accurate.
         if format == FP8 and role is not Role.MATRIX:
             return INT8
         return format
@@ -81,7 +89,7 @@ class Part(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """A rank's columns of a matrix."""
+    """The input columns of a matrix that one rank uses."""
 
     used: range
     width: int  # The whole matrix's.
@@ -98,7 +106,7 @@ class Sparsity(NamedTuple):
     experts: int
 
     def share_read(self, tokens: int) -> float:
-        """The share of the experts that a step reads, if the router favours none."""
+        """Return the expected fraction of the experts that a step reads, if routing is uniform."""
         return 1 - (1 - self.top_k / self.experts) ** tokens
 
 
@@ -106,14 +114,14 @@ DENSE = Sparsity(top_k=1, experts=1)
 
 
 class HeadRows(NamedTuple):
-    """In latent attention's expansion, each head has the rows of its keys and then those of its values."""
+    """The rows per head of MLA's kv_b_proj, in which a head's key rows precede its value rows."""
 
     keys: int
     values: int
 
 
 class PackedShape(NamedTuple):
-    """Some matrices that a back end packs into one stack."""
+    """The shape of a stack of matrices that a back end packs together."""
 
     matrices: int
     rows: int
@@ -122,9 +130,10 @@ class PackedShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Weight:
-    """A matrix, a stack with a matrix for each of `experts`, or with no `columns` a float32 vector.
+    """One rank's part of a matrix, of a stack of expert matrices, or of a vector.
 
-    Its rows are those of its parts, one under the other.
+    A stack has `experts`, and a vector, which is float32, has no `columns`. The rows are those of `parts`,
+    concatenated.
     """
 
     name: str
@@ -133,7 +142,7 @@ class Weight:
     columns: Columns | None = None
     format: WeightFormat = FLOAT32
     layer: int | None = None
-    is_gated: bool = False  # The parts are the gates and the ups.
+    is_gated: bool = False  # Whether the parts are a gate projection and an up projection.
     experts: tuple[int, ...] = ()
     sparsity: Sparsity = DENSE
     head_rows: HeadRows | None = None
@@ -147,24 +156,27 @@ class Weight:
 
     @property
     def count(self) -> int:
-        """Of matrices or vectors."""
+        """The number of experts in a stack, and otherwise 1."""
         return len(self.experts) or 1
 
     @property
     def stored_columns(self) -> range:
-        """A vector counts as one column."""
+        """The columns that this rank stores, widened to whole quantization groups. A vector has one."""
         return self.format.stored_columns(self.columns.used) if self.columns else range(1)
 
     @property
     def used_columns(self) -> slice:
-        """Where the columns in use lie among the stored ones."""
+        """The position of the used columns within the stored ones."""
         used = self.columns.used if self.columns else range(1)
         first = used.start - self.stored_columns.start
         return slice(first, first + len(used))
 
     @property
     def packed_shapes(self) -> list[PackedShape]:
-        """With `head_rows`, a stack of each head's keys, transposed, and one of its values."""
+        """The shapes that the back end packs.
+
+        MLA's kv_b_proj becomes two per-head stacks: the keys, transposed, and the values.
+        """
         columns = len(self.stored_columns)
         if self.head_rows is None:
             return [PackedShape(self.count, self.rows, columns)]
@@ -175,7 +187,7 @@ class Weight:
         ]
 
     def each(self) -> Iterator["Weight"]:
-        """The weight itself, or a weight for each expert of a stack. These are what files hold."""
+        """Yield the weight as files store it: itself, or one weight for each expert of a stack."""
         if not self.experts:
             yield self
         for expert in self.experts:
@@ -186,7 +198,7 @@ class Weight:
         return replace(self, name=f"{self.name}.{expert}", parts=parts, experts=())
 
     def tensors(self) -> Layout:
-        """The tensors that store one matrix or vector, in the order of the format's planes."""
+        """Return the tensors that store one matrix or vector, in the order of the format's planes."""
         if self.columns is None:
             return {self.name: ((self.rows,), "float32")}
         layout = self.format.layout(self.rows, len(self.stored_columns))

@@ -1,1 +1,4 @@
-"""A folder for each kind of layer. Its `spec.py` declares it without torch, and its `layer.py` runs it."""
+"""The kinds of layer, with a folder for each.
+
+In each, `spec.py` declares the layer without importing torch, and `layer.py` has its forward pass.
+"""

@@ -1,4 +1,4 @@
-"""The class that runs each block of `tp_engine.layers.specs`."""
+"""Maps each block spec in `tp_engine.layers.specs` to the class that runs it."""
 
 from collections.abc import Callable
 from typing import Any

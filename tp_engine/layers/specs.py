@@ -1,6 +1,6 @@
-"""Every kind of layer as plain data. `registry.py` has the class that runs each.
+"""The specs of every kind of block, as plain data. `registry.py` maps each to the class that runs it.
 
-A block reads the normed hidden state, and leaves its whole output in the buffer `update` on every rank.
+A block reads the normed hidden states, and writes its complete output to the `update` buffer on every rank.
 """
 
 from tp_engine.layers.attention.spec import AttentionSpec

@@ -1,1 +1,1 @@
-"""The forward on one rank: its blocks, its weights on the device, and the paged KV cache."""
+"""The model's forward pass on one rank, and its weights on the device."""

@@ -1,4 +1,4 @@
-"""What a block is built from, and what it is given in each step."""
+"""The context that blocks are built from, and the inputs that they receive in each step."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,10 +22,10 @@ from tp_engine.model_executor.weights import Weights
 
 
 class StepInputs(NamedTuple):
-    """One step's tokens, as the kernels read them."""
+    """One step's token ids and attention metadata, in the form that the kernels read."""
 
-    batches: tuple[Batch, ...]  # One for each page table.
-    rope_rows: Tensor  # [tokens] int32: each token's row in the tables of cosines and sines
+    batches: tuple[Batch, ...]  # One for each block table.
+    rope_rows: Tensor  # [tokens] int32: each token's row in the RoPE cos/sin tables
     states: StateBatch | None = None  # If the model has recurrent states.
 
     @property
@@ -33,21 +33,24 @@ class StepInputs(NamedTuple):
         return self.batches[0].token_ids
 
     def rope_batch(self, table: int) -> Batch:
-        """A table's batch, with `rope_rows` as its positions."""
+        """Return a block table's batch, with `rope_rows` as its positions."""
         batch = self.batches[table]
         return batch if self.rope_rows is batch.positions else replace(batch, positions=self.rope_rows)
 
 
 class Block(Protocol):
-    """Runs what a `BlockSpec` declares, on one rank."""
+    """The forward pass of a `BlockSpec` on one rank."""
 
     def forward(self, x: Tensor, step: StepInputs) -> None:
-        """x is [tokens, hidden and its padding]. The output goes to `update`, summed over the ranks."""
+        """Run the block on x [tokens, padded hidden], and write the all-reduced output to `update`."""
 
 
 @dataclass(frozen=True)
 class Context:
-    """One rank's tensors and back end, seen from a place in the model. It mirrors the spec's `Scope`."""
+    """One rank's weights, buffers, KV cache and kernels, as seen from one module of the model.
+
+    Weight names are relative to `prefix`, as they are in the `Scope` that declared them.
+    """
 
     shard: Shard
     ops: Ops
@@ -57,33 +60,36 @@ class Context:
     cache: KVCache
     states: StatePool
     rope_tables: dict[Rope, Tensor]
-    table_layers: dict[int, Attention]  # For each page table, one layer that has been built on it.
+    table_layers: dict[int, Attention]  # One attention layer of each block table, to pass to `ops.prepare`.
     ranges: Ranges
     prefix: str = ""
     layer: int | None = None
 
     def within(self, name: str) -> "Context":
+        """Return a context whose weight names have `name` as a further prefix."""
         return replace(self, prefix=self.prefix + name)
 
     def in_layer(self, layer: int) -> "Context":
         return replace(self.within(f"layers.{layer}."), layer=layer)
 
-    # While the model is built
+    # Used while the model is built
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights.declared
 
     def vector(self, name: str) -> Tensor:
+        """Return a one-dimensional weight, such as a norm's, on the device."""
         return self.weights.vectors[self.prefix + name].to(self.ops.device)
 
     def optional_vector(self, name: str) -> Tensor | None:
         return self.vector(name) if self.has(name) else None
 
     def number(self, name: str) -> float:
+        """Return a weight that has one element as a float."""
         return float(self.weights.vectors[self.prefix + name])
 
     def pieces(self, name: str, suffix: str = "") -> Iterator[str]:
-        """The whole name of each piece of a weight."""
+        """Yield the full name of each piece of a weight. Parts that cannot be fused are separate pieces."""
         names = (self.prefix + piece_name(name, index) + suffix for index in count())
         return takewhile(self.weights.declared.__contains__, names)
 
@@ -91,26 +97,26 @@ class Context:
         names = list(self.pieces(name))
         weights = [self.weights.declared[piece] for piece in names]
         return Linear(
-            self.ops, weights, [self.weights.matrices[piece] for piece in names], self._updates(weights)
+            self.ops, weights, [self.weights.matrices[piece] for piece in names], self._lora_updates(weights)
         )
 
     def projection(self, name: str) -> Projection:
         weight = self.weights.declared[self.prefix + name]
         matrix = self.weights.matrices[weight.name]
         return Projection(
-            self.ops, weight, matrix, self.buffers[input_buffer(weight)], self._updates([weight])
+            self.ops, weight, matrix, self.buffers[input_buffer(weight)], self._lora_updates([weight])
         )
 
     def expert_map(self, stack: Weight) -> Tensor:
-        """[all the experts] int32: each one's index in this stack, or -1."""
-        places = dict.fromkeys(range(stack.sparsity.experts), -1)
-        places |= {expert: place for place, expert in enumerate(stack.experts)}
-        return torch.tensor(list(places.values()), dtype=torch.int32).to(self.ops.device)
+        """Return [experts] int32: each expert's index in this stack, or -1 if it is not there."""
+        local_ids = dict.fromkeys(range(stack.sparsity.experts), -1)
+        local_ids |= {expert: index for index, expert in enumerate(stack.experts)}
+        return torch.tensor(list(local_ids.values()), dtype=torch.int32).to(self.ops.device)
 
-    def _updates(self, pieces: Sequence[Weight]) -> list[LowRankUpdate]:
-        """One for each part of a matrix that any adapter changes."""
+    def _lora_updates(self, pieces: Sequence[Weight]) -> list[LowRankUpdate]:
+        """Return a LoRA update for each part of a fused matrix that any adapter changes."""
         updates = []
-        top = 0
+        first_row = 0
         for weight in pieces:
             for index, part in enumerate(weight.parts):
                 name = update_name(weight.name, index)
@@ -118,29 +124,34 @@ class Context:
                     stacks = self.weights.matrices[f"{name}.a"], self.weights.matrices[f"{name}.b"]
                     factors = Experts(*stacks, expert_map=self.expert_map(a), activation=None)
                     choices = TopK(self.buffers["adapters"], self.buffers["adapter_weights"])
-                    outputs = slice(top, top + len(part.rows))
+                    outputs = slice(first_row, first_row + len(part.rows))
                     updates.append(LowRankUpdate(factors, choices, weight.used_columns, outputs))
-                top += len(part.rows)
+                first_row += len(part.rows)
         return updates
 
-    # In a step
+    # Used in the forward pass
 
     def embed(self, table: str, step: StepInputs, scale: float, out: Tensor) -> None:
-        """Look the tokens up in this rank's rows. Ids that other ranks hold give zeros."""
+        """Look up the step's tokens in this rank's vocabulary shard. Other ranks' ids give zeros."""
         weight = self.weights.declared[self.prefix + table]
         first_id = weight.parts[0].rows.start
         self.ops.embed(step.token_ids, self.weights.matrices[weight.name], first_id, scale, out)
 
     def norm(self, x: Tensor, weight: Tensor, out: Tensor, residual: Tensor | None = None) -> None:
+        """Apply RMSNorm with the model's epsilon. If `residual` is given, x is first added to it."""
         self.ops.norm(x, weight, self.shard.arch.norm_eps, out, residual)
 
     def copy(self, x: Tensor, out: Tensor) -> None:
+        """Copy x to `out` through the back end's `enqueue`, so that a recorded forward replays the copy."""
+
         def copy() -> None:
             out.copy_(x)
 
         self.ops.enqueue(copy)
 
     def clear(self, out: Tensor) -> None:
+        """Zero `out` through the back end's `enqueue`, so that a recorded forward replays it."""
+
         def clear() -> None:
             out.zero_()
 

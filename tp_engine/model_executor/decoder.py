@@ -1,4 +1,4 @@
-"""The forward of every family, on one rank's shard."""
+"""The decoder's forward pass on one rank. Every model family runs through this one class."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -31,17 +31,21 @@ class BuiltLayer(NamedTuple):
 
 
 class ResidualStream:
-    """A step's hidden states. A branch's output is added late, so that one kernel can add and normalize."""
+    """A step's hidden states as they pass through the layers.
+
+    A block's output waits in `update`, so that the residual add can be fused with the next RMSNorm.
+    """
 
     def __init__(self, context: Context, tokens: int) -> None:
         self.context = context
         self.residual = context.buffers["residual"][:tokens]  # [tokens, hidden]
         self.update = context.buffers["update"][:tokens]  # [tokens, hidden]
-        self.padded = context.buffers["normed"][:tokens]  # [tokens, hidden and zeros]
+        self.padded = context.buffers["normed"][:tokens]  # [tokens, hidden], padded with zero columns
         self.normed = self.padded[:, : self.residual.shape[1]]
         self.has_update = False
 
     def pass_through(self, layer: BuiltLayer, step: StepInputs) -> None:
+        """Run one decoder layer."""
         for branch in layer.branches:
             with self.context.ranges.among_kernels(branch.name):
                 x = self.read(branch.input_norm)
@@ -51,7 +55,7 @@ class ResidualStream:
             self.add_update(then_scale=layer.output_scale)
 
     def read(self, norm: Tensor | None) -> Tensor:
-        """A block's input: the stream, through a norm if there is one."""
+        """Add any pending update, apply the norm if there is one, and return the next block's input."""
         context = self.context
         if norm is not None and self.has_update and context.shard.arch.residual_scale == 1:
             context.norm(self.update, norm, self.normed, self.residual)
@@ -66,19 +70,23 @@ class ResidualStream:
         return self.padded
 
     def write(self, norm: Tensor | None) -> None:
-        """Take the output that a block has left in `update`."""
+        """Mark the block's output in `update` as pending, after applying any output norm."""
         if norm is not None:
             self.context.norm(self.update, norm, self.update)
         self.has_update = True
 
     def add_update(self, then_scale: float = 1.0) -> None:
+        """Add the pending update to the residual, and multiply the sum by `then_scale`."""
         scale = self.context.shard.arch.residual_scale
         self.context.ops.add(self.update, self.residual, x_scale=scale, out_scale=then_scale)
         self.has_update = False
 
 
 class Decoder:
-    """Runs a stage's blocks in order. It allocates nothing and never waits, so a graph can replay it."""
+    """Runs the layers of one pipeline stage.
+
+    The forward pass allocates nothing and never synchronizes with the device, so a CUDA graph can capture it.
+    """
 
     def __init__(self, context: Context) -> None:
         arch = context.shard.arch
@@ -93,10 +101,10 @@ class Decoder:
         self.final_norm = context.optional_vector("final_norm")
 
     def forward(self, step: StepInputs, embeddings: Sequence[tuple[int, Tensor]] = ()) -> None:
-        """Write the step's keys and values, and leave each token's final state in `states`.
+        """Run one step, writing its KV cache entries and leaving the final hidden states in `states`.
 
-        `embeddings` are (first token, rows) that replace those of the token ids. Between the stages of a
-        pipeline, the states are in the buffer `residual`.
+        `embeddings` holds prompt embeddings as (first token, rows), which replace those of the token ids.
+        Between pipeline stages, the hidden states are in the `residual` buffer.
         """
         context = self.context
         stream = ResidualStream(context, len(step.token_ids))
@@ -121,7 +129,7 @@ class Decoder:
             stream.add_update()
 
     def states(self, tokens: int) -> Tensor:
-        """[tokens, hidden], of the last forward."""
+        """Return the final hidden states of the last forward pass, [tokens, hidden]."""
         return self.context.buffers["normed"][:tokens, : self.context.shard.arch.hidden_size]
 
 
@@ -139,11 +147,14 @@ def build_layer(spec: LayerSpec, context: Context) -> BuiltLayer:
 
 
 def cos_sin_table(rope: Rope, max_seq_len: int) -> Tensor:
-    """Shaped as `Rope.table_shape` says. The angles are float32, as they were when the model was trained."""
+    """Build the RoPE cos/sin table, in the shape that `Rope.table_shape` gives.
+
+    The angles are computed in float32, as they were in training.
+    """
 
     def angles(frequencies: tuple[float, ...], positions: int) -> Tensor:
-        speeds = torch.tensor(frequencies, dtype=torch.float32)
-        return torch.outer(torch.arange(positions, dtype=torch.float32), speeds)
+        inv_freq = torch.tensor(frequencies, dtype=torch.float32)
+        return torch.outer(torch.arange(positions, dtype=torch.float32), inv_freq)
 
     rows, _ = rope.table_shape(max_seq_len)
     if rows == max_seq_len:

@@ -1,4 +1,4 @@
-"""The forward of a model's own draft layer, on one rank's shard."""
+"""The forward pass of a model's multi-token prediction (MTP) layer on one rank."""
 
 import torch
 from torch import Tensor
@@ -10,9 +10,9 @@ from tp_engine.model_executor.decoder import ResidualStream, build_layer
 
 
 class DraftDecoder:
-    """Like `Decoder`, but its inputs are the final states of the forward before, and each one's next token.
+    """Runs the MTP layer on the previous pass's final hidden states and the token that follows each.
 
-    It leaves its own final states where the model's were, for the head and for its next pass.
+    It writes its own final hidden states over the model's, where the LM head and its next pass read them.
     """
 
     def __init__(self, spec: DraftLayerSpec, context: Context) -> None:
@@ -32,10 +32,10 @@ class DraftDecoder:
         self.embeddings, self.states = inputs.split(arch.hidden_size, dim=1)
         self.own_inputs = inputs.narrow(1, columns.used.start, len(columns.used))
 
-    def take_states(self, places: Tensor) -> None:
-        """Give each token of the next forward the final state at its place in the last one."""
+    def take_states(self, indices: Tensor) -> None:
+        """Gather the next pass's input states from rows `indices` of the last pass's final hidden states."""
         buffers = self.context.buffers
-        torch.index_select(buffers["normed"], 0, places, out=buffers["draft_states"][: len(places)])
+        torch.index_select(buffers["normed"], 0, indices, out=buffers["draft_states"][: len(indices)])
 
     def forward(self, step: StepInputs) -> None:
         context = self.context

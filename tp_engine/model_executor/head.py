@@ -1,4 +1,4 @@
-"""From final states to logits. Each rank computes its rows of the vocabulary: its slice."""
+"""The vocabulary-parallel LM head. Each rank computes the logits of its own slice of the vocabulary."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -12,7 +12,7 @@ from tp_engine.model_executor.context import Context
 
 
 class BoundHead(NamedTuple):
-    """The head's matmul, made ready for one number of rows."""
+    """The LM head's GEMM, bound to its input and output buffers for one number of rows."""
 
     picked: Tensor  # [rows, hidden and its padding]
     logits: Tensor  # [rows, this rank's slice]
@@ -20,7 +20,7 @@ class BoundHead(NamedTuple):
 
 
 class LogitsHead:
-    """The model's head and any Medusa heads. Logits are float32."""
+    """The model's LM head and any Medusa heads. Logits are float32."""
 
     def __init__(self, context: Context) -> None:
         arch = context.shard.arch
@@ -32,7 +32,7 @@ class LogitsHead:
         self._bound = cache(self._bind)
 
     def logits(self, indices: Tensor) -> Tensor:
-        """[len(indices), this rank's slice], for these tokens of the last forward."""
+        """Return logits [len(indices), local vocabulary] for these tokens of the last forward pass."""
         arch = self.context.shard.arch
         picked, logits, multiply = self._bound(indices.shape[0])
         torch.index_select(self.context.buffers["normed"], 0, indices, out=picked)
@@ -44,7 +44,7 @@ class LogitsHead:
         return logits
 
     def medusa_logits(self, head: int, rows: int) -> Tensor:
-        """One head's logits, for the tokens that `logits` was last given."""
+        """Return one Medusa head's logits, for the tokens that `logits` was last called with."""
         buffers = self.context.buffers
         padded = buffers["medusa_states"][:rows].copy_(buffers["picked"][:rows])
         update = buffers["update"][:rows]
@@ -59,6 +59,6 @@ class LogitsHead:
     def _bind(self, rows: int) -> BoundHead:
         context = self.context
         picked = context.buffers["picked"][:rows]
-        mine, _ = context.collectives.logit_exchange(rows)
-        logits = mine[:, : len(context.shard.vocab_spans[context.shard.rank])]
+        local_logits, _ = context.collectives.logit_exchange(rows)
+        logits = local_logits[:, : len(context.shard.vocab_spans[context.shard.rank])]
         return BoundHead(picked, logits, context.ops.bind(partial(self.head, picked, logits)))

@@ -1,4 +1,7 @@
-"""A block's matmuls. Each hides how its matrix is stored: in pieces, with padded groups, or adapted."""
+"""The linear layers, which hide from a block whether a matrix is in pieces, padded or adapted by LoRA.
+
+LoRA runs on the MoE kernels: each adapter is an expert, and each token is routed to its request's adapter.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -11,7 +14,10 @@ from tp_engine.kernels.ops import Experts, Matrix, Ops, TopK
 
 
 class LowRankUpdate(NamedTuple):
-    """Adds each token's B A x to some of a matmul's outputs. A token of the base model gets nothing."""
+    """Adds each token's LoRA term, B A x, to some of a GEMM's outputs.
+
+    Tokens that use the base model are left unchanged.
+    """
 
     factors: Experts  # The stacks of A and of B, with no activation between them.
     choices: TopK  # [max_num_tokens, 1]: each token's adapter, with a weight of 1
@@ -25,7 +31,11 @@ class LowRankUpdate(NamedTuple):
 
 
 class Linear:
-    """A matmul of the hidden state. Parts in different formats are pieces, each with its own outputs."""
+    """A column-parallel or replicated linear layer on the hidden states, such as the fused QKV projection.
+
+    Parts that cannot be fused, as when their formats differ, run as separate GEMMs into their own output
+    columns.
+    """
 
     def __init__(
         self,
@@ -36,28 +46,34 @@ class Linear:
     ) -> None:
         self._ops = ops
         self._updates = updates
-        tops = list(accumulate((weight.rows for weight in weights), initial=0))
-        self.rows = tops[-1]
+        offsets = list(accumulate((weight.rows for weight in weights), initial=0))
+        self.rows = offsets[-1]
         self._pieces = [
-            (matrix, len(weight.stored_columns), slice(top, top + weight.rows))
-            for weight, matrix, top in zip(weights, matrices, tops, strict=False)
+            (matrix, len(weight.stored_columns), slice(offset, offset + weight.rows))
+            for weight, matrix, offset in zip(weights, matrices, offsets, strict=False)
         ]
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
-        """x is [tokens, hidden and its padding], and out [tokens, at least rows]."""
+        """Multiply x [tokens, padded hidden] into out [tokens, at least `rows`]."""
         for matrix, columns, outputs in self._pieces:
             self._ops.linear(x[:, :columns], matrix, out[:, outputs])
         for update in self._updates:
             update.add(self._ops, x, out)
 
     def gated(self, x: Tensor, activation: str, out: Tensor) -> None:
-        """out is [tokens, rows / 2]. A gated matrix is always one piece, and never adapted."""
+        """Compute activation(gate(x)) * up(x) into out [tokens, rows / 2].
+
+        A fused gate-up matrix is always one piece, and never has a LoRA update.
+        """
         ((matrix, columns, _),) = self._pieces
         self._ops.gated_linear(x[:, :columns], matrix, activation, out)
 
 
 class Projection:
-    """A matmul back to the hidden size. Its input has zeros where a cut group's columns are not ours."""
+    """A linear layer with its own input buffer, usually row-parallel, such as o_proj or down_proj.
+
+    If the shard's edge cuts a quantization group, the buffer holds zeros in the columns of other ranks.
+    """
 
     def __init__(
         self, ops: Ops, weight: Weight, matrix: Matrix, buffer: Tensor, updates: Sequence[LowRankUpdate]
@@ -69,7 +85,7 @@ class Projection:
         self._read = buffer[:, : len(weight.stored_columns)]
 
     def input(self, tokens: int) -> Tensor:
-        """Where the block writes what is to be projected: [tokens, this rank's columns]."""
+        """Return the view [tokens, this rank's columns] that the block must write the input to."""
         return self._written[:tokens]
 
     def __call__(self, out: Tensor) -> None:

@@ -1,4 +1,7 @@
-"""Layers that live in host memory, and take turns in a few slots on the device."""
+"""CPU offloading of weights.
+
+Offloaded layers are prefetched in turn into a few staging slots on the device.
+"""
 
 from collections.abc import Iterator
 
@@ -12,19 +15,24 @@ from tp_engine.model_executor.pinned import pinned_empty
 
 
 def to_host(tensor: Tensor) -> Tensor:
+    """Copy a device tensor to pinned host memory. A CPU tensor is returned as it is."""
     if tensor.device.type == "cpu":
         return tensor
     return pinned_empty(tuple(tensor.shape), tensor.dtype).copy_(tensor)
 
 
 class LayerStaging:
-    """Each offloaded layer always uses the same slot, so its blocks hold views of it and need not know."""
+    """Prefetches offloaded layers into staging slots on a side stream.
+
+    A layer always uses the same slot, so its blocks hold fixed views of it and need not know about
+    offloading.
+    """
 
     def __init__(self, on_host: dict[int, dict[str, Matrix]], ops: Ops) -> None:
         """`on_host` has the packed matrices of each offloaded layer, by name."""
         self._layers = sorted(on_host)
         self._runtime = torch.get_device_module(ops.device)
-        self._copier = self._runtime.Stream() if on_host else None
+        self._copy_stream = self._runtime.Stream() if on_host else None
         self._copies: dict[int, list[tuple[Tensor, Tensor]]] = {}  # By layer: (in the slot, on the host)
         self.matrices: dict[str, Matrix] = {}  # As they lie in the slots.
 
@@ -34,7 +42,10 @@ class LayerStaging:
             self._lay_out(layer, on_host[layer], slots[turn % STAGING_SLOTS])
 
     def in_turn(self, layers: range) -> Iterator[int]:
-        """Each layer's number, once its weights are on the device. They stay until the next is asked for."""
+        """Yield each layer's index once its weights are on the device.
+
+        They stay there until the next layer is requested.
+        """
         fetching = {layer: self._fetch(layer) for layer in self._layers[:STAGING_SLOTS]}
         waiting = iter(self._layers[STAGING_SLOTS:])
         for layer in layers:
@@ -63,9 +74,9 @@ class LayerStaging:
 
     def _fetch(self, layer: int) -> torch.Event:
         """Start copying a layer into its slot, once the kernels queued so far are done with that slot."""
-        assert self._copier is not None
-        self._copier.wait_stream(self._runtime.current_stream())
-        with self._runtime.stream(self._copier):
+        assert self._copy_stream is not None
+        self._copy_stream.wait_stream(self._runtime.current_stream())
+        with self._runtime.stream(self._copy_stream):
             for staged, on_host in self._copies[layer]:
                 staged.copy_(on_host, non_blocking=True)
             copied: torch.Event = self._runtime.Event()

@@ -1,4 +1,4 @@
-"""Page-locked host memory, which a GPU can read and write by itself while it computes."""
+"""Pinned (page-locked) host memory, which a GPU can read and write while it computes."""
 
 import math
 import mmap
@@ -12,7 +12,10 @@ PORTABLE_AND_MAPPED = 0x01 | 0x02  # cudaHostRegister's flags: any context may u
 
 
 def pinned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """It takes the bytes that the plan counts. `pin_memory=True` would round them up to a power of two."""
+    """Allocate a pinned tensor of exactly the size that the memory plan counts.
+
+    `pin_memory=True` would round the size up to a power of two.
+    """
     size = math.prod(shape) * dtype.itemsize
     if size == 0:
         return torch.empty(shape, dtype=dtype)

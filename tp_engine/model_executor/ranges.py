@@ -10,24 +10,24 @@ _NO_RANGE = nullcontext()
 
 
 class Ranges:
-    """Marks ranges for each tool that is listening. With no tool, nothing is marked or recorded.
+    """Emits named ranges to each active profiler, and does nothing if there is none.
 
-    A range within a forward opens and closes through the back end's `enqueue`. A CPU's recorded forward
-    therefore holds its ranges, in order among its kernels. A CUDA graph holds only kernels.
+    Ranges inside a forward pass open and close through the back end's `enqueue`. A recorded CPU forward
+    therefore replays them in order among its kernels, whereas a CUDA graph holds only kernels.
     """
 
     def __init__(self, enqueue: Callable[[Callable[[], None]], None]) -> None:
         self.markers: list[Marker] = []
-        self.in_forward = False  # Whether the calls of the moment come from within a range of a forward.
+        self.in_forward = False  # True while an `among_kernels` range is open.
         self._enqueue = enqueue
         self._open: list[ExitStack] = []
 
     def on_host(self, name: str) -> AbstractContextManager[None]:
-        """A range around Python code that is never recorded, such as the launch of a whole step."""
+        """Return a range for Python code that is never recorded, such as the launch of a whole step."""
         return self._on_host(name) if self.markers else _NO_RANGE
 
     def among_kernels(self, name: str) -> AbstractContextManager[None]:
-        """A range around a part of a forward."""
+        """Return a range for a part of a forward pass, such as a layer."""
         return self._among_kernels(name) if self.markers else _NO_RANGE
 
     @contextmanager

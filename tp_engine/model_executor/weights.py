@@ -1,4 +1,4 @@
-"""One rank's weights, packed for its back end and placed where the memory plan says."""
+"""Loads one rank's weights, packs them for its back end, and places them as the memory plan says."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,15 +15,15 @@ Read = Callable[[Weight, Shard], dict[str, Tensor]]
 
 
 def read_vector(read: Read, weight: Weight, shard: Shard) -> Tensor:
-    """A float32 copy on the host, as the model uses it."""
+    """Read a one-dimensional weight as a float32 host tensor, with its offset and factor applied."""
     (stored,) = read(weight, shard).values()
     return (stored + weight.offset) * weight.factor
 
 
 class Weights:
-    """Every matrix and vector of a shard, by name. A bias is part of its matrix.
+    """All of a shard's loaded matrices and vectors, by name. A bias is stored with its matrix.
 
-    They are copies, and `read` is not kept, so what happens to the files later cannot reach them.
+    The tensors are copies and `read` is not kept, so later changes to the files cannot affect them.
     """
 
     def __init__(self, shard: Shard, read: Read, ops: Ops, offload: Offload) -> None:
@@ -38,7 +38,7 @@ class Weights:
             for weight in shard.weights
             if not weight.columns and weight.name not in biases
         }
-        # What goes to the host is packed first, while the device still has room for it.
+        # Offloaded weights are packed first, while the device still has room to pack them.
         matrices.sort(key=lambda weight: offload.residence(weight) is Residence.DEVICE)
         staged: dict[int, dict[str, Matrix]] = {}
         for weight in matrices:
@@ -63,7 +63,7 @@ class _Reader:
         self._declared = declared
 
     def packed(self, weight: Weight) -> Matrix:
-        # Ranks add up their outputs where the columns are split, so only the first adds the bias.
+        # A row-parallel output is all-reduced, so only the first rank adds the bias.
         assert weight.columns is not None
         bias = self._declared.get(f"{weight.name}.bias") if weight.columns.used.start == 0 else None
         if not weight.experts:
@@ -75,7 +75,7 @@ class _Reader:
         return self._ops.pack_stack(experts, len(weight.experts))
 
     def head_stacks(self, weight: Weight) -> dict[str, Matrix]:
-        """As `Weight.packed_shapes` lists them."""
+        """Split MLA's kv_b_proj into per-head key and value stacks, shaped as `Weight.packed_shapes`."""
         assert weight.head_rows is not None
         (plain,) = self._read(weight, self._shard).values()
         by_head = plain.view(-1, sum(weight.head_rows), plain.shape[1])

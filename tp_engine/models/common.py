@@ -1,4 +1,4 @@
-"""The pieces that families are built from: Llama's blocks, and the three arrangements of norms."""
+"""The building blocks of model families: Llama's attention and MLP, and three placements of the norms."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ Config = Any  # transformers' config of a text model.
 
 
 def attention(config: Config, layer: int, **differences: Any) -> AttentionSpec:
-    """Llama's attention, with the window and the RoPE that the config gives this layer."""
+    """Build Llama's attention with this layer's sliding window and RoPE, overridden by `differences`."""
     kind = layer_type(config, layer)
     sizes = config.per_layer_config[layer] if config.model_type == "gemma4_text" else config
     heads = config.num_attention_heads
@@ -26,7 +26,7 @@ def attention(config: Config, layer: int, **differences: Any) -> AttentionSpec:
     head_dim = getattr(sizes, "head_dim", None) or config.hidden_size // heads
     window = getattr(config, "sliding_window", None) if kind == "sliding_attention" else None
     has_bias = getattr(config, "attention_bias", False)
-    usual = {
+    defaults = {
         "heads": heads,
         "kv_heads": kv_heads,
         "head_dim": head_dim,
@@ -36,11 +36,14 @@ def attention(config: Config, layer: int, **differences: Any) -> AttentionSpec:
         "qkv_bias": has_bias,
         "out_bias": has_bias,
     }
-    return AttentionSpec(**usual | differences)
+    return AttentionSpec(**defaults | differences)
 
 
 def layer_type(config: Config, layer: int) -> str:
-    """A config with no list of types has its window, if any, in every layer."""
+    """Return whether a layer has full or sliding attention.
+
+    If the config has no `layer_types`, its sliding window, if any, applies to every layer.
+    """
     kinds = getattr(config, "layer_types", None)
     kind: str = kinds[layer] if kinds else "sliding_attention"
     if kind not in LAYER_TYPES:

@@ -1,4 +1,8 @@
-"""From a config.json to an Architecture. What could change the arithmetic unnoticed is refused by name."""
+"""Turns a config.json into an Architecture.
+
+A setting that could silently change the model's outputs, and that the engine does not implement, is refused
+by name.
+"""
 
 import copy
 import re
@@ -27,8 +31,9 @@ SIZES = (
 MAX_LAYERS = 1024
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 MAX_EXPERTS = 4096
-# Configs carry all sorts of notes. A setting that the family lacks counts as maths if its name says so.
-MATHS = re.compile(
+# Configs carry many harmless keys. An unknown key is taken to affect the outputs only if its name matches
+# this.
+AFFECTS_OUTPUTS = re.compile(
     "rope|rotary|alibi|window|softcap|scal(e|ing)|multiplier|clip|norm|bias|sink|chunk|expert|moe|per_layer"
 )
 ROPE_SPELLINGS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
@@ -75,13 +80,13 @@ def _read_text_model(settings: Settings) -> Architecture:
     config_class = CONFIG_MAPPING[settings["model_type"]]
     known = {field.name for field in fields(config_class)}
     known |= {*config_class.attribute_map, *config_class.attribute_map.values(), *family.also_known}
-    _refuse_unknown_maths(settings, known)
+    _refuse_unknown_settings(settings, known)
 
     # transformers' layers ignore what the class does not list, such as a bias in a family that has none.
     settings = {
         key: copy.deepcopy(value)
         for key, value in settings.items()
-        if key in known or key in ROPE_SPELLINGS or not MATHS.search(key)
+        if key in known or key in ROPE_SPELLINGS or not AFFECTS_OUTPUTS.search(key)
     }
     scaling = settings.get("rope_scaling")
     if isinstance(scaling, dict) and scaling.get("type") == "su":
@@ -100,12 +105,12 @@ def _check_numbers(settings: Settings) -> None:
     check_number("num_hidden_layers", settings.get("num_hidden_layers"), 1, MAX_LAYERS, whole=True)
     for key in EXPERT_COUNTS:
         check_number(key, settings.get(key), 0, MAX_EXPERTS, whole=True)
-    least_window = 1 if settings.get("use_sliding_window", True) else 0
-    check_number("sliding_window", settings.get("sliding_window"), least_window, whole=True)
+    min_window = 1 if settings.get("use_sliding_window", True) else 0
+    check_number("sliding_window", settings.get("sliding_window"), min_window, whole=True)
     check_rope_numbers(settings)
 
 
-def _refuse_unknown_maths(settings: Settings, known: set[str]) -> None:
+def _refuse_unknown_settings(settings: Settings, known: set[str]) -> None:
     # "vision" lets only an image's tokens see each other.
     is_bidirectional = settings.get("use_bidirectional_attention") not in (None, False, "vision")
     if is_bidirectional or settings.get("is_causal") is False:
@@ -114,7 +119,7 @@ def _refuse_unknown_maths(settings: Settings, known: set[str]) -> None:
         )
     for key, value in settings.items():
         is_neutral = not value or (value == 1 and value is not True)
-        if MATHS.search(key) and key not in known and key not in ROPE_SPELLINGS and not is_neutral:
+        if AFFECTS_OUTPUTS.search(key) and key not in known and key not in ROPE_SPELLINGS and not is_neutral:
             raise InputError(
                 f"The setting {key} = {value!r:.60} is not supported for {settings['model_type']} models. "
                 "If it does not change the model's arithmetic, remove it."
@@ -139,6 +144,6 @@ def _describe(config: Config, family: Family) -> Architecture:
 
 
 def _last_with_attention(arch: Architecture) -> LayerSpec:
-    """A draft layer is one more like it."""
+    """Return the last layer that has attention, whose structure the MTP layer copies."""
     attentions = arch.all_attentions
     return next(layer for layer in reversed(arch.layers) if layer.branches[0].block in attentions)

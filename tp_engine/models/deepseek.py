@@ -1,4 +1,4 @@
-"""DeepSeek V3 and the families that share its latent attention."""
+"""DeepSeek V3, and the other families that use its multi-head latent attention (MLA)."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ LATENT_SIZES = ("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head
 ROUTER_RULE = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 
 
-def latent_attention(config: Config) -> MLASpec:
+def mla(config: Config) -> MLASpec:
     for key in LATENT_SIZES:
         check_number(key, getattr(config, key), 1, whole=True)
     if config.qk_rope_head_dim % 2:
@@ -27,7 +27,7 @@ def latent_attention(config: Config) -> MLASpec:
         qk_nope_head_dim=config.qk_nope_head_dim,
         qk_rope_head_dim=config.qk_rope_head_dim,
         value_dim=config.v_head_dim,
-        scale=(config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * _yarn_gain(config) ** 2,
+        scale=(config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * _yarn_mscale(config) ** 2,
         rope=read_rope(config, "full_attention", config.qk_rope_head_dim),
         q_lora_rank=config.q_lora_rank or 0,
         rope_interleave=bool(getattr(config, "rope_interleave", True)),
@@ -35,8 +35,11 @@ def latent_attention(config: Config) -> MLASpec:
     )
 
 
-def _yarn_gain(config: Config) -> float:
-    """Of a whole query and a whole key. The rotary table's own scale reaches only what rotates."""
+def _yarn_mscale(config: Config) -> float:
+    """Return YaRN's mscale for whole queries and keys.
+
+    The RoPE table's scale affects only their RoPE part.
+    """
     settings = config.rope_parameters
     weight = settings.get("mscale_all_dim")
     if not weight:
@@ -50,11 +53,15 @@ def deepseek_v3(config: Config, layer: int) -> LayerSpec:
             raise InputError(f"{key} {value!r:.60} is not supported. It must be {supported!r}.")
     kinds = getattr(config, "mlp_layer_types", None)
     is_sparse = kinds[layer] == "sparse" if kinds else layer >= config.first_k_dense_replace
-    return pre_normed(latent_attention(config), grouped_sigmoid_experts(config) if is_sparse else mlp(config))
+    return pre_normed(mla(config), grouped_sigmoid_experts(config) if is_sparse else mlp(config))
 
 
 def indexer_settings(config: Config) -> dict[str, Any]:
-    """An indexer picks `index_topk` keys for each query. While there are no more than that, it picks all."""
+    """Return the settings of a model with DeepSeek Sparse Attention (DSA), which runs here as dense MLA.
+
+    Its indexer picks `index_topk` keys per query, so dense attention is exact up to that length, and the
+    context is limited to it.
+    """
     check_number("index_topk", config.index_topk, 1, whole=True)
     if not getattr(config, "rope_interleave", True):
         raise InputError(f"rope_interleave false is not supported for {config.model_type}.")

@@ -1,4 +1,4 @@
-"""A layer of each dense family."""
+"""The dense families. Each function builds one decoder layer, or a family's model-wide settings."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def olmo2(config: Config, layer: int) -> LayerSpec:
 
 
 def smollm3(config: Config, layer: int) -> LayerSpec:
-    has_rope = config.no_rope_layers[layer]  # Despite the name, 1 means that it has.
+    has_rope = config.no_rope_layers[layer]  # Despite the name, 1 means that the layer has RoPE.
     mixer = attention(config, layer) if has_rope else attention(config, layer, rope=NO_ROPE)
     return pre_normed(mixer, mlp(config))
 

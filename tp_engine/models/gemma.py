@@ -1,4 +1,4 @@
-"""Gemma 2, 3 and 4."""
+"""The layers and model-wide settings of Gemma 2, 3 and 4."""
 
 from typing import Any
 
@@ -68,7 +68,10 @@ def gemma4_settings(config: Config) -> dict[str, Any]:
 
 
 def _cache_owner(config: Config, layer: int) -> int | None:
-    """The last `num_kv_shared_layers` read the cache of the last earlier layer of their own type."""
+    """Return the layer whose KV cache this one shares, or None if it has its own.
+
+    The last `num_kv_shared_layers` layers each read the last non-sharing layer of the same attention type.
+    """
     first_sharing = config.num_hidden_layers - config.num_kv_shared_layers
     if layer < first_sharing:
         return None

@@ -1,4 +1,4 @@
-"""A layer of each family that has experts, Gemma 4 aside."""
+"""The layers of the MoE families. Gemma 4, DeepSeek and Qwen3-Next have files of their own."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ SWIGLU_ALPHA = 1.702
 
 
 def experts(config: Config, count: int, width: int, routing: Routing, **differences: Any) -> MoESpec:
+    """Build an MoE spec, after checking that its top-k and expert groups are possible."""
     group_size, remainder = divmod(count, routing.groups)
     if routing.groups > 1 and (remainder or group_size < 2 or routing.top_groups > routing.groups):
         raise InputError(
@@ -23,8 +24,8 @@ def experts(config: Config, count: int, width: int, routing: Routing, **differen
         raise InputError(
             f"A token cannot go to {routing.top_k} of {candidates} experts (num_experts_per_tok)."
         )
-    usual: dict[str, Any] = {"activation": activation(config)}
-    return MoESpec(count, width, routing, **usual | differences)
+    defaults: dict[str, Any] = {"activation": activation(config)}
+    return MoESpec(count, width, routing, **defaults | differences)
 
 
 def _mixtral_experts(config: Config, **differences: Any) -> MoESpec:
@@ -74,7 +75,7 @@ def glm4_moe(config: Config, layer: int) -> LayerSpec:
 
 
 def grouped_sigmoid_experts(config: Config) -> MoESpec:
-    """DeepSeek's, which GLM has too."""
+    """Build DeepSeek V3's MoE, with sigmoid scores and grouped top-k. GLM uses it too."""
     routing = Routing(
         config.num_experts_per_tok,
         scoring="sigmoid",
@@ -89,5 +90,5 @@ def grouped_sigmoid_experts(config: Config) -> MoESpec:
 
 
 def deepseek_settings(config: Config) -> dict[str, Any]:
-    """The layer after the last is a draft layer."""
+    """Mark the layer after the last as unused by the model itself, since it is the MTP layer."""
     return {"unused_tensors": (rf"model\.layers\.{config.num_hidden_layers}\..*",)}

@@ -1,11 +1,14 @@
-"""Where each family's files keep its draft layer. Of several, only the first is used."""
+"""The names of each family's multi-token prediction (MTP) tensors. Only the first MTP layer is used."""
 
 from tp_engine.declarations.draft_layer import DraftModules
 from tp_engine.models.common import Config
 
 
 def deepseek_draft(config: Config) -> DraftModules | None:
-    """The layer after the last. Its copies of the embedding and the head are not read."""
+    """Name the MTP modules, which follow the last layer.
+
+    Their copies of the embedding and the LM head are not read.
+    """
     if not getattr(config, "num_nextn_predict_layers", 1):
         return None
     layer = f"model.layers.{config.num_hidden_layers}."

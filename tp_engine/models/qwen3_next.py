@@ -1,4 +1,4 @@
-"""Qwen3-Next and Qwen3.5, in which most layers have a delta net and the others gated attention."""
+"""Qwen3-Next and Qwen3.5, hybrids with Gated DeltaNet in most layers and gated attention in the rest."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from tp_engine.layers.specs import AttentionSpec, DeltaNetSpec, MlpSpec, MoESpec
 from tp_engine.models.common import Config, activation, attention, mlp, pre_normed
 from tp_engine.models.moe import experts, qwen_feed_forward
 
-MAX_TAPS = 16
+MAX_CONV_KERNEL_SIZE = 16
 
 
 def hybrid(config: Config, layer: int) -> LayerSpec:
@@ -37,7 +37,7 @@ def delta_net(config: Config) -> DeltaNetSpec:
         check_number(key, getattr(config, key), 1, whole=True)
     for key in ("linear_key_head_dim", "linear_value_head_dim"):
         check_number(key, getattr(config, key), 1, LARGEST_KEY_DIM, whole=True)
-    check_number("linear_conv_kernel_dim", config.linear_conv_kernel_dim, 2, MAX_TAPS, whole=True)
+    check_number("linear_conv_kernel_dim", config.linear_conv_kernel_dim, 2, MAX_CONV_KERNEL_SIZE, whole=True)
     if config.linear_num_value_heads % config.linear_num_key_heads:
         raise InputError(
             f"linear_num_value_heads ({config.linear_num_value_heads}) is not a multiple of "

@@ -13,11 +13,12 @@ from tp_engine.models.mtp import deepseek_draft, qwen_draft
 
 @dataclass(frozen=True)
 class Family:
-    """How a family's config becomes layers."""
+    """A model family: the functions that turn its config into an Architecture."""
 
     model_class: str  # As config.json names it under "architectures".
     layer: Callable[[Config, int], LayerSpec]
-    settings: Callable[[Config], dict[str, Any]] = lambda _: {}  # The Architecture's, where unlike Llama's.
+    # Returns the fields of the Architecture that differ from Llama's.
+    settings: Callable[[Config], dict[str, Any]] = lambda _: {}
     partial_rotary: bool = False  # Whether `partial_rotary_factor` has any effect in it.
     also_known: tuple[str, ...] = ()  # Published settings that transformers' config class does not list.
     draft: Callable[[Config], DraftModules | None] = lambda _: None
@@ -97,7 +98,8 @@ FAMILIES = {
     "qwen3_5_text": _hybrid("Qwen3_5ForCausalLM"),
     "qwen3_5_moe_text": _hybrid("Qwen3_5MoeForCausalLM"),
 }
-ALIASES = {"kimi_k2": "deepseek_v3"}  # Types that transformers does not know, and that are another's model.
+# Model types that transformers does not know, and that have another family's architecture.
+ALIASES = {"kimi_k2": "deepseek_v3"}
 NEW_DESIGNS = {"deepseek_v4": "its pooled attention and its mixed residual streams have no kernels here"}
 WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text"),
@@ -105,5 +107,5 @@ WRAPPERS = {
     "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
     "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
 }
-# What a wrapper's files hold for images and sound.
+# The tensors of a multimodal model's vision and audio encoders, which are ignored.
 TOWERS = r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\..*"

@@ -1,4 +1,4 @@
-"""Rotary frequencies for a transformers config, from transformers' own scaling functions."""
+"""Reads and checks a config's RoPE settings. Scaled frequencies come from transformers' own functions."""
 
 import math
 from functools import partial
@@ -28,14 +28,15 @@ SCALINGS = {
 COMMON = ("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings")
 NOT_NUMBERS = ("rope_type", "type", "truncate", "finetuned")
 MAY_BE_ZERO = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
-FOR_IMAGES = ("mrope_section", "mrope_interleaved")  # Text has the same position on all of their axes.
+# M-RoPE settings, which have no effect on text: its position is the same on every axis.
+FOR_IMAGES = ("mrope_section", "mrope_interleaved")
 NEEDS_FACTOR = ("linear", "dynamic", "llama3")
 
 Settings = dict[str, Any]
 
 
 def check_rope_numbers(settings: Settings) -> None:
-    """Check a config.json before transformers does arithmetic on it."""
+    """Check the RoPE numbers in a config.json before transformers computes with them."""
     top_keys = ("rope_theta", "rope_local_base_freq", "partial_rotary_factor")
     _check_group({key: settings[key] for key in top_keys if key in settings})
     for spelling in ("rope_scaling", "rope_parameters"):
@@ -45,12 +46,12 @@ def check_rope_numbers(settings: Settings) -> None:
 
 
 def _groups(parameters: Settings) -> list[Settings]:
-    """Some families have a group of settings for each type of layer."""
+    """Return the RoPE settings as a list, since some families have one group per layer type."""
     return [group for group in parameters.values() if isinstance(group, dict)] or [parameters]
 
 
 def _check_group(group: Settings) -> None:
-    """Null asks for the default, where there is one."""
+    """Check one group of RoPE settings. Null is allowed wherever there is a default."""
     kind = str(group.get("rope_type", group.get("type")))
     required = {"rope_theta", *SCALINGS["llama3"]}
     if kind in NEEDS_FACTOR:
@@ -67,13 +68,14 @@ def _check_group(group: Settings) -> None:
 
 
 def check_partial_rotary(config: Any) -> None:
-    """For a family whose layers rotate whole heads, whatever the config says."""
+    """Refuse a `partial_rotary_factor`, for a family that always rotates whole heads."""
     for group in _groups(config.rope_parameters):
         if (share := group.get("partial_rotary_factor", 1)) != 1:
             raise InputError(f"partial_rotary_factor {share} is not supported for {config.model_type}.")
 
 
 def read_rope(config: Any, layer_type: str, head_dim: int) -> Rope:
+    """Compute the RoPE frequencies and scale for one type of layer."""
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -107,7 +109,10 @@ def read_rope(config: Any, layer_type: str, head_dim: int) -> Rope:
 
 
 def max_positions(config: Any) -> int:
-    """The longest sequence to serve. For `dynamic` that is the length up to which it changes nothing."""
+    """Return the longest sequence to serve.
+
+    For `dynamic` scaling, that is the length up to which the frequencies do not change.
+    """
     declared = int(config.max_position_embeddings)
     if dual_chunks := getattr(config, "dual_chunk_attention_config", None):
         # Beyond its original length such a model needs dual chunk attention, which we lack.

@@ -1,4 +1,4 @@
-"""How published safetensors files lay out a quantized matrix, and the kernel format that each becomes."""
+"""How pre-quantized safetensors files lay out a matrix, and the kernel format that each layout maps to."""
 
 import math
 from dataclasses import dataclass
@@ -7,18 +7,18 @@ from functools import cache
 
 from tp_engine.quantization.formats import CODE_BITS, FORMATS, PUBLISHED_FORMATS, WeightFormat
 
-WHOLE = 0  # As a count of rows or columns: all of them.
-WIDEST_GROUP = 128  # The scale of a wider group is repeated.
+WHOLE = 0  # As a group size, this means all the rows or all the columns.
+MAX_KERNEL_GROUP = 128  # A wider group is split, and its scale is repeated.
 
 
 class Packing(StrEnum):
-    """The tensor that holds the codes of a matrix of N outputs by K inputs. A word is an int32."""
+    """How the quantized values of a matrix of N outputs by K inputs are packed. A word is an int32."""
 
     BYTES = "bytes"  # [N, K]
     NIBBLES = "nibbles"  # [N, K / 2] uint8
     WORDS = "words"  # [N, K / codes in a word], as compressed-tensors packs integers
     GPTQ_V2 = "gptq_v2"  # WORDS, with every tensor transposed
-    GPTQ = "gptq"  # The same, but it stores each zero less one.
+    GPTQ = "gptq"  # Like GPTQ_V2, but each zero point is stored minus one.
     AWQ = "awq"  # [K, N / 8] words, each holding the even outputs and then the odd ones
 
     @property
@@ -28,7 +28,7 @@ class Packing(StrEnum):
 
 @dataclass(frozen=True)
 class Encoding:
-    """What a quantization_config says about some of a model's matrices."""
+    """The packing, type and scale granularity that a quantization_config gives some matrices."""
 
     packing: Packing
     codes: str  # int4, int8, fp8 or e2m1
@@ -46,7 +46,7 @@ class Encoding:
         return 32 // self.bits
 
     def scales_shape(self, rows: int, columns: int) -> tuple[int, int]:
-        """Last groups may be partial."""
+        """Return the shape of the matrix's scales. The last group along each axis may be partial."""
         return math.ceil(rows / (self.group_rows or rows)), math.ceil(columns / (self.group or columns))
 
     def __str__(self) -> str:
@@ -59,7 +59,7 @@ class Encoding:
 
 @cache
 def kernel_format(encoding: Encoding, columns: int, scale_type: str) -> WeightFormat:
-    """The format that holds exactly the same numbers."""
+    """Return the kernel format that represents this encoding's weights exactly."""
     if encoding.codes == "e2m1":
         return PUBLISHED_FORMATS["nvfp4" if encoding.group == 16 else "mxfp4"]
     _, groups = encoding.scales_shape(1, columns)
@@ -70,9 +70,9 @@ def kernel_format(encoding: Encoding, columns: int, scale_type: str) -> WeightFo
     if is_indexed:
         group = encoding.group
     elif groups == 1:
-        group = max(32, math.gcd(columns, WIDEST_GROUP))
+        group = max(32, math.gcd(columns, MAX_KERNEL_GROUP))
     else:
-        group = math.gcd(encoding.group, WIDEST_GROUP)
+        group = math.gcd(encoding.group, MAX_KERNEL_GROUP)
     return WeightFormat(
         encoding.codes,
         scales="float32" if encoding.codes == "fp8" else scale_type,

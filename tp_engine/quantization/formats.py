@@ -1,7 +1,8 @@
-"""Weight formats. A format knows its tensors, their sizes and where a matrix may be cut.
+"""The weight formats. Each defines the tensors that store a matrix, and where it may be sharded.
 
-This side holds no tensors, so that the planner can use it.
-`checkpoints/quantized/codecs.py` has the numbers' side.
+A code is a weight's quantized value, and a plane is one of those tensors, such as the codes or the scales.
+This module holds no tensors, so the memory planner can use it without torch. The code that quantizes and
+slices them is in `checkpoints/quantized/codecs.py`.
 """
 
 import math
@@ -47,9 +48,11 @@ class Plane:
 
     suffix: str  # Follows the weight's name.
     dtype: str
-    columns_per_item: int  # 0 if the items serve the whole row, so that a cut of the columns copies them.
-    items: int = 1  # The width of such a plane.
-    is_shared_by_rows: bool = False  # It has one row, and not one for each of the matrix's.
+    # Matrix columns per element, or 0 if the elements serve the whole row and so are copied to every column
+    # shard.
+    columns_per_item: int
+    items: int = 1  # The plane's width when `columns_per_item` is 0.
+    is_shared_by_rows: bool = False  # Whether the plane has a single row, which serves all of the matrix's.
 
     def width(self, columns: int) -> int:
         return columns // self.columns_per_item if self.columns_per_item else self.items
@@ -78,7 +81,7 @@ class WeightFormat:
     """
 
     codes: str
-    scales: str | None = None  # Their type. An e8m0 is a uint8 that stands for 2^(byte - 127).
+    scales: str | None = None  # The scales' dtype. An e8m0 is a uint8 that stands for 2^(byte - 127).
     group: int = 0  # Columns that share a scale. 0 is the whole row, for int8 and fp8 with float32 scales.
     offsets: Literal["zeros", "mins"] | None = None
     # Columns that share float16 `block_scales` and `block_mins`, which multiply the scales and the mins.
@@ -116,7 +119,7 @@ class WeightFormat:
 
     @property
     def name(self) -> str:
-        """For messages and labels."""
+        """A short name for messages and labels."""
         for name, format in (FORMATS | PUBLISHED_FORMATS).items():
             if format == self:
                 return name
@@ -125,7 +128,7 @@ class WeightFormat:
 
     @property
     def bits(self) -> int:
-        """Of a code."""
+        """The bits per code."""
         return CODE_BITS[self.codes]
 
     @property
@@ -138,6 +141,7 @@ class WeightFormat:
 
     @cached_property
     def planes(self) -> tuple[Plane, ...]:
+        """The tensors that store a matrix in this format, starting with the codes."""
         planes = [Plane("", "uint8", 2) if self.bits < 8 else Plane("", self.codes, 1)]
         if self.bits in (5, 6):
             planes.append(Plane(".high", "uint8", 8 // (self.bits - 4)))
@@ -176,32 +180,33 @@ class WeightFormat:
         }
 
     def size(self, rows: int, columns: int) -> int:
-        """In bytes."""
+        """Return the bytes that a matrix takes in this format."""
         return total_bytes(self.layout(rows, columns))
 
     def stored_columns(self, used: range) -> range:
-        """The columns that a rank stores in order to use some of them.
+        """Return the columns that a rank must store in order to use `used`.
 
-        Groups stay whole, so one that a shard's edge cuts is on both ranks, and a last partial one is
-        filled out. The model feeds zeros to the columns outside `used`.
+        Quantization groups stay whole: one that a shard's edge cuts is stored on both ranks, and a partial
+        last group is padded. The model feeds zeros to the columns outside `used`.
         """
         unit = self.column_unit
         return range(used.start // unit * unit, -(-used.stop // unit) * unit)
 
     def with_sorted_columns(self, columns: int) -> tuple["WeightFormat", int]:
-        """The format and the columns of a matrix once `kernels.planes.sort_columns` has made its groups runs.
+        """Return the format and width of an act-order matrix after `sort_columns` makes its groups
+        contiguous.
 
-        A shard has a ragged share of each indexed group. Each share is filled out, to a whole group or to a
-        multiple of the smallest, whichever takes less memory in the worst case.
+        A shard holds an uneven share of each group. Each share is padded to a whole group or to a multiple of
+        the smallest group size, whichever takes less memory in the worst case.
         """
         if not self.indexed_groups:
             return self, columns
         whole = replace(self, indexed_groups=0, is_permuted=True)
         small = replace(whole, group=SMALLEST_GROUP)
-        most_filling = (SMALLEST_GROUP - 1) * min(self.indexed_groups, columns)
+        max_padding = (SMALLEST_GROUP - 1) * min(self.indexed_groups, columns)
         candidates = [
             (whole, len(whole.stored_columns(range(self.indexed_groups * self.group)))),
-            (small, len(small.stored_columns(range(columns + most_filling)))),
+            (small, len(small.stored_columns(range(columns + max_padding)))),
         ]
         return min(candidates, key=lambda candidate: candidate[0].size(1024, candidate[1]))
 
@@ -221,9 +226,8 @@ FORMATS = {
 # What published formats of a fixed shape become. GGUF's Q4_0 is INT4. GPTQ, AWQ and compressed-tensors are
 # int4 or int8 with their own group and type of scale, and with zeros unless they are symmetric.
 PUBLISHED_FORMATS = {
-    "fp8-block": WeightFormat(
-        "fp8", scales="float32", group=128
-    ),  # Each row has a copy of its block's scale.
+    # Each row has a copy of its block's scale.
+    "fp8-block": WeightFormat("fp8", scales="float32", group=128),
     "mxfp4": WeightFormat("e2m1", scales="e8m0", group=32),
     "nvfp4": WeightFormat("e2m1", scales="fp8", group=16, has_row_scales=True),
     "q8_0": GROUPED_INT8,

@@ -7,9 +7,10 @@ from tp_engine.quantization.formats import FORMATS, GROUPED_INT8, INT8, WeightFo
 
 
 def rounded_precision(arch: Architecture, dtype: str, quantization: str | None) -> Precision:
-    """Every exception to the plain meaning of `quantization` is listed by name.
+    """Choose each matrix's format for `--quantization`.
 
-    So a manifest means the same whatever these choices become.
+    Every exception to the plain meaning of `quantization` is listed by name, so a manifest keeps its meaning
+    if this policy changes.
     """
     formats: dict[str, WeightFormat] = {}
     if quantization == "int8":
@@ -17,24 +18,27 @@ def rounded_precision(arch: Architecture, dtype: str, quantization: str | None) 
     if quantization == "int4":
         formats |= _most_sensitive(arch)
     if quantization and arch.delta_nets:
-        formats |= _decay_and_strength(arch, dtype)
+        formats |= _delta_net_gates(arch, dtype)
     return Precision(dtype, quantization, formats=formats)
 
 
 def _in_groups(arch: Architecture, dtype: str) -> dict[str, WeightFormat]:
-    """A scale for each 32 columns leaves a third of the error of a scale for each row."""
+    """Give int8 matrices a scale per 32 columns, which has a third of the error of a scale per row."""
     by_row = [weight for weight in Shard(arch, Precision(dtype, "int8")).weights if weight.format == INT8]
     return {part.source: GROUPED_INT8 for weight in by_row for part in weight.parts}
 
 
 def _most_sensitive(arch: Architecture) -> dict[str, WeightFormat]:
-    """The head and the V projections keep 8 bits: a byte buys the most accuracy there."""
+    """Keep the LM head and the V projections in int8, where the extra bits buy the most accuracy."""
     head = "model.embed_tokens" if arch.tied else "lm_head"
     values = [f"model.layers.{layer}.self_attn.v_proj" for layer in range(len(arch.layers))]
     return {f"{module}.weight": INT8 for module in (head, *values)}
 
 
-def _decay_and_strength(arch: Architecture, dtype: str) -> dict[str, WeightFormat]:
-    """A delta net's are never rounded: their matrices are tiny, and their errors add up."""
+def _delta_net_gates(arch: Architecture, dtype: str) -> dict[str, WeightFormat]:
+    """Leave Gated DeltaNet's decay and beta projections unquantized.
+
+    They are tiny, and their errors accumulate in the state.
+    """
     modules = [f"model.layers.{layer}.linear_attn" for layer in range(len(arch.layers))]
     return {f"{module}.in_proj_{it}.weight": FORMATS[dtype] for module in modules for it in "ab"}

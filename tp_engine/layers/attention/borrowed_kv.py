@@ -1,4 +1,7 @@
-"""A stage's copy of the cache of a layer that an earlier stage runs."""
+"""Cross-layer KV sharing under pipeline parallelism.
+
+A stage keeps its own copy of the KV cache of any layer that it reads but an earlier stage runs.
+"""
 
 from tp_engine.declarations.hand_over import lent_buffer
 from tp_engine.layers.attention.layer import paged_attention
@@ -7,7 +10,7 @@ from tp_engine.model_executor.context import Context, StepInputs
 
 
 class BorrowedKV:
-    """Stores the keys and values that were handed over, just as the layer that made them did."""
+    """Writes keys and values from the previous stage to the KV cache, exactly as their own layer did."""
 
     def __init__(self, spec: AttentionSpec, context: Context) -> None:
         assert context.layer is not None
@@ -21,5 +24,5 @@ class BorrowedKV:
         context = self.context
         tokens = len(step.token_ids)
         qkv = context.buffers["qkv"][:tokens, : self.query_width + self.lent.shape[1]]
-        context.copy(self.lent[:tokens], qkv[:, self.query_width :])  # No one reads the queries.
+        context.copy(self.lent[:tokens], qkv[:, self.query_width :])  # The query columns are unused.
         context.ops.rope_and_store(qkv, self.cos_sin, step.rope_batch(self.table), self.attention)

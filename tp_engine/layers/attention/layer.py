@@ -1,4 +1,4 @@
-"""Grouped-query attention on this rank's heads."""
+"""The forward pass of grouped-query attention (GQA) on this rank's heads."""
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from tp_engine.model_executor.context import Context, StepInputs
 
 
 def paged_attention(spec: AttentionSpec, context: Context) -> tuple[Attention, int]:
-    """A layer as the kernels know it, and the number of its page table."""
+    """Return the attention kernels' arguments for this layer, and the index of its block table."""
     cache_layer = context.layer if spec.reads_cache_of is None else spec.reads_cache_of
     assert cache_layer is not None
     keys, values = context.cache.keys_and_values(cache_layer, context.shard.caches[cache_layer])
@@ -38,7 +38,7 @@ def paged_attention(spec: AttentionSpec, context: Context) -> tuple[Attention, i
 
 
 class AttentionBlock:
-    """Projects Q, K and V, writes K and V to the layer's pages, attends, and sums the ranks' outputs."""
+    """Projects Q, K and V, writes K and V to the paged KV cache, attends, and all-reduces the output."""
 
     def __init__(self, spec: AttentionSpec, context: Context) -> None:
         assert context.layer is not None
@@ -49,7 +49,8 @@ class AttentionBlock:
         self.cos_sin = context.rope_tables[spec.rope]
         self.wide_norm = WideQKNorm(spec, context) if spec.qk_norm == "all heads" else None
         self.attention, self.table = paged_attention(spec, context)
-        self.lent = context.buffers.get(lent_buffer(context.layer))  # If a later stage reads this cache.
+        # This is None unless a later pipeline stage reads this layer's KV cache.
+        self.lent = context.buffers.get(lent_buffer(context.layer))
 
     def forward(self, x: Tensor, step: StepInputs) -> None:
         context = self.context
@@ -75,7 +76,7 @@ class AttentionBlock:
 
 
 class WideQKNorm:
-    """OLMo 2's norms of Q and K, which span the heads of every rank."""
+    """OLMo 2's QK-norm, which spans all heads and so needs an all-reduce of the sums of squares."""
 
     def __init__(self, spec: AttentionSpec, context: Context) -> None:
         share = spec.head_share(context.shard.tp_size, context.shard.rank)
@@ -96,7 +97,7 @@ class WideQKNorm:
         ops.square_sums(queries, q_sums)
         if self.owns_kv:
             ops.square_sums(keys, k_sums)
-        else:  # A copied KV head counts once.
+        else:  # A replicated KV head must count only once.
             self.context.clear(k_sums)
         self.context.collectives.run("qk_square_sums")
         ops.norm_by(queries, q_sums, self.q_width, self.q_weight, eps)

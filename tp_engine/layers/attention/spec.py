@@ -1,4 +1,4 @@
-"""Grouped-query attention, split by heads."""
+"""The spec of grouped-query attention (GQA), which is sharded by heads."""
 
 from typing import Literal
 
@@ -11,23 +11,25 @@ from tp_engine.layers.base import BlockSpec
 
 
 class AttentionSpec(BlockSpec, frozen=True):
-    """Causal attention over paged keys and values."""
+    """Causal attention over a paged KV cache."""
 
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
     rope: Rope
-    window: int = 0  # 0 attends to everything.
+    window: int = 0  # The sliding window in tokens, or 0 for full attention.
     softcap: float = 0.0
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: Literal["each head", "all heads"] | None = None  # What an RMSNorm of Q and of K spans.
     normalizes_values: bool = False
     has_sinks: bool = False
-    has_output_gate: bool = False  # Each output is multiplied by the sigmoid of a projection of its own.
+    has_output_gate: bool = False  # Whether the attention's output is multiplied by sigmoid(gate_proj(x)).
     values_from_keys: bool = False  # There is no v_proj: V starts as K does, before its norm and RoPE.
-    reads_cache_of: int | None = None  # An earlier layer. This one then has no keys or values of its own.
+    # For cross-layer KV sharing, the earlier layer whose cache is read. This one then has no K or V
+    # projection.
+    reads_cache_of: int | None = None
 
     @property
     def max_tp_size(self) -> int:

@@ -1,4 +1,4 @@
-"""The gated delta net on this rank's value heads."""
+"""The forward pass of Gated DeltaNet on this rank's value heads."""
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ from tp_engine.model_executor.context import Context, StepInputs
 
 
 class DeltaNetBlock:
-    """Projects the inputs, advances each sequence's state through them, and sums the ranks' outputs."""
+    """Projects the inputs, advances each sequence's recurrent state, and all-reduces the output."""
 
     def __init__(self, spec: DeltaNetSpec, context: Context) -> None:
         assert context.layer is not None

@@ -1,4 +1,7 @@
-"""The gated delta net, split by value heads. A rank holds a copy of each key head that those use."""
+"""The spec of Gated DeltaNet, which is sharded by value heads.
+
+A key head is replicated on every rank that has one of its value heads.
+"""
 
 from tp_engine.declarations.scope import Scope
 from tp_engine.declarations.sharding import HeadShare, head_share, round_up, scaled
@@ -7,18 +10,21 @@ from tp_engine.kv_cache.state_spec import RecurrentState
 from tp_engine.layers.base import BlockSpec
 
 LARGEST_KEY_DIM = 256
-ALIGNED_COLUMNS = 16  # So that an odd count of heads does not put rows at odd addresses.
-WORK_FLOATS = 32  # What a back end may keep between its kernels, for each token and value head.
+ALIGNED_COLUMNS = 16  # Input rows are padded to this, so that they stay aligned for any head count.
+WORK_FLOATS = 32  # Scratch floats that a back end may pass between its kernels, per token and value head.
 
 
 class DeltaNetSpec(BlockSpec, frozen=True, rename={"conv_kernel_size": "taps"}):
-    """Linear attention: each value head keeps a matrix, which a token decays, corrects and then reads."""
+    """Gated DeltaNet linear attention.
+
+    Each value head keeps a state matrix, which every token decays, updates by the delta rule and then reads.
+    """
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    conv_kernel_size: int  # Of the causal convolution over Q, K and V.
+    conv_kernel_size: int  # The width of the causal convolution over Q, K and V.
 
     @property
     def max_tp_size(self) -> int:
@@ -33,9 +39,9 @@ class DeltaNetSpec(BlockSpec, frozen=True, rename={"conv_kernel_size": "taps"}):
         value_heads, key_heads, _ = self.head_share(scope.tp_size, scope.rank)
         keys = Part("k", scaled(key_heads, self.key_dim), self.key_heads * self.key_dim)
         values = Part("v", scaled(value_heads, self.value_dim), self.value_heads * self.value_dim)
-        one_a_head = Part("b", value_heads, self.value_heads)
+        per_head = Part("b", value_heads, self.value_heads)
         convolved = [keys.named("q"), keys, values]
-        inputs = [*convolved, values.named("z"), one_a_head, one_a_head.named("a")]
+        inputs = [*convolved, values.named("z"), per_head, per_head.named("a")]
         state = RecurrentState(
             len(key_heads), len(value_heads), self.key_dim, self.value_dim, self.conv_kernel_size
         )
@@ -47,8 +53,8 @@ class DeltaNetSpec(BlockSpec, frozen=True, rename={"conv_kernel_size": "taps"}):
             for part in convolved
         ]
         scope.joined_vector("taps", taps, Role.SCALE)
-        scope.vector("log_rates", one_a_head.named("A_log"), Role.BIAS)
-        scope.vector("time_bias", one_a_head.named("dt_bias"), Role.BIAS)
+        scope.vector("log_rates", per_head.named("A_log"), Role.BIAS)
+        scope.vector("time_bias", per_head.named("dt_bias"), Role.BIAS)
         # Unlike the model's other norms, this one multiplies by its stored weight as it is.
         scope.vector("head_norm", scope.whole("norm.weight", self.value_dim), Role.SCALE)
         scope.projection("out", "out_proj", Columns(values.rows, values.height))

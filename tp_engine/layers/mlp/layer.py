@@ -1,4 +1,4 @@
-"""The gated MLP on this rank's slice of its width."""
+"""The forward pass of the gated MLP on this rank's slice of the intermediate size."""
 
 from torch import Tensor
 
@@ -7,12 +7,12 @@ from tp_engine.model_executor.context import Context, StepInputs
 
 
 class MlpBlock:
-    """down(activation(gate x) * up x), summed over the ranks."""
+    """Computes down(activation(gate(x)) * up(x)), and all-reduces it."""
 
     def __init__(self, spec: MlpSpec, context: Context) -> None:
         self.context = context
         self.activation = spec.activation
-        # A gate and an up in different formats are two matrices.
+        # The gate and up projections are fused, unless their formats differ or LoRA adapts them.
         names = ["gate_up"] if context.has("gate_up") else ["gate_up.gate", "gate_up.up"]
         self.linears = [context.linear(name) for name in names]
         self.down = context.projection("down")
@@ -22,6 +22,7 @@ class MlpBlock:
         self.context.collectives.run("update")
 
     def partial_sums(self, x: Tensor, out: Tensor) -> None:
+        """Write this rank's part of the output to `out`, and leave the all-reduce to the caller."""
         gated = self.down.input(len(x))
         if len(self.linears) == 1:
             self.linears[0].gated(x, self.activation, gated)

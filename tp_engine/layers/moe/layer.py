@@ -1,4 +1,4 @@
-"""Mixtures of experts, on this rank's experts or its slice of each."""
+"""The forward pass of a mixture of experts (MoE), on this rank's experts or its slice of every expert."""
 
 import torch
 from torch import Tensor
@@ -10,10 +10,10 @@ from tp_engine.model_executor.context import Context, StepInputs
 
 
 class MoEBlock:
-    """Routes every token, and adds up what this rank's experts make of them.
+    """Routes every token to its top-k experts, runs this rank's part of them, and all-reduces the output.
 
-    Every rank holds the whole router. Ranks that compute alike get the same bits from it, and so choose the
-    same experts. Otherwise the first rank's choices are broadcast.
+    The router is replicated. Ranks with the same arithmetic get identical logits from it, and so pick the
+    same experts. Otherwise the first rank broadcasts its top-k ids and weights.
     """
 
     def __init__(self, spec: MoESpec, context: Context) -> None:
@@ -24,12 +24,13 @@ class MoEBlock:
             choice_bias=context.optional_vector("choice_bias"),
             expert_scales=context.optional_vector("expert_scales"),
         )
-        self.chosen, self.weights = (context.buffers[name] for name in spec.choice_buffers)
+        self.topk_ids, self.topk_weights = (context.buffers[name] for name in spec.choice_buffers)
         self.broadcasts = spec.choice_buffers if context.shard.shares_routing else ()
-        if self.broadcasts:  # A rank that fails sends whatever its buffer holds, which must be valid experts.
-            self.chosen.copy_(torch.arange(spec.routing.top_k))
-        # There are none if this rank has no expert, and several if its experts differ in format.
-        self.stacks = [_stack(spec, context, name) for name in context.pieces("experts", ".gate_up")]
+        # A failed rank broadcasts its buffer as it is, so that must always hold valid expert ids.
+        if self.broadcasts:
+            self.topk_ids.copy_(torch.arange(spec.routing.top_k))
+        # There is one stack of experts per weight format, and none if this rank has no experts.
+        self.stacks = [_expert_stack(spec, context, name) for name in context.pieces("experts", ".gate_up")]
         self.shared = MlpBlock(spec.shared, context.within("shared.")) if spec.shared else None
         self.shared_gate = context.linear("shared_gate") if spec.has_shared_gate else None
 
@@ -37,36 +38,38 @@ class MoEBlock:
         self.mix(x, self.route(x))
 
     def route(self, x: Tensor) -> TopK:
+        """Run the router, and return each token's top-k expert ids and weights."""
         tokens = len(x)
         logits = self.context.buffers["router_logits"][:tokens, : self.router_matrix.rows]
-        choices = TopK(self.chosen[:tokens], self.weights[:tokens])
+        topk = TopK(self.topk_ids[:tokens], self.topk_weights[:tokens])
         self.router_matrix(x, logits)
-        self.context.ops.route(logits, self.router, choices)
+        self.context.ops.route(logits, self.router, topk)
         for buffer in self.broadcasts:
             self.context.collectives.run(buffer)
-        return choices
+        return topk
 
-    def mix(self, x: Tensor, choices: TopK) -> None:
+    def mix(self, x: Tensor, topk: TopK) -> None:
+        """Sum the routed experts and any shared expert into the `update` buffer, and all-reduce it."""
         context = self.context
         update = context.buffers["update"][: len(x)]
-        is_started = False
-        if self.shared:  # It is split like any MLP, so the all-reduce counts it once.
+        has_output = False
+        if self.shared:  # The shared expert is sharded like any MLP, so the all-reduce counts it once.
             self.shared.partial_sums(x, update)
-            is_started = True
+            has_output = True
         if self.shared_gate:
             gates = context.buffers["shared_gate"][: len(x)]  # [tokens, 1]
             self.shared_gate(x, gates)
             context.ops.gate(gates, "sigmoid", update)
         for experts, columns in self.stacks:
-            context.ops.experts(x[:, :columns], choices, experts, update, accumulate=is_started)
-            is_started = True
-        if not is_started:
+            context.ops.experts(x[:, :columns], topk, experts, update, accumulate=has_output)
+            has_output = True
+        if not has_output:
             context.clear(update)
         context.collectives.run("update")
 
 
-def _stack(spec: MoESpec, context: Context, gate_up_name: str) -> tuple[Experts, int]:
-    """The experts of one pair of formats, and the columns that they read of the hidden state."""
+def _expert_stack(spec: MoESpec, context: Context, gate_up_name: str) -> tuple[Experts, int]:
+    """Return the experts that share their weight formats, and their padded input width."""
     gate_up = context.weights.declared[gate_up_name]
     down = context.weights.declared[gate_up_name.removesuffix("gate_up") + "down"]
     experts = Experts(
@@ -81,7 +84,7 @@ def _stack(spec: MoESpec, context: Context, gate_up_name: str) -> tuple[Experts,
 
 
 class MlpAndMoEBlock:
-    """Gemma 4's norm(MLP) + norm(experts). It overwrites its input once the MLP has read it."""
+    """Gemma 4's feed-forward, norm(MLP) + norm(MoE). It overwrites `x` once the MLP has read it."""
 
     def __init__(self, spec: MlpAndMoESpec, context: Context) -> None:
         self.context = context
@@ -103,8 +106,8 @@ class MlpAndMoEBlock:
         context.norm(update, self.dense_out_norm, dense_output)
 
         context.norm(residual, self.router_norm, normed)
-        choices = self.experts.route(x)
+        topk = self.experts.route(x)
         context.norm(residual, self.experts_norm, normed)
-        self.experts.mix(x, choices)
+        self.experts.mix(x, topk)
         context.norm(update, self.experts_out_norm, update)
         context.ops.add(dense_output, update)

@@ -1,4 +1,7 @@
-"""Mixtures of experts. Every rank routes every token, so they need only the usual all-reduce."""
+"""The spec of a mixture of experts (MoE).
+
+Every rank routes every token, so even expert parallelism needs only an all-reduce, and no all-to-all.
+"""
 
 import sys
 from typing import Self
@@ -12,14 +15,16 @@ from tp_engine.declarations.weights import Columns, Role, Sparsity
 from tp_engine.layers.base import BlockSpec, ExpertSplit
 from tp_engine.layers.mlp.spec import MlpSpec
 
-# Split by expert, the busiest rank also has more than its share of a small step's tokens.
+# The load imbalance assumed for expert parallelism: in a small step, the busiest rank gets more than its
+# share of the routed tokens.
 UNEVEN_ROUTING = 1.25
 
 
 class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
-    """The weighted sum of the MLPs that a router chooses for each token, plus any shared MLP.
+    """An MoE layer: the weighted sum of each token's top-k experts, plus any shared expert.
 
-    Split by tensor, a rank holds a slice of every expert's width. Split by expert, it holds whole ones.
+    With `split` "tensor", a rank holds a slice of every expert's intermediate size, `width`. With "expert"
+    (expert parallelism), it holds some of the `count` experts whole.
     """
 
     count: int
@@ -27,12 +32,12 @@ class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
     routing: Routing
     activation: str = "silu"  # or gelu_tanh, or clamped_swiglu at `limit`
     limit: float = 0.0
-    bias: bool = False  # Of the router and of the experts.
+    bias: bool = False  # Whether the router and the experts have biases.
     has_choice_bias: bool = False
     has_expert_scales: bool = False
     shared: MlpSpec | None = None
-    has_shared_gate: bool = False  # The shared MLP's output is multiplied by a sigmoid.
-    split: ExpertSplit | None = None  # None is whichever balances the ranks better.
+    has_shared_gate: bool = False  # Whether the shared expert's output is multiplied by a sigmoid gate.
+    split: ExpertSplit | None = None  # None picks whichever balances the ranks better.
 
     @property
     def max_tp_size(self) -> int:
@@ -42,11 +47,12 @@ class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
         return replace(self, split=split or self.split_for(tp_size))
 
     def split_for(self, tp_size: int) -> ExpertSplit:
+        """Choose between tensor and expert parallelism for `tp_size` ranks."""
         if self.width < tp_size:
             return "expert"
         if self.split or tp_size == 1:
             return self.split or "tensor"
-        # Each is the largest rank's work over the mean. A slice costs whole tiles.
+        # Compare the busiest rank's work with the mean, under each split. A slice costs whole GEMM tiles.
         widest_slice = round_up(len(tiled_share(self.width, tp_size, 0)), TILE)
         by_tensor = widest_slice * tp_size / round_up(self.width, TILE)
         by_expert = len(share(self.count, tp_size, 0)) * tp_size / self.count
@@ -54,14 +60,18 @@ class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
 
     @property
     def choice_buffers(self) -> tuple[str, str]:
-        """They must be contiguous and hold valid experts, so only layers with the same sizes share them."""
+        """The names of the buffers for the top-k ids and weights.
+
+        They must be contiguous and hold valid expert ids, so only layers with the same top-k and expert count
+        share them.
+        """
         sizes = f"{self.routing.top_k}.{self.count}"
         return f"chosen_experts.{sizes}", f"expert_weights.{sizes}"
 
     def declare(self, scope: Scope) -> None:
         scope = scope.within(source="mlp.")
         self._declare_router(scope)
-        scope.expert_stacks("experts", "experts", self._held(scope), self.bias)
+        scope.expert_stacks("experts", "experts", self._local_experts(scope), self.bias)
         if self.shared:
             self.shared.declare_weights(scope.within("shared.", "shared_expert."))
         if self.has_shared_gate:
@@ -69,7 +79,7 @@ class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
             scope.buffer("shared_gate", 1)
         scope.all_reduce()
 
-    def _held(self, scope: Scope) -> HeldExperts:
+    def _local_experts(self, scope: Scope) -> HeldExperts:
         sparsity = Sparsity(self.routing.top_k, self.count)
         if self.split_for(scope.tp_size) == "tensor":
             return HeldExperts(range(self.count), Columns(scope.split(self.width), self.width), sparsity)
@@ -82,19 +92,20 @@ class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
             scope.vector("choice_bias", scope.whole("gate.e_score_correction_bias", self.count), Role.BIAS)
         if self.has_expert_scales:
             scope.vector("expert_scales", scope.whole("gate.per_expert_scale", self.count), Role.SCALE)
-        chosen, weights = self.choice_buffers
+        topk_ids, topk_weights = self.choice_buffers
         scope.buffer("router_logits", self.count, "float32")
-        scope.buffer(chosen, self.routing.top_k, "int32")
-        scope.buffer(weights, self.routing.top_k, "float32")
+        scope.buffer(topk_ids, self.routing.top_k, "int32")
+        scope.buffer(topk_weights, self.routing.top_k, "float32")
         if scope.shares_routing:
-            scope.broadcast(chosen)
-            scope.broadcast(weights)
+            scope.broadcast(topk_ids)
+            scope.broadcast(topk_weights)
 
 
 class MlpAndMoESpec(BlockSpec, frozen=True, tag="MlpAndExpertsSpec"):
-    """Gemma 4's feed-forward: norm(MLP) + norm(experts). The two are normed apart, so reduced apart.
+    """Gemma 4's feed-forward, norm(MLP) + norm(MoE).
 
-    The router and the experts each read the residual stream through a norm of their own.
+    The two outputs are normed separately, so each needs its own all-reduce. The router and the experts each
+    read the residual stream through a norm of their own.
     """
 
     mlp: MlpSpec

@@ -1,4 +1,4 @@
-"""Gemma 4's per-layer embeddings."""
+"""The forward pass of Gemma 4's per-layer embeddings (PLE)."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Gemma 4's per-layer embeddings: a small vector for each token and layer, which that layer gates in."""
+"""The specs of Gemma 4's per-layer embeddings (PLE): a small extra input for each token and layer."""
 
 from tp_engine.declarations.scope import Scope
 from tp_engine.declarations.weights import Columns, Role
@@ -27,7 +27,10 @@ class LayerEmbeddingSpec(BlockSpec, frozen=True):
 
 
 class LayerInputSpec(BlockSpec, frozen=True):
-    """projection(gelu(gate x) * this layer's input). It is small, so every rank computes all of it."""
+    """Gates in a layer's PLE input: projection(gelu(gate(x)) * input).
+
+    It is small, so it is replicated on every rank.
+    """
 
     width: int
 
