@@ -1,4 +1,7 @@
-"""Keeps what transformers made of a config or a tokenizer, as importing it again would take seconds."""
+"""A disk cache of the configs and tokenizers that transformers has processed.
+
+It lets later starts skip importing transformers, which takes seconds.
+"""
 
 import hashlib
 import json
@@ -14,7 +17,11 @@ from tp_engine.user_files.cache import read_entry, write_entry
 def cached(
     inputs: Iterable[bytes], code: Iterable[Path], compute: Callable[[], dict[str, Any]]
 ) -> dict[str, Any]:
-    """The result of `compute`, which may depend only on `inputs`, the source files `code` and libraries."""
+    """Return the result of `compute`, from the cache if possible.
+
+    The result may depend only on `inputs`, the source files in `code`, and the versions of transformers and
+    tokenizers.
+    """
     libraries = [version(name).encode() for name in ("transformers", "tokenizers")]
     parts = [*inputs, *(file.read_bytes() for file in code), *libraries]
     key = hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()

@@ -1,4 +1,7 @@
-"""A tensor in a published file, which is read only when it is needed. Making a view of one needs no torch."""
+"""Lazy handles to the tensors in a model's files.
+
+Slicing or reshaping one reads nothing and needs no torch.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,7 +20,7 @@ Rows = slice | list[int]
 
 @dataclass(frozen=True)
 class Entry:
-    """The whole tensor or a view of it."""
+    """A lazily loaded tensor, or a view of one."""
 
     name: str  # In the file.
     shape: tuple[int, ...]
@@ -27,10 +30,11 @@ class Entry:
     peek: Callable[[], "NDArray[Any]"] | None = None
 
     def item(self, index: int) -> "Entry":
+        """Return a view of `tensor[index]`."""
         return self._view(self.shape[1:], lambda tensor: tensor[index])
 
     def rows(self, cut: Rows) -> "Entry":
-        height = len(_numbers(cut, self.shape[0]))
+        height = len(_row_indices(cut, self.shape[0]))
         return self._view((height, *self.shape[1:]), lambda tensor: tensor[cut])
 
     def transposed(self) -> "Entry":
@@ -45,17 +49,17 @@ class Entry:
 
 @dataclass(frozen=True)
 class PackedEntry:
-    """A matrix whose bits must be laid out again. Any slice of it is read as the planes of `format`."""
+    """A lazily loaded matrix that must be repacked. Any slice is read as the planes of `format`."""
 
     name: str  # In the file.
     shape: tuple[int, int]
     format: WeightFormat
     # Takes rows and columns. The columns are whole units of the format, so the last may be padding.
     read: Callable[[range, range], "Block"]
-    column_order: int = 0  # A hash of the indexed groups. Matrices can be joined only if theirs are equal.
+    column_order: int = 0  # A hash of the act-order g_idx. Matrices can be fused only if theirs are equal.
 
     def rows(self, cut: Rows) -> "PackedEntry":
-        numbers = _numbers(cut, self.shape[0])
+        numbers = _row_indices(cut, self.shape[0])
 
         def read(rows: range, columns: range) -> "Block":
             from tp_engine.checkpoints.quantized.codecs import cut_rows
@@ -73,5 +77,5 @@ class PackedEntry:
 AnyEntry = Entry | PackedEntry
 
 
-def _numbers(cut: Rows, height: int) -> range | list[int]:
+def _row_indices(cut: Rows, height: int) -> range | list[int]:
     return range(height)[cut] if isinstance(cut, slice) else cut

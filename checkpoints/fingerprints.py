@@ -1,7 +1,7 @@
-"""Digests of the files that a world loads, by which a later world proves that it loaded the same.
+"""Hashes of the model files that a world loads, which prove that a restarted world loaded the same ones.
 
-Contents are hashed, because sizes and times prove nothing: a write can keep both, and a harmless copy
-changes them. It needs no torch, and no knowledge of what is in a file.
+The contents are hashed because sizes and timestamps prove nothing: a write can keep both, and a harmless copy
+changes the timestamps. This needs no torch, and no knowledge of the files' formats.
 """
 
 import mmap
@@ -33,11 +33,11 @@ class _Stamp(NamedTuple):
     inode: int
     size: int
     modified_ns: int
-    changed_ns: int  # Unlike the other, no program can set this time back.
+    changed_ns: int  # Unlike the mtime, no program can set the ctime back.
 
 
 def files_of(spec: ModelSpec, shards: Iterable[int] | None = None) -> list[Path]:
-    """Every file that decides this model's weights. Of a checkpoint's shards, only `shards` if given."""
+    """Return every file that determines the model's weights. `shards` limits a checkpoint to those ranks."""
     adapters = [path for adapter in spec.adapters for path in adapter_files(adapter)]
     if spec.kind == "random":
         return adapters
@@ -52,7 +52,10 @@ def files_of(spec: ModelSpec, shards: Iterable[int] | None = None) -> list[Path]
 
 
 class WatchedFiles:
-    """Make it before the files are read, and hash them after. Then the digests are of what was read."""
+    """Hashes files, and fails if they changed since this object was made.
+
+    Create it before loading the files and hash them afterwards, so that the digests describe what was loaded.
+    """
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._stamps = {path: _stamp(path) for path in paths}
@@ -79,7 +82,7 @@ class WatchedFiles:
 
 
 def combine(shares: Iterable[Mapping[Block, bytes]]) -> dict[Path, str]:
-    """One digest for each file, from the shares of all ranks. It does not depend on their number."""
+    """Merge all ranks' hashes into one digest per file, which does not depend on the number of ranks."""
     blocks: dict[Block, bytes] = {}
     for share in shares:
         for block, digest in share.items():
@@ -92,12 +95,15 @@ def combine(shares: Iterable[Mapping[Block, bytes]]) -> dict[Path, str]:
 
 
 def changed_files(first: Mapping[Path, str], later: Mapping[Path, str]) -> list[Path]:
-    """A file that the later world did without, such as a lost host's shard, has done no harm."""
+    """Return the files whose digests differ.
+
+    A file that the later world did not load, such as a lost host's shard, does not count.
+    """
     return sorted(path for path, digest in later.items() if digest != first.get(path))
 
 
 def _stamp(path: Path) -> _Stamp | None:
-    """None for a missing file. If it is needed, the loader reports it."""
+    """Return a file's inode, size and times, or None if it is missing, which the loader reports."""
     try:
         status = path.stat()
     except FileNotFoundError:

@@ -22,7 +22,7 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 GGUF_BY_TYPE = re.compile(r"(?P<place>.+):(?P<type>\w+)", re.DOTALL)
 GGUF_BY_NAME = re.compile(rf"(?P<place>{HUB_ID.pattern})[/:](?P<name>(\w[\w .+-]*/)*\w[\w .+-]*\.gguf)")
 CONFIGS = ("config.json", "generation_config.json", *SETTINGS_FILES)
-REACH_TIMEOUT = 10.0  # Seconds that a cache which looks whole waits for the hub to confirm it.
+REACH_TIMEOUT = 10.0  # Seconds to wait for the hub to confirm a cached snapshot that looks complete.
 
 
 def locate(
@@ -34,7 +34,10 @@ def locate(
     download_dir: str | None = None,
     token: str | None = None,
 ) -> Path:
-    """The path that `model` names, else its hub snapshot with the first of `weights` that the hub has."""
+    """Return the local path that `model` names, or else its hub snapshot, downloading what is missing.
+
+    `weights` lists weight files in order of preference, and the first that the hub has is fetched.
+    """
     path = Path(model).expanduser()
     if model and path.exists():
         # The hub's cache links a GGUF file to a blob, and only the link's name leads to the other files.
@@ -49,7 +52,7 @@ def locate(
 
 
 def locate_files(name: str, files: list[str], download_dir: str | None, token: str | None) -> Path:
-    """The folder that `name` is, else a hub snapshot with those of `files` that the repository has."""
+    """Return `name` if it is a folder, or else a hub snapshot with whichever of `files` exist there."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -66,7 +69,7 @@ def locate_files(name: str, files: list[str], download_dir: str | None, token: s
 def locate_gguf(
     model: str, *, download: bool, revision: str | None, download_dir: str | None, token: str | None
 ) -> Path | None:
-    """The file that FOLDER:TYPE, OWNER/NAME:TYPE or OWNER/NAME/FILE.gguf names. None for any other name."""
+    """Return the GGUF file named by FOLDER:TYPE, OWNER/NAME:TYPE or OWNER/NAME/FILE.gguf, or else None."""
     by_type = GGUF_BY_TYPE.fullmatch(model)
     by_name = GGUF_BY_NAME.fullmatch(model)
     if Path(model).expanduser().exists():
@@ -90,6 +93,7 @@ def _cache_dir(download_dir: str | None) -> str | None:
 
 @contextmanager
 def _explained(model: str, revision: str | None) -> Iterator[None]:
+    """Turn the hub client's errors into InputErrors that say what to do."""
     try:
         yield
     except InputError:
@@ -110,6 +114,7 @@ class _HubModel:
     tokenizer: bool = False
 
     def snapshot(self) -> Path:
+        """Return a local snapshot that has all the wanted files, downloading any that are missing."""
         folder = self._cached_snapshot()
         if folder is None or not self._has_weights(folder):
             return self._download(self.revision)
@@ -132,7 +137,7 @@ class _HubModel:
         return gguf_files.choose_model(listing, file_type, self.name)
 
     def gguf_model(self, name: str, download: bool) -> Path:
-        """The first of the model's files."""
+        """Return the first file of a GGUF model, downloading all its files if needed and allowed."""
         from huggingface_hub import snapshot_download, try_to_load_from_cache
 
         names = gguf_files.split_names(name)
@@ -166,7 +171,10 @@ class _HubModel:
         return bool(files) and all(file.is_file() for file in files)
 
     def _cached_listing(self, revision: str | None) -> list[str] | None:
-        """None for a snapshot that was fetched file by file, as transformers does, or copied."""
+        """Return the repository's cached list of files.
+
+        It is None if the snapshot was copied, or fetched file by file as transformers does.
+        """
         from huggingface_hub import errors, get_cached_repo_tree
 
         try:
@@ -176,7 +184,7 @@ class _HubModel:
         return [file.path for file in tree]
 
     def _wanted(self, listing: list[str]) -> list[str]:
-        """The small files, which are all but the weights."""
+        """Return the wanted config and tokenizer files that the repository has."""
         names = (*CONFIGS, *PUBLISHED) if self.tokenizer else CONFIGS
         return [name for name in names if name in listing]
 

@@ -1,4 +1,4 @@
-"""Short digests that tell one model from another, wherever its files lie and whatever it is called."""
+"""Short digests that identify a model by its contents, whatever its name or location."""
 
 import json
 from dataclasses import replace
@@ -21,7 +21,7 @@ def digest(value: object) -> str:
 
 
 def weights_digest(spec: ModelSpec) -> str:
-    """Without the adapters, and without Medusa heads that are published apart."""
+    """Return a digest of the weights, leaving out adapters and separately published Medusa heads."""
     if spec.kind == "random":
         return "random"
     if spec.kind == "converted":  # The checksums, unlike the manifest, survive converting again.
@@ -30,12 +30,12 @@ def weights_digest(spec: ModelSpec) -> str:
 
 
 def adapter_digests(spec: ModelSpec) -> dict[str, str]:
-    """By name."""
+    """Return a digest of each LoRA adapter's weights, by the adapter's name."""
     return {adapter.name: _files_digest(adapter_files(adapter)) for adapter in spec.adapters}
 
 
 def architecture_digest(spec: ModelSpec) -> str:
-    """Of the arithmetic, and not of how it is spread over ranks."""
+    """Return a digest of the model's computation, which does not depend on how it is sharded."""
     arch = replace(spec.arch, medusa_heads=0, medusa_depth=0).with_expert_split("tensor", tp_size=1)
     fields = msgspec.to_builtins(arch)
     del fields["draft_layer"], fields["length_limit_reason"]  # Neither changes a result.

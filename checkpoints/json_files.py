@@ -1,4 +1,4 @@
-"""Reading JSON as people save it, and writing it atomically."""
+"""Reads JSON files in any common encoding, and writes them atomically."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from tp_engine.user_files.cache import replace_file
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, in UTF-8, -16 or -32, with or without a byte-order mark."""
+    """Read a JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:

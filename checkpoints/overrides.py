@@ -1,4 +1,4 @@
-"""Where a model's files come from, and what the user puts in their place."""
+"""The user's overrides of where a model is fetched from, and of its config, tokenizer and chat template."""
 
 import os
 from collections.abc import Mapping
@@ -11,13 +11,14 @@ from tp_engine.config.values import merged
 from tp_engine.errors import InputError
 
 ROPE_KEYS = ("rope_scaling", "rope_parameters")  # transformers' name before version 5, and after.
-KEPT_ROPE_SETTINGS = ("rope_theta", "partial_rotary_factor")  # They are the model's, whatever the scaling.
+# These are kept when the RoPE scaling is replaced.
+KEPT_ROPE_SETTINGS = ("rope_theta", "partial_rotary_factor")
 JINJA_MARKS = ("{{", "{%")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Overrides:
-    """The EngineOptions of the same names."""
+    """The EngineOptions that affect how a model is resolved, under the same names."""
 
     revision: str | None = None
     download_dir: str | None = None
@@ -36,7 +37,7 @@ NO_OVERRIDES = Overrides()
 
 
 def override_config(config: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A config.json with other values. In a multimodal wrapper they are for the text model."""
+    """Apply `hf_overrides` to a config.json. In a multimodal model they also apply to `text_config`."""
     if not overrides:
         return dict(config)
     changes = dict(overrides)
@@ -54,7 +55,11 @@ def override_config(config: Mapping[str, Any], overrides: Mapping[str, Any] | No
 
 
 def _override_rope(config: dict[str, Any], new_scalings: list[Any], theta: object) -> None:
-    """Either spelling may override either, and transformers would silently read only one of the two."""
+    """Apply RoPE overrides in place, under one key.
+
+    `rope_scaling` and `rope_parameters` may each override the other, and transformers would silently read
+    only one of the two.
+    """
     key = next((key for key in ROPE_KEYS if config.get(key)), "rope_scaling")
     settings = config.get(key) or {}
     if not isinstance(settings, dict) or not all(isinstance(each, dict | None) for each in new_scalings):
@@ -77,7 +82,7 @@ def _override_rope(config: dict[str, Any], new_scalings: list[Any], theta: objec
 
 
 def read_chat_template(given: str) -> str:
-    """`given` is a file, or the template itself."""
+    """Return the chat template that `given` specifies, which is a path or the template's own text."""
     if any(mark in given for mark in JINJA_MARKS) and not os.path.isfile(given):  # noqa: PTH113 - any length
         return given
     try:

@@ -1,4 +1,7 @@
-"""From what the user calls a model to a ModelSpec. For a checkpoint, without torch or transformers."""
+"""Resolves the user's model argument to a ModelSpec.
+
+For a converted checkpoint, this imports neither torch nor transformers.
+"""
 
 import json
 import logging
@@ -154,7 +157,7 @@ def _published(
         precision = configured_precision(arch, dtype, scheme) if scheme else Precision(dtype)
     else:
         listed = published.list_tensors(folder)
-        arch = _as_the_files_have_it(arch, listed, folder)
+        arch = _match_tensors(arch, listed, folder)
         tensors = published.checked_tensors(listed, arch, folder, encodings)
         if arch.medusa_heads:
             published.checked_tensors(listed, arch, folder, medusa=True)
@@ -191,11 +194,11 @@ def _gguf(name: str, path: Path, overrides: Overrides) -> ModelSpec:
     from tp_engine.checkpoints.gguf.tokenizer import end_of_text_ids
 
     file = open_gguf(path)
-    with _blaming(file.path):
+    with _errors_about(file.path):
         config = override_config(gguf_config.read_config(file), overrides.hf_overrides)
         generation = gguf_config.read_generation_settings(file) | {"eos_token_id": end_of_text_ids(file)}
     arch = replace(_architecture(config, file.path), draft_layer=None)
-    with _blaming(file.path):
+    with _errors_about(file.path):
         arch = gguf_config.as_the_tensors_have_it(arch, file)
     dtype = gguf_config.natural_dtype(file, arch.family)
     precision = stored_precision(arch, dtype, "gguf", declared_tensors(file, arch))
@@ -206,7 +209,8 @@ def _gguf(name: str, path: Path, overrides: Overrides) -> ModelSpec:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _errors_about(path: Path) -> Iterator[None]:
+    """Prefix any input error raised inside with `path`."""
     try:
         yield
     except (InputError, msgspec.ValidationError) as error:
@@ -219,12 +223,16 @@ def _architecture(config: dict[str, Any], path: Path) -> Architecture:
 
     root = Path(declarations.__file__).parents[1]
     code = sorted(path for package in ARCHITECTURE_PACKAGES for path in (root / package).rglob("*.py"))
-    with _blaming(path):
+    with _errors_about(path):
         return msgspec.convert(cached([json.dumps(config).encode()], code, read), Architecture)
 
 
-def _as_the_files_have_it(arch: Architecture, tensors: dict[str, Entry], folder: Path) -> Architecture:
-    """Configs get the Medusa heads wrong, and sometimes the tying. Many copies drop the draft layer."""
+def _match_tensors(arch: Architecture, tensors: dict[str, Entry], folder: Path) -> Architecture:
+    """Correct the architecture to match the tensors in the files.
+
+    Configs often misstate the Medusa heads and sometimes the tied embeddings, and many copies of a model drop
+    its MTP layer.
+    """
     if arch.tied and published.has_own_head(tensors, folder):
         log.warning(
             "%s ties its embeddings, but holds an %s that differs. That head is used, as in transformers.",

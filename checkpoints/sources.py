@@ -1,4 +1,7 @@
-"""Reads any rank's share of any weight. Converting, loading directly and resharding all come through here."""
+"""Reads any rank's shard of any weight, casting or quantizing it as needed.
+
+Conversion, direct loading and resharding all go through this module.
+"""
 
 from collections.abc import Iterator
 
@@ -21,7 +24,7 @@ BLOCK_ITEMS = 2**21  # Weights to cast or quantize at a time.
 
 
 class Source:
-    """A model's weights, in whatever format and for whatever rank they are asked for."""
+    """Reads a model's weights from its stores, for any rank and in any requested format."""
 
     def __init__(self, spec: ModelSpec, model: Store, medusa: Store) -> None:
         self._spec = spec
@@ -30,7 +33,7 @@ class Source:
         self._adapters = PublishedStore(spec.path, adapter_tensors(spec.adapters, spec.arch))
 
     def read(self, weight: Weight, shard: Shard) -> dict[str, Tensor]:
-        """Contiguous host tensors, as `weight.tensors()` lists them. They may be views of a file.
+        """Return the contiguous host tensors that `weight.tensors()` lists. They may be views of a file.
 
         `weight` is one of `shard.stored_weights()`: experts are read one at a time.
         """
@@ -47,7 +50,7 @@ class Source:
         return self._medusa if weight.name.startswith(MEDUSA_PREFIX) else self._model
 
     def _blocks(self, store: Store, weight: Weight, part: Part, shard: Shard) -> Iterator[Block]:
-        """The shard's rows of one part, from the top, in the weight's format."""
+        """Yield the shard's rows of one part in chunks, in order, converted to the weight's format."""
         stored_format = store.format(weight, part)
         columns = weight.stored_columns
         if stored_format == weight.format:
@@ -88,7 +91,7 @@ class Source:
 
 
 def _assemble(weight: Weight, blocks: Iterator[Block]) -> list[Tensor]:
-    """Put blocks one under the other as they come, so that only one is held beside the result."""
+    """Concatenate chunks of rows as they arrive, so that only one is in memory beside the result."""
     planes = weight.format.planes
     tensors: list[Tensor] = []
     top = 0
@@ -107,7 +110,10 @@ def _assemble(weight: Weight, blocks: Iterator[Block]) -> list[Tensor]:
 
 
 def open_source(spec: ModelSpec) -> Source:
-    """Check the manifest, or the published tensors' names and shapes. A shard is opened when first needed."""
+    """Open a model's weights, after checking its manifest or its tensors' names and shapes.
+
+    A converted checkpoint's shard is opened only when it is first needed.
+    """
     if spec.kind == "random":
         return Source(spec, RandomStore(), RandomStore())
     model = ConvertedStore(spec) if spec.kind == "converted" else _published_store(spec)

@@ -1,4 +1,7 @@
-"""The three places that weights come from. Each hands out any slice of a weight, in its own format."""
+"""The three stores of weights: published files, a converted checkpoint, and random noise.
+
+Each returns any slice of a weight, in the format that it stores.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -20,22 +23,28 @@ from tp_engine.declarations.weights import Part, Role, Weight
 from tp_engine.errors import InputError
 from tp_engine.quantization.formats import FORMATS, WeightFormat
 
-PACKED_ITEMS = 2**22  # Weights to lay out at a time.
+PACKED_ITEMS = 2**22  # Weights to repack at a time.
 
 
 class Store(ABC):
-    """Rows and columns are those of the whole published tensor. A vector is a matrix with one column."""
+    """Random access to a model's weights.
+
+    Row and column indices refer to the whole unsharded tensor, and a vector is a matrix with one column.
+    """
 
     @abstractmethod
     def format(self, weight: Weight, part: Part) -> WeightFormat:
-        """The format of this part's slices."""
+        """Return the format in which `slice` returns this part."""
 
     @abstractmethod
     def slice(self, weight: Weight, part: Part, columns: range, reader: Shard) -> Block:
-        """The part's rows. `reader` is the shard that is asking, for a store with copies in several files."""
+        """Return these columns of the part's rows.
+
+        `reader` is the shard that is asking, so that a store with several copies can pick the nearest.
+        """
 
     def ready_made(self, weight: Weight, shard: Shard) -> dict[str, Tensor] | None:
-        """The shard's tensors, if they are stored just as they are wanted."""
+        """Return the shard's tensors if they are stored exactly as wanted, and otherwise None."""
         return None
 
 
@@ -71,16 +80,16 @@ class PublishedStore(Store):
 
 
 class Holding(NamedTuple):
-    """What one rank's file holds of a published tensor."""
+    """The rows of a published tensor that one rank's shard file holds."""
 
     rank: int
     weight: Weight
     rows: range
-    top: int  # The weight's row at which they begin.
+    top: int  # The row of the fused weight at which they begin.
 
 
 class ConvertedStore(Store):
-    """A checkpoint's shards. Only those that overlap what is asked for are opened."""
+    """Reads a converted checkpoint at any tp_size. It opens only the shards that overlap a request."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._folder = spec.path
@@ -118,7 +127,7 @@ class ConvertedStore(Store):
 
     @cached_property
     def _holdings(self) -> dict[str, list[Holding]]:
-        """By published name."""
+        """The shards that hold each tensor, by the tensor's published name."""
         holdings: dict[str, list[Holding]] = {}
         for rank in self._ranks:
             for weight in self._weights_of(rank).values():

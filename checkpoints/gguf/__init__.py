@@ -1,1 +1,1 @@
-"""GGUF models, as llama.cpp writes them. Of these modules, only `files` is quick to import."""
+"""Reads GGUF models as llama.cpp writes them. Of these modules, only `files` is quick to import."""

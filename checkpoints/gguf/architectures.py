@@ -1,6 +1,6 @@
-"""For each GGUF architecture, the config.json that its header stands for.
+"""Rebuilds a Hugging Face config.json from the header of each supported GGUF architecture.
 
-What the header leaves out, llama.cpp assumes by architecture, and so does this file.
+Where the header leaves a value out, llama.cpp assumes one by architecture, and so does this file.
 """
 
 from collections.abc import Callable
@@ -9,11 +9,11 @@ from typing import Any
 from tp_engine.checkpoints.gguf.header import ROPE_DIVISORS, Config, ModelKeys, positive_floats
 from tp_engine.errors import InputError
 
-NOT_ROTATED = 1e20  # A frequency that is divided by more than this stands for none.
+NOT_ROTATED = 1e20  # A RoPE frequency with a divisor this large marks a pair that is not rotated.
 
 
 def _common(model: ModelKeys, model_type: str, **differences: Any) -> Config:
-    """What every family has, with the differences in place of the usual."""
+    """Return the config keys that every family has, overridden by `differences`."""
     rope = model.rope()
     rotated = model.size("rope.dimension_count", model.head_dim, most=model.head_dim)
     if rotated != model.head_dim:
@@ -116,7 +116,7 @@ def _gemma(model: ModelKeys, period: int) -> Config:
 
 
 def _query_scalar(model: ModelKeys, layers_of_27b: int) -> int:
-    """No key holds it, and only the largest model differs."""
+    """Infer Gemma's query_pre_attn_scalar, which GGUF does not store. Only the 27B models differ."""
     return model.hidden_size // model.heads if model.layers == layers_of_27b else model.head_dim
 
 

@@ -1,6 +1,7 @@
-"""GGUF's tensor types, and how each is laid out again as the planes of a kernel format.
+"""GGML's tensor types, and how each is repacked into the planes of a kernel format.
 
-A row is a run of blocks. Each function takes [rows, blocks] of them, and returns an array for each plane.
+A GGUF row is a sequence of quantization blocks. Each type's `planes` function takes [rows, blocks] of them,
+and returns an array for each plane.
 """
 
 from collections.abc import Callable
@@ -24,14 +25,14 @@ SUB_SCALES = ("sub_scales", "u1", 12)  # Eight scales and eight mins, of 6 bits 
 
 @dataclass(frozen=True)
 class BlockType:
-    """A block holds the format's `column_unit` weights."""
+    """A GGML tensor type. Each of its blocks holds `format.column_unit` weights."""
 
     format: WeightFormat
     fields: np.dtype[Any]
     planes: Callable[[Array], tuple[Array, ...]]
 
     def read(self, data: NDArray[np.uint8], rows: range, columns: range) -> "Block":
-        """data is [rows, bytes in a row]."""
+        """Repack some rows and columns of `data` [rows, bytes per row] into the format's planes."""
         import torch
 
         from tp_engine.kernels.ops import torch_dtype
@@ -47,7 +48,10 @@ class BlockType:
 
 
 def _nibbles(runs: Array) -> Array:
-    """In a run of n bytes, GGUF's low nibbles are weights 0 to n - 1. Ours hold neighbours."""
+    """Repack 4-bit codes so that each byte holds two adjacent weights.
+
+    In a GGUF run of n bytes, the low nibbles are weights 0 to n - 1, and the high nibbles are the next n.
+    """
     pairs = runs.view("<u2")
     first_half = (pairs & 0x0F) | ((pairs >> 4) & 0xF0)
     second_half = ((pairs >> 4) & 0x0F) | ((pairs >> 8) & 0xF0)
@@ -55,7 +59,10 @@ def _nibbles(runs: Array) -> Array:
 
 
 def _high_bits(runs: Array, bits: int) -> Array:
-    """In a run of 32 bytes, GGUF's field j of byte i belongs to weight 32 j + i. Ours are in order."""
+    """Repack the high bits of 5- and 6-bit codes into weight order.
+
+    In a GGUF run of 32 bytes, field j of byte i belongs to weight 32 j + i.
+    """
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     fields = (runs[..., None, :] >> shifts[:, None]) & (2**bits - 1)  # [..., field, 32]
     packed: Array = fields[..., :: len(shifts)].copy()
@@ -65,7 +72,10 @@ def _high_bits(runs: Array, bits: int) -> Array:
 
 
 def _k_scales(blocks: Array) -> tuple[Array, ...]:
-    """The planes of scales, mins, block scales and block mins. GGUF subtracts its mins, and we add ours."""
+    """Unpack a K-quant's scales, mins, block scales and block mins.
+
+    The last are negated, because GGUF subtracts its mins and the kernels add theirs.
+    """
     first_scales, first_mins, rest = np.split(blocks["sub_scales"], 3, axis=-1)
     last_scales = (rest & 0x0F) | ((first_scales >> 6) << 4)
     last_mins = (rest >> 4) | ((first_mins >> 6) << 4)

@@ -1,4 +1,4 @@
-"""Restates a GGUF header as the configs that the model had, so that one set of families reads both."""
+"""Translates a GGUF header into Hugging Face configs, so that the same model families serve both formats."""
 
 import re
 from dataclasses import replace
@@ -13,7 +13,7 @@ from tp_engine.declarations.architecture import Architecture, Branch
 from tp_engine.errors import InputError
 from tp_engine.layers.specs import AttentionSpec
 
-MATHS = re.compile("rope|alibi|window|softcap|scal|clamp|gating|pooling|weights_norm")
+AFFECTS_OUTPUTS = re.compile("rope|alibi|window|softcap|scal|clamp|gating|pooling|weights_norm")
 NEUTRAL = ("0", "0.0", "1.0", "False", "none", "")
 SAMPLING_KEYS = {
     "temp": "temperature",
@@ -24,6 +24,7 @@ SAMPLING_KEYS = {
 
 
 def read_config(file: GgufModel) -> Config:
+    """Return the equivalent config.json, refusing any unread key that could change the model's outputs."""
     general = Header(file, "general.")
     architecture = general.get("architecture", str)
     if general.get("type", str, "model") != "model":
@@ -37,13 +38,13 @@ def read_config(file: GgufModel) -> Config:
     if not model.get("attention.causal", bool, True):
         raise InputError("Attention that is not causal (attention.causal) is not supported.")
     for key, value in model.not_asked_for().items():
-        if MATHS.search(key) and str(value) not in NEUTRAL:
+        if AFFECTS_OUTPUTS.search(key) and str(value) not in NEUTRAL:
             raise InputError(f"The setting {architecture}.{key:.60} = {value!s:.60} is not supported.")
     return config
 
 
 def read_generation_settings(file: GgufModel) -> Config:
-    """As generation_config.json has them."""
+    """Return the header's sampling defaults, under the names that generation_config.json uses."""
     sampling = Header(file, "general.sampling.")
     settings: Config = {"top_k": sampling.optional("top_k", int)}
     for key, name in SAMPLING_KEYS.items():
@@ -53,7 +54,10 @@ def read_generation_settings(file: GgufModel) -> Config:
 
 
 def natural_dtype(file: GgufModel, family: str) -> str:
-    """The type of the unquantized matrices, where there are some. Gemma's activations overflow float16."""
+    """Choose the default dtype, which follows the file's unquantized tensors and is otherwise bfloat16.
+
+    Gemma never gets float16, which its activations overflow.
+    """
     types = {tensor.type.name for tensor in file.tensors.values()}
     if types == {"F32"}:
         return "float32"
@@ -61,7 +65,10 @@ def natural_dtype(file: GgufModel, family: str) -> str:
 
 
 def as_the_tensors_have_it(arch: Architecture, file: GgufModel) -> Architecture:
-    """The converter adds Gemma's 1 to its norms, and stores Llama 3's RoPE scaling as a tensor."""
+    """Adjust the architecture for what llama.cpp's converter bakes into the tensors.
+
+    It adds Gemma's 1 to the norm weights, and stores Llama 3's RoPE scaling as a tensor.
+    """
     arch = replace(arch, norm_offset=0.0)
     if ROPE_DIVISORS not in file.tensors or arch.family == "gemma4_text":
         return arch

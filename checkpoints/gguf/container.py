@@ -1,4 +1,4 @@
-"""The header and the mapped tensors of a GGUF model, read by the gguf package."""
+"""Reads a GGUF model's header and memory-maps its tensors, using the gguf package."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ class Strings(Sequence[str]):
 
     def __init__(self, buffer: memoryview, start: int, count: int) -> None:
         self._buffer = buffer
-        self._starts = [start]  # Of each string's length, and lastly of what follows the array.
+        self._starts = [start]  # The offset of each string's length, and then of the array's end.
         for _ in range(count):
             start += LENGTH.size + LENGTH.unpack_from(buffer, start)[0]
             self._starts.append(start)
@@ -81,7 +81,10 @@ class GgufModel:
 
 
 class _Reader(gguf.GGUFReader):
-    """The package's reader takes seconds over a vocabulary, and believes any count. This one does neither."""
+    """A GGUFReader that reads arrays lazily and checks their bounds.
+
+    The package's own reader takes seconds over a vocabulary, and trusts any count in the file.
+    """
 
     def __init__(self, path: Path) -> None:
         self.arrays: dict[int, Any] = {}  # By their offset in the file.
@@ -138,7 +141,7 @@ class _Reader(gguf.GGUFReader):
 
 
 def open_gguf(path: Path) -> GgufModel:
-    """`path` is any one of the model's files."""
+    """Open a GGUF model, given the path of any one of its files."""
     paths = split_paths(path)
     files = [_read_file(each) for each in paths]
     for number, file in enumerate(files):

@@ -1,4 +1,4 @@
-"""Which files make up a GGUF model."""
+"""Finds the files that make up a GGUF model."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,10 @@ NAMES_SHOWN = 30
 
 
 def is_gguf(path: Path) -> bool:
-    """Some tools store these files under a hash, with no suffix."""
+    """Whether a file is GGUF, by its suffix or its magic bytes.
+
+    Some tools store these files under a hash, with no suffix.
+    """
     if not path.is_file():
         return False
     if path.suffix.lower() == SUFFIX:
@@ -27,7 +30,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def split_names(name: str) -> list[str]:
-    """The names of all of a model's files, from that of any one."""
+    """Return the names of all the files of a split model, given the name of any one."""
     match = SPLIT.fullmatch(name)
     if match is None or not 1 <= int(match["number"]) <= int(match["count"]):
         return [name]
@@ -40,13 +43,13 @@ def split_paths(path: Path) -> list[Path]:
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """The first file of each model. Image encoders and calibration data are published in GGUF too."""
+    """Return the first file of each model, skipping vision encoders (mmproj) and imatrix files."""
     firsts = {split_names(name)[0] for name in names if name.lower().endswith(SUFFIX)}
     return sorted(name for name in firsts if not COMPANION.search(name))
 
 
 def names_in(folder: Path) -> list[str]:
-    """Publishers put a large model's files in a folder of their own."""
+    """List the GGUF files in a folder and one level below, where publishers put large split models."""
     return [str(path.relative_to(folder)) for depth in ("*", "*/*") for path in folder.glob(depth + SUFFIX)]
 
 
@@ -55,7 +58,7 @@ def model_in(folder: Path, file_type: str | None = None) -> Path:
 
 
 def choose_model(names: Iterable[str], file_type: str | None, place: str) -> str:
-    """The one model among `names` whose name ends in `file_type`, such as Q4_K_M."""
+    """Return the one model among `names` whose name ends in `file_type`, such as Q4_K_M."""
     models = models_among(names)
     ending = rf"(^|[-._/]){re.escape(file_type)}(-\d{{5}}-of-\d{{5}})?\.gguf$" if file_type else ""
     chosen = [name for name in models if re.search(ending, name, re.IGNORECASE)]

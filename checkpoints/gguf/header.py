@@ -1,4 +1,4 @@
-"""Typed access to a GGUF header, which remembers what was asked for."""
+"""Typed access to the keys of a GGUF header, and readers for those that all architectures share."""
 
 import math
 from typing import Any, TypeVar
@@ -14,7 +14,10 @@ T = TypeVar("T", int, float, bool, str)
 
 
 class Header:
-    """The keys that begin with one prefix, such as `llama.` or `tokenizer.ggml.`."""
+    """The header keys under one prefix, such as `llama.` or `tokenizer.ggml.`.
+
+    It records which keys were read, so that unsupported settings can be detected.
+    """
 
     def __init__(self, model: GgufModel, prefix: str) -> None:
         self.prefix = prefix
@@ -24,7 +27,7 @@ class Header:
         self._asked: set[str] = set()
 
     def optional(self, key: str, kind: type[T]) -> T | None:
-        """An array with the same value for each layer counts as that value."""
+        """Return a key's value, or None if it is absent. An array of equal values counts as that value."""
         value = self._take(key)
         if isinstance(value, np.ndarray) and len(np.unique(value)) == 1:
             value = value[0].item()
@@ -36,7 +39,7 @@ class Header:
         return kind(value)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """Without a default, the key must be there."""
+        """Return a key's value. The key is required unless there is a default."""
         value = self.optional(key, kind)
         if value is not None:
             return value
@@ -45,6 +48,7 @@ class Header:
         return default
 
     def size(self, key: str, default: int | None = None, most: int = 2**31) -> int:
+        """Return an integer key's value, which must be from 1 to `most`."""
         value = self.get(key, int, default)
         if not 1 <= value <= most:
             raise self._wrong(key, f"from 1 to {most:,}")
@@ -54,7 +58,7 @@ class Header:
         return isinstance(self._values.get(key), np.ndarray)
 
     def numbers(self, key: str, count: int) -> NDArray[Any]:
-        """One number stands for `count` equal ones."""
+        """Return an array of `count` numbers. A single number in the header is repeated."""
         value = self._take(key)
         if isinstance(value, int | float):
             return np.full(count, value)
@@ -95,7 +99,7 @@ YARN_KEYS = {
 
 
 class ModelKeys(Header):
-    """An architecture's keys, and what only its tensors show."""
+    """An architecture's header keys, together with the settings that only its tensors reveal."""
 
     def __init__(self, model: GgufModel, architecture: str) -> None:
         super().__init__(model, f"{architecture}.")
@@ -108,17 +112,21 @@ class ModelKeys(Header):
         self.head_dim = self.size("attention.key_length", self.hidden_size // self.heads, most=2**12)
 
     def in_layer(self, layer: int, name: str) -> bool:
+        """Whether this layer has a tensor of the given name."""
         return f"blk.{layer}.{name}" in self.tensors
 
     def dimension(self, ending: str, axis: int) -> int:
-        """Of the first tensor whose name ends so."""
+        """Return the size along `axis` of the first tensor whose name ends with `ending`."""
         shape = next((it.shape for name, it in self.tensors.items() if name.endswith(ending)), ())
         if len(shape) < 2:
             raise InputError(f"It lacks the matrix {ending}.")
         return shape[axis]
 
     def layer_types(self, period: int) -> list[str]:
-        """By default, all but the last layer of each period have a window."""
+        """Return each layer's attention type.
+
+        By default, all but the last layer of each period use a sliding window.
+        """
         key = "attention.sliding_window_pattern"
         if self.is_array(key):
             has_window = list(self.numbers(key, self.layers))
@@ -128,6 +136,7 @@ class ModelKeys(Header):
         return ["sliding_attention" if it else "full_attention" for it in has_window]
 
     def rope(self, theta: float = 10_000.0) -> Config:
+        """Return the RoPE settings in the form of transformers' `rope_parameters`."""
         kind = self.get("rope.scaling.type", str, "linear")
         factor = self.optional("rope.scaling.factor", float) or self.optional("rope.scale_linear", float)
         original = self.optional("rope.scaling.original_context_length", int)

@@ -1,4 +1,4 @@
-"""Undoes what llama.cpp's converter does to the delta nets of Qwen3-Next and Qwen3.5."""
+"""Undoes the changes that llama.cpp's converter makes to the Gated DeltaNet tensors of Qwen3-Next and 3.5."""
 
 import re
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ BY_VALUE_HEAD = re.compile(r".*\.linear_attn\.(in_proj_[vzba]\.weight|conv1d\.v\
 
 
 def as_published(name: str, entry: AnyEntry, net: DeltaNetSpec) -> Iterator[tuple[str, AnyEntry]]:
-    """The tensors that a stored one stands for, but for the order of the value heads."""
+    """Yield the Hugging Face tensors for a GGUF tensor. `with_grouped_heads` restores their head order."""
     if match := JOINED.fullmatch(name):
         bottom_rows = net.value_heads * (net.value_dim if match["bottom"] == "z" else 1)
         yield f"{match['stem']}{match['top']}.weight", entry.rows(slice(-bottom_rows))
@@ -46,13 +46,16 @@ def as_published(name: str, entry: AnyEntry, net: DeltaNetSpec) -> Iterator[tupl
     elif name.endswith(".conv1d.weight") and isinstance(entry, PackedEntry):
         yield name, _convolution(entry)
     elif name.endswith(".A_log") and isinstance(entry, Entry):
-        yield name, _log_rates(entry)
+        yield name, _recover_a_log(entry)
     else:
         yield name, entry
 
 
 def with_grouped_heads(tensors: dict[str, AnyEntry], arch: Architecture) -> dict[str, AnyEntry]:
-    """Qwen3.5's files list the first value head of every key head, then the second of each, and so on."""
+    """Reorder the value heads so that those of one key head are adjacent.
+
+    Qwen3.5's GGUF files list the first value head of every key head, then the second of each, and so on.
+    """
     net = arch.delta_nets[0]
     group = net.value_heads // net.key_heads
     if arch.family == "qwen3_next" or 1 in (group, net.key_heads):
@@ -69,17 +72,17 @@ def with_grouped_heads(tensors: dict[str, AnyEntry], arch: Architecture) -> dict
 
 
 def _convolution(entry: PackedEntry) -> Entry:
-    channels, taps = entry.shape
+    channels, kernel_size = entry.shape
 
     def load() -> "Tensor":
-        (weights,) = entry.read(range(channels), range(taps))
+        (weights,) = entry.read(range(channels), range(kernel_size))
         return weights[:, None]
 
-    return Entry(entry.name, (channels, 1, taps), entry.format.name, load)
+    return Entry(entry.name, (channels, 1, kernel_size), entry.format.name, load)
 
 
-def _log_rates(entry: Entry) -> Entry:
-    """The file has -exp(A_log)."""
+def _recover_a_log(entry: Entry) -> Entry:
+    """Recover A_log from the -exp(A_log) that the file stores."""
 
     def load() -> "Tensor":
         rates = -entry.load()
@@ -91,7 +94,10 @@ def _log_rates(entry: Entry) -> Entry:
 
 
 def _with_columns_by_head(entry: PackedEntry, stored_heads: list[int]) -> PackedEntry:
-    """No weight is rounded again. A block that spans several heads leaves a copy of its scales with each."""
+    """Reorder a matrix's columns by head, without requantizing it.
+
+    A quantization block that spans several heads gives each of them a copy of its scales.
+    """
     width = entry.shape[1]
     head_width = width // len(stored_heads)
     format = entry.format

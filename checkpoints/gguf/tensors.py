@@ -1,4 +1,4 @@
-"""A GGUF model's tensors, under the names that the blocks declare and with their rows in our order."""
+"""Maps a GGUF model's tensors to the names and row order that the layers declare."""
 
 import re
 from collections.abc import Iterator
@@ -62,12 +62,12 @@ LAYER_TENSORS = {
 }
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 IN_LAYER = re.compile(r"blk\.(?P<layer>\d+)\.(?P<rest>.*)")
-# llama.cpp's converter moves these families' Q and K rows, so that RoPE pairs neighbours.
-PAIRS_NEIGHBOURS = ("llama", "mistral", "mixtral", "smollm3", "granite", "granitemoe")
+# llama.cpp's converter permutes these families' Q and K rows for interleaved RoPE.
+INTERLEAVED_ROPE_FAMILIES = ("llama", "mistral", "mixtral", "smollm3", "granite", "granitemoe")
 
 
 def declared_tensors(model: GgufModel, arch: Architecture) -> dict[str, AnyEntry]:
-    """Any mismatch with `arch` is refused."""
+    """Return the model's tensors by declared name, refusing any mismatch with `arch`."""
     if unknown := sorted({tensor.type.name for tensor in model.tensors.values()} - BLOCK_TYPES.keys()):
         raise InputError(
             f"{model.path} has tensors of type {', '.join(unknown)}, which cannot be read. "
@@ -80,11 +80,11 @@ def declared_tensors(model: GgufModel, arch: Architecture) -> dict[str, AnyEntry
     if arch.delta_nets:
         return _hybrid_tensors(listed, arch, model)
     tensors = published.checked_tensors(listed, arch, model.path)
-    if arch.family in PAIRS_NEIGHBOURS:
+    if arch.family in INTERLEAVED_ROPE_FAMILIES:
         head_dim = arch.attentions[0].head_dim
         for name, entry in tensors.items():
             if ".q_proj." in name or ".k_proj." in name:
-                tensors[name] = entry.rows(_halves_apart(entry.shape[0], head_dim))
+                tensors[name] = entry.rows(_deinterleaved_rows(entry.shape[0], head_dim))
     return tensors
 
 
@@ -98,7 +98,7 @@ def _hybrid_tensors(listed: dict[str, AnyEntry], arch: Architecture, model: Gguf
 
 
 def _declared_name(name: str, family: str) -> str:
-    """A name that we do not know is kept, to be reported as left over."""
+    """Translate a GGUF tensor name. An unknown name is kept, to be reported as left over."""
     match = IN_LAYER.fullmatch(name)
     module, _, suffix = (match["rest"] if match else name).rpartition(".")
     if match is None:
@@ -130,7 +130,7 @@ def _entry(name: str, tensor: StoredTensor) -> AnyEntry:
     return Entry(name, tensor.shape, block_type.format.name, load_vector)
 
 
-def _halves_apart(rows: int, head_dim: int) -> list[int]:
-    """Where each of our rows is stored. We pair element i of a head with i + head_dim / 2."""
+def _deinterleaved_rows(rows: int, head_dim: int) -> list[int]:
+    """Return the stored index of each row in NeoX order, where RoPE pairs element i with i + head_dim / 2."""
     within_head = [*range(0, head_dim, 2), *range(1, head_dim, 2)]
     return [head + row for head in range(0, rows, head_dim) for row in within_head]

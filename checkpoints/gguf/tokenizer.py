@@ -1,4 +1,8 @@
-"""Builds a GGUF model's tokenizer. The header has its vocabulary, but only a name for how text is split."""
+"""Builds a GGUF model's tokenizer.
+
+The header holds the vocabulary, but only names the pre-tokenizer, so the known pre-tokenizers' patterns are
+listed here.
+"""
 
 import json
 from enum import IntEnum
@@ -42,11 +46,11 @@ def _by_case(ending: str, digits: int) -> str:
 
 
 class Splitting(NamedTuple):
-    """What a value of tokenizer.ggml.pre stands for."""
+    """The pre-tokenizer that a value of tokenizer.ggml.pre names."""
 
     patterns: tuple[str, ...]  # Each splits the pieces of the one before.
     keeps_known_words: bool = False  # A piece that is in the vocabulary is one token, whatever the merges.
-    adds_bos: bool = False  # Unless the header says.
+    adds_bos: bool = False  # The default, if the header does not say.
     composes: bool = False  # Text is first normalized to NFC.
 
 
@@ -101,7 +105,7 @@ def chat_templates(file: GgufModel) -> dict[str, str]:
 
 
 def converted_tokenizer(file: GgufModel) -> dict[str, str]:
-    """The texts of tokenizer.json and tokenizer_config.json."""
+    """Return the contents of the equivalent tokenizer.json and tokenizer_config.json."""
     inputs = [repr(file.metadata.get("general.architecture")).encode()]
     for key, value in file.metadata.items():
         if key.startswith(PREFIX):
@@ -152,7 +156,7 @@ def _convert(file: GgufModel) -> dict[str, str]:
 
 
 def _vocabulary(tokens: list[str], types: list[int]) -> dict[str, int]:
-    """The ids that only pad it are left out, and a token that is there twice keeps its first id."""
+    """Map tokens to ids, leaving out the unused padding at the end. A repeated token keeps its first id."""
     count = len(tokens)
     while count and types[count - 1] == TokenType.UNUSED:
         count -= 1
@@ -163,7 +167,7 @@ def _vocabulary(tokens: list[str], types: list[int]) -> dict[str, int]:
 
 
 def _added_tokens(vocabulary: dict[str, int], types: list[int], strips_spaces: bool) -> list[AddedToken]:
-    """Those that are matched whole in a text. Most of Phi-3's swallow the spaces after them."""
+    """Return the tokens that are matched whole in a text. Most of Phi-3's absorb the spaces after them."""
     added = []
     for token, id in vocabulary.items():
         if types[id] in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED):
@@ -174,6 +178,7 @@ def _added_tokens(vocabulary: dict[str, int], types: list[int], strips_spaces: b
 
 
 def _mark_ends(tokenizer: Tokenizer, header: Header, named: dict[str, str], adds_bos: bool) -> None:
+    """Make the tokenizer add BOS and EOS tokens, as the header asks."""
     template = ["$A"]
     if header.get("add_bos_token", bool, adds_bos) and "bos_token" in named:
         template.insert(0, "bos_token")
@@ -195,13 +200,15 @@ def _splitting(header: Header) -> Splitting:
 
 
 def _listed_merges(header: Header) -> list[tuple[str, str]]:
-    """A pair is written with a space between its two parts."""
+    """Parse the header's BPE merges, each of which is two tokens with a space between them."""
     cuts = ((merge, merge.index(" ", 1)) for merge in header.strings("merges"))
     return [(merge[:cut], merge[cut + 1 :]) for merge, cut in cuts]
 
 
 def _known_merges(merges: list[tuple[str, str]], vocabulary: dict[str, int]) -> list[tuple[str, str]]:
-    """The converter respells some added tokens, which are matched before any merge."""
+    """Drop the merges whose tokens are not in the vocabulary. llama.cpp's converter respells some added
+    tokens, and those are matched before any merge anyway.
+    """
     return [pair for pair in merges if all(token in vocabulary for token in (*pair, "".join(pair)))]
 
 

@@ -1,4 +1,4 @@
-"""Reads PEFT's LoRA adapters, and refuses those that do not fit the model or need other arithmetic."""
+"""Reads PEFT's LoRA adapters, and refuses those that do not fit the model or are not plain LoRA."""
 
 import math
 import re
@@ -66,7 +66,7 @@ def read_adapter(name: str, folder: Path, arch: Architecture) -> Adapter:
 
 
 def adaptable_matrices(arch: Architecture) -> dict[str, tuple[int, int]]:
-    """The outputs and inputs of each, by declared name."""
+    """Return the shape [outputs, inputs] of each matrix that LoRA may adapt, by declared name."""
     return {
         part.source: (part.height, weight.columns.width)
         for weight in Shard(replace(arch, draft_layer=None), Precision("float32")).weights
@@ -80,21 +80,25 @@ def adapter_files(adapter: Adapter) -> list[Path]:
 
 
 def adapter_tensors(adapters: Sequence[Adapter], arch: Architecture) -> dict[str, AnyEntry]:
-    """Every A and B, by `factor_source`. B is scaled, and zeros fill each out to the largest rank."""
+    """Return every adapter's A and B, keyed by `factor_source`.
+
+    B is multiplied by the LoRA scale, and both are zero-padded to the largest rank that any adapter has for
+    that matrix.
+    """
     tensors: dict[str, AnyEntry] = {}
     for number, adapter in enumerate(adapters, start=1):
         for matrix, pair in _list_factors(adapter.path, arch).items():
             rank = max(other.matrices[matrix].rank for other in adapters if matrix in other.matrices)
             shapes = {"a": (rank, pair.a.shape[1]), "b": (pair.b.shape[0], rank)}
             for factor, entry, scale in (("a", pair.a, 1.0), ("b", pair.b, adapter.matrices[matrix].scale)):
-                load = partial(_filled_out, entry, shapes[factor], scale, adapter)
+                load = partial(_zero_padded, entry, shapes[factor], scale, adapter)
                 tensors[factor_source(number, factor, matrix)] = Entry(
                     entry.name, shapes[factor], "float32", load
                 )
     return tensors
 
 
-def _filled_out(entry: Entry, shape: tuple[int, int], scale: float, adapter: Adapter) -> "Tensor":
+def _zero_padded(entry: Entry, shape: tuple[int, int], scale: float, adapter: Adapter) -> "Tensor":
     values = entry.load().float() * scale
     if not values.isfinite().all():
         raise InputError(f"{entry.name} of the adapter {adapter.name} holds NaN or infinity.")
@@ -123,7 +127,7 @@ def _is_plain_lora(key: str, value: Any) -> bool:
 
 
 def _list_factors(folder: Path, arch: Architecture) -> dict[str, Factors]:
-    """By the declared name of the matrix. The parts of a fused one share its A."""
+    """Return the adapter's A and B by declared matrix name. The parts of a fused matrix share its A."""
     if not published.weight_files(folder, WEIGHT_FILES):
         raise InputError(f"it has neither {' nor '.join(WEIGHT_FILES)}.")
     listed = published.list_tensors(folder, WEIGHT_FILES)
@@ -170,7 +174,7 @@ def _check_shapes(factors: dict[str, Factors], arch: Architecture, config: dict[
 
 
 def _check_depth(factors: dict[str, Factors], matrices: Iterable[str], config: dict[str, Any]) -> None:
-    """An adapter for a shallower model has the right shapes, but stops short of the last layers."""
+    """Refuse an adapter made for a shallower model, which has the right shapes but lacks the last layers."""
     targets = config.get("target_modules")
     is_every_layer = isinstance(targets, list) and not any(re.search(r"\d\.", str(it)) for it in targets)
     if not is_every_layer or config.get("layers_to_transform") is not None or config.get("exclude_modules"):

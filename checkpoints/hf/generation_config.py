@@ -1,4 +1,4 @@
-"""A model's generation_config.json: the ids that end a text, and the defaults for sampling."""
+"""Reads a model's generation_config.json, which gives its EOS token ids and sampling defaults."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,14 +11,14 @@ from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import InputError
 
 GENERATION_CONFIG = "generation_config.json"
-# The file's names, and SamplingParams'.
+# Maps the file's keys to the fields of SamplingParams.
 SAMPLING_KEYS = {"max_new_tokens": "max_tokens"} | {
     key: key for key in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 }
 
 
 def read_generation_config(folder: Path, config: Mapping[str, Any]) -> tuple[tuple[int, ...], dict[str, Any]]:
-    """The end-of-text ids and the defaults. Older models have them in `config`, their config.json."""
+    """Return the EOS ids and the sampling defaults. Older models have them in `config`, their config.json."""
     path = folder / GENERATION_CONFIG
     settings = read_json(path) if path.exists() else config
     origin = path if path.exists() else folder
@@ -27,9 +27,10 @@ def read_generation_config(folder: Path, config: Mapping[str, Any]) -> tuple[tup
 
 
 def with_generation_config(spec: ModelSpec, source: str, overrides: Mapping[str, Any]) -> ModelSpec:
-    """`source` is auto for the model's own defaults, vllm for neutral ones, or a folder with other ones.
+    """Apply the `generation_config` and `override_generation_config` options to a model.
 
-    As in vLLM, a max_new_tokens that the user sets in these ways is also a limit on every request.
+    `source` is "auto" for the model's own defaults, "vllm" for neutral ones, or a path to other ones. As in
+    vLLM, a max_new_tokens that the user sets in these ways also caps every request.
     """
     if unknown := overrides.keys() - SAMPLING_KEYS:
         raise InputError(

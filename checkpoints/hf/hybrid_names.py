@@ -1,4 +1,4 @@
-"""The fused tensors of Qwen3-Next and Qwen3.5, cut into those that their blocks declare."""
+"""Splits the fused tensors of Qwen3-Next and Qwen3.5 into those that their layers declare."""
 
 import re
 from itertools import accumulate
@@ -11,17 +11,18 @@ from tp_engine.layers.specs import DeltaNetSpec
 PROJECTION = re.compile(r"(?P<stem>.*\.linear_attn\.in_proj_)(?P<parts>qkv|qkvz|ba)\.(?P<tensor>weight|bias)")
 CONVOLUTION = re.compile(r"(?P<stem>.*\.linear_attn\.conv1d)\.weight")
 QUERIES_AND_GATES = re.compile(r"(?P<stem>.*\.self_attn)\.q_proj\.(?P<tensor>weight|bias)")
-# A config's patterns name the fused modules.
+# The fused modules that each part may be in. A quantization config's patterns name those.
 FUSED_IN = {"q": "qkv qkvz", "k": "qkv qkvz", "v": "qkv qkvz", "z": "qkvz", "b": "ba", "a": "ba"}
 
 
 def first_part(name: str) -> str:
+    """Return the name of a fused projection's first part. Any other name is returned unchanged."""
     match = PROJECTION.fullmatch(name)
     return f"{match['stem']}{match['parts'][0]}.{match['tensor']}" if match else name
 
 
 def fused_names(module: str) -> list[str]:
-    """The published modules that a declared one may be a part of."""
+    """Return the names of the fused modules that a declared module may be part of."""
     if module.endswith(".self_attn.gate_proj"):
         return [module.removesuffix("gate_proj") + "q_proj"]
     stem, is_projection, part = module.partition(".linear_attn.in_proj_")
@@ -29,7 +30,10 @@ def fused_names(module: str) -> list[str]:
 
 
 def parts(name: str, entry: AnyEntry, arch: Architecture) -> dict[str, AnyEntry] | None:
-    """None unless the tensor is one of these, and has the shape that the config implies."""
+    """Split a fused tensor into its parts.
+
+    Return None if it is not one of these families' fused tensors, or lacks the shape that the config implies.
+    """
     if not entry.shape:
         return None
     if match := QUERIES_AND_GATES.fullmatch(name):
@@ -63,7 +67,10 @@ def _heights(net: DeltaNetSpec, letters: str) -> dict[str, int]:
 
 
 def _cut(entry: AnyEntry, heights: dict[str, int], groups: int, naming: str) -> dict[str, AnyEntry] | None:
-    """The rows lie in `groups` groups, each with its share of every part. A part's name fills `naming`."""
+    """Split rows that lie in `groups` groups, each of which has its share of every part.
+
+    Each part's name replaces the {} in `naming`.
+    """
     total = sum(heights.values())
     if entry.shape[0] != total:
         return None

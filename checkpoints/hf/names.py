@@ -52,13 +52,14 @@ FUSED = re.compile(r"(?P<parent>.*)\.(?P<module>qkv_proj|gate_up_proj)\.(?P<tens
 
 
 def declared_name(published: str) -> str:
+    """Translate a published tensor name to the one that the layers declare."""
     for pattern, replacement in RENAMES:
         published = pattern.sub(replacement, published)
     return published
 
 
 def published_names(module: str) -> set[str]:
-    """How a declared module may be spelled in a config's patterns."""
+    """Return the ways in which a quantization config's patterns may spell a declared module."""
     parent, _, last = module.rpartition(".")
     in_mixtral = f"{parent}.{MIXTRAL_NAMES.get(last, last)}".replace(".mlp.", ".block_sparse_moe.")
     in_wrappers = (f"language_model.{module}", module.replace("model.", "model.language_model.", 1))
@@ -67,13 +68,13 @@ def published_names(module: str) -> set[str]:
 
 
 def first_part(name: str) -> str:
-    """The declared name of a tensor, or of its top rows if it is fused."""
+    """Return the name of a fused tensor's first part. Any other name is returned unchanged."""
     name = hybrid_names.first_part(name)
     return name.replace(".qkv_proj.", ".q_proj.").replace(".gate_up_proj.", ".gate_proj.")
 
 
 def renamed(tensors: Mapping[str, AnyEntry], arch: Architecture) -> dict[str, AnyEntry]:
-    """With a tensor for each expert, and without those that the text model has no use for."""
+    """Give tensors their declared names, unstack the experts, and drop what the text model does not use."""
     unused = re.compile("|".join((ROTARY_TABLES, *arch.unused_tensors)))
     drafts = re.compile(arch.draft_layer.modules.tensors if arch.draft_layer else "")
     result: dict[str, AnyEntry] = {}
@@ -85,6 +86,7 @@ def renamed(tensors: Mapping[str, AnyEntry], arch: Architecture) -> dict[str, An
 
 
 def unfused(tensors: Mapping[str, AnyEntry], arch: Architecture) -> dict[str, AnyEntry]:
+    """Split fused tensors, such as qkv_proj and gate_up_proj, into a view for each part."""
     result: dict[str, AnyEntry] = {}
     for name, entry in tensors.items():
         result |= hybrid_names.parts(name, entry, arch) or _parts(name, entry, arch)

@@ -1,4 +1,4 @@
-"""The weight files of a Hugging Face folder. Listing what safetensors files hold needs no torch."""
+"""Lists and checks the weights in a Hugging Face folder. Listing safetensors files does not import torch."""
 
 import pickle
 import re
@@ -52,12 +52,12 @@ NUMPY_TYPES = ("float32", "float16", "int64", "int32")
 
 
 def model_files(path: Path) -> list[Path]:
-    """The weights of a folder or of a GGUF model."""
+    """Return the weight files of a Hugging Face folder or a GGUF model."""
     return split_paths(path) if is_gguf(path) else weight_files(path, MODEL_FILES)
 
 
 def weight_files(folder: Path, candidates: Iterable[str]) -> list[Path]:
-    """The first candidate that exists, or the files that it lists if it is an index."""
+    """Return the first candidate file that exists or, if that is an index, the files that it lists."""
     path = next((folder / name for name in candidates if (folder / name).is_file()), None)
     if path is None or path.suffix != ".json":
         return [path] if path else []
@@ -122,7 +122,7 @@ def _list_pickle(path: Path) -> dict[str, Entry]:
 
 
 def list_medusa_tensors(folder: Path) -> dict[str, Entry]:
-    """Heads under the names that they have in a whole-model checkpoint."""
+    """List the Medusa heads' tensors, under the names that they have in a whole model's checkpoint."""
     return {
         MEDUSA + name.removeprefix(MEDUSA): entry
         for name, entry in list_tensors(folder, MEDUSA_FILES).items()
@@ -131,7 +131,7 @@ def list_medusa_tensors(folder: Path) -> dict[str, Entry]:
 
 
 def count_medusa(names: Iterable[str]) -> tuple[int, int]:
-    """The number of heads, and of blocks in each. Published configs get the first wrong."""
+    """Count the Medusa heads and the residual blocks in each. Published configs misstate the head count."""
     outputs = [match for name in names if (match := re.fullmatch(rf"{MEDUSA}(\d+)\.(\d+)\.weight", name))]
     return len(outputs), max((int(match[2]) for match in outputs), default=0)
 
@@ -160,7 +160,10 @@ def checked_tensors(
     encodings: Sequence[Encoding] = (),
     medusa: bool = False,
 ) -> dict[str, AnyEntry]:
-    """The Medusa heads' tensors or else the model's, under the declared names. Any mismatch is refused."""
+    """Return the model's tensors by declared name, or with `medusa` those of its Medusa heads.
+
+    Missing or misshapen tensors are refused, and so are the model's left-over ones.
+    """
     expected = {name: shape for name, shape in _shapes(arch).items() if name.startswith(MEDUSA) == medusa}
     tensors = {name: it for name, it in renamed(listed, arch).items() if name.startswith(MEDUSA) == medusa}
     try:
@@ -203,7 +206,7 @@ def _refuse_any(names: set[str], problem: str) -> None:
 
 
 def _shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
-    """Of every tensor that the model declares, by published name."""
+    """Return the unsharded shape of every tensor that the model declares, by source name."""
     shapes: dict[str, tuple[int, ...]] = {}
     for weight in Shard(arch, Precision("float32")).weights:
         for part in weight.parts:

@@ -1,4 +1,4 @@
-"""The folder that `tp-engine build` writes: options, and a pointer to a checkpoint."""
+"""The folder that `tp-engine build` writes, which holds engine options and the path of a checkpoint."""
 
 import os
 from dataclasses import asdict, dataclass
@@ -24,7 +24,7 @@ def is_built_engine(path: Path) -> bool:
 class BuiltEngine:
     """What `build` records: where the weights are, and how to run them."""
 
-    # Relative to the engine and absolute, so that the engine can move with its checkpoint or without it.
+    # A relative and an absolute path, so that the engine can be moved with or without its checkpoint.
     model_paths: list[str]
     conversion_id: str | None
     tp_size: int
@@ -44,11 +44,12 @@ class BuiltEngine:
             raise InputError(f"{folder / ENGINE} is damaged ({error}). Run tp-engine build again.") from error
 
     def all_options(self) -> dict[str, Any]:
-        """By the names of EngineOptions' fields."""
+        """Return the recorded options, keyed by the names of EngineOptions' fields."""
         precision = {"dtype": self.dtype, "quantization": self.quantization}
         return {**precision, "random_weights": self.random_weights, **self.options}
 
     def find_model(self, folder: Path) -> Path:
+        """Return the model's path, after checking that it is still the conversion that was built from."""
         found = [(folder / path).resolve() for path in self.model_paths if (folder / path).exists()]
         for path in found:
             if (read_manifest(path).conversion_id if is_checkpoint(path) else None) == self.conversion_id:

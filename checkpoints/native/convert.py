@@ -1,4 +1,4 @@
-"""Writes a converted checkpoint a weight at a time, and publishes it only once it is whole."""
+"""Converts a model to a sharded checkpoint one weight at a time, and commits it only once it is complete."""
 
 import fcntl
 import logging
@@ -77,14 +77,17 @@ def convert(spec: ModelSpec, output_dir: Path, tp_size: int = 1, workers: int = 
 
 
 def _origin(spec: ModelSpec) -> str:
-    """What to convert again if this checkpoint is damaged."""
+    """Return the original model's name or path, for converting it again if this checkpoint is damaged."""
     if is_checkpoint(spec.path):
         return read_manifest(spec.path).source
     return str(Path(spec.name).resolve()) if Path(spec.name).exists() else spec.name
 
 
 def _write_weights(source: Source, writers: dict[Shard, ShardWriter], workers: int) -> None:
-    """A task is one weight or one expert on every rank, which read the same pages of the source."""
+    """Write every shard.
+
+    Each task writes one weight or expert for all ranks, since they read the same pages of the source file.
+    """
 
     def write(weights: tuple[Weight | None, ...]) -> int:
         pairs = zip(weights, writers.items(), strict=True)
@@ -102,9 +105,10 @@ def _write_weights(source: Source, writers: dict[Shard, ShardWriter], workers: i
 
 @contextmanager
 def _staging(output_dir: Path, names: set[str]) -> Iterator[Path]:
-    """An empty folder whose files replace the checkpoint in `output_dir` if the block succeeds.
+    """Yield an empty folder, whose files replace the checkpoint in `output_dir` on success.
 
-    It is inside `output_dir`, which may be a mount point or hold the user's own files, and so stays put.
+    The folder is inside `output_dir`, because that may be a mount point or hold the user's own files, and so
+    cannot itself be replaced.
     """
     is_new = not output_dir.exists()
     partial = output_dir / PARTIAL
@@ -114,7 +118,7 @@ def _staging(output_dir: Path, names: set[str]) -> Iterator[Path]:
         strays = _check_replaceable(output_dir, names)
         _check_left_by_a_converter(partial)
         try:
-            shutil.rmtree(partial, ignore_errors=True)  # A killed converter's.
+            shutil.rmtree(partial, ignore_errors=True)  # A killed conversion may have left it.
             partial.mkdir()
             yield partial
             for path in [*partial.iterdir(), partial]:
@@ -140,7 +144,10 @@ def _check_left_by_a_converter(partial: Path) -> None:
 
 
 def _check_replaceable(folder: Path, names: set[str]) -> set[str]:
-    """Refuse to write `names` over anything that is not ours. Returns our shards that no manifest lists."""
+    """Refuse to overwrite any of `names` that tp-engine did not write.
+
+    Return the names of its own shards that no manifest lists.
+    """
     present = {path.name for path in folder.iterdir()} - {PARTIAL, READY, "lost+found"}
     ours = listed_files(folder)
     shards = set()

@@ -25,7 +25,7 @@ UNCHANGED = (
 
 
 def upgrade_architecture(old: dict[str, Any]) -> Any:
-    """From the JSON of format 1 to today's."""
+    """Convert a format 1 architecture to the current manifest's JSON."""
     arrange = sandwich_normed if old["sandwich_norms"] else pre_normed
     mlp = MlpSpec(old["mlp_size"], old["activation"], old["mlp_bias"])
     layers = tuple(arrange(_attention(old, window), mlp) for window in old["windows"])
@@ -33,7 +33,7 @@ def upgrade_architecture(old: dict[str, Any]) -> Any:
 
 
 def upgrade_sampling_defaults(old: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 stored a temperature of 0 for any model whose config did not set `do_sample`."""
+    """Drop a default temperature of 0, which format 1 stored whenever a config did not set `do_sample`."""
     return {name: value for name, value in old.items() if (name, value) != ("temperature", 0)}
 
 

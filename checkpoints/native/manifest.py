@@ -29,7 +29,7 @@ def shard_name(rank: int) -> str:
 
 @dataclass(frozen=True)
 class Manifest:
-    """What a checkpoint holds. Its architecture and precision fix every tensor of every shard."""
+    """The contents of manifest.json. Its architecture and precision determine every shard's tensors."""
 
     source: str  # The model that was converted.
     conversion_id: str  # Also in the header of each shard.
@@ -47,7 +47,7 @@ class Manifest:
         write_json(folder / MANIFEST, header | msgspec.to_builtins(self))
 
     def damaged(self, path: Path, problem: str) -> InputError:
-        """An error about one of the checkpoint's files, with the command that repairs it."""
+        """Return an error about one of the checkpoint's files, with the command that repairs it."""
         command = ["tp-engine", "convert", "--model_dir", self.source, "--output_dir", str(path.parent)]
         command += ["--tp_size", str(self.tp_size), "--dtype", self.precision.dtype]
         if self.precision.quantization:
@@ -64,7 +64,7 @@ class Manifest:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Whether to read this folder as a converted checkpoint, be it whole or not."""
+    """Whether this folder should be read as a converted checkpoint, even an incomplete one."""
     if (folder / "config.json").exists():
         return (folder / MANIFEST).exists() and any(folder.glob("rank*.safetensors"))
     return any((folder / name).exists() for name in (MANIFEST, shard_name(0), PARTIAL, READY))
@@ -109,7 +109,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def listed_files(folder: Path) -> set[str] | None:
-    """The names that the manifest in `folder` claims, in any format version; None without such a manifest."""
+    """Return the file names in the manifest in `folder`, of any format version, or None without one."""
     with suppress(InputError):
         saved = read_json(folder / MANIFEST)
         if saved.get("format") == FORMAT and isinstance(saved.get("files"), dict):

@@ -1,4 +1,4 @@
-"""One rank's safetensors file: written a tensor at a time, and checked as it is read."""
+"""Writes one rank's safetensors file a tensor at a time, and verifies it as it is read."""
 
 import json
 import math
@@ -48,7 +48,7 @@ def _identity(conversion_id: str, rank: int) -> dict[str, str]:
 
 
 class ShardWriter:
-    """Lays the file out first, so that tensors can arrive in any order and from any thread."""
+    """Writes one shard file. It fixes the layout first, so tensors can come in any order from any thread."""
 
     def __init__(self, folder: Path, shard: Shard, conversion_id: str) -> None:
         self._path = folder / shard_name(shard.rank)
@@ -71,7 +71,7 @@ class ShardWriter:
         self._start = self._path.write_bytes(len(text).to_bytes(8, "little") + text)
 
     def write(self, tensors: dict[str, Tensor]) -> int:
-        """Returns the number of bytes written."""
+        """Write tensors at their offsets, record their checksums, and return the number of bytes written."""
         with self._path.open("r+b") as file:
             for name, tensor in tensors.items():
                 self.checksums[name] = checksum(tensor)
@@ -81,7 +81,7 @@ class ShardWriter:
 
 
 class ShardReader:
-    """Hands out no tensor before it has matched the manifest and its checksum."""
+    """Reads one shard file, and checks each tensor against the manifest and its checksum first."""
 
     def __init__(self, folder: Path, rank: int, manifest: Manifest) -> None:
         self._path = folder / shard_name(rank)
@@ -97,7 +97,7 @@ class ShardReader:
             raise manifest.damaged(self._path, "belongs to another conversion or another rank")
 
     def read(self, name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
-        """A view of the mapped file."""
+        """Return a verified tensor, as a view of the memory-mapped file."""
         try:
             entry = self._file.get_slice(name)
             tensor: Tensor = self._file.get_tensor(name)

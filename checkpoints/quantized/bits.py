@@ -1,4 +1,4 @@
-"""Lays a slice of a published matrix out as the planes of its kernel format. No weight is rounded."""
+"""Repacks a slice of a pre-quantized matrix into the planes of its kernel format, without requantizing."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from tp_engine.kernels.ops import torch_dtype
 from tp_engine.quantization.encodings import Encoding, Packing
 from tp_engine.quantization.formats import WeightFormat
 
-AWQ_NIBBLES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # Where each of a word's eight outputs lies in it.
+AWQ_NIBBLES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # The nibble that holds each of a word's eight outputs.
 ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
 
@@ -77,7 +77,7 @@ class Slice:
         return data if self.encoding.bits == 4 else data ^ 0x80
 
     def _bytes_of_awq(self, words: Tensor) -> Tensor:
-        """words is [columns, rows / 8]."""
+        """Repack AWQ's int32 `words` [columns, rows / 8] into bytes [rows, columns / 2]."""
         first_word = self.rows.start // 8
         columns = self._real_columns
         data = words.view(torch.uint8)[
@@ -98,8 +98,8 @@ class Slice:
         rows = torch.arange(self.rows.start, self.rows.stop)
         return rows // self.encoding.group_rows if self.encoding.group_rows else torch.zeros_like(rows)
 
-    def _our_groups(self, grid: Tensor) -> Tensor:
-        """From a column for each published group to one for each of the slice's."""
+    def _regroup(self, grid: Tensor) -> Tensor:
+        """Convert `grid` from a column per published group to a column per kernel group of this slice."""
         if self.format.indexed_groups or not self.format.group:
             return grid
         starts = torch.arange(self.columns.start, self.columns.stop, self.format.group)
@@ -109,7 +109,7 @@ class Slice:
         stored = self.module.scales.load()
         if stored.element_size() == 1:  # torch cannot index all of its one-byte floats.
             stored = stored.view(torch.uint8)
-        scales = self._our_groups(stored[self._scale_rows()])
+        scales = self._regroup(stored[self._scale_rows()])
         dtype = torch_dtype(self.format.planes[1].dtype)
         if self.encoding.codes == "e2m1":
             return scales.view(dtype)
@@ -118,17 +118,17 @@ class Slice:
         return scales.to(dtype)
 
     def _zeros(self) -> Tensor | None:
-        """On the scale of the signed codes."""
+        """Return the zero points as signed values, like the codes, or None if there are none."""
         if self.module.zeros is None:
             return None
         stored = self.module.zeros.load()
         rows = self._scale_rows()
         if stored.dtype != torch.int32:
-            return self._our_groups(stored.view(torch.int8)[rows])
+            return self._regroup(stored.view(torch.int8)[rows])
         bits = self.encoding.bits
-        words = self._our_groups(stored[rows // self.encoding.codes_in_word]).long()
+        words = self._regroup(stored[rows // self.encoding.codes_in_word]).long()
         if self.encoding.packing is Packing.GPTQ:
-            # The writer subtracts from whole words, so a zero of 0 has borrowed from its neighbour.
+            # GPTQ subtracts its ones from whole words, so a zero point of 0 has borrowed from its neighbour.
             words = words + ONE_IN_EACH_FIELD[bits]
         places = rows % self.encoding.codes_in_word
         if self.encoding.packing is Packing.AWQ:

@@ -1,4 +1,4 @@
-"""The numbers' side of a weight format: how weights are rounded to it, and how its planes are cut and joined.
+"""Quantizes and dequantizes weights, and slices and concatenates the planes of a weight format.
 
 A row's scale depends on that row alone, and a group's on that group alone. So the bits are the same
 for any tp_size, block of rows or number of threads.
@@ -15,7 +15,7 @@ from tp_engine.quantization.formats import FORMATS, FP8, GROUPED_INT8, INT4, INT
 Block = tuple[Tensor, ...]  # Some rows and columns of a matrix: a tensor for each of its format's planes.
 
 ENCODED_FORMATS = (*FORMATS.values(), GROUPED_INT8)
-LARGEST_CODE = {INT8: 127.0, FP8: 448.0}  # Of the formats with one scale a row.
+MAX_CODE = {INT8: 127.0, FP8: 448.0}  # For the formats with one scale per row.
 
 
 def encode(values: Tensor, format: WeightFormat) -> Block:
@@ -30,8 +30,8 @@ def encode(values: Tensor, format: WeightFormat) -> Block:
     if format == GROUPED_INT8:
         return _quantize_int8_groups(values)
     values = values.to(torch.float32, copy=True)
-    peaks = torch.maximum(values.amax(1, keepdim=True), -values.amin(1, keepdim=True))
-    scales = (peaks / LARGEST_CODE[format]).clamp_min(torch.finfo(torch.float32).tiny)
+    absmax = torch.maximum(values.amax(1, keepdim=True), -values.amin(1, keepdim=True))
+    scales = (absmax / MAX_CODE[format]).clamp_min(torch.finfo(torch.float32).tiny)
     codes = values.div_(scales)
     if format.has_integer_codes:
         codes.round_()
@@ -39,7 +39,7 @@ def encode(values: Tensor, format: WeightFormat) -> Block:
 
 
 def _quantize_int8_groups(values: Tensor) -> Block:
-    """By the rule of llama.cpp's Q8_0. A last partial group is filled out with zeros."""
+    """Quantize to int8 as llama.cpp's Q8_0 does. A partial last group is padded with zeros."""
     padded = torch.nn.functional.pad(values.float(), (0, -values.shape[1] % GROUPED_INT8.group))
     groups = padded.unflatten(1, (-1, GROUPED_INT8.group))
     scales = groups.abs().amax(2, keepdim=True) / 127
@@ -49,21 +49,24 @@ def _quantize_int8_groups(values: Tensor) -> Block:
 
 
 def decode(block: Block, format: WeightFormat) -> Tensor:
-    """[rows, columns] float32"""
+    """Dequantize to float32 [rows, columns]."""
     if not format.is_quantized:
         return block[0].float()
     return reference.weights(Matrix.of(format, block)).float()
 
 
 def columns_to_encode(stored: range, width: int, format: WeightFormat) -> range:
-    """A row's scale depends on the columns of other ranks too, and a last group may end in padding."""
-    if format in LARGEST_CODE:
+    """Return the source columns that are needed to quantize the `stored` ones.
+
+    A per-row scale depends on other ranks' columns too, and the padding of a last group has no source.
+    """
+    if format in MAX_CODE:
         return range(width)
     return range(stored.start, min(stored.stop, width))
 
 
 def largest_weight(format: WeightFormat) -> float:
-    """Beyond this, a scale overflows."""
+    """Return the largest magnitude that the format can hold before a float16 scale overflows."""
     largest_code = {INT4: 8, GROUPED_INT8: 127}.get(format, torch.inf)
     return largest_code * torch.finfo(torch.float16).max
 
@@ -89,7 +92,7 @@ def cut_rows(block: Block, format: WeightFormat, rows: slice | list[int]) -> Blo
 
 
 def cut_columns(block: Block, format: WeightFormat, start: int, stop: int) -> Block:
-    """Both ends are multiples of the format's column unit."""
+    """Slice columns from every plane. Both ends must be multiples of the format's `column_unit`."""
     return tuple(
         tensor[:, plane.width(start) : plane.width(stop)] if plane.columns_per_item else tensor
         for plane, tensor in zip(format.planes, block, strict=True)

@@ -16,7 +16,10 @@ GROUP = INT4.group
 
 
 def quantize_int4(values: Tensor) -> tuple[Tensor, Tensor]:
-    """[rows, columns] to codes [rows, columns / 2] and scales [rows, columns / 32], padding with zeros."""
+    """Quantize [rows, columns] to codes [rows, columns / 2] and scales [rows, columns / 32].
+
+    A partial last group is padded with zeros.
+    """
     if missing := -values.shape[1] % GROUP:
         values = torch.nn.functional.pad(values, (0, missing))
     codes, scales = _round_groups(values.float().contiguous().view(-1, GROUP).numpy())

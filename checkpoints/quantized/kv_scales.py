@@ -25,7 +25,7 @@ MAX_SCALE = 2.0**80
 
 
 def read_kv_scales(listed: Mapping[str, Entry], arch: Architecture) -> dict[int, KVScales]:
-    """The scales of each layer that has any. If a layer has only one of the two, it serves for both."""
+    """Return the K and V scales of each layer that has any. If only one is given, it is used for both."""
     candidates = {
         name: it for name, it in listed.items() if name.endswith("_scale") and ".self_attn." in name
     }
@@ -59,7 +59,7 @@ def read_kv_scales(listed: Mapping[str, Entry], arch: Architecture) -> dict[int,
 
 
 def _kv_heads(arch: Architecture, layer: int) -> int:
-    """The heads in a layer's own cache. MLA has one, and a layer that the model does not run has none."""
+    """Return the KV heads in a layer's own cache: 1 for MLA, and 0 if it has no cache or is not run."""
     if layer >= len(arch.layers) + (arch.draft_layer is not None):
         return 0
     for branch in arch.layer(layer).branches:

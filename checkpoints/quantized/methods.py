@@ -1,4 +1,4 @@
-"""The settings of GPTQ, AWQ, FP8, MXFP4 and modelopt."""
+"""Parses the quantization configs of GPTQ, AWQ, FP8, MXFP4, ModelOpt and compressed-tensors."""
 
 from dataclasses import replace
 from typing import Any
@@ -32,7 +32,7 @@ class _Gptq(Struct):
     group_size: int = -1
     sym: bool = True
     desc_act: bool = False
-    static_groups: bool = False  # The groups stay runs of columns, even with desc_act.
+    static_groups: bool = False  # The groups stay contiguous, even with desc_act.
     lm_head: bool = False
     checkpoint_format: str | None = None
     format: str = "gptq"  # The newer name.

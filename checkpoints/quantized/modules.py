@@ -87,6 +87,7 @@ def _is_all_zeros(entry: Entry) -> bool:
 
 
 def _first_fit(module: QuantizedModule, columns: int, encodings: Sequence[Encoding]) -> PackedEntry:
+    """Interpret a module by the first encoding that its tensors fit."""
     problems = []
     for encoding in encodings:
         try:
@@ -120,7 +121,7 @@ def _packed_entry(stored: QuantizedModule, columns: int, encoding: Encoding) -> 
 
 
 def _checked_codes(codes: Entry, columns: int, encoding: Encoding) -> tuple[Entry, int]:
-    """With the number of rows, which may be those of several fused matrices."""
+    """Check the quantized weights, and return them with their row count, which may span fused matrices."""
     if encoding.packing is Packing.NIBBLES and len(codes.shape) == 3:  # gpt-oss has an axis of groups.
         codes = codes.reshaped((codes.shape[0], codes.shape[1] * codes.shape[2]))
     if len(codes.shape) != 2 or 0 in codes.shape:
@@ -164,6 +165,7 @@ def _check_global_scale(module: QuantizedModule, encoding: Encoding) -> None:
 
 
 def _column_order(group_of: Entry | None, format: WeightFormat) -> int:
+    """Check an act-order g_idx, and return its hash."""
     import numpy as np
 
     if group_of is None or group_of.peek is None:
@@ -177,7 +179,7 @@ def _column_order(group_of: Entry | None, format: WeightFormat) -> int:
 
 
 def _checked(entry: Entry, shape: tuple[int, int], dtypes: tuple[str, ...], encoding: Encoding) -> Entry:
-    """`shape` has the outputs first, and so has the result."""
+    """Check a tensor against `shape`, and return a view of it. Both have the output dimension first."""
     if not encoding.packing.has_inputs_first:
         _check(entry, shape, dtypes)
         return entry if entry.shape == shape else entry.reshaped(shape)
@@ -186,7 +188,7 @@ def _checked(entry: Entry, shape: tuple[int, int], dtypes: tuple[str, ...], enco
 
 
 def _check(entry: Entry, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
-    """Tools differ in the axes of size 1 that they keep."""
+    """Check a tensor's dtype and shape. Axes of size 1 are ignored, since tools differ in keeping them."""
     if entry.dtype not in dtypes:
         raise InputError(f"{entry.name} must be {' or '.join(dtypes)}, and is {entry.dtype}")
     if [size for size in entry.shape if size != 1] != [size for size in shape if size != 1]:

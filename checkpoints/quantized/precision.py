@@ -23,7 +23,7 @@ FormatOf = Callable[[Weight, str], WeightFormat | None]  # Takes a declared name
 def stored_precision(
     arch: Architecture, dtype: str, method: str, tensors: Mapping[str, AnyEntry]
 ) -> Precision:
-    """`tensors` are checked, and have their declared names."""
+    """Derive each matrix's format from the files. `tensors` must be checked, and have declared names."""
     packed = {name: entry for name, entry in tensors.items() if isinstance(entry, PackedEntry)}
     formats = {name: entry.format for name, entry in packed.items() if entry.format.is_quantized}
     matrices = _matrices(arch)
@@ -43,7 +43,7 @@ def stored_precision(
 
 
 def configured_precision(arch: Architecture, dtype: str, scheme: Scheme) -> Precision:
-    """What the files of such a model usually hold."""
+    """Predict each matrix's format from the quantization config alone, for a model without its weights."""
     scale_type = "float16" if scheme.method in ("gptq", "awq") else dtype
 
     def format_of(weight: Weight, name: str) -> WeightFormat | None:
@@ -56,7 +56,11 @@ def configured_precision(arch: Architecture, dtype: str, scheme: Scheme) -> Prec
 
 
 def _matrices(arch: Architecture) -> list[Weight]:
-    """Without Medusa heads, which are never published quantized, and what is always kept expanded."""
+    """Return the matrices that may come quantized.
+
+    That excludes Medusa heads, which are never published quantized, and MLA's kv_b_proj, which is always
+    dequantized.
+    """
     whole = Shard(replace(arch, medusa_heads=0), Precision("float32"))
     return [weight for weight in whole.weights if weight.columns and weight.role is not Role.BY_HEAD]
 
@@ -64,7 +68,10 @@ def _matrices(arch: Architecture) -> list[Weight]:
 def _tabulate(
     matrices: list[Weight], dtype: str, method: str, format_of: FormatOf, experts_differ: bool
 ) -> Precision:
-    """A layer's experts take one entry for their commonest format, and one for each that has another."""
+    """Build the Precision.
+
+    A layer's experts get one entry for their commonest format, and each exception gets its own.
+    """
     formats: dict[str, WeightFormat] = {}
     odd_experts: dict[str, dict[int, WeightFormat | None]] = {}
     for weight in matrices:

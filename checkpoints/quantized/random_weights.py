@@ -18,7 +18,7 @@ E2M1_DEVIATION = 2.93  # Of all 16 codes.
 
 
 def random_matrix(name: str, shape: tuple[int, int], format: WeightFormat) -> Block:
-    """Each row is a window onto one line of noise, a little further along than the row above.
+    """Make a random matrix whose rows are overlapping windows onto one line of noise.
 
     Only that line is drawn and quantized, so making a model costs about as much as copying one.
     """
@@ -43,7 +43,10 @@ def _windows(line: Tensor, width: int, columns_per_item: int) -> Tensor:
 def _with_equal_scales(
     noise: Tensor, deviation: float, shape: tuple[int, int], format: WeightFormat
 ) -> Block:
-    """For the formats that we read but never round to. The outermost scale sets the weights' size."""
+    """Make a random matrix with constant scales, for formats that are not in FORMATS.
+
+    The outermost scale sets the weights' magnitude.
+    """
     lines, code_deviation = _random_codes(noise, format)
     scale = deviation / code_deviation
     inner_scale = 1.0 if format.block or format.has_row_scales else scale

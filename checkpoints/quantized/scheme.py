@@ -1,4 +1,4 @@
-"""What a model's quantization settings mean, and the pieces that each method's reader is made of."""
+"""A model's quantization scheme, and the helpers that each method's config parser is built from."""
 
 import fnmatch
 import re
@@ -18,10 +18,11 @@ ONE_EXPERT = re.compile(r"experts.*\d")
 
 
 class Modules:
-    """A set of modules.
+    """A set of modules, as a quantization config names them. Only a model without its weights is matched
+    against it.
 
-    A name is a run of a module's dotted parts, such as `self_attn` or `model.layers.*.mlp.gate`.
-    A regular expression must match from the start.
+    A name matches any consecutive dotted parts of a module's, such as `self_attn` or
+    `model.layers.*.mlp.gate`. A regular expression must match from the start.
     """
 
     def __init__(self, names: Iterable[str] = (), regexes: Iterable[str] = ()) -> None:
@@ -36,7 +37,7 @@ class Modules:
             raise InputError(f"A module's pattern is not a regular expression ({error}).") from error
 
     def __contains__(self, module: str) -> bool:
-        """`module` is a declared name."""
+        """Whether the set includes a module, given by its declared name."""
         if any(fused in self for fused in fused_names(module)):
             return True
         parts = module.split(".")
@@ -67,15 +68,15 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True)
 class Scheme:
-    """How a model says that it is quantized. Where there are weights, their tensors have the last word."""
+    """How a model's config says that it is quantized. If the weights are present, their tensors decide."""
 
     method: str
-    default: Encoding | None  # Of the layers' matrices.
-    rules: tuple[Rule, ...] = ()  # The first that names a module holds.
+    default: Encoding | None  # The encoding of the layers' matrices that no rule names.
+    rules: tuple[Rule, ...] = ()  # The first rule that names a module applies.
 
     @property
     def encodings(self) -> tuple[Encoding, ...]:
-        """Where two fit the same tensors, the one that assumes less comes first."""
+        """The scheme's distinct encodings. Where two fit the same tensors, the more general comes first."""
         named = dict.fromkeys(filter(None, (self.default, *(rule.encoding for rule in self.rules))))
         return tuple(sorted(named, key=lambda it: (not it.is_act_order, not it.has_zeros)))
 
@@ -85,6 +86,7 @@ class Scheme:
 
 
 def choose(setting: str, value: object, choices: Mapping[Any, T]) -> T:
+    """Return `choices[value]`, or raise an error that lists the supported values of the setting."""
     if value not in choices:
         names = ", ".join(map(str, choices))
         raise InputError(f"{setting} {value!r:.60} is not supported. These are: {names}.")
@@ -114,6 +116,7 @@ class _Exclusions(Struct):
 
 
 def exclusions(settings: Settings) -> Rule:
+    """Return the rule for the modules that the config lists as unquantized."""
     lists = msgspec.structs.astuple(msgspec.convert(settings, _Exclusions))
     return Rule(named_modules([name for names in lists for name in names or ()]), None)
 

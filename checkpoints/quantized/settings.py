@@ -31,7 +31,7 @@ READERS: dict[str, Callable[[Settings], Scheme]] = {
 
 
 def read_scheme(folder: Path, config: Settings) -> Scheme | None:
-    """`config` is the model's config.json. None is a model that is not quantized."""
+    """Return the model's quantization scheme, or None if it has none. `config` is its config.json."""
     origin = folder / "config.json"
     settings = next(filter(None, map(config.get, CONFIG_KEYS)), None)
     if not isinstance(settings, dict | None):

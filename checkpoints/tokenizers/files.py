@@ -30,7 +30,8 @@ PUBLISHED = (
 )
 TEMPLATES = {"default": "chat_template.jinja", "tool_use": "chat_template.tool_use.jinja"}
 CONVERTED = ("tokenizer.json", "tokenizer_config.json", *TEMPLATES.values())
-# A key of the converted tokenizer_config.json: a space goes even before a text that begins with one.
+# A key of the converted tokenizer_config.json. It means that a space is prepended even to a text that begins
+# with one.
 DUMMY_PREFIX = "add_dummy_prefix"
 # Another of its keys: the model_type that transformers was told. The first converters did not write it.
 RESOLVED_AS = "resolved_as_model_type"
@@ -50,7 +51,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def tokenizer_files(spec: ModelSpec) -> dict[str, str]:
-    """The text of each file in CONVERTED that this model has."""
+    """Return the contents of each file in CONVERTED that this model has, by name."""
     files = _files_in(spec.tokenizer_path or spec.path, spec.arch.family)
     if spec.chat_template is None:
         return files
@@ -105,7 +106,7 @@ def _files_in(folder: Path, family: str) -> dict[str, str]:
 
 
 def _read_converted(folder: Path) -> dict[str, str]:
-    """A file that the manifest lists must be there. The user may have added others."""
+    """Read a checkpoint's tokenizer files. Those in its manifest must exist, and the user may add others."""
     manifest = read_manifest(folder)
     names = [name for name in CONVERTED if name in manifest.files or (folder / name).is_file()]
     files = {name: (folder / name).read_text("utf-8-sig") for name in names}
@@ -118,7 +119,11 @@ def _read_converted(folder: Path) -> dict[str, str]:
 
 
 def _convert(files: dict[str, bytes], origin: Path) -> dict[str, str]:
-    """transformers rebuilds parts of a tokenizer as it loads one, so a tokenizer.json goes through it too."""
+    """Load the tokenizer with transformers, and return the converted files.
+
+    Even a tokenizer.json goes through this, because transformers rebuilds parts of a tokenizer as it loads
+    one.
+    """
     from transformers import AutoTokenizer
 
     with tempfile.TemporaryDirectory(dir=temporary_folder()) as scratch:
@@ -163,7 +168,7 @@ def _replace_tiktoken(folder: Path) -> None:
 
 
 def _sentencepiece_spacing(folder: Path) -> dict[str, bool]:
-    """transformers does not read from a tokenizer.model whether a space goes before the text."""
+    """Return `add_prefix_space` for a SentencePiece tokenizer.model, from which transformers misses it."""
     if (folder / "tokenizer.json").exists() or not (folder / "tokenizer.model").exists():
         return {}
     try:

@@ -1,6 +1,6 @@
-"""Kimi's tokenizer, which is published as tiktoken's ranks and some code. The code is never run.
+"""Converts Kimi's tokenizer, which is published as tiktoken ranks and some code, without running the code.
 
-What it does is known: it splits text by KIMI_PATTERN, and reserves ids for special tokens after the ranks.
+That code splits text by KIMI_PATTERN, and reserves ids for special tokens after the ranks.
 """
 
 import base64
@@ -30,7 +30,7 @@ KIMI_PATTERN = "|".join(
 
 
 def converted_tiktoken(ranks_file: bytes, config_file: bytes) -> dict[str, bytes]:
-    """A tokenizer.json, and a tokenizer_config.json that names no code."""
+    """Return a tokenizer.json, and a tokenizer_config.json that refers to no remote code."""
     config = json.loads(config_file)
     if KIMI_CODE not in str(config.pop("auto_map", "")):
         raise ValueError("a tiktoken.model does not say how text is split, and only Kimi's rule is known")
@@ -56,7 +56,7 @@ def converted_tiktoken(ranks_file: bytes, config_file: bytes) -> dict[str, bytes
 
 
 def _byte_pairs(ranks: Mapping[bytes, int]) -> models.BPE:
-    """tiktoken joins whichever neighbours make the token of the lowest rank."""
+    """Build the equivalent BPE model. tiktoken merges the adjacent pair whose token has the lowest rank."""
     letters = bytes_to_unicode()
     vocabulary = {"".join(letters[byte] for byte in token): rank for token, rank in ranks.items()}
     merges = [
