@@ -56,7 +56,7 @@ NUDGE = 1e-9  # A bound that llguidance would let through moves inwards by this 
 
 MAX_DEPTH = 48
 MAX_REQUIRED_KEYS = 2000  # In one object. llguidance's own translation takes time that grows as their square.
-# A row of the parser holds only so many items, and a member takes two or three.
+# A row of llguidance's Earley parser holds only so many items, and a member takes two or three.
 MAX_KINDS_OF_PROPERTY = 500  # In one object.
 MAX_MEMBERS_IN_UNION = 500
 MAX_CONSTRAINED_SCALARS = 500  # Each takes a millisecond to check.
@@ -67,7 +67,7 @@ MemberRule = Callable[[str, Any], str | None]
 
 
 class JsonRules:
-    """The rules for one schema. Subclasses spell the same values in other notations."""
+    """Translates one JSON schema to Lark rules. Subclasses write the same values in other notations."""
 
     def __init__(self, grammar: Grammar, schema: Any, size_limit: float) -> None:
         """Once the grammar is longer than `size_limit`, the values that remain may be anything."""
@@ -83,7 +83,7 @@ class JsonRules:
         return self.value(self.reader.root)
 
     def value(self, schema: Any) -> str | None:
-        """A rule for the values that fit `schema`, or None if there are none."""
+        """Return a rule for the values that fit `schema`, or None if there are none."""
         is_too_much = self._depth > MAX_DEPTH or (self._depth and self._grammar.size > self._size_limit)
         if is_too_much and schema is not True:
             self.reader.omit("a schema this large or this deep")
@@ -105,7 +105,10 @@ class JsonRules:
         return self._rules[key]
 
     def _alternatives(self, schema: Any) -> list[Plain]:
-        """Until a key tells objects apart, the parser follows the members of them all."""
+        """Return the schema's alternatives, or only their types if the union is too broad.
+
+        Until a key tells the objects of a union apart, the parser has to follow the members of them all.
+        """
         alternatives = self.reader.alternatives(schema)
         if sum(map(_breadth, alternatives)) <= MAX_MEMBERS_IN_UNION:
             return alternatives
@@ -132,7 +135,7 @@ class JsonRules:
             options.append(self._object(plain))
         return [option for option in options if option is not None]
 
-    # What differs between notations.
+    # The methods that other notations override.
 
     def spellings(self, scalar: Any) -> list[str]:
         """The literals for a constant."""
@@ -151,7 +154,7 @@ class JsonRules:
     def any_key(self) -> str:
         return self._grammar.terminal(STRING)
 
-    # What they share.
+    # The methods that all notations share.
 
     def members(
         self, plain: Plain, member: MemberRule, spell: Callable[[str], list[str]], any_key: str
@@ -191,7 +194,7 @@ class JsonRules:
         return self._grammar.terminal(f"{any_key} & ~{barred}")
 
     def _grouped(self, plain: Plain, keys: list[str]) -> list[tuple[list[str], Any]]:
-        """The keys that have the same schema, each time with that schema."""
+        """Group the keys that have the same schema, and return each group with its schema."""
         groups: dict[str, list[str]] = defaultdict(list)
         for key in keys:
             text = json.dumps(_without_notes(property_schema(plain, key)), sort_keys=True)
@@ -246,7 +249,7 @@ class JsonRules:
         return self._constrained(kind, plain, NUMBER_KEYWORDS) or self._grammar.terminal(unconstrained)
 
     def _constrained(self, kind: str, plain: Plain, keywords: dict[str, Any]) -> str | None:
-        """llguidance's rule for a scalar, with as many of its constraints as it takes, if it has any."""
+        """Return llguidance's rule for a scalar, with the constraints it supports, or None if none apply."""
         wanted = {keyword: plain[keyword] for keyword in keywords if keyword in plain}
         if not wanted:
             return None
@@ -300,7 +303,7 @@ def _breadth(plain: Plain) -> int:
 
 
 def _without_notes(schema: Any) -> Any:
-    """Schemas that differ only in their notes share a rule."""
+    """Drop annotations such as `description`, so that schemas which differ only in them share a rule."""
     if not isinstance(schema, dict):
         return schema
     notes = ("title", "description", "default", "examples")
@@ -308,6 +311,7 @@ def _without_notes(schema: Any) -> Any:
 
 
 def llguidance_rule(schema: Any) -> str:
+    """Return a `%json` expression, which leaves the schema to llguidance's own translation."""
     if schema.get("type") not in ("string", "number", "integer"):
         # In an object, a listed key that is written with \u would pass for an unlisted one.
         options = schema.get("x-guidance", {}) | {"json_allowed_escapes": 'nrbtf\\"'}
@@ -316,7 +320,7 @@ def llguidance_rule(schema: Any) -> str:
 
 
 def llguidance_objection(schema: Any) -> str | None:
-    """Why llguidance cannot enforce a schema, if it cannot."""
+    """Return the reason why llguidance cannot enforce a schema, or None if it can."""
     from llguidance import LLMatcher
 
     if flaw := _llguidance_flaw(schema):
@@ -326,7 +330,7 @@ def llguidance_objection(schema: Any) -> str | None:
 
 
 def _llguidance_flaw(schema: Any) -> str | None:
-    """What llguidance would accept in a schema, and then not enforce or take too long over."""
+    """Find a part of a schema that llguidance would accept, but not enforce or take too long over."""
     parts = list(objects_in(schema))
     for part in parts:
         if part is schema.get("x-guidance") and (part.get("lenient") or part.get("coerce_one_of")):
@@ -344,7 +348,10 @@ def _llguidance_flaw(schema: Any) -> str | None:
 
 
 def _leaky_bounds(parts: list[Plain]) -> Iterator[tuple[str, float]]:
-    """llguidance allows a whole exclusive bound itself, if the opposite bound has the same whole part."""
+    """Yield the exclusive bounds that llguidance would treat as inclusive.
+
+    That happens to an integer bound if the opposite bound has the same integer part.
+    """
     for keyword, (direction, opposites) in EXCLUSIVE_BOUNDS.items():
         # Each fractional opposite bound, rounded to the whole number on the exclusive bound's side of it.
         at_risk = {direction * (direction * other // 1) for other in _numbers(parts, *opposites) if other % 1}

@@ -1,4 +1,4 @@
-"""Builds a grammar in llguidance's dialect of Lark. A method returns an expression for use in other rules."""
+"""A builder of grammars in llguidance's dialect of Lark."""
 
 import json
 import re
@@ -34,10 +34,13 @@ class Members(NamedTuple):
 
 
 class Grammar:
-    """Owns the rules. Equal definitions share a name."""
+    """A Lark grammar under construction.
+
+    Its methods define rules and return expressions for use in other rules. Equal definitions share a name.
+    """
 
     def __init__(self, tokens: Mapping[str, int] | None = None) -> None:
-        """`tokens` are the marks that the model writes as one token, which a grammar names by its id."""
+        """`tokens` maps each mark that the model writes as a single token to that token's id."""
         self.size = 0  # Characters.
         self._tokens = tokens or {}
         longest_first = sorted(self._tokens, key=len, reverse=True)
@@ -47,6 +50,7 @@ class Grammar:
         self._count = 0
 
     def text(self, start: str) -> str:
+        """Return the finished grammar, with `start` as its start rule."""
         return "\n".join([*self._lines, f"start: {start}\n"])
 
     def new_name(self, prefix: str = "r") -> str:
@@ -63,11 +67,11 @@ class Grammar:
         return self._shared("r", " | ".join(alternatives))
 
     def terminal(self, *alternatives: str) -> str:
-        """One lexeme. It cannot refer to rules or tokens."""
+        """Define a lexeme, and return its name. It cannot refer to rules or tokens."""
         return self._shared("T", " | ".join(alternatives))
 
     def lazy(self, *alternatives: str) -> str:
-        """One lexeme, which ends as soon as it matches, even if another lexeme could go on."""
+        """Define a lexeme that ends as soon as it matches, even if another lexeme could go on."""
         return self._shared("lazy", " | ".join(alternatives), options="[lazy]")
 
     def text_until(self, mark: str, body: str = ANY_TEXT) -> str:
@@ -78,14 +82,17 @@ class Grammar:
         return mark in self._tokens
 
     def as_tokens(self, text: str) -> str:
-        """A literal whose marks must be written with their own tokens. Anywhere else they may be spelled."""
+        """Return a literal whose marks must be written as their own tokens, and not spelled out."""
         parts = filter(None, self._token_finder.split(text))
         return " ".join(
             f"<[{self._tokens[part]}]>" if part in self._tokens else quoted(part) for part in parts
         )
 
     def in_any_order(self, members: Members, separator: str) -> str:
-        """The members, with separators between them. It is empty if there can be none."""
+        """Return an expression for the members in any order, or "" if there can be none.
+
+        It uses llguidance's parametric rules, with a bit for each tracked member that has been written.
+        """
         tracked = [self.rule(member) for member in (*members.required, *members.optional)]
         loose = [*members.untracked, *filter(None, [members.unlisted])]
         if not tracked:
@@ -130,6 +137,6 @@ class Grammar:
 
 
 def quoted(text: str) -> str:
-    """A Lark literal. Half of a surrogate pair, which no model can write, becomes a question mark."""
+    """Return `text` as a Lark literal. A lone surrogate, which no model can write, becomes "?"."""
     valid = text.encode(errors="replace").decode()
     return json.dumps(valid, ensure_ascii=False).replace("\x7f", "\\u007f")

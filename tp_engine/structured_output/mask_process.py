@@ -1,7 +1,7 @@
-"""The process in which the leader's grammars are compiled and followed, on llguidance.
+"""The grammar process, which compiles grammars with llguidance and computes token masks for the leader.
 
-llguidance holds Python's global lock while it reads a vocabulary or takes a token, and either can outlast
-many steps. So this is a process and not a thread. In here each grammar has a thread of its own.
+llguidance holds the GIL while it loads a vocabulary or consumes a token, and either can take longer than many
+steps. That is why this is a process and not a thread. Within it, each grammar has its own thread.
 """
 
 import json
@@ -24,9 +24,9 @@ from tp_engine.processes import become_expendable, cap_memory, data_bytes
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-IDLE_GRAMMARS = 16  # This many that no request uses stay compiled.
+IDLE_GRAMMARS = 16  # The number of unused grammars that stay compiled.
 MAX_ERROR_CHARACTERS = 300
-MAX_ITEMS_IN_ROW = 10_000  # The rules that may be under way at one place in the text.
+MAX_ITEMS_IN_ROW = 10_000  # Earley items: the rules in progress at one position in the text.
 MAX_ITEMS_FOR_MASK = 500_000
 MAX_LEXER_FUEL = 600_000  # For one mask.
 HEADER_START = "// tp_engine: "
@@ -39,7 +39,7 @@ NICENESS = 5  # On a CPU, a slow grammar should not take a core from the model.
 
 
 class Setup(Struct):
-    """The first message."""
+    """The first message to the grammar process, which gives it the vocabulary."""
 
     tokenizer_json: str
     vocab_size: int  # The model's, which may be more or less than the tokenizer's.
@@ -47,41 +47,41 @@ class Setup(Struct):
 
 
 class Open(Struct, tag=True):
-    """Begin to follow a grammar for these sequences."""
+    """Tells the grammar process to start matching these sequences against a grammar."""
 
     grammar: str
     ids: list[int]
 
 
 class Ask(Struct, tag=True):
-    """Asks for a sequence's next masks. It has at most one question open."""
+    """Requests a sequence's next token masks. A sequence has at most one request outstanding."""
 
     id: int
-    tokens: list[int]  # The output since the last question.
+    tokens: list[int]  # The tokens committed since the last Ask.
     drafts: list[int]
 
 
 class Close(Struct, tag=True):
-    """The sequence has ended."""
+    """Tells the grammar process that a sequence has ended."""
 
     id: int
 
 
 class Answer(Struct):
-    """Every question gets one answer. They come in the order that they are ready."""
+    """The reply to one `Ask`. Replies are sent as they become ready, so they may be out of order."""
 
     id: int
-    # What may come next, and after each draft that the grammar accepts. Empty if the text is over.
+    # The masks for the next token and after each accepted draft token. Empty if the text is complete.
     masks: list[bytes]
     error: str | None = None
-    seconds: float = 0.0  # From the question's arrival.
+    seconds: float = 0.0  # The time since the Ask arrived.
 
 
 class ReasoningBudget(Struct, frozen=True):
-    """A limit on the length of the reasoning, which only the grammar can tell from the rest of a reply.
+    """A thinking_token_budget, which the grammar enforces because only it knows where reasoning ends.
 
     The rules allow `end_token` within the reasoning, and force the closing mark after it. The model never
-    writes that token. It is given to the grammar once the reasoning has `tokens` tokens.
+    samples that token. It is fed to the matcher once the reasoning has `tokens` tokens.
     """
 
     tokens: int
@@ -89,7 +89,7 @@ class ReasoningBudget(Struct, frozen=True):
 
 
 class Header(Struct, frozen=True, omit_defaults=True):
-    """How a grammar is followed, beyond what its rules say. It is a comment on the grammar's first line."""
+    """Settings for matching a grammar that its rules cannot express, kept in a comment on its first line."""
 
     # Special tokens that are shown in the reply, such as the marks of a call. The grammar reads their text.
     text_tokens: tuple[int, ...] = ()
@@ -108,7 +108,10 @@ class Header(Struct, frozen=True, omit_defaults=True):
 
 
 def short_error(error: str) -> str:
-    """llguidance's errors may quote the whole grammar."""
+    """Shorten an error from llguidance for the user.
+
+    llguidance's errors may quote the whole grammar.
+    """
     text = " ".join(error.removesuffix("<non-verbose/>").split())
     if text == "NoExtensionBias":
         return "no text can match it"
@@ -128,8 +131,12 @@ def parser_limits() -> "LLParserLimits":
 
 
 class Vocabularies:
-    """llguidance takes any added token in angle brackets, such as <think>, for a special one, which no text
-    can hold. Here such a token is text, except for a grammar that names it as a special token."""
+    """Compiles grammars against one of two views of the vocabulary.
+
+    llguidance treats any added token in angle brackets, such as <think>, as a special token that no text can
+    match. By default such a token is text here. The other view is for grammars that name it as a special
+    token.
+    """
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -162,6 +169,7 @@ class Vocabularies:
 
 
 def make_vocabulary(setup: Setup, added_as_text: bool = True) -> "LLTokenizer":
+    """Load the tokenizer for llguidance. With `added_as_text`, added tokens such as <think> match text."""
     from llguidance import LLTokenizer
 
     description = json.loads(setup.tokenizer_json)
@@ -182,7 +190,7 @@ def make_vocabulary(setup: Setup, added_as_text: bool = True) -> "LLTokenizer":
 
 @dataclass
 class Matcher:
-    """One sequence's place in a grammar. It adds to llguidance's matcher what the `Header` asks for."""
+    """One sequence's grammar state: llguidance's matcher, extended with what the `Header` asks for."""
 
     inner: "LLMatcher"
     vocabulary: "LLTokenizer"
@@ -194,7 +202,7 @@ class Matcher:
         return replace(self, inner=self.inner.deep_copy())
 
     def consume(self, token: int) -> bool:
-        """Take a token, and say whether the grammar allows it."""
+        """Advance by a token, and return whether the grammar allows it."""
         self._end_reasoning_if_due()  # After a restart, tokens come with no mask between them.
         if self.reasoning_tokens or self._is_in_reasoning():
             self.reasoning_tokens += 1
@@ -205,7 +213,7 @@ class Matcher:
         return self.inner.consume_token(token)
 
     def mask(self) -> bytes:
-        """A bit for each token that may come next."""
+        """Return the bitmask of the tokens that may come next."""
         self._end_reasoning_if_due()
         mask = self.inner.compute_bitmask()
         if self._allows_any_token():
@@ -222,7 +230,10 @@ class Matcher:
         return bytes(bits)
 
     def _end_reasoning_if_due(self) -> None:
-        """Within a character or a call, the grammar does not allow the end, so it comes after that."""
+        """Force the reasoning to close if its budget is spent.
+
+        The grammar does not allow that within a character or a tool call, so it then happens afterwards.
+        """
         budget = self.header.budget
         if budget is not None and self.reasoning_tokens >= budget.tokens and self._is_in_reasoning():
             self.inner.consume_token(budget.end_token)
@@ -234,7 +245,7 @@ class Matcher:
         return self.header.only_counts and self.inner.is_accepting()
 
     def _as_free_text(self, token: int) -> list[int]:
-        """Tokens that free text allows in place of any token. Only the marks matter, and they are ASCII."""
+        """Return stand-in tokens that free text accepts. Only the marks matter, and they are ASCII."""
         if self.vocabulary.is_special_token(token) and token not in self.spellings:
             return []
         text = self.vocabulary.decode_str([token]).encode("ascii", "replace").decode()
@@ -254,6 +265,7 @@ class Grammar:
         self._matchers: dict[int, Matcher] = {}
 
     def answer(self, ask: Ask) -> Answer:
+        """Advance a sequence's matcher, and compute its next mask and one after each draft token."""
         if ask.id not in self._matchers:
             self._matchers[ask.id] = self._compiled.result().copy()
         matcher = self._matchers[ask.id]
@@ -272,7 +284,10 @@ class Grammar:
 
 
 def _masks_after(drafts: list[int], matcher: Matcher) -> list[bytes]:
-    """A draft that would complete the text is left out, since no token is sampled after it."""
+    """Return the mask after each draft token that the grammar accepts.
+
+    A draft token that would complete the text is left out, since no token is sampled after it.
+    """
     masks = []
     for draft in drafts:
         if not matcher.consume(draft) or matcher.inner.is_stopped():
@@ -321,7 +336,10 @@ class GrammarServer:
             self._grammars.pop(unused).thread.shutdown(wait=False)
 
     def _raise_cap(self, grammars: int, sequences: int) -> None:
-        """The cap never falls, since the allocator may keep what has been freed."""
+        """Raise the memory limit to suit so many grammars and sequences.
+
+        The limit never falls, since the allocator may keep what has been freed.
+        """
         allowed = self._base_bytes + MAX_BYTES + grammars * STACK_BYTES + sequences * MAX_BYTES_PER_SEQUENCE
         self._cap_bytes = max(self._cap_bytes, allowed)
         cap_memory(self._cap_bytes)

@@ -1,11 +1,12 @@
-"""The leader's side of constrained output: ask the grammar process for masks, and never wait long for them.
+"""The leader's side of structured output: it gets token masks from the grammar process without blocking long.
 
-With overlap, a step's masks are built while its forward runs. A sequence whose mask has not come sits out the
-step. Its grammar sees only committed tokens, so it needs no roll-back, and a new process can rebuild it.
+With overlap, a step's masks are computed while its forward pass runs. A sequence whose mask is late is left
+out of the step. A grammar sees only committed tokens, so it needs no roll-back, and a new process can rebuild
+its state.
 
-All grammars share one process until that dies. Any grammar that owed an answer may be the cause, so half of
-those move to a process of their own, and so on at each death. A request fails only once its grammar has ended
-a process that ran no other.
+All grammars share one process until that dies. Any grammar with an unanswered request may be the cause, so
+half of those move to a process of their own, and the bisection goes on at each death. A request fails only
+once its grammar has crashed a process that ran no other.
 """
 
 import itertools
@@ -32,7 +33,7 @@ from tp_engine.structured_output import mask_process
 from tp_engine.structured_output.mask_process import Answer, Ask, Close, Open, Setup
 
 MAX_PROCESSES = 4  # Further suspects wait for one of these to finish.
-MAX_LOSSES = 3  # Of a grammar's own process, from outside, with no answer in between.
+MAX_LOSSES = 3  # How often in a row a grammar's own process may be killed from outside.
 # The CPU time that a process may use while one question is open, and once that question's request has ended.
 MAX_ANSWER_CPU_SECONDS = 30.0
 MAX_ABANDONED_CPU_SECONDS = 5.0
@@ -50,21 +51,21 @@ class Death(Enum):
 
 @dataclass
 class Question:
-    """A question that a process has not answered yet."""
+    """A request for masks that the grammar process has not answered yet."""
 
     seq: Sequence
     cpu_seconds_at_start: float | None = None  # The process's, when its watcher first saw the question.
 
 
 class GrammarProcess:
-    """A running process. Threads read, write and watch it, so that the step loop blocks on none of that."""
+    """A handle on one grammar process. Threads do its I/O and watch it, so the step loop never blocks."""
 
     def __init__(self, setup: Setup, inbox: "SimpleQueue[Answer | GrammarProcess]") -> None:
         """`inbox` gets the answers, and then this object once the process has ended."""
         self._helper = Helper(mask_process.__name__)
         self.process = self._helper.process
         self.questions: dict[int, Question] = {}  # By key, oldest first.
-        self.grammars_seen: set[int] = set()  # The hashes of up to two, which shows whether one was alone.
+        self.grammars_seen: set[int] = set()  # Up to two hashes, to tell whether a grammar ran alone.
         self._inbox = inbox
         self._killed_for: Death | None = None
         self._has_ended = threading.Event()
@@ -102,7 +103,7 @@ class GrammarProcess:
             self._inbox.put(self)
 
     def _watch(self) -> None:
-        """Kill the process if it stalls or works too long. A busy machine causes neither."""
+        """Kill the process if it stalls or uses too much CPU time. A busy machine causes neither."""
         stall_watch = None
         while not self._has_ended.wait(WATCH_SECONDS):
             questions = list(self.questions.values())
@@ -130,14 +131,14 @@ class GrammarProcess:
 
 @dataclass
 class Follower:
-    """A sequence whose grammar a process follows."""
+    """The leader's record of one sequence that has a grammar."""
 
     key: int  # Its id in the messages. A sequence that leaves and comes back gets a new one.
     seq: Sequence
     grammar: str
     is_open: bool = False  # Whether the running process has been told of it.
     tokens_sent: int = 0  # Counting the prompt, which is never sent.
-    seconds: float = float("inf")  # What its last answer took.
+    seconds: float = float("inf")  # The time that its last answer took.
     losses: int = 0
 
 
@@ -167,7 +168,10 @@ class Grammars:
         return bool(self._unanswered) or len(self.groups) > MAX_PROCESSES
 
     def update(self, patience: float, may_wait: bool) -> list[Finish]:
-        """Ask for the masks that are due. Wait up to `patience` seconds for those that were so quick."""
+        """Request the masks that are due, and return the sequences that their grammars have finished.
+
+        If `may_wait`, wait up to `patience` seconds for the sequences whose last mask took less than that.
+        """
         asked = self._ask()
         expected = {follower.key for follower in asked if may_wait and follower.seconds < patience}
         deadline = time.perf_counter() + patience
@@ -180,7 +184,10 @@ class Grammars:
         return finished
 
     def collect(self, wait: float) -> list[Finish]:
-        """Take the answers that have come, after waiting up to `wait` seconds for the first."""
+        """Apply the answers that have come, waiting up to `wait` seconds for the first.
+
+        Returns the sequences that have finished, which are also removed from the scheduler.
+        """
         finished = []
         while True:
             try:
@@ -210,7 +217,7 @@ class Grammars:
         return [follower for group in self.groups[:MAX_PROCESSES] for follower in self._ask_in(group)]
 
     def _follow_new(self) -> None:
-        """A grammar is compiled only once its request could be admitted."""
+        """Start tracking new sequences. A grammar is compiled only once its request could be admitted."""
         for seq in self.scheduler.awaiting_masks:
             if seq.is_over or seq in self._followed:
                 continue
@@ -269,7 +276,7 @@ class Grammars:
     # When a process dies.
 
     def _recover(self, process: GrammarProcess) -> list[Finish]:
-        """Have its questions asked again of a new process, and narrow down which grammar ended it."""
+        """Handle a process's death: mark its open questions to be asked again, and bisect their grammars."""
         group = next((group for group in self.groups if group.process is process), None)
         if group is None:  # Its group had finished, so it was closed.
             return []
@@ -302,7 +309,7 @@ class Grammars:
 
 
 def _open(process: GrammarProcess, followers: list[Follower]) -> list[Open]:
-    """The messages that tell a process of these sequences, with each grammar's text once."""
+    """Return the messages that open these sequences in a process, with each grammar's text sent once."""
     keys_of: defaultdict[str, list[int]] = defaultdict(list)
     for follower in followers:
         follower.is_open = True
@@ -314,7 +321,7 @@ def _open(process: GrammarProcess, followers: list[Follower]) -> list[Open]:
 
 
 def _blame(follower: Follower, death: Death) -> Finish | None:
-    """The end of a sequence whose grammar was alone in a process that died, unless it gets another try."""
+    """Fail a sequence whose grammar was alone in a process that died, or return None to try it again."""
     if death is Death.CRASHED:
         error = f"{GRAMMAR_FAILED}: it ran out of memory, or crashed the process that ran it"
     elif death is Death.OVERDUE:

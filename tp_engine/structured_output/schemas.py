@@ -1,4 +1,4 @@
-"""Reduces a JSON schema to plain alternatives, with no references or combinators left at their top.
+"""Normalizes a JSON schema to a union of plain schemas, with no `$ref` or combinator at their top level.
 
 Whatever cannot be carried over is left out, so the result never bars a value that the schema allows.
 """
@@ -46,7 +46,7 @@ MAX_ALTERNATIVES = 1000  # For one value.
 MAX_COMPARED_OPTIONS = 64
 MAX_STEPS = 50_000  # For one schema. References can make a small one stand for a huge one.
 MAX_REFERENCE_CHAIN = 32
-MAX_OMISSIONS = 16  # That are named for one schema.
+MAX_OMISSIONS = 16  # The number that are reported for one schema.
 
 
 def json_type(value: Any) -> str:
@@ -57,7 +57,7 @@ def json_type(value: Any) -> str:
 
 
 class SchemaReader:
-    """Reads the parts of one schema, and remembers what it had to leave out."""
+    """Normalizes the parts of one schema, and records in `omissions` the constraints it had to drop."""
 
     def __init__(self, root: Any) -> None:
         self.root = root
@@ -66,11 +66,12 @@ class SchemaReader:
         self._targets: dict[str, list[Plain]] = {}  # By reference.
 
     def omit(self, what: str) -> None:
+        """Record that a constraint is not enforced."""
         if what not in self.omissions and len(self.omissions) < MAX_OMISSIONS:
             self.omissions.append(what)
 
     def alternatives(self, schema: Any, references: tuple[str, ...] = ()) -> list[Plain]:
-        """A value fits the schema if it fits any of these. `references` are those being followed."""
+        """Return plain schemas whose union is `schema`. `references` are the `$ref`s being followed."""
         if schema is False:
             return []
         if not isinstance(schema, Mapping):
@@ -123,7 +124,7 @@ class SchemaReader:
         return types | {"integer"} if "number" in types else types
 
     def _conditions(self, schema: Mapping[str, Any], references: tuple[str, ...]) -> list[list[Plain]]:
-        """What the schema asks through other schemas. A value must fit one alternative of each."""
+        """Return a list of alternatives for each `$ref` and combinator. A value must fit one from each."""
         conditions = []
         if "$ref" in schema:
             conditions.append(self._follow(str(schema["$ref"]), references))
@@ -143,7 +144,7 @@ class SchemaReader:
         return conditions
 
     def _follow(self, reference: str, references: tuple[str, ...]) -> list[Plain]:
-        """Each target is reduced once, since references in pairs can stand for millions of paths."""
+        """Resolve a `$ref`. Targets are cached, since nested references can stand for millions of paths."""
         if reference in self._targets:
             return self._targets[reference]
         problem = f"the reference {reference!r:.80}"
@@ -164,7 +165,7 @@ class SchemaReader:
         return any("$ref" in part for resource in resources for part in objects_in(resource))
 
     def _both(self, first: Plain, second: Plain) -> Plain:
-        """The values that fit two plain schemas."""
+        """Return the intersection of two plain schemas."""
         both = second | first
         for keyword in first.keys() & second.keys():
             one = first[keyword]
@@ -204,6 +205,7 @@ def referenced_schema(root: Any, reference: str) -> Any:
 
 
 def property_schema(plain: Plain, key: str) -> Any:
+    """Return the schema for an object's `key`, whether or not it is listed."""
     return plain.get("properties", {}).get(key, plain.get("additionalProperties", True))
 
 
@@ -258,7 +260,7 @@ def _has_address(schema: dict[str, Any]) -> bool:
 
 
 def _exclude_each_other(options: list[Plain]) -> bool:
-    """Whether it is plain that no value fits two: their types differ, or the constant of a required key."""
+    """Return whether the options are clearly disjoint, by type or by a required key's constant."""
     if len(options) > MAX_COMPARED_OPTIONS:
         return False
     return all(
@@ -288,6 +290,7 @@ def _constants(schema: Any) -> list[Any]:
 
 
 def types_in(plain: Plain) -> frozenset[str]:
+    """Return the JSON types that a plain schema allows, taking its `enum` into account."""
     types: frozenset[str] = plain["type"]
     if "enum" in plain:
         return types & {json_type(value) for value in plain["enum"]}
@@ -295,7 +298,7 @@ def types_in(plain: Plain) -> frozenset[str]:
 
 
 def exactly(value: Any) -> Plain:
-    """The schema that an object or an array fits, with its keys in any order, and nothing else does."""
+    """Return a schema that only this object or array fits, with an object's keys in any order."""
     if isinstance(value, dict):
         properties = {key: {"const": item} for key, item in value.items()}
         return {"properties": properties, "required": list(value), "additionalProperties": False}

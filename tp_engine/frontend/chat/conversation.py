@@ -1,9 +1,11 @@
-"""Adapts a conversation to what its chat template can take, so that it is never refused and loses no text.
+"""Adapts a conversation to what its chat template accepts, so that it is never refused and loses no text.
 
-Each change is made only where a trial shows that the template needs it, so a conversation that the template
-takes rightly gets the prompt that transformers would make. A change also looks no further ahead than the
-assistant's next turn, unless the template itself does. So the prompt of earlier turns stays the same as the
-conversation grows, and the prefix cache hits.
+A change is made only if a trial rendering shows that the template needs it (see `TemplateProbe`). So a
+conversation that the template already handles gets the prompt that transformers would make. A trial is named
+by its "shape", a string with a word for each turn, such as "user call result".
+
+A change never depends on anything after the assistant's next turn, unless the template itself does. So the
+prompt of earlier turns stays the same as the conversation grows, and the prefix cache hits.
 """
 
 import hashlib
@@ -43,7 +45,7 @@ SYSTEM_LABEL = "System message: "
 USER_LABEL = "The user adds: "
 ASSISTANT_LABEL = "You said with this call: "
 NO_RESULT = "No result has come."
-SHORT_ID_LENGTH = 9  # Mistral's templates insist on it.
+SHORT_ID_LENGTH = 9  # Mistral's templates require call ids of this length.
 
 # For each kind of turn, the shortest usual conversation that ends with it, as a shape for `TemplateProbe`.
 LEADING_TO = {
@@ -53,9 +55,10 @@ LEADING_TO = {
     "call": "user call",
     "result": "user call result",
 }
-# And how a conversation usually goes on after it. Some templates notice a wrong order only later.
+# The usual continuation after each kind of turn. Some templates notice a wrong order only later.
 GOING_ON = {"user": "assistant user", "assistant": "user", "call": "result assistant user"}
 USUAL_ORDER = {("user", "assistant"), ("assistant", "user"), ("tool", "assistant")}  # Pairs of roles.
+# For each kind of turn, a shape in which such a turn is empty.
 WITH_AN_EMPTY = {
     "system": "empty+system user",
     "user": "empty+user",
@@ -65,7 +68,7 @@ WITH_AN_EMPTY = {
 
 
 def read_messages(messages: object) -> list[Message]:
-    """Checked copies, in which each call's arguments are still as they were given."""
+    """Return validated copies of the messages. Tool call arguments are left as they were given."""
     plain = plain_messages(messages)
     for index, message in enumerate(plain):
         if message["role"] == "developer":
@@ -100,16 +103,18 @@ def _is_call(call: object) -> bool:
 
 
 def describe_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]], format: ToolFormat) -> None:
+    """Describe the tools and the call format in the first turn, for a template that does not list tools."""
     listed = "\n".join(to_json(tool.get("function", tool)) for tool in tools)
     _add_to_first_turn(messages, INSTRUCTIONS.format(tools=listed, example=write_calls(format, [EXAMPLE])))
 
 
 def describe_documents(messages: list[Message], documents: Sequence[Mapping[str, Any]]) -> None:
+    """Add the documents to the first turn, for a template that does not show them."""
     _add_to_first_turn(messages, DOCUMENTS.format(documents="\n".join(map(to_json, documents))))
 
 
 def _add_to_first_turn(messages: list[Message], instructions: str) -> None:
-    """It need not be a system turn, which some templates lack."""
+    """Add instructions to the first turn. No system turn is created, since some templates have none."""
     first = messages[0]
     if first["role"] == "system":
         first["content"] = f"{first['content']}\n\n{instructions}"
@@ -127,7 +132,7 @@ class Turn:
     paragraphs: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
-    fields: Message = field(default_factory=dict)  # The message's others, such as `tool_call_id`.
+    fields: Message = field(default_factory=dict)  # The message's other fields, such as `tool_call_id`.
     has_call: bool = False  # Whether it is a result whose call has been found.
 
     @classmethod
@@ -143,7 +148,7 @@ class Turn:
 
     @property
     def kind(self) -> str:
-        """The turn's word in a shape."""
+        """The word for this turn in a shape, such as `user`, `call` or `result`."""
         if self.calls:
             return "call"
         return "result" if self.role == "tool" else self.role
@@ -158,6 +163,7 @@ class Turn:
         self.calls += later.calls
 
     def as_users(self, label: str) -> "Turn":
+        """Return this turn's text as a user turn, with a label that says where it came from."""
         return Turn("user", [label + self.text])
 
     def to_message(self, support: ToolSupport) -> Message:
@@ -168,10 +174,10 @@ class Turn:
 
 
 class ConversationAdapter:
-    """Adapts one request's messages."""
+    """Rewrites one request's messages until the chat template accepts them and keeps all their text."""
 
     def __init__(self, probe: TemplateProbe, support: ToolSupport, has_tools: bool) -> None:
-        """`has_tools` says whether the template is given a list of tools, which changes what some take."""
+        """`has_tools` says whether the template is given tools, which changes what some templates accept."""
         self._probe = probe
         self._support = support
         self._has_tools = has_tools
@@ -179,7 +185,7 @@ class ConversationAdapter:
         self._call_numbers = count()
 
     def adapt(self, messages: list[Message], opens_turn: bool) -> list[Message]:
-        """The messages for the template, from those of `read_messages`.
+        """Convert the result of `read_messages` to the messages for the template.
 
         `opens_turn` says that a new turn follows. If none does, the last turn may be empty or lack results.
         """
@@ -194,12 +200,13 @@ class ConversationAdapter:
         return [turn.to_message(self._support) for turn in turns]
 
     def _takes(self, *words: str) -> bool:
+        """Return whether the template accepts the shape that these words make."""
         return self._probe.takes(" ".join(filter(None, words)), self._has_tools)
 
     # Calls and their results.
 
     def _with_exchanges_fitted(self, turns: list[Turn], opens_turn: bool) -> Iterator[Turn]:
-        """An exchange is a turn with calls, and all that follows it before the assistant's next turn."""
+        """Adapt each exchange: a turn with calls, and all that follows until the next assistant turn."""
         call_ids = {str(call["id"]) for turn in turns for call in turn.calls if call.get("id")}
         start = 0
         while start < len(turns):
@@ -216,7 +223,7 @@ class ConversationAdapter:
     def _exchange(
         self, turn: Turn, following: list[Turn], call_ids: set[str], is_unfinished: bool
     ) -> list[Turn]:
-        """Unless the template takes the exchange as it is, each call gets a result, right after the call."""
+        """Adapt one exchange. If the template needs it, each call gets a result directly after it."""
         results = _results_of(turn.calls, following, call_ids)
         self._fit_ids(turn.calls, results)
         must_split = (
@@ -286,7 +293,10 @@ class ConversationAdapter:
         turn.calls = []
 
     def _with_text_beside_calls_kept(self, turns: list[Turn]) -> Iterator[Turn]:
-        """Some templates always lose such text, some after the first round, and some after an answer."""
+        """Move the text of a turn with tool calls, wherever the template would drop it.
+
+        Some templates always drop such text, some after the first round of calls, and some after an answer.
+        """
         last_answer = max((index for index, turn in enumerate(turns) if turn.kind == "assistant"), default=-1)
         before = "user"
         for index, turn in enumerate(turns):
@@ -327,6 +337,7 @@ class ConversationAdapter:
     # Roles.
 
     def _with_roles_in_order(self, turns: list[Turn]) -> list[Turn]:
+        """Join, relabel or separate turns until their roles come in an order that the template accepts."""
         has_user = any(turn.role == "user" for turn in turns)
         fitted: list[Turn] = []
         latest: Turn | None = None  # Of the fitted turns, the latest that is not a system turn.
@@ -347,6 +358,7 @@ class ConversationAdapter:
         return fitted
 
     def _in_a_role_that_is_written(self, turn: Turn, latest: Turn | None) -> Turn:
+        """Return the turn, or a labelled user turn in its place if the template would drop its role."""
         if turn.role == "tool":
             is_written = self._support.writes_results and (
                 turn.has_call or (latest is not None and self._takes_results_without_calls())
@@ -357,9 +369,10 @@ class ConversationAdapter:
         return turn.as_users(f"{turn.role}: ")
 
     def _add_system_turn(self, fitted: list[Turn], turn: Turn, latest: Turn | None) -> None:
-        """A late one that the template cannot place stays where it is, as part of a turn of another role.
+        """Append a system turn.
 
-        To move it to the top would change the start of the prompt, and so lose the whole prefix cache.
+        If it comes late and the template cannot place it, it stays where it is as part of a turn of another
+        role. Moving it to the top would change the start of the prompt, and so lose the whole cached prefix.
         """
         before = "" if latest is None else _leading_to(latest)
         after = "assistant user" if latest is not None and latest.role != "assistant" else "user"
@@ -379,7 +392,7 @@ class ConversationAdapter:
             fitted.append(turn.as_users(SYSTEM_LABEL))
 
     def _add_opening_turn(self, fitted: list[Turn], turn: Turn, has_user: bool) -> None:
-        """Many templates insist that the user speaks first."""
+        """Append the first non-system turn, after an empty user turn if one must come first."""
         if turn.role == "assistant":
             after = GOING_ON[turn.kind] if has_user else GOING_ON[turn.kind].removesuffix("user")
             if not self._takes("system" if fitted else "", turn.kind, after):
@@ -387,7 +400,7 @@ class ConversationAdapter:
         fitted.append(turn)
 
     def _add_later_turn(self, fitted: list[Turn], turn: Turn, latest: Turn) -> None:
-        """Two turns that the template does not take in a row are joined, or set apart by an empty one."""
+        """Append a turn. If it may not follow the last, join them or put an empty turn between them."""
         follows_system = fitted[-1] is not latest
         is_usual = (latest.role, turn.role) in USUAL_ORDER and not follows_system
         before = f"{_leading_to(latest)} system" if follows_system else _leading_to(latest)
@@ -399,7 +412,10 @@ class ConversationAdapter:
             latest.join(turn.as_users(USER_LABEL) if latest.role == "tool" else turn)
 
     def _keep_system_turn(self, turns: list[Turn]) -> None:
-        """Mistral Nemo's template puts it in the user's last turn, but only if no other turn follows that."""
+        """Move the system text into the last user turn, if the template would otherwise drop it.
+
+        Mistral Nemo's template puts it there itself, but only if no other turn follows.
+        """
         if turns[0].role != "system" or turns[-1].role not in ("assistant", "tool"):
             return
         users = [turn for turn in turns if turn.role == "user"]
@@ -409,14 +425,14 @@ class ConversationAdapter:
 
 
 def _leading_to(turn: Turn) -> str:
-    """A role of the template's own is taken to stand where the user's would."""
+    """Return the shortest shape that ends with this kind of turn. An unknown role counts as the user's."""
     return LEADING_TO.get(turn.kind, "user")
 
 
 def _results_of(calls: list[Call], following: list[Turn], call_ids: set[str]) -> list[Turn | None]:
-    """The result of each call, or None. They are matched by id, then by name, and then by their order.
+    """Return each call's result or None, matching them by id, then by name, and then by order.
 
-    `call_ids` are those of the whole conversation. A result that has one is matched only by it.
+    `call_ids` holds the call ids of the whole conversation. A result with one of them is matched only by id.
     """
     results: list[Turn | None] = [None] * len(calls)
 
@@ -444,7 +460,7 @@ def _no_result(call: Call) -> Turn:
 
 
 def _one_call_a_turn(turn: Turn, results: list[Turn]) -> list[Turn]:
-    """Each call is followed by its own result. The first keeps the turn's text and reasoning."""
+    """Give each parallel call its own turn and result. The first keeps the text and reasoning."""
     calling = [turn, *(Turn("assistant", calls=[call]) for call in turn.calls[1:])]
     turn.calls = turn.calls[:1]
     return [each for pair in zip(calling, results, strict=True) for each in pair]

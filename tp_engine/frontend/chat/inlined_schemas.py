@@ -1,6 +1,6 @@
-"""Writes out the local `$ref`s of tools' schemas, for templates that leave out `$defs`.
+"""Inlines the local `$ref`s in tool schemas, for chat templates that leave out `$defs`.
 
-Only the prompt has the result. Calls are still held to the schemas as they were given.
+Only the prompt uses the result. The grammar still enforces the schemas as they were given.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ def with_references_inlined(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[
 
 
 class _Inliner:
-    """Keeps count of how much one request has been expanded."""
+    """Inlines references within one request's limit on the added characters."""
 
     def __init__(self) -> None:
         self._characters_left = MAX_INLINED_CHARACTERS
@@ -34,7 +34,7 @@ class _Inliner:
         return {**tool, "parameters": self._schema(root, root, ("#",))} if root else tool
 
     def _schema(self, schema: Any, root: Any, followed: tuple[str, ...]) -> Any:
-        """`followed` are the references inside whose definitions this schema stands."""
+        """Return the schema with its references inlined. `followed` holds those that are being expanded."""
         if isinstance(schema, list):
             return [self._schema(item, root, followed) for item in schema]
         if not isinstance(schema, dict):
@@ -60,7 +60,10 @@ class _Inliner:
 
 
 def _with_sole_reference_unwrapped(schema: dict[str, Any]) -> dict[str, Any]:
-    """Pydantic wraps the reference of an optional field in `anyOf`, which these templates do not read."""
+    """Unwrap an `anyOf` or `allOf` that holds one reference, and perhaps null.
+
+    Pydantic wraps the reference of an optional field in `anyOf`, which these templates do not read.
+    """
     for keyword in ("anyOf", "allOf"):
         match schema.get(keyword):
             case [{"$ref": str()} as sole, *others] if others in ([], [NULL]):

@@ -1,4 +1,4 @@
-"""What a caller may say about a conversation, beside how to sample its reply."""
+"""The fields of a chat request, other than its sampling parameters."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -15,7 +15,10 @@ RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_fi
 
 @dataclass(kw_only=True)
 class ChatRequest:
-    """The fields have OpenAI's and vLLM's names. `conversation.py` and `tools.py` check the first four."""
+    """A chat request, whose fields have OpenAI's and vLLM's names.
+
+    The first four fields are validated later, by `conversation.py` and `tools.py`.
+    """
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] = ()
@@ -35,7 +38,7 @@ class ChatRequest:
 
     @classmethod
     def from_mapping(cls, given: Mapping[str, Any]) -> Self:
-        """A field that is None counts as absent."""
+        """Build a request from a dict, refusing unknown keys. A field that is None counts as absent."""
         names = [field.name for field in fields(cls)]
         if unknown := [name for name in given if name not in names]:
             raise InputError(
@@ -73,6 +76,7 @@ class ChatRequest:
 
 
 def check_template_kwargs(field: str, given: object) -> dict[str, Any]:
+    """Validate extra variables for the chat template, and return them as plain JSON values."""
     variables = {} if given is None else plain_json(field, given, is_for_prompt=True)
     if not isinstance(variables, dict):
         raise InputError(f"{field} must be an object.", field)

@@ -1,4 +1,4 @@
-"""OpenAI's `response_format`, in the terms of `SamplingParams`."""
+"""Translates OpenAI's `response_format` to sampling parameters."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from tp_engine.errors import InputError
 
 
 def schema_params(response_format: object) -> dict[str, Any]:
-    """Keywords for `SamplingParams`. As at OpenAI, a schema is strict only if it says so."""
+    """Return keyword arguments for `SamplingParams`. As at OpenAI, a schema is strict only if it says so."""
     match response_format:
         case {"type": "json_schema", "json_schema": {**named}}:
             schema = named.get("schema")

@@ -1,4 +1,4 @@
-"""Finds out what a chat template can take, by rendering short trial conversations with it.
+"""Probes what a chat template supports, by rendering short trial conversations with it.
 
 Nothing here knows a template by name, so a fine-tune's edited template is judged by what it does.
 `conversation.py` makes up for whatever a template turns out to refuse or to lose.
@@ -42,7 +42,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "probe", "description": DESCRIPTION, "parameters": PARAMETERS}}
 ]
 ASKED = {"role": "user", "content": QUESTION}
-TRIAL_TEXT = re.compile(r"probe-(\d+)-(\d+)-text")  # With the number of its turn, and its own.
+TRIAL_TEXT = re.compile(r"probe-(\d+)-(\d+)-text")  # The numbers of the turn and of the text.
 
 EFFORT_LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # gpt-oss's template prints whatever level it is given, but the model was trained on these.
@@ -59,7 +59,7 @@ KEEP_ALL_REASONING = {
 
 @dataclass(frozen=True, kw_only=True)
 class ToolSupport:
-    """What a template does with tools by itself. The defaults describe one that has no tools of its own."""
+    """What a chat template does with tools by itself. The defaults describe one with no tool support."""
 
     format: ToolFormat = HERMES
     # A model that was not trained on its format tends to repeat a call until it runs out of tokens.
@@ -72,7 +72,7 @@ class ToolSupport:
     takes_any_call_id: bool = True
 
     def calling_turn(self, message: Message) -> Message:
-        """An assistant's turn that has calls, in the form that the template reads."""
+        """Convert an assistant message with tool calls to the form that the template reads."""
         calls = [
             {**call, "function": {**call["function"], "arguments": self._arguments(call["function"])}}
             for call in message["tool_calls"]
@@ -88,7 +88,7 @@ class ToolSupport:
 
 
 def arguments_object(given: str | dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments as an object, whose keys a template can loop over."""
+    """Return a call's arguments as a dict, so that a template can loop over its keys."""
     if not isinstance(given, str):
         return given
     try:
@@ -99,6 +99,7 @@ def arguments_object(given: str | dict[str, Any]) -> dict[str, Any]:
 
 
 def find_reasoning_format(template: str, added_tokens: Collection[str]) -> ReasoningFormat | None:
+    """Detect a model's reasoning marks from its chat template, or else from its added tokens."""
     for known in (template, added_tokens):
         for reasoning_format in REASONING_FORMATS:
             if reasoning_format.open in known:
@@ -112,7 +113,7 @@ class TemplateProbe:
     """Answers questions about one template. Each trial is run when it is first needed, and only once."""
 
     def __init__(self, template: str, variables: Mapping[str, Any], tool_call_parser: str | None) -> None:
-        """`variables` are the tokenizer's named tokens. `tool_call_parser` overrides the format's search."""
+        """`variables` holds the tokenizer's named tokens. `tool_call_parser` limits the formats to try."""
         self.template = template
         self._variables = variables
         self._parser = tool_call_parser
@@ -132,7 +133,7 @@ class TemplateProbe:
     def _render(
         self, messages: list[Message], tools: Any = None, is_open: bool = True, **variables: Any
     ) -> str:
-        """The prompt, which is empty if the template rejects the messages."""
+        """Render a trial. Returns "" if the template rejects the messages."""
         try:
             return render_chat(
                 self.template,
@@ -225,7 +226,7 @@ class TemplateProbe:
         return opened[len(list(shared)) :]
 
     def _trial_conversation(self, shape: str) -> tuple[list[Message], int]:
-        """The messages of a shape, and how many texts are in them. No two texts are the same."""
+        """Return the messages for a shape, and the number of texts in them. No two texts are the same."""
         messages: list[Message] = []
         text_numbers = count()
         call_count = 0
@@ -261,7 +262,10 @@ class TemplateProbe:
 
     @cached_property
     def tool_support(self) -> ToolSupport:
-        """With the first format that reads back the template's calls. The user's choice holds in any case."""
+        """The template's tool support, with the first call format whose parser reads back its calls.
+
+        If the user has named a parser, one of its formats is used even if none reads the calls back.
+        """
         formats = TOOL_CALL_PARSERS[self._parser] if self._parser else TOOL_FORMATS
         for needs_null, format, as_text in product((False, True), formats, (False, True)):
             support = ToolSupport(
@@ -283,14 +287,14 @@ class TemplateProbe:
         )
 
     def _completed(self, support: ToolSupport) -> ToolSupport:
-        """All else about a template that writes calls in the way that `support` says."""
+        """Fill in the rest of `support`, once the way in which the template writes calls is known."""
         return replace(
             support,
             has_parallel_calls=self._exchange(support, calls=2).count(ARGUMENTS["x"]) > 1,
             lists_tools=DESCRIPTION in self._prompt_with_tools,
             writes_calls=True,
             writes_results=RESULT in self._exchange(support),
-            takes_any_call_id=bool(self._exchange(replace(support, format=HERMES))),  # Its ids are long.
+            takes_any_call_id=bool(self._exchange(replace(support, format=HERMES))),  # Hermes has long ids.
         )
 
     @cached_property
@@ -298,13 +302,14 @@ class TemplateProbe:
         return self._render([ASKED], TOOLS)
 
     def _exchange(self, support: ToolSupport, calls: int = 1) -> str:
-        """The prompt for a question, calls and their results."""
+        """Render a question, tool calls and their results."""
         made = [_call(support.format, number, ARGUMENTS) for number in range(calls)]
         turn = support.calling_turn({"role": "assistant", "content": "", "tool_calls": made})
         results = [_result_fields(support.format, number) | {"content": RESULT} for number in range(calls)]
         return self._render([ASKED, turn, *results], TOOLS)
 
     def _reads_back(self, support: ToolSupport) -> bool:
+        """Return whether the parser recovers the arguments of a call that the template has rendered."""
         text = self._exchange(support)
         # A prompt can hold more than the transcript does, such as the mark that opens the reasoning.
         is_continuation = text.startswith(self._prompt_with_tools)

@@ -14,7 +14,7 @@ CUSTOM_PARAMETERS = {
 
 
 def without_hosted_tools(tools: list[Any], ignored: IgnoredFields) -> list[Any]:
-    """Leave out and name the tools that a provider's servers would run, such as web search."""
+    """Drop the tools that a provider would run itself, such as web search, and note them in `ignored`."""
     kept = []
     for tool in tools:
         match tool:
@@ -28,7 +28,7 @@ def without_hosted_tools(tools: list[Any], ignored: IgnoredFields) -> list[Any]:
 
 
 def custom_function(custom: Mapping[str, Any]) -> dict[str, Any]:
-    """The function that stands for a custom tool. The model is shown its grammar, but is not held to it."""
+    """Return the function that stands for a custom tool. Its grammar is shown but not enforced."""
     paragraphs = [str(custom["description"])] if custom.get("description") else []
     match custom.get("format"):
         case {"syntax": str(syntax), "definition": str(definition)} | {
@@ -43,7 +43,7 @@ def custom_function(custom: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_function_tool(tool: Any) -> Any:
-    """A chat's custom tool as a function. Any other tool is returned as it is."""
+    """Convert a chat request's custom tool to a function. Any other tool is returned as it is."""
     match tool:
         case {"type": "custom", "custom": dict(custom)}:
             return {"type": "function", "function": custom_function(custom)}
@@ -51,7 +51,7 @@ def as_function_tool(tool: Any) -> Any:
 
 
 def as_function_call(call: Any) -> Any:
-    """A call of a chat's custom tool as a call of its function. Any other call is returned as it is."""
+    """Convert a call of a custom tool to a call of its function. Any other call is returned as it is."""
     match call:
         case {"custom": {"name": name, "input": str(text)}}:
             function = {"name": name, "arguments": {"input": text}}

@@ -1,4 +1,4 @@
-"""A request's tools and its tool_choice, checked."""
+"""Validates a request's `tools` and `tool_choice`."""
 
 import re
 from collections.abc import Mapping
@@ -21,7 +21,10 @@ class ArgumentTypes(NamedTuple):
 
 
 def find_argument_types(schema: dict[str, Any]) -> ArgumentTypes:
-    """This expands the schema, so for a request's tools it runs in a worker process."""
+    """Return the JSON types that a function's schema allows for each argument.
+
+    This expands the schema, so for a request's tools it runs in a worker process.
+    """
     reader = SchemaReader(schema)
     objects = reader.alternatives(schema)
 
@@ -47,7 +50,11 @@ class Function:
 
     @cached_property
     def schema(self) -> dict[str, Any]:
-        """JSON Schema allows keys that it does not list, but a function takes only its own parameters."""
+        """The schema of the arguments.
+
+        JSON Schema allows unlisted keys by default, but a function takes only its own parameters. So a plain
+        object schema gets `additionalProperties: false`, unless it requires a key that it does not list.
+        """
         schema = self.parameters | {"type": "object"}
         listed = schema.get("properties")
         required = schema.get("required", [])
@@ -62,7 +69,7 @@ class Function:
 
 
 class ToolChoice(NamedTuple):
-    """What tool_choice leaves the model free to do."""
+    """A parsed `tool_choice`: which functions the model may call, and whether it must."""
 
     functions: dict[str, Function]  # Those that may be called.
     must_call: bool = False
@@ -70,7 +77,10 @@ class ToolChoice(NamedTuple):
 
 
 def read_tools(tools: object, unlisted: object = ()) -> dict[str, Function]:
-    """The functions, by name. A tool is OpenAI's, or just its `function`, as transformers allows."""
+    """Validate the tools and return their functions by name.
+
+    A tool is in OpenAI's format, or is just its `function` object, as transformers allows.
+    """
     if not isinstance(tools, list | tuple) or not isinstance(unlisted, list | tuple):
         raise InputError("tools must be a list of objects.", "tools")
     if len(tools) + len(unlisted) > MAX_TOOLS:

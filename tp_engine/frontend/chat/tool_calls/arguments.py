@@ -37,6 +37,7 @@ BARE_WORD = re.compile(r"[^,)}\]]*")
 
 
 def read_arguments(scanner: Scanner, style: Notation | Tags, types_of: TypesOf, emit: Emit) -> Reading[None]:
+    """Read one call's arguments in the given notation, and emit them as JSON."""
     if isinstance(style, Tags):
         return _read_tags(scanner, style, types_of, emit)
     if style is Notation.JSON:
@@ -45,7 +46,7 @@ def read_arguments(scanner: Scanner, style: Notation | Tags, types_of: TypesOf, 
 
 
 def read_json(scanner: Scanner, emit: Emit) -> Reading[None]:
-    """A JSON object, exactly as it is written."""
+    """Read a JSON object, and emit it exactly as it is written."""
     depth = 0
     while True:
         mark = yield from scanner.until(('"', "{", "}"), emit)
@@ -59,7 +60,7 @@ def read_json(scanner: Scanner, emit: Emit) -> Reading[None]:
 
 
 def _read_quoted(scanner: Scanner, quote: str, emit: Emit) -> Reading[None]:
-    """The rest of a string as it is written, with its closing quote."""
+    """Emit the rest of a string as it is written, with its closing quote."""
     mark = None
     while mark != quote:
         mark = yield from scanner.until((quote, f"\\{quote[0]}", "\\\\"), emit)
@@ -70,7 +71,7 @@ def _read_quoted(scanner: Scanner, quote: str, emit: Emit) -> Reading[None]:
 
 
 def _read_literal(scanner: Scanner, emit: Emit) -> Reading[None]:
-    """A value that begins with a bracket."""
+    """Read a bracketed value in JSON, Gemma's or Python's notation, and emit it as JSON."""
     brackets: list[str] = []
     while True:
         # Here a value comes next.
@@ -152,7 +153,7 @@ def _unescaped(escape: re.Match[str]) -> str:
 
 
 def _read_tags(scanner: Scanner, tags: Tags, types_of: TypesOf, emit: Emit) -> Reading[None]:
-    """The arguments, and the `end` that follows them. `TagRules` says why either mark can be taken back."""
+    """Read arguments written between tags, and the `end` mark after them. See `TagRules` for the format."""
     separator = ""
     emit("{")
     mark = yield from scanner.accept_any((tags.lead, tags.end))
@@ -167,7 +168,7 @@ def _read_tags(scanner: Scanner, tags: Tags, types_of: TypesOf, emit: Emit) -> R
 
 
 def _read_opening_tag(scanner: Scanner, tags: Tags, types_of: TypesOf) -> Reading[tuple[str, frozenset[str]]]:
-    """The rest of an opening tag. It gives an argument's key, and the types that its value may have."""
+    """Read the rest of an opening tag, and return the argument's key and the types its value may have."""
     pieces: list[str] = []
     yield from scanner.until((tags.key_end,), pieces.append)
     key = "".join(pieces)
@@ -178,7 +179,7 @@ def _read_opening_tag(scanner: Scanner, tags: Tags, types_of: TypesOf) -> Readin
 
 
 def _read_tag_value(scanner: Scanner, tags: Tags, types: frozenset[str], emit: Emit) -> Reading[str]:
-    """A value and its closing tag. It returns the mark that follows them: the tags' `lead` or their `end`."""
+    """Read a value and its closing tag, and return the next mark: `tags.lead` or `tags.end`."""
     yield from scanner.accept(tags.padding)
     if types == ONLY_STRING:
         emit('"')
@@ -201,7 +202,7 @@ def _sees_bracket(scanner: Scanner) -> Reading[bool]:
 
 
 def _read_raw_text(scanner: Scanner, tags: Tags, emit: Emit) -> Reading[str]:
-    """The text up to the first closing tag that `lead` or `end` follows. It returns which of them did."""
+    """Emit the text up to the first closing tag that `lead` or `end` follows, and return that mark."""
     while True:
         close = yield from scanner.until((tags.padding + tags.close, tags.close), emit)
         after_close = scanner.checkpoint()
@@ -215,7 +216,7 @@ def _read_raw_text(scanner: Scanner, tags: Tags, emit: Emit) -> Reading[str]:
 
 
 def _typed(text: str, types: frozenset[str]) -> str:
-    """As JSON: the value that `text` spells if that has one of `types`, and otherwise the text itself."""
+    """Return as JSON the value that `text` spells if it has one of `types`, and otherwise the text itself."""
     spelled = PYTHON_CONSTANTS.get(text.strip(), text.strip())
     return spelled if _json_type_of(spelled) in types - ONLY_STRING else _quoted(text)
 
@@ -235,5 +236,5 @@ def _quoted(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    """A part of a JSON string."""
+    """Escape text for use inside a JSON string."""
     return _quoted(text)[1:-1]

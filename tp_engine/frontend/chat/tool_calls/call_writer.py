@@ -9,7 +9,7 @@ from tp_engine.frontend.chat.tool_calls.formats import GEMMA_QUOTE, Notation, Ta
 
 
 def write_calls(format: ToolFormat, calls: Sequence[Mapping[str, Any]]) -> str:
-    """The calls as a model with this format writes them."""
+    """Serialize tool calls as a model with this format would write them."""
     written = [
         _fill(
             format.calls[0],

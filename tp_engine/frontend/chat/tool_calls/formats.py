@@ -1,4 +1,4 @@
-"""How each family of models writes reasoning and tool calls. The grammar and the parser both read this.
+"""The reasoning and tool-call formats of each model family, which the grammar and the parser both read.
 
 A pattern is literal text with slots, such as `$name`. Any white space may stand where it has a line break or
 a `~`. When a call is written out, the line break is kept and the `~` is dropped.
@@ -25,6 +25,7 @@ Piece = str | Slot
 
 @lru_cache(maxsize=4096)
 def pieces_of(pattern: str) -> tuple[Piece, ...]:
+    """Split a pattern into its literal texts and its slots."""
     slots = {slot.value: slot for slot in Slot}
     parts = re.split(r"(~|\$name|\$id|\$key|\$arguments)", re.sub("~ |\n+", "~", pattern))
     return tuple(slots.get(part, part) for part in parts if part)
@@ -68,10 +69,10 @@ def can_be_bare(key: str, key_end: str) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Tags:
-    """Each argument stands between tags: a string as it is, and any other value as JSON.
+    """An XML-like notation in which each argument stands between tags: a string raw, any other value as JSON.
 
-    A string has no escapes, so it may hold `close`. That tag ends the value only where the next argument's
-    `lead` follows it, or the `end` of the arguments.
+    A string has no escapes, so it may contain `close`. That tag ends the value only if it is followed by the
+    next argument's `lead`, or by the `end` of the arguments.
     """
 
     open: str  # A pattern with $key.
@@ -93,7 +94,11 @@ class Tags:
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """A section of calls is an opener, `start`, calls with `between` them, and `end`."""
+    """How one model family writes tool calls.
+
+    A section of calls is one of `openers`, then `start`, then the calls separated by `between`, and then
+    `end`.
+    """
 
     name: str
     openers: tuple[str, ...]  # An empty one lets a section begin the answer with no mark.
@@ -119,7 +124,10 @@ class ToolFormat:
         return ("(",) if self.arguments is Notation.PYTHON else ("{",)
 
     def head_and_tail(self, pattern: str) -> tuple[str, str]:
-        """The parts of a call's pattern before and after its arguments, which include the `end` of tags."""
+        """Split a call's pattern into the parts before and after its arguments.
+
+        With `Tags`, the tags' `end` counts as part of the arguments.
+        """
         head, _, tail = pattern.partition(Slot.ARGUMENTS.value)
         if isinstance(self.arguments, Tags):
             tail = tail.partition(self.arguments.end)[2]
@@ -299,7 +307,7 @@ PYTHONIC = ToolFormat(
     arguments=Notation.PYTHON,
 )
 
-# A template has the first format that reads back the calls which it writes.
+# In order of detection: a template gets the first format that can parse the calls it renders.
 TOOL_FORMATS = (
     GRANITE,
     HERMES,
@@ -350,7 +358,7 @@ HARMONY_THINK = ReasoningFormat("<|channel|>analysis<|message|>", "<|end|>")
 GRANITE_THINK = ReasoningFormat("Here is my thought process:", "Here is my response:")
 SEED_THINK = ReasoningFormat("<seed:think>", "</seed:think>")
 
-# A model has the first whose opening mark is in its template, or else among its added tokens.
+# In order of detection: a model gets the first whose opening mark is in its template, or else in its tokens.
 REASONING_FORMATS = (HARMONY_THINK, GEMMA4_THINK, MISTRAL_THINK, SEED_THINK, THINK, GRANITE_THINK)
 # The values of --reasoning_parser, as in vLLM.
 REASONING_PARSERS = {

@@ -1,4 +1,4 @@
-"""The grammar of a whole reply: free reasoning, and then an answer or calls that fit their schemas.
+"""Builds the grammar of a whole reply: free reasoning, then an answer or tool calls that fit their schemas.
 
 It describes the text that the parser reads, in which a mark is the same whether the model wrote its token or
 spelled it out. llguidance's lexer never backtracks: it runs every lexeme that may come next, and takes the
@@ -63,7 +63,7 @@ class Schema(NamedTuple):
     field: str = "json_schema"  # The request's field that gave it.
 
 
-# What holds an answer. A string is a grammar in Lark.
+# The constraint on an answer. A string is a grammar in Lark.
 Answer = Schema | StructuralTag | str
 
 
@@ -75,9 +75,11 @@ def reply_grammar(
     on_omission: Callable[[str], object] = lambda _: None,
     budget: ReasoningBudget | None = None,
 ) -> str:
-    """A checked grammar. `tokens` are the marks that are tokens, which are shown in the reply.
+    """Return the Lark grammar for a reply, once `check` has accepted it.
 
-    `on_omission` gets a sentence for each schema that is not strict, and that is not enforced in full.
+    `tokens` maps the marks that are single tokens to their ids. `on_omission` is called with a sentence for
+    each non-strict schema that is not enforced in full. If `check` refuses the grammar, such schemas are
+    enforced less deeply and it is tried again.
     """
     # A budget alone must leave the model as free as it would be with no grammar.
     only_counts = budget is not None and answer is None and not reply.restricts_calls
@@ -101,7 +103,7 @@ def reply_grammar(
 
 
 class _ReplyRules:
-    """Builds one grammar. Its methods return expressions."""
+    """Builds one reply's grammar. Its methods return Lark expressions."""
 
     def __init__(
         self, reply: ReplyFormat, grammar: Grammar, size_limit: int, budget: ReasoningBudget | None
@@ -135,7 +137,10 @@ class _ReplyRules:
         return grammar.text(rule)
 
     def _describes_whole_reply(self, tag: StructuralTag) -> bool:
-        """A structural tag holds the answer, unless it has a place for the end of the reasoning itself."""
+        """Return whether a structural tag covers the reasoning too, and not only the answer.
+
+        It does if it contains the mark that closes the reasoning.
+        """
         reply = self._reply
         if reply.must_call or any(function.is_strict for function in reply.functions.values()):
             raise InputError(
@@ -170,7 +175,7 @@ class _ReplyRules:
             endings.append(f"{self._some_text}?")
         reasoning = grammar.rule(*endings)
         if reply.functions:
-            # Only what follows a call tells a draft from a real one, so a draft is held to its schema too.
+            # Only what follows a call tells a draft from a real one, so a draft must fit its schema too.
             calls = grammar.rule(*map(self._recognized_calls, self._openings_in_text))
             mentions = self._mentions_in(self._openings_in_text)
             if self._calls_end_the_reply:
@@ -227,7 +232,7 @@ class _ReplyRules:
         return grammar.rule(*options)
 
     def _commits(self, opening: Opening) -> bool:
-        """Whether a mark in the answer commits the model to a call, so that even a wrong name is mended."""
+        """Return whether this mark in the answer forces a call, so that even a wrong name is prevented."""
         return opening.mark == self._format.openers[0] or self._grammar.is_token(opening.mark)
 
     def _committed_calls(self, opening: Opening) -> str:
@@ -277,7 +282,7 @@ class _ReplyRules:
 
     @property
     def _calls_end_the_reply(self) -> bool:
-        """Where calls need no opener, later text could not be told from another call."""
+        """Whether no text may follow calls. If calls need no opener, it could be taken for another call."""
         return "" in self._reply.openings
 
     def _calls_after(self, opening: Opening) -> str:
@@ -346,6 +351,10 @@ class _ReplyRules:
         return rules
 
     def _value(self, schema: Schema, notation: Notation | Tags, subject: str) -> Arguments:
+        """Return the rules for a value of this schema.
+
+        A strict schema that cannot be enforced raises InputError. For any other, the omissions are recorded.
+        """
         anything = {"type": "object"} if _is_object(schema.definition) else True
         if not schema.is_strict:
             rules = self._rules(schema.definition, notation, self._size_limit)

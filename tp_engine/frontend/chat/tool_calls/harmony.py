@@ -1,4 +1,7 @@
-"""gpt-oss's reply, which is a list of messages. Each header names a channel, and a call's a function too.
+"""The parser and the grammar for Harmony, gpt-oss's format.
+
+A reply is a list of messages. Each has a header that names its channel, and for a tool call also the
+function:
 
 <|channel|>analysis<|message|>REASONING<|end|><|start|>assistant<|channel|>final<|message|>ANSWER
 """
@@ -27,6 +30,7 @@ FUNCTION = re.compile(r"to=functions\.([\w.-]+)")
 
 
 def read_messages(scanner: Scanner, reply: ReplyFormat, transcript: Transcript) -> Reading[None]:
+    """Parse a Harmony reply into the transcript."""
     if reply.starts_in_answer or not (yield from _sees_header(scanner)):
         yield from _read_final(scanner, reply, transcript)
     while True:
@@ -62,7 +66,10 @@ def _sees_header(scanner: Scanner) -> Reading[bool]:
 
 
 def _read_final(scanner: Scanner, reply: ReplyFormat, transcript: Transcript) -> Reading[None]:
-    """The answer may speak of marks. One ends it only before the next message or the end of the text."""
+    """Read the message on the final channel.
+
+    The answer may mention marks, so one ends it only before the next message or at the end of the text.
+    """
     write = _content_writer(transcript)
     transcript.answer_edges.append(scanner.offset)
     while True:
@@ -85,7 +92,7 @@ def messages_rule(
     arguments: Mapping[str, str],
     end_of_budget: str | None,
 ) -> str:
-    """The rule for the whole reply.
+    """Return the grammar rule for a whole Harmony reply.
 
     `answer` is the rule for a constrained answer, and `arguments` has each function's. `end_of_budget` is the
     token that stands for the end of the reasoning's budget, if it has one.

@@ -51,16 +51,16 @@ PYTHON_STRING = " | ".join(
 
 
 class JsonArguments(JsonRules):
-    """{"city": "Oslo", "days": 3}"""
+    """Rules for arguments written as JSON: `{"city": "Oslo", "days": 3}`."""
 
     def arguments(self) -> Arguments | None:
-        """None if no arguments fit the schema."""
+        """Return the rules for the arguments, or None if no arguments fit the schema."""
         root = self.root()
         return None if root is None else {"": root}
 
 
 class _PythonValues(JsonArguments):
-    """The other notations take values as JSON or as Python writes them, since models mix the two."""
+    """The base of the other notations, which accept values in JSON or Python, since models mix the two."""
 
     def spellings(self, scalar: Any) -> list[str]:
         if scalar is None or isinstance(scalar, str | bool):
@@ -73,7 +73,10 @@ class _PythonValues(JsonArguments):
         return self._grammar.terminal(PYTHON_STRING)
 
     def any_key(self) -> str:
-        """Most of Python's escapes are left out, since with them a listed key could pass for another."""
+        """Return a terminal for any key in double or single quotes.
+
+        Most of Python's escapes are left out, since with them a listed key could pass for another.
+        """
         return self._grammar.terminal(super().any_key(), r"/'([^'\\\x00-\x1F]|\\[\\ntr])*'/")
 
     def _root_members(
@@ -135,12 +138,15 @@ def _bare_spellings(key: str, key_end: str) -> list[str]:
 
 
 def _any_bare_key(key_end: str) -> str:
-    """A space may follow the key. It is in the same lexeme, since more of the key could have followed it."""
+    """Return a regex for any key without quotes.
+
+    A space may follow the key. It is in the same lexeme, since more of the key could have followed it.
+    """
     return f"/{bare_key_regex(key_end)} ?/"
 
 
 class PythonRules(_PythonValues):
-    """(city='Oslo', days=3)"""
+    """Rules for arguments written as a Python call: `(city='Oslo', days=3)`."""
 
     def arguments(self) -> Arguments | None:
         def spell(key: str) -> list[str]:
@@ -151,7 +157,7 @@ class PythonRules(_PythonValues):
 
 
 class GemmaRules(_PythonValues):
-    """{city:<|"|>Oslo<|"|>,days:3}"""
+    """Rules for arguments in Gemma's notation: `{city:<|"|>Oslo<|"|>,days:3}`."""
 
     def arguments(self) -> Arguments | None:
         return self._bracketed("{}", COLON, self.key_spellings, self.any_key())
@@ -212,7 +218,7 @@ def _any_ending(tags: Tags) -> str:
 
 
 class TagRules(_PythonValues):
-    """<parameter=city>Oslo</parameter><parameter=days>3</parameter></function>
+    """Rules for arguments between tags: `<parameter=city>Oslo</parameter></function>`.
 
     A value ends only with the mark after its closing tag: the `lead` of another argument, or the `end`. If
     the grammar barred the wrong one of these, the model's attempt at it would become part of its string.
@@ -327,10 +333,10 @@ class TagRules(_PythonValues):
         return any("string" in types and types & BRACKETS.keys() for types in (*listed.values(), unlisted))
 
     def _brackets_that_bind(self, alternatives: list[Plain]) -> list[str]:
-        """Terminals for the brackets that cannot begin a string, since they begin a value with constraints.
+        """Return terminals for the brackets that may not begin a string, as they begin a constrained value.
 
         If a value may be any string, the parser still takes it for another allowed type that it spells. Only
-        a strict tool is worth barring some strings to hold that other type to its schema.
+        a strict tool is worth barring some strings to enforce that other type's schema.
         """
         has_free_string = any("string" in plain["type"] and "enum" not in plain for plain in alternatives)
         if self._tags.open_json or not has_free_string:
@@ -349,7 +355,7 @@ class TagRules(_PythonValues):
 
 
 def pattern_rule(pattern: str, slots: Mapping[Slot, str] | None = None) -> str:
-    """An expression for a pattern, given one for each of its slots. Unless it is given, a gap is `GAP`."""
+    """Return a Lark expression for a pattern, given one for each of its slots. A gap defaults to `GAP`."""
     slots = {Slot.GAP: GAP, **(slots or {})}
     expressions: list[str] = []
     for piece in pieces_of(pattern):

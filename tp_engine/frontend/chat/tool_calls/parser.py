@@ -1,8 +1,8 @@
-"""Splits a reply into its reasoning, its content and its tool calls, as it arrives.
+"""The streaming reasoning and tool-call parser, which splits a reply into reasoning, content and calls.
 
-The grammar holds to its schema whatever the parser takes for a call: both go by `ReplyFormat.openings`, and
-both read only the reply's text. What only looks like the start of a call stays text, and a reply may end
-anywhere.
+Whatever the parser takes for a call, the grammar has constrained to its schema: both use
+`ReplyFormat.openings`, and both read only the reply's text. Text that only looks like the start of a call
+stays text, and a reply may end anywhere.
 """
 
 import re
@@ -20,7 +20,7 @@ LINE_BREAKS = re.compile(r"\n*")
 
 
 class ReplyParser:
-    """Reads one choice. The transcript is the same however the text is cut into pushes."""
+    """Parses one choice's reply incrementally. The result does not depend on how the text is chunked."""
 
     def __init__(self, reply: ReplyFormat) -> None:
         self.transcript = Transcript()
@@ -32,11 +32,11 @@ class ReplyParser:
 
     @property
     def decided(self) -> int:
-        """How many characters of the text have been read for good."""
+        """The number of characters that are parsed and can no longer be backtracked over."""
         return self._scanner.decided
 
     def push(self, text: str, tokens: int = 0, is_last: bool = False) -> list[Delta]:
-        """Take the text of some more `tokens`."""
+        """Parse the next `text`, which came from so many `tokens`, and return the new deltas."""
         was_thinking = self.transcript.is_thinking
         self._tokens += tokens
         self._scanner.feed(text, is_last)
@@ -158,7 +158,10 @@ class ReplyParser:
 
 
 class _CallReader:
-    """Reads calls into a transcript. A call is recognized by its head, which is all before its arguments."""
+    """Parses tool calls into a transcript.
+
+    A call is recognized by its head, which is everything before its arguments.
+    """
 
     def __init__(self, scanner: Scanner, reply: ReplyFormat, transcript: Transcript) -> None:
         assert reply.tools is not None
@@ -168,7 +171,7 @@ class _CallReader:
         self._transcript = transcript
 
     def read(self, opening: Opening, follows_backtick: bool = False) -> Reading[bool]:
-        """Read the calls that follow an opening's mark. If no call comes next, take nothing and say so."""
+        """Read the calls that follow an opening mark. If there is none, consume nothing and return False."""
         # A reply that ends after a section's opener was cut short. Without one, its last words may be prose.
         may_be_prose = opening.is_bare or not opening.mark or follows_backtick
         if not (yield from self._read_call(opening.patterns, may_be_prose)):
@@ -228,7 +231,10 @@ class _CallReader:
                 break
 
     def _read_before_name(self, tail: str) -> Reading[None]:
-        """Only a format whose arguments are JSON can have the name last."""
+        """Read a call whose arguments come before its name.
+
+        Only a format whose arguments are JSON can have the name last.
+        """
         arguments: list[str] = []
         yield from read_json(self._scanner, arguments.append)
         slots = yield from self._scanner.attempt(pieces_of(tail))
@@ -237,13 +243,14 @@ class _CallReader:
 
 
 def parse_reply(reply: ReplyFormat, text: str) -> Transcript:
+    """Parse a whole reply at once."""
     parser = ReplyParser(reply)
     parser.push(text, is_last=True)
     return parser.transcript
 
 
 class AnswerSplitter:
-    """Tells the answer's text from the reasoning and the marks around it, and keeps all the text as it is."""
+    """Labels streamed text as answer or not, without changing it, so that stop strings skip the reasoning."""
 
     def __init__(self, reply: ReplyFormat) -> None:
         self._parser = ReplyParser(reply)
@@ -257,7 +264,7 @@ class AnswerSplitter:
         return self._parser.transcript.is_thinking
 
     def push(self, text: str, is_last: bool = False) -> list[tuple[str, bool]]:
-        """The stretches of text that are now decided, each with whether it is a part of the answer."""
+        """Add text, and return the spans that are now decided, each with whether it belongs to the answer."""
         if self._is_in_answer and not self._answer_can_end:
             return [(text, True)]
         self._parser.push(text, is_last=is_last)

@@ -1,6 +1,6 @@
-"""Reads text that is still arriving. A step that needs more of it yields, and goes on when it has come.
+"""A scanner for streamed text, whose methods are generators that yield when they need more input.
 
-So a parser is a generator that reads like one for a whole text, and cannot tell where the text was cut.
+A parser built on it reads like one for a whole text, and cannot tell where the chunks were cut.
 """
 
 import re
@@ -33,24 +33,24 @@ class Checkpoint(NamedTuple):
 
 
 class Scanner:
-    """A cursor in the text. It keeps only what is undecided, so the work is linear in the text's length."""
+    """A cursor with backtracking. It keeps only the undecided text, so its work is linear in the length."""
 
     def __init__(self) -> None:
         self._text = ""
         self._position = 0
-        self._length = 0  # Of all that has been fed.
+        self._length = 0  # The number of characters fed so far.
         self._is_closed = False
         self._checkpoints: list[Checkpoint] = []
         self._kept: list[str] = []  # What has been taken since the first of the checkpoints.
 
     @property
     def offset(self) -> int:
-        """How many characters have been taken."""
+        """The number of characters consumed so far."""
         return self._length - len(self._text) + self._position
 
     @property
     def decided(self) -> int:
-        """How many characters have been taken for good."""
+        """The number of characters consumed before the oldest open checkpoint, which cannot be rewound."""
         return self._checkpoints[0].offset if self._checkpoints else self.offset
 
     def feed(self, text: str, is_last: bool) -> None:
@@ -83,7 +83,10 @@ class Scanner:
             self._position = 0
 
     def until(self, marks: tuple[str, ...], emit: Emit) -> Reading[str]:
-        """Emit the text before the next of `marks`, and take that mark. What may begin one is held back."""
+        """Emit the text before the next of `marks`, then consume and return that mark.
+
+        Text that could be the start of a mark is held back.
+        """
         finder = _finder(marks)
         while True:
             found = finder.search(self._text, self._position)
@@ -95,6 +98,7 @@ class Scanner:
             yield from self._more()
 
     def rest(self, emit: Emit) -> Reading[None]:
+        """Emit all the remaining text. This ends only by raising EndOfText."""
         while True:
             emit(self._take_to(len(self._text)))
             yield from self._more()
@@ -133,7 +137,10 @@ class Scanner:
         return None
 
     def match(self, pieces: tuple[Piece, ...]) -> Reading[dict[Slot, str] | None]:
-        """What fills a pattern's slots. None if the text departs from it, with that much of it taken."""
+        """Consume a pattern, and return the text in each of its slots.
+
+        On a mismatch this returns None, and the part that did match stays consumed.
+        """
         slots = {}
         for piece in pieces:
             if isinstance(piece, Slot):
@@ -143,7 +150,7 @@ class Scanner:
         return slots
 
     def attempt(self, pieces: tuple[Piece, ...]) -> Reading[dict[Slot, str] | None]:
-        """As `match`, but it takes all of the pattern or nothing."""
+        """Like `match`, except that nothing is consumed on a mismatch."""
         place = self.checkpoint()
         slots = yield from self.match(pieces)
         if slots is None:
@@ -153,7 +160,7 @@ class Scanner:
         return slots
 
     def skip(self, pieces: tuple[Piece, ...]) -> Reading[bool]:
-        """Take a pattern if all of it comes next. Unlike `attempt`, it does not mind if the text ends."""
+        """Consume a pattern if all of it comes next. Unlike `attempt`, this never raises EndOfText."""
         place = self.checkpoint()
         try:
             is_next = (yield from self.match(pieces)) is not None
@@ -180,7 +187,7 @@ class Scanner:
 
 @lru_cache(maxsize=256)
 def _finder(marks: tuple[str, ...]) -> re.Pattern[str]:
-    """Finds a mark, or the beginning of one at the end of the text."""
+    """Return a regex that finds a mark, or the beginning of one at the end of the text."""
     whole = "|".join(map(re.escape, marks))
     beginnings = sorted({mark[:length] for mark in marks for length in range(1, len(mark))})
     begun = "|".join(map(re.escape, beginnings)) or "(?!)"

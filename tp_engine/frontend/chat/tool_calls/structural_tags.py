@@ -44,7 +44,7 @@ class StructuralTag(NamedTuple):
 
 
 class Way(NamedTuple):
-    """One way for the output to go on: a literal text, which may be empty, and an expression for the rest."""
+    """One way to continue the output: a literal, perhaps empty, and a Lark expression for the rest."""
 
     literal: str
     rest: str
@@ -55,7 +55,7 @@ UNKNOWN = [Way("", '""')]  # Something follows, but no literal marks its start.
 
 
 class StructuralTagRules:
-    """The rules for one structural tag. Each method takes `then`, the ways to go on after its format."""
+    """Translates one structural tag. Its methods take `then`, the continuations after their format."""
 
     def __init__(self, grammar: Grammar, tag: StructuralTag, json_rule: Callable[[Any], str]) -> None:
         """`json_rule` gives the rule for a JSON schema."""
@@ -79,7 +79,7 @@ class StructuralTagRules:
         return self._grammar.rule(*options)
 
     def _ways(self, format: Any, then: list[Way]) -> list[Way]:
-        """The ways to write a format and go on."""
+        """Return the continuations that write `format` and then one of `then`."""
         match format:
             case {"type": "sequence", "elements": [*elements]}:
                 for element in reversed(elements):
@@ -132,7 +132,7 @@ class StructuralTagRules:
         return [Way(text, self._rule(then))] if text else then
 
     def _repeated(self, once: list[Way], least: int, most: int, then: list[Way]) -> list[Way]:
-        """`most` is -1 if there is no limit."""
+        """Repeat `once` from `least` to `most` times. `most` is -1 if there is no limit."""
         if not 0 <= least <= (MAX_REPEATS if most == -1 else most) <= MAX_REPEATS:
             raise _refusal(f"has a repeat whose min and max are not in order, or are over {MAX_REPEATS:,}")
         if most == 0:
@@ -223,7 +223,7 @@ class StructuralTagRules:
         return list(map(self._text_of, given))
 
     def _text_of(self, given: Any) -> str:
-        """A token stands for its text, as everywhere in a reply's grammar."""
+        """Return the text of a string or an added token, since a reply's grammar reads tokens as text."""
         match given:
             case str():
                 return given
@@ -235,7 +235,7 @@ class StructuralTagRules:
 
 
 def _tag_of_structure(structure: Any) -> dict[str, Any]:
-    """A structure of the older shape, as a tag of the newer."""
+    """Convert an entry of the legacy `structures` list to a tag of the current format."""
     if not isinstance(structure, dict):
         raise _refusal("has a structure that is not an object")
     content = {"type": "json_schema", "json_schema": structure.get("schema") or True}
