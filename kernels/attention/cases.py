@@ -1,4 +1,8 @@
-"""Cases for RoPE, the KV write and attention together, since the layout in a page is the back end's own."""
+"""Test cases for paged attention, which compare a back end with the float64 reference.
+
+Each covers RoPE, the KV write and attention together, because the layout within a page is private to the back
+end.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,16 +21,16 @@ from tp_engine.kernels.ops import Attention, Batch, torch_dtype
 
 EDGE_SLACK = 3e-7  # A few roundings of float32.
 
-# From tokens [tokens, width] and the first one's position, to what the cache is to round: [tokens, values].
+# Maps tokens [tokens, width] and the first one's position to what they store, unrounded: [tokens, values].
 CachedValues = Callable[[Tensor, int], Tensor]
 
 
 class Span(NamedTuple):
-    """One sequence of an attention case."""
+    """One sequence of an attention case: how many tokens it has cached, and how many are new in the step."""
 
     cached: int
     new: int
-    shared: int = 0  # Leading positions on the same pages as the sequence before: whole pages.
+    shared: int = 0  # The length of the prefix that it shares with the sequence before, in whole pages.
 
     @property
     def length(self) -> int:
@@ -41,7 +45,7 @@ class Layer:
     kv_heads: int = 2
     head_dim: int = 16
     page_size: int = 4
-    cache: str | None = None  # The activations' type unless given.
+    cache: str | None = None  # The KV cache's type, which defaults to that of the activations.
     rotary_dim: int | None = None
     window: int = 0
     softcap: float = 0.0
@@ -49,20 +53,20 @@ class Layer:
     normalizes_values: bool = False
     sinks: bool = False
     writes_cache: bool = True  # If not, a layer that is otherwise the same writes the pages first.
-    frees_pages: bool = True  # Those behind the window are replaced by page 0.
+    frees_pages: bool = True  # Whether pages behind the sliding window are replaced by page 0.
     page_gap: int = 0  # Unused elements after each page.
     has_kv_scales: bool = False
-    scale: float | None = None  # Of the scores. The usual one unless given.
+    scale: float | None = None  # The softmax scale, which defaults to head_dim ** -0.5.
 
     @property
     def query_gain(self) -> float:
-        """What keeps the scores near unit size under any scale, as a trained model's are."""
+        """The factor on the queries that keeps scores near 1 under any scale, as in a trained model."""
         return 1.0 if self.scale is None else self.head_dim**-0.5 / self.scale
 
 
 @dataclass(frozen=True)
 class AttentionCase(Case):
-    """With the arguments of its call, for tests that change them."""
+    """A `Case` that also exposes the arguments of its call, for tests that change them."""
 
     batch: Batch
     attention: Attention
@@ -70,14 +74,15 @@ class AttentionCase(Case):
 
 
 class AttentionCases(Inputs):
-    """Builds paged caches and the steps that read them."""
+    """Builds attention cases: paged KV caches, and the batches that read them."""
 
     def attention(
         self, layer: Layer, spans: Sequence[Span], padding: int = 0, with_rope: bool = False
     ) -> AttentionCase:
-        """Write the cached tokens and then a step's into shuffled pages of NaN; the case attends.
+        """Build a case that attends over a cache of shuffled pages, whose unwritten slots hold NaN.
 
-        `padding` counts both tokens and sequences. `with_rope` leaves the step's RoPE and writes to the case.
+        The cached tokens are written first, and then the step's. The batch gets `padding` padding tokens and
+        as many padding sequences. With `with_rope`, the step's RoPE and KV write are part of the case's run.
         """
         longest = max(span.length for span in spans)
         ops = self.start(
@@ -96,7 +101,7 @@ class AttentionCases(Inputs):
         histories = self._qkv_histories(layer, spans, partial(_cached_values, cos_sin, attention))
 
         def qkv_of(batch: Batch, ranges: list[range], attention: Attention) -> Tensor:
-            """For these positions of each sequence."""
+            """The batch's qkv, which holds these positions of each sequence."""
             parts = [history[part.start : part.stop] for history, part in zip(histories, ranges, strict=True)]
             rows = torch.cat(parts) if attention.writes_cache else torch.cat(parts)[:, :query_width]
             qkv = self.blank(len(batch.slots), rows.shape[1])
@@ -136,7 +141,7 @@ class AttentionCases(Inputs):
         return AttentionCase(ops, run, out, expected, tolerance, batch, attention, queries)
 
     def batch(self, ranges: list[range], tables: list[list[int]], page_size: int, padding: int = 0) -> Batch:
-        """The step in which each sequence computes the positions of its range."""
+        """Build the batch in which each sequence computes the positions in its range."""
         tokens = [(sequence, position) for sequence, part in enumerate(ranges) for position in part]
         slots = [tables[sequence][at // page_size] * page_size + at % page_size for sequence, at in tokens]
         return Batch(
@@ -152,7 +157,7 @@ class AttentionCases(Inputs):
         )
 
     def empty_layer(self, layer: Layer, pages: int) -> Attention:
-        """A layer whose pages hold NaN."""
+        """Build a layer's `Attention`, with a KV cache that is filled with NaN."""
         page_shape = (layer.kv_heads, layer.page_size, layer.head_dim)
         pool = partial(self.pages_of_nan, pages, page_shape, layer.cache, layer.page_gap)
 
@@ -179,13 +184,14 @@ class AttentionCases(Inputs):
         )
 
     def kv_scales(self, *shape: int) -> Tensor:
-        """Powers of two from 1/32 to 1/2, under which normal noise fits an fp8 cache.
+        """Random KV scales: powers of two from 1/32 to 1/2, under which normal noise fits an fp8 cache.
 
-        Dividing by one is exact, so a kernel and the reference round the same numbers.
+        Dividing by a power of two is exact, so a kernel and the reference round the same numbers.
         """
         return torch.exp2((self.random(*shape) - 3).round().clamp(-5, -1))
 
     def pages_of_nan(self, pages: int, page_shape: tuple[int, ...], dtype: str | None, gap: int) -> Tensor:
+        """Allocate a pool of pages filled with NaN, with `gap` unused elements after each page."""
         page_items = math.prod(page_shape)
         whole = self.ops.empty((pages, page_items + gap), torch_dtype(dtype or self.dtype))
         whole.view(torch.uint8).fill_(0xFF)  # NaN in every type.
@@ -204,10 +210,11 @@ class AttentionCases(Inputs):
     def histories(
         self, spans: Sequence[Span], width: int, cache: str | None, cached_values: CachedValues
     ) -> list[Tensor]:
-        """Each sequence's queries, keys and values before RoPE: [length, width].
+        """Draw each sequence's queries, keys and values before RoPE, as [length, width].
 
-        `cached_values` gives what a token will store. In an fp8 `cache`, one that would store a number on the
-        edge between two fp8 numbers is drawn again, since float32 may round it the other way than float64.
+        `cached_values` gives what a token will store. With an fp8 `cache`, a token that would store a number
+        on the rounding boundary between two fp8 values is drawn again, since float32 and float64 may round it
+        differently.
         """
         histories: list[Tensor] = []
         for span in spans:
@@ -219,6 +226,7 @@ class AttentionCases(Inputs):
 
 
 def _cached_values(cos_sin: Tensor, attention: Attention, qkv: Tensor, first_position: int) -> Tensor:
+    """The keys and values that these tokens will store, before they are rounded to the cache's type."""
     unrounded = replace(attention, keys=torch.empty((0, *attention.keys.shape[1:]), dtype=torch.float64))
     _, keys, values = reference.rope(qkv, cos_sin[first_position:][: len(qkv)], unrounded)
     if attention.key_scales is not None and attention.value_scales is not None:
@@ -227,7 +235,10 @@ def _cached_values(cos_sin: Tensor, attention: Attention, qkv: Tensor, first_pos
 
 
 def _on_an_edge(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """[tokens] bool. A value that passes through in the activations' type is rounded alike by both sides."""
+    """Which tokens have a value on an fp8 rounding boundary, as [tokens] bool.
+
+    A value that is exact in the activations' type does not count, since both sides round it alike.
+    """
     slack = EDGE_SLACK * (values.abs() + values.std())
     below, above = (reference.as_stored(values + it, torch.float8_e4m3fn) for it in (-slack, slack))
     return ((below != above) & (values.to(dtype) != values)).any(dim=1)
@@ -252,7 +263,7 @@ def _free_pages_behind_the_window(layer: Layer, spans: Sequence[Span], tables: l
 
 
 def page_tables(spans: Sequence[Span], page_size: int) -> tuple[list[list[int]], int]:
-    """Each sequence's pages, and the size of a pool that holds them. Page 0 is left unused."""
+    """Make each sequence's block table, and return them with the pool's size. Page 0 is left unused."""
     needs = [-(-(span.length - span.shared) // page_size) for span in spans]
     free = (torch.randperm(sum(needs), generator=torch.Generator().manual_seed(0)) + 1).tolist()
     tables: list[list[int]] = []

@@ -1,4 +1,4 @@
-"""Cases for the operations that treat each token's row alone."""
+"""Test cases for RMSNorm and the elementwise operations, which treat each token's row alone."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ EPS = 0.5  # So large that a kernel which forgets it fails, in bfloat16 too.
 
 
 class RowCases(Inputs):
-    """Each is on random activations [tokens, width]."""
+    """Builds the cases of the row-wise operations, each on random activations [tokens, width]."""
 
     def norm(self, tokens: int, width: int, residual: bool = True) -> Case:
         ops = self.start(tokens=tokens)
@@ -25,7 +25,7 @@ class RowCases(Inputs):
 
         stream = self.activations(tokens, width)
         first = stream.to(torch.float64, copy=True)
-        runs = 0  # Each adds x to the stream once more. Putting it back would spoil a timing.
+        runs = 0  # Each run adds x to the residual stream again. Restoring it would distort a benchmark.
 
         def add_and_normalize() -> None:
             nonlocal runs
@@ -52,7 +52,7 @@ class RowCases(Inputs):
         return self.in_place(partial(ops.gate, gates, activation, x), x, expected)
 
     def split_norm(self, tokens: int, width: int) -> Case:
-        """An RMSNorm in two shards, whose sums of squares lie side by side."""
+        """A tensor-parallel RMSNorm in two shards, whose sums of squares are columns of one tensor."""
         ops = self.start(tokens=tokens)
         x = self.activations(tokens, width)
         weight = self.put(self.random(width))
@@ -69,7 +69,7 @@ class RowCases(Inputs):
         return self.in_place(normalize, x, reference.norm(x, weight, EPS))
 
     def replay(self, tokens: int, width: int) -> Case:
-        """Two adds are captured once, and replayed twice, each time on new inputs."""
+        """Capture two adds in a graph, and replay it twice, on new inputs each time."""
         ops = self.start(tokens=tokens)
         x, first, last = (self.activations(tokens, width) for _ in range(3))
         out = self.activations(tokens, width)

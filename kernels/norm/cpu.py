@@ -1,4 +1,8 @@
-"""Kernels that treat each token's row alone: RMSNorm, whole or in shards, sums and gates."""
+"""The Numba kernels of RMSNorm and the elementwise operations, on activations [tokens, width].
+
+Each function that returns a `Launch` implements the `Ops` method of the same name. An RMSNorm whose columns
+are sharded across ranks takes two kernels: `square_sums` and then `norm_by`.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -18,7 +22,7 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
 from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.runtime.cpu.simd import exp, fma, lane_sum, load_upto, splat, store_upto
 
-TOKENS = 16  # In a task.
+TASK_TOKENS = 16
 
 
 class Size(NamedTuple):
@@ -29,12 +33,13 @@ class Size(NamedTuple):
 
 
 def _launch(kernel: Kernel, x: Tensor, **arguments: Any) -> Launch:
-    return kernel(ceil_div(len(x), TOKENS), x=rows(x), size=Size(*x.shape), **arguments)
+    """Build a launch with a task for each TASK_TOKENS rows of x."""
+    return kernel(ceil_div(len(x), TASK_TOKENS), x=rows(x), size=Size(*x.shape), **arguments)
 
 
 @subroutine
 def _tokens_of(task: int, size: Size) -> range:
-    return range(task * TOKENS, min((task + 1) * TOKENS, size.tokens))
+    return range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, size.tokens))
 
 
 @subroutine
@@ -58,7 +63,7 @@ def _rescale(x: Floats, mean_square: float, weight: Floats, out: Floats, width: 
 
 @subroutine
 def normalize(x: Floats, weight: Floats, out: Floats, width: int, eps: float) -> None:
-    """An RMSNorm of one row. The weight may be absent."""
+    """Apply RMSNorm to one row. The weight may be absent, and `out` may be `x`."""
     _rescale(x, _square_sum(x, width) / width, weight, out, width, eps)
 
 
@@ -70,10 +75,10 @@ def _norm(
     for token in _tokens_of(task, size):
         row = row_of(x, token)
         if is_given(residual.data):
-            total = row_of(residual, token)
+            stream = row_of(residual, token)
             for i in range(0, width, LANES):
-                store_upto(total, i, width, load_upto(total, i, width) + load_upto(row, i, width))
-            row = total
+                store_upto(stream, i, width, load_upto(stream, i, width) + load_upto(row, i, width))
+            row = stream
         normalize(row, weight, row_of(out, token), width, eps)
 
 
@@ -123,7 +128,7 @@ def add(x: Tensor, out: Tensor, x_scale: float, out_scale: float) -> Launch:
 def _gate(
     task: int, _: Floats, x: Rows, size: Size, gates: Rows, is_one_gate: bool, activation: Activation
 ) -> None:
-    """With no activation, the gate is a plain sigmoid."""
+    """Multiply x by activation(gates). An `Activation` whose `linear` is 0 stands for a plain sigmoid."""
     width = size.width
     for token in _tokens_of(task, size):
         row = row_of(x, token)

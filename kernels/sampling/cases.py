@@ -1,4 +1,4 @@
-"""Cases for the operations on logits."""
+"""Test cases for sampling and logit processing, which compare a back end with the float64 reference."""
 
 import math
 from dataclasses import replace
@@ -12,20 +12,21 @@ from tp_engine.kernels import reference
 from tp_engine.kernels.cases.case import Case, Inputs
 from tp_engine.kernels.ops import Draws, Sampling
 
-# The case of frequencies. The other ids share what these leave, and either filter is to keep just these.
+# The probabilities of the likeliest ids in `frequencies`. The other ids share the rest equally, and a top-k
+# or top-p filter is meant to keep just these.
 LIKELIEST = {7: 0.2, 150: 0.16, 299: 0.12}
 VOCAB = 300
 TEMPERATURE = 2.0
 DRAWS = 8192
 DEVIATIONS = 5.5  # A sound sampler is further off than this many standard deviations once in ten million.
-# What float32 arithmetic may rightly change in a draw.
+# How far float32 rounding may legitimately change a draw.
 MASS_SLACK = 1e-4  # As a share of top-p or of min-p.
 UNIFORM_SLACK = 2.0**-31  # The GPU's noise has 31 bits.
 SCORE_SLACK = 1e-3
 
 
 class SamplingCases(Inputs):
-    """Each is on float32 logits [rows, vocab]."""
+    """Builds the cases of the operations on float32 logits [rows, vocab]."""
 
     def log_normalizer(self, rows: int, vocab: int) -> Case:
         ops = self.start(vocab=vocab, logit_rows=rows)
@@ -35,7 +36,7 @@ class SamplingCases(Inputs):
         return Case(ops, run, out[:, None], lambda: reference.log_normalizer(logits)[:, None], 1e-6)
 
     def mask_logits(self, rows: int, vocab: int) -> Case:
-        """Every other row is masked, the last first. Chances are compared, since -inf cannot be."""
+        """Mask every other row, from the last backwards. exp(logits) is compared, since -inf cannot be."""
         ops = self.start(vocab=vocab, logit_rows=rows)
         before = self.random(rows, vocab)
         masked = list(range(rows))[::-2]
@@ -44,18 +45,18 @@ class SamplingCases(Inputs):
         expected = before.double().exp()
         expected[masked] *= torch.from_numpy(allowed).to(ops.device)
         logits = self.blank(rows, vocab, "float32")
-        chances = ops.empty((rows, vocab), torch.float32)
+        probabilities = ops.empty((rows, vocab), torch.float32)
 
         def run() -> None:
             ops.mask_logits(logits.copy_(before), self.integers(masked), masks)
-            torch.exp(logits, out=chances)
+            torch.exp(logits, out=probabilities)
 
-        return Case(ops, run, chances, lambda: expected, 1e-5)
+        return Case(ops, run, probabilities, lambda: expected, 1e-5)
 
     def sampling(
         self, rows: int, temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
     ) -> Sampling:
-        """The same settings for every row, each with its own noise."""
+        """A `Sampling` with the same parameters for every row, and different noise for each."""
         generator = torch.Generator().manual_seed(self.seed)
         noise = torch.randint(-(2**63), 2**63 - 1, (rows,), generator=generator)
         return Sampling(
@@ -67,6 +68,7 @@ class SamplingCases(Inputs):
         )
 
     def draws(self, rows: int) -> Draws:
+        """Allocate the sampler's outputs, filled with values that show if a row is not written."""
         ids = self.ops.empty((rows,), torch.int32).fill_(-1)
         return Draws(ids, scores=self.ops.empty((rows,), torch.float64).fill_(math.nan))
 
@@ -80,7 +82,7 @@ class SamplingCases(Inputs):
         min_p: float = 0.0,
         first_id: int = 0,
     ) -> Case:
-        """The error is 0 only if each row draws the id that its noise makes the winner, with its score."""
+        """Check that each row draws the id that wins under its noise, and reports that id's score."""
         ops = self.start(vocab=vocab, logit_rows=rows)
         logits = self.blank(rows, vocab, "float32").copy_(self.random(rows, vocab) * 3)
         sampling = self.sampling(rows, temperature, top_k, top_p, min_p)
@@ -114,7 +116,7 @@ class SamplingCases(Inputs):
         )
 
     def sample_in_slices(self, rows: int, vocab: int) -> Case:
-        """The better of the draws from the two halves of a row is the draw from the whole row."""
+        """Check vocab-parallel sampling: the better draw of a row's two halves is the whole row's draw."""
         ops = self.start(vocab=vocab, logit_rows=rows)
         logits = self.blank(rows, vocab, "float32").copy_(self.random(rows, vocab))
         sampling = self.sampling(rows, TEMPERATURE)
@@ -131,11 +133,11 @@ class SamplingCases(Inputs):
         return Case(ops, run, better[:, None], lambda: whole.ids[:, None].double(), 0.0)
 
     def frequencies(self, top_k: int = 0, top_p: float = 1.0, rows: int = 256) -> Case:
-        """How often each id comes up in DRAWS draws from one row of logits, made `rows` at a time."""
+        """Check the frequency of each id in DRAWS draws from one row of logits, made `rows` at a time."""
         ops = self.start(vocab=VOCAB, logit_rows=rows)
-        chances = torch.full((VOCAB,), (1 - sum(LIKELIEST.values())) / (VOCAB - len(LIKELIEST)))
-        chances[list(LIKELIEST)] = torch.tensor(list(LIKELIEST.values()))
-        logits = self.blank(rows, VOCAB, "float32").copy_(TEMPERATURE * chances.log())
+        probabilities = torch.full((VOCAB,), (1 - sum(LIKELIEST.values())) / (VOCAB - len(LIKELIEST)))
+        probabilities[list(LIKELIEST)] = torch.tensor(list(LIKELIEST.values()))
+        logits = self.blank(rows, VOCAB, "float32").copy_(TEMPERATURE * probabilities.log())
         settings = self.sampling(rows, TEMPERATURE, top_k, top_p)
         noises = self.sampling(math.ceil(DRAWS / rows) * rows, TEMPERATURE).noise.view(-1, rows)
         drawn = self.draws(rows)

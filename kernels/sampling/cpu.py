@@ -1,4 +1,9 @@
-"""The softmax normaliser, masks and the sampler: a task for each row of logits [rows, vocab], and no sort."""
+"""Sampling and logit processing on the CPU: log-sum-exp, grammar bitmasks and a sort-free sampler.
+
+Each kernel has a task for each row of logits [rows, vocab], and each function that returns a `Launch`
+implements the `Ops` method of the same name. The sampler turns top-k and top-p into a lower bound on the
+logit by bisection, and then draws among the rest with the Gumbel-max trick.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -37,11 +42,11 @@ from tp_engine.kernels.runtime.cpu.simd import (
 )
 
 Doubles: Any = types.CPointer(types.float64)
-SLACK = 0.999  # Far more than a weight's rounding error.
+SLACK = 0.999  # Loosens `_draw`'s early rejection by far more than a weight's rounding error.
 
 
 class Settings(NamedTuple):
-    """A `Sampling`."""
+    """The tensors of a `Sampling`, as a kernel's argument."""
 
     temperature: Floats
     top_p: Floats
@@ -51,32 +56,32 @@ class Settings(NamedTuple):
 
 
 class Results(NamedTuple):
-    """A `Draws`."""
+    """The tensors of a `Draws`, as a kernel's argument."""
 
     ids: Ints
     scores: Doubles
 
 
 class Candidates(NamedTuple):
-    """One row's ids."""
+    """The ids of one row, with their logits and their unnormalized probabilities (weights)."""
 
     logits: Floats
-    weights: Floats  # exp((logit - largest) / temperature), once they are worked out.
+    weights: Floats  # exp((logit - max logit) / temperature), which `_sample` fills in after top-k.
     vocab: int
-    first_id: int  # That of the first logit.
+    first_id: int  # The id of column 0.
 
 
 @Kernel
 def _log_normalizer(row: int, scratch: Floats, all_logits: Rows, vocab: int, out: Floats) -> None:
     logits = row_of(all_logits, row)
-    largest = largest_of(logits, vocab)
+    max_logit = largest_of(logits, vocab)
     in_blocks = vocab - vocab % EXP_BLOCK
-    total = splat(0)
+    denominator = splat(0)
     for i in range(0, in_blocks, EXP_BLOCK):
-        total = total + exp_block(scratch, logits + i, largest)
+        denominator = denominator + exp_block(scratch, logits + i, max_logit)
     for i in range(in_blocks, vocab, LANES):
-        total = total + exp(load_logits(logits, i, vocab) - largest)
-    out[row] = largest + np.log(lane_sum(total))
+        denominator = denominator + exp(load_logits(logits, i, vocab) - max_logit)
+    out[row] = max_logit + np.log(lane_sum(denominator))
 
 
 def log_normalizer(logits: Tensor, out: Tensor) -> Launch:
@@ -106,18 +111,18 @@ def mask_logits(logits: Tensor, masked: Tensor, masks: Tensor) -> Launch:
 
 
 @subroutine
-def _peak(ids: Candidates) -> float:
-    """The largest logit, with NaN as +inf."""
-    largest = splat(-math.inf)
+def _max_logit(ids: Candidates) -> float:
+    """The row's max logit, with NaN counted as +inf."""
+    max_logit = splat(-math.inf)
     for i in range(0, ids.vocab, LANES):
         logit = load_logits(ids.logits, i, ids.vocab)
-        largest = maximum(where(logit >= -math.inf, logit, math.inf), largest)
-    return lane_max(largest)  # type: ignore[no-any-return]
+        max_logit = maximum(where(logit >= -math.inf, logit, math.inf), max_logit)
+    return lane_max(max_logit)  # type: ignore[no-any-return]
 
 
 @subroutine
 def _first_id_with(ids: Candidates, logit: float) -> int:
-    """Or 0, if no id has that logit."""
+    """The first column that holds this logit, or 0 if none does."""
     for i in range(0, ids.vocab, LANES):
         if lane_max(load_logits(ids.logits, i, ids.vocab)) == logit:
             for token in range(i, min(i + LANES, ids.vocab)):
@@ -128,9 +133,9 @@ def _first_id_with(ids: Candidates, logit: float) -> int:
 
 @subroutine
 def _cutoff(ids: Candidates, low: float, high: float, target: float, by_weight: bool) -> float:
-    """The highest logit such that the ids at or above it number `target`, or weigh as much.
+    """Find the highest logit such that `target` ids reach it, or, `by_weight`, ids of that total weight.
 
-    A bisection whose bounds snap to logits that occur, so it ends in about log2(vocab) passes.
+    This is a bisection whose bounds snap to logits that occur, so it ends in about log2(vocab) passes.
     """
     while low < high:
         middle = np.float32(low / 2 + high / 2)
@@ -154,7 +159,7 @@ def _cutoff(ids: Candidates, low: float, high: float, target: float, by_weight: 
 
 @subroutine
 def _uniform(noise: int, token: int) -> float:
-    """A number between 0 and 1, exclusive: SplitMix64's finaliser on the row's noise and the id."""
+    """A uniform number in (0, 1), from SplitMix64's finalizer on the row's noise and the id."""
     bits = np.uint64(noise) + np.uint64(token + 1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -164,26 +169,27 @@ def _uniform(noise: int, token: int) -> float:
 
 @subroutine
 def _draw(ids: Candidates, floor: float, min_p: float, temperature: float, noise: int) -> tuple[int, float]:
-    """The id with the highest score, and that score. It is the id with the largest weight / -log(1 - u).
+    """Return the id with the highest score among those that the filters keep, and that score.
 
-    As -log(1 - u) >= u, weights rule out most ids with no logarithm. Only scores decide among the rest, since
-    they are the same in any slice of the row.
+    It is the id with the largest weight / -log(1 - u). Since -log(1 - u) >= u, the weights rule out most ids
+    without taking a logarithm. Only scores decide among the rest, because they are the same in any slice of
+    the row.
     """
     best = 0
     best_score = -math.inf
-    bar = 0.0
+    threshold = 0.0
     for i in range(0, ids.vocab, LANES):
         if lane_max(load_logits(ids.logits, i, ids.vocab)) >= floor:
             for token in range(i, min(i + LANES, ids.vocab)):
                 u = _uniform(noise, ids.first_id + token)
                 weight = ids.weights[token]
-                if weight > bar * u and ids.logits[token] >= floor and weight >= min_p:
+                if weight > threshold * u and ids.logits[token] >= floor and weight >= min_p:
                     exponential = -math.log1p(-u)
                     score = ids.logits[token] - temperature * math.log(exponential)
                     if score > best_score:
                         best = token
                         best_score = score
-                        bar = SLACK * weight / exponential
+                        threshold = SLACK * weight / exponential
     return best, best_score
 
 
@@ -191,25 +197,26 @@ def _draw(ids: Candidates, floor: float, min_p: float, temperature: float, noise
 def _sample(
     row: int, scratch: Floats, logits: Rows, vocab: int, first_id: int, settings: Settings, out: Results
 ) -> None:
+    """Sample one row. It is greedy if the temperature is 0 or the max logit is not finite."""
     ids = Candidates(logits=row_of(logits, row), weights=scratch, vocab=vocab, first_id=first_id)
-    largest = _peak(ids)
+    max_logit = _max_logit(ids)
     temperature = settings.temperature[row]
-    if temperature == 0 or math.isinf(largest):
-        out.ids[row] = first_id + _first_id_with(ids, largest)
-        out.scores[row] = largest
+    if temperature == 0 or math.isinf(max_logit):
+        out.ids[row] = first_id + _first_id_with(ids, max_logit)
+        out.scores[row] = max_logit
         return
 
-    floor = np.float32(max(largest - 88 * temperature, LOWEST))  # Below this, a weight is 0.
+    floor = np.float32(max(max_logit - 88 * temperature, LOWEST))  # Below this, a weight is 0.
     if 0 < settings.top_k[row] < vocab:
-        floor = _cutoff(ids, floor, largest, np.float32(settings.top_k[row]), by_weight=False)
-    total = splat(0)
+        floor = _cutoff(ids, floor, max_logit, np.float32(settings.top_k[row]), by_weight=False)
+    mass = splat(0)
     for i in range(0, vocab, LANES):
         logit = load_logits(ids.logits, i, vocab)
-        weight = where(logit >= floor, exp((logit - largest) / temperature), 0)
+        weight = where(logit >= floor, exp((logit - max_logit) / temperature), 0)
         store(ids.weights, i, weight)
-        total = total + weight
+        mass = mass + weight
     if settings.top_p[row] < 1:
-        floor = _cutoff(ids, floor, largest, settings.top_p[row] * lane_sum(total), by_weight=True)
+        floor = _cutoff(ids, floor, max_logit, settings.top_p[row] * lane_sum(mass), by_weight=True)
     best, score = _draw(ids, floor, settings.min_p[row], temperature, settings.noise[row])
     out.ids[row] = first_id + best
     out.scores[row] = score

@@ -20,7 +20,14 @@ from torch import Tensor
 
 from tp_engine.kernels.attention.cpu.cache import Cache, cache_of, cache_pointer_type
 from tp_engine.kernels.attention.cpu.rope import multiply_by_scales
-from tp_engine.kernels.attention.cpu.softmax import LARGEST, SUMS, TOTAL, clear, exponentiate, merge
+from tp_engine.kernels.attention.cpu.softmax import (
+    ACCUMULATOR,
+    DENOMINATOR,
+    RUNNING_MAX,
+    clear,
+    exponentiate,
+    merge,
+)
 from tp_engine.kernels.gemm.cpu.float_tile import multiply_page, put_in_order
 from tp_engine.kernels.gemm.cpu.panels import PANEL
 from tp_engine.kernels.gemm.cpu.tile import STREAMS, WIDEST, NextPages, Operand, Shape
@@ -56,7 +63,7 @@ NO_WINDOW = 2**31
 
 
 class Tokens(NamedTuple):
-    """Some neighbouring tokens of a `Batch`."""
+    """Some consecutive tokens of a `Batch`, with the batch's block tables."""
 
     size: int
     positions: Ints
@@ -66,9 +73,9 @@ class Tokens(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """How a layer turns queries and keys into weights."""
+    """The parameters of a layer's attention scores, and the scales of its values."""
 
-    group: int  # Query heads for each KV head.
+    group: int  # The GQA ratio: query heads for each KV head.
     window: int  # Larger than any position, if the layer has none.
     sinks: Floats
     value_scales: Floats  # [kv_heads, head_dim], or absent
@@ -77,16 +84,16 @@ class Scoring(NamedTuple):
 
 
 class Runs(NamedTuple):
-    """A span's runs, by position. Each field has an entry for each."""
+    """The runs of a KV tile, in order of position. Each field is an array with an entry for each run."""
 
     page: Ints
-    position: Ints  # The first. A page that is larger than a span is in several runs.
+    position: Ints  # The run's first. A page that is larger than a KV tile is in several runs.
     first_token: Ints
     end_token: Ints
 
 
-class Span(NamedTuple):
-    """SPAN positions, and the scratch that a task has for them."""
+class KVTile(NamedTuple):
+    """A tile of SPAN positions, with the scratch that a task has for its scores and its runs."""
 
     start: int  # Its first position.
     scores: Rows  # [rows, SPAN], which become the softmax's weights in place.
@@ -96,23 +103,26 @@ class Span(NamedTuple):
 
 
 class Visit(NamedTuple):
-    """A run's part of a page of keys or values, as the operand of one matmul."""
+    """The right-hand operand of one GEMM: a run's part of a page of keys or values, as [depth, width]."""
 
     data: Stored
     depth_stride: int
     depth: int
     width: int
-    step_bytes: int  # What one step in depth reads.
+    step_bytes: int  # Bytes read for each step along `depth`, which is the GEMM's K.
     ahead: tuple[Bytes, Bytes, Bytes, Bytes]  # What to prefetch meanwhile: a quarter of a page from each.
-    carries: bool  # Add to the sums that are there.
+    carries: bool  # Whether to accumulate into the output instead of overwriting it.
 
 
 @subroutine
-def _find_runs(runs: Runs, span_start: int, tokens: Tokens, page_size: int, window: int) -> int:
-    """List the runs, and count them. A page behind a token's window is not even looked up."""
+def _find_runs(runs: Runs, tile_start: int, tokens: Tokens, page_size: int, window: int) -> int:
+    """Fill `runs` for one KV tile, and return their number.
+
+    A page behind a token's sliding window is not even looked up.
+    """
     count = 0
     length = min(page_size, SPAN)
-    for position in range(span_start, span_start + SPAN, length):
+    for position in range(tile_start, tile_start + SPAN, length):
         table_index = position // page_size
         previous_page = -1
         for token in range(tokens.size):
@@ -131,32 +141,35 @@ def _find_runs(runs: Runs, span_start: int, tokens: Tokens, page_size: int, wind
 
 
 @subroutine
-def _visited_page(span: Span, cache: Cache, visit: int) -> Any:
-    """A span visits the keys of each run, and then the values of each. This is the page of one visit."""
-    if visit < span.run_count:
-        return cache.keys + span.runs.page[visit] * cache.page_stride
-    run = min(visit - span.run_count, span.run_count - 1)
-    return cache.values + span.runs.page[run] * cache.page_stride
+def _visited_page(kv_tile: KVTile, cache: Cache, visit: int) -> Any:
+    """The page that GEMM number `visit` reads. A KV tile visits all its runs' keys, then their values."""
+    if visit < kv_tile.run_count:
+        return cache.keys + kv_tile.runs.page[visit] * cache.page_stride
+    run = min(visit - kv_tile.run_count, kv_tile.run_count - 1)
+    return cache.values + kv_tile.runs.page[run] * cache.page_stride
 
 
 @subroutine
-def _pages_after(span: Span, cache: Cache, visit: int) -> tuple[Bytes, Bytes, Bytes, Bytes]:
-    """The last quarter of the next visit's page, the third quarter of the one after, and so on."""
-    quarter = span.run_length * cache.head_dim // STREAMS
+def _pages_after(kv_tile: KVTile, cache: Cache, visit: int) -> tuple[Bytes, Bytes, Bytes, Bytes]:
+    """The addresses to prefetch during a visit: a quarter of the page of each of the next four visits.
+
+    They are the last quarter of the next visit's page, the third quarter of the one after it, and so on.
+    """
+    quarter = kv_tile.run_length * cache.head_dim // STREAMS
     return (
-        recast(_visited_page(span, cache, visit + 1) + 3 * quarter, np.uint8),
-        recast(_visited_page(span, cache, visit + 2) + 2 * quarter, np.uint8),
-        recast(_visited_page(span, cache, visit + 3) + quarter, np.uint8),
-        recast(_visited_page(span, cache, visit + 4), np.uint8),
+        recast(_visited_page(kv_tile, cache, visit + 1) + 3 * quarter, np.uint8),
+        recast(_visited_page(kv_tile, cache, visit + 2) + 2 * quarter, np.uint8),
+        recast(_visited_page(kv_tile, cache, visit + 3) + quarter, np.uint8),
+        recast(_visited_page(kv_tile, cache, visit + 4), np.uint8),
     )
 
 
 @subroutine
 def multiply_visit(rows: int, a: Rows, visit: Visit, c: Rows) -> None:
-    """c[rows, width] (+)= a[rows, depth] @ page[depth, width], in as many tiles as that takes."""
+    """Compute c[rows, width] (+)= a[rows, depth] @ page[depth, width], in register tiles."""
     panels = ceil_div(visit.width, PANEL)
     widest = WIDEST[min(rows, TILE_ROWS)]
-    # Each tile takes its share of the prefetching: all at once would stall the first.
+    # The prefetches are spread over the register tiles, since issuing them all would stall the first.
     pace = ceil_div(visit.step_bytes, ceil_div(panels, widest) * ceil_div(rows, TILE_ROWS))
     first, second, third, fourth = visit.ahead
     done = 0
@@ -174,87 +187,90 @@ def multiply_visit(rows: int, a: Rows, visit: Visit, c: Rows) -> None:
 
 
 @inlined
-def _score(span: Span, queries: Rows, cache: Cache, group: int) -> None:
-    runs = span.runs
-    for run in range(span.run_count):
+def _multiply_qk(kv_tile: KVTile, queries: Rows, cache: Cache, group: int) -> None:
+    """Compute Q @ K.T for each run, into the KV tile's scores."""
+    runs = kv_tile.runs
+    for run in range(kv_tile.run_count):
         row = runs.first_token[run] * group
         in_page = runs.position[run] & (cache.page_size - 1)
         keys = Visit(
             data=cache.keys + (runs.page[run] * cache.page_stride + in_page),
             depth_stride=cache.page_size,
             depth=cache.head_dim,
-            width=span.run_length,
-            step_bytes=span.run_length * cache.item_bytes,
-            ahead=_pages_after(span, cache, run),
+            width=kv_tile.run_length,
+            step_bytes=kv_tile.run_length * cache.item_bytes,
+            ahead=_pages_after(kv_tile, cache, run),
             carries=False,
         )
         run_queries = Rows(row_of(queries, row), queries.stride)
-        run_scores = Rows(row_of(span.scores, row) + (runs.position[run] - span.start), SCORE_STRIDE)
+        run_scores = Rows(row_of(kv_tile.scores, row) + (runs.position[run] - kv_tile.start), SCORE_STRIDE)
         multiply_visit(runs.end_token[run] * group - row, run_queries, keys, run_scores)
 
 
 @inlined
-def _sum_values(span: Span, tokens: Tokens, cache: Cache, group: int, records: Rows) -> None:
-    runs = span.runs
-    for run in range(span.run_count):
+def _multiply_pv(kv_tile: KVTile, tokens: Tokens, cache: Cache, group: int, states: Rows) -> None:
+    """Add P @ V for each run to the rows' accumulators, where P is the exponentiated scores."""
+    runs = kv_tile.runs
+    for run in range(kv_tile.run_count):
         row = runs.first_token[run] * group
         in_page = runs.position[run] & (cache.page_size - 1)
         written = 0  # The slots after these may hold NaN.
         for token in range(runs.first_token[run], runs.end_token[run]):
-            written = max(written, min(span.run_length, tokens.positions[token] + 1 - runs.position[run]))
+            written = max(written, min(kv_tile.run_length, tokens.positions[token] + 1 - runs.position[run]))
         values = Visit(
             data=cache.values + (runs.page[run] * cache.page_stride + in_page * cache.head_dim),
             depth_stride=cache.head_dim,
             depth=written,
             width=cache.head_dim,
             step_bytes=cache.head_dim * cache.item_bytes,
-            ahead=_pages_after(span, cache, span.run_count + run),
+            ahead=_pages_after(kv_tile, cache, kv_tile.run_count + run),
             carries=True,
         )
-        run_weights = Rows(row_of(span.scores, row) + (runs.position[run] - span.start), SCORE_STRIDE)
-        run_sums = Rows(row_of(records, row) + SUMS, records.stride)
+        run_weights = Rows(row_of(kv_tile.scores, row) + (runs.position[run] - kv_tile.start), SCORE_STRIDE)
+        run_sums = Rows(row_of(states, row) + ACCUMULATOR, states.stride)
         multiply_visit(runs.end_token[run] * group - row, run_weights, values, run_sums)
 
 
 @inlined
-def attend_to_span(
-    start: int, queries: Rows, tokens: Tokens, cache: Cache, scoring: Scoring, records: Rows, scratch: Floats
+def _attend_to_kv_tile(
+    start: int, queries: Rows, tokens: Tokens, cache: Cache, scoring: Scoring, states: Rows, scratch: Floats
 ) -> None:
-    """Make the span's record for each row. `cache` points at one head, and `queries` are scaled."""
+    """Compute each row's softmax state for the KV tile at `start`.
+
+    `cache` points at one KV head, and `queries` are already scaled.
+    """
     group = scoring.group
     scores = Rows(scratch, SCORE_STRIDE)
     lists = recast(row_of(scores, tokens.size * group), np.int32)
     runs = Runs(lists, lists + RUN_ROOM, lists + 2 * RUN_ROOM, lists + 3 * RUN_ROOM)
     run_count = _find_runs(runs, start, tokens, cache.page_size, scoring.window)
-    span = Span(start, scores, runs, run_count, run_length=min(cache.page_size, SPAN))
+    kv_tile = KVTile(start, scores, runs, run_count, run_length=min(cache.page_size, SPAN))
 
-    clear(records, tokens.size * group)
-    _score(span, queries, cache, group)
+    clear(states, tokens.size * group)
+    _multiply_qk(kv_tile, queries, cache, group)
     for token in range(tokens.size):
         low = max(0, tokens.positions[token] - scoring.window + 1 - start)
         high = min(SPAN, tokens.positions[token] + 1 - start)
         if tokens.sequence_of[token] >= 0 and low < high:
             for row in range(token * group, (token + 1) * group):
-                record = row_of(records, row)
-                exponentiate(row_of(scores, row), low, high, span.run_length, record, scoring.softcap)
-    _sum_values(span, tokens, cache, group, records)
+                state = row_of(states, row)
+                exponentiate(row_of(scores, row), low, high, kv_tile.run_length, state, scoring.softcap)
+    _multiply_pv(kv_tile, tokens, cache, group, states)
 
 
 class Work(NamedTuple):
-    """How a launch is divided."""
+    """How a launch is divided into tasks, and the memory that the splits of a task share."""
 
     block: int  # Tokens in a task.
-    splits: int  # The most that a task is split into.
-    arrivals: (
-        Longs  # For each task that may be split: how many of its splits have finished. 0 between launches.
-    )
-    parked: Floats  # For each such task: the records of its spans.
-    parked_stride: int
+    splits: int  # The maximum number of splits of a task.
+    arrivals: Longs  # An atomic count of finished splits for each task that may be split. 0 between launches.
+    partials: Floats  # For each such task, the softmax states of its KV tiles.
+    partials_stride: int
 
 
 @subroutine
-def _spans_seen(tokens: Tokens, window: int) -> tuple[int, int]:
-    """The first span that any of the tokens sees, and how many there are from there on."""
+def _kv_tiles_seen(tokens: Tokens, window: int) -> tuple[int, int]:
+    """The first KV tile that any of the tokens sees, and the number of tiles from there to the last."""
     earliest = NO_WINDOW
     latest = 0
     for token in range(tokens.size):
@@ -266,6 +282,7 @@ def _spans_seen(tokens: Tokens, window: int) -> tuple[int, int]:
 
 @subroutine
 def _one_head(cache: Cache, head: int) -> Cache:
+    """The cache, with its pointers moved to one KV head."""
     start = head * cache.page_size * cache.head_dim
     return Cache(
         keys=cache.keys + start,
@@ -281,7 +298,7 @@ def _one_head(cache: Cache, head: int) -> Cache:
 
 @subroutine
 def _scale_queries(queries: Rows, tokens: int, cache: Cache, scoring: Scoring, scaled: Rows) -> None:
-    """Give each query head a row of its own, filled out with zeros."""
+    """Multiply the queries by the softmax scale, and give each head a row of its own, padded with zeros."""
     factor = scoring.scale * cache.gain
     for token in range(tokens):
         for member in range(scoring.group):
@@ -292,23 +309,25 @@ def _scale_queries(queries: Rows, tokens: int, cache: Cache, scoring: Scoring, s
 
 
 @subroutine
-def _write_averages(
-    records: Rows, tokens: Tokens, cache: Cache, scoring: Scoring, head: int, out: Rows
+def _write_outputs(
+    states: Rows, tokens: Tokens, cache: Cache, scoring: Scoring, head: int, out: Rows
 ) -> None:
-    """Divide each row's sum of values by its sum of weights."""
+    """Write each row's output: its accumulator divided by its softmax denominator, which counts any sink."""
     for token in range(tokens.size):
         for member in range(scoring.group):
-            record = row_of(records, token * scoring.group + member)
-            for i in range(SUMS, records.stride, PANEL):
-                put_in_order(record + i, cache.values)
-            total = lane_sum(load(record, TOTAL))
+            state = row_of(states, token * scoring.group + member)
+            for i in range(ACCUMULATOR, states.stride, PANEL):
+                put_in_order(state + i, cache.values)
+            denominator = lane_sum(load(state, DENOMINATOR))
             if is_given(scoring.sinks):
-                total += lane_max(exp(scoring.sinks[head * scoring.group + member] - load(record, LARGEST)))
+                denominator += lane_max(
+                    exp(scoring.sinks[head * scoring.group + member] - load(state, RUNNING_MAX))
+                )
             is_padding = tokens.sequence_of[token] < 0
-            factor = np.float32(0) if is_padding else cache.gain / total
+            factor = np.float32(0) if is_padding else cache.gain / denominator
             target = row_of(out, token) + member * cache.head_dim
             for i in range(0, cache.head_dim, LANES):
-                store_upto(target, i, cache.head_dim, load(record, SUMS + i) * factor)
+                store_upto(target, i, cache.head_dim, load(state, ACCUMULATOR + i) * factor)
             if is_given(scoring.value_scales):
                 multiply_by_scales(target, scoring.value_scales + head * cache.head_dim, cache.head_dim)
 
@@ -325,9 +344,10 @@ def _attend(
     scoring: Scoring,
     work: Work,
 ) -> None:
+    """Run one split of one task. Only the last of a task's splits to finish writes the output."""
     blocks = ceil_div(batch.size, work.block)
     split, task = divmod(ticket, blocks * layer.kv_heads)
-    blocks_after, head = divmod(task, layer.kv_heads)  # Late tokens have the most to do, and go first.
+    blocks_after, head = divmod(task, layer.kv_heads)  # Late tokens have the most KV, and go first.
     first_token = (blocks - 1 - blocks_after) * work.block
     tokens = Tokens(
         size=min(work.block, batch.size - first_token),
@@ -336,8 +356,8 @@ def _attend(
         page_starts=batch.page_starts,
         pages=batch.pages,
     )
-    first_span, spans = _spans_seen(tokens, scoring.window)
-    splits = min(work.splits, spans)
+    first_kv_tile, kv_tiles = _kv_tiles_seen(tokens, scoring.window)
+    splits = min(work.splits, kv_tiles)
     if split >= splits:
         return
 
@@ -345,46 +365,47 @@ def _attend(
     first_column = head * scoring.group * cache.head_dim
     row_count = tokens.size * scoring.group
     scaled = Rows(scratch, ceil_div(cache.head_dim, PANEL) * PANEL)
-    merged = Rows(row_of(scaled, row_count), SUMS + scaled.stride)
+    merged = Rows(row_of(scaled, row_count), ACCUMULATOR + scaled.stride)
     latest = Rows(row_of(merged, row_count), merged.stride)
-    parked = Rows(work.parked + task * work.parked_stride, merged.stride)
+    partials = Rows(work.partials + task * work.partials_stride, merged.stride)
     own_queries = Rows(row_of(queries, first_token) + first_column, queries.stride)
     _scale_queries(own_queries, tokens.size, cache, scoring, scaled)
 
-    for span in range(spans * split // splits, spans * (split + 1) // splits):
+    for kv_tile in range(kv_tiles * split // splits, kv_tiles * (split + 1) // splits):
         if splits > 1:
-            records = Rows(row_of(parked, span * row_count), parked.stride)
+            states = Rows(row_of(partials, kv_tile * row_count), partials.stride)
         else:
-            records = latest if span > 0 else merged
-        start = (first_span + span) * SPAN
-        attend_to_span(start, scaled, tokens, cache, scoring, records, row_of(latest, row_count))
-        if splits == 1 and span > 0:
+            states = latest if kv_tile > 0 else merged
+        start = (first_kv_tile + kv_tile) * SPAN
+        _attend_to_kv_tile(start, scaled, tokens, cache, scoring, states, row_of(latest, row_count))
+        if splits == 1 and kv_tile > 0:
             merge(merged, latest, row_count)
 
     if splits > 1:
         if fetch_add(work.arrivals + task, 1) < splits - 1:
             return
         work.arrivals[task] = 0
-        merged = parked
-        for span in range(1, spans):
-            merge(merged, Rows(row_of(parked, span * row_count), parked.stride), row_count)
+        merged = partials
+        for kv_tile in range(1, kv_tiles):
+            merge(merged, Rows(row_of(partials, kv_tile * row_count), partials.stride), row_count)
     own_out = Rows(row_of(out, first_token) + first_column, out.stride)
-    _write_averages(merged, tokens, cache, scoring, head, own_out)
+    _write_outputs(merged, tokens, cache, scoring, head, own_out)
 
 
 class AttentionRunner:
-    """Makes the launches of `Ops.attend`. It owns what the splits of a task share."""
+    """Builds the launches of `Ops.attend`, and owns the counters and partial states that split-KV needs."""
 
-    def __init__(self, arrivals: Tensor, parked: Tensor, threads: int) -> None:
+    def __init__(self, arrivals: Tensor, partials: Tensor, threads: int) -> None:
         self._arrivals = arrivals.zero_()
-        self._parked = parked
+        self._partials = partials
         self._threads = threads
 
     def launch(self, queries: Tensor, batch: Batch, attention: Attention, out: Tensor) -> Launch:
+        """Divide one layer's attention into tasks and splits, and return the launch."""
         tokens = len(queries)
         cache = cache_of(attention)
         group = attention.heads // cache.kv_heads
-        # Blocks are as large as leaves each thread a few tasks.
+        # Make the blocks as large as possible while each thread still gets a few tasks.
         blocks_that_fit = ceil_div(tokens, max(1, TASK_ROWS // group))
         blocks_wanted = min(tokens, ceil_div(TASKS_PER_THREAD * self._threads, cache.kv_heads))
         block = ceil_div(tokens, max(blocks_that_fit, blocks_wanted))
@@ -405,5 +426,5 @@ class AttentionRunner:
                 scale=attention.scale,
                 softcap=attention.softcap,
             ),
-            work=Work(block, splits, self._arrivals, self._parked, self._parked.stride(0)),
+            work=Work(block, splits, self._arrivals, self._partials, self._partials.stride(0)),
         )

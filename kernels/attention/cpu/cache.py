@@ -8,7 +8,11 @@ from tp_engine.kernels.runtime.cpu.number_types import gain_of
 
 
 class Cache(NamedTuple):
-    """A layer's pages. For tiles, a head's keys are [head_dim, page_size] and its values the transpose."""
+    """A layer's paged KV cache.
+
+    Within a page, a head's keys are [head_dim, page_size] and its values are [page_size, head_dim], so that
+    each is the right-hand operand of its GEMM as it lies.
+    """
 
     keys: Stored
     values: Stored
@@ -17,10 +21,11 @@ class Cache(NamedTuple):
     page_size: int
     head_dim: int
     item_bytes: int
-    gain: float  # What a tile's sums over these pages must be multiplied by.
+    gain: float  # A GEMM's result over these pages must be multiplied by this. It is 1 except for fp8.
 
 
 def cache_of(attention: Attention) -> Cache:
+    """The layer's `Cache`."""
     _, kv_heads, page_size, head_dim = attention.keys.shape
     return Cache(
         keys=attention.keys,
@@ -35,4 +40,5 @@ def cache_of(attention: Attention) -> Cache:
 
 
 def cache_pointer_type(attention: Attention) -> Any:
+    """The Numba pointer type of the cache's elements, which selects the compiled variant of a kernel."""
     return Numbers(format_of(attention.keys))

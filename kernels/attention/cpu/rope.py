@@ -1,4 +1,7 @@
-"""The heads' norms, RoPE and the KV write, in place on qkv [tokens, (heads + 2 * kv_heads) * head_dim]."""
+"""QK-norm, RoPE and the KV cache write on the CPU.
+
+They work in place on qkv, which is [tokens, (heads + 2 * kv_heads) * head_dim].
+"""
 
 from typing import NamedTuple
 
@@ -21,13 +24,14 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
 from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.runtime.cpu.simd import load_upto, scatter, store_upto
 
-# In a task. Neighbours' keys share cache lines, which two threads should not write at once.
-FEWEST_TOKENS = 16
-MAX_TOKENS = 128
+# Bounds on the tokens in a task. Consecutive tokens' keys share cache lines, so small tasks would make
+# threads write to the same lines (false sharing).
+MIN_TASK_TOKENS = 16
+MAX_TASK_TOKENS = 128
 
 
 class Step(NamedTuple):
-    """What RoPE needs of a `Batch`."""
+    """The fields of a `Batch` that RoPE needs, and the size of a task."""
 
     tokens: int
     block: int  # Tokens in a task.
@@ -36,11 +40,11 @@ class Step(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """What a row of qkv holds, and how its heads are normalised."""
+    """The heads in a row of qkv, and the RMSNorms that they get before RoPE."""
 
     queries: int
-    keys: int  # And as many values. 0 in a layer that writes no cache.
-    rotated_pairs: int  # In a head.
+    keys: int  # There are as many value heads. It is 0 in a layer that writes no cache.
+    rotated_pairs: int  # rotary_dim / 2
     q_norm: Floats
     k_norm: Floats
     v_norm: Floats  # Always absent: the values' norm has no weight.
@@ -69,6 +73,7 @@ def divide_by_scales(x: Floats, scales: Floats, count: int) -> None:
 
 @subroutine
 def _rotate(head: Floats, cos_sin: Floats, pairs: int) -> None:
+    """Apply NeoX-style RoPE to one head in place: element i pairs with element i + pairs."""
     for i in range(0, pairs, LANES):
         cos = load_upto(cos_sin, i, pairs)
         sin = load_upto(cos_sin + pairs, i, pairs)
@@ -82,6 +87,7 @@ def _rotate(head: Floats, cos_sin: Floats, pairs: int) -> None:
 def _rope_and_store(
     task: int, _: Floats, qkv: Rows, cos_sin: Rows, step: Step, heads: Heads, cache: Cache, scales: Scales
 ) -> None:
+    """Process one block of tokens. A padding token, whose slot is -1, writes nothing to the cache."""
     head_dim = cache.head_dim
     page_size = cache.page_size
     group = heads.queries // cache.kv_heads
@@ -115,8 +121,9 @@ def _rope_and_store(
 
 
 def rope_and_store(qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention, threads: int) -> Launch:
+    """Build the launch of `Ops.rope_and_store`."""
     tokens = len(qkv)
-    block = min(MAX_TOKENS, max(FEWEST_TOKENS, ceil_div(tokens, threads)))
+    block = min(MAX_TASK_TOKENS, max(MIN_TASK_TOKENS, ceil_div(tokens, threads)))
     cache = cache_of(attention)
     heads = Heads(
         queries=attention.heads,

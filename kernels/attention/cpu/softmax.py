@@ -1,8 +1,9 @@
-"""Attention's softmax, a span of positions at a time.
+"""The softmax of CPU attention, computed one KV tile at a time.
 
-A row's record is the largest score in every lane, the sums of its weights by lane, and then the weighted
-sum of the values. Each span gets a record of its own, and these are merged in order. So the bits are the
-same whether one thread takes the spans or several do.
+A row's state has three parts: its max score, repeated in every SIMD lane; the softmax denominator, as a
+partial sum in each lane; and the accumulator, which is the weighted sum of the values. Each KV tile gets a
+state of its own, and these are merged in order, so the bits are the same whether one thread takes the tiles
+or several do.
 """
 
 import numpy as np
@@ -23,16 +24,16 @@ from tp_engine.kernels.runtime.cpu.simd import (
     where,
 )
 
-# Where each part of a record begins. Records are the rows of a `Rows`, whose stride is their size.
-LARGEST = 0
-TOTAL = LANES
-SUMS = 2 * LANES
+# Where each part of a state begins. States are the rows of a `Rows`, whose stride is their size.
+RUNNING_MAX = 0
+DENOMINATOR = LANES
+ACCUMULATOR = 2 * LANES
 LOWEST = np.float32(-3e38)  # Finite, so that subtracting it from -inf makes no NaN.
 
 
 @subroutine
 def largest_of(logits: Floats, count: int) -> float:
-    """It passes over NaN, and is at least LOWEST."""
+    """The max of `count` logits. It ignores NaN, and is at least LOWEST."""
     largest = splat(LOWEST)
     for i in range(0, count, LANES):
         largest = maximum(load_logits(logits, i, count), largest)
@@ -40,20 +41,21 @@ def largest_of(logits: Floats, count: int) -> float:
 
 
 @subroutine
-def clear(records: Rows, rows: int) -> None:
-    """Records of no positions. Merging one changes nothing."""
+def clear(states: Rows, rows: int) -> None:
+    """Reset the states to those of an empty KV range, which change nothing when they are merged."""
     for row in range(rows):
-        record = row_of(records, row)
-        store(record, LARGEST, LOWEST)
-        for i in range(TOTAL, records.stride, LANES):
-            store(record, i, 0)
+        state = row_of(states, row)
+        store(state, RUNNING_MAX, LOWEST)
+        for i in range(DENOMINATOR, states.stride, LANES):
+            store(state, i, 0)
 
 
 @subroutine
-def exponentiate(scores: Floats, low: int, high: int, unit: int, record: Floats, softcap: float) -> None:
-    """Turn one row's scores from `low` to `high` into weights, and those around them into 0.
+def exponentiate(scores: Floats, low: int, high: int, unit: int, state: Floats, softcap: float) -> None:
+    """Replace one row's scores in [low, high) with exp(score - max), after any soft cap.
 
-    The zeros reach to multiples of `unit`, a power of two.
+    The max and the denominator go into `state`. The scores on either side become 0, out to multiples of
+    `unit`, which is a power of two.
     """
     unit = max(unit, EXP_BLOCK)
     start = low & -unit
@@ -66,27 +68,28 @@ def exponentiate(scores: Floats, low: int, high: int, unit: int, record: Floats,
     for i in range(high & -LANES, stop, LANES):
         store(scores, i, where(first_lanes(high - i), load(scores, i), -np.inf))
 
-    even = load(record, LARGEST)
+    even = load(state, RUNNING_MAX)
     odd = even
     for i in range(start, stop, 2 * LANES):
         even = maximum(load(scores, i), even)
         odd = maximum(load(scores, i + LANES), odd)
-    largest = lane_max(maximum(even, odd))
-    total = splat(0)
+    row_max = lane_max(maximum(even, odd))
+    denominator = splat(0)
     for i in range(start, stop, EXP_BLOCK):
-        total = total + exp_block(scores + i, scores + i, largest)
-    store(record, LARGEST, largest)
-    store(record, TOTAL, total)
+        denominator = denominator + exp_block(scores + i, scores + i, row_max)
+    store(state, RUNNING_MAX, row_max)
+    store(state, DENOMINATOR, denominator)
 
 
 @subroutine
-def merge(records: Rows, later: Rows, rows: int) -> None:
+def merge(states: Rows, later: Rows, rows: int) -> None:
+    """Merge the states of a later KV tile into `states`, rescaling both to the larger max."""
     for row in range(rows):
-        old = row_of(records, row)
+        old = row_of(states, row)
         new = row_of(later, row)
-        largest = maximum(load(old, LARGEST), load(new, LARGEST))
-        old_share = exp(load(old, LARGEST) - largest)
-        new_share = exp(load(new, LARGEST) - largest)
-        store(old, LARGEST, largest)
-        for i in range(TOTAL, records.stride, LANES):
-            store(old, i, fma(load(old, i), old_share, load(new, i) * new_share))
+        row_max = maximum(load(old, RUNNING_MAX), load(new, RUNNING_MAX))
+        old_scale = exp(load(old, RUNNING_MAX) - row_max)
+        new_scale = exp(load(new, RUNNING_MAX) - row_max)
+        store(old, RUNNING_MAX, row_max)
+        for i in range(DENOMINATOR, states.stride, LANES):
+            store(old, i, fma(load(old, i), old_scale, load(new, i) * new_scale))
