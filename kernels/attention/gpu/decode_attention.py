@@ -25,7 +25,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_engine.kernels.attention.gpu.arguments import BATCH_TABLES, Cache, pass_arguments
-from tp_engine.kernels.attention.gpu.online_softmax import NO_PEAK, Queries, attend_range, split_span
+from tp_engine.kernels.attention.gpu.online_softmax import INITIAL_MAX, Queries, attend_range, split_range
 from tp_engine.kernels.attention.gpu.rope import ROPE_TABLES, Rope, Rotation, rope_arguments, rotate_heads
 from tp_engine.kernels.ops import Attention, Batch
 from tp_engine.kernels.runtime.gpu.arrivals import is_last_to_arrive, load_part
@@ -73,7 +73,7 @@ class DecodePlanner:
     dtype: torch.dtype  # Of the queries.
     scratch: Tensor  # float32
     counters: Tensor
-    most_splits: int
+    max_splits: int
 
     def plan(
         self, batch: Batch, attention: Attention, prepared: DecodePlan | None = None
@@ -100,13 +100,13 @@ class DecodePlanner:
         prefix_splits = 0
         if may_share and entries_that_fit >= 2 * sequences:
             programs = cdiv(sequences * max_short_len * group, prefix_tile.rows) * kv_heads
-            limit = min(self.most_splits, entries_that_fit // sequences // 2)
+            limit = min(self.max_splits, entries_that_fit // sequences // 2)
             prefix_splits = target.splits(programs, limit, prefix_tile.per_sm)
         cascade_entries = (1 + prefix_splits) * sequences if prefix_splits else 0
 
         room = min(entries_that_fit - cascade_entries, self.counters.shape[0] // kv_heads)
         if prepared is None:
-            limit = min(room, sequences * self.most_splits, MAX_SPARES)
+            limit = min(room, sequences * self.max_splits, MAX_SPARES)
             extra_programs = target.splits(kv_heads, limit, tile.per_sm)
         else:
             extra_programs = prepared.extra_programs
@@ -296,7 +296,7 @@ def decode_attention_kernel(  # noqa: PLR0915
 
     first_position = context_len - query_len
     low = tl.maximum(shared_len, first_position - LAYER.window + 1) if LAYER.window > 0 else shared_len
-    low, high = split_span(low, context_len, split, own_count, BLOCK_N)
+    low, high = split_range(low, context_len, split, own_count, BLOCK_N)
     result, lse = attend_range(
         queries=Queries(vectors, first_position + offset, kv_head),
         cache=cache,
@@ -431,7 +431,7 @@ def merge_splits(
     """
     QUERIES: tl.constexpr = layout.count.shape[0]
     dim = tl.arange(0, PADDED_DIM)
-    running_max = tl.full([QUERIES], NO_PEAK, tl.float32)
+    running_max = tl.full([QUERIES], INITIAL_MAX, tl.float32)
     denominator = tl.full([QUERIES], 0.0, tl.float32)
     result = tl.full([QUERIES, PADDED_DIM], 0.0, tl.float32)
     for start in range(0, tl.max(layout.count), AT_ONCE):

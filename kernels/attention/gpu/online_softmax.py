@@ -15,7 +15,7 @@ from tp_engine.kernels.runtime.gpu.conversions import widen
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # The initial running max. It is finite, so that a row whose scores are all masked makes no NaN.
-NO_PEAK = tl.constexpr(-1e30)
+INITIAL_MAX = tl.constexpr(-1e30)
 
 
 class Queries(NamedTuple):
@@ -27,7 +27,7 @@ class Queries(NamedTuple):
 
 
 @triton.jit
-def split_span(
+def split_range(
     low: tl.tensor, high: tl.tensor, split: tl.tensor, splits: tl.tensor, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The bounds of one split, when positions [low, high) are cut into `splits` runs of whole KV tiles.
@@ -57,7 +57,7 @@ def attend_range(
     """
     TO_BASE_2: tl.constexpr = LOG2_E * (LAYER.softcap if LAYER.softcap > 0 else LAYER.scale)
     dim = tl.arange(0, LAYER.padded_dim)[None, :]
-    running_max = tl.full(queries.positions.shape, NO_PEAK, tl.float32)
+    running_max = tl.full(queries.positions.shape, INITIAL_MAX, tl.float32)
     denominator = tl.full(queries.positions.shape, 0.0, tl.float32)
     acc = tl.full(queries.vectors.shape, 0.0, tl.float32)
     if sinks is not None:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from tp_engine.kernels.attention.gpu.arguments import BATCH_TABLES, Cache, pass_arguments
 from tp_engine.kernels.attention.gpu.decode_attention import DecodePlan
-from tp_engine.kernels.attention.gpu.online_softmax import Queries, attend_range, split_span
+from tp_engine.kernels.attention.gpu.online_softmax import Queries, attend_range, split_range
 from tp_engine.kernels.attention.gpu.rope import ROPE_TABLES, Rope, Rotation, rope_arguments, rotate_heads
 from tp_engine.kernels.ops import Attention, Batch
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
@@ -175,7 +175,7 @@ def prefix_attention_kernel(
         if LAYER.window > 0:
             # The members' block tables agree here, so a page that one has freed is behind every window.
             low = tl.maximum(tl.min(tl.where(is_member, position - LAYER.window + 1, high)), 0)
-        low, high = split_span(low, high, split, tl.num_programs(2), BLOCK_N)
+        low, high = split_range(low, high, split, tl.num_programs(2), BLOCK_N)
         result, lse = attend_range(
             queries=Queries(vectors, position, kv_head),
             cache=cache,

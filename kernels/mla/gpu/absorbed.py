@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_engine.kernels.attention.gpu.online_softmax import NO_PEAK, split_span
+from tp_engine.kernels.attention.gpu.online_softmax import INITIAL_MAX, split_range
 from tp_engine.kernels.mla.gpu.common import (
     cache_addresses,
     constants_of,
@@ -132,8 +132,8 @@ def absorbed_attention_kernel(
         q_latent = _times_scales(q_latent, scales, LAYER)
 
     block_table = pages + tl.load(page_starts + sequence)
-    low, high = split_span(0, tl.load(positions + token) + 1, split, splits, BLOCK_N)
-    running_max = tl.full([BLOCK_H], NO_PEAK, tl.float32)
+    low, high = split_range(0, tl.load(positions + token) + 1, split, splits, BLOCK_N)
+    running_max = tl.full([BLOCK_H], INITIAL_MAX, tl.float32)
     denominator = tl.full([BLOCK_H], 0.0, tl.float32)
     acc = tl.full([BLOCK_H, LAYER.padded_latent], 0.0, tl.float32)
     for start in range(low, high, BLOCK_N):
@@ -189,7 +189,7 @@ def merge_absorbed_kernel(
     column = tl.program_id(1) * MERGED_COLUMNS + tl.arange(0, MERGED_COLUMNS)
     split = tl.arange(0, MAX_SPLITS)
     partial_index = query * splits + split
-    split_lse = tl.load(lse + partial_index, split < splits, other=NO_PEAK)
+    split_lse = tl.load(lse + partial_index, split < splits, other=INITIAL_MAX)
     weights = tl.exp2(split_lse - tl.max(split_lse))
     exists = (split < splits)[:, None] & (column < LAYER.kv_lora_rank)[None, :]
     parts = tl.load(

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_engine.kernels.attention.gpu.online_softmax import NO_PEAK
+from tp_engine.kernels.attention.gpu.online_softmax import INITIAL_MAX
 from tp_engine.kernels.mla.gpu.common import (
     TileStarts,
     cache_addresses,
@@ -185,7 +185,7 @@ def decompressed_attention_kernel(
     every_row = tl.full([TILE.block_n], True, tl.int1)
     first_masked = (cached + first_offset + 1) // TILE.block_n * TILE.block_n
     end = cached + tl.minimum(query_len, first_offset + TILE.tokens)
-    running_max = tl.full([TILE.tokens], NO_PEAK, tl.float32)
+    running_max = tl.full([TILE.tokens], INITIAL_MAX, tl.float32)
     denominator = tl.full([TILE.tokens], 0.0, tl.float32)
     acc = tl.full([TILE.tokens, LAYER.padded_value], 0.0, tl.float32)
     # The loop is compiled twice: for the positions that every token sees, and with a mask for the rest.

@@ -86,7 +86,7 @@ class TritonOps:
             dtype=self.dtype,
             scratch=self.scratch.view(torch.float32),
             counters=self.counters,
-            most_splits=workspace.most_kv_splits(extents.context),
+            max_splits=workspace.most_kv_splits(extents.context),
         )
         self.attention = PagedAttention(
             planner,
