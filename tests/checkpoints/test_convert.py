@@ -138,7 +138,8 @@ def test_a_newer_or_damaged_manifest_never_loads_and_converting_again_repairs_it
 def test_a_killed_converter_leaves_the_old_checkpoint_whole(model, checkpoint):
     script = """
 import os, pathlib, signal, sys
-from tp_engine.checkpoints import convert, resolve, shard_file
+from tp_engine.checkpoints import resolve
+from tp_engine.checkpoints.native import convert, shard_file
 shard_file.ShardWriter.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 convert.convert(resolve.resolve_model(sys.argv[1], dtype="float16"), pathlib.Path(sys.argv[2]), 3)
 """
