@@ -22,8 +22,9 @@ from tp_engine.benchmarks.compare import machine
 from tp_engine.benchmarks.compare.workloads import Workload
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.declarations.shard import Shard
+from tp_engine.kernels.attention.cases import Span
 from tp_engine.kernels.backends import make_ops
-from tp_engine.kernels.cases import Cases, Span
+from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kv_cache.state_spec import RecurrentState
 
 SHAPES = Path(__file__).parent / "model_shapes"

@@ -8,7 +8,9 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from tp_engine.benchmarks.compare.kernel_peers import Call, Peers
-from tp_engine.kernels.cases import Case, Cases, Layer, Span
+from tp_engine.kernels.attention.cases import Layer, Span
+from tp_engine.kernels.cases.case import Case
+from tp_engine.kernels.cases.standard import Cases
 from tp_engine.quantization.formats import FORMATS, FP8, INT4, INT8
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tp_engine.kernels.cases import Layer
+from tp_engine.kernels.attention.cases import Layer
 from tp_engine.quantization.formats import INT4
 
 Call = Callable[[], object]

@@ -10,7 +10,7 @@ from tp_engine.benchmarks.compare.kernel_peers import Peers
 from tp_engine.benchmarks.compare.machine import Machine
 from tp_engine.benchmarks.compare.results import OURS, Cell, Row
 from tp_engine.errors import EngineError
-from tp_engine.kernels.cases import Cases
+from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.ops import Ops, torch_dtype
 from tp_engine.kernels.sizes import Extents
 from tp_engine.kernels.tuning.timing import REPEATS, Clock

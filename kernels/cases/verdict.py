@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from tp_engine.errors import TpEngineError
-from tp_engine.kernels.cases import Case
+from tp_engine.kernels.cases.case import Case
 
 
 class Check(NamedTuple):

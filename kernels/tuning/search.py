@@ -13,7 +13,7 @@ from statistics import geometric_mean
 from typing import cast
 
 from tp_engine.kernels.attention.cases import AttentionCase
-from tp_engine.kernels.cases import Case
+from tp_engine.kernels.cases.case import Case
 from tp_engine.kernels.cases.verdict import check_kernel, describe
 from tp_engine.kernels.runtime.gpu.backend import TritonOps
 from tp_engine.kernels.runtime.gpu.tiles import (

@@ -8,7 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from tp_engine.kernels.cases import GROUPED_FORMATS, Case, Cases, Layer, Mixture, Span
+from tp_engine.kernels.attention.cases import Layer, Span
+from tp_engine.kernels.cases.case import Case
+from tp_engine.kernels.cases.standard import Cases
+from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
+from tp_engine.kernels.moe.cases import Mixture
 from tp_engine.kernels.runtime.gpu.backend import TritonOps
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.runtime.gpu.tiles import CROSSOVERS

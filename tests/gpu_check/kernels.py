@@ -8,9 +8,11 @@ import torch
 from tests.interpreter import use_interpreter
 from tp_engine.benchmarks.compare.kernel_jobs import LLAMA_8B, kernel_jobs
 from tp_engine.benchmarks.compare.kernel_peers import Peers
+from tp_engine.kernels.attention.cases import Span
 from tp_engine.kernels.backends import make_ops
-from tp_engine.kernels.cases import Cases, MLALayer, Span, standard_cases
+from tp_engine.kernels.cases.standard import Cases, standard_cases
 from tp_engine.kernels.cases.verdict import check_kernel
+from tp_engine.kernels.mla.cases import MLALayer
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.sizes import MLAShape
 from tp_engine.kv_cache.state_spec import RecurrentState

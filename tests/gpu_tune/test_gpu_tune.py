@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from tests.absent import absent_on_a_gpu_machine, without
-from tp_engine.kernels.cases import Mixture
 from tp_engine.kernels.gemm.gpu import dispatch as linear
+from tp_engine.kernels.moe.cases import Mixture
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.runtime.gpu.tiles import (
     FOLDER,

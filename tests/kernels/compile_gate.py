@@ -19,7 +19,7 @@ import triton
 from tests.kernels import launch_report
 from tests.kernels.model_launches import SHAPES, Model, build_runner, launches_of
 from tp_engine.declarations.shapes import Shape, warm_up_shapes
-from tp_engine.kernels.cases import GROUPED_FORMATS
+from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.runtime.gpu.tiles import Crossover, MatmulTile
 from tp_engine.kernels.runtime.gpu.workspace import SMALL_BATCH

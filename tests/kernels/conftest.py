@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from tp_engine.kernels.cases import Cases
+from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.torch_ops import TorchOps
 

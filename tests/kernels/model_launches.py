@@ -22,7 +22,7 @@ from tp_engine.declarations.shapes import Shape
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
 from tp_engine.kernels.backends import Backend
-from tp_engine.kernels.cases import GROUPED_FORMATS
+from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
 from tp_engine.kernels.ops import Draws, Sampling, torch_dtype
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.tuning.launches import Launch, LibraryCall, Pointer, record_launches

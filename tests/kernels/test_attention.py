@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from tp_engine.kernels.cases import Cases, Layer, Span
+from tp_engine.kernels.attention.cases import Layer, Span
+from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.runtime.cpu.backend import NumbaOps
 
 MIXED = [Span(0, 21), Span(9, 1), Span(70, 19), Span(0, 1), Span(33, 2)]

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from tp_engine.kernels import reference
-from tp_engine.kernels.cases import GROUPED_FORMATS, Mixture
+from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
 from tp_engine.kernels.gemm.planes import pack_bits, sort_columns, unpack_bits
+from tp_engine.kernels.moe.cases import Mixture
 from tp_engine.kernels.ops import Matrix
 from tp_engine.quantization.formats import PUBLISHED_FORMATS, WeightFormat
 

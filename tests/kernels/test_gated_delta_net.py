@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tp_engine.kernels.cases import Span
+from tp_engine.kernels.attention.cases import Span
 from tp_engine.kv_cache.state_spec import RecurrentState
 
 ODD = RecurrentState(key_heads=1, value_heads=2, key_dim=10, value_dim=12, conv_kernel_size=4)

@@ -14,8 +14,8 @@ import torch
 from llvmlite import ir
 
 from tp_engine.kernels import reference
-from tp_engine.kernels.cases import GROUPED_FORMATS, Cases
-from tp_engine.kernels.gemm.cases import format_for
+from tp_engine.kernels.cases.standard import Cases
+from tp_engine.kernels.gemm.cases import GROUPED_FORMATS, format_for
 from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, ArmDotProduct, Vnni
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.cpu.backend import NumbaOps

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tp_engine.kernels.cases import MLALayer, Span
+from tp_engine.kernels.attention.cases import Span
+from tp_engine.kernels.mla.cases import MLALayer
 from tp_engine.kernels.mla.gpu import workspace as latent_workspace
 from tp_engine.kernels.sizes import MLAShape
 

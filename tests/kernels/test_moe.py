@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tp_engine.declarations.routing import Routing
-from tp_engine.kernels.cases import Mixture
+from tp_engine.kernels.moe.cases import Mixture
 from tp_engine.kernels.ops import Router
 
 INF = math.inf

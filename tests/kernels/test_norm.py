@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tp_engine.kernels import reference
-from tp_engine.kernels.cases import standard_cases
+from tp_engine.kernels.cases.standard import standard_cases
 from tp_engine.kernels.cases.verdict import check_kernel
 
 

@@ -6,8 +6,9 @@ from functools import partial
 import pytest
 import torch
 
-from tp_engine.kernels.cases import GROUPED_FORMATS, Cases, Mixture
-from tp_engine.kernels.gemm.cases import format_for
+from tp_engine.kernels.cases.standard import Cases
+from tp_engine.kernels.gemm.cases import GROUPED_FORMATS, format_for
+from tp_engine.kernels.moe.cases import Mixture
 from tp_engine.kernels.ops import TopK
 from tp_engine.kernels.runtime.cpu import workspace
 from tp_engine.kernels.runtime.cpu.backend import NumbaOps

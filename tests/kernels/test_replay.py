@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tp_engine.kernels.cases import Layer, Span
+from tp_engine.kernels.attention.cases import Layer, Span
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -12,8 +12,11 @@ import torch
 
 from tp_engine.errors import InputError
 from tp_engine.kernels import reference
-from tp_engine.kernels.cases import GROUPED_FORMATS, Cases, Layer, Mixture, Span
+from tp_engine.kernels.attention.cases import Layer, Span
+from tp_engine.kernels.cases.standard import Cases
+from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
 from tp_engine.kernels.gemm.gpu.vendor import scaled_mm
+from tp_engine.kernels.moe.cases import Mixture
 from tp_engine.kernels.moe.gpu.grouped_gemm import SortedTokens, sort_by_expert
 from tp_engine.kernels.runtime.gpu import workspace
 from tp_engine.kernels.runtime.gpu.backend import TritonOps

@@ -9,8 +9,9 @@ import torch
 from tests.kernels.model_launches import META, Model, build_runner, launches_of
 from tp_engine.declarations.shapes import warm_up_shapes
 from tp_engine.kernels.attention import cases as attention
-from tp_engine.kernels.cases import Cases, case
+from tp_engine.kernels.cases import case
 from tp_engine.kernels.cases.case import MARGIN
+from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.gemm import cases as matrices
 from tp_engine.kernels.implementations import Operation
 from tp_engine.kernels.runtime.gpu.target import Target

@@ -13,8 +13,12 @@ from tp_engine.declarations.buffers import Limits, cache_layout
 from tp_engine.declarations.shapes import DECODE_SIZES, doublings
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
-from tp_engine.kernels.cases import Case, Cases, Layer, Mixture, MLALayer, Span
+from tp_engine.kernels.attention.cases import Layer, Span
+from tp_engine.kernels.cases.case import Case
+from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.implementations import Operation
+from tp_engine.kernels.mla.cases import MLALayer
+from tp_engine.kernels.moe.cases import Mixture
 from tp_engine.kernels.sizes import mla_shape
 from tp_engine.layers.specs import (
     AnyBlockSpec,

@@ -9,7 +9,7 @@ from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.routing import Routing
 from tp_engine.declarations.weights import EXPERT, Precision
 from tp_engine.kernels.backends import Backend
-from tp_engine.kernels.cases import GROUPED_FORMATS
+from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
 from tp_engine.layers.specs import (
     AttentionSpec,
     DeltaNetSpec,

@@ -16,8 +16,8 @@ import torch
 
 from tp_engine.errors import TpEngineError
 from tp_engine.kernels.backends import make_ops
-from tp_engine.kernels.cases import Case, Cases
-from tp_engine.kernels.cases.case import MARGIN
+from tp_engine.kernels.cases.case import MARGIN, Case
+from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.cases.verdict import check_kernel, describe
 from tp_engine.kernels.gemm.cases import LinearCase
 from tp_engine.kernels.implementations import (
