@@ -155,7 +155,7 @@ class ReplicaStatsLogger:
         elif progress.tokens and self.stats.recovered_steps == self.stats.failed_steps:
             self._stats_logger.end_outages(self.number, progress.ids)
 
-    def lose_world(self, loss: Loss, blame: Blame) -> FailureRecord:
+    def record_loss(self, loss: Loss, blame: Blame) -> FailureRecord:
         """Record a lost world from what is known at once. `explain` later corrects and logs the record."""
         if loss.kind is not FailureKind.ERROR:
             self.stats.ranks_lost += len(loss.ranks) or 1

@@ -34,7 +34,7 @@ from tp_engine.frontend.text.chat import Message, render_chat
 # Takes the arguments of `render_chat`. The front gives one that runs it in a worker process.
 Renderer = Callable[..., str]
 
-SHORTEST_MARK = 4  # Characters. A shorter added token, such as a run of spaces, is ordinary text.
+MIN_MARK_CHARACTERS = 4  # Characters. A shorter added token, such as a run of spaces, is ordinary text.
 # DeepSeek's and Granite's templates call their switch `thinking`.
 THINKING_SWITCH = re.compile(r"\b(if|elif|not|and) thinking\b")
 
@@ -198,7 +198,9 @@ class ChatProcessor:
     def _find_tokens_in(self, marks: str) -> dict[str, int]:
         added = self._tokenizer.added_tokens
         return {
-            text: id for text, id in added.items() if len(text.strip()) >= SHORTEST_MARK and text in marks
+            text: id
+            for text, id in added.items()
+            if len(text.strip()) >= MIN_MARK_CHARACTERS and text in marks
         }
 
 

@@ -23,7 +23,7 @@ class Dispatcher:
         for replica in self.replicas:
             replica.requests.release()
 
-    def rehome(self) -> None:
+    def move_held_requests(self) -> None:
         """Move held requests away from the replicas that cannot run them now.
 
         A request that may have crashed a world stays where it is, so that it cannot take down one replica

@@ -165,9 +165,9 @@ class Replica:
         """Drain the replica: take no request that another can run, and end the world once it is idle."""
         self._leaving = why
         self._report_change()
-        self.carry_on()
+        self.after_requests_changed()
 
-    def carry_on(self) -> None:
+    def after_requests_changed(self) -> None:
         """Release held requests, report any change of state, and end a draining world that is idle.
 
         Call it whenever requests have ended, since others may have been waiting for them.
@@ -205,7 +205,7 @@ class Replica:
         ready_at = time.monotonic()
         self._has_left = False
         self._report_change()
-        self.carry_on()
+        self.after_requests_changed()
         self._owner.on_progress(self)
         fatal = await self._take_messages(world)
         if self._has_left:
@@ -219,14 +219,16 @@ class Replica:
         blame = self._policy.world_lost(
             world.size, time.monotonic() - ready_at, is_stalled=fatal is not None, origin=first_account.origin
         )
-        record = self.stats_logger.lose_world(first_account, blame)
+        record = self.stats_logger.record_loss(first_account, blame)
         self._report_change()
         if fatal:
             loss = _known(first_account)
             self.stats_logger.explain(record, first_account)
             await self.starter.end(world)
         else:
-            loss = await self.starter.clear_away(world, on_cause=partial(self.stats_logger.explain, record))
+            loss = await self.starter.end_lost_world(
+                world, on_cause=partial(self.stats_logger.explain, record)
+            )
         await self._act_on(blame, loss, fatal)
         return loss
 
@@ -259,7 +261,7 @@ class Replica:
                         self._policy.suspects.began(ids)
                     case Withdrawn(ids):
                         self._owner.on_withdrawn(self.requests.take_withdrawn(ids))
-                        self.carry_on()
+                        self.after_requests_changed()
                     case ProfilerAnswer(error):
                         self._settle_profiler_answer(error)
                     case Fatal() as fatal:
@@ -272,7 +274,7 @@ class Replica:
         """Record a committed step, and hand its tokens to the requests."""
         self.stats_logger.record(progress)
         self.requests.apply(progress)
-        self.carry_on()
+        self.after_requests_changed()
         self._owner.on_progress(self)
 
     async def _act_on(self, blame: Blame, loss: asyncio.Future[Loss], fatal: Fatal | None) -> None:

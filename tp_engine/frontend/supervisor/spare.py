@@ -51,7 +51,7 @@ class Spare:
         return world
 
     @contextmanager
-    def standing_back(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         """Launch no spare within this context, so that it does not compete with a world that is starting."""
         self._starting_worlds += 1
         try:

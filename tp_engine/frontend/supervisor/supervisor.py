@@ -136,7 +136,7 @@ class Supervisor:
         for replica in self.replicas:
             replica.requests.cancel(choices)
         for replica in self.replicas:
-            replica.carry_on()
+            replica.after_requests_changed()
 
     def clear_prefix_cache(self) -> None:
         for replica in self.replicas:
@@ -156,7 +156,7 @@ class Supervisor:
         return self.read_tokenizer()
 
     def on_change(self) -> None:
-        self._dispatcher.rehome()
+        self._dispatcher.move_held_requests()
 
     def on_progress(self, replica: Replica) -> None:
         if len(self.replicas) > 1:
@@ -199,7 +199,7 @@ class Supervisor:
             if self.options.on_rank_loss == "exit" or not any(it.is_staying for it in self.replicas):
                 raise
             log.error("replica %d is out of service: %s", replica.starter.number, error)
-        self._dispatcher.rehome()
+        self._dispatcher.move_held_requests()
         if replica.is_retiring:
             self._remove_replica(replica)
 

@@ -126,7 +126,7 @@ class WorldStarter:
         self._start = start
         return started
 
-    async def clear_away(self, world: World, on_cause: Callable[[Loss], None]) -> asyncio.Future[Loss]:
+    async def end_lost_world(self, world: World, on_cause: Callable[[Loss], None]) -> asyncio.Future[Loss]:
         """End a lost world, and return once it has freed its memory.
 
         The cause may take longer to learn, so it is returned as a future and also passed to `on_cause`.
@@ -163,7 +163,7 @@ class WorldStarter:
         return task
 
     async def _launch_and_load(self, size: int, start: Start) -> tuple[World, Ready]:
-        with self._spare.standing_back():
+        with self._spare.paused():
             world = await self.launch(size)
             try:
                 return world, await self._load(world, start)
