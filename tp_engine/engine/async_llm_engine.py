@@ -1,4 +1,4 @@
-"""Where vLLM's users look for AsyncLLMEngine."""
+"""Re-exports AsyncLLMEngine at the import path that vLLM uses."""
 
 from tp_engine.entrypoints.vllm_engines import AsyncLLMEngine
 

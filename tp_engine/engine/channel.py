@@ -35,7 +35,7 @@ _NO_SETTINGS = Request(id=-1, tokens=[], prompt_len=0, max_len=0, params=Request
 
 
 def _encode_path(value: object) -> bytes:
-    """A path goes as bytes, since it need not be valid Unicode."""
+    """Encode a path as bytes, since it need not be valid Unicode."""
     if not isinstance(value, Path):
         raise TypeError(f"a message cannot hold a {type(value).__name__}")
     return bytes(value)
@@ -74,6 +74,7 @@ def _abbreviate(commands: list[Command]) -> list[Abbreviated]:
 
 
 def _expand(short: list[Abbreviated]) -> list[Command]:
+    """Restore the full requests that `_abbreviate` shortened."""
     commands: list[Command] = []
     first = _NO_SETTINGS  # The first choice of the latest prompt.
     for command in short:
@@ -98,7 +99,7 @@ def decode_from_leader(line: bytes) -> ToFront:
 
 
 class Channel:
-    """The leader's end. Receiving raises EOFError once the front has closed its end or died."""
+    """The leader's end of the socket. Receiving raises EOFError once the front has closed its end or died."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
@@ -111,6 +112,7 @@ class Channel:
         self.connection.sendall(encode(message))
 
     def has_message(self, wait: float = 0) -> bool:
+        """Whether there is anything to read, after waiting up to `wait` seconds."""
         return bool(self._messages or self._poll.poll(1000 * wait))
 
     def receive_preload(self) -> Preload:

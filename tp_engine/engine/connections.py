@@ -1,4 +1,4 @@
-"""Connects the ranks, and proves each kind of collective before a step depends on it."""
+"""Chooses the collectives' library (NCCL, gloo or MPI), connects the ranks, and tests the connections."""
 
 import os
 import time
@@ -19,14 +19,14 @@ from tp_engine.planner.footprint import Device
 from tp_engine.startup_check.collectives import deadline, objection_to_collectives
 
 NO_PEER_ACCESS = "NCCL_P2P_DISABLE"
-LAST_WORDS_SECONDS = 3  # For the front to read why the world ends, before a hung rank exits.
+EXIT_DELAY_SECONDS = 3  # Time for the front to read the error before a hung rank exits.
 
 Tell = Callable[[Status | Fatal], None]  # Sends the front a message. Only the leader's arrive.
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a rank runs, and its share of what is there."""
+    """The device that a rank runs on, and its share of that device's memory and threads."""
 
     device: torch.device
     name: str  # The GPU's UUID, or "cpu".
@@ -34,7 +34,7 @@ class Placement:
 
 
 class Connections(NamedTuple):
-    """How a rank's tensors reach the others."""
+    """A rank's channels for tensors: collectives within its stage, and links between stages."""
 
     transport: Transport | None = None  # Within its stage, unless it is alone there.
     links: Links | None = None  # To the other stages, if there are any.
@@ -48,9 +48,10 @@ class Connections(NamedTuple):
 def connect_and_measure(
     control: Control, options: EngineOptions, placement: Placement, dtype: torch.dtype, tell: Tell
 ) -> tuple[Connections, Device]:
-    """Connections that have given right results, and this rank's share with what they really take of a GPU.
+    """Connect the ranks, test the collectives, and measure the GPU memory that they take.
 
-    Every rank calls this at once. `dtype` is that of the activations.
+    It returns the connections, and this rank's share with that memory recorded. Every rank must call this at
+    once. `dtype` is that of the activations.
     """
     if control.size == 1:
         return Connections(), placement.share
@@ -95,7 +96,10 @@ def _may_use_peer_access() -> bool:
 def _first_that_works(
     control: Control, options: EngineOptions, names: list[str], like: torch.Tensor, tell: Tell
 ) -> Connections:
-    """`names` has each rank's `Placement.name`, and `like` the device and the type of the activations."""
+    """Connect with the first library whose collectives give right results on every rank.
+
+    `names` has each rank's `Placement.name`. `like` has the device and dtype of the activations.
+    """
     on_gpu = like.device.type == "cuda"
     gpus_are_shared = on_gpu and len(set(names)) < len(names)
     shape = WorldShape.of(control.size, options.pp_size)
@@ -108,7 +112,7 @@ def _first_that_works(
         return Connections(within_stage, Links(control.comm, world, shape.tp_size))
 
     def try_library(library: str) -> Connections | str:
-        """The connections, or what went wrong."""
+        """Return working connections over this library, or a description of what went wrong."""
         name = "MPI" if library == "mpi" else "NCCL" if on_gpu else "gloo"
         may_blame_peers = uses_peer_access(library, on_gpu, gpus_are_shared)
 
@@ -160,12 +164,12 @@ def _peer_access_error(symptom: str) -> PeerAccessError:
 def _exit_with(error: EngineError, tell: Tell) -> NoReturn:
     """End a rank that is stuck in a collective. Every other rank is stuck too, or waits for this one."""
     tell(Fatal.of(error))
-    time.sleep(LAST_WORDS_SECONDS)
+    time.sleep(EXIT_DELAY_SECONDS)
     os._exit(error.exit_status)
 
 
 def _free_bytes(control: Control, device: torch.device) -> int:
-    """Once every rank, and so any other on this GPU, has given back what it no longer uses."""
+    """The GPU's free memory, after every rank (some may share this GPU) has emptied torch's cache."""
     together(control, torch.cuda.empty_cache)
     free, _ = together(control, lambda: torch.cuda.mem_get_info(device))
     return free

@@ -9,7 +9,10 @@ from tp_engine.scheduler.step import Step
 
 
 def choose_injection(faults: Sequence[Fault], step: Step) -> Injection | None:
-    """Each attempt has its own step number, so a retry draws afresh and `step=N` fails once."""
+    """Choose the fault to inject into this step, if any.
+
+    Each attempt has its own step number, so a retry draws afresh and `step=N` fails only once.
+    """
     for index, fault in enumerate(faults):
         random = Random(f"{index} {step.plan.step}")
         if _is_due(fault, step, random):

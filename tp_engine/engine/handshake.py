@@ -1,4 +1,4 @@
-"""The messages that begin and end a world."""
+"""The messages between the front and the leader at the start and the end of a world (one set of ranks)."""
 
 from pathlib import Path
 from typing import Self
@@ -14,17 +14,20 @@ from tp_engine.startup_check.verdicts import Verdict
 
 
 class Seat(Struct, frozen=True):
-    """A replica's part of its host, which has `count` of them."""
+    """A data-parallel replica's share of its host, which runs `count` replicas."""
 
     index: int = 0
     count: int = 1
-    # What its first world had. Later ones cannot divide the host afresh, since the others are using it.
+    # What the replica's first world had. Later worlds keep it, since other replicas are using the rest.
     gpus: frozenset[str] | None = None
     memory: int | None = None  # Over all its ranks.
 
 
 class Preload(Message):
-    """The code that a world has loaded. It is a spare's first message, and `Start` is then the second."""
+    """The modules and kernels that a world has loaded, for a spare world to load in advance.
+
+    It is a spare's first message, and `Start` is then the second.
+    """
 
     modules: frozenset[str] = frozenset()
     kernels: frozenset[tuple[str, str, bytes]] = frozenset()  # (module, name, a variant's pickled type)
@@ -36,34 +39,35 @@ class Start(Message):
     options: EngineOptions
     spec: ModelSpec
     draft: ModelSpec | None
-    stats: Stats  # Of the worlds before this one.
+    stats: Stats  # The counters so far, from earlier worlds.
     avoid: frozenset[str] = frozenset()  # GPUs not to use, by UUID.
     may_share: bool = True  # Whether ranks may share a GPU if there are too few.
     seat: Seat = Seat()
     needs: int = 0  # Free bytes for each rank. With fewer, the world ends with NoRoom before it loads.
-    without_peer_access: bool = False  # NCCL has failed with it.
-    verdicts: dict[str, Verdict] = field(default_factory=dict)  # Of the start-up check, in an earlier world.
+    without_peer_access: bool = False  # Set after NCCL has failed with GPU peer access (P2P).
+    # The start-up check's verdicts from an earlier world.
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
 
 
 class Status(Message):
-    """What a starting world is busy with, or has found."""
+    """A progress line or a warning from a world that is starting."""
 
     text: str
     is_warning: bool = False
 
 
 class Ready(Message):
-    """Every rank has loaded its shard, and run a step with it."""
+    """Tells the front that every rank has loaded its shard and run a step with it."""
 
     plan: MemoryPlan
     devices: list[str]  # For each rank: its GPU's UUID, or "cpu".
-    digests: dict[Path, str]  # Of the files that the weights came from.
+    digests: dict[Path, str]  # The digests of the files that the weights came from.
     preload: Preload = field(default_factory=Preload)
-    verdicts: dict[str, Verdict] = field(default_factory=dict)  # Every rank's, of the start-up check.
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # All ranks' start-up check verdicts.
 
 
 class NoRoom(EngineError):
-    """Every rank has its device, but another world holds the memory."""
+    """Raised when every rank has its device, but another world still holds the memory."""
 
 
 class PeerAccessError(EngineError):
@@ -71,7 +75,7 @@ class PeerAccessError(EngineError):
 
 
 class Fatal(Message):
-    """The world ends by agreement, because it cannot start or cannot go on."""
+    """Tells the front why the world is ending: it cannot start, or cannot continue."""
 
     cause: str
     is_bad_input: bool

@@ -1,4 +1,8 @@
-"""The step loop. A step is a transaction: plan, launch, vote, then commit or roll back."""
+"""The step loop, which corresponds to vLLM's `EngineCore.step`.
+
+A step is a transaction. The leader plans and launches it, every rank votes on whether it succeeded, and the
+leader then commits it or rolls it back.
+"""
 
 import time
 from collections import deque
@@ -32,9 +36,10 @@ MAX_MASK_SECONDS = 0.02
 
 
 class Leader:
-    """Drives the scheduler and the ranks. A step's tokens reach the front only once all have voted.
+    """Drives the scheduler and the ranks. A step's tokens reach the front only after every rank has voted.
 
-    It keeps a queue of steps in flight: one, two with overlap, or one for each stage of a pipeline.
+    It keeps a queue of steps in flight: one by default, two with overlap (async scheduling), or one for each
+    pipeline stage.
     """
 
     def __init__(
@@ -53,10 +58,10 @@ class Leader:
         self.speculator = speculator
         self.faults = faults
         self.is_pipelined = scheduler.stages > 1
-        self.most_in_flight = max(scheduler.stages, 2 if overlap else 1)
+        self.max_in_flight = max(scheduler.stages, 2 if overlap else 1)
         self.stats = scheduler.stats
         self.recovery = StepRecovery(scheduler.limits.max_num_tokens)
-        self.grammars: Grammars | None = None  # Until a request has one.
+        self.grammars: Grammars | None = None  # None until a request has a grammar.
         self.in_flight: deque[Step] = deque()
         self._step_seconds = 0.0
 
@@ -85,6 +90,7 @@ class Leader:
                 self._sample_late(self.in_flight[0])
 
     def report(self, progress: Progress) -> None:
+        """Send progress to the front, with up-to-date statistics."""
         self.stats.pages_in_use = self.scheduler.pool.in_use
         if self.scheduler.states:
             self.stats.states_in_use = self.scheduler.states.slots_in_use
@@ -94,6 +100,10 @@ class Leader:
         self.send(progress)
 
     def _plan(self) -> Step | None:
+        """Draft, and plan the next step.
+
+        During recovery, that may be a bisection trial or an empty canary.
+        """
         ahead = bool(self.in_flight)
         only = self.recovery.only
         if only == []:
@@ -107,8 +117,12 @@ class Leader:
         return step
 
     def _may_plan_ahead(self) -> bool:
-        """A trial needs the ranks to itself. An overlapped step lacks the tokens that drafts follow from."""
-        if len(self.in_flight) == self.most_in_flight or self.recovery.only is not None:
+        """Whether another step may be launched before those in flight are collected.
+
+        A recovery trial must run alone. Speculation rules out overlap, because drafts depend on the tokens
+        that the step in flight is sampling.
+        """
+        if len(self.in_flight) == self.max_in_flight or self.recovery.only is not None:
             return False
         return self.is_pipelined or not self.speculator
 
@@ -119,9 +133,10 @@ class Leader:
         self._note_drafting(failures, "go on without drafts")
 
     def _draft_layer_follows(self, step: Step, result: StepResult) -> bool:
-        """If a draft layer fails to write its part of the step's pages, the step is rolled back.
+        """Run any MTP pass that must follow this step, and return whether the step may commit.
 
-        No request is blamed: should that go on, speculation is turned off.
+        If the pass fails to write its KV, the step is rolled back. No request is blamed, and repeated
+        failures turn speculation off.
         """
         failures = self.speculator.follow(step, result) if self.speculator else []
         if not failures:
@@ -140,17 +155,20 @@ class Leader:
     def _update_grammars(self, may_wait: bool) -> None:
         if not self.grammars:
             return
-        patience = min(max(self._step_seconds, MIN_MASK_SECONDS), MAX_MASK_SECONDS)
-        if finished := self.grammars.update(patience, may_wait):
+        timeout = min(max(self._step_seconds, MIN_MASK_SECONDS), MAX_MASK_SECONDS)
+        if finished := self.grammars.update(timeout, may_wait):
             self.report(Progress(finished=finished))
 
     def _wait_for_grammars(self) -> None:
-        """With nothing else to run. The report also tells the front that the world has not hung."""
+        """Wait for grammar masks when nothing else can run. The report shows the front that nothing hangs."""
         if self.grammars and self.grammars.is_busy:
             self.report(Progress(finished=self.grammars.collect(MAX_MASK_SECONDS)))
 
     def _move_pages(self) -> bool:
-        """Make the copies that planning has called for. If they fail, no planned step can stand."""
+        """Run the prefix cache's pending copies to and from the host, and return whether they succeeded.
+
+        If they fail, every planned step is abandoned and the prefix cache is dropped.
+        """
         moves = self.scheduler.tables.take_moves()
         if moves and (failures := self.ranks.run(PageMoves(moves))):
             self._abandon_steps()
@@ -179,7 +197,7 @@ class Leader:
             self.stats.graph_steps += 1
 
     def _sample_late(self, step: Step) -> None:
-        """Its forward is running, and the tokens that its penalties and masks follow from have just come."""
+        """Let an overlapped step sample, now that the tokens behind its penalties and masks are known."""
         self._update_grammars(may_wait=True)
         self.scheduler.add_late_extras(step)
         self.ranks.sample(step.sampling)
@@ -194,6 +212,7 @@ class Leader:
         return progress
 
     def _recover(self, step: Step, failures: list[Failure]) -> None:
+        """Roll back a failed step, apply the recovery policy's decision, and report the failure."""
         self._abandon_steps()
         self.stats.failed_steps += 1
         first = failures[0]
@@ -216,7 +235,7 @@ class Leader:
             raise EngineError(f"{count} steps in a row failed, the last on rank {first.rank}: {first.cause}")
 
     def _abandon_steps(self) -> None:
-        """A step planned ahead may rest on those before it, so they fall together."""
+        """Discard all the steps in flight, since each may depend on those before it."""
         while self.in_flight:
             self.in_flight.pop()
             self.ranks.collect()
@@ -233,7 +252,7 @@ def _record(step: int, failures: list[Failure], action: str) -> FailureRecord:
     return FailureRecord(
         step=step,
         kind=first.kind,
-        # Any rank's NaN reaches them all, so it points at none.
+        # A NaN on any rank spreads to all of them, so it identifies none.
         ranks=[failure.rank for failure in failures if failure.kind is not FailureKind.NAN],
         cause=first.cause,
         traceback=first.traceback,

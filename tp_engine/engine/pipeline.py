@@ -1,4 +1,4 @@
-"""A pipeline's ranks. The first rank of each stage drives its own stage, as the leader drives the first."""
+"""Pipeline parallelism: each stage's first rank drives that stage, as the leader drives the first."""
 
 from typing import NamedTuple
 
@@ -18,18 +18,18 @@ from tp_engine.worker.model_runner import ModelRunner
 
 
 class Launch(NamedTuple):
-    """Run a step as soon as its states arrive, and vote on it unasked."""
+    """Tells a stage to run a step when its hidden states arrive, and to vote without a `Collect`."""
 
     plan: StepPlan
     sampling: SamplingBatch  # For the last stage.
 
 
 class Rest(NamedTuple):
-    """Sleep until the next command."""
+    """Tells a stage to sleep until the next command."""
 
 
 class Pipeline(Ranks):
-    """All the stages, as the leader drives them. Each command goes on before this stage does its own part."""
+    """All the stages, as the leader drives them. Each command is forwarded before this stage executes it."""
 
     def __init__(self, control: Control, runner: ModelRunner, links: Links) -> None:
         """`control` spans the first stage."""
@@ -43,7 +43,7 @@ class Pipeline(Ranks):
     def collect(self) -> StepResult | list[Failure]:
         outcomes: list[StepResult | list[Failure]] = [super().collect(), *self.links.votes(STEP_VOTE_TAG)]
         failures = [failure for outcome in outcomes if isinstance(outcome, list) for failure in outcome]
-        # What a failed stage hands on may well be NaN. That is not the cause.
+        # A failed stage still sends hidden states, which may be NaN. So a NaN may be only a symptom.
         causes = [failure for failure in failures if failure.kind is not FailureKind.NAN]
         return causes or failures or outcomes[-1]
 
@@ -62,13 +62,13 @@ class Pipeline(Ranks):
 
 
 def all_ranks(control: Control, runner: ModelRunner) -> Ranks:
-    """For the leader. `control` spans its stage."""
+    """The leader's handle on all the ranks, with or without a pipeline. `control` spans its stage."""
     links = runner.collectives.links
     return Ranks(control, runner) if links is None else Pipeline(control, runner, links)
 
 
 def take_commands(control: Control, runner: ModelRunner) -> None:
-    """For any rank but the leader, until it is told to stop. `control` spans its stage."""
+    """The main loop of every rank but the leader, until it is told to stop. `control` spans its stage."""
     links = runner.collectives.links
     if links is not None and control.rank == 0:
         _drive_later_stage(Ranks(control, runner), links)
@@ -77,6 +77,7 @@ def take_commands(control: Control, runner: ModelRunner) -> None:
 
 
 def _drive_later_stage(stage: Ranks, links: Links) -> None:
+    """The loop of a later stage's first rank: forward each command, execute it, and vote."""
     command: object = Rest()
     while True:
         command = links.next_command(may_sleep=isinstance(command, Rest))

@@ -18,12 +18,12 @@ class Profile:
         self._stem = stem
         self._starts_after = stats.steps + options.profiler_delay_steps
         self._max_steps = options.profiler_max_steps
-        self._started_at: int | None = None  # The number of steps before the first that is profiled.
+        self._started_at: int | None = None  # The step count at which profiling began.
         self._has_ended = False
         self.follow_steps()
 
     def follow_steps(self) -> None:
-        """Call it between steps."""
+        """Start or stop the profilers if the step count calls for it. Call it between steps."""
         steps = self._stats.steps
         if self._started_at is not None:
             if steps >= self._started_at + self._max_steps:
@@ -36,6 +36,7 @@ class Profile:
                 self._tell_ranks(ProfilerAction.DISCARD)
 
     def end(self) -> None:
+        """Stop the profilers and save their traces, or set `error` if they never started."""
         if self._started_at is None:
             self.error = "there were fewer steps than profiler_delay_steps"
         elif not self._has_ended:
@@ -43,7 +44,10 @@ class Profile:
             self._tell_ranks(ProfilerAction.SAVE)
 
     def _tell_ranks(self, action: ProfilerAction) -> None:
-        """A profiler that fails costs only the profile."""
+        """Send an action to every rank's profiler.
+
+        A failure is kept in `error`, and does not affect serving.
+        """
         failures = self._ranks.run(ProfilerCommand(action, self._stem))
         if failures and not self.error:
             self.error = f"on rank {failures[0].rank}, {failures[0].cause}"

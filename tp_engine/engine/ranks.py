@@ -1,4 +1,6 @@
-"""The commands that every rank carries out: the leader's side of each, and the follower's loop."""
+"""The commands that every rank executes: the leader's side of each (like vLLM's executor), and the followers'
+loop.
+"""
 
 from typing import NamedTuple
 
@@ -16,19 +18,22 @@ from tp_engine.worker.model_runner import ModelRunner, failure_of
 
 
 class SampleNow(NamedTuple):
-    """Finish the latest step, which stopped after its forward."""
+    """Tells a rank to sample for the latest step, which paused after its forward."""
 
 
 class Collect(NamedTuple):
-    """Vote on the oldest launched step."""
+    """Tells a rank to wait for the oldest launched step, and to vote on it."""
 
 
 class Stop(NamedTuple):
-    """The front is done with this engine."""
+    """Tells a rank to leave its loop, because the front is done with this engine."""
 
 
 def run_between_steps(command: PageMoves | ProfilerCommand, runner: ModelRunner) -> Failure | None:
-    """These commands run no collective, so a rank that fails leaves no one waiting."""
+    """Execute a page copy or a profiler command on this rank, and return any failure.
+
+    These commands run no collective, so a rank that fails leaves no other waiting.
+    """
     try:
         if isinstance(command, ProfilerCommand):
             runner.profiler.run(command)
@@ -41,7 +46,7 @@ def run_between_steps(command: PageMoves | ProfilerCommand, runner: ModelRunner)
 
 
 def follow(control: Control, runner: ModelRunner) -> None:
-    """Do what the leader says, until it says to stop."""
+    """A follower's main loop: execute the leader's commands until it sends `Stop`."""
     while True:
         command = control.receive()
         match command:
@@ -61,47 +66,54 @@ def follow(control: Control, runner: ModelRunner) -> None:
 
 
 def unknown_command(command: object) -> RuntimeError:
-    """The error that ends a rank. If it went on, the sender would wait for its answer for ever."""
+    """The error that ends a rank on an unknown command, whose sender would otherwise wait for ever."""
     return RuntimeError(f"this rank does not know the command {type(command).__name__}")
 
 
 class Ranks:
-    """A stage's ranks, as its first drives them. Each command goes out before that rank does its own part."""
+    """The tensor-parallel ranks of one stage, as its first rank drives them.
+
+    Each command is broadcast before that rank does its own part.
+    """
 
     def __init__(self, control: Control, runner: ModelRunner) -> None:
         self.control = control
         self.runner = runner
 
     def launch(self, plan: StepPlan, sampling: SamplingBatch) -> bool:
-        """Start a step, and say whether a graph replays it."""
+        """Start a step on every rank, and return whether it is replayed from a graph."""
         if self.runner.shard.tp_size > 1 and sampling.is_plain:
             plan.plain_settings = sampling.settings
         self.control.send(plan)
         return self.runner.launch(plan, sampling)
 
     def sample(self, sampling: SamplingBatch) -> None:
-        """Finish the latest step, which `samples_later`. One that is abandoned may be collected without."""
+        """Sample for the latest step, which `samples_later`.
+
+        An abandoned step may be collected without this.
+        """
         self.control.send(SampleNow())
         self.runner.sample(sampling)
 
     def collect(self) -> StepResult | list[Failure]:
-        """The oldest launched step's result, or the votes against it."""
+        """Wait for the oldest launched step, and return its result or the ranks' failures."""
         self.control.send(Collect())
         outcome = self.runner.collect()
         followers_failures = self._failures(own=None)
         if not isinstance(outcome, Failure):
             return followers_failures or outcome
         if followers_failures and outcome.kind is FailureKind.NAN:
-            # What a failed follower drained into the sums may well be NaN. That is not the cause.
+            # A follower that failed still joins the all-reduces, with garbage. So the NaN is only a symptom.
             return followers_failures
         return [outcome, *followers_failures]
 
     def run(self, command: PageMoves | ProfilerCommand) -> list[Failure]:
+        """Execute a command between steps on every rank, and return any failures."""
         self.control.send(command)
         return self._failures(own=run_between_steps(command, self.runner))
 
     def rest(self) -> None:
-        """Let the others sleep until the next command."""
+        """Let the followers sleep until the next command."""
         self.control.rest()
 
     def stop(self) -> None:

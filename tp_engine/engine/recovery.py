@@ -1,7 +1,8 @@
-"""What the leader does about failed steps, as a function of their history alone.
+"""The policy for failed steps: retry, shrink the token budget, or bisect the batch to find the request at
+fault.
 
-A step holds some requests, and succeeds or fails as a whole. Lost worlds are the front's affair: see
-`frontend/supervisor/restart_policy.py`.
+It depends only on the history of failures and successes. A step succeeds or fails as a whole. When a rank
+dies or hangs, the front decides instead: see `frontend/supervisor/restart_policy.py`.
 """
 
 from collections import Counter
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-GROW_AFTER = 4  # Successes in a row that double a shrunken budget.
+GROW_AFTER = 4  # After an OOM has cut the token budget, this many successes in a row double it.
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,9 @@ class RetryLimits:
     """How many failed steps it takes for each of the stronger responses."""
 
     before_bisecting: int = 2  # Failures in a row that are simply tried again.
-    alone: int = 8  # Failures alone, with no success of its own between them, that fail a request.
-    in_a_row: int = 100  # Failures with no success between them that end the world.
+    # A request is failed after this many failed steps alone in the batch, with no success of its own between.
+    alone: int = 8
+    in_a_row: int = 100  # This many failures with no success between them end the world.
 
 
 class Action(StrEnum):
@@ -42,7 +44,7 @@ class Decision(NamedTuple):
 class StepRecovery:
     """Narrows a failure down to one request, and keeps the token budget within what memory allows.
 
-    After each step that a request fails alone comes a canary, a step with no requests. A request is blamed
+    Each time a request fails alone, the next step is a canary: a step with no requests. A request is blamed
     only while the canaries succeed.
     """
 
@@ -68,12 +70,15 @@ class StepRecovery:
         return self._failures_in_a_row > 0 or bool(self._trials)
 
     def failed(self, ids: Sequence[int], shrinkable: int = 0) -> Decision:
-        """`shrinkable` is the step's token count if it ran out of memory."""
+        """Record a failed step of these requests, and decide what to do.
+
+        `shrinkable` is the step's token count if it ran out of memory, and otherwise 0.
+        """
         self._failures_in_a_row += 1
         self._successes_in_a_row = 0
         if self._failures_in_a_row >= self.limits.in_a_row:
             return Decision(Action.GIVE_UP)
-        if not ids:  # Nothing works at the moment, so a suspect's record says nothing about it.
+        if not ids:  # Even an empty step fails, so the failures are no evidence against any request.
             self._failures_alone.clear()
             self._canary_is_due = False
             return Decision(Action.RETRY)
@@ -91,6 +96,7 @@ class StepRecovery:
         return Decision(Action.BISECT)
 
     def succeeded(self, ids: Sequence[int]) -> None:
+        """Record a successful step of these requests."""
         if self._canary_is_due:
             self._canary_is_due = False
             return
@@ -104,7 +110,7 @@ class StepRecovery:
         self.dismiss()
 
     def dismiss(self) -> None:
-        """Be done with the current trial: it has run, or none of its requests can."""
+        """Drop the current bisection trial, because it has run or none of its requests can run."""
         if self._trials:
             self._trials.pop()
 

@@ -1,4 +1,7 @@
-"""The leader's service to the front: take requests between steps, and let the followers rest when idle."""
+"""The leader's main loop, like vLLM's `EngineCoreProc`: it takes the front's commands between steps.
+
+When there is no work, it lets the followers sleep.
+"""
 
 import gc
 from weakref import WeakValueDictionary
@@ -34,7 +37,8 @@ from tp_engine.spec_decode.proposers import DraftModel, Medusa, Ngram, Proposer
 from tp_engine.structured_output.mask_process import Setup
 from tp_engine.structured_output.masks import Grammars
 
-LINGER_SECONDS = 0.005  # The next request often follows the last at once.
+# How long to wait before the followers sleep, since a new request often comes at once.
+LINGER_SECONDS = 0.005
 
 
 class Service:
@@ -80,9 +84,9 @@ class Service:
             while True:
                 if self.leader.is_idle and not self.channel.has_message(LINGER_SECONDS):
                     self.ranks.rest()
-                    self._take(self.channel.receive_commands())
+                    self._handle(self.channel.receive_commands())
                 while self.channel.has_message():
-                    self._take(self.channel.receive_commands())
+                    self._handle(self.channel.receive_commands())
                 if not self.leader.is_idle:
                     self.leader.step()
                     if self._profile:
@@ -93,7 +97,7 @@ class Service:
             if self.leader.grammars:
                 self.leader.grammars.close()
 
-    def _take(self, commands: list[Command]) -> None:
+    def _handle(self, commands: list[Command]) -> None:
         for command in commands:
             match command:
                 case Request():
@@ -120,7 +124,7 @@ class Service:
             self.leader.report(Progress())
 
     def _stop_profile(self) -> str | None:
-        """Returns why the traces are missing, if they are."""
+        """End the profile, and return the reason if its traces are missing."""
         profile, self._profile = self._profile, None
         if profile is None:
             return "the ranks that held it have been replaced"
@@ -132,6 +136,7 @@ class Service:
         self.leader.note(failures, "go on without NVTX ranges")
 
     def _shared_prompt(self, request: Request) -> SharedPrompt | None:
+        """The prompt that this request shares with its sibling choices, if it has a `prompt_id`."""
         if request.prompt_id is None:
             return None
         prompt = self._prompts.get(request.prompt_id) or SharedPrompt(request)
@@ -140,12 +145,13 @@ class Service:
 
 
 def _speculator(start: Start, loaded: Loaded, ranks: Ranks) -> Speculator | None:
-    most = loaded.plan.limits.draft_tokens
-    if not most:
+    """Build the speculator that the options ask for, or None if there is no speculation."""
+    max_drafts = loaded.plan.limits.draft_tokens
+    if not max_drafts:
         return None
     is_fixed = start.options.num_draft_tokens is not None
     if start.options.speculative == "mtp":
-        return DraftLayerSpeculator(ranks, most, is_fixed)
+        return DraftLayerSpeculator(ranks, max_drafts, is_fixed)
     proposer: Proposer
     if loaded.draft:
         proposer = DraftModel(loaded.draft, start.spec.arch.vocab_size)
@@ -153,4 +159,4 @@ def _speculator(start: Start, loaded: Loaded, ranks: Ranks) -> Speculator | None
         proposer = Medusa()
     else:
         proposer = Ngram()
-    return Speculator(proposer, most, is_fixed)
+    return Speculator(proposer, max_drafts, is_fixed)

@@ -1,4 +1,4 @@
-"""Bring up one rank. After each stage the ranks vote, so one rank's error ends them all with that error."""
+"""Start-up of one rank. The ranks vote after each phase, so an error on one is raised on all."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -36,9 +36,9 @@ from tp_engine.worker.model_runner import ModelRunner
 class Loaded:
     """A rank that is ready for its first request."""
 
-    control: Control  # Of its stage.
+    control: Control  # It spans the rank's pipeline stage.
     runner: ModelRunner
-    draft: ModelRunner | None  # On the leader.
+    draft: ModelRunner | None  # The draft model, which only the leader has.
     plan: MemoryPlan
     devices: list[str]  # Each rank's `Placement.name`.
     capture_failures: list[Failure]
@@ -51,7 +51,7 @@ def backend_of(options: EngineOptions, placement: Placement) -> Backend:
 
 
 def new_check(control: Control, options: EngineOptions, verdicts: Verdicts, tell: Tell) -> StartupCheck:
-    """A start-up check whose findings go to the front."""
+    """Create a start-up check whose findings go to the front."""
     return StartupCheck(
         control,
         options,
@@ -88,7 +88,7 @@ def load(control: Control, start: Start, placement: Placement, tell: Tell, verdi
         check = new_check(control, options, verdicts, tell)
         subjects = _subjects(control.rank, spec, draft, plan, backend)
         backend = check.choose_kernels(subjects, backend, placement.name)
-        if check.uses_reference:  # It allocates, and no CUDA graph can hold it.
+        if check.uses_reference:  # The reference kernels allocate memory, so no CUDA graph can capture them.
             shares = [replace(share, uses_reference=True) for share in shares]
             eager = replace(
                 options, enforce_eager=True, pp_partition=",".join(map(str, plan.depths)), pp_size=None
@@ -150,13 +150,16 @@ def _subjects(
 
 
 def _embedding_peaks(control: Control, source: Source, shard: Shard) -> torch.Tensor:
-    """The one input of the KV scales that is spread over the ranks."""
+    """The embedding's column maxima over all ranks, which are the KV scales' only sharded input."""
     own = together(control, lambda: own_embedding_peaks(source.read, shard).tolist())
     return torch.tensor(control.agree(own)).amax(dim=0)
 
 
 def _runnable(spec: ModelSpec, backend: Backend, options: EngineOptions) -> ModelSpec:
-    """Triton's interpreter gives wrong results in bfloat16. float32 holds the same weights exactly."""
+    """Switch a bfloat16 model to float32 under Triton's interpreter, whose bfloat16 results are wrong.
+
+    float32 holds the same weights exactly.
+    """
     is_interpreted = backend.triton and backend.device.type == "cpu"
     if not is_interpreted or spec.precision.dtype != "bfloat16":
         return spec
@@ -166,7 +169,7 @@ def _runnable(spec: ModelSpec, backend: Backend, options: EngineOptions) -> Mode
 
 
 def _load_drafter(draft: ModelSpec, plan: MemoryPlan, backend: Backend) -> ModelRunner:
-    """It runs on the leader alone."""
+    """Load and warm up the draft model, which runs on the leader alone."""
     limits = draft_limits(plan.limits, draft, backend.triton)
     own_plan = replace(plan, limits=limits, offload=Offload(), host_pages=0)
     shard = Shard(draft.arch, draft.precision)

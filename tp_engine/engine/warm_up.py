@@ -1,4 +1,6 @@
-"""Compile every kernel and capture every graph before the first request. All ranks go step by step."""
+"""Warm-up: compile every kernel and capture every CUDA graph before the first request, on all ranks in
+lockstep.
+"""
 
 from itertools import zip_longest
 
@@ -19,11 +21,15 @@ from tp_engine.messages import (
 from tp_engine.worker.model_runner import ModelRunner, failure_of
 
 ONE_TOKEN = Shape(tokens=1, sequences=1, max_query=1)
-TRIED_TOKENS = 7  # Beside token 0.
+TRIED_TOKENS = 7  # How many other tokens are tried if token 0 gives an output that is not finite.
 
 
 def warm_up(control: Control, runner: ModelRunner, every_variant: bool, is_drafter: bool = False) -> None:
-    """Only Triton's compiler has variants. Any other back end is ready after one step."""
+    """Run dummy steps, so that no request waits for a kernel to compile.
+
+    `every_variant` runs every shape, which only Triton's compiler needs. Any other back end is ready after
+    one step.
+    """
     if not _run_step(control, runner, ONE_TOKEN) and not is_drafter:  # A broken drafter is only turned off.
         _check_other_tokens(control, runner)
     if not every_variant:
@@ -36,7 +42,10 @@ def warm_up(control: Control, runner: ModelRunner, every_variant: bool, is_draft
 
 
 def _check_other_tokens(control: Control, runner: ModelRunner) -> None:
-    """A few tokens that overflow fail only their own requests. A model whose every token does is broken."""
+    """Refuse to start unless one of a few other tokens gives a finite output.
+
+    A few tokens that overflow fail only their own requests, but a model in which all do is broken.
+    """
     vocab_size = runner.shard.arch.vocab_size
     for token in range(1, vocab_size, -(-vocab_size // TRIED_TOKENS)):
         if _run_step(control, runner, ONE_TOKEN, token=token):
@@ -48,8 +57,11 @@ def _check_other_tokens(control: Control, runner: ModelRunner) -> None:
 
 
 def capture_ladders(control: Control, runner: ModelRunner, drafter: ModelRunner | None) -> list[Failure]:
-    """Return what kept a graph from being captured, if anything did. Every step then runs eagerly."""
-    failures = _capture_in_step(control, runner)
+    """Capture the CUDA graphs of the model and of any draft model, and return any failures.
+
+    After a failure all graphs are dropped, and every step runs eagerly.
+    """
+    failures = _capture_in_lockstep(control, runner)
     if not failures:
         failures = _votes_against(control, _capture_alone(drafter) if drafter else None)
     if failures:
@@ -61,8 +73,11 @@ def capture_ladders(control: Control, runner: ModelRunner, drafter: ModelRunner 
     return failures
 
 
-def _capture_in_step(control: Control, runner: ModelRunner) -> list[Failure]:
-    """NCCL may talk to the other ranks during a capture, so none goes on after another has failed."""
+def _capture_in_lockstep(control: Control, runner: ModelRunner) -> list[Failure]:
+    """Capture each shape on all ranks together, and stop at the first failure.
+
+    NCCL may talk to the other ranks during a capture, so none may go on after another has failed.
+    """
     for shape in runner.graphs.ladder:
         if failures := _votes_against(control, _capture(runner, shape)):
             return failures
@@ -105,7 +120,7 @@ def _run_step(
     with_extras: bool = False,
     token: int = 0,
 ) -> bool:
-    """Run one token on a page that nothing holds yet, and say whether its output was finite.
+    """Run a dummy step of one token on an unused page, and return whether its output was finite.
 
     The step is padded to `shape`, and sampled `rows` times.
     """
@@ -144,7 +159,7 @@ def _run_step(
 
 
 def _every_extra(vocab_size: int, max_logprobs: int) -> RowExtras:
-    """CUDA loads each of torch's own kernels when it is first used."""
+    """Sampling options that run every optional kernel, since CUDA loads each of torch's on first use."""
     no_change = LogitEdits(
         ids=np.zeros(1, np.int64), penalties=np.ones(1, np.float32), addends=np.zeros(1, np.float32)
     )

@@ -14,7 +14,7 @@ from tp_engine.kv_cache.state_tables import StateTables
 from tp_engine.messages import NO_TOKEN_IS_ALLOWED, Finish, FinishReason, Progress, Stats, StepResult
 from tp_engine.scheduler.queues import Queues
 from tp_engine.scheduler.sequence import Sequence
-from tp_engine.scheduler.step import Chunk, Step, pack
+from tp_engine.scheduler.step import Chunk, Step, count_accepted, pack
 from tp_engine.scheduler.step_builder import CannotPlanAhead, MicroBatchBuilder, StepBuilder
 
 
@@ -234,8 +234,9 @@ class Scheduler:
         drafts = seq.drafts
         seq.drafts = []
         self.stats.draft_tokens += len(drafts)
-        for offset, draft in enumerate(drafts, 1):
-            if reason or draft != seq.tokens[-1]:
+        accepted = count_accepted(drafts, result.tokens[row : row + len(drafts)])
+        for offset in range(1, accepted + 1):
+            if reason:
                 break
             self.stats.accepted_draft_tokens += 1
             seq.computed += 1

@@ -82,6 +82,14 @@ def pack(chunks: list[Chunk]) -> Step:
     return Step(chunks, plan, SamplingBatch(b"".join(layout.settings), layout.extras), layout.late_chunks)
 
 
+def count_accepted(drafts: list[int], sampled: list[int]) -> int:
+    """The number of leading drafts that equal the target's sampled tokens. The rest are rejected."""
+    for index, draft in enumerate(drafts):
+        if draft != sampled[index]:
+            return index
+    return len(drafts)
+
+
 def as_int32(values: list[int]) -> bytes:
     return array("i", values).tobytes()
 

@@ -1,1 +1,4 @@
-"""Speculative decoding: the drafters, and the policy that chooses how many tokens they draft."""
+"""Speculative decoding: the proposers (n-gram, Medusa, draft model and MTP), and the choice of draft length.
+
+Drafts are verified, and accepted or rejected, by `Scheduler._accept_drafts` in `scheduler/scheduler.py`.
+"""

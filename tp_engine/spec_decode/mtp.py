@@ -1,23 +1,24 @@
-"""Drafting with the model's own layer, which runs on every rank as a small step of its own.
+"""Multi-token prediction (MTP): drafting with the model's own draft layer, which runs on every rank.
 
-The layer keeps a block in each of the model's pages. So that every committed page has it, a pass of the layer
-follows each step and is part of its transaction. That pass also makes each sequence's first draft.
+The MTP layer has its own KV in each of the model's pages. So that every committed page holds that KV, a pass
+of the layer follows each step, and the step commits only if that pass succeeds too. The pass also makes each
+sequence's first draft.
 """
 
 import time
 from dataclasses import dataclass
-from itertools import takewhile
 from random import Random
 
 from tp_engine.engine.ranks import Ranks
 from tp_engine.messages import Failure, Injection, SamplingBatch, StepPlan, StepResult
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
-from tp_engine.scheduler.step import Chunk, Step, as_int32, page_counts, page_lists
+from tp_engine.scheduler.step import Step, as_int32, count_accepted, page_counts, page_lists
 from tp_engine.spec_decode.policy import MAX_FAILURES, Speculator
 from tp_engine.spec_decode.proposers import smoothed
 
-SHARE_OF_RANDOM_FAULTS = 0.25  # That --inject_fault puts in the layer's pass, and not in the model's.
+# The share of --inject_fault's random faults that go into the MTP pass instead of the model's.
+SHARE_OF_RANDOM_FAULTS = 0.25
 
 
 @dataclass(frozen=True)
@@ -25,18 +26,18 @@ class Guess:
     """A sequence's latest draft."""
 
     token: int
-    place: int  # In the layer's latest pass, of the state that it was drawn from.
+    place: int  # The index, in the MTP layer's latest pass, of the hidden state that it was sampled from.
 
 
 class DraftLayer:
-    """The proposer. Each draft after the first takes one more pass, from the state of the one before."""
+    """The MTP proposer. Each draft after the first takes one more pass, from the previous hidden state."""
 
     prior = 0.75
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.token_seconds = 0.0
-        self.guesses: dict[Sequence, Guess] = {}  # They stand until the ranks run anything else.
+        self.guesses: dict[Sequence, Guess] = {}  # Valid only until the ranks run anything else.
         self._step = 0
 
     def offer(self, seq: Sequence, most: int) -> int:
@@ -53,12 +54,12 @@ class DraftLayer:
         return failures
 
     def learn(self, step: Step, result: StepResult) -> None:
-        """`follow` has seen the step already."""
+        """Do nothing, because `follow` has already seen the step."""
 
     def follow(self, step: Step, result: StepResult, injection: Injection | None) -> list[Failure]:
-        """Run the layer over the tokens of a step that has yet to commit."""
+        """Run the MTP layer over the tokens of a step that has succeeded and is not yet committed."""
         next_tokens: list[int] = []
-        places = {}  # Of the last token that will stand, for each sequence that is to get a draft.
+        places = {}  # The index of the last accepted token, for each sequence that is to get a draft.
         for chunk in step.chunks:
             seq = chunk.seq
             next_tokens += seq.tokens[chunk.start + 1 : chunk.end + 1]
@@ -66,7 +67,7 @@ class DraftLayer:
                 continue
             sampled = result.tokens[seq.pending_row : seq.pending_row + 1 + len(chunk.drafts)]
             if step.plan.guess:
-                places[seq] = len(next_tokens) + _accepted(chunk, sampled)
+                places[seq] = len(next_tokens) + count_accepted(chunk.drafts, sampled)
             next_tokens += sampled
         self._step = step.plan.step
         plan = StepPlan(
@@ -84,6 +85,7 @@ class DraftLayer:
         return self._run(plan, places)
 
     def _draft_once(self, behind: list[Sequence]) -> list[Failure]:
+        """Run one pass, which adds a draft to each of these sequences."""
         started = time.perf_counter()
         places = {seq: place for place, seq in enumerate(behind)}
         plan = StepPlan(
@@ -105,7 +107,9 @@ class DraftLayer:
         return []
 
     def _run(self, plan: StepPlan, places: dict[Sequence, int]) -> list[Failure]:
-        """Draw a guess at each of these places, with the noise that the model will meet."""
+        """Run a pass and sample a draft at each of `places`, with the noise that the target
+        model will use.
+        """
         self.ranks.launch(plan, SamplingBatch(b"".join(seq.settings for seq in places), {}))
         outcome = self.ranks.collect()
         if not isinstance(outcome, StepResult):
@@ -115,13 +119,8 @@ class DraftLayer:
         return []
 
 
-def _accepted(chunk: Chunk, sampled: list[int]) -> int:
-    pairs = zip(chunk.drafts, sampled, strict=False)
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-
-
 class DraftLayerSpeculator(Speculator):
-    """Also has the layer follow each step, whether or not drafts are wanted."""
+    """The speculator for MTP. It runs the MTP layer after every step, even if no drafts are wanted."""
 
     def __init__(self, ranks: Ranks, most: int, is_fixed: bool) -> None:
         self.layer = DraftLayer(ranks)
@@ -147,6 +146,7 @@ class DraftLayerSpeculator(Speculator):
         return failures
 
     def _takes_the_fault(self, plan: StepPlan) -> bool:
+        """Whether the step's injected fault belongs in the MTP pass."""
         if plan.injection is None:
             return False
         fault = plan.injection.fault

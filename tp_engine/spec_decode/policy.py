@@ -1,4 +1,4 @@
-"""Choose how many tokens to draft, from measured acceptance and measured step times."""
+"""Dynamic speculation: choose how many tokens to draft, from measured acceptance rates and step times."""
 
 import math
 import time
@@ -12,15 +12,15 @@ from tp_engine.scheduler.sequence import Sequence
 from tp_engine.scheduler.step import Step
 from tp_engine.spec_decode.proposers import Proposer, smoothed
 
-WORTHWHILE = 1.08  # The least predicted speed-up that is acted on.
-MEMORY = 0.9  # Of a sequence's acceptance record, from one step to the next.
-MUCH_LARGER = 1.5  # Times the tokens of another step.
-MAX_FAILURES = 3  # Of the proposer, with no draft between them.
+MIN_SPEEDUP = 1.08  # Drafts are made only if they are predicted to give at least this speed-up.
+ACCEPTANCE_DECAY = 0.9  # The factor by which a sequence's acceptance counts decay at each step.
+HELD_UP_RATIO = 1.5  # A step is held up by one that has over this many times its tokens.
+MAX_FAILURES = 3  # This many proposer failures in a row turn speculation off.
 PRIOR_WEIGHT = 2  # The proposer's prior counts as this many drafts tried.
 
 
 class StepTimes:
-    """The seconds that a step of so many tokens takes: flat while memory bounds it, and then linear."""
+    """Predicts a step's time from its token count: flat while memory-bound, and linear once compute-bound."""
 
     def __init__(self) -> None:
         self._seconds: dict[int, float] = {}  # By token count, rounded to 3 significant bits.
@@ -38,8 +38,11 @@ class StepTimes:
         self._per_token = min(self._per_token, seconds / size)
 
     def predict(self, tokens: int) -> float:
-        """From the nearest size at or below. A first run is slow and may not be repeated, so no size is taken
-        to be slower than a larger one, or than two of half the size."""
+        """Estimate the seconds that a step of this many tokens takes, from the sizes that were measured.
+
+        A size's first run is slow and may never be repeated. So no size is taken to be slower than a larger
+        one, or than two steps of half the size.
+        """
         estimates = []
         for size, seconds in self._seconds.items():
             if size > tokens:
@@ -52,31 +55,38 @@ class StepTimes:
 
 
 def mark_held_up(in_flight: Collection[Step]) -> None:
-    """A small step's time beside a large one is not its own. Believing it would make drafts look free."""
+    """Mark the steps that are in flight beside a much larger one, so that their times are not recorded.
+
+    Such a step's time is mostly spent waiting, and recording it would make drafts look free.
+    """
     largest = max(step.plan.num_tokens for step in in_flight)
     for step in in_flight:
-        if largest > MUCH_LARGER * step.plan.num_tokens:
+        if largest > HELD_UP_RATIO * step.plan.num_tokens:
             step.was_held_up = True
 
 
 @dataclass
-class Record:
-    """A sequence's recent drafts. It fades, so one whose drafts failed is tried again in time."""
+class Acceptance:
+    """A sequence's recent draft counts. They decay, so one whose drafts were rejected is tried again."""
 
     accepted: float = 0.0
     tried: float = 0.0
 
 
 class Speculator:
-    """Decides before each step whether to draft, and how far. Its choices affect speed and never output."""
+    """Decides before each step whether to draft, and how many tokens. This affects speed, never output."""
 
     def __init__(self, proposer: Proposer, most: int, is_fixed: bool) -> None:
+        """`most` is the maximum draft length.
+
+        With `is_fixed` it is always used, whatever the measurements.
+        """
         self.proposer = proposer
         self.most = most
         self.is_fixed = is_fixed
         self.times = StepTimes()
         self.is_broken = False  # Whether the proposer has failed in a way that trying again will not mend.
-        self._records: WeakKeyDictionary[Sequence, Record] = WeakKeyDictionary()
+        self._records: WeakKeyDictionary[Sequence, Acceptance] = WeakKeyDictionary()
         self._is_wanted = False
         self._failures = 0
 
@@ -102,13 +112,18 @@ class Speculator:
         return failures
 
     def begin(self, step: Step) -> None:
+        """Before a step is launched, tell it whether to make Medusa or MTP drafts for the next."""
         step.plan.guess = self._is_wanted
 
     def follow(self, step: Step, result: StepResult) -> list[Failure]:
-        """Do what must be done before a step that has worked may commit. Only a draft layer has any."""
+        """Do any work that must succeed before a step may commit, and return its failures.
+
+        Only MTP has any.
+        """
         return []
 
     def learn(self, step: Step, result: StepResult) -> None:
+        """Update the step times, the acceptance counts and the proposer from a committed step."""
         if step.chunks and not step.was_held_up:
             self.times.record(step.plan.num_tokens, time.perf_counter() - step.launched_at)
         for chunk in step.chunks:
@@ -117,40 +132,47 @@ class Speculator:
         self.proposer.learn(step, result)
 
     def note(self, seq: Sequence, accepted: int, drafted: int) -> None:
-        """Drafts after the first wrong one were never put to the test."""
-        record = self._records.setdefault(seq, Record())
+        """Count a sequence's accepted and tested drafts.
+
+        Those after the first rejection were never tested.
+        """
+        record = self._records.setdefault(seq, Acceptance())
         record.accepted += accepted
         record.tried += min(accepted + 1, drafted)
 
     def _has_slack(self, count: int) -> bool:
-        """Once arithmetic bounds a step, even a sure draft is no cheaper than its own step."""
+        """Whether a step of `count` decodes is memory-bound enough for drafts to pay.
+
+        Once a step is compute-bound, even a draft that is sure to be accepted costs as much as decoding it.
+        """
         slowdown = self.times.predict(2 * count) / self.times.predict(count)
-        return slowdown * WORTHWHILE < 1 + self.proposer.prior
+        return slowdown * MIN_SPEEDUP < 1 + self.proposer.prior
 
     def _offers(self, scheduler: Scheduler, most: int) -> dict[Sequence, int]:
+        """The number of tokens that the proposer could draft for each decoding sequence."""
         offers = {}
         for seq in scheduler.running.values():
             length = len(seq.tokens)
             is_decoding = length > seq.request.prompt_len and seq.computed == seq.planned == length - 1
             room = min(most, seq.request.max_len - length - 1)
-            # Masks are made for the drafts that a sequence has when it asks for them.
+            # Grammar masks cover only the drafts that a sequence had when it asked for them.
             may_draft = is_decoding and room > 0 and not seq.has_asked_for_masks
             if may_draft and (offer := self.proposer.offer(seq, room)):
                 offers[seq] = offer
         return offers
 
-    def _chance(self, seq: Sequence) -> float:
-        """That the sequence's next draft is accepted."""
-        record = self._records.setdefault(seq, Record())
-        record.accepted *= MEMORY
-        record.tried *= MEMORY
+    def _acceptance_rate(self, seq: Sequence) -> float:
+        """Decay the sequence's counts, and estimate the probability that its next draft is accepted."""
+        record = self._records.setdefault(seq, Acceptance())
+        record.accepted *= ACCEPTANCE_DECAY
+        record.tried *= ACCEPTANCE_DECAY
         return (record.accepted + PRIOR_WEIGHT * self.proposer.prior) / (record.tried + PRIOR_WEIGHT)
 
     def _best_length(self, offers: dict[Sequence, int], count: int) -> int:
         """The draft length that gives the most tokens a second, or 0 if none is worthwhile."""
-        chances = [(self._chance(seq), offer) for seq, offer in offers.items()]
+        chances = [(self._acceptance_rate(seq), offer) for seq, offer in offers.items()]
         best_length = 0
-        best_rate = WORTHWHILE * count / self.times.predict(count)
+        best_rate = MIN_SPEEDUP * count / self.times.predict(count)
         step_tokens = count
         expected_tokens = float(count)
         for length in range(1, max(offers.values(), default=0) + 1):

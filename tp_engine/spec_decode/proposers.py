@@ -1,4 +1,7 @@
-"""The three ways to draft tokens. A wrong draft costs time, and can never change the output."""
+"""The n-gram, Medusa and draft model proposers. The MTP proposer is in `mtp.py`.
+
+A wrong draft costs time, and can never change the output.
+"""
 
 import time
 from array import array
@@ -14,7 +17,7 @@ from tp_engine.worker.model_runner import ModelRunner
 
 
 def smoothed(known: float, seconds: float) -> float:
-    """Update a time with a new measurement. Noise only adds time, so a faster one is believed sooner."""
+    """Update a moving average of a time. Noise only adds time, so a faster measurement has more weight."""
     if not known:
         return seconds
     weight = 0.5 if seconds < known else 0.1
@@ -22,23 +25,23 @@ def smoothed(known: float, seconds: float) -> float:
 
 
 class Proposer(Protocol):
-    """A source of drafts."""
+    """A source of draft tokens."""
 
     prior: float  # The chance that a draft is accepted, before any has been tried.
     token_seconds: float  # What each further draft costs to make.
 
     def offer(self, seq: Sequence, most: int) -> int:
-        """How many tokens it could draft for this sequence. This must be cheap."""
+        """Return how many tokens, up to `most`, it could draft for this sequence. This must be cheap."""
 
     def propose(self, lengths: dict[Sequence, int], scheduler: Scheduler) -> list[Failure]:
         """Set each sequence's drafts, to at most what was offered."""
 
     def learn(self, step: Step, result: StepResult) -> None:
-        """See a step that has committed."""
+        """Observe a step that has committed."""
 
 
 class Guesses:
-    """A proposer whose drafts are at hand before they are asked for."""
+    """The base of the proposers whose drafts are ready before `propose`, and so take no forward pass."""
 
     token_seconds = 0.0
 
@@ -51,14 +54,14 @@ class Guesses:
         return []
 
     def learn(self, step: Step, result: StepResult) -> None:
-        """Only some need to."""
+        """Do nothing, unless a subclass takes its drafts from a step's result."""
 
 
 class Ngram(Guesses):
-    """Find where the last few tokens occurred before, and propose what followed them there."""
+    """Prompt lookup: find where the last few tokens occurred before, and propose what followed them."""
 
     prior = 0.6
-    # By the tokens matched, the most drafts: a short match is weak evidence of a long quotation.
+    # The most drafts for each length of match. A short match is weak evidence of a long quotation.
     MAX_DRAFTS = MappingProxyType({2: 2, 3: 4, 4: 8, 8: 15})
 
     def offer(self, seq: Sequence, most: int) -> int:
@@ -73,9 +76,8 @@ class Ngram(Guesses):
             length = min(most, most_drafts)
         if length:
             following = seq.tokens[start : start + length].tolist()
-            self.guesses[seq] = (following * length)[
-                :length
-            ]  # A match near the end is a loop, which goes on.
+            # A match near the end means that the text is looping, so the drafts repeat the loop.
+            self.guesses[seq] = (following * length)[:length]
         return length
 
 
@@ -91,7 +93,10 @@ def _last_earlier_match(text: bytes, tokens: int) -> int | None:
 
 
 class Medusa(Guesses):
-    """Extra heads guess the tokens after each sampled one, in the step that samples it."""
+    """The Medusa proposer.
+
+    Extra heads draft the tokens after each sampled one, in the step that samples it.
+    """
 
     prior = 0.5
 
@@ -109,12 +114,18 @@ class Medusa(Guesses):
 
 
 class DraftModel:
-    """A small model on the leader alone. Its KV pool has the same pages as the target's, filled on demand."""
+    """The proposer that runs a small draft model, on the leader alone.
+
+    Its KV cache uses the target's block tables, and is filled only when a sequence needs drafts.
+    """
 
     prior = 0.65
 
     def __init__(self, runner: ModelRunner, vocab_size: int) -> None:
-        """`vocab_size` is the target's. Two models with one tokenizer may pad their tables differently."""
+        """`vocab_size` is the target's.
+
+        Two models with one tokenizer may pad their vocabularies differently.
+        """
         self.runner = runner
         self.vocab_size = vocab_size
         self.token_seconds = 0.0
@@ -136,7 +147,11 @@ class DraftModel:
             chunk.seq.drafted = min(chunk.seq.drafted, chunk.seq.computed)
 
     def _draft_once(self, behind: list[Sequence]) -> Failure | None:
-        """Run one forward. Each sequence that it catches up with draws a draft, with the target's noise."""
+        """Run one forward of the draft model.
+
+        Each sequence whose KV is then complete samples a draft, with the noise that the target model will
+        use.
+        """
         started = time.perf_counter()
         plan, caught_up = self._plan(behind)
         self.runner.launch(plan, SamplingBatch(b"".join(seq.settings for seq in caught_up), {}))
@@ -150,7 +165,9 @@ class DraftModel:
         return None
 
     def _plan(self, behind: list[Sequence]) -> tuple[StepPlan, list[Sequence]]:
-        """A step over what the draft model has not seen, and the sequences that sample in it."""
+        """Plan a step over the tokens that the draft model has not seen, and list the
+        sequences that sample.
+        """
         token_ids: list[int] = []
         query_lens = []
         rows = []

@@ -1,1 +1,1 @@
-"""Running a step on one rank: its inputs, graphs, sampling, and what it does when it fails."""
+"""The worker side of a step on one rank: the model runner, its inputs, CUDA graphs and the sampler."""

@@ -1,4 +1,4 @@
-"""Loads a shard, and allocates what the memory plan says."""
+"""Builds a rank's model runner: loads its shard of the weights, and allocates what the memory plan says."""
 
 import torch
 
@@ -37,9 +37,10 @@ def build_model_runner(
     links: Links | None = None,
     embedding_peaks: torch.Tensor | None = None,
 ) -> ModelRunner:
-    """`transport` spans the shard's stage, and `links` lead to the other stages.
+    """Load a shard's weights, allocate its buffers and KV cache, and return its model runner.
 
-    `embedding_peaks` is as `find_kv_scales` takes it.
+    `transport` spans the shard's stage, and `links` lead to the other stages. For `embedding_peaks`, see
+    `find_kv_scales`.
     """
     limits = plan.limits
     ops = make_ops(

@@ -14,12 +14,17 @@ from tp_engine.messages import Injection
 
 
 def injection_point(injection: Injection, collectives: Sequence[Collective]) -> int:
-    """-1 is before the inputs. Then come the step's collectives, and last the end of its sampling."""
+    """Choose the point in a step at which a fault is injected.
+
+    -1 is before the inputs are loaded. Then come the indices of the step's collectives, and last the end of
+    its sampling.
+    """
     points = _points(injection.fault, collectives)
     return points[int(injection.draw * len(points))]
 
 
 def _points(fault: Fault, collectives: Sequence[Collective]) -> Sequence[int]:
+    """The points that this fault allows."""
     ends_with_send = collectives[-1].kind is Exchange.SEND  # Nothing follows that.
     last = len(collectives) - 1 if ends_with_send else len(collectives)
     layers = {index: it.layer for index, it in enumerate(collectives) if it.layer is not None}
@@ -34,6 +39,7 @@ def _points(fault: Fault, collectives: Sequence[Collective]) -> Sequence[int]:
 
 
 def inject_fault(kind: str, partial_sums: Tensor | None = None) -> None:
+    """Fail in the way that `kind` names. A "nan" fault overwrites `partial_sums`, an all-reduce's input."""
     match kind:
         case "error":
             raise RuntimeError("injected fault")

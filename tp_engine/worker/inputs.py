@@ -1,4 +1,8 @@
-"""Turn a step's plan into a `Batch` in one fixed buffer, padded to a shape that a graph can replay."""
+"""Input preparation: turn a `StepPlan` into positions, slot mappings and block tables in one device buffer.
+
+The inputs are padded to a shape that a CUDA graph can replay. A padding token has slot -1, so it writes no
+KV.
+"""
 
 from functools import lru_cache
 from typing import Any
@@ -17,34 +21,38 @@ from tp_engine.worker.transfer import upload_into
 
 
 def words(packed: bytes) -> NDArray[np.int32]:
+    """View packed bytes as an int32 array."""
     return np.frombuffer(packed, np.int32)
 
 
 class Inputs:
-    """Owns the one device buffer that holds a step's inputs. A graph reads them from where it left them."""
+    """Owns the persistent device buffer of a step's inputs, so that a CUDA graph finds them at fixed
+    addresses.
+    """
 
     def __init__(self, buffer: Tensor, limits: Limits) -> None:
         self.buffer = buffer
         self.limits = limits
-        self._staged = np.zeros(len(buffer), np.int32)  # Uploading copies it, so it is free again at once.
+        # The host's staging copy. An upload copies it, so it can be reused at once.
+        self._staged = np.zeros(len(buffer), np.int32)
         self._staged_arrays = lru_cache(1024)(self._view_staged)
         self._sections = lru_cache(1024)(self._lay_out)
         self.step = lru_cache(1024)(self._views)
 
     def clear(self, shape: Shape) -> None:
-        """Leave only padding."""
-        staged, _ = self._blank(shape, page_count=0)
+        """Fill the buffer with padding alone."""
+        staged, _ = self._padding_only(shape, page_count=0)
         upload_into(staged, self.buffer)
 
     def load(self, plan: StepPlan, shape: Shape) -> NDArray[Any]:
-        """Fill the buffer, and return each token's position."""
+        """Upload a step's inputs, padded to `shape`, and return each token's position."""
         query_lens = words(plan.query_lens)
         context_lens = words(plan.context_lens)
         page_counts = words(plan.page_counts)
         pages = words(plan.pages)
         tokens = plan.num_tokens
         sequences = plan.num_sequences
-        staged, arrays = self._blank(shape, len(pages))
+        staged, arrays = self._padding_only(shape, len(pages))
 
         query_ends = query_lens.cumsum()
         sequence_of = np.arange(sequences)
@@ -84,7 +92,7 @@ class Inputs:
         return positions
 
     def _lay_out(self, shape: Shape) -> dict[str, slice]:
-        """Where each array lies in the buffer. The page tables take the rest."""
+        """Where each array lies in the buffer. The block tables take the rest."""
         sections = {}
         start = 0
         for name, size in input_sections(self.limits, shape.tokens, shape.sequences).items():
@@ -96,6 +104,7 @@ class Inputs:
         return {name: self._staged[section] for name, section in self._sections(shape).items()}
 
     def _views(self, shape: Shape) -> StepInputs:
+        """The attention and recurrent state metadata for this shape, as views of the buffer."""
         arrays = {name: self.buffer[section] for name, section in self._sections(shape).items()}
         batches = tuple(
             Batch(
@@ -122,8 +131,10 @@ class Inputs:
             )
         return StepInputs(batches, rope_rows=arrays.get("rope_rows", arrays["positions"]), states=states)
 
-    def _blank(self, shape: Shape, page_count: int) -> tuple[NDArray[np.int32], dict[str, NDArray[Any]]]:
-        """A host copy of the buffer that holds only padding, and a view of each array in it."""
+    def _padding_only(
+        self, shape: Shape, page_count: int
+    ) -> tuple[NDArray[np.int32], dict[str, NDArray[Any]]]:
+        """Reset the host's staging copy to padding, and return it with a view of each array in it."""
         staged = self._staged[: self._sections(shape)["pages"].start + page_count]
         staged.fill(0)
         arrays = self._staged_arrays(shape)

@@ -1,4 +1,8 @@
-"""One rank's side of a step: launch it, drain it if it fails, and report when it is collected."""
+"""The model runner, which executes a step on one rank: inputs, forward, logits and sampling.
+
+`launch` enqueues a step, and `collect` waits for its result. A rank that fails part-way drains the step: it
+still joins the remaining collectives, so that no other rank hangs.
+"""
 
 import math
 import traceback
@@ -33,6 +37,7 @@ CARRIED_TOKENS = Collective(Exchange.BROADCAST, "inputs")
 
 
 def failure_of(error: Exception, rank: int) -> Failure:
+    """Describe an exception as a rank's failure, and tell an OOM from other errors."""
     cause = f"{type(error).__name__}: {error}"
     is_oom = isinstance(error, MemoryError) or any(sign in cause for sign in OUT_OF_MEMORY)
     kind = FailureKind.OOM if is_oom else FailureKind.ERROR
@@ -40,7 +45,7 @@ def failure_of(error: Exception, rank: int) -> Failure:
 
 
 def _exact_shape(plan: StepPlan) -> Shape:
-    """An empty step still runs, on one token of padding."""
+    """The step's shape before CUDA graph padding. An empty step still runs, on one token of padding."""
     query_lens = memoryview(plan.query_lens).cast("i")
     return Shape(
         tokens=max(1, plan.num_tokens),
@@ -51,7 +56,7 @@ def _exact_shape(plan: StepPlan) -> Shape:
 
 
 def _sized(hand_overs: tuple[Collective, ...], plan: StepPlan) -> tuple[Collective, ...]:
-    """Stages hand over only the real tokens, or the one token of an empty step."""
+    """Size the transfers between pipeline stages to the unpadded tokens, or to one for an empty step."""
     return tuple(it._replace(rows=max(1, plan.num_tokens)) for it in hand_overs)
 
 
@@ -95,29 +100,35 @@ class ModelRunner:
         self.ranges = context.ranges
         self.profiler = Profiler(context, graphs)
 
-        self.step: int | None = None  # The latest launched, until every one is collected.
+        self.step: int | None = None  # The latest launched step's number, or None once all are collected.
         self._launched: deque[Launched] = deque()
         self._collected = 0
-        self._loaded_rows = b""  # What `row_indices` starts with.
-        # On a CPU, each view of a tensor costs as much as a small kernel.
+        self._loaded_rows = b""  # The logits indices that were last uploaded to `row_indices`.
+        # Views are cached, because on a CPU making one costs as much as a small kernel.
         self._row_indices = lru_cache(1024)(self._view_row_indices)
         self._results = lru_cache(1024)(self._view_results)
 
     @property
     def collectives_entered(self) -> int:
-        """Votes included. In a hang, the rank to blame has fewest."""
+        """The number of collectives and votes that this rank has entered.
+
+        In a hang, the rank at fault has entered the fewest.
+        """
         return self.collectives.entered + self._collected
 
     @property
     def stages_passed(self) -> int:
-        """By all the steps together, before this rank's next work. A step has passed once it is sent on."""
+        """This rank's progress through the pipeline: the stages, over all steps, that precede its next work.
+
+        A step has passed a stage once its hidden states are sent on.
+        """
         stage = self.shard.stage
         links = self.collectives.links
         steps = links.sent // len(self.shard.sends) if links and not stage.is_last else self._collected
         return steps * len(stage.depths) + stage.number
 
     def collectives_of(self, plan: StepPlan) -> tuple[Collective, ...]:
-        """A step's one list of collectives. It follows from the plan alone, so all ranks agree on it."""
+        """All of a step's collectives, in order. They depend only on the plan, so all ranks agree on them."""
         if self.shard.sends:
             return self._forward_collectives(plan) + _sized(self.shard.sends, plan)
         gathered = "candidates" if plan.plain_settings else "logits"
@@ -135,10 +146,10 @@ class ModelRunner:
         shape: Shape | None = None,
         replays: bool = False,
     ) -> bool:
-        """Start a step, and say whether a graph replays it.
+        """Start a step, and return whether it is replayed from a graph.
 
-        Only a stage's first rank has `sampling`. With a `shape`, the step is padded to it, and runs eagerly
-        unless it `replays` that shape's graph.
+        Only a stage's first rank has `sampling`. If `shape` is given, the step is padded to it, and runs
+        eagerly unless `replays` asks for that shape's graph.
         """
         if not self.ranges.markers:
             return self._launch(plan, sampling, shape, replays)
@@ -174,7 +185,10 @@ class ModelRunner:
         return launched.graph is not None
 
     def sample(self, sampling: SamplingBatch | None = None) -> None:
-        """The rest of the latest step, from its final states on. All stages but the last only send them."""
+        """Compute the latest step's logits and sample.
+
+        Every stage but the last sends its hidden states instead.
+        """
         launched = self._launched[-1]
         if launched.failure is None:
             try:
@@ -190,7 +204,10 @@ class ModelRunner:
         self._mark_end(launched)
 
     def collect(self) -> StepResult | Failure:
-        """Wait for the oldest launched step. An error here means that the device is lost, and is fatal."""
+        """Wait for the oldest launched step, and return its result or its failure.
+
+        An exception here means that the device is lost, and is fatal.
+        """
         launched = self._launched.popleft()
         self._collected += 1
         assert launched.done is not None
@@ -204,6 +221,7 @@ class ModelRunner:
         return launched.failure
 
     def capture(self, shape: Shape) -> None:
+        """Capture the forward at this shape as a graph."""
         self.graphs.captured[shape] = self.ops.capture(partial(self._forward_alone, shape))
 
     def close(self) -> None:
@@ -231,7 +249,10 @@ class ModelRunner:
         launched.done.record()
 
     def _forward_alone(self, shape: Shape) -> None:
-        """What a graph holds. Where a back end replays by calling this, the step's list is set aside."""
+        """The part of a step that a graph captures: the decoder's forward, with its collectives.
+
+        Some back ends replay by calling this again, so the step's own list of collectives is set aside.
+        """
         decoder = self._decoder_for(shape.is_draft)
         with self.collectives.only(decoder.collectives, shape.tokens):
             decoder.forward(self.inputs.step(shape))
@@ -239,8 +260,8 @@ class ModelRunner:
     def _forward(self, launched: Launched) -> None:
         plan = launched.plan
         if plan.injection is not None and plan.injection.fault.rank == self.rank:
-            self.collectives.before = partial(self._reach, plan)
-            self._reach(plan, -1)
+            self.collectives.before = partial(self._maybe_inject_fault, plan)
+            self._maybe_inject_fault(plan, -1)
         launched.positions = self.inputs.load(plan, launched.shape)
         if self.shard.adapters:
             self._load_adapters(plan)
@@ -271,13 +292,13 @@ class ModelRunner:
         if plan.plain_settings:
             sampling = SamplingBatch(plan.plain_settings, {})
         if sampling is not None:
-            # A draft is drawn with the noise that the model will meet at the next position.
+            # A draft is sampled with the noise that the target model will use at the next position.
             positions = launched.positions[words(plan.rows)] + (1 if plan.draft_from else 0)
             launched.sample = Sample(sampling, positions, is_plain=bool(plan.plain_settings))
         self._load_row_indices(plan.rows)
         for rows in self._logit_slices(plan):
             self._sample_rows(heads, launched, rows)
-        self._reach(plan, self.collectives.finish())
+        self._maybe_inject_fault(plan, self.collectives.finish())
         if launched.sample and self.shard.rank == 0:
             launched.downloads = self._download(plan)
 
@@ -289,10 +310,11 @@ class ModelRunner:
             self.sampler.sample(logits, launched.sample, rows, ahead=1 + head)
 
     def _download(self, plan: StepPlan) -> tuple[Tensor, Tensor]:
+        """Start copying the sampled tokens to the host, with the values that are checked for NaN."""
         rows = plan.num_rows
         tokens = plan.num_tokens
         sampled, checks = self._results(rows, self._medusa_heads(plan))
-        if rows < tokens:  # A token with no logits must not put NaN in the prefix cache unseen.
+        if rows < tokens:  # Check tokens without logits too, or a NaN could enter the prefix cache.
             peaks = self.buffers["update"].view(-1)[:tokens]
             torch.amax(self.decoder.states(tokens), 1, out=peaks)
             checks = self.buffers["checks"][: rows + tokens]
@@ -300,6 +322,7 @@ class ModelRunner:
         return download(sampled), download(checks)
 
     def _result(self, launched: Launched) -> StepResult | Failure:
+        """Build a finished step's result, or a NaN failure that names the tokens at fault."""
         if launched.sample is None or launched.downloads is None:
             return StepResult([], {}, [])
         tokens, *guesses = launched.downloads[0].tolist()
@@ -319,19 +342,21 @@ class ModelRunner:
         return self.buffers["sampled"][: 1 + medusa_heads, :rows], self.buffers["checks"][:rows]
 
     def _load_row_indices(self, places: bytes) -> None:
-        """One decode step's are mostly the last one's."""
+        """Upload the logits indices, unless the buffer already holds them, as in most decode steps."""
         if places != self._loaded_rows:
             self._loaded_rows = b""
             upload_into(words(places).astype(np.int64), self.buffers["row_indices"])
             self._loaded_rows = places
 
     def _load_adapters(self, plan: StepPlan) -> None:
-        """Give each token its sequence's adapter. Padding keeps any earlier step's, which does no harm."""
+        """Upload each token's LoRA adapter number. Padding keeps an earlier step's, which does no harm."""
         by_sequence = np.array(plan.adapters or [BASE_MODEL] * plan.num_sequences, np.int32)
         upload_into(by_sequence.repeat(words(plan.query_lens)), self.buffers["adapters"].view(-1))
 
     def _carry_tokens(self, plan: StepPlan, shape: Shape) -> None:
-        """Fill in the tokens that the step before sampled, which the host has not seen yet."""
+        """Fill in, on the device, the input tokens that the previous step sampled and the host
+        has not seen.
+        """
         if self.rank == 0:
             token_ids = self.inputs.step(shape).token_ids
             ids = words(plan.token_ids).astype(np.int64)
@@ -341,6 +366,7 @@ class ModelRunner:
         self.collectives.run(CARRIED_TOKENS.buffer)
 
     def _logit_slices(self, plan: StepPlan) -> list[range]:
+        """Split the step's logits rows into slices that fit the logits buffer."""
         rows = range(plan.num_rows)
         size = self.limits.logit_rows
         return [rows[start : start + size] for start in rows[::size]]
@@ -349,19 +375,20 @@ class ModelRunner:
         return min(self.shard.arch.medusa_heads, self.limits.draft_tokens) if plan.guess else 0
 
     def _drain_forward(self, launched: Launched) -> None:
+        """After a failure, join the forward's remaining collectives, so that the other ranks do not hang."""
         collectives = self.collectives
         forward_end = len(self._forward_collectives(launched.plan))
         in_graph = len(self._decoder_for(launched.shape.is_draft).collectives)
         forward_start = forward_end - in_graph
         if launched.graph and collectives.transport and collectives.done <= forward_start:
-            # NCCL wants a captured collective met by a captured one. Padding writes to no page.
+            # NCCL needs all ranks to replay a captured collective. So replay on padding, which writes no KV.
             collectives.drain(stop=forward_start)
             self.inputs.clear(launched.shape)
             collectives.replay(launched.graph, in_graph)
         collectives.drain(stop=forward_end)
 
-    def _reach(self, plan: StepPlan, point: int, partial_sums: Tensor | None = None) -> None:
-        """Inject the plan's fault if this is its rank and its point."""
+    def _maybe_inject_fault(self, plan: StepPlan, point: int, partial_sums: Tensor | None = None) -> None:
+        """Inject the plan's fault if it is meant for this rank and this point in the step."""
         injection = plan.injection
         if injection is None or injection.fault.rank != self.rank:
             return

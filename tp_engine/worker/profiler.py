@@ -42,7 +42,7 @@ class Profiler:
         self._context = context
         self._graphs = graphs
         self._profile: torch.profiler.profile | None = None
-        self._undo = ExitStack()  # All that `_start` has changed.
+        self._undo = ExitStack()  # Undoes everything that `_start` has changed.
 
     def run(self, command: ProfilerCommand) -> None:
         path = trace_path(command.stem, self._context.shard.world_rank)

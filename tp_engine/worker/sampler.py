@@ -1,4 +1,7 @@
-"""From each rank's slice of the logits to tokens and logprobs on rank 0. Nothing waits for the device."""
+"""The sampler, which turns each rank's vocabulary shard of the logits into tokens and logprobs on rank 0.
+
+Nothing here waits for the device.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,7 +24,10 @@ LOWEST_LOGPROB = float(np.finfo(np.float32).min)  # JSON has no -inf.
 
 
 def noise_of(seeds: NDArray[np.uint64], positions: NDArray[Any]) -> NDArray[np.uint64]:
-    """A hash of seed and position (MurmurHash3's finaliser), so a token's draw depends on nothing else."""
+    """Hash each seed and position (MurmurHash3's finaliser) into the random bits for sampling.
+
+    A token's draw therefore does not depend on the batch, or on any earlier draw.
+    """
     bits = seeds + positions.astype(np.uint64) * np.uint64(0xD1B54A32D192ED03)
     for multiplier in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
         bits = (bits ^ bits >> np.uint64(33)) * np.uint64(multiplier)
@@ -30,7 +36,7 @@ def noise_of(seeds: NDArray[np.uint64], positions: NDArray[Any]) -> NDArray[np.u
 
 @dataclass
 class Scores:
-    """Raw logits of one slice of rows, on their way to the host."""
+    """The raw logits that one slice of rows needs for its logprobs, as they are copied to the host."""
 
     rows: range
     chosen: Tensor  # [rows]
@@ -41,11 +47,12 @@ class Scores:
 
 @dataclass
 class Sample:
-    """One step's sampling."""
+    """The sampling state of one step."""
 
     batch: SamplingBatch
-    positions: NDArray[Any]  # [rows]: of each row's token.
-    is_plain: bool = False  # Whether each rank draws from its slice, and only the draws are gathered.
+    positions: NDArray[Any]  # [rows]: the position of each row's token.
+    # Whether each rank samples from its own shard, so that only the candidates are gathered.
+    is_plain: bool = False
     scores: list[Scores] = field(default_factory=list)
 
     def extras(self, rows: range) -> dict[int, RowExtras]:
@@ -56,7 +63,7 @@ class Sample:
         return {row - rows.start: extras[row] for row in rows if row in extras}
 
     def logprobs(self, normalizers: list[float]) -> dict[int, Logprob]:
-        """By row, once the scores have reached the host."""
+        """The logprobs by row, given each row's LSE. The scores must have reached the host."""
         logprobs = {}
         for scores in self.scores:
             chosen = scores.chosen.tolist()
@@ -75,9 +82,10 @@ class Sample:
 
 
 class Sampler:
-    """Draws tokens into rank 0's `sampled` buffer, some rows at a time. Every rank makes the same calls.
+    """Samples tokens into rank 0's `sampled` buffer, a slice of rows at a time.
 
-    A token's row of `checks` is finite only if its logits were. With logprobs, it is their log normalizer.
+    Every rank makes the same calls. A row's entry in `checks` is finite only if its logits were. When
+    logprobs are wanted, that entry is the row's LSE (log-sum-exp).
     """
 
     def __init__(self, context: Context) -> None:
@@ -89,14 +97,15 @@ class Sampler:
         self._sampling = lru_cache(1024)(self._view_settings)
         self._draws = lru_cache(1024)(self._view_draws)
         self._candidates = lru_cache(1024)(self._view_candidates)
-        # A tensor is its own key, and the head has one for each number of rows.
+        # Tensors are cached by identity, and the LM head returns the same one for each number of rows.
         self._draw_from_slice = lru_cache(1024)(self._bind_draw_from_slice)
         self._draw_from_whole = lru_cache(1024)(self._bind_draw_from_whole)
 
     def sample(self, own_logits: Tensor, sample: Sample | None, rows: range, ahead: int = 0) -> None:
-        """`own_logits` is what the head returned. Unless it is plain, only rank 0 has a `sample`.
+        """Sample these rows from `own_logits`, this rank's shard of the logits.
 
-        A Medusa head guesses a token `ahead`, with the noise that the model will meet at that position.
+        Only rank 0 has a `sample`, unless it is plain. A Medusa head drafts the token `ahead` positions
+        later, with the noise that the target model will use there.
         """
         if sample is not None and sample.is_plain:
             self._upload_settings(sample, rows, ahead)
@@ -124,7 +133,10 @@ class Sampler:
         return self.ops.bind(partial(self.ops.sample, logits, self._sampling(len(rows)), out))
 
     def _choose_among_ranks(self, rows: range, ahead: int) -> None:
-        """The slices' best draw is the row's. A tie goes to the lowest rank, and so to the lowest id."""
+        """Gather each rank's candidate, and keep the best.
+
+        A tie goes to the lowest rank, and so the lowest id.
+        """
         self.collectives.run("candidates")
         if self.shard.rank == 0:
             _, all_ranks = self._candidates(len(rows))
@@ -134,7 +146,7 @@ class Sampler:
             torch.gather(all_ranks.ids, 0, winners[None], out=out.ids[None])
 
     def _gather(self, count: int) -> None:
-        """Join the slices on rank 0. A lone rank's slice is whole where it lies."""
+        """Gather the logits' shards into whole rows on rank 0. With one rank, they are already whole."""
         self.collectives.run("logits")
         if self.shard.tp_size > 1 and self.shard.rank == 0:
             logits = self._whole_logits(count)
@@ -146,6 +158,7 @@ class Sampler:
         return self.buffers["logits"][:count, : self.shard.arch.vocab_size]
 
     def _draw_with_extras(self, sample: Sample, rows: range) -> None:
+        """Sample rows that have logit edits, masks or logprobs."""
         logits = self._whole_logits(len(rows))
         out = self._draws(rows, 0)
         normalizers = self.buffers["normalizers"][: len(rows)]
@@ -169,7 +182,9 @@ class Sampler:
             sample.scores.append(_score(logits, spare, out.ids, rows, extras, top_count=max(top_counts)))
 
     def _upload_settings(self, sample: Sample, rows: range, ahead: int) -> None:
-        """In one copy: four columns of 32 bits, and then the noise's of 64."""
+        """Upload the rows' sampling parameters in one copy: four 32-bit columns, and then the
+        64-bit noise.
+        """
         count = len(rows)
         packed = sample.batch.settings[rows.start * ROW_SETTINGS.itemsize : rows.stop * ROW_SETTINGS.itemsize]
         if packed == self._uploaded:
@@ -200,7 +215,7 @@ class Sampler:
         return Draws(ids, self.buffers["guess_scores"][: len(rows)])
 
     def _view_candidates(self, rows: int) -> tuple[Draws, Draws]:
-        """This rank's draws, and every rank's: [ranks, rows]."""
+        """Views of this rank's candidates, [rows], and of every rank's, [ranks, rows]."""
 
         def draws_in(words: Tensor) -> Draws:
             return Draws(ids=words[..., 2 * rows : 3 * rows], scores=words.view(torch.float64)[..., :rows])
@@ -215,7 +230,10 @@ class Sampler:
         self.ops.mask_logits(logits, upload(rows, logits.device), upload(bits, logits.device))
 
     def _apply_edits(self, logits: Tensor, edits: dict[int, LogitEdits]) -> None:
-        """All rows at once, through flat indices, in pieces whose temporaries the memory plan allows for."""
+        """Apply penalties and biases to all rows at once, through flat indices.
+
+        It works in pieces, so that the temporaries stay within the memory plan.
+        """
         stride = logits.stride(0)
         flat = logits.as_strided(((len(logits) - 1) * stride + logits.shape[1],), (1,))
         places = np.concatenate([edit.ids + index * stride for index, edit in edits.items()])
@@ -228,7 +246,7 @@ class Sampler:
 
 
 def _edit(flat_logits: Tensor, edits: LogitEdits) -> None:
-    """This takes 24 bytes of the device's memory for each edit."""
+    """Apply the edits in place. This takes 24 bytes of device memory for each edit."""
     places, penalties, addends = (upload(column, flat_logits.device) for column in edits)
     values = flat_logits.gather(0, places)
     # One of the two parts is 0. On a CPU this is several times as fast as `torch.where`.
@@ -240,7 +258,10 @@ def _edit(flat_logits: Tensor, edits: LogitEdits) -> None:
 def _score(
     logits: Tensor, spare: Tensor, tokens: Tensor, rows: range, extras: dict[int, RowExtras], top_count: int
 ) -> Scores:
-    """`spare` has the shape of `logits`, [rows, vocab], and is overwritten."""
+    """Start downloading what logprobs need: the chosen token's logit and rank, and the top logits.
+
+    `spare` has the shape of `logits`, [rows, vocab], and is overwritten.
+    """
     targets = np.full(len(rows), -1)
     for index, extra in extras.items():
         if extra.target is not None:

@@ -8,12 +8,13 @@ from torch import Tensor
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Copy an array to the device through pinned memory. On a CPU, the tensor shares the array's memory."""
     host = torch.from_numpy(values)
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
 def upload_into(values: NDArray[Any], buffer: Tensor) -> None:
-    """Fill the start of a flat buffer."""
+    """Copy an array into the start of a flat device buffer."""
     if buffer.is_cuda:
         buffer[: len(values)].copy_(torch.from_numpy(values).pin_memory(), non_blocking=True)
     else:
@@ -21,5 +22,5 @@ def upload_into(values: NDArray[Any], buffer: Tensor) -> None:
 
 
 def download(tensor: Tensor) -> Tensor:
-    """A copy on the host, which is whole once the work queued so far is done."""
+    """Start a copy to the host. It is complete once the work queued so far is done."""
     return tensor.to("cpu", non_blocking=True, copy=True)
