@@ -1,4 +1,8 @@
-"""The plain data that passes between the front, the leader and the followers."""
+"""The plain data that passes between the processes of the engine.
+
+The front takes users' requests. The leader is rank 0, which runs the scheduler, and the followers are the
+other ranks. A world is one set of ranks, which is replaced if a rank is lost.
+"""
 
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
@@ -18,11 +22,17 @@ NO_TOKEN_IS_ALLOWED = f"{GRAMMAR_FAILED}: it can go on with none of allowed_toke
 
 
 class Message(Struct, tag=True, omit_defaults=True):
-    """What crosses the socket between the front and the leader. Decoding checks the type of each field."""
+    """The base of all that crosses the socket between the front and the leader.
+
+    Decoding checks each field's type.
+    """
 
 
 def printable(text: str) -> str:
-    """An error may quote a file name that is not valid Unicode, which no message can hold."""
+    """Escape whatever is not valid Unicode, which no message can hold.
+
+    An error may quote such a file name.
+    """
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -51,7 +61,7 @@ class RequestParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Request(Message):
-    """One sequence to generate. After a lost world it is sent again, with the output so far."""
+    """One sequence to generate. If its world is lost, it is sent again with the output so far."""
 
     id: int
     tokens: list[int]  # The prompt, then any output.
@@ -60,24 +70,23 @@ class Request(Message):
     params: RequestParams
     seed: int  # 64 bits, drawn from the user's seed and the choice's index.
     stop_ids: frozenset[int] = frozenset()
-    adapter: int = 0  # Its number, or 0 for the base model.
-    cache_salt: bytes = b""  # Only requests with the same salt share pages.
-    ends_with_user_turn: bool = False  # Templates may rewrite what follows it, once the user speaks again.
+    adapter: int = 0  # The LoRA adapter's number, or 0 for the base model.
+    cache_salt: bytes = b""  # Only requests with the same salt share cached prefixes.
+    # Whether the prompt ends with a user's turn. A template may rewrite what follows it in the next turn.
+    ends_with_user_turn: bool = False
     embeddings: bytes | None = None  # float32 [prompt_len, hidden], in place of the prompt's tokens
     score_from: int | None = None  # The first prompt position whose logprob is still wanted.
     grammar: str | None = None
     allowed_tokens: bytes | None = None  # A bit for each token id that may be written, lowest first.
-    bad_words: list[list[int]] = field(default_factory=list)  # Runs of tokens that the output must not hold.
-    prompt_id: int | None = (
-        None  # The same for the choices of one prompt, which differ only as a `Sibling` does.
-    )
-    group: int | None = (
-        None  # Sequences of one group get one fair share of the batch. None is a group of one.
-    )
+    bad_words: list[list[int]] = field(default_factory=list)  # Token sequences that must not be generated.
+    # Shared by the `n` choices of one prompt, which differ only in the fields of `Sibling`.
+    prompt_id: int | None = None
+    # The sequences of one group get one fair share of the batch between them. None is a group of one.
+    group: int | None = None
 
 
 class Sibling(Message):
-    """On the socket, stands for a request that has the same `prompt_id` as the one before it."""
+    """The short form, on the socket, of a request that has the same `prompt_id` as the one before it."""
 
     id: int
     output: list[int]
@@ -86,7 +95,7 @@ class Sibling(Message):
 
 
 class SameSettings(Message):
-    """On the socket, a request that has left out the `SETTINGS` which it shares with the one before it."""
+    """The short form, on the socket, of a request that has the same `SETTINGS` as the one before it."""
 
     request: Request
 
@@ -96,7 +105,7 @@ SETTINGS = ("params", "stop_ids", "grammar", "bad_words")
 
 
 class Cancel(Message):
-    """End a sequence, if it has not ended."""
+    """Abort a sequence, unless it has already finished."""
 
     id: int
 
@@ -108,13 +117,13 @@ class Withdraw(Message):
 
 
 class Vocabulary(Message):
-    """Precedes a world's first request that has a grammar."""
+    """The tokenizer for structured output. It is sent before a world's first request that has a grammar."""
 
     tokenizer_json: str
 
 
 class ClearCache(Message):
-    """Forget every cached prefix that no request holds."""
+    """Reset the prefix cache. Running requests keep their pages."""
 
 
 class StartProfile(Message):
@@ -158,11 +167,11 @@ class FinishReason(StrEnum):
 
 @dataclass
 class Stats:
-    """The job's counters, and from `tp_size` on its present state."""
+    """The engine's statistics: cumulative counters, and from `tp_size` on, gauges of its present state."""
 
     steps: int = 0
     graph_steps: int = 0  # Replayed from a graph.
-    overlapped_steps: int = 0  # Launched before the one before was collected.
+    overlapped_steps: int = 0  # Launched while the previous step was still in flight.
     failed_steps: int = 0
     recovered_steps: int = 0  # Failed steps that a successful one has followed.
     preemptions: int = 0
@@ -176,7 +185,7 @@ class Stats:
     pp_size: int = 0
     pages: int = 0
     pages_in_use: int = 0  # Held by requests.
-    states_in_use: int = 0  # Likewise, of the slots for recurrent states.
+    states_in_use: int = 0  # The slots for recurrent states that requests hold.
     running: int = 0
     waiting: int = 0
 
@@ -206,7 +215,7 @@ class Logprob(NamedTuple):
 
 
 class Finish(Struct):
-    """A sequence's end. No token of it follows."""
+    """Says that a sequence has finished, and why. None of its tokens follows this."""
 
     id: int
     reason: FinishReason
@@ -214,7 +223,10 @@ class Finish(Struct):
 
 
 class Progress(Message):
-    """What a step committed. `ids` and `tokens` pair up, and `logprobs` is keyed by a place in them."""
+    """The output of a committed step, like vLLM's `EngineCoreOutputs`.
+
+    `ids` and `tokens` are parallel lists, and `logprobs` is keyed by an index into them.
+    """
 
     ids: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
@@ -228,14 +240,17 @@ class Progress(Message):
 
 
 class Began(Message):
-    """Sent ahead of a step with new requests or an injected fault, so the front knows whom a world held."""
+    """Names the requests of a step that is about to run, so that the front has suspects if the world dies.
+
+    It is sent only for a step with new requests or an injected fault.
+    """
 
     step: int
     ids: list[int]
 
 
 class Withdrawn(Message):
-    """No token of these sequences follows."""
+    """The leader's answer to `Withdraw`. No token of these sequences follows it."""
 
     ids: list[int]
 
@@ -257,26 +272,31 @@ class Injection(Struct, frozen=True):
 
 
 class StepPlan(Struct):
-    """A step's inputs. They fix its sequence of collectives. Each `bytes` field is an array of int32."""
+    """A step's inputs for every rank, like vLLM's `SchedulerOutput`.
+
+    They determine the step's sequence of collectives. Each `bytes` field is an array of int32, unless its
+    comment says otherwise.
+    """
 
     token_ids: bytes  # [tokens]. A negative id -1 - r is the token that row r of the step before sampled.
     query_lens: bytes  # [sequences]
     context_lens: bytes  # [sequences]
-    page_counts: bytes  # [sequences]
-    pages: bytes  # Table 0's lists for all sequences, then table 1's, and so on. `page_counts` fits each.
-    rows: bytes  # [rows]: the places in `token_ids` that need logits.
+    page_counts: bytes  # [sequences]: the length of each one's block tables.
+    pages: bytes  # The block tables: table 0 of every sequence, then table 1, and so on.
+    rows: bytes  # [rows]: the logits indices, into `token_ids`.
     carries_tokens: bool = False  # Whether any id is negative.
     samples_later: bool = False  # Whether the step stops after its forward, until it is told to sample.
-    guess: bool = False  # Run the Medusa heads too.
+    guess: bool = False  # Whether to make drafts too, with the Medusa heads or the MTP pass that follows.
     embeddings: list[tuple[int, NDArray[np.float32]]] = field(default_factory=list)  # (first token, rows)
     long_rope: list[int] = field(default_factory=list)  # The sequences past `Limits.long_rope_after`.
-    adapters: list[int] = field(default_factory=list)  # For each sequence. Empty means none at all.
+    # Each sequence's LoRA adapter. If it is empty, all use the base model.
+    adapters: list[int] = field(default_factory=list)
     # `SamplingBatch.settings`, if each rank is to draw from its own slice of the logits.
     plain_settings: bytes = b""
     # For a model with recurrent states. Empty starts every sequence anew, and saves nothing.
-    state_sources: bytes = b""  # [sequences]: the slot that each goes on from, or -1 at its start.
+    state_sources: bytes = b""  # [sequences]: the slot of each one's initial state, or -1 at its start.
     state_saves: bytes = b""  # [saves, 2]: a place in `token_ids`, and the slot for the state after it.
-    # [tokens], if only the model's draft layer is to run: the place in the last forward of each one's state.
+    # [tokens], set only for an MTP pass: the index of each token's hidden state in the previous forward.
     draft_from: bytes = b""
     injection: Injection | None = None
     step: int = 0
@@ -295,12 +315,12 @@ class StepPlan(Struct):
 
 
 class PageMove(NamedTuple):
-    """One page, copied to the host's cache or back."""
+    """A copy of one KV cache page, from the device to the host's cache or back."""
 
     to_host: bool
     page: int
     host_page: int
-    is_state: bool = False  # The two numbers are those of slots for recurrent states.
+    is_state: bool = False  # If set, `page` and `host_page` are slots for recurrent states.
 
 
 class PageMoves(Struct):
@@ -326,13 +346,13 @@ class ProfilerCommand(Struct):
 
 
 class Failure(Struct):
-    """A rank's vote against a step."""
+    """A rank's report that a step or a command failed there."""
 
     kind: FailureKind
     rank: int
     cause: str
     traceback: str = ""
-    tokens: tuple[int, ...] = ()  # For NAN: the places in the step whose results were not finite.
+    tokens: tuple[int, ...] = ()  # For NAN: the indices of the step's tokens whose results were not finite.
 
     def __post_init__(self) -> None:
         self.cause = printable(self.cause)
@@ -347,7 +367,10 @@ ROW_SETTINGS = np.dtype(
 
 
 class LogitEdits(NamedTuple):
-    """A penalty divides a positive logit and multiplies a negative one. Then the addend is added."""
+    """Sparse changes to one row of logits.
+
+    A penalty divides a positive logit and multiplies a negative one. Then the addend is added.
+    """
 
     ids: NDArray[np.int64]  # [edits], each at most once
     penalties: NDArray[np.float32]  # [edits]
@@ -355,7 +378,7 @@ class LogitEdits(NamedTuple):
 
 
 class RowExtras(Struct):
-    """What a row needs beyond its settings."""
+    """What sampling one row needs beyond `ROW_SETTINGS`: logit edits, a token mask or logprobs."""
 
     edits: LogitEdits | None = None
     allowed: bytes | None = None  # A bit for each token id, lowest first.
@@ -371,7 +394,7 @@ class SamplingBatch(Struct):
 
     @property
     def is_plain(self) -> bool:
-        """Whether no row needs all of its logits in one place."""
+        """Whether each rank can sample from its own shard of the logits, with no need to gather them."""
         if self.extras:
             return False
         rows = np.frombuffer(self.settings, ROW_SETTINGS)
@@ -380,7 +403,7 @@ class SamplingBatch(Struct):
 
 
 class StepResult(Struct):
-    """What the leader's model runner got from a step that did not fail there."""
+    """A step's sampled tokens, logprobs and Medusa drafts, like vLLM's `ModelRunnerOutput`."""
 
     tokens: list[int]  # [rows]
     logprobs: dict[int, Logprob]  # By row.

@@ -1,1 +1,1 @@
-"""How ranks talk: a control plane on MPI, and the collectives of the forward."""
+"""Communication between ranks: a control plane over MPI, and the forward's collectives over NCCL or MPI."""

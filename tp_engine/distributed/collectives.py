@@ -1,4 +1,8 @@
-"""Works through a step's list of collectives, so a rank that fails part-way knows what it still owes."""
+"""Runs a step's collectives from a list that is declared in advance.
+
+A rank that fails part-way through the forward can then drain the list: it joins the remaining collectives, so
+that the other ranks do not hang.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +20,10 @@ BETWEEN_STAGES = (Exchange.SEND, Exchange.RECEIVE)
 
 
 class Collectives:
-    """The forward and the drain both take their tensors from the list, so they cannot disagree."""
+    """Tracks one rank's position in a step's list of collectives, and runs them.
+
+    The forward and the drain both take their tensors from the list, so they cannot disagree.
+    """
 
     def __init__(
         self,
@@ -26,21 +33,23 @@ class Collectives:
         enqueue: Callable[[Callable[[], None]], None],
         links: Links | None = None,
     ) -> None:
-        """A stage's only rank has no transport. `enqueue` runs a call in its place among the kernels."""
+        """`transport` is None if a stage has one rank. `enqueue` orders a call among the kernel launches."""
         self.transport = transport
         self.links = links
-        self.entered = 0  # Ever. The watchdog reads it.
-        self.done = 0  # Of this step's list.
-        self.before: Callable[[int, Tensor], None] | None = None  # Given each one's index and tensor.
+        self.entered = 0  # The collectives entered since start-up, which the watchdog reads.
+        self.done = 0  # The collectives of this step that have completed.
+        # A hook for fault injection, called with each collective's index and tensor before it runs.
+        self.before: Callable[[int, Tensor], None] | None = None
         self._tp_size = shard.tp_size
         self._logit_stride = logit_stride(shard.widest_vocab)
         self._buffers = buffers
         self._enqueue = enqueue
         self._list: Sequence[Collective] = ()
         self._tokens = 0
-        self._next = 0  # It runs ahead of `done` while a graph is captured.
+        self._next = 0  # The next index in the list. It runs ahead of `done` while a graph is captured.
 
     def begin(self, collectives: Sequence[Collective], tokens: int) -> None:
+        """Start a step that has these collectives and this many tokens, including padding."""
         self._list = collectives
         self._tokens = tokens
         self._next = 0
@@ -55,7 +64,7 @@ class Collectives:
 
     @contextmanager
     def only(self, collectives: Sequence[Collective], tokens: int) -> Iterator[None]:
-        """Work through part of a step as if it were a whole one, as a graph does."""
+        """Temporarily replace the step's list with the part of it that a graph holds."""
         outer = self._list, self._tokens, self._next
         self._list = collectives
         self._tokens = tokens
@@ -86,27 +95,36 @@ class Collectives:
         self.done = end
 
     def drain(self, stop: int | None = None) -> None:
-        """Play out those that the other ranks are waiting in. What they carry no longer matters."""
+        """After a failure, run the remaining collectives up to `stop`, since the other ranks wait in them.
+
+        The values that they carry no longer matter.
+        """
         self.before = None
         self._next = self.done
         for collective in self._list[self.done : stop]:
             self.run(collective.buffer)
 
     def logit_exchange(self, rows: int) -> tuple[Tensor, Tensor]:
-        """Where this rank's logits go, [rows, room], and where every rank's are gathered."""
+        """The buffers of the logits' all-gather: this rank's [rows, stride], and [ranks, rows, stride]."""
         size = rows * self._logit_stride
         mine = self._buffers["logits"].view(-1)[:size].view(rows, -1)
         gathered = self._buffers["spare_logits"][: self._tp_size * size].view(self._tp_size, rows, -1)
         return mine, gathered
 
     def candidate_exchange(self, rows: int) -> tuple[Tensor, Tensor]:
-        """The same for draws from those logits. They are int32 words, which every transport leaves alone."""
+        """The input and output buffers for the all-gather of each rank's sampled candidates.
+
+        They are viewed as int32, which no transport converts.
+        """
         mine = self._buffers["candidates"][:rows].view(-1)
         gathered = self._buffers["all_candidates"][: self._tp_size * rows].view(self._tp_size, -1)
         return mine.view(torch.int32), gathered.view(torch.int32)
 
     def _hand_over(self, collective: Collective) -> None:
-        """No graph holds this, so two stages need not agree on what they replay, or on their padding."""
+        """Send hidden states to the next pipeline stage, or receive them from the previous one.
+
+        This is never captured, so two stages need not agree on their graphs or their padding.
+        """
         assert self.links is not None and collective.rows is not None
         self.entered += 1
         if collective.kind is Exchange.SEND:
@@ -115,7 +133,7 @@ class Collectives:
             self.links.receive(self._tensor(collective))
         self.done = self._next
         if collective.kind is Exchange.RECEIVE and collective.rows < self._tokens:
-            # Otherwise the padding would go through the layers again and again, until it overflowed.
+            # Stale padding would go through the layers at every step, until it overflowed.
             self._buffers[collective.buffer][collective.rows : self._tokens].zero_()
 
     def _tensor(self, collective: Collective) -> Tensor:

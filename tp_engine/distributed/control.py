@@ -1,4 +1,4 @@
-"""The control plane: the leader's commands go out, and each rank's vote comes back."""
+"""The control plane, over MPI: the leader broadcasts commands, and gathers each rank's vote."""
 
 import time
 from collections.abc import Callable
@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 
 def sleep_until_message(comm: MPI.Intracomm, source: int, tag: int) -> None:
+    """Wait for a message by polling, since a blocking MPI call would spin on a core."""
     while not comm.iprobe(source, tag):
         time.sleep(POLL_SECONDS)
 
@@ -34,7 +35,10 @@ class Control:
         self._followers_sleep = True
 
     def split(self, size: int) -> "Control":
-        """For this rank's run of `size` neighbours, led by the first. Every rank calls this at once."""
+        """The control plane of this rank's group of `size` consecutive ranks, which the first of them leads.
+
+        Every rank must call this at once.
+        """
         return Control(MPI.Intracomm(self.comm.Split(self.rank // size)))
 
     def send(self, command: object) -> None:
@@ -54,7 +58,7 @@ class Control:
             self._followers_sleep = True
 
     def receive(self) -> Any:
-        """The leader's next command."""
+        """Wait for the leader's next command, and return it."""
         while True:
             if self._followers_sleep:
                 self._sleep_until_woken()
@@ -64,13 +68,13 @@ class Control:
             self._followers_sleep = True
 
     def vote(self, value: object) -> list[Any]:
-        """Every rank's value on the leader, and nothing on a follower."""
+        """Gather a value from every rank. The leader gets the list, and a follower gets an empty one."""
         if self.size == 1:
             return [value]
         return self.comm.gather(value, LEADER) or []
 
     def agree(self, value: object) -> list[Any]:
-        """Every rank's value on every rank. The wait may be long, so it sleeps."""
+        """All-gather a value from every rank. The wait may be long, so it sleeps instead of spinning."""
         all_arrived = self.comm.Ibarrier()
         while not all_arrived.Test():
             time.sleep(POLL_SECONDS / 4)
@@ -83,7 +87,7 @@ class Control:
 
 
 def together(control: Control, stage: Callable[[], T]) -> T:
-    """Run a stage on every rank, and raise the first rank's error on all of them."""
+    """Run one phase of start-up on every rank. If any fail, raise the lowest one's error on all of them."""
     own_error = None
     try:
         result = stage()

@@ -1,7 +1,8 @@
-"""Small all-reduces in one shot: each GPU reads its peers' parts over NVLink, and adds them in rank order.
+"""The custom all-reduce for small tensors: each GPU reads its peers' inputs over NVLink, and adds them in
+rank order.
 
-The kernel is torch's, on its symmetric memory. Only hardware can prove it, so it is used only where it has
-just given NCCL's sums on every rank.
+The kernel is torch's one-shot all-reduce, on its symmetric memory. It can be verified only on real hardware,
+so it is used only after a trial at start-up has matched NCCL's sums on every rank.
 """
 
 import socket
@@ -20,7 +21,7 @@ from tp_engine.distributed.control import POLL_SECONDS, Control
 from tp_engine.errors import EngineError
 
 DTYPES = (torch.bfloat16, torch.float32)  # torch's kernel has no others.
-WORD_BYTES = 4  # It takes whole words.
+WORD_BYTES = 4  # The kernel needs a size that is a multiple of this.
 TRIAL_BYTES = (WORD_BYTES, 8 * 1024, ONE_SHOT_BYTES)
 TRIAL_ROUNDS = 4  # Back to back, each with new numbers, so that a stale read shows.
 TRIAL_SECONDS = 30
@@ -29,9 +30,10 @@ AllReduce = Callable[[Tensor], Callable[[], object]]
 
 
 class OneShot:
-    """Owns a buffer on this rank's GPU that its peers can read.
+    """The one-shot all-reduce, with the buffer on this rank's GPU that its peers read.
 
-    A tensor's size and type alone decide whether it goes this way, so all ranks agree, in a drain too.
+    A tensor's size and dtype alone decide whether it is reduced this way, so all ranks agree, even while one
+    drains a failed step.
     """
 
     buffer: Tensor  # uint8
@@ -42,6 +44,7 @@ class OneShot:
         self._group: Any = group or dist.group.WORLD
 
     def takes(self, x: Tensor) -> bool:
+        """Whether this tensor's size and dtype suit the one-shot all-reduce."""
         return x.dtype in DTYPES and x.nbytes <= ONE_SHOT_BYTES and x.nbytes % WORD_BYTES == 0
 
     def all_reduce(self, x: Tensor) -> Callable[[], None]:
@@ -55,7 +58,10 @@ class OneShot:
         return call
 
     def check_links(self, places: Sequence[tuple[str, int]]) -> None:
-        """`places` has the world's hosts and device numbers. Over PCIe, peers' reads are slow, or wrong."""
+        """Raise unless NVLink joins all the group's GPUs. Over PCIe, peer reads are slow or wrong.
+
+        `places` has the host and device number of each rank in the world.
+        """
         places = [places[rank] for rank in dist.get_process_group_ranks(self._group)]
         if len({host for host, _ in places}) > 1:
             raise RuntimeError("the ranks are on several hosts")
@@ -70,13 +76,16 @@ class OneShot:
         self.buffer = _symmetric_memory.empty(ONE_SHOT_BYTES, dtype=torch.uint8, device=self.device)
 
     def share(self) -> None:
-        """Every rank calls this at once."""
+        """Map the buffer into every peer. Every rank must call this at once."""
         from torch.distributed import _symmetric_memory
 
         _symmetric_memory.rendezvous(self.buffer, self._group)
 
     def add_up(self, part: Tensor, out: Tensor) -> None:
-        """out = the sum of every rank's `part`, a view of `buffer`. It ends once no peer reads that."""
+        """Write the sum of every rank's `part`, a view of `buffer`, to `out`.
+
+        The kernel ends only when no peer is still reading `part`.
+        """
         torch.ops.symm_mem.one_shot_all_reduce_out(part, "sum", self._group.group_name, out)
 
     def wait(self, seconds: float) -> bool:
@@ -90,7 +99,10 @@ class OneShot:
 
 
 def objection_to(one_shot: OneShot, control: Control, plain: AllReduce) -> str | None:
-    """Set it up and try it. Every rank calls this at once, and gets the same answer: None if it works."""
+    """Set up and test the one-shot all-reduce. Return why it cannot be used, or None if it works.
+
+    Every rank must call this at once, and all get the same answer.
+    """
     places = control.agree((socket.gethostname(), one_shot.device.index))
     trial = _Trial(one_shot, plain, seed=control.rank)
     stages: list[Callable[[], None]] = [partial(one_shot.check_links, places)]
@@ -107,6 +119,7 @@ def objection_to(one_shot: OneShot, control: Control, plain: AllReduce) -> str |
 
 
 def describe_choice(objection: str | None) -> str:
+    """The log line that says which all-reduce is used."""
     if objection:
         return f"all-reduces use NCCL, and never one shot: {objection}"
     sums = f"bfloat16 and float32 all-reduces of up to {ONE_SHOT_BYTES // 1024} KiB"
@@ -125,7 +138,7 @@ def _first_error(control: Control, stage: Callable[[], None]) -> str | None:
 
 
 class _Trial:
-    """The same sums by both paths. They are of small whole numbers, so no order of adding rounds them."""
+    """Computes the same sums in one shot and over NCCL. They are of small integers, so any order is exact."""
 
     def __init__(self, one_shot: OneShot, plain: AllReduce, seed: int) -> None:
         self._one_shot = one_shot
@@ -142,7 +155,10 @@ class _Trial:
             self._plain(self._expected[-1])()
 
     def add_in_one_shot(self) -> None:
-        """Loading another variant of the kernel waits for the device, so none follows one that is stuck."""
+        """Run the one-shot sums, and wait after each size and dtype.
+
+        Loading another variant of the kernel waits for the device, so it must not follow one that is stuck.
+        """
         for start in range(0, len(self._sums), TRIAL_ROUNDS):
             for x in self._sums[start : start + TRIAL_ROUNDS]:
                 self._one_shot.all_reduce(x)()

@@ -30,7 +30,10 @@ _all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tenso
 
 
 class Transport(Protocol):
-    """Moves contiguous tensors between all the ranks. Every rank must make the same calls in one order."""
+    """The interface of a communication back end, for contiguous tensors.
+
+    Every rank must make the same calls in the same order.
+    """
 
     capturable: bool  # Whether a graph can record the calls.
 
@@ -44,19 +47,22 @@ class Transport(Protocol):
         """Replace x with the leader's."""
 
     def send(self, x: Tensor, peer: int) -> Call:
-        """It may wait until the peer receives. Only the two take part."""
+        """Send x to one peer. The call may block until the peer receives it."""
 
     def receive(self, x: Tensor, peer: int) -> Call:
         """Replace x with what the peer sends."""
 
     def split(self, size: int) -> Self:
-        """A transport for this rank's run of `size` neighbours. Every rank calls this at once."""
+        """A transport for this rank's group of `size` consecutive ranks.
+
+        Every rank must call this at once.
+        """
 
     def close(self) -> None: ...
 
 
 class MpiTransport:
-    """For tensors on the host. Sums are in rank order, so they do not depend on the tensor's size."""
+    """MPI, for tensors on the host. Sums are in rank order, so they do not depend on the tensor's size."""
 
     capturable = True
 
@@ -66,7 +72,7 @@ class MpiTransport:
 
     def all_reduce(self, x: Tensor) -> Call:
         values = x.view(-1).numpy()
-        if self.comm.size == 2 and x.dtype == torch.float32:  # Two numbers have only one sum.
+        if self.comm.size == 2 and x.dtype == torch.float32:  # a + b is the same in either order.
             return partial(self.comm.Allreduce, MPI.IN_PLACE, [values, MPI.FLOAT])
         return partial(self._add_in_rank_order, values)
 
@@ -86,7 +92,7 @@ class MpiTransport:
         return type(self)(MPI.Intracomm(self.comm.Split(self.comm.rank // size)))
 
     def close(self) -> None:
-        """The communicator belongs to the control plane."""
+        """Do nothing, because the control plane owns the communicator."""
 
     def _add_in_rank_order(self, values: NDArray[Any]) -> None:
         for start in range(0, len(values), REDUCE_PIECE):
@@ -101,7 +107,7 @@ class MpiTransport:
 
 
 class StagedTransport(MpiTransport):
-    """For ranks that share a GPU: tensors pass through the host."""
+    """MPI for GPU tensors, which are staged through host memory. It suits ranks that share a GPU."""
 
     capturable = False
 
@@ -122,7 +128,7 @@ class StagedTransport(MpiTransport):
 
     @staticmethod
     def _staged(collective: Callable[..., Call], *tensors: Tensor) -> None:
-        """The last tensor takes the result."""
+        """Run a collective on host copies of the tensors, and copy the result back into the last one."""
         on_host = []
         for tensor in tensors:
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype  # NumPy has no bfloat16.
@@ -132,7 +138,7 @@ class StagedTransport(MpiTransport):
 
 
 class TorchTransport:
-    """NCCL on GPUs. On CPUs it is gloo, which is slow and serves to test this class.
+    """torch.distributed: NCCL on GPUs, and gloo on CPUs, which is slow and serves to test this class.
 
     A pipeline's rank has two communicators, which NCCL allows only if their kernels run in one order on all
     ranks. They do: each call is ordered on the current stream, and a step goes down the stages in turn.
@@ -162,7 +168,10 @@ class TorchTransport:
         )
 
     def try_one_shot(self, control: Control, device: torch.device) -> str:
-        """Use it for small sums if it works on every rank of `control`. Return a line for the log."""
+        """Turn on the one-shot all-reduce if it works on every rank of `control`.
+
+        Return a line for the log.
+        """
         one_shot = OneShot(device, self.group)
         objection = objection_to(one_shot, control, plain=self.all_reduce)
         if objection is None:
@@ -196,7 +205,10 @@ class TorchTransport:
 
 
 def _rendezvous(comm: MPI.Intracomm, on_one_host: bool) -> TCPStore:
-    """The leader binds a port that the system picks, so two jobs cannot race for one."""
+    """Create torch's store.
+
+    The leader binds a port that the system picks, so two jobs cannot race for one.
+    """
     if comm.rank != 0:
         host, port = comm.bcast(None)
         return TCPStore(host, port, comm.size, is_master=False)

@@ -1,1 +1,5 @@
-"""The memory plan: plain arithmetic on the weight and buffer tables, with no weights and no device."""
+"""The memory planner, which sizes the KV cache and chooses the limits that the user left unset.
+
+Where vLLM profiles a forward, this adds up the declared weights and buffers, so it needs no weights and no
+device. Start with `fit.py`.
+"""

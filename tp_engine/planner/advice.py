@@ -1,4 +1,4 @@
-"""Make a plan, and explain whatever it had to give up."""
+"""The planner's entry point: it makes a plan, explains what that gave up, and suggests settings that fit."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -30,7 +30,7 @@ SUGGESTED_TP_SIZES = (2, 3, 4, 6, 8, 16, 32)
 def plan_memory(
     spec: ModelSpec, draft: ModelSpec | None, options: EngineOptions, devices: Sequence[Device]
 ) -> MemoryPlan:
-    """Plan for one rank on each device."""
+    """Make the memory plan for one rank on each device, with advice for the user."""
     fitter = balanced_fitter(spec, draft, options, devices)
     plan = fitter.fit()
     advice = list(_what_was_given_up(plan, spec, options))
@@ -86,13 +86,16 @@ def _suggestion(change: str, plan: MemoryPlan) -> str:
 
 
 def _fewest_bits(precision: Precision) -> int:
-    """A model that mixes formats keeps most of its weights in the smallest."""
+    """The bits of the model's smallest format, which holds most of the weights if formats are mixed."""
     formats = (FORMATS[precision.quantization or precision.dtype], *precision.formats.values())
     return min(format.bits for format in formats)
 
 
 def _alternatives(asked: Fitter) -> Iterator[tuple[str, MemoryPlan]]:
-    """Other settings, each with its plan. Each changes one thing, and drops the user's limits if it must."""
+    """Yield other settings to suggest, each with its plan.
+
+    Each changes one thing, and also drops the user's limits if it would not fit otherwise.
+    """
     spec = asked.spec
     devices = asked.devices
     options = asked.options

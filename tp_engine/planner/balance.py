@@ -1,4 +1,7 @@
-"""Deal the layers out among the stages. The slowest stage sets the pace, and the fullest the pool."""
+"""Partitions the layers among pipeline stages.
+
+The slowest stage limits the throughput, and the fullest limits the size of the KV pool.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -12,13 +15,12 @@ from tp_engine.quantization.formats import ITEM_BYTES, total_bytes
 Depths = tuple[int, ...]  # The number of layers in each stage.
 
 TYPICAL_STEP_TOKENS = 32  # It decides how many of a layer's experts a step reads.
-HEAD_USE = (
-    1 / 3
-)  # The share of tokens that go through the head: each decoded one, and hardly any of a prompt's.
+# The share of tokens that go through the LM head: every decoded token, and hardly any of a prompt's.
+HEAD_USE = 1 / 3
 
 
 class Balancer:
-    """Weighs each layer of a model, and what the first and last stages hold beside their layers."""
+    """Balances pipeline stages by the cost of each layer, of the embedding and of the LM head."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self.whole = Shard(spec.arch, spec.precision)
@@ -27,18 +29,23 @@ class Balancer:
         self._heads = sum(_bytes(weight) for weight in self._outside_layers if weight.role is Role.HEAD)
 
     def by_time(self, stages: int) -> Depths:
-        """A stage takes as long as reading the weights that a step uses."""
+        """Partition for equal time, taking a stage's time to be that of reading the weights
+        that a step uses.
+        """
         reads = self._by_layer(lambda it: _bytes(it) * it.sparsity.share_read(TYPICAL_STEP_TOKENS))
         reads[-1] += HEAD_USE * self._heads
         return _most_even(reads, [1] * stages)
 
     def by_memory(self, budgets: Sequence[int], context: int) -> Depths:
-        """`budgets` has each stage's bytes, which hold its weights and a sequence of `context` tokens."""
+        """Partition so that the stages are equally full, given each stage's bytes in `budgets`.
+
+        A stage must hold its weights and the KV of one sequence of `context` tokens.
+        """
         sizes = self._by_layer(_bytes)
         item_bytes = ITEM_BYTES[self.whole.precision.dtype]
         for layer, kind in self.whole.caches.items():
             sizes[layer] += min(context, kind.window or context) * kind.planes * kind.token_items * item_bytes
-        is_tied = self.whole.arch.tied  # Both ends then hold the table.
+        is_tied = self.whole.arch.tied  # The first and last stages then both hold the embedding.
         sizes[0] += sum(map(_bytes, self._outside_layers)) - (0 if is_tied else self._heads)
         sizes[-1] += self._heads
         return _most_even(sizes, budgets)
@@ -56,7 +63,10 @@ def _bytes(weight: Weight) -> int:
 
 
 def _most_even(costs: Sequence[float], capacities: Sequence[int]) -> Depths:
-    """Runs of the costs, one for each capacity, such that the greatest load is least, and then the next."""
+    """Split the costs into consecutive runs, one for each capacity, and return their lengths.
+
+    The split minimizes the greatest load, then the second greatest, and so on.
+    """
     before = [0.0, *accumulate(costs)]
 
     @cache

@@ -1,4 +1,7 @@
-"""Choose the limits that the user left out: shrink the step, then the context, and only then offload."""
+"""The search for limits that fit in memory.
+
+When memory is short, it first shrinks the step, then the context, and only then offloads weights.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -24,25 +27,26 @@ class StepSize(NamedTuple):
 
     tokens: int
     sequences: int
-    state_slots: int = MIN_SLOTS  # The fewest that go with it, if the model has recurrent states.
+    state_slots: int = MIN_SLOTS  # The fewest state slots to allocate, if the model has recurrent states.
 
 
-# Best first. A CPU gains nothing from steps of more than 512 tokens.
+# The step sizes to try, best first. A CPU gains nothing from steps of more than 512 tokens.
 STEP_SIZES = {
     "cuda": ((8192, 256), (4096, 256), (2048, 128), (1024, 64), (512, 16), (256, 8)),
     "cpu": ((512, 256), (256, 64), (128, 16), (64, 8)),
 }
 PAGE_SIZE = 32
-USEFUL_CONTEXT = 2048  # Weights are offloaded sooner than go below this.
+USEFUL_CONTEXT = 2048  # Weights are offloaded if the context would otherwise be shorter than this.
 MIN_CONTEXT = 128
 SMALL_BATCH = 8  # Sequences.
-CPU_POOL_BYTES = 4 * 2**30  # Over all ranks, unless one context needs more.
+# The cap on a CPU's default KV pool over all ranks, unless one context needs more.
+CPU_POOL_BYTES = 4 * 2**30
 DRAFT_TOKENS = {"ngram": 15, "draft": 8, "mtp": 3}
-MAX_SLOTS = 2**31 - 1  # A token's place in the pool is an int32.
+MAX_SLOTS = 2**31 - 1  # The slot mapping is int32.
 
 
 class Fitter:
-    """Searches for the plan that gives up the least, for one rank on each device."""
+    """Searches for the memory plan that gives up the least, with one rank on each device."""
 
     def __init__(
         self,
@@ -52,7 +56,7 @@ class Fitter:
         devices: Sequence[Device],
         depths: Depths | None = None,
     ) -> None:
-        """Without `depths`, all the ranks form one stage."""
+        """`depths` has the number of layers in each pipeline stage. Without it, there is one stage."""
         self.depths = depths or (len(spec.arch.layers),)
         self.spec = spec
         self.draft = draft
@@ -114,7 +118,7 @@ class Fitter:
             steps = [step._replace(state_slots=slots) for step in steps]
             smallest = steps[-1]
 
-        # A larger step may cost a tenth of a context that is already cut, but none of a whole one.
+        # A larger step may shorten a context that is already cut by a tenth, but may not cut a full one.
         longest = self._longest_context(smallest, offload)
         enough = wanted if longest == wanted else max(min(useful, longest), longest * 9 // 10)
         step = next(step for step in steps if self._holds(step, enough, offload))
@@ -167,9 +171,12 @@ class Fitter:
         return any(shares) or options.kv_cache_memory_bytes is not None
 
     def _offloads(self) -> list[Offload]:
-        """From none to all. A step reads a few rows of a table, a few experts, and all of the rest."""
+        """The offloads to try, from none to all: the embedding, then MoE experts, then whole layers.
+
+        That is the order of cost. A step reads a few rows of the embedding, a few experts, and all the rest.
+        """
         if self.kind == "cpu" and self.options.device_memory is None:
-            return [Offload()]  # A CPU's host memory is its device memory, unless the user drew a line.
+            return [Offload()]  # On a CPU, offloading frees nothing unless the user has set device_memory.
         layers = list(range(len(self.spec.arch.layers)))
         sparse = [layer for layer in layers if any(it.layer_experts[layer] for it in self.ranks)]
         offloads = [Offload(), Offload(embedding=self.ranks[0].lookup_tables > 0)]
@@ -202,14 +209,16 @@ class Fitter:
         )
 
     def _draft_tokens(self) -> int:
+        """The maximum draft length, or 0 without speculation."""
         options = self.options
-        # Drafts rule out overlapped steps, which a GPU needs more.
+        # Speculation rules out overlapped steps, which gain more on a GPU.
         is_wanted = options.num_draft_tokens or not (self.triton or options.overlap_steps)
         proposer = options.speculative or ("ngram" if is_wanted else "none")
         most = {**DRAFT_TOKENS, "medusa": self.spec.arch.medusa_heads}.get(proposer, 0)
         return (options.num_draft_tokens or most) if most else 0
 
     def _terms(self, rank: int, limits: Limits, offload: Offload, pages: int = 0) -> dict[str, int]:
+        """One rank's memory use in bytes, by the names that the plan shows."""
         footprint = self.ranks[rank]
         is_eager = self.options.enforce_eager
         terms = footprint.tensors(limits, offload) | {"KV pool": pages * footprint.page_bytes(limits)}
@@ -224,7 +233,7 @@ class Fitter:
         return max(sum(self._terms(rank, limits, offload).values()) for rank in range(len(self.ranks)))
 
     def _spare_pages(self, limits: Limits, offload: Offload) -> Iterator[int]:
-        """The pages that each rank has room for, within the user's share of what is left."""
+        """Yield the number of pages that each rank has room for, within the user's limits on the KV cache."""
         fraction = self.options.kv_cache_free_gpu_mem_fraction or 1
         for rank, budget in enumerate(self.budgets):
             fixed = sum(self._terms(rank, limits, offload).values())
@@ -236,6 +245,7 @@ class Fitter:
             yield pages
 
     def _holds(self, step: StepSize, context: int, offload: Offload) -> bool:
+        """Whether every rank has room for steps of this size and for one sequence of this length."""
         limits = self._limits(step, context)
         needed = limits.peak_pages(context)
         return all(pages >= needed for pages in self._spare_pages(limits, offload))
@@ -247,7 +257,9 @@ class Fitter:
         return bisect_left(contexts, True, key=lambda context: not self._holds(step, context, offload))
 
     def _state_slots(self, limits: Limits, offload: Offload) -> int:
-        """Recurrent states get up to half of the room that is left once one context has its pages."""
+        """The number of state slots, which take up to half of the room left once one context
+        has its pages.
+        """
         most = useful_slots(limits.max_batch_size)
         is_modest = self.kind == "cpu" and not self._is_sized_by_user
         if is_modest:
@@ -260,13 +272,14 @@ class Fitter:
         return max(limits.state_slots, most)
 
     def _host_cache(self, limits: Limits) -> tuple[int, int]:
-        """The pages and the recurrent states that it holds. States get up to half of it."""
+        """The numbers of pages and state slots in the host's cache. States get up to half of it."""
         size = self.options.kv_host_cache_bytes if self.options.enable_kv_cache_reuse else 0
         state_bytes = max(rank.state_bytes(1) for rank in self.ranks)
         slots = size // 2 // state_bytes if state_bytes else 0
         return (size - slots * state_bytes) // max(rank.page_bytes(limits) for rank in self.ranks), slots
 
     def _pool_pages(self, limits: Limits, offload: Offload) -> int:
+        """The number of pages in the KV pool. Unless the user has sized it, some memory is left free."""
         options = self.options
         pages = min(self._spare_pages(limits, offload))
         if options.max_tokens_in_paged_kvcache:
@@ -301,7 +314,7 @@ class Fitter:
 def balanced_fitter(
     spec: ModelSpec, draft: ModelSpec | None, options: EngineOptions, devices: Sequence[Device]
 ) -> Fitter:
-    """Its stages take equal time, unless equal memory would give up less."""
+    """A fitter whose pipeline stages are balanced by time, or by memory if that gives up less."""
     tp_size, pp_size = WorldShape.of(len(devices), options.pp_size)
     check_pp_size(len(spec.arch.layers), pp_size)
     if pp_size == 1:
@@ -319,12 +332,12 @@ def balanced_fitter(
 
 
 def _given_up(plan: MemoryPlan) -> tuple[int, ...]:
-    """For ranking plans: the bytes that are lacking, then the offloaded layers, then the context."""
+    """A sort key for plans: the bytes that are lacking, then the offloaded layers, then the context."""
     lacking = max(0, plan.tightest.total - plan.tightest.budget)
     return lacking, len(plan.offload.layers), len(plan.offload.expert_layers), -plan.limits.max_seq_len
 
 
 def _less_what_is_kept_free(rank: RankPlan, fraction: float) -> RankPlan:
-    """What the pool's fraction leaves out is not available to the plan."""
+    """Reduce a rank's budget by the memory that kv_cache_free_gpu_mem_fraction keeps free."""
     left_for_pool = max(0, rank.budget - rank.total + rank.terms["KV pool"])
     return replace(rank, budget=rank.budget - int(left_for_pool * (1 - fraction)))

@@ -21,25 +21,28 @@ MIB = 2**20
 # Allowances for what is not a tensor on a GPU.
 CUDA_RESERVE = 640 * MIB  # The context, loaded kernels, cuBLAS's workspace and the allocator's rounding.
 NCCL_ESTIMATE = 672 * MIB  # For a plan that is made with no communicator to measure.
-ONE_SHOT_ESTIMATE = 2 * MIB  # Likewise: its buffer, in the least that the driver shares between GPUs.
+# Likewise for the one-shot all-reduce's buffer, at the smallest size that the driver shares between GPUs.
+ONE_SHOT_ESTIMATE = 2 * MIB
 CAPTURE_RESERVE = 64 * MIB  # Graphs are captured on a stream of their own, which cuBLAS needs workspaces for.
 GRAPH_BYTES_A_LAYER = MIB // 8  # The driver's record of a layer's launches, in one graph.
 
 
 @dataclass(frozen=True)
 class Device:
-    """What one rank has to itself."""
+    """One rank's share of a device: its memory in bytes, and its threads."""
 
     kind: str  # cuda or cpu
     total: int
     free: int
     threads: int = 1
-    collectives: int | None = None  # What the communicator was seen to take of `free`.
+    collectives: int | None = None  # The bytes of `free` that the communicator was measured to take.
     uses_reference: bool = False  # The start-up check has left some operation to plain torch.
 
 
 class Footprint:
-    """Adds up what one rank's blocks declare. The planner asks it about many limits and offloads."""
+    """Adds up one rank's declared weights and buffers, under any limits and offload that the
+    planner tries.
+    """
 
     def __init__(self, shard: Shard, device: Device, triton: bool) -> None:
         self.shard = shard
@@ -51,7 +54,7 @@ class Footprint:
         self.lookup_tables = 0
         self.layer_matrices: Counter[int | None] = Counter()
         self.layer_experts: Counter[int | None] = Counter()
-        self._staged: Counter[int | None] = Counter()  # A layer's matrices, as they lie in a slot.
+        self._staged: Counter[int | None] = Counter()  # Each layer's size in an offload staging slot.
         self._buffers = cache(self._add_up_buffers)
         on_cpu = partial(cpu.packed_bytes, is_exact=shard.precision.dtype == "float32")
         self._packed_bytes = cache(gpu.packed_bytes if triton else on_cpu)
@@ -59,6 +62,7 @@ class Footprint:
             self._count(weight)
 
     def offloaded(self, offload: Offload) -> int:
+        """The bytes of weights that this offload moves to the host."""
         tables = self.lookup_tables if offload.embedding else 0
         layers = sum(self.layer_matrices[layer] for layer in offload.layers)
         experts = sum(self.layer_experts[layer] for layer in offload.expert_layers)
@@ -71,7 +75,7 @@ class Footprint:
         return total_bytes(buffers.state_pool(self.shard, slots))
 
     def tensors(self, limits: Limits, offload: Offload) -> dict[str, int]:
-        """Everything but the KV pool and the runtime's reserves."""
+        """The bytes of each kind of tensor, which is everything but the KV pool and the reserves."""
         slot = max((self._staged[layer] for layer in offload.layers), default=0)
         staged_layers = offload.layers.intersection(self.shard.stage.layers)
         return {
@@ -83,6 +87,7 @@ class Footprint:
         }
 
     def reserves(self, limits: Limits, has_graphs: bool) -> dict[str, int]:
+        """The bytes set aside for collectives, CUDA graphs and the runtime."""
         has_peers = self.shard.tp_size > 1
         has_stages = len(self.shard.stage.depths) > 1
         if self.device.kind == "cpu":
@@ -99,7 +104,10 @@ class Footprint:
         }
 
     def graph_bytes(self, limits: Limits) -> int:
-        """The graphs hold no tensors: a forward runs in the buffers that `tensors` counts."""
+        """The driver's memory for the CUDA graphs.
+
+        They hold no tensors, because a forward runs in the buffers that `tensors` counts.
+        """
         if self.device.kind == "cpu":
             return 0
         layers = sum(1 if shape.is_draft else len(self.shard.stage.layers) for shape in graph_ladder(limits))
@@ -127,7 +135,7 @@ class Footprint:
             return
         shapes = weight.packed_shapes
         size = sum(it.matrices * self._packed_bytes(weight.format, it.rows, it.columns) for it in shapes)
-        places = 4 * weight.sparsity.experts if weight.experts else 0  # Each expert's place in the stack.
+        places = 4 * weight.sparsity.experts if weight.experts else 0  # The int32 expert map.
         if weight.role is Role.ADAPTER:
             self.adapters += size + places
             return
@@ -142,7 +150,7 @@ class Footprint:
 
 
 def draft_limits(limits: Limits, draft: ModelSpec, triton: bool) -> Limits:
-    """A draft model uses the target's one page table, and computes in its own type."""
+    """The limits of a draft model, which uses the target's one block table and its own dtype."""
     dtype = draft.precision.dtype
     activation_dtype = dtype if triton else "float32"
     return replace(

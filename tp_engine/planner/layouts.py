@@ -1,4 +1,7 @@
-"""Suggest how to use a set of cards. Replicas exchange nothing, so each gets as few as serve it well."""
+"""Suggests tp_size, pp_size and dp_size for a set of GPUs.
+
+Data-parallel replicas do not communicate, so each gets the fewest GPUs that serve the model well.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,7 +15,8 @@ from tp_engine.planner.fit import balanced_fitter
 from tp_engine.planner.footprint import Device
 from tp_engine.planner.plan import MemoryPlan
 
-# Of the weights' size. With a smaller pool, too few sequences share the cost of reading the weights.
+# The smallest good KV pool, as a fraction of the weights' size. With less, too few sequences share the cost
+# of reading the weights.
 ROOMY_POOL = 0.5
 
 
@@ -41,7 +45,10 @@ class Layout:
 def try_layouts(
     spec: ModelSpec, draft: ModelSpec | None, options: EngineOptions, card: Device, cards: int, per_host: int
 ) -> list[Layout]:
-    """Ever larger replicas, until one has no shortcoming or none is larger. The last is the best."""
+    """Try ever larger replicas, until one has no shortcoming or there is none larger.
+
+    The last is the best.
+    """
     layouts = []
     for shape in _shapes(spec.arch, cards, per_host):
         ranks = shape.tp_size * shape.pp_size
@@ -54,7 +61,9 @@ def try_layouts(
 
 
 def _shapes(arch: Architecture, cards: int, per_host: int) -> Iterator[WorldShape]:
-    """For each size of replica: the widest stages that stay on one host and share the heads evenly."""
+    """Yield a shape for each size of replica: the largest tp_size that fits a host and splits
+    heads evenly.
+    """
     for ranks in _divisors(cards):
         straddles_hosts = per_host % ranks != 0 and ranks % per_host != 0
         if straddles_hosts and ranks < cards:  # Replicas lie within a host, or take whole ones.
@@ -76,6 +85,7 @@ def _splits_evenly(arch: Architecture, tp_size: int) -> bool:
 
 
 def _shortcoming(plan: MemoryPlan, wanted_context: int) -> str | None:
+    """What is wrong with this plan, in words for the user, or None if nothing is."""
     limits = plan.limits
     if not plan.fits:
         return "does not fit"

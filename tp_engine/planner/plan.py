@@ -1,4 +1,4 @@
-"""A memory plan, and how it is shown."""
+"""The memory plan, and its display as a summary, a table or JSON."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ class RankPlan:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """The limits that every rank runs with, and what they cost each of them."""
+    """The limits that every rank runs with, the size of the KV pool, and each rank's memory use."""
 
     limits: Limits
     pages: int
@@ -57,7 +57,7 @@ class MemoryPlan:
     parameters: ParameterCount = UNCOUNTED
     enforce_eager: bool = False  # No CUDA graphs are counted, so none may be captured.
     host_state_slots: int = 0
-    spare_bytes: int = 0  # Of host memory, over all the ranks of a spare world. 0 says that there is none.
+    spare_bytes: int = 0  # The host memory that all the ranks of a spare world take, or 0 if there is none.
 
     @property
     def shape(self) -> WorldShape:
@@ -68,6 +68,7 @@ class MemoryPlan:
 
     @property
     def tightest(self) -> RankPlan:
+        """The rank with the least memory to spare."""
         return min(self.ranks, key=lambda rank: rank.budget - rank.total)
 
     @property
@@ -76,12 +77,15 @@ class MemoryPlan:
 
     @property
     def sequence_pages(self) -> int:
-        """What a sequence of max_seq_len holds while it decodes."""
+        """The number of pages that a sequence of max_seq_len holds while it decodes."""
         return self.limits.peak_pages(self.limits.max_seq_len, chunk=1)
 
     @property
     def kv_tokens(self) -> int:
-        """What the pool holds, in sequences of max_seq_len. Shorter ones gain less from freed pages."""
+        """The KV pool's capacity in tokens, if it is filled with sequences of max_seq_len.
+
+        Shorter sequences gain less from the pages that sliding windows free.
+        """
         sequence_tokens = self.limits.pages_for(self.limits.max_seq_len) * self.limits.page_size
         return self.pages * sequence_tokens // self.sequence_pages
 
@@ -135,7 +139,7 @@ class MemoryPlan:
         return rank.terms["KV pool"] // self.pages * pages
 
     def _rank_lines(self) -> Iterator[str]:
-        """Ranks that are alike share a chart."""
+        """Draw a bar chart of each rank's memory. Identical ranks share one chart."""
         scale = BAR / max(max(rank.total, rank.budget) for rank in self.ranks)
         for index, rank in enumerate(self.ranks):
             if rank in self.ranks[:index]:

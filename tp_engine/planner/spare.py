@@ -1,4 +1,7 @@
-"""Whether a host has room for a spare world. The spare never costs the serving one any of its memory."""
+"""Decides whether a host has room for a spare world: standby ranks that replace a lost world quickly.
+
+The spare never takes memory from the world that is serving.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,14 +9,15 @@ from dataclasses import replace
 from tp_engine.config import EngineOptions
 from tp_engine.planner.plan import MemoryPlan, show_bytes
 
-# Private memory, with torch and a kernel compiler imported. The libraries' code is shared with other ranks.
+# A spare rank's private memory, with torch and a kernel compiler imported. The libraries' code is shared with
+# other ranks.
 IMPORTED_RANK_BYTES = 400 * 2**20
 
 
 def with_spare(
     plan: MemoryPlan, options: EngineOptions, on_cpu: bool, host_shares: Sequence[int], replicas: int = 1
 ) -> MemoryPlan:
-    """The plan with a spare counted, or with the reason why there is none.
+    """Return the plan with a spare world's memory counted, or with the reason why there is no spare.
 
     `host_shares` has each rank's part of its host's free memory, before anything was loaded. The `replicas`
     of a host have one spare between them.
