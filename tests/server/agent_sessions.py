@@ -117,8 +117,8 @@ def codex_session(**reasoning):
         }
         requests.append(deepcopy(body))
 
-        reasoning = [{"type": "reasoning_text", "text": f"Step {turn}."}]
-        items.append({"type": "reasoning", "summary": [], "content": reasoning, "encrypted_content": None})
+        parts = [{"type": "reasoning_text", "text": f"Step {turn}."}]
+        items.append({"type": "reasoning", "summary": [], "content": parts, "encrypted_content": None})
         following = []
         if turn % 2 or turn in ANSWER_TURNS:
             items.append(message("assistant", f"Note {turn}."))
