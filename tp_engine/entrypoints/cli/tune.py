@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, output_for: "Callable[[Target], Path] | None" = None) -> int:
-    """Run the tuner. `make gpu-tune` passes `output_for`, to write a shipped file and not the user's cache."""
+    """Run the tuner. `make gpu-tune` passes `output_for`, to write a shipped file in place of the cache."""
     if mpirun.users_launch():
         raise InputError("tune times one GPU. Run it without mpirun, once on each host.")
     if not args.time_limit > 0:
