@@ -52,7 +52,7 @@ def test_one_prompt_keeps_every_stage_busy():
 
 def test_the_time_of_a_step_that_waits_behind_a_prompt_does_not_steer_drafts():
     world = World(limits_of(tokens=2048, context=2048), pages=1000, stages=2)
-    world.leader.speculator = Speculator(Ngram(), most=0, is_fixed=True)
+    world.leader.speculator = Speculator(Ngram(), max_drafts=0, is_fixed=True)
     timed = []
     world.leader.speculator.times.record = lambda tokens, seconds: timed.append(tokens)
     world.submit([1], new=3)

@@ -62,4 +62,4 @@ def test_nothing_is_drafted_once_arithmetic_bounds_the_step():
 def test_ngram_proposes_what_followed_before(tokens, drafts):
     ngram, seq = Ngram(), decoding(tokens)
     assert ngram.offer(seq, 15) == len(drafts)
-    assert ngram.guesses.get(seq, []) == drafts
+    assert ngram.ready.get(seq, []) == drafts

@@ -1,8 +1,7 @@
-"""The custom all-reduce for small tensors: each GPU reads its peers' inputs over NVLink, and adds them in
-rank order.
+"""The custom all-reduce for small tensors: each GPU reads its peers' inputs and adds them in rank order.
 
-The kernel is torch's one-shot all-reduce, on its symmetric memory. It can be verified only on real hardware,
-so it is used only after a trial at start-up has matched NCCL's sums on every rank.
+The kernel is torch's one-shot all-reduce, on its symmetric memory over NVLink. It can be verified only on
+real hardware, so it is used only after a trial at start-up has matched NCCL's sums on every rank.
 """
 
 import socket

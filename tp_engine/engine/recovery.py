@@ -1,5 +1,4 @@
-"""The policy for failed steps: retry, shrink the token budget, or bisect the batch to find the request at
-fault.
+"""The policy for failed steps: retry, shrink the token budget, or bisect to find the request at fault.
 
 It depends only on the history of failures and successes. A step succeeds or fails as a whole. When a rank
 dies or hangs, the front decides instead: see `frontend/supervisor/restart_policy.py`.

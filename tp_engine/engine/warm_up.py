@@ -1,5 +1,6 @@
-"""Warm-up: compile every kernel and capture every CUDA graph before the first request, on all ranks in
-lockstep.
+"""Warm-up: compile every kernel and capture every CUDA graph before the first request.
+
+All ranks do this in lockstep.
 """
 
 from itertools import zip_longest

@@ -47,7 +47,7 @@ class PagePool:
     def is_cached(self, key: bytes) -> bool:
         return key in self._page_of or key in self._on_host
 
-    def is_held(self, key: bytes) -> bool:
+    def is_in_use(self, key: bytes) -> bool:
         """Whether the page with this key is in use, so that reusing it leaves `available` unchanged."""
         return self._page_of.get(key) in self._ref_counts
 

@@ -80,14 +80,14 @@ class PageTables:
         """Whether the pool has enough pages for a waiting sequence with this hit."""
         needed = self.limits.peak_pages(self._admitted_length(seq))
         keys = self._hit_keys(seq, hit)
-        held = [sum(map(self.pool.is_held, table_keys)) for table_keys in keys]
-        if needed - sum(held) > self.pool.available:
+        in_use = [sum(map(self.pool.is_in_use, table_keys)) for table_keys in keys]
+        if needed - sum(in_use) > self.pool.available:
             return False
         if not self.reserve or not self.windows:
             return True
         # A sliding window soon moves on to unshared pages, so its hits do not reduce what is reserved.
-        promised = sum(map(self._window_pages_promised, running)) - len(self._window_ref_counts)
-        return needed - sum(held[table] for table in self.full_tables) <= self.pool.available - promised
+        reserved = sum(map(self._window_pages_reserved, running)) - len(self._window_ref_counts)
+        return needed - sum(in_use[table] for table in self.full_tables) <= self.pool.available - reserved
 
     def admit(self, seq: Sequence, hit: int) -> None:
         """Build a sequence's block tables from its hit, and allocate the rest of its full-attention pages."""
@@ -185,7 +185,7 @@ class PageTables:
     def _window_end(self, seq: Sequence) -> int:
         return seq.capacity // self.limits.page_size
 
-    def _window_pages_promised(self, seq: Sequence) -> int:
+    def _window_pages_reserved(self, seq: Sequence) -> int:
         """The most sliding-window pages that a running sequence will hold at once from now on."""
         chunk = max(len(seq.tokens) - seq.computed, 1 + self.limits.draft_tokens)
         return sum(

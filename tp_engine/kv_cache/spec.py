@@ -49,7 +49,7 @@ class CachePlace(NamedTuple):
     """A layer's block table, and its position within that table's pages."""
 
     table: int
-    slot: int  # The layer's index among the layers that share a page.
+    offset: int  # The layer's index among the layers that share a page.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class CacheLayout:
 
     windows: tuple[int, ...]  # Each table's sliding window, or 0 for a table that keeps every page.
     places: dict[int, CachePlace]  # By layer.
-    slots: int  # The number of layers that a page has room for.
+    layers_per_page: int  # The number of layers that a page has room for.
     token_items: int  # The elements that one token takes in a plane of the widest layer.
     planes: int  # 1 if all the layers keep latents.
 
@@ -76,49 +76,50 @@ class CacheLayout:
         for layer, cache in caches.items():
             window = cache.window if frees_pages and cache.window < max_positions else 0
             layers_by_window.setdefault(window, []).append(layer)
-        slots = _best_slots({window: len(it) for window, it in layers_by_window.items()}, max_positions)
+        layer_counts = {window: len(it) for window, it in layers_by_window.items()}
+        layers_per_page = _best_layers_per_page(layer_counts, max_positions)
 
         windows: list[int] = []
         places = {}
         for window, layers in sorted(layers_by_window.items()):
-            for first in range(0, len(layers), slots):
-                for slot, layer in enumerate(layers[first : first + slots]):
-                    places[layer] = CachePlace(len(windows), slot)
+            for first in range(0, len(layers), layers_per_page):
+                for offset, layer in enumerate(layers[first : first + layers_per_page]):
+                    places[layer] = CachePlace(len(windows), offset)
                 windows.append(window)
         token_items = max(cache.token_items for cache in caches.values())
         planes = max(cache.planes for cache in caches.values())
-        return cls(tuple(windows), places, slots, token_items, planes)
+        return cls(tuple(windows), places, layers_per_page, token_items, planes)
 
     def held_by(self, layers: Collection[int]) -> "CacheLayout":
-        """The layout of a pipeline stage that has only these layers: the same tables, in the fewest slots."""
+        """The layout of a pipeline stage that has only these layers: the same tables, with minimal pages."""
         layers_by_window: dict[int, list[int]] = {}
         for layer in sorted(layers):
             layers_by_window.setdefault(self.windows[self.places[layer].table], []).append(layer)
         places = {}
         for window, alike in layers_by_window.items():
             for index, layer in enumerate(alike):
-                slot, table = divmod(index, self.windows.count(window))
-                places[layer] = CachePlace(self.windows.index(window) + table, slot)
-        slots = 1 + max((place.slot for place in places.values()), default=0)
-        return replace(self, places=places, slots=slots)
+                offset, table = divmod(index, self.windows.count(window))
+                places[layer] = CachePlace(self.windows.index(window) + table, offset)
+        layers_per_page = 1 + max((place.offset for place in places.values()), default=0)
+        return replace(self, places=places, layers_per_page=layers_per_page)
 
     def pool_shape(self, pages: int, page_size: int) -> tuple[int, int, int, int]:
-        """The shape of the KV pool: [slots, planes, pages, page_size * token_items]."""
-        return self.slots, self.planes, pages, page_size * self.token_items
+        """The shape of the KV pool: [layers_per_page, planes, pages, page_size * token_items]."""
+        return self.layers_per_page, self.planes, pages, page_size * self.token_items
 
 
-def _best_slots(layer_counts: dict[int, int], max_positions: int) -> int:
+def _best_layers_per_page(layer_counts: dict[int, int], max_positions: int) -> int:
     """Choose the number of layers per table with which a full context takes the least memory.
 
-    A table with fewer layers than slots wastes the rest.
+    A table with fewer layers than that wastes the rest of each page.
     """
 
-    def tables(slots: int) -> dict[int, int]:
-        return {window: -(-count // slots) for window, count in layer_counts.items()}
+    def tables(size: int) -> dict[int, int]:
+        return {window: -(-count // size) for window, count in layer_counts.items()}
 
-    def memory(slots: int) -> int:
-        return slots * sum(count * (window or max_positions) for window, count in tables(slots).items())
+    def memory(size: int) -> int:
+        return size * sum(count * (window or max_positions) for window, count in tables(size).items())
 
-    most_tables = max(MAX_TABLES, len(layer_counts))
+    max_tables = max(MAX_TABLES, len(layer_counts))
     largest_first = range(max(layer_counts.values()), 0, -1)
-    return min((slots for slots in largest_first if sum(tables(slots).values()) <= most_tables), key=memory)
+    return min((size for size in largest_first if sum(tables(size).values()) <= max_tables), key=memory)

@@ -12,9 +12,9 @@ from tp_engine.declarations.sharding import round_up
 VALUE_UNIT = 64  # A head's values are padded to whole strips of any back end.
 LINE_FLOATS = 16  # Each layer's part of a slot starts on a cache line.
 
-SLOTS_A_SEQUENCE = 2  # One for its current state, and one for the state that a step is writing.
+SLOTS_PER_SEQUENCE = 2  # One for its current state, and one for the state that a step is writing.
 MIN_SPARE_SLOTS = 2
-MIN_SLOTS = SLOTS_A_SEQUENCE + MIN_SPARE_SLOTS
+MIN_SLOTS = SLOTS_PER_SEQUENCE + MIN_SPARE_SLOTS
 
 
 class RecurrentState(NamedTuple):
@@ -57,12 +57,12 @@ def spare_slots(slots: int) -> int:
 
 def slots_for(sequences: int) -> int:
     """The fewest slots with which this many sequences can run at once."""
-    return next(slots for slots in count(MIN_SLOTS) if most_sequences(slots) >= sequences)
+    return next(slots for slots in count(MIN_SLOTS) if max_sequences(slots) >= sequences)
 
 
-def most_sequences(slots: int) -> int:
+def max_sequences(slots: int) -> int:
     """The number of sequences that can run at once with this many slots."""
-    return (slots - spare_slots(slots)) // SLOTS_A_SEQUENCE
+    return (slots - spare_slots(slots)) // SLOTS_PER_SEQUENCE
 
 
 def useful_slots(sequences: int) -> int:
@@ -70,4 +70,4 @@ def useful_slots(sequences: int) -> int:
 
     Each can then have two steps in flight and a snapshot, and some slots remain for unused prefixes.
     """
-    return (SLOTS_A_SEQUENCE + 2) * sequences + 16
+    return (SLOTS_PER_SEQUENCE + 2) * sequences + 16

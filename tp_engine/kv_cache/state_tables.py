@@ -18,7 +18,7 @@ from itertools import islice
 from tp_engine.declarations.buffers import Limits
 from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.kv_cache.page_tables import PageTables
-from tp_engine.kv_cache.state_spec import most_sequences, spare_slots
+from tp_engine.kv_cache.state_spec import max_sequences, spare_slots
 from tp_engine.messages import PageMove
 from tp_engine.scheduler.sequence import Sequence
 from tp_engine.scheduler.step import Chunk
@@ -99,7 +99,7 @@ class StateTables(PageTables):
         return hit, next_hash if hit == paged else hashes[hit]
 
     def can_admit(self, seq: Sequence, hit: int, running: Iterable[Sequence]) -> bool:
-        has_room = len(self.states) < most_sequences(self.slots.size) and self.slots.available > 1
+        has_room = len(self.states) < max_sequences(self.slots.size) and self.slots.available > 1
         return has_room and super().can_admit(seq, hit, running)
 
     def admit(self, seq: Sequence, hit: int) -> None:
@@ -206,7 +206,7 @@ class StateTables(PageTables):
         for other in islice(waiting, WAITERS_COMPARED):
             if edge := self._divergence_edge(chunk.seq, other, edges):
                 snapshots[edge * size] = Snapshot.SHARED
-        wanted = [position for position, why in snapshots.items() if why is not Snapshot.GUESS]
+        wanted = [position for position, reason in snapshots.items() if reason is not Snapshot.GUESS]
         for position in dict.fromkeys([*wanted, edges[-1] * size, *snapshots]):
             if chunk.start < position < chunk.end and self.slots.available:
                 self._save(chunk, position)
@@ -235,22 +235,22 @@ class StateTables(PageTables):
         size = self.limits.page_size
         states = self.states[seq]
         page_hash = seq.page_hashes(position // size, size)[position // size - 1]
-        why = states.snapshots.pop(position, None)
+        reason = states.snapshots.pop(position, None)
         if self.slots.is_cached(page_hash):  # Two sequences have passed here.
-            if why is not None:
+            if reason is not None:
                 self._keep(page_hash)
             return
         self.slots.cache(slot, page_hash)
-        if why is Snapshot.SHARED:
+        if reason is Snapshot.SHARED:
             self._pin(page_hash)
-        if why is Snapshot.GUESS:
+        if reason is Snapshot.GUESS:
             self._guesses[page_hash] = None
             return
         if states.latest in self._replaceable:
             self._replaceable.remove(states.latest)
             self.slots.evict(states.latest)
         states.latest = None
-        if why is None:
+        if reason is None:
             states.latest = page_hash
             self._replaceable.add(page_hash)
 

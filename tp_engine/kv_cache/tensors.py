@@ -40,7 +40,7 @@ class KVCache:
 
     def __init__(self, layout: CacheLayout, pool: Tensor, host_pages: int) -> None:
         self.layout = layout
-        self.pool = pool  # [slots, planes, pages, page_size * token_items]
+        self.pool = pool  # [layers_per_page, planes, pages, page_size * token_items]
         self.page_size = pool.shape[3] // layout.token_items
         self._host = HostCache(pool.view(torch.uint8).movedim(2, 0), host_pages)
 
@@ -51,14 +51,14 @@ class KVCache:
         """
         assert isinstance(kind, PagedKV)
         page_size = self.page_size
-        blocks = self.pool[self.layout.places[layer].slot]
+        blocks = self.pool[self.layout.places[layer].offset]
         used = blocks.narrow(2, 0, kind.kv_heads * page_size * kind.head_dim)
         keys, values = used.unflatten(2, (kind.kv_heads, page_size, kind.head_dim))
         return keys, values
 
     def latents(self, layer: int, width: int) -> Tensor:
         """A view of an MLA layer's latent cache, [pages, page_size, width]."""
-        blocks = self.pool[self.layout.places[layer].slot, 0]
+        blocks = self.pool[self.layout.places[layer].offset, 0]
         return blocks.narrow(1, 0, self.page_size * width).view(-1, self.page_size, width)
 
     def move(self, moves: list[PageMove]) -> None:

@@ -29,9 +29,7 @@ class Balancer:
         self._heads = sum(_bytes(weight) for weight in self._outside_layers if weight.role is Role.HEAD)
 
     def by_time(self, stages: int) -> Depths:
-        """Partition for equal time, taking a stage's time to be that of reading the weights
-        that a step uses.
-        """
+        """Partition for equal time. A stage takes as long as reading the weights that a step uses."""
         reads = self._by_layer(lambda it: _bytes(it) * it.sparsity.share_read(TYPICAL_STEP_TOKENS))
         reads[-1] += HEAD_USE * self._heads
         return _most_even(reads, [1] * stages)

@@ -42,7 +42,7 @@ SMALL_BATCH = 8  # Sequences.
 # The cap on a CPU's default KV pool over all ranks, unless one context needs more.
 CPU_POOL_BYTES = 4 * 2**30
 DRAFT_TOKENS = {"ngram": 15, "draft": 8, "mtp": 3}
-MAX_SLOTS = 2**31 - 1  # The slot mapping is int32.
+MAX_KV_TOKENS = 2**31 - 1  # The slot mapping is int32.
 
 
 class Fitter:
@@ -108,7 +108,7 @@ class Fitter:
         offloads = self._offloads()
         offload = next((it for it in offloads if self._holds(smallest, useful, it)), None)
         if offload is None:
-            offload = min(offloads, key=lambda it: self._most_needed(least_limits, it))
+            offload = min(offloads, key=lambda it: self._peak_rank_bytes(least_limits, it))
         if not self._holds(smallest, least, offload):
             return self._plan(least_limits, offload, least_limits.peak_pages(least))
 
@@ -229,7 +229,7 @@ class Fitter:
             terms["draft model"] = tensors + graphs + pages * self.drafter.page_bytes(own)
         return terms | footprint.reserves(limits, has_graphs=not is_eager and not offload.layers)
 
-    def _most_needed(self, limits: Limits, offload: Offload) -> int:
+    def _peak_rank_bytes(self, limits: Limits, offload: Offload) -> int:
         return max(sum(self._terms(rank, limits, offload).values()) for rank in range(len(self.ranks)))
 
     def _spare_pages(self, limits: Limits, offload: Offload) -> Iterator[int]:
@@ -257,9 +257,7 @@ class Fitter:
         return bisect_left(contexts, True, key=lambda context: not self._holds(step, context, offload))
 
     def _state_slots(self, limits: Limits, offload: Offload) -> int:
-        """The number of state slots, which take up to half of the room left once one context
-        has its pages.
-        """
+        """The number of state slots. They take up to half of the room left once one context has its pages."""
         most = useful_slots(limits.max_batch_size)
         is_modest = self.kind == "cpu" and not self._is_sized_by_user
         if is_modest:
@@ -288,7 +286,7 @@ class Fitter:
             modest = CPU_POOL_BYTES // sum(rank.page_bytes(limits) for rank in self.ranks)
             default = pages * 9 // 10 if self.kind == "cuda" else min(pages // 2, modest)
             pages = max(default, limits.peak_pages(limits.max_seq_len))
-        return min(pages, MAX_SLOTS // limits.page_size)
+        return min(pages, MAX_KV_TOKENS // limits.page_size)
 
     def _plan(self, limits: Limits, offload: Offload, pages: int) -> MemoryPlan:
         ranks = tuple(

@@ -40,9 +40,7 @@ class Device:
 
 
 class Footprint:
-    """Adds up one rank's declared weights and buffers, under any limits and offload that the
-    planner tries.
-    """
+    """Adds up one rank's declared weights and buffers, for any limits and offload."""
 
     def __init__(self, shard: Shard, device: Device, triton: bool) -> None:
         self.shard = shard
@@ -135,11 +133,11 @@ class Footprint:
             return
         shapes = weight.packed_shapes
         size = sum(it.matrices * self._packed_bytes(weight.format, it.rows, it.columns) for it in shapes)
-        places = 4 * weight.sparsity.experts if weight.experts else 0  # The int32 expert map.
+        expert_map_bytes = 4 * weight.sparsity.experts if weight.experts else 0  # The int32 expert map.
         if weight.role is Role.ADAPTER:
-            self.adapters += size + places
+            self.adapters += size + expert_map_bytes
             return
-        self.all_weights += size + places
+        self.all_weights += size + expert_map_bytes
         if weight.experts:
             self.layer_experts[weight.layer] += size
         elif weight.role is Role.LOOKUP:

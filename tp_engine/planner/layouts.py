@@ -61,8 +61,9 @@ def try_layouts(
 
 
 def _shapes(arch: Architecture, cards: int, per_host: int) -> Iterator[WorldShape]:
-    """Yield a shape for each size of replica: the largest tp_size that fits a host and splits
-    heads evenly.
+    """Yield a shape for each size of replica.
+
+    It has the largest tp_size that stays on one host and splits the heads evenly.
     """
     for ranks in _divisors(cards):
         straddles_hosts = per_host % ranks != 0 and ranks % per_host != 0

@@ -8,7 +8,7 @@ from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.offload import Offload
 from tp_engine.declarations.parameters import ParameterCount
 from tp_engine.declarations.stages import Stage, WorldShape
-from tp_engine.kv_cache.state_spec import most_sequences
+from tp_engine.kv_cache.state_spec import max_sequences
 
 TEMPORARY = ("activations", "logits and sampling", "kernel workspace", "offload staging")
 BAR = 40
@@ -164,7 +164,7 @@ class MemoryPlan:
             slot_bytes = max(rank.terms["recurrent states"] for rank in self.ranks) / slots
             yield (
                 f"Recurrent states: {slots} slots of {show_bytes(slot_bytes)} a rank, for "
-                f"{min(most_sequences(slots), limits.max_batch_size)} sequences at once and for snapshots"
+                f"{min(max_sequences(slots), limits.max_batch_size)} sequences at once and for snapshots"
             )
         unfreed = len(limits.windows) * limits.pages_for(limits.max_seq_len)
         if self.sequence_pages < unfreed:

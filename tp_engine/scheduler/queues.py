@@ -15,7 +15,7 @@ from tp_engine.messages import Stats
 from tp_engine.scheduler.sequence import Sequence
 
 Group = tuple[int, int]  # (priority, id)
-Line = OrderedDict[int, Sequence]  # One group's waiting sequences, by id.
+GroupQueue = OrderedDict[int, Sequence]  # One group's waiting sequences, by id.
 
 
 class Queues:
@@ -26,35 +26,36 @@ class Queues:
         self.stats = stats
         self.running: dict[int, Sequence] = {}  # Oldest first.
         self.waiting: dict[int, Sequence] = {}
-        self._shares: Counter[Group] = Counter()  # Each group's number of running sequences.
-        self._lines: dict[int, OrderedDict[Group, Line]] = {}  # By priority, and then in order of arrival.
+        self._running_counts: Counter[Group] = Counter()  # Each group's number of running sequences.
+        # By priority, and then in order of arrival.
+        self._queues: dict[int, OrderedDict[Group, GroupQueue]] = {}
 
     def add(self, seq: Sequence, first: bool = False) -> None:
         """Put a sequence in the waiting queue: at the back, or with `first` at the front."""
         priority, _ = seq.group
-        lines = self._lines.setdefault(priority, OrderedDict())
-        line = lines.setdefault(seq.group, OrderedDict())
-        line[seq.id] = seq
+        queues = self._queues.setdefault(priority, OrderedDict())
+        queue = queues.setdefault(seq.group, OrderedDict())
+        queue[seq.id] = seq
         self.waiting[seq.id] = seq
         if first:
-            line.move_to_end(seq.id, last=False)
-            lines.move_to_end(seq.group, last=False)
+            queue.move_to_end(seq.id, last=False)
+            queues.move_to_end(seq.group, last=False)
 
     def remove(self, id: int) -> None:
         """Finish a sequence, if it is still here. Any result that a step in flight has for it is dropped."""
         if seq := self.running.get(id):
             self._stop(seq)
         elif seq := self.waiting.get(id):
-            self._leave_line(seq)
+            self._dequeue(seq)
         else:
             return
         seq.is_over = True
 
     def admit(self, seq: Sequence, hit: int) -> None:
         """Move a sequence from waiting to running, reusing its first `hit` pages from the prefix cache."""
-        self._leave_line(seq)
+        self._dequeue(seq)
         self.running[seq.id] = seq
-        self._shares[seq.group] += 1
+        self._running_counts[seq.group] += 1
         self.tables.admit(seq, hit)
         seq.computed = hit * self.tables.limits.page_size
         seq.planned = seq.computed
@@ -77,54 +78,54 @@ class Queues:
 
         def rank(seq: Sequence) -> tuple[int, int]:
             priority, _ = seq.group
-            return self._shares[seq.group], priority
+            return self._running_counts[seq.group], priority
 
         return max(reversed(self.running.values()), key=rank)
 
     @property
     def is_shared_evenly(self) -> bool:
         """Whether every group has at most one running sequence, so that fairness preempts none."""
-        return len(self._shares) == len(self.running)
+        return len(self._running_counts) == len(self.running)
 
-    def is_owed_a_place(self, seq: Sequence) -> bool:
+    def is_below_fair_share(self, seq: Sequence) -> bool:
         """Whether fairness calls for preempting another group's sequence to admit this one.
 
         It does if the largest group would afterwards still have as many running as this one's.
         """
-        return max(self._shares.values(), default=0) > self._shares[seq.group] + 1
+        return max(self._running_counts.values(), default=0) > self._running_counts[seq.group] + 1
 
     def candidates(self, limit: int) -> Iterator[Sequence]:
         """Yield up to `limit` waiting sequences in fair order, assuming that each in turn is admitted."""
-        by_priority = (self._lines[priority].items() for priority in sorted(self._lines))
-        lines = islice(chain.from_iterable(by_priority), len(self._shares) + limit)
-        heap = [(self._shares[group], place, line) for place, (group, line) in enumerate(lines)]
+        by_priority = (self._queues[priority].items() for priority in sorted(self._queues))
+        queues = islice(chain.from_iterable(by_priority), len(self._running_counts) + limit)
+        heap = [(self._running_counts[group], order, queue) for order, (group, queue) in enumerate(queues)]
         heapq.heapify(heap)
-        # These iterate over copies, because admission removes sequences from their lines.
+        # These iterate over copies, because admission removes sequences from their queues.
         offered: dict[int, Iterator[Sequence]] = {}
         while heap and limit:
-            share, place, line = heapq.heappop(heap)
-            if place not in offered:
-                offered[place] = iter(list(islice(line.values(), limit)))
-            if seq := next(offered[place], None):
+            count, order, queue = heapq.heappop(heap)
+            if order not in offered:
+                offered[order] = iter(list(islice(queue.values(), limit)))
+            if seq := next(offered[order], None):
                 yield seq
                 limit -= 1
-                heapq.heappush(heap, (share + 1, place, line))
+                heapq.heappush(heap, (count + 1, order, queue))
 
-    def _leave_line(self, seq: Sequence) -> None:
+    def _dequeue(self, seq: Sequence) -> None:
         priority, _ = seq.group
-        lines = self._lines[priority]
+        queues = self._queues[priority]
         del self.waiting[seq.id]
-        del lines[seq.group][seq.id]
-        if not lines[seq.group]:
-            del lines[seq.group]
-        if not lines:
-            del self._lines[priority]
+        del queues[seq.group][seq.id]
+        if not queues[seq.group]:
+            del queues[seq.group]
+        if not queues:
+            del self._queues[priority]
 
     def _stop(self, seq: Sequence) -> None:
         del self.running[seq.id]
-        self._shares[seq.group] -= 1
-        if not self._shares[seq.group]:
-            del self._shares[seq.group]
+        self._running_counts[seq.group] -= 1
+        if not self._running_counts[seq.group]:
+            del self._running_counts[seq.group]
         self.tables.release(seq)
         seq.computed = 0
         seq.planned = 0

@@ -1,6 +1,4 @@
-"""The scheduler's state for one sequence: its tokens, its progress, its block tables and its
-prefix hashes.
-"""
+"""The scheduler's state for one sequence: its tokens, progress, block tables and prefix hashes."""
 
 import struct
 from array import array

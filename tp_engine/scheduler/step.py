@@ -49,12 +49,12 @@ class Step:
     def ids(self) -> list[int]:
         return [chunk.seq.id for chunk in self.chunks]
 
-    def owners(self, places: tuple[int, ...]) -> list[int]:
+    def owners(self, indices: tuple[int, ...]) -> list[int]:
         """The ids of the requests that own the tokens at these indices in the step."""
         owner_of = []
         for chunk in self.chunks:
             owner_of += [chunk.seq.id] * (chunk.end - chunk.start + len(chunk.drafts))
-        return list(dict.fromkeys(owner_of[place] for place in places))
+        return list(dict.fromkeys(owner_of[index] for index in indices))
 
 
 def pack(chunks: list[Chunk]) -> Step:
@@ -107,13 +107,13 @@ def page_lists(sequences: list[Sequence]) -> bytes:
 
 def _state_saves(chunks: list[Chunk]) -> bytes:
     """Pack the chunks' state saves as `StepPlan.state_saves`."""
-    places_and_slots = []
-    first_place = 0
+    indices_and_slots = []
+    first_index = 0
     for chunk in chunks:
         for position, slot in chunk.state_saves:
-            places_and_slots += [first_place + position - 1 - chunk.start, slot]
-        first_place += chunk.end - chunk.start + len(chunk.drafts)
-    return as_int32(places_and_slots)
+            indices_and_slots += [first_index + position - 1 - chunk.start, slot]
+        first_index += chunk.end - chunk.start + len(chunk.drafts)
+    return as_int32(indices_and_slots)
 
 
 class _Layout:
@@ -157,13 +157,13 @@ class _Layout:
     def _add_prompt_rows(self, chunk: Chunk) -> None:
         """Add a prefill chunk's prompt embeddings, and a logits row for each prompt logprob."""
         seq = chunk.seq
-        first_place = len(self.token_ids)
+        first_index = len(self.token_ids)
         if seq.prompt.embeddings is not None:
-            self.embeddings.append((first_place, seq.prompt.embeddings[chunk.start : chunk.end]))
+            self.embeddings.append((first_index, seq.prompt.embeddings[chunk.start : chunk.end]))
         top_logprobs = seq.request.params.prompt_logprobs
         for position in seq.prompt.scored_by(chunk.start, chunk.end):
             self.extras[len(self.rows)] = RowExtras(top_logprobs=top_logprobs, target=seq.tokens[position])
-            self.rows.append(first_place + position - 1 - chunk.start)
+            self.rows.append(first_index + position - 1 - chunk.start)
             self.settings.append(GREEDY)
 
     def _add_drafts_and_extras(self, chunk: Chunk) -> None:

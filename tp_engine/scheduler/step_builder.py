@@ -88,7 +88,7 @@ class StepBuilder:
                     continue
             if not self.left or (seq.has_grammar and not seq.masks):
                 continue
-            if start < seq.capacity or self._make_room(seq, start + 1):
+            if start < seq.capacity or self._allocate_or_preempt(seq, start + 1):
                 self.chunks.append(Chunk(seq, start, start + 1, seq.drafts))
                 self.left -= 1
         return [seq for seq in prefilling if seq.id in running]
@@ -121,11 +121,11 @@ class StepBuilder:
     def _add_prefill(self, seq: Sequence) -> None:
         """Chunked prefill: schedule as much of the sequence's remaining tokens as the budget allows."""
         end = min(len(seq.tokens), seq.planned + self.left)
-        if self.left and self._make_room(seq, end):
+        if self.left and self._allocate_or_preempt(seq, end):
             self.chunks.append(Chunk(seq, seq.planned, end, seq.drafts))
             self.left -= end - seq.planned
 
-    def _make_room(self, seq: Sequence, tokens: int) -> bool:
+    def _allocate_or_preempt(self, seq: Sequence, tokens: int) -> bool:
         """Allocate pages for the first `tokens` positions, preempting sequences until enough are free.
 
         Return False if this sequence is itself preempted.
@@ -160,10 +160,10 @@ class StepBuilder:
 
         Any with more than `longest` tokens to compute is skipped.
         """
-        if not self._is_open() and not self._may_displace():
+        if not self._may_admit() and not self._may_preempt_for_fairness():
             return
         for seq in candidates:
-            if not self._is_open() and not self._is_owed_a_place(seq):
+            if not self._may_admit() and not self._may_preempt_for(seq):
                 return
             hit = self._hit_if_ready(seq)
             if hit is None:
@@ -173,7 +173,7 @@ class StepBuilder:
                 continue
             if not self.chunking and self.left < remaining <= self.budget:
                 return
-            if not self._make_place(seq, hit):
+            if not self._make_batch_room(seq, hit):
                 return
             self.queues.admit(seq, hit)
             self.admitted.append(seq)
@@ -198,11 +198,11 @@ class StepBuilder:
             return None
         return hit
 
-    def _make_place(self, seq: Sequence, hit: int) -> bool:
+    def _make_batch_room(self, seq: Sequence, hit: int) -> bool:
         """Return whether the sequence fits in the batch, after any preemptions that fairness calls for."""
         running = self.queues.running.values()
-        while not self._has_a_place() or not self.tables.can_admit(seq, hit, running):
-            if not self._is_owed_a_place(seq):
+        while not self._has_batch_room() or not self.tables.can_admit(seq, hit, running):
+            if not self._may_preempt_for(seq):
                 return False
             if self.ahead:
                 self.must_preempt = True
@@ -210,25 +210,25 @@ class StepBuilder:
             self._preempt()
         return True
 
-    def _is_open(self) -> bool:
+    def _may_admit(self) -> bool:
         """Whether a sequence may be admitted.
 
         None is after a preemption for lack of pages, since it would only be preempted again.
         """
-        return self._has_a_place() and not self._is_short_of_pages
+        return self._has_batch_room() and not self._is_short_of_pages
 
-    def _has_a_place(self) -> bool:
+    def _has_batch_room(self) -> bool:
         return self.left > 0 and len(self.queues.running) < self.limits.max_batch_size
 
-    def _may_displace(self) -> bool:
+    def _may_preempt_for_fairness(self) -> bool:
         """Whether this step may preempt a running sequence for the sake of fairness."""
         if self.tables.reserve or self.only is not None or self.queues.is_shared_evenly:
             return False
         # If prefills used up the budget, a later step will have room. If decodes did, none will.
         return self.left > 0 or len(self.chunks) == self.budget
 
-    def _is_owed_a_place(self, seq: Sequence) -> bool:
-        return self._may_displace() and self.queues.is_owed_a_place(seq)
+    def _may_preempt_for(self, seq: Sequence) -> bool:
+        return self._may_preempt_for_fairness() and self.queues.is_below_fair_share(seq)
 
     @cached_property
     def _hashes_in_progress(self) -> set[bytes]:

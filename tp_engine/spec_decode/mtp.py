@@ -22,11 +22,11 @@ SHARE_OF_RANDOM_FAULTS = 0.25
 
 
 @dataclass(frozen=True)
-class Guess:
+class Draft:
     """A sequence's latest draft."""
 
     token: int
-    place: int  # The index, in the MTP layer's latest pass, of the hidden state that it was sampled from.
+    index: int  # The index, in the MTP layer's latest pass, of the hidden state that it was sampled from.
 
 
 class DraftLayer:
@@ -37,20 +37,20 @@ class DraftLayer:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.token_seconds = 0.0
-        self.guesses: dict[Sequence, Guess] = {}  # Valid only until the ranks run anything else.
+        self.latest_drafts: dict[Sequence, Draft] = {}  # Valid only until the ranks run anything else.
         self._step = 0
 
-    def offer(self, seq: Sequence, most: int) -> int:
-        return most if seq in self.guesses else 0
+    def offer(self, seq: Sequence, max_drafts: int) -> int:
+        return max_drafts if seq in self.latest_drafts else 0
 
     def propose(self, lengths: dict[Sequence, int], scheduler: Scheduler) -> list[Failure]:
         lengths = {seq: scheduler.tables.grow_for_drafts(seq, length) for seq, length in lengths.items()}
         for seq, length in lengths.items():
-            seq.drafts = [self.guesses[seq].token] if length else []
+            seq.drafts = [self.latest_drafts[seq].token] if length else []
         failures: list[Failure] = []
-        while not failures and (behind := [seq for seq in lengths if len(seq.drafts) < lengths[seq]]):
-            failures = self._draft_once(sorted(behind, key=lambda seq: seq.tables[0]))
-        self.guesses = {}
+        while not failures and (unfinished := [seq for seq in lengths if len(seq.drafts) < lengths[seq]]):
+            failures = self._draft_once(sorted(unfinished, key=lambda seq: seq.tables[0]))
+        self.latest_drafts = {}
         return failures
 
     def learn(self, step: Step, result: StepResult) -> None:
@@ -59,7 +59,7 @@ class DraftLayer:
     def follow(self, step: Step, result: StepResult, injection: Injection | None) -> list[Failure]:
         """Run the MTP layer over the tokens of a step that has succeeded and is not yet committed."""
         next_tokens: list[int] = []
-        places = {}  # The index of the last accepted token, for each sequence that is to get a draft.
+        indices = {}  # The index of the last accepted token, for each sequence that is to get a draft.
         for chunk in step.chunks:
             seq = chunk.seq
             next_tokens += seq.tokens[chunk.start + 1 : chunk.end + 1]
@@ -67,7 +67,7 @@ class DraftLayer:
                 continue
             sampled = result.tokens[seq.pending_row : seq.pending_row + 1 + len(chunk.drafts)]
             if step.plan.guess:
-                places[seq] = len(next_tokens) + count_accepted(chunk.drafts, sampled)
+                indices[seq] = len(next_tokens) + count_accepted(chunk.drafts, sampled)
             next_tokens += sampled
         self._step = step.plan.step
         plan = StepPlan(
@@ -76,62 +76,60 @@ class DraftLayer:
             context_lens=step.plan.context_lens,
             page_counts=step.plan.page_counts,
             pages=step.plan.pages,
-            rows=as_int32(list(places.values())),
+            rows=as_int32(list(indices.values())),
             long_rope=step.plan.long_rope,
             draft_from=as_int32(list(range(len(next_tokens)))),
             injection=injection,
             step=self._step,
         )
-        return self._run(plan, places)
+        return self._run(plan, indices)
 
-    def _draft_once(self, behind: list[Sequence]) -> list[Failure]:
+    def _draft_once(self, unfinished: list[Sequence]) -> list[Failure]:
         """Run one pass, which adds a draft to each of these sequences."""
         started = time.perf_counter()
-        places = {seq: place for place, seq in enumerate(behind)}
+        indices = {seq: index for index, seq in enumerate(unfinished)}
         plan = StepPlan(
-            token_ids=as_int32([seq.drafts[-1] for seq in behind]),
-            query_lens=as_int32([1] * len(behind)),
-            context_lens=as_int32([seq.computed + len(seq.drafts) for seq in behind]),
-            page_counts=page_counts(behind),
-            pages=page_lists(behind),
-            rows=as_int32(list(places.values())),
-            long_rope=[place for seq, place in places.items() if seq.is_long],
-            draft_from=as_int32([self.guesses[seq].place for seq in behind]),
+            token_ids=as_int32([seq.drafts[-1] for seq in unfinished]),
+            query_lens=as_int32([1] * len(unfinished)),
+            context_lens=as_int32([seq.computed + len(seq.drafts) for seq in unfinished]),
+            page_counts=page_counts(unfinished),
+            pages=page_lists(unfinished),
+            rows=as_int32(list(indices.values())),
+            long_rope=[index for seq, index in indices.items() if seq.is_long],
+            draft_from=as_int32([self.latest_drafts[seq].index for seq in unfinished]),
             step=self._step,
         )
-        if failures := self._run(plan, places):
+        if failures := self._run(plan, indices):
             return failures
-        for seq in behind:
-            seq.drafts.append(self.guesses[seq].token)
+        for seq in unfinished:
+            seq.drafts.append(self.latest_drafts[seq].token)
         self.token_seconds = smoothed(self.token_seconds, time.perf_counter() - started)
         return []
 
-    def _run(self, plan: StepPlan, places: dict[Sequence, int]) -> list[Failure]:
-        """Run a pass and sample a draft at each of `places`, with the noise that the target
-        model will use.
-        """
-        self.ranks.launch(plan, SamplingBatch(b"".join(seq.settings for seq in places), {}))
+    def _run(self, plan: StepPlan, indices: dict[Sequence, int]) -> list[Failure]:
+        """Run a pass, and sample a draft at each of `indices` with the target model's noise."""
+        self.ranks.launch(plan, SamplingBatch(b"".join(seq.settings for seq in indices), {}))
         outcome = self.ranks.collect()
         if not isinstance(outcome, StepResult):
             return outcome
-        drawn = zip(places.items(), outcome.tokens, strict=True)
-        self.guesses = {seq: Guess(token, place) for (seq, place), token in drawn}
+        drawn = zip(indices.items(), outcome.tokens, strict=True)
+        self.latest_drafts = {seq: Draft(token, index) for (seq, index), token in drawn}
         return []
 
 
 class DraftLayerSpeculator(Speculator):
     """The speculator for MTP. It runs the MTP layer after every step, even if no drafts are wanted."""
 
-    def __init__(self, ranks: Ranks, most: int, is_fixed: bool) -> None:
+    def __init__(self, ranks: Ranks, max_drafts: int, is_fixed: bool) -> None:
         self.layer = DraftLayer(ranks)
-        super().__init__(self.layer, most, is_fixed)
+        super().__init__(self.layer, max_drafts, is_fixed)
         self._layer_number = len(ranks.runner.shard.arch.layers)
         self._injection: Injection | None = None
         self._failed_passes = 0  # In a row.
 
     def begin(self, step: Step) -> None:
         super().begin(step)
-        self.layer.guesses = {}
+        self.layer.latest_drafts = {}
         self._injection = None
         if step.chunks and self._takes_the_fault(step.plan):
             self._injection = step.plan.injection

@@ -76,13 +76,13 @@ class Acceptance:
 class Speculator:
     """Decides before each step whether to draft, and how many tokens. This affects speed, never output."""
 
-    def __init__(self, proposer: Proposer, most: int, is_fixed: bool) -> None:
-        """`most` is the maximum draft length.
+    def __init__(self, proposer: Proposer, max_drafts: int, is_fixed: bool) -> None:
+        """`max_drafts` is the maximum draft length.
 
         With `is_fixed` it is always used, whatever the measurements.
         """
         self.proposer = proposer
-        self.most = most
+        self.max_drafts = max_drafts
         self.is_fixed = is_fixed
         self.times = StepTimes()
         self.is_broken = False  # Whether the proposer has failed in a way that trying again will not mend.
@@ -96,12 +96,12 @@ class Speculator:
         if not count:
             self._is_wanted = True
             return []
-        most = min(self.most, budget // count - 1)
-        self._is_wanted = most > 0 and (self.is_fixed or self._has_slack(count))
+        max_drafts = min(self.max_drafts, budget // count - 1)
+        self._is_wanted = max_drafts > 0 and (self.is_fixed or self._has_slack(count))
         if not self._is_wanted:
             return []
-        offers = self._offers(scheduler, most)
-        length = most if self.is_fixed else self._best_length(offers, count)
+        offers = self._offers(scheduler, max_drafts)
+        length = max_drafts if self.is_fixed else self._best_length(offers, count)
         if not offers or not length:
             return []
         lengths = {seq: min(length, offer) for seq, offer in offers.items()}
@@ -148,13 +148,13 @@ class Speculator:
         slowdown = self.times.predict(2 * count) / self.times.predict(count)
         return slowdown * MIN_SPEEDUP < 1 + self.proposer.prior
 
-    def _offers(self, scheduler: Scheduler, most: int) -> dict[Sequence, int]:
+    def _offers(self, scheduler: Scheduler, max_drafts: int) -> dict[Sequence, int]:
         """The number of tokens that the proposer could draft for each decoding sequence."""
         offers = {}
         for seq in scheduler.running.values():
             length = len(seq.tokens)
             is_decoding = length > seq.request.prompt_len and seq.computed == seq.planned == length - 1
-            room = min(most, seq.request.max_len - length - 1)
+            room = min(max_drafts, seq.request.max_len - length - 1)
             # Grammar masks cover only the drafts that a sequence had when it asked for them.
             may_draft = is_decoding and room > 0 and not seq.has_asked_for_masks
             if may_draft and (offer := self.proposer.offer(seq, room)):

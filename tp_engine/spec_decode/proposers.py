@@ -30,8 +30,8 @@ class Proposer(Protocol):
     prior: float  # The chance that a draft is accepted, before any has been tried.
     token_seconds: float  # What each further draft costs to make.
 
-    def offer(self, seq: Sequence, most: int) -> int:
-        """Return how many tokens, up to `most`, it could draft for this sequence. This must be cheap."""
+    def offer(self, seq: Sequence, max_drafts: int) -> int:
+        """Return how many tokens it could draft for this sequence, within the limit. This must be cheap."""
 
     def propose(self, lengths: dict[Sequence, int], scheduler: Scheduler) -> list[Failure]:
         """Set each sequence's drafts, to at most what was offered."""
@@ -40,44 +40,44 @@ class Proposer(Protocol):
         """Observe a step that has committed."""
 
 
-class Guesses:
+class ReadyDrafts:
     """The base of the proposers whose drafts are ready before `propose`, and so take no forward pass."""
 
     token_seconds = 0.0
 
     def __init__(self) -> None:
-        self.guesses: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()
+        self.ready: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()
 
     def propose(self, lengths: dict[Sequence, int], scheduler: Scheduler) -> list[Failure]:
         for seq, length in lengths.items():
-            seq.drafts = self.guesses[seq][:length]
+            seq.drafts = self.ready[seq][:length]
         return []
 
     def learn(self, step: Step, result: StepResult) -> None:
         """Do nothing, unless a subclass takes its drafts from a step's result."""
 
 
-class Ngram(Guesses):
+class Ngram(ReadyDrafts):
     """Prompt lookup: find where the last few tokens occurred before, and propose what followed them."""
 
     prior = 0.6
     # The most drafts for each length of match. A short match is weak evidence of a long quotation.
     MAX_DRAFTS = MappingProxyType({2: 2, 3: 4, 4: 8, 8: 15})
 
-    def offer(self, seq: Sequence, most: int) -> int:
+    def offer(self, seq: Sequence, max_drafts: int) -> int:
         text = seq.tokens.tobytes()
         start = 0
         length = 0
-        for matched, most_drafts in self.MAX_DRAFTS.items():
+        for matched, match_limit in self.MAX_DRAFTS.items():
             position = _last_earlier_match(text, matched)
             if position is None:
                 break
             start = position + matched
-            length = min(most, most_drafts)
+            length = min(max_drafts, match_limit)
         if length:
             following = seq.tokens[start : start + length].tolist()
             # A match near the end means that the text is looping, so the drafts repeat the loop.
-            self.guesses[seq] = (following * length)[:length]
+            self.ready[seq] = (following * length)[:length]
         return length
 
 
@@ -92,7 +92,7 @@ def _last_earlier_match(text: bytes, tokens: int) -> int | None:
     return None
 
 
-class Medusa(Guesses):
+class Medusa(ReadyDrafts):
     """The Medusa proposer.
 
     Extra heads draft the tokens after each sampled one, in the step that samples it.
@@ -100,17 +100,17 @@ class Medusa(Guesses):
 
     prior = 0.5
 
-    def offer(self, seq: Sequence, most: int) -> int:
-        return min(most, len(self.guesses.get(seq, ())))
+    def offer(self, seq: Sequence, max_drafts: int) -> int:
+        return min(max_drafts, len(self.ready.get(seq, ())))
 
     def learn(self, step: Step, result: StepResult) -> None:
         for chunk in step.chunks:
             seq = chunk.seq
-            self.guesses.pop(seq, None)
+            self.ready.pop(seq, None)
             has_sampled = seq.pending_row >= 0 and seq.planned == seq.computed
             if result.guesses and has_sampled and not seq.is_over:
                 # The row that counts is that of the last accepted token.
-                self.guesses[seq] = result.guesses[seq.pending_row + chunk.accepted_drafts]
+                self.ready[seq] = result.guesses[seq.pending_row + chunk.accepted_drafts]
 
 
 class DraftModel:
@@ -130,13 +130,13 @@ class DraftModel:
         self.vocab_size = vocab_size
         self.token_seconds = 0.0
 
-    def offer(self, seq: Sequence, most: int) -> int:
-        return most if seq.request.embeddings is None else 0
+    def offer(self, seq: Sequence, max_drafts: int) -> int:
+        return max_drafts if seq.request.embeddings is None else 0
 
     def propose(self, lengths: dict[Sequence, int], scheduler: Scheduler) -> list[Failure]:
         lengths = {seq: scheduler.tables.grow_for_drafts(seq, length) for seq, length in lengths.items()}
-        while behind := [seq for seq, length in lengths.items() if len(seq.drafts) < length]:
-            if failure := self._draft_once(behind):
+        while unfinished := [seq for seq, length in lengths.items() if len(seq.drafts) < length]:
+            if failure := self._draft_once(unfinished):
                 for seq in lengths:
                     seq.drafted = 0
                 return [failure]
@@ -146,14 +146,14 @@ class DraftModel:
         for chunk in step.chunks:
             chunk.seq.drafted = min(chunk.seq.drafted, chunk.seq.computed)
 
-    def _draft_once(self, behind: list[Sequence]) -> Failure | None:
+    def _draft_once(self, unfinished: list[Sequence]) -> Failure | None:
         """Run one forward of the draft model.
 
         Each sequence whose KV is then complete samples a draft, with the noise that the target model will
         use.
         """
         started = time.perf_counter()
-        plan, caught_up = self._plan(behind)
+        plan, caught_up = self._plan(unfinished)
         self.runner.launch(plan, SamplingBatch(b"".join(seq.settings for seq in caught_up), {}))
         result = self.runner.collect()
         if isinstance(result, Failure):
@@ -164,16 +164,17 @@ class DraftModel:
             self.token_seconds = smoothed(self.token_seconds, time.perf_counter() - started)
         return None
 
-    def _plan(self, behind: list[Sequence]) -> tuple[StepPlan, list[Sequence]]:
-        """Plan a step over the tokens that the draft model has not seen, and list the
-        sequences that sample.
+    def _plan(self, unfinished: list[Sequence]) -> tuple[StepPlan, list[Sequence]]:
+        """Plan a step over the tokens that the draft model has not seen.
+
+        Also return the sequences that sample in it.
         """
         token_ids: list[int] = []
         query_lens = []
         rows = []
         included = []
         caught_up = []
-        for seq in behind:
+        for seq in unfinished:
             room = self.runner.limits.max_num_tokens - len(token_ids)
             if not room:
                 break

@@ -26,8 +26,9 @@ def words(packed: bytes) -> NDArray[np.int32]:
 
 
 class Inputs:
-    """Owns the persistent device buffer of a step's inputs, so that a CUDA graph finds them at fixed
-    addresses.
+    """Owns the device buffer of a step's inputs.
+
+    It is persistent, because a CUDA graph reads them from fixed addresses.
     """
 
     def __init__(self, buffer: Tensor, limits: Limits) -> None:
@@ -75,8 +76,8 @@ class Inputs:
 
         if plan.state_sources:
             arrays["state_sources"][:sequences] = words(plan.state_sources)
-            places, slots = words(plan.state_saves).reshape(-1, 2).T
-            arrays["state_saves"][places] = slots
+            indices, slots = words(plan.state_saves).reshape(-1, 2).T
+            arrays["state_saves"][indices] = slots
 
         page_size = self.limits.page_size
         page_index, offset = np.divmod(positions, page_size)

@@ -328,8 +328,8 @@ class ModelRunner:
         tokens, *guesses = launched.downloads[0].tolist()
         checks = launched.downloads[1].tolist()
         if not math.isfinite(sum(checks)):
-            places = [*words(launched.plan.rows).tolist(), *range(launched.plan.num_tokens)]
-            bad = {place for place, value in zip(places, checks, strict=False) if not math.isfinite(value)}
+            indices = [*words(launched.plan.rows).tolist(), *range(launched.plan.num_tokens)]
+            bad = {index for index, value in zip(indices, checks, strict=False) if not math.isfinite(value)}
             cause = "the model's output is not finite"
             return Failure(FailureKind.NAN, self.rank, cause, tokens=tuple(sorted(bad)))
         guesses_by_row = [list(row) for row in zip(*guesses, strict=True)]
@@ -341,12 +341,12 @@ class ModelRunner:
     def _view_results(self, rows: int, medusa_heads: int) -> tuple[Tensor, Tensor]:
         return self.buffers["sampled"][: 1 + medusa_heads, :rows], self.buffers["checks"][:rows]
 
-    def _load_row_indices(self, places: bytes) -> None:
+    def _load_row_indices(self, indices: bytes) -> None:
         """Upload the logits indices, unless the buffer already holds them, as in most decode steps."""
-        if places != self._loaded_rows:
+        if indices != self._loaded_rows:
             self._loaded_rows = b""
-            upload_into(words(places).astype(np.int64), self.buffers["row_indices"])
-            self._loaded_rows = places
+            upload_into(words(indices).astype(np.int64), self.buffers["row_indices"])
+            self._loaded_rows = indices
 
     def _load_adapters(self, plan: StepPlan) -> None:
         """Upload each token's LoRA adapter number. Padding keeps an earlier step's, which does no harm."""
@@ -354,14 +354,12 @@ class ModelRunner:
         upload_into(by_sequence.repeat(words(plan.query_lens)), self.buffers["adapters"].view(-1))
 
     def _carry_tokens(self, plan: StepPlan, shape: Shape) -> None:
-        """Fill in, on the device, the input tokens that the previous step sampled and the host
-        has not seen.
-        """
+        """Fill in the input tokens that the previous step sampled, which the host has not seen yet."""
         if self.rank == 0:
             token_ids = self.inputs.step(shape).token_ids
             ids = words(plan.token_ids).astype(np.int64)
-            places = np.flatnonzero(ids < 0)
-            at, rows = upload(np.stack([places, -1 - ids[places]]), token_ids.device)
+            indices = np.flatnonzero(ids < 0)
+            at, rows = upload(np.stack([indices, -1 - ids[indices]]), token_ids.device)
             token_ids[at] = self.buffers["sampled"][0][rows]
         self.collectives.run(CARRIED_TOKENS.buffer)
 

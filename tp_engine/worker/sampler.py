@@ -182,8 +182,9 @@ class Sampler:
             sample.scores.append(_score(logits, spare, out.ids, rows, extras, top_count=max(top_counts)))
 
     def _upload_settings(self, sample: Sample, rows: range, ahead: int) -> None:
-        """Upload the rows' sampling parameters in one copy: four 32-bit columns, and then the
-        64-bit noise.
+        """Upload the rows' sampling parameters in one copy.
+
+        They are four 32-bit columns, and then the 64-bit noise.
         """
         count = len(rows)
         packed = sample.batch.settings[rows.start * ROW_SETTINGS.itemsize : rows.stop * ROW_SETTINGS.itemsize]
@@ -236,23 +237,23 @@ class Sampler:
         """
         stride = logits.stride(0)
         flat = logits.as_strided(((len(logits) - 1) * stride + logits.shape[1],), (1,))
-        places = np.concatenate([edit.ids + index * stride for index, edit in edits.items()])
+        indices = np.concatenate([edit.ids + index * stride for index, edit in edits.items()])
         penalties = np.concatenate([edit.penalties for edit in edits.values()])
         addends = np.concatenate([edit.addends for edit in edits.values()])
         size = edit_piece(len(self.buffers["logits"]), logits.shape[1])
-        for start in range(0, len(places), size):
+        for start in range(0, len(indices), size):
             piece = slice(start, start + size)
-            _edit(flat, LogitEdits(places[piece], penalties[piece], addends[piece]))
+            _edit(flat, LogitEdits(indices[piece], penalties[piece], addends[piece]))
 
 
 def _edit(flat_logits: Tensor, edits: LogitEdits) -> None:
     """Apply the edits in place. This takes 24 bytes of device memory for each edit."""
-    places, penalties, addends = (upload(column, flat_logits.device) for column in edits)
-    values = flat_logits.gather(0, places)
+    indices, penalties, addends = (upload(column, flat_logits.device) for column in edits)
+    values = flat_logits.gather(0, indices)
     # One of the two parts is 0. On a CPU this is several times as fast as `torch.where`.
     positive_part = values.clamp(min=0).div_(penalties)
     values.clamp_(max=0).mul_(penalties).add_(positive_part)
-    flat_logits.scatter_(0, places, values.add_(addends))
+    flat_logits.scatter_(0, indices, values.add_(addends))
 
 
 def _score(
