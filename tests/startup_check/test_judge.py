@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numba
 import pytest
@@ -13,7 +14,7 @@ from tests.startup_check.subjects import NUMBA, job_for
 from tp_engine.errors import EngineError, InputError
 from tp_engine.kernels.implementations import Selection
 from tp_engine.launch import placement
-from tp_engine.startup_check import judge, verdicts
+from tp_engine.startup_check import judge, trial, verdicts
 from tp_engine.startup_check.messages import Finished
 from tp_engine.startup_check.verdicts import Verdict, Verdicts
 
@@ -102,6 +103,17 @@ def test_a_child_that_is_killed_from_outside_blames_no_kernel(config_of, monkeyp
     monkeypatch.setattr(judge, "_reports", lambda *arguments: reports(*arguments, kills=99))
     with pytest.raises(EngineError, match=r"was killed 3 times.*--no_startup_check"):
         judge.judge(job, 60)
+
+
+def test_a_gpu_that_admits_one_process_is_checked_in_its_rank(config_of, monkeypatch):
+    def child(job, timeout):
+        error = RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+        with mock.patch.object(trial, "make_ops", side_effect=error):
+            return list(map(judge._unless_fatal, trial.reports_of(job)))
+
+    monkeypatch.setattr(judge, "_reports_of_child", child)
+    verdict = judge.judge(job_for(config_of("llama"), NUMBA), 60)
+    assert verdict.selection.rejected == {} and "Numba integer tiles" in verdict.passed["GEMM"]
 
 
 def test_amds_cards_and_those_before_ampere_are_refused_at_once(monkeypatch):

@@ -234,7 +234,7 @@ def test_a_stream_survives_the_death_of_the_grammar_process(llm):
     params = SamplingParams(seed=1, max_tokens=100, grammar='start: /[a-m]{40}/ "!" /[n-z]{40}/')
     expected = llm.generate("Hi", params)[0].outputs[0].text
     children = psutil.Process().children(recursive=True)
-    (process,) = (child for child in children if "grammar_process" in " ".join(child.cmdline()))
+    (process,) = (child for child in children if "mask_process" in " ".join(child.cmdline()))
     text = ""
     for delta in llm.stream("Hi", params):
         if not text:

@@ -20,7 +20,16 @@ from tp_engine.errors import EngineError, TpEngineError
 from tp_engine.kernels.implementations import REFERENCE, Selection
 from tp_engine.processes import Helper, cpu_seconds
 from tp_engine.startup_check.machine import describe_machine
-from tp_engine.startup_check.messages import Failed, Faster, Finished, Job, OutOfMemory, Report, Trying
+from tp_engine.startup_check.messages import (
+    DeviceIsTaken,
+    Failed,
+    Faster,
+    Finished,
+    Job,
+    OutOfMemory,
+    Report,
+    Trying,
+)
 from tp_engine.startup_check.verdicts import Proof, Verdict, Verdicts, key_of
 
 CHILD_MODULE = "tp_engine.startup_check.trial"
@@ -35,6 +44,10 @@ class Interrupted(Exception):
 
 class LacksMemory(Interrupted):
     """The child needs more memory than the machine has."""
+
+
+class LacksDevice(Interrupted):
+    """The GPU admits only one process, and the rank is that one."""
 
 
 def agree_on_selection(
@@ -104,7 +117,11 @@ def judge(job: Job, timeout: float) -> Verdict:
             interruptions += 1
             if interruptions == MAX_INTERRUPTIONS:
                 raise EngineError(f"The start-up check {error} {interruptions} times. {TO_SKIP}") from None
-            job = replace(job, is_frugal=job.is_frugal or isinstance(error, LacksMemory))
+            job = replace(
+                job,
+                is_frugal=job.is_frugal or isinstance(error, LacksMemory),
+                runs_in_rank=job.runs_in_rank or isinstance(error, LacksDevice),
+            )
         else:
             rejected = job.backend.selection.rejected
             if isinstance(report, Finished):
@@ -143,17 +160,34 @@ def _merged(selections: Sequence[Selection]) -> Selection:
 
 
 def _reports(job: Job, timeout: float) -> Generator[Report, None, None]:
-    """One child's reports. The last is `Finished` or `Failed`, and a crash or a hang becomes a `Failed`."""
+    """The reports of one run of a job. The last is `Finished` or `Failed`, unless this raises."""
+    if job.runs_in_rank:
+        from tp_engine.startup_check.trial import reports_in_this_process
+
+        yield from map(_unless_fatal, reports_in_this_process(job))
+    else:
+        yield from _reports_of_child(job, timeout)
+
+
+def _unless_fatal(report: Report | TpEngineError) -> Report:
+    """Raise whatever is no verdict on an implementation."""
+    if isinstance(report, TpEngineError):
+        raise report
+    if isinstance(report, OutOfMemory):
+        raise LacksMemory("ran out of memory")
+    if isinstance(report, DeviceIsTaken):
+        raise LacksDevice("could not open the GPU")
+    return report
+
+
+def _reports_of_child(job: Job, timeout: float) -> Generator[Report, None, None]:
+    """Run a job in a child process, whose crash or hang becomes a `Failed`."""
     with closing(Helper(CHILD_MODULE)) as child, Connection(os.dup(child.socket.fileno())) as connection:
         probe = "starting"
         try:
             connection.send(job)
             while _reports_in_time(connection, child.process, timeout):
-                report = connection.recv()
-                if isinstance(report, TpEngineError):
-                    raise report
-                if isinstance(report, OutOfMemory):
-                    raise LacksMemory("ran out of memory")
+                report = _unless_fatal(connection.recv())
                 yield report
                 if isinstance(report, Failed | Finished):
                     return

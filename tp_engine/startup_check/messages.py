@@ -47,6 +47,7 @@ class Job:
     seed: int = 0
     proved: frozenset[tuple[str, str]] = frozenset()  # (implementation, probe), by an earlier child
     is_frugal: bool = False  # An earlier child ran out of memory.
+    runs_in_rank: bool = False  # An earlier child could not open the device.
 
 
 class Trying(NamedTuple):
@@ -74,8 +75,12 @@ class OutOfMemory(NamedTuple):
     """The check itself needs more memory than there is, which is no fault of an implementation."""
 
 
+class DeviceIsTaken(NamedTuple):
+    """The GPU is in exclusive-process mode, so the child cannot open it beside its rank."""
+
+
 class Finished(NamedTuple):
     """Every probe has passed."""
 
 
-Report = Trying | Proof | Faster | Failed | OutOfMemory | Finished
+Report = Trying | Proof | Faster | Failed | OutOfMemory | DeviceIsTaken | Finished

@@ -34,6 +34,7 @@ from tp_engine.kernels.tuning.timing import Clock
 from tp_engine.processes import become_expendable
 from tp_engine.startup_check import probes
 from tp_engine.startup_check.messages import (
+    DeviceIsTaken,
     Failed,
     Faster,
     Finished,
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
 # the choice changes the last bits of the results.
 TIMING_MARGIN = 0.05
 TIMED_REPLAYS = 9
+DEVICE_IS_TAKEN = "busy or unavailable"  # In CUDA's text for cudaErrorDevicesUnavailable.
 
 
 class WrongResult(Exception):
@@ -158,9 +160,18 @@ def reports_of(job: Job) -> Iterator[Report | TpEngineError]:
     except TpEngineError as error:
         yield error
     except Exception as error:
-        yield Failed(describe(error))
+        yield DeviceIsTaken() if DEVICE_IS_TAKEN in str(error) else Failed(describe(error))
     else:
         yield Finished()
+
+
+def reports_in_this_process(job: Job) -> list[Report | TpEngineError]:
+    """Run a job in the rank itself, and give the device's memory back for the weights."""
+    reports = list(reports_of(job))
+    _clock.cache_clear()
+    gc.collect()
+    torch.cuda.empty_cache()
+    return reports
 
 
 def main() -> NoReturn:
