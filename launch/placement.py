@@ -122,7 +122,7 @@ def _usable_gpus(device_option: str, avoid: Collection[str], seat: Seat) -> dict
 
 def _create_context(device: torch.device) -> None:
     if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
+        card = torch.cuda.get_device_properties(device.index)
         if card.major < MIN_SM_MAJOR:
             raise InputError(
                 f"The GPU kernels need sm_{MIN_SM_MAJOR}0 (Ampere) or newer, and {card.name} is "

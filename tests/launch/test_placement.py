@@ -39,7 +39,7 @@ def test_sharing_can_be_refused():
 def test_ranks_that_each_see_one_gpu_divide_it_only_if_it_is_the_same(monkeypatch, neighbours_gpu, free):
     cuda = Mock(
         device_count=lambda: 1,
-        get_device_properties=lambda _: SimpleNamespace(uuid="mine"),
+        get_device_properties=lambda _: SimpleNamespace(uuid="mine", major=9),
         mem_get_info=lambda _: (60 * GIB, 80 * GIB),
     )
     monkeypatch.setattr(torch, "cuda", cuda)
@@ -65,7 +65,7 @@ def test_ranks_that_each_see_one_gpu_divide_it_only_if_it_is_the_same(monkeypatc
 def test_the_second_rank_of_a_replica_takes_its_own_part_of_the_host(monkeypatch, seen, seat, name, free):
     cuda = Mock(
         device_count=lambda: len(seen),
-        get_device_properties=lambda index: SimpleNamespace(uuid=seen[index]),
+        get_device_properties=lambda index: SimpleNamespace(uuid=seen[index], major=9),
         mem_get_info=lambda _: (60 * GIB, 80 * GIB),
     )
     monkeypatch.setattr(torch, "cuda", cuda)
