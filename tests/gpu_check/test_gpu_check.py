@@ -53,7 +53,7 @@ def test_one_wrong_kernel_fails_it_and_the_other_checks_still_run(tmp_path):
     subprocess.run(["cp", "-rL", "Makefile", "tests", "tp_engine", checkout], cwd=ROOT, check=True)
     with (checkout / "tp_engine/kernels/runtime/gpu/backend.py").open("a") as backend:
         backend.write(A_NORM_WITHOUT_EPSILON)
-    with (checkout / "tp_engine/kernels/cases/__init__.py").open("a") as checks:
+    with (checkout / "tp_engine/kernels/cases/standard.py").open("a") as checks:
         checks.write(THREE_CASES_ONLY)  # The test above has run the rest.
 
     done, report = gpu_check(checkout, tmp_path, stages="--stages kernels")
