@@ -1,7 +1,8 @@
 """What the CPU back end promises beyond the interface: the same bits in any batch, and exact memory."""
 
-import re
+import ast
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from tp_engine.kernels.moe.cases import Mixture
 from tp_engine.kernels.ops import TopK
 from tp_engine.kernels.runtime.cpu import workspace
 from tp_engine.kernels.runtime.cpu.backend import NumbaOps
-from tp_engine.kernels.runtime.sources import KERNELS, source_files
+from tp_engine.kernels.runtime.sources import KERNELS, reachable_files, source_files
 
 
 def cases_on(threads, back_end=NumbaOps, model_dtype="bfloat16"):
@@ -81,6 +82,17 @@ def test_wide_experts_stay_within_the_workspace_that_the_planner_is_told(format)
 
 def test_the_cache_key_covers_every_file_that_a_kernel_can_inline():
     """Otherwise an edit to one of them would load a stale kernel, with no error."""
-    imports = re.compile(r"^from (numba|llvmlite|tp_engine.kernels.runtime.cpu.intrinsics)\b", re.MULTILINE)
-    compiled = {path for path in KERNELS.rglob("*.py") if imports.search(path.read_text())}
-    assert len(compiled) > 10 and compiled <= set(source_files("cpu"))
+    for path in source_files("cpu"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        modules = [alias.name for it in nodes if isinstance(it, ast.Import) for alias in it.names]
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom):
+                modules += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+        files = {
+            KERNELS.parent.joinpath(*it.split(".")[1:]).with_suffix(".py")
+            for it in modules
+            if ".kernels." in it
+        }
+        assert set(filter(Path.is_file, files)) <= set(reachable_files(path))
+    indirect = KERNELS / "runtime/cpu/intrinsics.py"
+    assert indirect in reachable_files(KERNELS / "runtime/cpu/backend.py")

@@ -11,6 +11,7 @@ import inspect
 import struct
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -31,7 +32,7 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
     instruction,
 )
 from tp_engine.kernels.runtime.cpu.numba_cache import cached_cfunc
-from tp_engine.kernels.runtime.sources import source_bytes
+from tp_engine.kernels.runtime.sources import reachable_bytes
 
 # A launch: the kernel's address, its count of tasks, its integers and pointers, and the bits of its floats.
 Launch = list[int]
@@ -40,9 +41,6 @@ TASKS = 1
 MAX_INTEGERS = 26
 MAX_FLOATS = 4
 WIDTH = 2 + MAX_INTEGERS + MAX_FLOATS
-
-# Numba's cache watches only the file that a function is in, and kernels inline code from the others.
-SOURCES = source_bytes("cpu")
 
 
 def rows(tensor: Tensor | None) -> Rows:
@@ -59,6 +57,8 @@ class Kernel:
     def __init__(self, function: Callable[..., None], stored: Any = Bytes) -> None:
         self._function = function
         self._stored = stored
+        # Numba's cache watches only the file that a function is in, and kernels inline code from others.
+        self._sources = reachable_bytes(Path(function.__code__.co_filename))
         self._variants: dict[Any, Kernel] = {}
         parameters = inspect.signature(function).parameters
         self._annotations = [parameter.annotation for parameter in parameters.values()]
@@ -81,7 +81,7 @@ class Kernel:
     @cached_property
     def compiled(self) -> Any:
         # The name picks the cache file. With one each, ranks that compile at once cannot mix them up.
-        digest = hashlib.sha256(SOURCES + f"{self._stored} {LANES}".encode()).hexdigest()
+        digest = hashlib.sha256(self._sources + f"{self._stored} {LANES}".encode()).hexdigest()
         function = FunctionType(self._function.__code__, self._function.__globals__)
         function.__qualname__ = f"{self._function.__name__}_{digest[:12]}"
         signature = types.void(*map(self._numba_type, self._annotations))
