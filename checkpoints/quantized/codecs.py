@@ -7,7 +7,7 @@ for any tp_size, block of rows or number of threads.
 import torch
 from torch import Tensor
 
-from tp_engine.kernels import reference
+from tp_engine.kernels.gemm import reference
 from tp_engine.kernels.ops import Matrix, torch_dtype
 from tp_engine.packages import require
 from tp_engine.quantization.formats import FORMATS, FP8, GROUPED_INT8, INT4, INT8, WeightFormat

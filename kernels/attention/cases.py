@@ -14,8 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tp_engine.kernels import reference
+from tp_engine.kernels.attention import reference
 from tp_engine.kernels.cases.case import TOLERANCE, Case, Inputs
+from tp_engine.kernels.gemm import reference as gemm_reference
 from tp_engine.kernels.norm.cases import EPS
 from tp_engine.kernels.ops import Attention, Batch, torch_dtype
 
@@ -240,7 +241,7 @@ def _on_an_edge(values: Tensor, dtype: torch.dtype) -> Tensor:
     A value that is exact in the activations' type does not count, since both sides round it alike.
     """
     slack = EDGE_SLACK * (values.abs() + values.std())
-    below, above = (reference.as_stored(values + it, torch.float8_e4m3fn) for it in (-slack, slack))
+    below, above = (gemm_reference.as_stored(values + it, torch.float8_e4m3fn) for it in (-slack, slack))
     return ((below != above) & (values.to(dtype) != values)).any(dim=1)
 
 

@@ -12,9 +12,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from tp_engine.kernels import reference
 from tp_engine.kernels.attention.cases import Span
 from tp_engine.kernels.cases.case import Case, Inputs
+from tp_engine.kernels.gated_delta_net import reference
 from tp_engine.kernels.ops import DeltaNet, StateBatch
 from tp_engine.kv_cache.state_spec import RecurrentState
 from tp_engine.layers.gated_delta_net.spec import WORK_FLOATS

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tp_engine.kernels import reference
 from tp_engine.kernels.cases.case import DISTINCT_TOKENS, TOLERANCE, Case, Inputs, repeated
+from tp_engine.kernels.gemm import reference
 from tp_engine.kernels.gemm.planes import pack_bits, select_rows
 from tp_engine.kernels.ops import Matrix, torch_dtype
 from tp_engine.kernels.sizes import MatrixShape

@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tp_engine.kernels import reference
 from tp_engine.kernels.attention.cases import AttentionCases, Span, page_tables
 from tp_engine.kernels.cases.case import TOLERANCE, Case
 from tp_engine.kernels.gemm.cases import INT16_TOLERANCE
+from tp_engine.kernels.mla import reference
 from tp_engine.kernels.norm.cases import EPS
 from tp_engine.kernels.ops import MLA, Batch, Matrix, torch_dtype
 from tp_engine.kernels.sizes import MatrixShape, MLAShape

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from tp_engine.declarations.routing import Routing
-from tp_engine.kernels import reference
 from tp_engine.kernels.cases.case import DISTINCT_TOKENS, TOLERANCE, Case, repeated
 from tp_engine.kernels.gemm.cases import MatrixCases, as_multiplied, format_for, on_host
 from tp_engine.kernels.gemm.planes import of_stack
+from tp_engine.kernels.moe import reference
 from tp_engine.kernels.ops import Experts, Matrix, Ops, Router, TopK
 from tp_engine.kernels.sizes import MatrixShape, MoEShape
 from tp_engine.quantization.formats import FP8, WeightFormat

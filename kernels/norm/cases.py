@@ -5,8 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tp_engine.kernels import reference
 from tp_engine.kernels.cases.case import Case, Inputs
+from tp_engine.kernels.gemm import reference as gemm_reference
+from tp_engine.kernels.norm import reference
 
 EPS = 0.5  # So large that a kernel which forgets it fails, in bfloat16 too.
 
@@ -48,7 +49,7 @@ class RowCases(Inputs):
         ops = self.start(tokens=tokens)
         gates = self.activations(tokens, 1 if one_gate else width)
         x = self.activations(tokens, width)
-        expected = x.double() * reference.activate(gates, activation)
+        expected = x.double() * gemm_reference.activate(gates, activation)
         return self.in_place(partial(ops.gate, gates, activation, x), x, expected)
 
     def split_norm(self, tokens: int, width: int) -> Case:

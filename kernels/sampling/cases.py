@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tp_engine.kernels import reference
 from tp_engine.kernels.cases.case import Case, Inputs
 from tp_engine.kernels.ops import Draws, Sampling
+from tp_engine.kernels.sampling import reference
 
 # The probabilities of the likeliest ids in `frequencies`. The other ids share the rest equally, and a top-k
 # or top-p filter is meant to keep just these.

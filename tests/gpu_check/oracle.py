@@ -18,7 +18,7 @@ import transformers
 from torch.overrides import TorchFunctionMode
 
 from tests.checkpoints.reference import TABLES, is_rounded_to_fp8, rounded
-from tp_engine.kernels.reference import as_stored
+from tp_engine.kernels.gemm.reference import as_stored
 
 LAYER = re.compile(r"(?<!vision_tower\.encoder)\.layers\.(\d+)$")
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tp_engine.kernels import reference
+from tp_engine.kernels.gemm import reference
 from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
 from tp_engine.kernels.gemm.planes import pack_bits, sort_columns, unpack_bits
 from tp_engine.kernels.moe.cases import Mixture

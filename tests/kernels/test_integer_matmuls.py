@@ -13,8 +13,8 @@ import pytest
 import torch
 from llvmlite import ir
 
-from tp_engine.kernels import reference
 from tp_engine.kernels.cases.standard import Cases
+from tp_engine.kernels.gemm import reference
 from tp_engine.kernels.gemm.cases import GROUPED_FORMATS, format_for
 from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, ArmDotProduct, Vnni
 from tp_engine.kernels.ops import Matrix

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tp_engine.kernels import reference
 from tp_engine.kernels.cases.standard import standard_cases
 from tp_engine.kernels.cases.verdict import check_kernel
+from tp_engine.kernels.norm import reference
 
 
 @pytest.mark.parametrize("format", ["dense", "int8", "fp8", "int4"])

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tp_engine.kernels import reference
+from tp_engine.kernels.sampling import reference
 
 INF = math.inf
 NAN = math.nan

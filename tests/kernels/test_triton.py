@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from tp_engine.errors import InputError
-from tp_engine.kernels import reference
 from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.standard import Cases
+from tp_engine.kernels.gemm import reference
 from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
 from tp_engine.kernels.gemm.gpu.vendor import scaled_mm
 from tp_engine.kernels.moe.cases import Mixture

@@ -1,0 +1,59 @@
+"""The interface of Gated DeltaNet: what a back end provides, and its arguments."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from tp_engine.kv_cache.state_spec import RecurrentState
+
+L2_NORM_EPS = 1e-6  # The epsilon of the L2 norm of Gated DeltaNet's queries and keys.
+
+
+@dataclass(frozen=True)
+class StateBatch:
+    """The metadata of one step for recurrent layers, laid out and padded as in `Batch`.
+
+    All tensors are int32. A slot here holds one sequence's recurrent state. No slot is both read and written
+    in a step, or written twice. Several sequences may read the same one.
+    """
+
+    sequence_of: Tensor  # [tokens]
+    query_starts: Tensor  # [sequences + 1]
+    sources: Tensor  # [sequences] the slot with the state before its first token, or -1 for zeros
+    saves: Tensor  # [tokens] the slot for the state after this token, or -1
+    max_query: int
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """One Gated DeltaNet layer's weights and recurrent states, on one rank.
+
+    The weights are float32. Slots that have not been written may hold anything.
+    """
+
+    shape: RecurrentState
+    states: Tensor  # [slots, shape.floats] float32, with any row stride
+    conv_weights: Tensor  # [conv_kernel_size, channels], where the last row multiplies the current token
+    A_log: Tensor  # [value_heads]
+    dt_bias: Tensor  # [value_heads]
+    norm: Tensor  # [value_dim]
+    norm_eps: float
+    # Scratch buffers, which the back end may overwrite in any call.
+    convolved: Tensor  # [at least tokens, channels], in the activations' type
+    work: Tensor  # [at least tokens, WORK_FLOATS * value_heads] float32
+
+    @property
+    def recent_inputs(self) -> Tensor:
+        """The conv state of each slot, which follows the recurrent matrices in its row."""
+        return self.states[:, self.shape.matrix_floats :]
+
+
+class DeltaNetOps(Protocol):
+    """The part of `Ops` that serves Gated DeltaNet."""
+
+    def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
+        """Run Gated DeltaNet, advancing each sequence's state as `delta_net` in reference.py spells out.
+
+        A row of x is q, k, v and z for all heads, and then b and a. out is [tokens, value_heads * value_dim].
+        """

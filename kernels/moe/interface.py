@@ -1,0 +1,72 @@
+"""The interface of MoE routing and the fused MoE: what a back end provides, and its arguments."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from tp_engine.declarations.routing import Routing
+from tp_engine.kernels.gemm.interface import Matrix
+
+
+@dataclass(frozen=True)
+class Router:
+    """One MoE layer's routing rule, with the weights that the rule uses."""
+
+    rule: Routing
+    choice_bias: Tensor | None = None  # [experts] float32: added to the scores, for the choice alone
+    expert_scales: Tensor | None = None  # [experts] float32: multiplies each weight, last of all
+
+
+@dataclass(frozen=True)
+class TopK:
+    """The experts that each token goes to, best first. Both tensors are contiguous [tokens, top_k]."""
+
+    ids: Tensor  # int32
+    weights: Tensor  # float32
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The experts of one MoE layer that this rank holds in one pair of formats. There is at least one.
+
+    The stacks may be in pinned host memory, and then only the chosen experts cross the bus.
+    """
+
+    gate_up: Matrix  # A gated stack of [2 * width, hidden].
+    down: Matrix  # A stack of [hidden, at least width].
+    expert_map: Tensor  # [all the layer's experts] int32: each one's index in the stacks, or -1
+    # One of "silu", "gelu_tanh" or "clamped_swiglu". With g = min(gate, limit) and
+    # u = clamp(up, -limit, limit), the last is (u + 1) * g * sigmoid(1.702 * g).
+    # With None, `gate_up` is a plain stack of [width, inputs], which is how LoRA's A and B run.
+    activation: str | None
+    limit: float = 0.0
+    # The column of `down` that the first activated value multiplies. If sharding cuts through a quantization
+    # group, the group's other columns multiply zeros.
+    first_column: int = 0
+
+    @property
+    def width(self) -> int:
+        """The intermediate size of one expert on this rank."""
+        return self.gate_up.rows // 2 if self.activation else self.gate_up.rows
+
+
+class MoEOps(Protocol):
+    """The part of `Ops` that serves MoE routing and the fused MoE."""
+
+    def route(self, logits: Tensor, router: Router, out: TopK) -> None:
+        """Choose each token's top-k experts from float32 router logits [tokens, experts].
+
+        A tie goes to the lowest index.
+
+        Whatever the logits hold, each token gets distinct, valid experts. A NaN makes its weights NaN.
+        """
+
+    def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:
+        """Run the fused MoE: each token goes through those of its top-k experts that `experts` holds.
+
+        out is the sum over those experts of weight * down(activation(gate_up(x))).
+
+        x is [tokens, gate_up.columns] and out is [tokens, hidden]. Both matrices add their biases. A token
+        with no such choice gets zeros. With `accumulate`, the sum is added to what `out` holds.
+        """

@@ -1,0 +1,100 @@
+"""The reference for MoE routing and the fused MoE, in plain float64 torch.
+
+It is slow, and meant to be obvious.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tp_engine.kernels.gemm.interface import Matrix
+from tp_engine.kernels.gemm.planes import of_stack
+from tp_engine.kernels.gemm.reference import TorchGemm, gate_times_up, gated_linear, linear
+from tp_engine.kernels.moe.interface import Experts, Router, TopK
+from tp_engine.kernels.runtime.fallback import enqueued, slices
+
+
+def route(logits: Tensor, router: Router) -> TopK:
+    return route_with_margins(logits, router)[0]
+
+
+def route_with_margins(logits: Tensor, router: Router) -> tuple[TopK, Tensor]:
+    """Return the top-k experts, and each token's smallest relative gap between deciding scores.
+
+    Where that gap is tiny, rounding may make a kernel choose differently.
+    """
+    rule = router.rule
+    gaps = [torch.ones_like(logits[:, :1], dtype=torch.float64)]
+    scores = logits.double().softmax(dim=1) if rule.scoring == "softmax" else logits.double().sigmoid()
+    ranks = scores if router.choice_bias is None else scores + router.choice_bias
+
+    def best(values: Tensor, count: int) -> Tensor:
+        ranked, indices = values.sort(dim=1, descending=True, stable=True)
+        contenders = ranked[:, : count + 1]
+        gaps.append(-contenders.diff(dim=1) / contenders[:, :1].abs())
+        return indices[:, :count]
+
+    if rule.groups > 1:
+        grouped = ranks.unflatten(1, (rule.groups, -1))
+        group_ranks = grouped.sort(dim=2, descending=True).values[:, :, :2].sum(dim=2)
+        left_out = torch.ones_like(group_ranks, dtype=torch.bool)
+        left_out.scatter_(1, best(group_ranks, rule.top_groups), False)
+        ranks = grouped.masked_fill(left_out[:, :, None], -torch.inf).flatten(1)
+    chosen = best(ranks, rule.top_k)
+    topk_weights = scores.gather(1, chosen)
+    if rule.normalize:
+        topk_weights = topk_weights / topk_weights.sum(dim=1, keepdim=True)
+    topk_weights = topk_weights * rule.scale
+    if router.expert_scales is not None:
+        topk_weights = topk_weights * router.expert_scales[chosen]
+    return TopK(chosen.int(), topk_weights), torch.cat(gaps, dim=1).amin(dim=1)
+
+
+def expert(
+    x: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    activation: str | None,
+    limit: float = 0.0,
+    first_column: int = 0,
+    as_multiplied: Callable[[Tensor], Tensor] = Tensor.double,
+) -> Tensor:
+    """One expert's output [tokens, hidden], from its plain matrices.
+
+    `as_multiplied` rounds the inputs of `down` as a kernel does.
+    """
+    gated = gated_linear(x, gate_up, activation, limit) if activation else linear(x, gate_up)
+    padded = functional.pad(gated, (first_column, down.columns - first_column - gated.shape[1]))
+    return linear(as_multiplied(padded), down)
+
+
+class TorchMoE(TorchGemm):
+    """Applies the reference to the engine's buffers, for when the start-up check rejects the kernels."""
+
+    @enqueued
+    def route(self, logits: Tensor, router: Router, out: TopK) -> None:
+        for tokens in slices(*logits.shape):
+            choices = route(logits[tokens], router)
+            out.ids[tokens] = choices.ids
+            out.weights[tokens] = choices.weights
+
+    @enqueued
+    def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:
+        down = experts.down
+        after_width = down.columns - experts.first_column - experts.width
+        for tokens in slices(len(x), max(x.shape[1], experts.gate_up.rows, down.rows)):
+            total = out[tokens].to(torch.float64, copy=True)
+            if not accumulate:
+                total.zero_()
+            local_ids = experts.expert_map[choices.ids[tokens].long()]  # [tokens, top_k]
+            for expert in sorted(set(local_ids.flatten().tolist()) - {-1}):
+                routed, choice = torch.nonzero(local_ids == expert, as_tuple=True)
+                gated = self._product(x[tokens][routed], of_stack(experts.gate_up, expert))
+                if experts.activation:
+                    gated = gate_times_up(gated, experts.activation, experts.limit)
+                gated = functional.pad(gated, (experts.first_column, after_width))
+                weights = choices.weights[tokens][routed, choice, None]
+                total[routed] += weights * self._product(gated, of_stack(down, expert))
+            out[tokens] = total

@@ -1,0 +1,32 @@
+"""The interface of RMSNorm and the elementwise operations: what a back end provides, and its arguments."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+
+class NormOps(Protocol):
+    """The part of `Ops` that serves RMSNorm and the elementwise operations."""
+
+    def norm(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None
+    ) -> None:
+        """out = RMSNorm(x) * weight (float32). Given a residual, add x to it and normalise that instead.
+
+        `out` may be `x`.
+        """
+
+    def add(self, x: Tensor, out: Tensor, x_scale: float = 1.0, out_scale: float = 1.0) -> None:
+        """out = (out + x * x_scale) * out_scale."""
+
+    def gate(self, gates: Tensor, activation: str, x: Tensor) -> None:
+        """x *= activation(gates), for "sigmoid", "silu" or "gelu_tanh". `gates` is like x, or one column."""
+
+    def square_sums(self, x: Tensor, out: Tensor) -> None:
+        """out = the sum of each row's squares. `out` is [tokens] float32, with any stride."""
+
+    def norm_by(self, x: Tensor, square_sums: Tensor, width: int, weight: Tensor, eps: float) -> None:
+        """Apply this rank's columns of an RMSNorm that is `width` wide over all ranks.
+
+        x *= weight / sqrt(square_sums / width + eps).
+        """
