@@ -20,7 +20,7 @@ from tp_engine.kernels.sampling.reference import TorchSampling
 
 METHODS = {
     Operation.NORM: ("norm", "square_sums", "norm_by"),
-    Operation.ELEMENTWISE: ("add", "gate"),
+    Operation.ELEMENTWISE: ("add", "gate", "scale_by_position"),
     Operation.EMBEDDING: ("embed",),
     Operation.GEMM: ("pack", "pack_stack", "linear", "gated_linear"),
     Operation.ROUTING: ("route",),

@@ -45,6 +45,7 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
         ),
         "add": partial(cases.add, 5, 192),
         "gate": partial(cases.gate, 5, 192, "gelu_tanh"),
+        "scale by position": partial(cases.scale_by_position, 5, 192),
         "gated linear": partial(cases.linear, cases.model_dtype, 5, 64, 128, "silu"),
         **{
             f"linear, {format}, batch {tokens}": partial(cases.linear, format, tokens, 48, 128)
@@ -64,6 +65,7 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
             for tokens in (1, 40)
         },
         "experts, mxfp4, clamped": partial(cases.experts, clamped, 5),
+        "experts, squared ReLU": partial(cases.experts, Mixture(cases.model_dtype, activation="relu2"), 5),
         "attention, prefill and decode": partial(cases.attention, layer, [Span(20, 40), Span(150, 1)], 1),
         "attention, shared prefix": partial(cases.attention, layer, sharing),
         "attention, decode with RoPE": partial(cases.attention, layer, [Span(300, 1)], with_rope=True),

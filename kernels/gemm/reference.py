@@ -79,6 +79,8 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
 def activate(x: Tensor, activation: str) -> Tensor:
     if activation == "gelu_tanh":
         return functional.gelu(x.double(), approximate="tanh")
+    if activation == "relu":
+        return x.double().relu()
     return functional.silu(x.double()) if activation == "silu" else x.double().sigmoid()
 
 

@@ -13,6 +13,7 @@ from tp_engine.kernels.cases.case import DISTINCT_TOKENS, TOLERANCE, Case, repea
 from tp_engine.kernels.gemm.cases import MatrixCases, as_multiplied, format_for, on_host
 from tp_engine.kernels.gemm.planes import of_stack
 from tp_engine.kernels.moe import reference
+from tp_engine.kernels.moe.interface import RELU_SQUARED
 from tp_engine.kernels.ops import Experts, Matrix, Ops, Router, TopK
 from tp_engine.kernels.sizes import MatrixShape, MoEShape
 from tp_engine.quantization.formats import FP8, WeightFormat
@@ -46,6 +47,10 @@ class Mixture:
     first_column: int = 0
     # If set, only this many experts differ and the others repeat them, which bounds the reference's cost.
     distinct: int | None = None
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation not in (None, RELU_SQUARED)
 
 
 @runtime_checkable
@@ -111,7 +116,7 @@ class MoECases(MatrixCases):
         After them come `padding` tokens of NaN, which must not reach any other row.
         """
         held = mixture.held or tuple(range(mixture.experts))
-        gate_up_rows = 2 * mixture.width if mixture.activation else mixture.width
+        gate_up_rows = 2 * mixture.width if mixture.is_gated else mixture.width
         gate_up = _shape(mixture.format, gate_up_rows, mixture.hidden)
         down_format = mixture.down_format or mixture.format
         down = _shape(down_format, mixture.outputs or mixture.hidden, mixture.first_column + mixture.width)
@@ -167,7 +172,7 @@ class MoECases(MatrixCases):
         """
         plain = [
             (
-                self.plain_matrix(*shape.gate_up, bias=mixture.bias, is_gated=mixture.activation is not None),
+                self.plain_matrix(*shape.gate_up, bias=mixture.bias, is_gated=mixture.is_gated),
                 self.plain_matrix(*shape.down, bias=mixture.bias and mixture.has_down_bias),
             )
             for _ in held[: mixture.distinct]

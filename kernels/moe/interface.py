@@ -8,6 +8,8 @@ from torch import Tensor
 from tp_engine.declarations.routing import Routing
 from tp_engine.kernels.gemm.interface import Matrix
 
+RELU_SQUARED = "relu2"  # The activation of experts that have an up projection but no gate.
+
 
 @dataclass(frozen=True)
 class Router:
@@ -38,7 +40,7 @@ class Experts:
     expert_map: Tensor  # [all the layer's experts] int32: each one's index in the stacks, or -1
     # One of "silu", "gelu_tanh" or "clamped_swiglu". With g = min(gate, limit) and
     # u = clamp(up, -limit, limit), the last is (u + 1) * g * sigmoid(1.702 * g).
-    # With None, `gate_up` is a plain stack of [width, inputs], which is how LoRA's A and B run.
+    # With RELU_SQUARED or None, `gate_up` is an ungated [width, inputs]. LoRA's A and B run with None.
     activation: str | None
     limit: float = 0.0
     # The column of `down` that the first activated value multiplies. If sharding cuts through a quantization
@@ -48,7 +50,7 @@ class Experts:
     @property
     def width(self) -> int:
         """The intermediate size of one expert on this rank."""
-        return self.gate_up.rows // 2 if self.activation else self.gate_up.rows
+        return self.gate_up.rows // 2 if self.gate_up.is_gated else self.gate_up.rows
 
 
 class MoEOps(Protocol):

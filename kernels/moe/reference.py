@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from tp_engine.kernels.gemm.interface import Matrix
 from tp_engine.kernels.gemm.planes import of_stack
-from tp_engine.kernels.gemm.reference import TorchGemm, gate_times_up, gated_linear, linear
-from tp_engine.kernels.moe.interface import Experts, Router, TopK
+from tp_engine.kernels.gemm.reference import TorchGemm, gate_times_up, linear
+from tp_engine.kernels.moe.interface import RELU_SQUARED, Experts, Router, TopK
 from tp_engine.kernels.runtime.fallback import enqueued, slices
 
 
@@ -38,7 +38,7 @@ def route_with_margins(logits: Tensor, router: Router) -> tuple[TopK, Tensor]:
 
     if rule.groups > 1:
         grouped = ranks.unflatten(1, (rule.groups, -1))
-        group_ranks = grouped.sort(dim=2, descending=True).values[:, :, :2].sum(dim=2)
+        group_ranks = grouped.sort(dim=2, descending=True).values[:, :, : rule.group_top_k].sum(dim=2)
         left_out = torch.ones_like(group_ranks, dtype=torch.bool)
         left_out.scatter_(1, best(group_ranks, rule.top_groups), False)
         ranks = grouped.masked_fill(left_out[:, :, None], -torch.inf).flatten(1)
@@ -65,9 +65,16 @@ def expert(
 
     `as_multiplied` rounds the inputs of `down` as a kernel does.
     """
-    gated = gated_linear(x, gate_up, activation, limit) if activation else linear(x, gate_up)
+    gated = _activate(linear(x, gate_up), activation, limit)
     padded = functional.pad(gated, (first_column, down.columns - first_column - gated.shape[1]))
     return linear(as_multiplied(padded), down)
+
+
+def _activate(product: Tensor, activation: str | None, limit: float) -> Tensor:
+    """Apply an expert's activation to the product of its first GEMM."""
+    if activation == RELU_SQUARED:
+        return product.relu().square()
+    return gate_times_up(product, activation, limit) if activation else product
 
 
 class TorchMoE(TorchGemm):
@@ -91,9 +98,8 @@ class TorchMoE(TorchGemm):
             local_ids = experts.expert_map[choices.ids[tokens].long()]  # [tokens, top_k]
             for expert in sorted(set(local_ids.flatten().tolist()) - {-1}):
                 routed, choice = torch.nonzero(local_ids == expert, as_tuple=True)
-                gated = self._product(x[tokens][routed], of_stack(experts.gate_up, expert))
-                if experts.activation:
-                    gated = gate_times_up(gated, experts.activation, experts.limit)
+                product = self._product(x[tokens][routed], of_stack(experts.gate_up, expert))
+                gated = _activate(product, experts.activation, experts.limit)
                 gated = functional.pad(gated, (experts.first_column, after_width))
                 weights = choices.weights[tokens][routed, choice, None]
                 total[routed] += weights * self._product(gated, of_stack(down, expert))

@@ -52,6 +52,14 @@ class RowCases(Inputs):
         expected = x.double() * gemm_reference.activate(gates, activation)
         return self.in_place(partial(ops.gate, gates, activation, x), x, expected)
 
+    def scale_by_position(self, tokens: int, width: int, beta: float = 0.5, interval: int = 7) -> Case:
+        """The positions lie on both sides of multiples of `interval`."""
+        ops = self.start(tokens=tokens)
+        x = self.activations(tokens, width)
+        positions = self.integers([(token // 2 + 1) * interval - token % 2 for token in range(tokens)])
+        expected = reference.scale_by_position(x, positions, beta, interval)
+        return self.in_place(partial(ops.scale_by_position, x, positions, beta, interval), x, expected)
+
     def split_norm(self, tokens: int, width: int) -> Case:
         """A tensor-parallel RMSNorm in two shards, whose sums of squares are columns of one tensor."""
         ops = self.start(tokens=tokens)

@@ -13,6 +13,7 @@ from tp_engine.kernels.gemm.cpu.activation import ACTIVATIONS, Activation, activ
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     LANES,
     Floats,
+    Ints,
     Rows,
     ceil_div,
     is_given,
@@ -20,7 +21,7 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
     subroutine,
 )
 from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch, rows
-from tp_engine.kernels.runtime.cpu.simd import exp, fma, lane_sum, load_upto, splat, store_upto
+from tp_engine.kernels.runtime.cpu.simd import exp, fma, lane_sum, load_upto, maximum, splat, store_upto
 
 TASK_TOKENS = 16
 
@@ -126,7 +127,14 @@ def add(x: Tensor, out: Tensor, x_scale: float, out_scale: float) -> Launch:
 
 @Kernel
 def _gate(
-    task: int, _: Floats, x: Rows, size: Size, gates: Rows, is_one_gate: bool, activation: Activation
+    task: int,
+    _: Floats,
+    x: Rows,
+    size: Size,
+    gates: Rows,
+    is_one_gate: bool,
+    is_relu: bool,
+    activation: Activation,
 ) -> None:
     """Multiply x by activation(gates). An `Activation` whose `linear` is 0 stands for a plain sigmoid."""
     width = size.width
@@ -136,10 +144,37 @@ def _gate(
         for i in range(0, width, LANES):
             gate = splat(row_gates[0]) if is_one_gate else load_upto(row_gates, i, width)
             value = load_upto(row, i, width)
-            gated = activate(gate, value, activation) if activation.linear else value / (1 + exp(0 - gate))
+            if is_relu:
+                gated = value * maximum(splat(0), gate)
+            elif activation.linear:
+                gated = activate(gate, value, activation)
+            else:
+                gated = value / (1 + exp(0 - gate))
             store_upto(row, i, width, gated)
 
 
 def gate(gates: Tensor, activation: str, x: Tensor) -> Launch:
-    coefficients = Activation() if activation == "sigmoid" else ACTIVATIONS[activation]
-    return _launch(_gate, x, gates=rows(gates), is_one_gate=gates.shape[1] == 1, activation=coefficients)
+    coefficients = Activation() if activation in ("sigmoid", "relu") else ACTIVATIONS[activation]
+    return _launch(
+        _gate,
+        x,
+        gates=rows(gates),
+        is_one_gate=gates.shape[1] == 1,
+        is_relu=activation == "relu",
+        activation=coefficients,
+    )
+
+
+@Kernel
+def _scale_by_position(
+    task: int, _: Floats, x: Rows, size: Size, positions: Ints, beta: float, interval: int
+) -> None:
+    for token in _tokens_of(task, size):
+        row = row_of(x, token)
+        scale = 1 + beta * math.log1p(positions[token] // interval)
+        for i in range(0, size.width, LANES):
+            store_upto(row, i, size.width, load_upto(row, i, size.width) * scale)
+
+
+def scale_by_position(x: Tensor, positions: Tensor, beta: float, interval: int) -> Launch:
+    return _launch(_scale_by_position, x, positions=positions, beta=beta, interval=interval)

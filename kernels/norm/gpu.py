@@ -146,7 +146,9 @@ def gate_kernel(
         gate = tl.load(gates.base + token * gates.stride + column, mask, other=0.0)
     pointers = x.base + token * x.stride + column
     inputs = tl.load(pointers, mask, other=0.0).to(tl.float32)
-    tl.store(pointers, inputs * activate(gate.to(tl.float32), ACTIVATION), mask)
+    gate = gate.to(tl.float32)
+    factors = tl.where(gate < 0, 0.0, gate) if ACTIVATION == "relu" else activate(gate, ACTIVATION)
+    tl.store(pointers, inputs * factors, mask)
 
 
 def gate(gates: Tensor, activation: str, x: Tensor) -> None:
@@ -159,4 +161,23 @@ def gate(gates: Tensor, activation: str, x: Tensor) -> None:
         ACTIVATION=activation,
         ONE_GATE_PER_ROW=gates.shape[1] == 1,
         TILE=tile,
+    )
+
+
+@triton.jit(do_not_specialize=["positions", "interval", "tokens"])
+def scale_by_position_kernel(
+    x: Rows, positions: tl.tensor, beta: tl.tensor, interval: tl.tensor, tokens: tl.tensor, TILE: tl.constexpr
+) -> None:
+    token, column, mask = locate(x, tokens, TILE)
+    intervals = tl.load(positions + token, token < tokens, other=0) // interval
+    pointers = x.base + token * x.stride + column
+    inputs = tl.load(pointers, mask, other=0.0).to(tl.float32)
+    tl.store(pointers, inputs * (1 + beta * tl.log(1 + intervals.to(tl.float32))), mask)
+
+
+def scale_by_position(x: Tensor, positions: Tensor, beta: float, interval: int) -> None:
+    """Scale each row in place by 1 + beta * ln(1 + position // interval)."""
+    tile = parts_of_rows(x)
+    scale_by_position_kernel[tile.grid(x)](
+        x=rows_of(x), positions=positions, beta=float(beta), interval=interval, tokens=x.shape[0], TILE=tile
     )

@@ -20,7 +20,16 @@ class NormOps(Protocol):
         """out = (out + x * x_scale) * out_scale."""
 
     def gate(self, gates: Tensor, activation: str, x: Tensor) -> None:
-        """x *= activation(gates), for "sigmoid", "silu" or "gelu_tanh". `gates` is like x, or one column."""
+        """x *= activation(gates), for "sigmoid", "silu", "gelu_tanh" or "relu".
+
+        `gates` has the shape of x, or one column. It may be x itself, which with "relu" gives a squared ReLU.
+        """
+
+    def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, interval: int) -> None:
+        """x *= 1 + beta * ln(1 + positions // interval), which is Llama 4's attention temperature.
+
+        `positions` is [tokens] int32.
+        """
 
     def square_sums(self, x: Tensor, out: Tensor) -> None:
         """out = the sum of each row's squares. `out` is [tokens] float32, with any stride."""

@@ -14,6 +14,10 @@ def norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
     return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight
 
 
+def scale_by_position(x: Tensor, positions: Tensor, beta: float, interval: int) -> Tensor:
+    return x.double() * (1 + beta * (positions[:, None] // interval).double().log1p())
+
+
 class TorchNorm(TorchFallback):
     """Applies the reference to the engine's buffers, for when the start-up check rejects the kernels."""
 
@@ -37,6 +41,11 @@ class TorchNorm(TorchFallback):
     def gate(self, gates: Tensor, activation: str, x: Tensor) -> None:
         for tokens in slices(*x.shape):
             x[tokens] = x[tokens] * activate(gates[tokens], activation)
+
+    @enqueued
+    def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, interval: int) -> None:
+        for tokens in slices(*x.shape):
+            x[tokens] = scale_by_position(x[tokens], positions[tokens], beta, interval)
 
     @enqueued
     def square_sums(self, x: Tensor, out: Tensor) -> None:

@@ -10,7 +10,7 @@ class Routing:
 
     1. Scores are the softmax of the logits over all experts, or the sigmoid of each.
     2. Experts are ranked by score plus any choice bias. With several groups, each a run of experts, only
-       the `top_groups` whose two best rank values sum highest take part.
+       the `top_groups` whose `group_top_k` best rank values sum highest take part.
     3. The weights are the scores of the `top_k` best, divided by their sum if `normalize`, times `scale`.
     """
 
@@ -20,3 +20,4 @@ class Routing:
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
+    group_top_k: Literal[1, 2] = 2

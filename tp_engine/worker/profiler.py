@@ -20,6 +20,7 @@ OPERATIONS = (
     "norm",
     "add",
     "gate",
+    "scale_by_position",
     "square_sums",
     "norm_by",
     "linear",

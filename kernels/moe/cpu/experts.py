@@ -8,6 +8,8 @@ depend only on shapes, never on the routing:
 3. Run the down GEMM on each bucket of `gated`, into products[routed tokens, hidden].
 4. Sum each token's products, weighted, in top-k order.
 
+Experts with no gate get their activation, a squared ReLU, from one more launch after the second.
+
 Both GEMMs call the dense kernel, so a token's bits do not depend on what else is in its bucket. The weights
 of an expert with an empty bucket are never read.
 """
@@ -19,6 +21,8 @@ from torch import Tensor
 from tp_engine.kernels.gemm.cpu.activation import ACTIVATIONS, Activation
 from tp_engine.kernels.gemm.cpu.matmul import Work, call_matmul, even_block, kernel_for
 from tp_engine.kernels.gemm.cpu.panels import PANEL, Panels, panels_of
+from tp_engine.kernels.moe.interface import RELU_SQUARED
+from tp_engine.kernels.norm.cpu import gate
 from tp_engine.kernels.ops import Experts, Matrix, TopK
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     LANES,
@@ -262,7 +266,7 @@ class ExpertRunner:
             part.view(num_routed, -1) for part in self._floats[: sum(sizes)].split_with_sizes(sizes)
         )
         margins = Margins(experts.first_column, experts.first_column + experts.width, down.columns)
-        activation = ACTIVATIONS[experts.activation] if experts.activation else Activation()
+        activation = ACTIVATIONS[experts.activation] if gate_up.is_gated else Activation()
         if experts.activation == "clamped_swiglu":
             activation = activation._replace(limit=experts.limit)
         tasks = self._threads * min(MAX_TASKS_PER_THREAD, topk.tokens)
@@ -289,6 +293,7 @@ class ExpertRunner:
                 out=rows(out),
             )
 
+        written = gated[:, margins.first : margins.end]
         return [
             _sort(
                 1,
@@ -298,7 +303,8 @@ class ExpertRunner:
                 gated=rows(gated),
                 margins=margins,
             ),
-            multiply(x, token_of, gate_up, activation, gated[:, margins.first :]),
+            multiply(x, token_of, gate_up, activation, written),
+            *([gate(written, "relu", written)] if experts.activation == RELU_SQUARED else []),
             multiply(gated, None, down, Activation(), products),
             _weighted_sum(
                 ceil_div(topk.tokens, SUM_TOKENS_PER_TASK),

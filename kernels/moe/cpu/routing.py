@@ -32,6 +32,7 @@ class RouterParams(NamedTuple):
     normalize: bool
     groups: int
     top_groups: int
+    group_top_k: int
     choice_bias: Floats
     expert_scales: Floats
     scale: float
@@ -71,7 +72,7 @@ def _take_best(selection_scores: Floats, count: int) -> int:
 def _keep_best_groups(selection_scores: Floats, rule: RouterParams, group_scores: Floats) -> None:
     """Apply grouped top-k: set the score of every expert outside the `top_groups` best groups to -inf.
 
-    A group's score is the sum of its two highest selection scores.
+    A group's score is the sum of its `group_top_k` highest selection scores.
     """
     size = rule.experts // rule.groups
     for group in range(rule.groups):
@@ -81,7 +82,7 @@ def _keep_best_groups(selection_scores: Floats, rule: RouterParams, group_scores
         for member in range(size):
             second = max(second, min(highest, members[member]))
             highest = max(highest, members[member])
-        group_scores[group] = max(LOWEST, highest + second if size > 1 else highest)
+        group_scores[group] = max(LOWEST, highest + second if min(size, rule.group_top_k) > 1 else highest)
     for _ in range(rule.top_groups):
         _take_best(group_scores, rule.groups)
     for expert in range(rule.experts):
@@ -137,6 +138,7 @@ def route(logits: Tensor, router: Router, out: TopK) -> Launch:
         normalize=router.rule.normalize,
         groups=router.rule.groups,
         top_groups=router.rule.top_groups,
+        group_top_k=router.rule.group_top_k,
         choice_bias=router.choice_bias,
         expert_scales=router.expert_scales,
         scale=router.rule.scale,

@@ -16,6 +16,8 @@ from tp_engine.kernels.gemm.gpu.gather_inputs import gather_inputs
 from tp_engine.kernels.gemm.gpu.quantize import quantize
 from tp_engine.kernels.moe.gpu.expert_gemv import expert_gemv
 from tp_engine.kernels.moe.gpu.grouped_gemm import SortedTokens, expert_matmul, sort_by_expert, weighted_sum
+from tp_engine.kernels.moe.interface import RELU_SQUARED
+from tp_engine.kernels.norm.gpu import gate
 from tp_engine.kernels.ops import Experts, Matrix, TopK
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 from tp_engine.kernels.runtime.gpu.scratch import Scratch
@@ -65,8 +67,11 @@ def run_experts(
     else:
         multiply = _sort(target, scratch, x, topk, experts, in_fp8)
     written = gated[:, experts.first_column : experts.first_column + width]
-    activation = Activation(experts.activation, experts.limit) if experts.activation else None
+    is_gated = experts.gate_up.is_gated
+    activation = Activation(experts.activation, experts.limit) if experts.activation and is_gated else None
     multiply(in_order_of(experts.gate_up, x), experts.gate_up, activation, written)
+    if experts.activation == RELU_SQUARED:
+        gate(written, "relu", written)
     multiply(in_order_of(experts.down, gated), experts.down, None, results)
     weighted_sum(results, topk, experts.expert_map, out, accumulate=accumulate)
 

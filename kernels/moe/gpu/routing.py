@@ -29,6 +29,7 @@ def route_kernel(
     NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
+    GROUP_TOP_K: tl.constexpr,
     TOP_K: tl.constexpr,
     PADDED_K: tl.constexpr,
     TILE: tl.constexpr,
@@ -41,7 +42,8 @@ def route_kernel(
     if choice_bias is not None:
         selection_scores += tl.load(choice_bias + expert, expert < logits.width, other=0.0)
     if GROUPS > 1:
-        available &= _in_best_groups(selection_scores, expert, logits.width // GROUPS, GROUPS, TOP_GROUPS)
+        group_size = logits.width // GROUPS
+        available &= _in_best_groups(selection_scores, expert, group_size, GROUPS, TOP_GROUPS, GROUP_TOP_K)
 
     k = tl.arange(0, PADDED_K)[None, :]
     experts = tl.full([TILE.tokens, PADDED_K], 0, tl.int32)
@@ -97,10 +99,11 @@ def _in_best_groups(
     group_size: tl.tensor,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
+    GROUP_TOP_K: tl.constexpr,
 ) -> tl.tensor:
     """Return the mask [tokens, experts] of grouped top-k: whether each expert is in one of the best groups.
 
-    A group's score is the sum of its two highest selection scores.
+    A group's score is the sum of its GROUP_TOP_K highest selection scores.
     """
     group_of = tl.broadcast_to(expert // group_size, selection_scores.shape)
     # Each expert's column holds the score of its group.
@@ -108,8 +111,10 @@ def _in_best_groups(
     for group in range(GROUPS):
         is_member = group_of == group
         highest, best = _best(selection_scores, expert, is_member)
-        second, _ = _best(selection_scores, expert, is_member & (expert != best))
-        group_scores = tl.where(is_member, highest + tl.where(group_size > 1, second, 0.0), group_scores)
+        if GROUP_TOP_K == 2:
+            second, _ = _best(selection_scores, expert, is_member & (expert != best))
+            highest += tl.where(group_size > 1, second, 0.0)
+        group_scores = tl.where(is_member, highest, group_scores)
 
     left = group_of < GROUPS
     for _turn in range(TOP_GROUPS):
@@ -135,6 +140,7 @@ def route(logits: Tensor, router: Router, out: TopK) -> None:
         NORMALIZE=rule.normalize,
         GROUPS=rule.groups,
         TOP_GROUPS=rule.top_groups,
+        GROUP_TOP_K=rule.group_top_k,
         TOP_K=rule.top_k,
         PADDED_K=next_power_of_2(rule.top_k),
         TILE=tile,

@@ -135,6 +135,9 @@ class NumbaOps:
     def gate(self, gates: Tensor, activation: str, x: Tensor) -> None:
         self._run(rowwise.gate(gates, activation, x))
 
+    def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, interval: int) -> None:
+        self._run(rowwise.scale_by_position(x, positions, beta, interval))
+
     def square_sums(self, x: Tensor, out: Tensor) -> None:
         self._run(rowwise.square_sums(x, out))
 

@@ -19,7 +19,7 @@ from tp_engine.kernels.mla.gpu.dispatch import MLAPasses
 from tp_engine.kernels.mla.gpu.store import store_latents
 from tp_engine.kernels.moe.gpu.dispatch import rounds_to_fp8, run_experts
 from tp_engine.kernels.moe.gpu.routing import route
-from tp_engine.kernels.norm.gpu import add, gate, norm, norm_by, square_sums
+from tp_engine.kernels.norm.gpu import add, gate, norm, norm_by, scale_by_position, square_sums
 from tp_engine.kernels.ops import (
     MLA,
     Attention,
@@ -124,8 +124,11 @@ class TritonOps:
         add(x, out, x_scale=x_scale, out_scale=out_scale)
 
     def gate(self, gates: Tensor, activation: str, x: Tensor) -> None:
-        _check_activation(activation, "sigmoid", "silu", "gelu_tanh")
+        _check_activation(activation, "sigmoid", "silu", "gelu_tanh", "relu")
         gate(gates, activation, x)
+
+    def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, interval: int) -> None:
+        scale_by_position(x, positions, beta, interval)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self.matmuls.multiply(Gemm(x, matrix, out))
@@ -139,7 +142,7 @@ class TritonOps:
 
     def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:
         if experts.activation is not None:
-            _check_activation(experts.activation, "silu", "gelu_tanh", "clamped_swiglu")
+            _check_activation(experts.activation, "silu", "gelu_tanh", "clamped_swiglu", "relu2")
         in_fp8 = self.rounds_experts_to_fp8(x, choices, experts)
         scratch = Scratch(self.scratch)
         run_experts(self.target, scratch, x, choices, experts, out, accumulate=accumulate, in_fp8=in_fp8)
