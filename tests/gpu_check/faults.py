@@ -59,7 +59,7 @@ def garbage_in_padded_moe_rows():
     """A batch of 20 is padded to 24 rows, and the experts' output is wrong from row 16 on."""
 
     def spoil(block, x, choices):
-        rows = block.context.buffers["update"][16:24]
+        rows = block.update[16:24]
         if len(x) == 24:
             block.context.ops.enqueue(lambda: rows.copy_(rows.flip(1)))
 

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from tp_engine.config import DEFAULT_MAX_LOGPROBS
-from tp_engine.declarations.scope import Buffer
+from tp_engine.declarations.activations import NORMED, Buffer
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kv_cache.spec import CacheLayout
@@ -20,6 +20,10 @@ ONE_SHOT_BYTES = 2**18  # The largest one-shot all-reduce, in which each GPU rea
 ALIGNED_WORDS = 4  # Arrays that share a buffer each start on 16 bytes.
 # Floats of padding per row. Rows that are a power of two apart would all map to the same CPU cache sets.
 ROW_GAP = 16
+
+PICKED = Buffer("picked")  # [logit rows, padded hidden]: the hidden states whose logits are wanted
+MEDUSA_STATES = Buffer("medusa_states")  # A Medusa head's copy of `PICKED`.
+DRAFT_STATES = Buffer("draft_states")  # [tokens, padded hidden]: the MTP layer's input states
 
 
 @dataclass(frozen=True)
@@ -93,17 +97,18 @@ def activation_buffers(shard: Shard, limits: Limits) -> Layout:
     input_words = sum(round_up(words, ALIGNED_WORDS) for words in sections.values()) + table_words
 
     def tensor(buffer: Buffer, rows: int) -> tuple[tuple[int, ...], str]:
+        size = shard.buffers[buffer]
         dtype = buffer.dtype or limits.activation_dtype
-        gap = ROW_GAP if buffer.feeds_matmul and dtype == "float32" else 0
-        return (rows, buffer.columns + gap), dtype
+        gap = ROW_GAP if size.feeds_matmul and dtype == "float32" else 0
+        return (rows, size.columns + gap), dtype
 
-    layout = {name: tensor(buffer, limits.max_num_tokens) for name, buffer in shard.buffers.items()}
+    layout = {buffer.name: tensor(buffer, limits.max_num_tokens) for buffer in shard.buffers}
     layout["inputs"] = (input_words,), "int32"
-    layout["picked"] = tensor(shard.buffers["normed"], limits.logit_rows)
+    layout[PICKED.name] = tensor(NORMED, limits.logit_rows)
     if shard.arch.medusa_heads:
-        layout["medusa_states"] = layout["picked"]
+        layout[MEDUSA_STATES.name] = layout[PICKED.name]
     if shard.arch.draft_layer:
-        layout["draft_states"] = layout["normed"]
+        layout[DRAFT_STATES.name] = layout[NORMED.name]
     if limits.has_kv_scales:
         layout |= {
             kv_scales_buffer(layer): (it.scales_shape, "float32") for layer, it in shard.caches.items()

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from tp_engine.declarations.activations import RESIDUAL, Buffer
 from tp_engine.declarations.scope import Scope
 from tp_engine.declarations.weights import Columns
 
 DRAFT_PREFIX = "draft."
+DRAFT_INPUTS = Buffer("draft_inputs")  # [tokens, 2 * hidden]: the normed embedding, then the normed state
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,10 @@ class DraftModules:
         """Declare the norms and the projection. The projection is row-parallel, so it is all-reduced."""
         hidden = scope.hidden_size
         scope = scope.within(DRAFT_PREFIX)
-        scope.all_reduce("residual")  # This one sums the vocabulary-parallel embeddings.
+        scope.all_reduce(RESIDUAL)  # This one sums the vocabulary-parallel embeddings.
         scope.norm("embedding_norm", self.embedding_norm)
         scope.norm("state_norm", self.state_norm)
-        scope.buffer("draft_inputs", 2 * hidden)
+        scope.buffer(DRAFT_INPUTS, 2 * hidden)
         scope.projection("projection", self.projection, Columns(scope.split(2 * hidden), 2 * hidden))
-        scope.all_reduce("residual")
+        scope.all_reduce(RESIDUAL)
         scope.norm("output_norm", self.output_norm)

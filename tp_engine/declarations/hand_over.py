@@ -4,20 +4,22 @@ Most models send only the residual stream. Gemma 4 also sends its per-layer inpu
 values of each layer whose KV cache a later stage reads. That stage keeps a copy of the cache.
 """
 
+from tp_engine.declarations.activations import QKV, RESIDUAL, Buffer, BufferSize
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.declarations.collectives import Collective, Exchange
-from tp_engine.declarations.scope import Buffer, Declarations
+from tp_engine.declarations.scope import Declarations
 from tp_engine.declarations.stages import Stage
 from tp_engine.kv_cache.spec import PagedKV
+from tp_engine.layers.per_layer_embedding.spec import LAYER_INPUTS
 from tp_engine.layers.specs import AttentionSpec, LayerEmbeddingSpec
 
 
-def lent_buffer(layer: int) -> str:
-    """Return the name of the buffer that carries a layer's K and V to a later stage.
+def lent_buffer(layer: int) -> Buffer:
+    """Return the buffer that carries a layer's K and V to a later stage.
 
     It is [tokens, 2 * kv_heads * head_dim], with the keys and then the values, before any norm or RoPE.
     """
-    return f"lent_kv.{layer}"
+    return Buffer(f"lent_kv.{layer}")
 
 
 def borrowed_caches(arch: Architecture, layers: range) -> dict[int, AttentionSpec]:
@@ -42,21 +44,21 @@ def declare_hand_over(
         own.weights += [weight for weight in whole.weights if weight.name in norms]
         own.caches[layer] = whole.caches[layer]
         own.ropes.add(attention.rope)
-        own.buffers["qkv"] = whole.buffers["qkv"]
-    receives = tuple(Collective(Exchange.RECEIVE, name) for name in received)
-    sends = tuple(Collective(Exchange.SEND, name) for name in sent)
+        own.buffers[QKV] = whole.buffers[QKV]
+    receives = tuple(Collective(Exchange.RECEIVE, buffer.name) for buffer in received)
+    sends = tuple(Collective(Exchange.SEND, buffer.name) for buffer in sent)
     return receives, sends
 
 
-def _crossing(arch: Architecture, cut: int, whole: Declarations) -> dict[str, Buffer]:
+def _crossing(arch: Architecture, cut: int, whole: Declarations) -> dict[Buffer, BufferSize]:
     """Return the buffers that are written before layer `cut` and read from that layer on."""
-    buffers = {"residual": whole.buffers["residual"]}
+    buffers = {RESIDUAL: whole.buffers[RESIDUAL]}
     if any(isinstance(block, LayerEmbeddingSpec) for block in arch.input_blocks):
-        buffers["layer_inputs"] = whole.buffers["layer_inputs"]
+        buffers[LAYER_INPUTS] = whole.buffers[LAYER_INPUTS]
     for layer in borrowed_caches(arch, range(cut, len(arch.layers))):
         cache = whole.caches[layer]
         assert isinstance(cache, PagedKV)
-        buffers[lent_buffer(layer)] = Buffer(2 * cache.kv_heads * cache.head_dim)
+        buffers[lent_buffer(layer)] = BufferSize(2 * cache.kv_heads * cache.head_dim)
     return buffers
 
 

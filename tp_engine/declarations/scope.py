@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from tp_engine.declarations.activations import ADAPTER_IDS, ADAPTER_WEIGHTS, GATES, UPDATE, Buffer, BufferSize
 from tp_engine.declarations.adapters import Adapter, factor_source, update_name
 from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.rope import Rope
@@ -14,23 +15,6 @@ from tp_engine.declarations.weights import EXPERT, Columns, HeadRows, Part, Prec
 from tp_engine.kv_cache.spec import Paged
 from tp_engine.kv_cache.state_spec import RecurrentState
 from tp_engine.quantization.formats import FORMATS, WeightFormat
-
-
-class Buffer(NamedTuple):
-    """An activation buffer, with one row per token of a step.
-
-    Blocks run one after another, so all that declare the same name share one buffer.
-    """
-
-    columns: int
-    dtype: str | None = None  # None means the activation dtype.
-    feeds_matmul: bool = False
-    has_padding: bool = False  # Some columns are never written, and must stay zero.
-
-    @classmethod
-    def for_matmul(cls, written: int, read: int) -> "Buffer":
-        """Return a GEMM input of `read` columns, of which only `written` are ever written."""
-        return cls(read, feeds_matmul=True, has_padding=read > written)
 
 
 class HeldExperts(NamedTuple):
@@ -46,7 +30,7 @@ class Declarations:
     """Everything that one rank holds and exchanges, in the order of the forward."""
 
     weights: list[Weight] = field(default_factory=list)
-    buffers: dict[str, Buffer] = field(default_factory=dict)
+    buffers: dict[Buffer, BufferSize] = field(default_factory=dict)
     collectives: list[Collective] = field(default_factory=list)
     draft_collectives: list[Collective] = field(default_factory=list)
     caches: dict[int, Paged] = field(default_factory=dict)  # By layer.
@@ -54,10 +38,10 @@ class Declarations:
     ropes: set[Rope] = field(default_factory=set)
 
 
-def input_buffer(weight: Weight) -> str:
-    """Return the name of a projection's input buffer. Only projections with equal padding share one."""
+def input_buffer(weight: Weight) -> Buffer:
+    """Return a projection's input buffer. Only projections with equal padding share one."""
     used = weight.used_columns
-    return f"input.{used.start}.{used.stop}.{len(weight.stored_columns)}"
+    return Buffer(f"input.{used.start}.{used.stop}.{len(weight.stored_columns)}")
 
 
 def piece_name(name: str, index: int) -> str:
@@ -137,7 +121,7 @@ class Scope:
     def gated_linear(self, name: str, gate: Part, up: Part, bias: bool = False) -> None:
         """Declare a fused gate and up projection.
 
-        If they cannot be fused, they become `NAME.gate` and `NAME.up`, and the `gates` buffer is declared
+        If they cannot be fused, they become `NAME.gate` and `NAME.up`, and the `GATES` buffer is declared
         too.
         """
         # An adapter's update must be added before the activation.
@@ -146,7 +130,7 @@ class Scope:
         if is_adapted or len(self._fusable_runs([gate, up], Role.MATRIX)) > 1:
             self.linear(f"{name}.gate", [gate], bias)
             self.linear(f"{name}.up", [up], bias)
-            self.buffer("gates", len(gate.rows))
+            self.buffer(GATES, len(gate.rows))
             return
         format = self._format([gate, up], Role.MATRIX)
         columns = Columns.whole(self.hidden_size)
@@ -164,7 +148,7 @@ class Scope:
         format = self._format([module], Role.MATRIX)
         weight = self._matrix(name, [module], bias, role=Role.MATRIX, columns=columns, format=format)
         self._add_buffer(
-            input_buffer(weight), Buffer.for_matmul(len(columns.used), len(weight.stored_columns))
+            input_buffer(weight), BufferSize.for_matmul(len(columns.used), len(weight.stored_columns))
         )
 
     def head_matrices(self, name: str, module: Part, width: int, head_rows: HeadRows) -> None:
@@ -211,21 +195,22 @@ class Scope:
 
     # Buffers, collectives and the cache
 
-    def buffer(self, name: str, columns: int, dtype: str | None = None) -> None:
-        self._add_buffer(name, Buffer(columns, dtype))
+    def buffer(self, buffer: Buffer, columns: int) -> None:
+        """Declare that this block needs at least `columns` columns of an activation buffer."""
+        self._add_buffer(buffer, BufferSize(columns))
 
     def adapter_choices(self) -> None:
         """Declare the buffers for each token's LoRA adapter id (at first 0) and its routing weight of 1."""
-        self._add_buffer("adapters", Buffer(1, "int32", has_padding=True))
-        self._add_buffer("adapter_weights", Buffer(1, "float32"))
+        self._add_buffer(ADAPTER_IDS, BufferSize(1, has_padding=True))
+        self._add_buffer(ADAPTER_WEIGHTS, BufferSize(1))
 
-    def all_reduce(self, buffer: str = "update") -> None:
+    def all_reduce(self, buffer: Buffer = UPDATE) -> None:
         """Declare an all-reduce. It sums the whole buffer, so all blocks must declare the same width."""
-        self.declared.collectives.append(Collective(Exchange.ALL_REDUCE, buffer, self.layer))
+        self.declared.collectives.append(Collective(Exchange.ALL_REDUCE, buffer.name, self.layer))
 
-    def broadcast(self, buffer: str) -> None:
+    def broadcast(self, buffer: Buffer) -> None:
         """Declare a broadcast of the buffer from the first rank of the pipeline stage."""
-        self.declared.collectives.append(Collective(Exchange.BROADCAST, buffer, self.layer))
+        self.declared.collectives.append(Collective(Exchange.BROADCAST, buffer.name, self.layer))
 
     def cache(self, kind: Paged) -> None:
         """Declare this layer's paged KV cache."""
@@ -301,9 +286,11 @@ class Scope:
         self.declared.weights.append(weight)
         return weight
 
-    def _add_buffer(self, name: str, buffer: Buffer) -> None:
-        known = self.declared.buffers.get(name, buffer)
-        self.declared.buffers[name] = max(known, buffer, key=lambda it: it.columns)
+    def _add_buffer(self, buffer: Buffer, size: BufferSize) -> None:
+        buffers = self.declared.buffers
+        if buffer not in buffers and any(other.name == buffer.name for other in buffers):
+            raise ValueError(f"Two buffers of different types are both named {buffer.name!r}.")
+        buffers[buffer] = max(buffers.get(buffer, size), size, key=lambda it: it.columns)
 
 
 def _tensors(modules: Sequence[Part], suffix: str) -> list[Part]:

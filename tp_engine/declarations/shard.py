@@ -7,10 +7,11 @@ it from here.
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tp_engine.declarations.activations import NORMED, RESIDUAL, UPDATE, BufferSize
 from tp_engine.declarations.adapters import Adapter
 from tp_engine.declarations.architecture import Architecture, DraftLayerSpec, LayerSpec
 from tp_engine.declarations.hand_over import declare_hand_over
-from tp_engine.declarations.scope import Buffer, Declarations, Scope
+from tp_engine.declarations.scope import Declarations, Scope
 from tp_engine.declarations.sharding import tiled_share
 from tp_engine.declarations.stages import Stage
 from tp_engine.declarations.weights import Columns, Part, Precision, Role, Weight
@@ -78,7 +79,7 @@ class Shard:
         self.states = declared.states
         self.ropes = declared.ropes
         self.buffers = declared.buffers
-        self.buffers["normed"] = Buffer.for_matmul(arch.hidden_size, self._padded_hidden_size())
+        self.buffers[NORMED] = BufferSize.for_matmul(arch.hidden_size, self._padded_hidden_size())
         self._cache_layouts = {
             frees_pages: CacheLayout.of(whole.caches, arch.max_positions, frees_pages).held_by(self.caches)
             for frees_pages in (False, True)
@@ -137,15 +138,15 @@ class Shard:
 
 
 def _declare_stage(arch: Architecture, stage: Stage, scope: Scope) -> None:
-    scope.buffer("residual", arch.hidden_size)
-    scope.buffer("update", arch.hidden_size)
+    scope.buffer(RESIDUAL, arch.hidden_size)
+    scope.buffer(UPDATE, arch.hidden_size)
     if scope.adapters:
         scope.adapter_choices()
     if stage.is_first or (stage.is_last and arch.tied):
         role = Role.HEAD if arch.tied else Role.LOOKUP
         scope.table("embedding", "model.embed_tokens", (arch.vocab_size, arch.hidden_size), role)
     if stage.is_first:
-        scope.all_reduce("residual")
+        scope.all_reduce(RESIDUAL)
         for block in arch.input_blocks:
             block.declare(scope)
     for index in stage.layers:

@@ -1,6 +1,6 @@
 """The specs of every kind of block, as plain data. `registry.py` maps each to the class that runs it.
 
-A block reads the normed hidden states, and writes its complete output to the `update` buffer on every rank.
+A block reads the normed hidden states, and returns its complete output on every rank.
 """
 
 from tp_engine.layers.attention.spec import AttentionSpec

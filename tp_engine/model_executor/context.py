@@ -8,7 +8,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from tp_engine.declarations.activations import ADAPTER_IDS, ADAPTER_WEIGHTS, Buffer
 from tp_engine.declarations.adapters import update_name
+from tp_engine.declarations.buffers import kv_scales_buffer
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.scope import input_buffer, piece_name
 from tp_engine.declarations.shard import Shard
@@ -41,8 +43,11 @@ class StepInputs(NamedTuple):
 class Block(Protocol):
     """The forward pass of a `BlockSpec` on one rank."""
 
-    def forward(self, x: Tensor, step: StepInputs) -> None:
-        """Run the block on x [tokens, padded hidden], and write the all-reduced output to `update`."""
+    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
+        """Run the block on x [tokens, padded hidden], and return its all-reduced output [tokens, hidden].
+
+        The output is a view of one of the block's buffers, usually `UPDATE`.
+        """
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Context:
     shard: Shard
     ops: Ops
     weights: Weights
-    buffers: dict[str, Tensor]
+    buffers: dict[str, Tensor]  # Every allocation by name. Blocks get theirs through `buffer`.
     collectives: Collectives
     cache: KVCache
     states: StatePool
@@ -73,6 +78,17 @@ class Context:
         return replace(self.within(f"layers.{layer}."), layer=layer)
 
     # Used while the model is built
+
+    def buffer(self, buffer: Buffer) -> Tensor:
+        """Return the tensor of a declared buffer, [max_num_tokens, at least the declared columns]."""
+        return self.buffers[buffer.name]
+
+    def optional_buffer(self, buffer: Buffer) -> Tensor | None:
+        return self.buffers.get(buffer.name)
+
+    def kv_scales(self, layer: int) -> Tensor | None:
+        """Return the scales of a layer's KV cache, or None if the cache's type needs none."""
+        return self.buffers.get(kv_scales_buffer(layer))
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights.declared
@@ -104,7 +120,7 @@ class Context:
         weight = self.weights.declared[self.prefix + name]
         matrix = self.weights.matrices[weight.name]
         return Projection(
-            self.ops, weight, matrix, self.buffers[input_buffer(weight)], self._lora_updates([weight])
+            self.ops, weight, matrix, self.buffer(input_buffer(weight)), self._lora_updates([weight])
         )
 
     def expert_map(self, stack: Weight) -> Tensor:
@@ -123,13 +139,21 @@ class Context:
                 if a := self.weights.declared.get(f"{name}.a"):
                     stacks = self.weights.matrices[f"{name}.a"], self.weights.matrices[f"{name}.b"]
                     factors = Experts(*stacks, expert_map=self.expert_map(a), activation=None)
-                    choices = TopK(self.buffers["adapters"], self.buffers["adapter_weights"])
+                    choices = TopK(self.buffer(ADAPTER_IDS), self.buffer(ADAPTER_WEIGHTS))
                     outputs = slice(first_row, first_row + len(part.rows))
                     updates.append(LowRankUpdate(factors, choices, weight.used_columns, outputs))
                 first_row += len(part.rows)
         return updates
 
     # Used in the forward pass
+
+    def all_reduce(self, buffer: Buffer) -> None:
+        """Sum a buffer over the ranks, in place. It must be the next collective that was declared."""
+        self.collectives.run(buffer.name)
+
+    def broadcast(self, buffer: Buffer) -> None:
+        """Copy the first rank's buffer to the others. It must be the next collective that was declared."""
+        self.collectives.run(buffer.name)
 
     def embed(self, table: str, step: StepInputs, scale: float, out: Tensor) -> None:
         """Look up the step's tokens in this rank's vocabulary shard. Other ranks' ids give zeros."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tp_engine.declarations.activations import NORMED, RESIDUAL
 from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.declarations.hand_over import borrowed_caches
 from tp_engine.declarations.rope import Rope
@@ -38,48 +39,41 @@ class ResidualStream:
 
     def __init__(self, context: Context, tokens: int) -> None:
         self.context = context
-        self.residual = context.buffers["residual"][:tokens]  # [tokens, hidden]
-        self.update = context.buffers["update"][:tokens]  # [tokens, hidden]
-        self.padded = context.buffers["normed"][:tokens]  # [tokens, hidden], padded with zero columns
+        self.residual = context.buffer(RESIDUAL)[:tokens]  # [tokens, hidden]
+        self.padded = context.buffer(NORMED)[:tokens]  # [tokens, hidden], padded with zero columns
         self.normed = self.padded[:, : self.residual.shape[1]]
-        self.has_update = False
+        self.update: Tensor | None = None  # [tokens, hidden]: an output that has not been added yet
 
     def pass_through(self, layer: BuiltLayer, step: StepInputs) -> None:
         """Run one decoder layer."""
         for branch in layer.branches:
             with self.context.ranges.among_kernels(branch.name):
-                x = self.read(branch.input_norm)
-                branch.block.forward(x, step)
-                self.write(branch.output_norm)
+                self.update = branch.block.forward(self.read(branch.input_norm), step)
+                if branch.output_norm is not None:
+                    self.context.norm(self.update, branch.output_norm, self.update)
         if layer.output_scale is not None:
             self.add_update(then_scale=layer.output_scale)
 
     def read(self, norm: Tensor | None) -> Tensor:
         """Add any pending update, apply the norm if there is one, and return the next block's input."""
         context = self.context
-        if norm is not None and self.has_update and context.shard.arch.residual_scale == 1:
+        if norm is not None and self.update is not None and context.shard.arch.residual_scale == 1:
             context.norm(self.update, norm, self.normed, self.residual)
-            self.has_update = False
+            self.update = None
             return self.padded
-        if self.has_update:
-            self.add_update()
+        self.add_update()
         if norm is None:
             context.copy(self.residual, self.normed)
         else:
             context.norm(self.residual, norm, self.normed)
         return self.padded
 
-    def write(self, norm: Tensor | None) -> None:
-        """Mark the block's output in `update` as pending, after applying any output norm."""
-        if norm is not None:
-            self.context.norm(self.update, norm, self.update)
-        self.has_update = True
-
     def add_update(self, then_scale: float = 1.0) -> None:
-        """Add the pending update to the residual, and multiply the sum by `then_scale`."""
-        scale = self.context.shard.arch.residual_scale
-        self.context.ops.add(self.update, self.residual, x_scale=scale, out_scale=then_scale)
-        self.has_update = False
+        """If an update is pending, add it to the residual, and multiply the sum by `then_scale`."""
+        if self.update is not None:
+            scale = self.context.shard.arch.residual_scale
+            self.context.ops.add(self.update, self.residual, x_scale=scale, out_scale=then_scale)
+            self.update = None
 
 
 class Decoder:
@@ -104,13 +98,13 @@ class Decoder:
         """Run one step, writing its KV cache entries and leaving the final hidden states in `states`.
 
         `embeddings` holds prompt embeddings as (first token, rows), which replace those of the token ids.
-        Between pipeline stages, the hidden states are in the `residual` buffer.
+        Between pipeline stages, the hidden states are in the `RESIDUAL` buffer.
         """
         context = self.context
         stream = ResidualStream(context, len(step.token_ids))
         if self.stage.is_first:
             context.embed("embedding", step, context.shard.arch.embedding_scale, stream.residual)
-            context.collectives.run("residual")
+            context.all_reduce(RESIDUAL)
             for first, rows in embeddings:
                 stream.residual[first : first + len(rows)].copy_(rows, non_blocking=True)
         for table, attention in context.table_layers.items():
@@ -125,12 +119,12 @@ class Decoder:
                 stream.pass_through(self.layers[index], step)
         if self.stage.is_last:
             stream.read(self.final_norm)
-        elif stream.has_update:
+        else:
             stream.add_update()
 
     def states(self, tokens: int) -> Tensor:
         """Return the final hidden states of the last forward pass, [tokens, hidden]."""
-        return self.context.buffers["normed"][:tokens, : self.context.shard.arch.hidden_size]
+        return self.context.buffer(NORMED)[:tokens, : self.context.shard.arch.hidden_size]
 
 
 def build_layer(spec: LayerSpec, context: Context) -> BuiltLayer:

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from tp_engine.declarations.activations import NORMED, RESIDUAL
 from tp_engine.declarations.architecture import DraftLayerSpec
-from tp_engine.declarations.draft_layer import DRAFT_PREFIX
+from tp_engine.declarations.buffers import DRAFT_STATES
+from tp_engine.declarations.draft_layer import DRAFT_INPUTS, DRAFT_PREFIX
 from tp_engine.model_executor.context import Context, StepInputs
 from tp_engine.model_executor.decoder import ResidualStream, build_layer
 
@@ -28,27 +30,28 @@ class DraftDecoder:
 
         columns = context.weights.declared[f"{DRAFT_PREFIX}projection"].columns
         assert columns is not None
-        inputs = context.buffers["draft_inputs"]  # [tokens, the normed embedding and then the normed state]
+        self.final_states = context.buffer(NORMED)
+        self.input_states = context.buffer(DRAFT_STATES)
+        inputs = context.buffer(DRAFT_INPUTS)
         self.embeddings, self.states = inputs.split(arch.hidden_size, dim=1)
         self.own_inputs = inputs.narrow(1, columns.used.start, len(columns.used))
 
     def take_states(self, indices: Tensor) -> None:
         """Gather the next pass's input states from rows `indices` of the last pass's final hidden states."""
-        buffers = self.context.buffers
-        torch.index_select(buffers["normed"], 0, indices, out=buffers["draft_states"][: len(indices)])
+        torch.index_select(self.final_states, 0, indices, out=self.input_states[: len(indices)])
 
     def forward(self, step: StepInputs) -> None:
         context = self.context
         tokens = len(step.token_ids)
         stream = ResidualStream(context, tokens)
-        states = context.buffers["draft_states"][:tokens, : stream.residual.shape[1]]
+        states = self.input_states[:tokens, : stream.residual.shape[1]]
         context.norm(states, self.state_norm, self.states[:tokens])
         context.embed("embedding", step, context.shard.arch.embedding_scale, stream.residual)
-        context.collectives.run("residual")
+        context.all_reduce(RESIDUAL)
         context.norm(stream.residual, self.embedding_norm, self.embeddings[:tokens])
         context.copy(self.own_inputs[:tokens], self.projection.input(tokens))
         self.projection(stream.residual)
-        context.collectives.run("residual")
+        context.all_reduce(RESIDUAL)
 
         for table, attention in context.table_layers.items():
             context.ops.prepare(step.batches[table], attention)

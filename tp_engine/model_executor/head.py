@@ -1,12 +1,14 @@
 """The vocabulary-parallel LM head. Each rank computes the logits of its own slice of the vocabulary."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tp_engine.declarations.activations import NORMED, UPDATE
+from tp_engine.declarations.buffers import MEDUSA_STATES, PICKED
 from tp_engine.declarations.shard import MEDUSA_PREFIX
 from tp_engine.model_executor.context import Context
 
@@ -29,13 +31,14 @@ class LogitsHead:
         medusa = [context.within(f"{MEDUSA_PREFIX}{head}.") for head in range(arch.medusa_heads)]
         self.medusa_blocks = [[it.linear(str(depth)) for depth in range(arch.medusa_depth)] for it in medusa]
         self.medusa_heads = [it.linear("head") for it in medusa]
+        self.final_states = context.buffer(NORMED)
         self._bound = cache(self._bind)
 
     def logits(self, indices: Tensor) -> Tensor:
         """Return logits [len(indices), local vocabulary] for these tokens of the last forward pass."""
         arch = self.context.shard.arch
         picked, logits, multiply = self._bound(indices.shape[0])
-        torch.index_select(self.context.buffers["normed"], 0, indices, out=picked)
+        torch.index_select(self.final_states, 0, indices, out=picked)
         multiply()
         if arch.logit_divisor != 1:
             logits.div_(arch.logit_divisor)
@@ -45,9 +48,9 @@ class LogitsHead:
 
     def medusa_logits(self, head: int, rows: int) -> Tensor:
         """Return one Medusa head's logits, for the tokens that `logits` was last called with."""
-        buffers = self.context.buffers
-        padded = buffers["medusa_states"][:rows].copy_(buffers["picked"][:rows])
-        update = buffers["update"][:rows]
+        context = self.context
+        padded = context.buffer(MEDUSA_STATES)[:rows].copy_(context.buffer(PICKED)[:rows])
+        update = context.buffer(UPDATE)[:rows]
         states = padded[:, : update.shape[1]]
         for block in self.medusa_blocks[head]:
             block(padded, update)
@@ -58,7 +61,11 @@ class LogitsHead:
 
     def _bind(self, rows: int) -> BoundHead:
         context = self.context
-        picked = context.buffers["picked"][:rows]
+        picked = context.buffer(PICKED)[:rows]
         local_logits, _ = context.collectives.logit_exchange(rows)
         logits = local_logits[:, : len(context.shard.vocab_spans[context.shard.rank])]
-        return BoundHead(picked, logits, context.ops.bind(partial(self.head, picked, logits)))
+
+        def multiply() -> None:
+            self.head(picked, logits)
+
+        return BoundHead(picked, logits, context.ops.bind(multiply))

@@ -53,12 +53,13 @@ class Linear:
             for weight, matrix, offset in zip(weights, matrices, offsets, strict=False)
         ]
 
-    def __call__(self, x: Tensor, out: Tensor) -> None:
-        """Multiply x [tokens, padded hidden] into out [tokens, at least `rows`]."""
+    def __call__(self, x: Tensor, out: Tensor) -> Tensor:
+        """Multiply x [tokens, padded hidden] into out [tokens, at least `rows`], and return `out`."""
         for matrix, columns, outputs in self._pieces:
             self._ops.linear(x[:, :columns], matrix, out[:, outputs])
         for update in self._updates:
             update.add(self._ops, x, out)
+        return out
 
     def gated(self, x: Tensor, activation: str, out: Tensor) -> None:
         """Compute activation(gate(x)) * up(x) into out [tokens, rows / 2].
@@ -88,8 +89,10 @@ class Projection:
         """Return the view [tokens, this rank's columns] that the block must write the input to."""
         return self._written[:tokens]
 
-    def __call__(self, out: Tensor) -> None:
+    def __call__(self, out: Tensor) -> Tensor:
+        """Multiply the input that the block has written into out [tokens, rows], and return `out`."""
         x = self._read[: len(out)]
         self._ops.linear(x, self._matrix, out)
         for update in self._updates:
             update.add(self._ops, x, out)
+        return out

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from tp_engine.declarations.activations import GATES
 from tp_engine.declarations.buffers import Limits, cache_layout
 from tp_engine.declarations.shapes import DECODE_SIZES, doublings
 from tp_engine.declarations.shard import Shard
@@ -165,8 +166,8 @@ class _Lister:
                 yield from self._attention(block)
             case MLASpec():
                 yield from self._mla(block)
-            case MlpSpec() if "gates" in self.shard.buffers:  # Its gate and its up are two matrices.
-                yield from self._gates(self.shard.buffers["gates"].columns, block.activation)
+            case MlpSpec() if GATES in self.shard.buffers:  # Its gate and its up are two matrices.
+                yield from self._gates(self.shard.buffers[GATES].columns, block.activation)
             case MoESpec():
                 yield from self._moe(block, layer)
             case MlpAndMoESpec():

@@ -2,6 +2,7 @@
 
 import torch
 
+from tp_engine.declarations.activations import ADAPTER_WEIGHTS
 from tp_engine.declarations.buffers import (
     activation_buffers,
     cache_layout,
@@ -50,11 +51,11 @@ def build_model_runner(
     layout = activation_buffers(shard, limits) | sampling_buffers(shard, limits)
     layout |= kv_pool(shard, limits, plan.pages) | state_pool(shard, limits.state_slots)
     buffers = {name: ops.empty(shape, torch_dtype(dtype)) for name, (shape, dtype) in layout.items()}
-    for name, buffer in shard.buffers.items():
-        if buffer.has_padding:
-            buffers[name].zero_()
+    for buffer, size in shard.buffers.items():
+        if size.has_padding:
+            buffers[buffer.name].zero_()
     if shard.adapters:
-        buffers["adapter_weights"].fill_(1)
+        buffers[ADAPTER_WEIGHTS.name].fill_(1)
     if limits.has_kv_scales:
         for layer, scales in find_kv_scales(read, shard, limits.kv_dtype, embedding_peaks).items():
             buffers[kv_scales_buffer(layer)].copy_(scales)

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from tp_engine.declarations.buffers import kv_scales_buffer
+from tp_engine.declarations.activations import QKV, UPDATE
 from tp_engine.declarations.hand_over import lent_buffer
 from tp_engine.kernels.ops import Attention
-from tp_engine.layers.specs import AttentionSpec
+from tp_engine.layers.attention.spec import QK_SQUARE_SUMS, AttentionSpec
 from tp_engine.model_executor.context import Context, StepInputs
 
 
@@ -14,7 +14,8 @@ def paged_attention(spec: AttentionSpec, context: Context) -> tuple[Attention, i
     cache_layer = context.layer if spec.reads_cache_of is None else spec.reads_cache_of
     assert cache_layer is not None
     keys, values = context.cache.keys_and_values(cache_layer, context.shard.caches[cache_layer])
-    key_scales, value_scales = context.buffers.get(kv_scales_buffer(cache_layer), (None, None))
+    scales = context.kv_scales(cache_layer)
+    key_scales, value_scales = (None, None) if scales is None else scales
     norms_each_head = spec.qk_norm == "each head"
     attention = Attention(
         keys=keys,
@@ -43,23 +44,25 @@ class AttentionBlock:
     def __init__(self, spec: AttentionSpec, context: Context) -> None:
         assert context.layer is not None
         self.context = context
-        self.qkv = context.linear("qkv")
+        self.qkv_proj = context.linear("qkv")
         self.out = context.projection("out")
+        # The shape is [tokens, (heads + 2 * kv_heads) * head_dim], and any output gates follow.
+        self.qkv = context.buffer(QKV)[:, : self.qkv_proj.rows]
+        self.update = context.buffer(UPDATE)
         self.has_output_gate = spec.has_output_gate
         self.cos_sin = context.rope_tables[spec.rope]
         self.wide_norm = WideQKNorm(spec, context) if spec.qk_norm == "all heads" else None
         self.attention, self.table = paged_attention(spec, context)
         # This is None unless a later pipeline stage reads this layer's KV cache.
-        self.lent = context.buffers.get(lent_buffer(context.layer))
+        self.lent = context.optional_buffer(lent_buffer(context.layer))
 
-    def forward(self, x: Tensor, step: StepInputs) -> None:
+    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
         context = self.context
         tokens = len(x)
         batch = step.batches[self.table]
-        qkv = context.buffers["qkv"][:tokens, : self.qkv.rows]  # [tokens, (heads + 2 * kv_heads) * head_dim]
         attended = self.out.input(tokens)  # [tokens, heads * head_dim]
 
-        self.qkv(x, qkv)
+        qkv = self.qkv_proj(x, self.qkv[:tokens])
         gates = None
         if self.has_output_gate:
             gates = qkv[:, -attended.shape[1] :]
@@ -71,8 +74,9 @@ class AttentionBlock:
         context.ops.rope_and_attend(qkv, self.cos_sin, step.rope_rows, batch, self.attention, attended)
         if gates is not None:
             context.ops.gate(gates, "sigmoid", attended)
-        self.out(context.buffers["update"][:tokens])
-        context.collectives.run("update")
+        output = self.out(self.update[:tokens])
+        context.all_reduce(UPDATE)
+        return output
 
 
 class WideQKNorm:
@@ -84,6 +88,7 @@ class WideQKNorm:
         self.owns_kv = share.owns_kv
         self.q_weight = context.vector("q_norm")
         self.k_weight = context.vector("k_norm")
+        self.square_sums = context.buffer(QK_SQUARE_SUMS)
         self.q_width = spec.heads * spec.head_dim
         self.k_width = spec.kv_heads * spec.head_dim
 
@@ -92,13 +97,13 @@ class WideQKNorm:
         eps = self.context.shard.arch.norm_eps
         queries = qkv.narrow(1, 0, len(self.q_weight))
         keys = qkv.narrow(1, len(self.q_weight), len(self.k_weight))
-        q_sums, k_sums = self.context.buffers["qk_square_sums"][: len(qkv)].unbind(1)
+        q_sums, k_sums = self.square_sums[: len(qkv)].unbind(1)
 
         ops.square_sums(queries, q_sums)
         if self.owns_kv:
             ops.square_sums(keys, k_sums)
         else:  # A replicated KV head must count only once.
             self.context.clear(k_sums)
-        self.context.collectives.run("qk_square_sums")
+        self.context.all_reduce(QK_SQUARE_SUMS)
         ops.norm_by(queries, q_sums, self.q_width, self.q_weight, eps)
         ops.norm_by(keys, k_sums, self.k_width, self.k_weight, eps)

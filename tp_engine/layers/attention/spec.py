@@ -2,12 +2,15 @@
 
 from typing import Literal
 
+from tp_engine.declarations.activations import QKV, Buffer
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.scope import Scope
 from tp_engine.declarations.sharding import HeadShare, head_share, scaled
 from tp_engine.declarations.weights import Columns, Part, Role
 from tp_engine.kv_cache.spec import PagedKV
 from tp_engine.layers.base import BlockSpec
+
+QK_SQUARE_SUMS = Buffer("qk_square_sums", "float32")  # [tokens, 2]: for a QK-norm that spans all heads
 
 
 class AttentionSpec(BlockSpec, frozen=True):
@@ -55,7 +58,7 @@ class AttentionSpec(BlockSpec, frozen=True):
         if self.has_output_gate:
             modules.append(queries.named("gate_proj"))
         scope.linear("qkv", modules, self.qkv_bias)
-        scope.buffer("qkv", sum(len(module.rows) for module in modules))
+        scope.buffer(QKV, sum(len(module.rows) for module in modules))
         scope.rope(self.rope)
 
         if self.qk_norm == "each head":
@@ -64,8 +67,8 @@ class AttentionSpec(BlockSpec, frozen=True):
         elif self.qk_norm == "all heads":
             for name, module in normed.items():
                 scope.norm(name, name, module.height, module.rows)
-            scope.buffer("qk_square_sums", 2, "float32")
-            scope.all_reduce("qk_square_sums")
+            scope.buffer(QK_SQUARE_SUMS, 2)
+            scope.all_reduce(QK_SQUARE_SUMS)
         if self.has_sinks:
             scope.vector("sinks", Part("sinks", share.queries, self.heads), Role.BIAS)
 

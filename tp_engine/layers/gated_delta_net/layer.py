@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
+from tp_engine.declarations.activations import QKV, UPDATE
 from tp_engine.kernels.ops import DeltaNet
-from tp_engine.layers.specs import DeltaNetSpec
+from tp_engine.layers.gated_delta_net.spec import CONVOLVED, WORK, DeltaNetSpec
 from tp_engine.model_executor.context import Context, StepInputs
 
 
@@ -13,8 +14,10 @@ class DeltaNetBlock:
     def __init__(self, spec: DeltaNetSpec, context: Context) -> None:
         assert context.layer is not None
         self.context = context
-        self.inputs = context.linear("in")
+        self.in_proj = context.linear("in")
         self.out = context.projection("out")
+        self.inputs = context.buffer(QKV)[:, : self.in_proj.rows]
+        self.update = context.buffer(UPDATE)
         self.net = DeltaNet(
             shape=context.shard.states[context.layer],
             states=context.states.of_layer(context.layer),
@@ -23,17 +26,17 @@ class DeltaNetBlock:
             dt_bias=context.vector("time_bias"),
             norm=context.vector("head_norm"),
             norm_eps=context.shard.arch.norm_eps,
-            convolved=context.buffers["convolved"],
-            work=context.buffers["delta_work"],
+            convolved=context.buffer(CONVOLVED),
+            work=context.buffer(WORK),
         )
 
-    def forward(self, x: Tensor, step: StepInputs) -> None:
+    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
         assert step.states is not None
         context = self.context
         tokens = len(x)
-        inputs = context.buffers["qkv"][:tokens, : self.inputs.rows]
 
-        self.inputs(x, inputs)
+        inputs = self.in_proj(x, self.inputs[:tokens])
         context.ops.delta_net(inputs, step.states, self.net, self.out.input(tokens))
-        self.out(context.buffers["update"][:tokens])
-        context.collectives.run("update")
+        output = self.out(self.update[:tokens])
+        context.all_reduce(UPDATE)
+        return output

@@ -3,6 +3,7 @@
 A key head is replicated on every rank that has one of its value heads.
 """
 
+from tp_engine.declarations.activations import QKV, Buffer
 from tp_engine.declarations.scope import Scope
 from tp_engine.declarations.sharding import HeadShare, head_share, round_up, scaled
 from tp_engine.declarations.weights import Columns, Part, Role
@@ -12,6 +13,9 @@ from tp_engine.layers.base import BlockSpec
 LARGEST_KEY_DIM = 256
 ALIGNED_COLUMNS = 16  # Input rows are padded to this, so that they stay aligned for any head count.
 WORK_FLOATS = 32  # Scratch floats that a back end may pass between its kernels, per token and value head.
+
+CONVOLVED = Buffer("convolved")  # [tokens, channels]: Q, K and V after the causal convolution
+WORK = Buffer("delta_work", "float32")  # [tokens, WORK_FLOATS * value heads]
 
 
 class DeltaNetSpec(BlockSpec, frozen=True, rename={"conv_kernel_size": "taps"}):
@@ -59,8 +63,8 @@ class DeltaNetSpec(BlockSpec, frozen=True, rename={"conv_kernel_size": "taps"}):
         scope.vector("head_norm", scope.whole("norm.weight", self.value_dim), Role.SCALE)
         scope.projection("out", "out_proj", Columns(values.rows, values.height))
 
-        scope.buffer("qkv", round_up(sum(len(part.rows) for part in inputs), ALIGNED_COLUMNS))
-        scope.buffer("convolved", state.channels)
-        scope.buffer("delta_work", WORK_FLOATS * len(value_heads), "float32")
+        scope.buffer(QKV, round_up(sum(len(part.rows) for part in inputs), ALIGNED_COLUMNS))
+        scope.buffer(CONVOLVED, state.channels)
+        scope.buffer(WORK, WORK_FLOATS * len(value_heads))
         scope.state(state)
         scope.all_reduce()

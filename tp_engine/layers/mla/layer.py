@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from tp_engine.declarations.buffers import kv_scales_buffer
+from tp_engine.declarations.activations import QKV, UPDATE
 from tp_engine.kernels.ops import MLA
-from tp_engine.layers.specs import MLASpec
+from tp_engine.layers.mla.spec import LATENTS, MLASpec
 from tp_engine.model_executor.context import Context, StepInputs
 
 
@@ -15,8 +15,8 @@ class MLABlock:
         assert context.layer is not None
         self.spec = spec
         self.context = context
-        self.latents = context.linear("latents")
-        self.queries = LowRankQueries(spec, context) if spec.q_lora_rank else context.linear("queries")
+        self.latent_proj = context.linear("latents")
+        self.q_proj = LowRankQueries(spec, context) if spec.q_lora_rank else context.linear("queries")
         self.out = context.projection("out")
         self.cos_sin = context.rope_tables[spec.rope]
         self.table = context.cache.layout.places[context.layer].table
@@ -28,41 +28,43 @@ class MLABlock:
             norm_eps=spec.norm_eps,
             scale=spec.scale,
             rope_interleave=spec.rope_interleave,
-            cache_scales=context.buffers.get(kv_scales_buffer(context.layer)),
+            cache_scales=context.kv_scales(context.layer),
         )
+        shape = self.attention.shape
+        self.latents = context.buffer(LATENTS)
+        self.queries = context.buffer(QKV)[:, : shape.heads * shape.query_dim]
+        self.update = context.buffer(UPDATE)
 
-    def forward(self, x: Tensor, step: StepInputs) -> None:
+    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
         context = self.context
         attention = self.attention
         tokens = len(x)
         batch = step.batches[self.table]
-        # The shape is [tokens, kv_lora_rank + qk_rope_head_dim + q_lora_rank].
-        latents = context.buffers["latents"][:tokens]
-        queries = context.buffers["qkv"][:tokens, : attention.shape.heads * attention.shape.query_dim]
 
-        self.latents(x, latents)
-        self.queries(x, queries)
+        latents = self.latent_proj(x, self.latents[:tokens])
+        queries = self.q_proj(x, self.queries[:tokens])
         context.ops.store_latents(
             queries, latents[:, : self.spec.cached_dim], self.cos_sin, step.rope_batch(self.table), attention
         )
         context.ops.attend_to_latents(queries, batch, attention, self.out.input(tokens))
-        self.out(context.buffers["update"][:tokens])
-        context.collectives.run("update")
+        output = self.out(self.update[:tokens])
+        context.all_reduce(UPDATE)
+        return output
 
 
 class LowRankQueries:
     """The low-rank query path, q_b_proj(norm(q_a_proj(x))). q_a_proj is fused into the GEMM that computes the
-    latents, so its output is already in the `latents` buffer.
+    latents, so its output is already in the `LATENTS` buffer.
     """
 
     def __init__(self, spec: MLASpec, context: Context) -> None:
         self.ops = context.ops
-        self.compressed = context.buffers["latents"].narrow(1, spec.cached_dim, spec.q_lora_rank)
+        self.compressed = context.buffer(LATENTS).narrow(1, spec.cached_dim, spec.q_lora_rank)
         self.norm_weight = context.vector("query_norm")
         self.eps = spec.norm_eps
         self.projection = context.projection("queries")
 
-    def __call__(self, x: Tensor, out: Tensor) -> None:
+    def __call__(self, x: Tensor, out: Tensor) -> Tensor:
         tokens = len(x)
         self.ops.norm(self.compressed[:tokens], self.norm_weight, self.eps, self.projection.input(tokens))
-        self.projection(out)
+        return self.projection(out)

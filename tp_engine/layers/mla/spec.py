@@ -1,11 +1,14 @@
 """The spec of multi-head latent attention (MLA). Heads are sharded, and the latent KV cache is replicated."""
 
+from tp_engine.declarations.activations import QKV, Buffer
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.scope import Scope
 from tp_engine.declarations.sharding import scaled, share
 from tp_engine.declarations.weights import Columns, HeadRows, Part
 from tp_engine.kv_cache.spec import PagedLatent
 from tp_engine.layers.base import BlockSpec
+
+LATENTS = Buffer("latents")  # [tokens, kv_lora_rank + qk_rope_head_dim + q_lora_rank]
 
 # What checkpoints call the fields that have since been given DeepSeek's names.
 STORED_NAMES = {
@@ -65,8 +68,8 @@ class MLASpec(BlockSpec, frozen=True, tag="LatentAttentionSpec", rename=STORED_N
         else:
             scope.linear("latents", [latent], self.bias)
             scope.linear("queries", [queries.named("q_proj")])
-        scope.buffer("latents", self.cached_dim + self.q_lora_rank)
-        scope.buffer("qkv", len(queries.rows))
+        scope.buffer(LATENTS, self.cached_dim + self.q_lora_rank)
+        scope.buffer(QKV, len(queries.rows))
 
         scope.norm("latent_norm", "kv_a_layernorm", self.kv_lora_rank)
         head_rows = HeadRows(keys=self.qk_nope_head_dim, values=self.value_dim)

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from tp_engine.declarations.activations import GATES, UPDATE
 from tp_engine.layers.specs import MlpSpec
 from tp_engine.model_executor.context import Context, StepInputs
 
@@ -16,20 +17,23 @@ class MlpBlock:
         names = ["gate_up"] if context.has("gate_up") else ["gate_up.gate", "gate_up.up"]
         self.linears = [context.linear(name) for name in names]
         self.down = context.projection("down")
+        self.gates = context.optional_buffer(GATES)
+        self.update = context.buffer(UPDATE)
 
-    def forward(self, x: Tensor, step: StepInputs) -> None:
-        self.partial_sums(x, self.context.buffers["update"][: len(x)])
-        self.context.collectives.run("update")
+    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
+        output = self.partial_sums(x, self.update[: len(x)])
+        self.context.all_reduce(UPDATE)
+        return output
 
-    def partial_sums(self, x: Tensor, out: Tensor) -> None:
+    def partial_sums(self, x: Tensor, out: Tensor) -> Tensor:
         """Write this rank's part of the output to `out`, and leave the all-reduce to the caller."""
         gated = self.down.input(len(x))
         if len(self.linears) == 1:
             self.linears[0].gated(x, self.activation, gated)
         else:
+            assert self.gates is not None
             gate, up = self.linears
-            gates = self.context.buffers["gates"][: len(x), : gate.rows]
-            gate(x, gates)
+            gates = gate(x, self.gates[: len(x), : gate.rows])
             up(x, gated)
             self.context.ops.gate(gates, self.activation, gated)
-        self.down(out)
+        return self.down(out)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from tp_engine.declarations.activations import RESIDUAL, UPDATE
 from tp_engine.kernels.ops import Experts, Router, TopK
 from tp_engine.layers.mlp.layer import MlpBlock
-from tp_engine.layers.specs import MlpAndMoESpec, MoESpec
+from tp_engine.layers.moe.spec import DENSE_OUTPUT, ROUTER_LOGITS, SHARED_GATE, MlpAndMoESpec, MoESpec
 from tp_engine.model_executor.context import Context, StepInputs
 
 
@@ -24,7 +25,8 @@ class MoEBlock:
             choice_bias=context.optional_vector("choice_bias"),
             expert_scales=context.optional_vector("expert_scales"),
         )
-        self.topk_ids, self.topk_weights = (context.buffers[name] for name in spec.choice_buffers)
+        self.router_logits = context.buffer(ROUTER_LOGITS)[:, : self.router_matrix.rows]
+        self.topk_ids, self.topk_weights = map(context.buffer, spec.choice_buffers)
         self.broadcasts = spec.choice_buffers if context.shard.shares_routing else ()
         # A failed rank broadcasts its buffer as it is, so that must always hold valid expert ids.
         if self.broadcasts:
@@ -33,39 +35,41 @@ class MoEBlock:
         self.stacks = [_expert_stack(spec, context, name) for name in context.pieces("experts", ".gate_up")]
         self.shared = MlpBlock(spec.shared, context.within("shared.")) if spec.shared else None
         self.shared_gate = context.linear("shared_gate") if spec.has_shared_gate else None
+        self.shared_gate_logits = context.optional_buffer(SHARED_GATE)
+        self.update = context.buffer(UPDATE)
 
-    def forward(self, x: Tensor, step: StepInputs) -> None:
+    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
         self.mix(x, self.route(x))
+        return self.update[: len(x)]
 
     def route(self, x: Tensor) -> TopK:
         """Run the router, and return each token's top-k expert ids and weights."""
         tokens = len(x)
-        logits = self.context.buffers["router_logits"][:tokens, : self.router_matrix.rows]
+        logits = self.router_matrix(x, self.router_logits[:tokens])
         topk = TopK(self.topk_ids[:tokens], self.topk_weights[:tokens])
-        self.router_matrix(x, logits)
         self.context.ops.route(logits, self.router, topk)
         for buffer in self.broadcasts:
-            self.context.collectives.run(buffer)
+            self.context.broadcast(buffer)
         return topk
 
     def mix(self, x: Tensor, topk: TopK) -> None:
-        """Sum the routed experts and any shared expert into the `update` buffer, and all-reduce it."""
+        """Sum the routed experts and any shared expert into `update`, and all-reduce it."""
         context = self.context
-        update = context.buffers["update"][: len(x)]
+        update = self.update[: len(x)]
         has_output = False
         if self.shared:  # The shared expert is sharded like any MLP, so the all-reduce counts it once.
             self.shared.partial_sums(x, update)
             has_output = True
         if self.shared_gate:
-            gates = context.buffers["shared_gate"][: len(x)]  # [tokens, 1]
-            self.shared_gate(x, gates)
+            assert self.shared_gate_logits is not None
+            gates = self.shared_gate(x, self.shared_gate_logits[: len(x)])  # [tokens, 1]
             context.ops.gate(gates, "sigmoid", update)
         for experts, columns in self.stacks:
             context.ops.experts(x[:, :columns], topk, experts, update, accumulate=has_output)
             has_output = True
         if not has_output:
             context.clear(update)
-        context.collectives.run("update")
+        context.all_reduce(UPDATE)
 
 
 def _expert_stack(spec: MoESpec, context: Context, gate_up_name: str) -> tuple[Experts, int]:
@@ -94,16 +98,18 @@ class MlpAndMoEBlock:
         self.router_norm = context.vector("router_norm")
         self.experts_norm = context.vector("experts_norm")
         self.experts_out_norm = context.vector("experts_out_norm")
+        self.residual = context.buffer(RESIDUAL)
+        self.dense_output = context.buffer(DENSE_OUTPUT)
+        self.update = context.buffer(UPDATE)
 
-    def forward(self, x: Tensor, step: StepInputs) -> None:
+    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
         context = self.context
-        residual = context.buffers["residual"][: len(x)]
-        update = context.buffers["update"][: len(x)]
-        dense_output = context.buffers["dense_output"][: len(x)]
+        residual = self.residual[: len(x)]
+        update = self.update[: len(x)]
+        dense_output = self.dense_output[: len(x)]
         normed = x[:, : residual.shape[1]]
 
-        self.mlp.forward(x, step)
-        context.norm(update, self.dense_out_norm, dense_output)
+        context.norm(self.mlp.forward(x, step), self.dense_out_norm, dense_output)
 
         context.norm(residual, self.router_norm, normed)
         topk = self.experts.route(x)
@@ -111,3 +117,4 @@ class MlpAndMoEBlock:
         self.experts.mix(x, topk)
         context.norm(update, self.experts_out_norm, update)
         context.ops.add(dense_output, update)
+        return update

@@ -8,6 +8,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
+from tp_engine.declarations.activations import Buffer
 from tp_engine.declarations.routing import Routing
 from tp_engine.declarations.scope import HeldExperts, Scope
 from tp_engine.declarations.sharding import TILE, round_up, share, tiled_share
@@ -18,6 +19,10 @@ from tp_engine.layers.mlp.spec import MlpSpec
 # The load imbalance assumed for expert parallelism: in a small step, the busiest rank gets more than its
 # share of the routed tokens.
 UNEVEN_ROUTING = 1.25
+
+ROUTER_LOGITS = Buffer("router_logits", "float32")  # [tokens, experts]
+SHARED_GATE = Buffer("shared_gate")  # [tokens, 1]: the logit of the shared expert's gate
+DENSE_OUTPUT = Buffer("dense_output")  # [tokens, hidden]: the normed output of the MLP beside an MoE
 
 
 class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
@@ -59,14 +64,14 @@ class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
         return "tensor" if by_tensor <= by_expert * UNEVEN_ROUTING else "expert"
 
     @property
-    def choice_buffers(self) -> tuple[str, str]:
-        """The names of the buffers for the top-k ids and weights.
+    def choice_buffers(self) -> tuple[Buffer, Buffer]:
+        """The buffers for the top-k ids and weights.
 
         They must be contiguous and hold valid expert ids, so only layers with the same top-k and expert count
         share them.
         """
         sizes = f"{self.routing.top_k}.{self.count}"
-        return f"chosen_experts.{sizes}", f"expert_weights.{sizes}"
+        return Buffer(f"topk_ids.{sizes}", "int32"), Buffer(f"topk_weights.{sizes}", "float32")
 
     def declare(self, scope: Scope) -> None:
         scope = scope.within(source="mlp.")
@@ -76,7 +81,7 @@ class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
             self.shared.declare_weights(scope.within("shared.", "shared_expert."))
         if self.has_shared_gate:
             scope.linear("shared_gate", [scope.whole("shared_expert_gate", 1)], role=Role.ROUTER)
-            scope.buffer("shared_gate", 1)
+            scope.buffer(SHARED_GATE, 1)
         scope.all_reduce()
 
     def _local_experts(self, scope: Scope) -> HeldExperts:
@@ -93,9 +98,9 @@ class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
         if self.has_expert_scales:
             scope.vector("expert_scales", scope.whole("gate.per_expert_scale", self.count), Role.SCALE)
         topk_ids, topk_weights = self.choice_buffers
-        scope.buffer("router_logits", self.count, "float32")
-        scope.buffer(topk_ids, self.routing.top_k, "int32")
-        scope.buffer(topk_weights, self.routing.top_k, "float32")
+        scope.buffer(ROUTER_LOGITS, self.count)
+        scope.buffer(topk_ids, self.routing.top_k)
+        scope.buffer(topk_weights, self.routing.top_k)
         if scope.shares_routing:
             scope.broadcast(topk_ids)
             scope.broadcast(topk_weights)
@@ -121,7 +126,7 @@ class MlpAndMoESpec(BlockSpec, frozen=True, tag="MlpAndExpertsSpec"):
     def declare(self, scope: Scope) -> None:
         self.mlp.declare(scope)
         scope.norm("dense_out_norm", "post_feedforward_layernorm_1")
-        scope.buffer("dense_output", scope.hidden_size)
+        scope.buffer(DENSE_OUTPUT, scope.hidden_size)
 
         router_scale = scope.whole("mlp.gate.scale", scope.hidden_size)
         scope.vector("router_norm", router_scale, Role.SCALE, factor=scope.hidden_size**-0.5)

@@ -2,7 +2,14 @@
 
 from torch import Tensor
 
-from tp_engine.layers.specs import LayerEmbeddingSpec, LayerInputSpec
+from tp_engine.declarations.activations import UPDATE
+from tp_engine.layers.per_layer_embedding.spec import (
+    INPUT_GATES,
+    LAYER_EMBEDDINGS,
+    LAYER_INPUTS,
+    LayerEmbeddingSpec,
+    LayerInputSpec,
+)
 from tp_engine.model_executor.context import Context, StepInputs
 
 
@@ -14,20 +21,22 @@ class LayerEmbeddingBlock:
         self.width = spec.width
         self.projection = context.linear("layer_projection")
         self.norm_weight = context.vector("layer_projection_norm")
+        self.inputs = context.buffer(LAYER_INPUTS)
+        self.embeddings = context.buffer(LAYER_EMBEDDINGS)
         # Scaling an RMSNorm's input changes only how much its epsilon weighs.
         self.eps = context.shard.arch.norm_eps * context.shard.arch.hidden_size
 
-    def forward(self, x: Tensor, step: StepInputs) -> None:
+    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
         context = self.context
-        inputs = context.buffers["layer_inputs"][: len(x)]  # [tokens, layers * width]
-        embeddings = context.buffers["layer_embeddings"][: len(x)]
+        inputs = self.projection(x, self.inputs[: len(x)])  # [tokens, layers * width]
+        embeddings = self.embeddings[: len(x)]
         each_layer = inputs.view(-1, self.width)
 
-        self.projection(x, inputs)
         context.ops.norm(each_layer, self.norm_weight, self.eps, each_layer)
         context.embed("layer_embedding", step, self.width**0.5, embeddings)
-        context.collectives.run("layer_embeddings")
+        context.all_reduce(LAYER_EMBEDDINGS)
         context.ops.add(embeddings, inputs, out_scale=0.5**0.5)
+        return inputs
 
 
 class LayerInputBlock:
@@ -38,15 +47,16 @@ class LayerInputBlock:
         self.context = context
         self.gate = context.linear("input_gate")
         self.projection = context.projection("input_projection")
-        self.inputs = context.buffers["layer_inputs"].narrow(1, context.layer * spec.width, spec.width)
+        self.inputs = context.buffer(LAYER_INPUTS).narrow(1, context.layer * spec.width, spec.width)
+        self.gates = context.buffer(INPUT_GATES)
+        self.update = context.buffer(UPDATE)
 
-    def forward(self, x: Tensor, step: StepInputs) -> None:
+    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
         context = self.context
         tokens = len(x)
-        gates = context.buffers["input_gates"][:tokens]
         gated = self.projection.input(tokens)
 
-        self.gate(x, gates)
+        gates = self.gate(x, self.gates[:tokens])
         context.copy(self.inputs[:tokens], gated)
         context.ops.gate(gates, "gelu_tanh", gated)
-        self.projection(context.buffers["update"][:tokens])
+        return self.projection(self.update[:tokens])
