@@ -96,7 +96,8 @@ def test_yarn_extends_the_context_and_dynamic_stops_at_the_original(scaling, len
         ),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rope_scaling": {"rope_type": "spiral", "factor": 2.0}}, "spiral"),
-        ({"rope_scaling": {"rope_type": "default", "mrope_section": [2, 3, 3]}}, "mrope_section"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 1.0, "alpha": 1000.0}}, "alpha.*--hf_overrides"),
+        ({"sliding_window": 16}, """--hf_overrides '{"sliding_window": null}'"""),
         ({"rope_scaling": {"factor": 2.0}}, "Set rope_type"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
         *(({"rope_theta": value}, "rope_theta must be") for value in ("1e4", None, 0, -5, True)),
@@ -116,7 +117,7 @@ def test_yarn_extends_the_context_and_dynamic_stops_at_the_original(scaling, len
         ({"model_type": "deepseek_v3", "moe_layer_freq": 2}, "moe_layer_freq"),
         ({"model_type": "deepseek_v3", "qk_rope_head_dim": 7}, "qk_rope_head_dim"),
         ({"model_type": "kimi_k2", "kv_lora_rank": 0}, "kv_lora_rank"),
-        ({"hidden_act": "relu"}, "hidden_act 'relu'"),
+        ({"hidden_act": "relu"}, "hidden_act 'relu'.*--hf_overrides"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"num_hidden_layers": "two"}, "num_hidden_layers"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
@@ -127,9 +128,40 @@ def test_what_would_run_wrongly_is_refused_by_name(change, named):
         read_architecture(LLAMA | change)
 
 
-def test_settings_that_change_nothing_are_accepted():
-    notes = {"rope_interleaved": False, "sliding_window": None, "unsloth_fixed": True, "pretraining_tp": 2}
-    assert read_architecture(LLAMA | notes) == read_architecture(LLAMA)
+@pytest.mark.parametrize(
+    ("family", "unread"),
+    [
+        ("llama", {"rope_interleaved": False, "sliding_window": None, "residual_multiplier": 1.0}),
+        ("llama", {"unsloth_fixed": True, "rotary_base": 120000000, "a_future_norm_scale": 3}),
+        ("llama", {"sliding_window": 2**20, "moe_intermediate_size": 0}),
+        ("llama", {"sliding_window": 16, "use_sliding_window": False}),
+        ("llama", {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 3, 3], "note": "x"}}),
+        ("mistral", {"attention_bias": True, "mlp_bias": True}),
+        ("qwen3_moe", {"use_qk_norm": True}),
+        ("glm4_moe", {"moe_router_dtype": "float32", "moe_layer_freq": 1}),
+    ],
+)
+def test_settings_that_transformers_does_not_read_change_nothing(family, unread):
+    plain = LLAMA | {"model_type": family}
+    assert read_architecture(plain | unread) == read_architecture(plain)
+
+
+def test_yarns_attn_factor_multiplies_the_default_scale():
+    def scale(**more):
+        yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512} | more
+        return read_architecture(LLAMA | {"rope_scaling": yarn}).attentions[0].rope.scale
+
+    assert scale(attn_factor=0.8782488562869419) == pytest.approx(1.0)  # It is 1 / (1 + 0.1 ln 4).
+    assert scale(attn_factor=0.5, attention_factor=1.5) == 1.5
+
+
+def test_a_wrappers_names_may_be_mixed_with_its_text_models():
+    text = SIZES | {"model_type": "gemma3_text"}
+    wrapped = read_architecture({"model_type": "gemma3", "text_config": text})
+    assert read_architecture(text | {"architectures": ["Gemma3ForConditionalGeneration"]}) == wrapped
+    assert (
+        read_architecture(text | {"model_type": "gemma3", "architectures": ["Gemma3ForCausalLM"]}) == wrapped
+    )
 
 
 def test_a_published_config_takes_its_familys_defaults():

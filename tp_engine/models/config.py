@@ -1,13 +1,10 @@
 """Turns a config.json into an Architecture.
 
-A setting that could silently change the model's outputs, and that the engine does not implement, is refused
-by name.
+A setting that would change the model's outputs, and that the engine does not implement, is refused by name.
 """
 
-import copy
 import re
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
 
 from tp_engine.config import check_number
 from tp_engine.declarations.architecture import Architecture, DraftLayerSpec, LayerSpec
@@ -15,8 +12,7 @@ from tp_engine.errors import InputError
 from tp_engine.models.common import Config
 from tp_engine.models.registry import ALIASES, FAMILIES, NEW_DESIGNS, TOWERS, WRAPPERS, Family
 from tp_engine.models.rope import check_partial_rotary, check_rope_numbers, max_positions
-
-Settings = dict[str, Any]  # The contents of a config.json.
+from tp_engine.models.unread_settings import Settings, declared_settings, without_unread_settings
 
 SIZES = (
     "vocab_size",
@@ -31,72 +27,80 @@ SIZES = (
 MAX_LAYERS = 1024
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 MAX_EXPERTS = 4096
-# Configs carry many harmless keys. An unknown key is taken to affect the outputs only if its name matches
-# this.
-AFFECTS_OUTPUTS = re.compile(
-    "rope|rotary|alibi|window|softcap|scal(e|ing)|multiplier|clip|norm|bias|sink|chunk|expert|moe|per_layer"
-)
-ROPE_SPELLINGS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
+ALWAYS_READ = ("head_dim", "num_hidden_layers")  # Some config classes use these without declaring them.
+HOW_TO_OVERRIDE = "If the config is wrong, --hf_overrides changes a setting."
 
 
 def read_architecture(settings: Settings) -> Architecture:
     """Interpret a config.json. transformers supplies the defaults and reconciles the spellings."""
     if alias := ALIASES.get(str(settings.get("model_type"))):
         settings = settings | {"model_type": alias}
-    _check_supported(settings)
-    wrapper = WRAPPERS.get(settings["model_type"])
-    if wrapper is None:
-        return _read_text_model(settings)
-    text_settings = settings.get("text_config") or {}
+    wrapper = WRAPPERS.get(str(settings.get("model_type")))
+    text_type = wrapper.text_type if wrapper else str(settings.get("model_type"))
+    _check_supported(settings, text_type)
+    # Older multimodal configs, and fine-tunes of the text model alone, have its settings at the top level.
+    text_settings = (settings.get("text_config") if wrapper else None) or settings
     if not isinstance(text_settings, dict):
         raise InputError(f"text_config must be an object, not {text_settings!r:.60}.")
-    text_settings = text_settings | {"model_type": wrapper.text_type}
+    text_settings = text_settings | {"model_type": text_type}
     if "tie_word_embeddings" in settings:  # The head belongs to the wrapper.
         text_settings["tie_word_embeddings"] = settings["tie_word_embeddings"]
     arch = _read_text_model(text_settings)
-    return replace(arch, unused_tensors=(*arch.unused_tensors, TOWERS))
+    if wrapper or _model_class(settings).lower() in _wrapper_classes(text_type):
+        arch = replace(arch, unused_tensors=(*arch.unused_tensors, TOWERS))
+    return arch
 
 
-def _check_supported(settings: Settings) -> None:
+def _model_class(settings: Settings) -> str:
+    classes = settings.get("architectures")
+    return str(classes[0]) if classes and isinstance(classes, list) else ""
+
+
+def _wrapper_classes(text_type: str) -> list[str]:
+    """Return the multimodal classes that wrap a text model, in lower case."""
+    return [wrapper.model_class.lower() for wrapper in WRAPPERS.values() if wrapper.text_type == text_type]
+
+
+def _check_supported(settings: Settings, text_type: str) -> None:
+    """Refuse an unknown family, or a class that is not a causal language model, such as a classifier.
+
+    Fine-tuning tools mix the names of a multimodal wrapper and of its text model, so either class will do.
+    """
     model_type = settings.get("model_type")
     if reason := NEW_DESIGNS.get(str(model_type)):
         raise InputError(f"The model_type {model_type!r} is not supported: {reason}.")
-    classes = settings.get("architectures")
-    model_class = str(classes[0]) if classes and isinstance(classes, list) else ""
-    supported = {name: it.model_class for table in (FAMILIES, WRAPPERS) for name, it in table.items()}
-    expected = supported.get(str(model_type))
-    if expected is None or not re.fullmatch(f"|medusa.*|{expected}", model_class, re.IGNORECASE):
-        raise InputError(
-            f"The architecture {model_class or 'of this model'} (model_type {model_type!r}) is not "
-            f"supported. These are: {', '.join(supported.values())}."
-        )
+    model_class = _model_class(settings)
+    if family := FAMILIES.get(text_type):
+        accepted = "|".join(("", "medusa.*", family.model_class, *_wrapper_classes(text_type)))
+        if re.fullmatch(accepted, model_class, re.IGNORECASE):
+            return
+    supported = dict.fromkeys(it.model_class for table in (FAMILIES, WRAPPERS) for it in table.values())
+    raise InputError(
+        f"The architecture {model_class or 'of this model'} (model_type {model_type!r}) is not "
+        f"supported. These are: {', '.join(supported)}."
+    )
 
 
 def _read_text_model(settings: Settings) -> Architecture:
-    _check_numbers(settings)
     from transformers import CONFIG_MAPPING
 
     family = FAMILIES[settings["model_type"]]
     config_class = CONFIG_MAPPING[settings["model_type"]]
-    known = {field.name for field in fields(config_class)}
-    known |= {*config_class.attribute_map, *config_class.attribute_map.values(), *family.also_known}
-    _refuse_unknown_settings(settings, known)
-
-    # transformers' layers ignore what the class does not list, such as a bias in a family that has none.
-    settings = {
-        key: copy.deepcopy(value)
-        for key, value in settings.items()
-        if key in known or key in ROPE_SPELLINGS or not AFFECTS_OUTPUTS.search(key)
-    }
+    read = declared_settings(config_class) | set(family.also_known)
+    settings = without_unread_settings(settings, read)
     scaling = settings.get("rope_scaling")
     if isinstance(scaling, dict) and scaling.get("type") == "su":
         scaling["type"] = "longrope"  # Its first name, which transformers 5.17 mishandles.
     try:
+        _check_numbers({key: it for key, it in settings.items() if key in read or key in ALWAYS_READ})
+        check_rope_numbers(settings)
+        _check_causal(settings)
         return _describe(config_class(**settings), family)
-    except InputError:
-        raise
+    except InputError as error:
+        raise InputError(f"{error} {HOW_TO_OVERRIDE}") from error
     except Exception as error:  # transformers' validators share no narrower base class.
-        raise InputError(f"A setting is not valid: {' '.join(str(error).split())}") from error
+        problem = " ".join(str(error).split()).rstrip(".")
+        raise InputError(f"A setting is not valid: {problem}. {HOW_TO_OVERRIDE}") from error
 
 
 def _check_numbers(settings: Settings) -> None:
@@ -107,23 +111,15 @@ def _check_numbers(settings: Settings) -> None:
         check_number(key, settings.get(key), 0, MAX_EXPERTS, whole=True)
     min_window = 1 if settings.get("use_sliding_window", True) else 0
     check_number("sliding_window", settings.get("sliding_window"), min_window, whole=True)
-    check_rope_numbers(settings)
 
 
-def _refuse_unknown_settings(settings: Settings, known: set[str]) -> None:
+def _check_causal(settings: Settings) -> None:
     # "vision" lets only an image's tokens see each other.
     is_bidirectional = settings.get("use_bidirectional_attention") not in (None, False, "vision")
     if is_bidirectional or settings.get("is_causal") is False:
         raise InputError(
             "Attention that is not causal (use_bidirectional_attention, is_causal) is not supported."
         )
-    for key, value in settings.items():
-        is_neutral = not value or (value == 1 and value is not True)
-        if AFFECTS_OUTPUTS.search(key) and key not in known and key not in ROPE_SPELLINGS and not is_neutral:
-            raise InputError(
-                f"The setting {key} = {value!r:.60} is not supported for {settings['model_type']} models. "
-                "If it does not change the model's arithmetic, remove it."
-            )
 
 
 def _describe(config: Config, family: Family) -> Architecture:

@@ -20,7 +20,8 @@ class Family:
     # Returns the fields of the Architecture that differ from Llama's.
     settings: Callable[[Config], dict[str, Any]] = lambda _: {}
     partial_rotary: bool = False  # Whether `partial_rotary_factor` has any effect in it.
-    also_known: tuple[str, ...] = ()  # Published settings that transformers' config class does not list.
+    # The settings in the tables of unread_settings.py that it reads, though its config class lacks them.
+    also_known: tuple[str, ...] = ()
     draft: Callable[[Config], DraftModules | None] = lambda _: None
 
 
@@ -38,38 +39,29 @@ def _hybrid(model_class: str) -> Family:
     )
 
 
-LONG_QWEN = ("dual_chunk_attention_config",)
-INDEXER_ROPE = ("rope_interleave", "indexer_rope_interleave")
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", dense.llama),
     "mistral": Family("MistralForCausalLM", dense.llama),
-    "qwen2": Family("Qwen2ForCausalLM", dense.qwen2, also_known=LONG_QWEN),
-    "qwen3": Family("Qwen3ForCausalLM", dense.qwen3, also_known=LONG_QWEN),
+    "qwen2": Family("Qwen2ForCausalLM", dense.qwen2),
+    "qwen3": Family("Qwen3ForCausalLM", dense.qwen3),
     "phi3": Family("Phi3ForCausalLM", dense.llama, partial_rotary=True),
     "olmo2": Family("Olmo2ForCausalLM", dense.olmo2),
-    "smollm3": Family("SmolLM3ForCausalLM", dense.smollm3, also_known=("max_window_layers",)),
+    "smollm3": Family("SmolLM3ForCausalLM", dense.smollm3),
     "granite": Family("GraniteForCausalLM", dense.granite, dense.granite_settings),
-    "gemma2": Family(
-        "Gemma2ForCausalLM", gemma.gemma2, gemma.gemma_settings, also_known=("sliding_window_size",)
-    ),
-    "gemma3_text": Family(
-        "Gemma3ForCausalLM",
-        gemma.gemma3,
-        gemma.gemma_settings,
-        also_known=("rope_local_base_freq", "sliding_window_pattern", "_sliding_window_pattern"),
-    ),
+    "gemma2": Family("Gemma2ForCausalLM", gemma.gemma2, gemma.gemma_settings),
+    "gemma3_text": Family("Gemma3ForCausalLM", gemma.gemma3, gemma.gemma_settings),
     "gemma4_text": Family(
         "Gemma4ForCausalLM",
         gemma.gemma4,
         gemma.gemma4_settings,
         partial_rotary=True,
-        also_known=("per_layer_config", "expert_intermediate_size"),
+        also_known=("per_layer_config",),
     ),
     "mixtral": Family("MixtralForCausalLM", moe.mixtral),
     "qwen2_moe": Family("Qwen2MoeForCausalLM", moe.qwen2_moe),
-    "qwen3_moe": Family("Qwen3MoeForCausalLM", moe.qwen3_moe, also_known=(*LONG_QWEN, "max_window_layers")),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", moe.qwen3_moe),
     "granitemoe": Family("GraniteMoeForCausalLM", moe.granitemoe, dense.granite_settings),
-    "gpt_oss": Family("GptOssForCausalLM", moe.gpt_oss, also_known=("experts_per_token",)),
+    "gpt_oss": Family("GptOssForCausalLM", moe.gpt_oss),
     "glm4_moe": Family(
         "Glm4MoeForCausalLM",
         moe.glm4_moe,
@@ -84,14 +76,14 @@ FAMILIES = {
         "DeepseekV32ForCausalLM",
         deepseek.deepseek_v3,
         deepseek.indexer_settings,
-        also_known=INDEXER_ROPE,
+        also_known=("rope_interleave",),
         draft=deepseek_draft,
     ),
     "glm_moe_dsa": Family(
         "GlmMoeDsaForCausalLM",
         deepseek.deepseek_v3,
         deepseek.indexer_settings,
-        also_known=INDEXER_ROPE,
+        also_known=("rope_interleave",),
         draft=deepseek_draft,
     ),
     "qwen3_next": _hybrid("Qwen3NextForCausalLM"),

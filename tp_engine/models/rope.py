@@ -7,7 +7,7 @@ from typing import Any
 from tp_engine.declarations.rope import Rope
 from tp_engine.errors import InputError
 
-# Each scaling that is supported, and the settings that it reads beyond the common ones.
+# Each scaling that is supported, and the numbers that it reads beyond the common ones.
 SCALINGS = {
     "default": (),
     "linear": (),
@@ -15,21 +15,17 @@ SCALINGS = {
     "llama3": ("low_freq_factor", "high_freq_factor"),
     "yarn": (
         "attention_factor",
+        "attn_factor",
         "beta_fast",
         "beta_slow",
         "mscale",
         "mscale_all_dim",
-        "truncate",
-        "finetuned",
     ),
     "proportional": (),
     "longrope": ("attention_factor", "short_factor", "long_factor"),
 }
-COMMON = ("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings")
-NOT_NUMBERS = ("rope_type", "type", "truncate", "finetuned")
+COMMON = ("rope_theta", "factor", "original_max_position_embeddings")
 MAY_BE_ZERO = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
-# M-RoPE settings, which have no effect on text: its position is the same on every axis.
-FOR_IMAGES = ("mrope_section", "mrope_interleaved")
 NEEDS_FACTOR = ("linear", "dynamic", "llama3")
 
 Settings = dict[str, Any]
@@ -39,10 +35,14 @@ def check_rope_numbers(settings: Settings) -> None:
     """Check the RoPE numbers in a config.json before transformers computes with them."""
     top_keys = ("rope_theta", "rope_local_base_freq", "partial_rotary_factor")
     _check_group({key: settings[key] for key in top_keys if key in settings})
-    for spelling in ("rope_scaling", "rope_parameters"):
-        if isinstance(settings.get(spelling), dict):
-            for group in _groups(settings[spelling]):
-                _check_group(group)
+    for group in rope_groups(settings):
+        _check_group(group)
+
+
+def rope_groups(settings: Settings) -> list[Settings]:
+    """Return every group of RoPE settings in a config.json, under the old key or the new one."""
+    given = (settings.get("rope_scaling"), settings.get("rope_parameters"))
+    return [group for parameters in given if isinstance(parameters, dict) for group in _groups(parameters)]
 
 
 def _groups(parameters: Settings) -> list[Settings]:
@@ -57,7 +57,7 @@ def _check_group(group: Settings) -> None:
     if kind in NEEDS_FACTOR:
         required.add("factor")
     numeric = {"partial_rotary_factor", "rope_local_base_freq", *COMMON, *SCALINGS.get(kind, ())}
-    for key in sorted(group.keys() & (numeric - set(NOT_NUMBERS))):
+    for key in sorted(group.keys() & numeric):
         value = group[key]
         if (value is None and key not in required) or (value == 0 and key in MAY_BE_ZERO):
             continue
@@ -75,7 +75,10 @@ def check_partial_rotary(config: Any) -> None:
 
 
 def read_rope(config: Any, layer_type: str, head_dim: int) -> Rope:
-    """Compute the RoPE frequencies and scale for one type of layer."""
+    """Compute the RoPE frequencies and scale for one type of layer.
+
+    M-RoPE's settings have no effect here, because a text token has the same position on every axis.
+    """
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -83,12 +86,8 @@ def read_rope(config: Any, layer_type: str, head_dim: int) -> Rope:
     settings = dict(config.rope_parameters[layer_type] if is_by_type else config.rope_parameters)
     kind = settings["rope_type"]
     rotated_share = settings.pop("partial_rotary_factor", 1.0)
-    if config.model_type.startswith("qwen3_5"):
-        settings = {key: value for key, value in settings.items() if key not in FOR_IMAGES}
     if kind not in SCALINGS:
         raise InputError(f"RoPE scaling {kind!r} is not supported. These are: {', '.join(SCALINGS)}.")
-    if unknown := sorted(settings.keys() - {*COMMON, *SCALINGS[kind]}):
-        raise InputError(f"RoPE scaling {kind!r} has settings that are not supported: {', '.join(unknown)}.")
 
     if kind == "default":
         if settings.get("factor") not in (None, 1):
@@ -101,6 +100,8 @@ def read_rope(config: Any, layer_type: str, head_dim: int) -> Rope:
         config.head_dim = head_dim  # A published null would reach the scaling function.
     compute = partial(ROPE_INIT_FUNCTIONS[kind], config, layer_type=layer_type if is_by_type else None)
     frequencies, scale = compute()
+    if kind == "yarn" and settings.get("attention_factor") is None:
+        scale *= settings.get("attn_factor") or 1  # The name in YaRN's own code, which transformers ignores.
     if kind != "longrope":
         return Rope(tuple(frequencies.tolist()), float(scale))
     original = settings["original_max_position_embeddings"]
