@@ -20,9 +20,12 @@ class TokensPrompt(TypedDict):
 
 
 class EmbedsPrompt(TypedDict):
-    """Embeddings in place of tokens."""
+    """Embeddings in place of all the tokens, or of some."""
 
     prompt_embeds: Any  # [tokens, hidden], from NumPy or torch
+    # For a prompt that mixes the two: each position's id, and whether it is used in place of the embedding.
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_is_token_ids: NotRequired[list[bool]]
     cache_salt: NotRequired[str]
 
 

@@ -60,6 +60,22 @@ class RequestParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
+class Span(Struct, frozen=True, array_like=True):
+    """A run of a prompt's positions whose inputs are not looked up by token id.
+
+    It corresponds to a multimodal placeholder in vLLM. The prompt's token ids there are only placeholders.
+    """
+
+    offset: int
+    length: int
+    content_hash: bytes  # Stands for the payload in the prefix hash of each page that the span overlaps.
+    payload: bytes  # float32 [length, hidden]: the input embeddings
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+
 class Request(Message):
     """One sequence to generate. If its world is lost, it is sent again with the output so far."""
 
@@ -74,7 +90,7 @@ class Request(Message):
     cache_salt: bytes = b""  # Only requests with the same salt share cached prefixes.
     # Whether the prompt ends with a user's turn. A template may rewrite what follows it in the next turn.
     ends_with_user_turn: bool = False
-    embeddings: bytes | None = None  # float32 [prompt_len, hidden], in place of the prompt's tokens
+    spans: tuple[Span, ...] = ()  # In order of position, with no overlap.
     score_from: int | None = None  # The first prompt position whose logprob is still wanted.
     grammar: str | None = None
     allowed_tokens: bytes | None = None  # A bit for each token id that may be written, lowest first.
@@ -287,7 +303,8 @@ class StepPlan(Struct):
     carries_tokens: bool = False  # Whether any id is negative.
     samples_later: bool = False  # Whether the step stops after its forward, until it is told to sample.
     guess: bool = False  # Whether to make drafts too, with the Medusa heads or the MTP pass that follows.
-    embeddings: list[tuple[int, NDArray[np.float32]]] = field(default_factory=list)  # (first token, rows)
+    # The step's parts of the requests' spans: an index into `token_ids`, and the embeddings from there on.
+    embeddings: list[tuple[int, NDArray[np.float32]]] = field(default_factory=list)
     long_rope: list[int] = field(default_factory=list)  # The sequences past `Limits.long_rope_after`.
     # Each sequence's LoRA adapter. If it is empty, all use the base model.
     adapters: list[int] = field(default_factory=list)

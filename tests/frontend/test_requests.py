@@ -157,3 +157,24 @@ def test_embeddings_are_refused_only_where_an_fp8_cache_could_clip_them(inputs, 
     assert without_a_norm.prepare(prompt, params, LIMITS).choices
     with pytest.raises(InputError, match="range of an fp8 KV cache"):
         without_a_norm.prepare(prompt, params, in_fp8)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"prompt_is_token_ids": [True]}, "list of 3 booleans"),
+        ({"prompt_is_token_ids": ["yes", "no", "no"]}, "list of 3 booleans"),
+        ({"prompt_is_token_ids": None}, "To mix tokens with embeddings"),
+        ({"prompt_token_ids": [5, 6]}, "2 ids, but prompt_embeds has 3 rows"),
+    ],
+)
+def test_the_parts_of_a_mixed_prompt_must_agree(inputs, changes, named):
+    prompt = {
+        "prompt_embeds": np.ones((3, 96)),
+        "prompt_token_ids": [5, 6, 7],
+        "prompt_is_token_ids": torch.tensor([True, False, False]),
+    }
+    params = SamplingParams(max_tokens=1)
+    assert inputs.prepare(prompt, params, LIMITS).choices
+    with pytest.raises(InputError, match=named):
+        inputs.prepare(prompt | changes, params, LIMITS)

@@ -56,6 +56,21 @@ QUANTIZED = [  # (family, quantization, whether it is split by expert)
 ]
 
 
+def with_embeddings(folder):
+    """STEM as ids, as embeddings, and as ids with two runs of embeddings. The last differs at position 21."""
+    table = reference_model(folder).get_input_embeddings().weight.detach()
+    is_id = [not (3 <= position < 9 or 18 <= position < 27) for position in range(len(STEM))]
+    ids = [token if flag else 1 for token, flag in zip(STEM, is_id, strict=True)]
+    mixed = {"prompt_token_ids": ids, "prompt_is_token_ids": is_id}
+    prompts = [
+        STEM,
+        {"prompt_embeds": table[STEM]},
+        mixed | {"prompt_embeds": table[STEM] * ~torch.tensor(is_id)[:, None]},
+        mixed | {"prompt_embeds": table[[*STEM[:21], 7, *STEM[22:]]]},
+    ]
+    return [(prompt, GREEDY) for prompt in prompts]
+
+
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("families")
@@ -83,6 +98,7 @@ def world(models):
         for quantization in QUANTIZATIONS if ranks in (1, 3) else ():
             jobs[quantization] = models["llama"], options | {"quantization": quantization}, REQUESTS
         if ranks == 3:
+            jobs["embeddings"] = models["llama"], options, with_embeddings(models["llama"])
             jobs["two experts"] = models["two experts"], options | {"expert_parallel": True}, REQUESTS
             for name in WITH_EXPERTS:
                 for by_expert in (False, True):
@@ -170,6 +186,13 @@ def test_a_checkpoint_with_experts_matches_when_resharded(world, models, ranks):
 @pytest.mark.parametrize(("family", "quantization"), [row[:2] for row in QUANTIZED])
 def test_quantized_experts_and_newer_blocks_match(world, models, family, quantization):
     assert_matches(reference_model(models[family], quantization), *world(3)[family, quantization])
+
+
+def test_embeddings_stand_for_any_of_a_prompts_tokens_and_enter_its_prefix_hashes(world, models):
+    outcome, _ = world(3)["embeddings"]
+    as_ids = [(prompt, GREEDY) for prompt in (STEM, STEM, STEM, [*STEM[:21], 7, *STEM[22:]])]
+    assert_matches(reference_model(models["llama"]), outcome, as_ids)
+    assert [output.cached_tokens for output in outcome.outputs] == [0, 0, 0, 20]
 
 
 def test_longrope_takes_the_factors_of_each_sequences_own_length(world, models):

@@ -293,7 +293,7 @@ class InputProcessor:
             # A LoRA adapter changes the keys and values, so each adapter has its own cached prefixes.
             cache_salt=str.encode(f"{checked.adapter} {cache_salt}", errors="surrogatepass"),
             ends_with_user_turn=read.chat is not None and read.chat.ends_with_user_turn,
-            embeddings=None if read.embeddings is None else read.embeddings.tobytes(),
+            spans=() if read.embeddings is None else read.embeddings.spans(limits.page_size),
             allowed_tokens=checked.allowed_tokens,
             bad_words=checked.bad_words,
         )

@@ -4,9 +4,6 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tp_engine.config.request_fields import Unsupported, refuse_unsupported
 from tp_engine.config.values import plain_prompt, plain_str, plain_token_ids
 from tp_engine.declarations.model import ModelSpec
@@ -14,6 +11,7 @@ from tp_engine.errors import InputError
 from tp_engine.frontend.budget import RequestBudget
 from tp_engine.frontend.chat.processor import ChatProcessor, ChatPrompt
 from tp_engine.frontend.chat.request import ChatRequest
+from tp_engine.frontend.prompt_embeddings import PromptEmbeddings
 from tp_engine.frontend.rendering import render_within
 from tp_engine.frontend.text import Tokenizer
 from tp_engine.frontend.workers import WorkerFailure, WorkerPool
@@ -21,6 +19,7 @@ from tp_engine.inputs import PromptType
 
 Prompt = PromptType
 FORMS = {"prompt", "prompt_token_ids", "prompt_embeds", "messages"}
+MIXED_FORM = {"prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
 MAX_CHARACTERS_PER_TOKEN = 64  # A longer text cannot fit, and is refused before it is tokenized.
 TOO_DEEP = "messages nest their values too deeply."
 # What vLLM takes in a prompt beside its text or tokens.
@@ -70,18 +69,18 @@ class Reading(NamedTuple):
 
 
 class ReadPrompt(NamedTuple):
-    """A tokenized prompt, or a prompt of embeddings."""
+    """A tokenized prompt, in which embeddings may take the place of any tokens."""
 
-    tokens: list[int]  # All 0 if there are embeddings.
+    tokens: list[int]  # 0 wherever an embedding is used.
     text: str | None = None
-    embeddings: NDArray[np.float32] | None = None  # [tokens, hidden]
+    embeddings: PromptEmbeddings | None = None
     chat: ChatPrompt | None = None
 
     def last(self, count: int | None) -> "ReadPrompt":
         """Return the prompt truncated to its last `count` tokens. None keeps them all."""
         if count is None or len(self.tokens) <= count:
             return self
-        embeddings = None if self.embeddings is None else self.embeddings[-count:]
+        embeddings = None if self.embeddings is None else self.embeddings.last(count)
         return self._replace(tokens=self.tokens[-count:], text=None, embeddings=embeddings)
 
 
@@ -110,9 +109,13 @@ class PromptReader:
         if forms == {"prompt", "prompt_token_ids"}:  # As in vLLM, the text only comes back on the result.
             read = self.read({"prompt_token_ids": prompt["prompt_token_ids"]}, reading._replace(keep=None))
             return read._replace(text=plain_prompt("prompt", prompt["prompt"])).last(reading.keep)
+        if forms == MIXED_FORM:
+            return self._read_mixed(prompt).last(reading.keep)
         if len(forms) != 1 or not forms <= FORMS:
             raise InputError(
-                "Give exactly one of prompt, prompt_token_ids, prompt_embeds and messages.", "prompt"
+                "Give exactly one of prompt, prompt_token_ids, prompt_embeds and messages. To mix tokens "
+                "with embeddings, give prompt_token_ids, prompt_embeds and prompt_is_token_ids.",
+                "prompt",
             )
         (form,) = forms
         if form == "prompt":
@@ -120,7 +123,8 @@ class PromptReader:
         elif form == "messages":
             read = self._read_chat(prompt, reading)
         elif form == "prompt_embeds":
-            read = self._read_embeddings(prompt[form])
+            embeddings = self._read_embeddings(prompt[form])
+            read = ReadPrompt([0] * len(embeddings.rows), embeddings=embeddings)
         else:
             read = ReadPrompt(self.token_ids("input_ids", prompt[form]))
         if not read.tokens or read.text == "":
@@ -194,26 +198,27 @@ class PromptReader:
     def _chat_processor(self) -> ChatProcessor:
         return ChatProcessor(self.tokenizer("messages"))
 
-    def _read_embeddings(self, value: Any) -> ReadPrompt:
+    def _read_mixed(self, prompt: Mapping[str, Any]) -> ReadPrompt:
+        """Read a prompt in which `prompt_is_token_ids` chooses each position's id or its embedding."""
+        ids = self.token_ids("prompt_token_ids", prompt["prompt_token_ids"])
+        embeddings = self._read_embeddings(prompt["prompt_embeds"])
+        if len(ids) != len(embeddings.rows):
+            raise InputError(
+                f"prompt_token_ids has {len(ids)} ids, but prompt_embeds has {len(embeddings.rows)} rows.",
+                "prompt_token_ids",
+            )
+        embeddings = embeddings.unless(prompt["prompt_is_token_ids"])
+        tokens = [0 if is_used else id for id, is_used in zip(ids, embeddings.is_used.tolist(), strict=True)]
+        return ReadPrompt(tokens, embeddings=embeddings)
+
+    def _read_embeddings(self, value: Any) -> PromptEmbeddings:
         if self.spec.arch.input_blocks:
             raise InputError(
                 f"{self.spec.name} has per-layer embeddings, which need token ids, so it cannot take "
                 "prompt_embeds.",
                 "prompt_embeds",
             )
-        hidden = self.spec.arch.hidden_size
-        problem = InputError(
-            f"prompt_embeds must be finite numbers of shape [tokens, {hidden}].", "prompt_embeds"
-        )
-        if hasattr(value, "detach"):  # A tensor, which may be on a GPU or of a type that NumPy lacks.
-            value = value.detach().float().cpu().numpy()
-        try:
-            embeddings = np.array(value, np.float32)
-        except (TypeError, ValueError, OverflowError) as error:
-            raise problem from error
-        if embeddings.shape[1:] != (hidden,) or not embeddings.size or not np.isfinite(embeddings).all():
-            raise problem
-        return ReadPrompt([0] * len(embeddings), embeddings=embeddings)
+        return PromptEmbeddings.read(value, self.spec.arch.hidden_size)
 
 
 def _check_characters(field: str, characters: int, reading: Reading) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from copy import copy
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tp_engine.messages import LogitEdits, Request
 
@@ -35,8 +36,9 @@ class LogitEditor:
 
         history = np.array(tokens if params.has_penalties else [], np.int64)
         output = history[request.prompt_len :]
-        counts_prompt = params.repetition_penalty != 1 and request.embeddings is None
-        seen = np.flatnonzero(np.bincount(history if counts_prompt else output))
+        seen = np.flatnonzero(
+            np.bincount(_without_spans(history, request) if params.repetition_penalty != 1 else output)
+        )
 
         self._ids = np.flatnonzero(np.bincount(np.concatenate([seen, bias.ids])))
         self._counts = np.bincount(self._ids.searchsorted(output), minlength=len(self._ids))  # In the output.
@@ -124,3 +126,11 @@ class LogitEditor:
         clone._penalties = self._penalties.copy()
         clone._addends = self._addends.copy()
         return clone
+
+
+def _without_spans(tokens: NDArray[np.int64], request: Request) -> NDArray[np.int64]:
+    """Return the tokens without the placeholders that stand for the request's spans."""
+    is_token = np.ones(len(tokens), bool)
+    for span in request.spans:
+        is_token[span.offset : span.end] = False
+    return tokens[is_token]

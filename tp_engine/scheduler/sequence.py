@@ -2,14 +2,14 @@
 
 import struct
 from array import array
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from functools import cached_property
 from hashlib import blake2b
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tp_engine.messages import Request, RowExtras
+from tp_engine.messages import Request, RowExtras, Span
 from tp_engine.scheduler.edits import Bias, LogitEditor
 
 GREEDY_BELOW = 1e-5  # Any temperature up to this means greedy sampling.
@@ -25,9 +25,7 @@ class SharedPrompt:
 
     def __init__(self, request: Request) -> None:
         self.tokens = array("i", request.tokens[: request.prompt_len])
-        self.embeddings: NDArray[np.float32] | None = None  # [prompt_len, hidden]
-        if request.embeddings is not None:
-            self.embeddings = np.frombuffer(request.embeddings, np.float32).reshape(request.prompt_len, -1)
+        self.spans = request.spans
         self._logit_bias = request.params.logit_bias
         # The prefix hashes of the prompt's full pages, by `Sequence.is_long`.
         self.hashes: defaultdict[bool, list[bytes]] = defaultdict(list)
@@ -44,6 +42,11 @@ class SharedPrompt:
     def is_scored(self) -> bool:
         """Whether no prompt logprob remains to be computed."""
         return self.score_from >= len(self.tokens)
+
+    def spans_in(self, start: int, end: int) -> tuple[Span, ...]:
+        """The spans that overlap the positions from `start` up to `end`."""
+        first = bisect_right(self.spans, start, key=lambda span: span.end)
+        return self.spans[first : bisect_left(self.spans, end, key=lambda span: span.offset)]
 
     def scored_by(self, start: int, end: int) -> range:
         """The positions whose prompt logprobs are still needed and come from tokens `start` to `end`."""
@@ -162,11 +165,12 @@ class Sequence:
         """Extend `hashes` to `count` pages. Each is a hash of its parent's hash and the page's contents."""
         for page in range(len(hashes), count):
             before = hashes[-1] if hashes else self._root_hash()
-            span = slice(page * page_size, (page + 1) * page_size)
+            start = page * page_size
             digest = blake2b(before, digest_size=20)
-            digest.update(self.tokens[span])
-            if self.prompt.embeddings is not None:
-                digest.update(self.prompt.embeddings[span].tobytes())
+            digest.update(self.tokens[start : start + page_size])
+            if self.prompt.spans:
+                for span in self.prompt.spans_in(start, start + page_size):
+                    digest.update(struct.pack("qq", span.offset, span.length) + span.content_hash)
             hashes.append(digest.digest())
 
     def _root_hash(self) -> bytes:

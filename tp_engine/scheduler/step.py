@@ -155,11 +155,14 @@ class _Layout:
                 self._add_drafts_and_extras(chunk)
 
     def _add_prompt_rows(self, chunk: Chunk) -> None:
-        """Add a prefill chunk's prompt embeddings, and a logits row for each prompt logprob."""
+        """Add a prefill chunk's part of each span, and a logits row for each prompt logprob."""
         seq = chunk.seq
         first_index = len(self.token_ids)
-        if seq.prompt.embeddings is not None:
-            self.embeddings.append((first_index, seq.prompt.embeddings[chunk.start : chunk.end]))
+        for span in seq.prompt.spans_in(chunk.start, chunk.end):
+            start = max(span.offset, chunk.start)
+            rows = np.frombuffer(span.payload, np.float32).reshape(span.length, -1)
+            in_chunk = rows[start - span.offset : chunk.end - span.offset]
+            self.embeddings.append((first_index + start - chunk.start, in_chunk))
         top_logprobs = seq.request.params.prompt_logprobs
         for position in seq.prompt.scored_by(chunk.start, chunk.end):
             self.extras[len(self.rows)] = RowExtras(top_logprobs=top_logprobs, target=seq.tokens[position])

@@ -131,7 +131,7 @@ class DraftModel:
         self.token_seconds = 0.0
 
     def offer(self, seq: Sequence, max_drafts: int) -> int:
-        return max_drafts if seq.request.embeddings is None else 0
+        return 0 if seq.request.spans else max_drafts
 
     def propose(self, lengths: dict[Sequence, int], scheduler: Scheduler) -> list[Failure]:
         lengths = {seq: scheduler.tables.grow_for_drafts(seq, length) for seq, length in lengths.items()}

@@ -1,6 +1,6 @@
 """Prefix-aware routing: a request goes to the replica with its longest cached prefix, unless that is busy."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -51,12 +51,15 @@ def page_keys(request: Request, tokens: list[int], page_size: int) -> list[int]:
 
     A collision only misroutes a request, so Python's own hash is good enough.
     """
-    if request.embeddings is not None:
-        return []
+    span_hashes: defaultdict[int, list[bytes]] = defaultdict(list)  # By the page in which each begins.
+    for span in request.spans:
+        span_hashes[span.offset // page_size].append(span.content_hash)
     keys = []
     key = hash(request.cache_salt)
     for end in range(page_size, len(tokens) + 1, page_size):
         key = hash((key, *tokens[end - page_size : end]))
+        if len(keys) in span_hashes:
+            key = hash((key, *span_hashes[len(keys)]))
         keys.append(key)
     return keys
 
