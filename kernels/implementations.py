@@ -59,6 +59,8 @@ DEQUANTIZED_CUBLAS = Implementation("cuBLAS on dequantized weights", (Operation.
 SPLIT_K_GEMM = Implementation("Triton GEMM", (Operation.GEMM,), is_special=True)
 UNSPLIT_GEMM = Implementation("Triton GEMM without split-K", (Operation.GEMM,))
 FP8_MOE = Implementation("Triton MoE with fp8 activations", (Operation.MOE,), is_special=True)
+# Without it, the same kernels run, each after the one before has ended.
+PDL = Implementation("programmatic dependent launch", (Operation.REPLAY,), is_special=True)
 SPLIT_KV_ATTENTION = Implementation("Triton attention with split-KV decoding", (Operation.ATTENTION,))
 
 TRITON = (
@@ -82,6 +84,7 @@ TRITON = (
     Implementation("Triton Gated DeltaNet", (Operation.DELTA_NET,)),
     Implementation("Triton logit processing", (Operation.LOGITS,)),
     Implementation("Triton sampler", (Operation.SAMPLING,)),
+    PDL,
     Implementation("CUDA graphs", (Operation.REPLAY,)),
 )
 

@@ -22,8 +22,9 @@ from torch import Tensor
 
 from tp_engine.kernels.ops import L2_NORM_EPS, DeltaNet, StateBatch
 from tp_engine.kernels.runtime.gpu.host import cdiv, constant, next_power_of_2
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
-from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS
+from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS, Target
 from tp_engine.layers.gated_delta_net.spec import WORK_FLOATS
 
 # Tokens in a chunk. The work buffer holds one row of the chunk's inverse for each token and value head.
@@ -187,6 +188,7 @@ def delta_convolution_kernel(
     convolution state in the sequence's source slot. A token whose state is saved writes its last inputs to
     its own slot.
     """
+    wait_for_previous_kernel()
     token = (tl.program_id(0) * CONV_TOKENS + tl.arange(0, CONV_TOKENS))[:, None]
     head = tl.program_id(1)
     is_value = head >= 2 * net.KEY_HEADS
@@ -225,7 +227,9 @@ def delta_convolution_kernel(
     tl.store(net.convolved + token.to(tl.int64) * net.convolved_stride + channel, acc, live)
 
 
-def _launch_convolution(x: Tensor, batch: StateBatch, net: DeltaNet, kernel_net: KernelNet) -> None:
+def _launch_convolution(
+    target: Target, x: Tensor, batch: StateBatch, net: DeltaNet, kernel_net: KernelNet
+) -> None:
     shape = net.shape
     grid = cdiv(len(x), CONV_TOKENS.value), 2 * shape.key_heads + shape.value_heads
     delta_convolution_kernel[grid](
@@ -240,6 +244,7 @@ def _launch_convolution(x: Tensor, batch: StateBatch, net: DeltaNet, kernel_net:
         WIDTH=next_power_of_2(max(shape.key_dim, shape.value_dim)),
         num_warps=4,
         maxnreg=ROW_KERNEL_REGISTERS,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -290,6 +295,7 @@ def delta_recurrence_kernel(
     A program holds RECURRENT_BLOCK_V rows of one head's state in registers. It reads them once for each
     sequence, and writes them once for each state that is saved.
     """
+    wait_for_previous_kernel()
     sequence = tl.program_id(2)
     while sequence < sequences:
         start = tl.load(query_starts + sequence)
@@ -299,7 +305,9 @@ def delta_recurrence_kernel(
         sequence = tl.where(start < end, sequence + tl.num_programs(2), sequences)  # Padding comes last.
 
 
-def _launch_recurrent(batch: StateBatch, net: DeltaNet, kernel_net: KernelNet, out: Tensor) -> None:
+def _launch_recurrent(
+    target: Target, batch: StateBatch, net: DeltaNet, kernel_net: KernelNet, out: Tensor
+) -> None:
     delta_recurrence_kernel[
         _state_grid(net, RECURRENT_BLOCK_V.value, len(batch.sources), MAX_RECURRENT_PROGRAMS)
     ](
@@ -311,6 +319,7 @@ def _launch_recurrent(batch: StateBatch, net: DeltaNet, kernel_net: KernelNet, o
         out=rows_of(out),
         num_warps=4,
         maxnreg=255,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -327,6 +336,7 @@ def delta_inverse_kernel(
     triangular, so the inverse for any run of a chunk's tokens is the diagonal block of the whole inverse that
     they span.
     """
+    wait_for_previous_kernel()
     in_chunk = tl.arange(0, CHUNK)
     token = tl.program_id(0) * CHUNK + in_chunk
     head = tl.program_id(1)
@@ -354,7 +364,9 @@ def delta_inverse_kernel(
     tl.store(inverses.base + row * inverses.stride + head * CHUNK + j, inverse, live[:, None])
 
 
-def _launch_inverse(x: Tensor, batch: StateBatch, net: DeltaNet, kernel_net: KernelNet) -> None:
+def _launch_inverse(
+    target: Target, x: Tensor, batch: StateBatch, net: DeltaNet, kernel_net: KernelNet
+) -> None:
     is_float32 = x.dtype == torch.float32
     delta_inverse_kernel[cdiv(len(x), CHUNK.value), net.shape.value_heads](
         net=kernel_net,
@@ -365,6 +377,7 @@ def _launch_inverse(x: Tensor, batch: StateBatch, net: DeltaNet, kernel_net: Ker
         DOT_DTYPE=tl.float32 if is_float32 else tl.float16,
         num_warps=8 if is_float32 else 4,
         maxnreg=255,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -468,6 +481,7 @@ def delta_chunks_kernel(
 
     A program holds CHUNKED_BLOCK_V rows of one head's state. `inverses` comes from `delta_inverse_kernel`.
     """
+    wait_for_previous_kernel()
     number = tl.program_id(2)
     sequence = _nth_chunked_sequence(query_starts, sequences, number)
     while sequence >= 0:
@@ -478,7 +492,9 @@ def delta_chunks_kernel(
         sequence = _nth_chunked_sequence(query_starts, sequences, number)
 
 
-def _launch_chunked(batch: StateBatch, net: DeltaNet, kernel_net: KernelNet, out: Tensor) -> None:
+def _launch_chunked(
+    target: Target, batch: StateBatch, net: DeltaNet, kernel_net: KernelNet, out: Tensor
+) -> None:
     max_chunked = min(len(batch.sources), len(out) // MAX_RECURRENT.value)
     delta_chunks_kernel[_state_grid(net, CHUNKED_BLOCK_V.value, max_chunked, MAX_CHUNKED_PROGRAMS)](
         net=kernel_net,
@@ -490,6 +506,7 @@ def _launch_chunked(batch: StateBatch, net: DeltaNet, kernel_net: KernelNet, out
         out=rows_of(out),
         num_warps=8,
         maxnreg=255,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -498,6 +515,7 @@ def delta_norm_kernel(
     out: Rows, z: Rows, weight: tl.tensor, eps: tl.tensor, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     """Compute out = RMSNorm(out) * weight * SiLU(z) for each head. Both are [tokens, heads * value_dim]."""
+    wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * NORM_HEADS + tl.arange(0, NORM_HEADS))[:, None]
     element = tl.arange(0, WIDTH)[None, :]
@@ -510,7 +528,7 @@ def delta_norm_kernel(
     tl.store(out.base + token * out.stride + column, outputs, live)
 
 
-def _launch_gated_norm(x: Tensor, net: DeltaNet, out: Tensor) -> None:
+def _launch_gated_norm(target: Target, x: Tensor, net: DeltaNet, out: Tensor) -> None:
     shape = net.shape
     delta_norm_kernel[len(out), cdiv(shape.value_heads, NORM_HEADS.value)](
         out=rows_of(out),
@@ -521,15 +539,16 @@ def _launch_gated_norm(x: Tensor, net: DeltaNet, out: Tensor) -> None:
         WIDTH=next_power_of_2(shape.value_dim),
         num_warps=4,
         maxnreg=ROW_KERNEL_REGISTERS,
+        launch_pdl=target.uses_pdl,
     )
 
 
-def delta_net(x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
+def delta_net(target: Target, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
     """Launch one Gated DeltaNet layer. The recurrent and chunked forms skip each other's sequences."""
     kernel_net = _kernel_net(x, net)
-    _launch_convolution(x, batch, net, kernel_net)
-    _launch_recurrent(batch, net, kernel_net, out)
+    _launch_convolution(target, x, batch, net, kernel_net)
+    _launch_recurrent(target, batch, net, kernel_net, out)
     if batch.max_query > MAX_RECURRENT.value:
-        _launch_inverse(x, batch, net, kernel_net)
-        _launch_chunked(batch, net, kernel_net, out)
-    _launch_gated_norm(x, net, out)
+        _launch_inverse(target, x, batch, net, kernel_net)
+        _launch_chunked(target, batch, net, kernel_net, out)
+    _launch_gated_norm(target, x, net, out)

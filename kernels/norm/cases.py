@@ -10,6 +10,8 @@ from tp_engine.kernels.gemm import reference as gemm_reference
 from tp_engine.kernels.norm import reference
 
 EPS = 0.5  # So large that a kernel which forgets it fails, in bfloat16 too.
+CHAIN_LINKS = 8
+CHAIN_WIDTH = 1024
 
 
 class RowCases(Inputs):
@@ -97,3 +99,37 @@ class RowCases(Inputs):
                 replay()
 
         return Case(ops, run, out, lambda: 1.5 * last.double(), self.tolerance)
+
+    def dependent_launches(self) -> Case:
+        """Run a chain of adds eagerly, and then as a graph. It goes wrong if a launch overtakes another.
+
+        A large add is followed by a small one on the last row, which the large one reads and writes last.
+        The values are small integers, so every sum is exact.
+        """
+        tokens = 4096 if self.start().device.type == "cuda" else 2
+        ops = self.start(tokens=tokens)
+        inputs = self.random(tokens, CHAIN_WIDTH).round()
+        x, out = self.blank(tokens, CHAIN_WIDTH), self.blank(tokens, CHAIN_WIDTH)
+
+        def forward() -> None:
+            for _ in range(CHAIN_LINKS):
+                ops.add(x, out)
+                ops.add(out[-1:], x[-1:], x_scale=-1.0)
+
+        forward()
+        replay = ops.capture(forward)
+
+        def run() -> None:
+            x.copy_(inputs)
+            out.zero_()
+            forward()
+            replay()
+
+        def expected() -> Tensor:
+            addend, total = inputs.double(), torch.zeros_like(inputs, dtype=torch.float64)
+            for _ in range(2 * CHAIN_LINKS):
+                total += addend
+                addend[-1] -= total[-1]
+            return total
+
+        return Case(ops, run, out, expected, self.tolerance)

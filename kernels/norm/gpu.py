@@ -9,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_engine.kernels.gemm.gpu.epilogue import activate
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, locate, parts_of_rows, rows_of, whole_rows
-from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS
+from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS, Target
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -23,6 +24,7 @@ def norm_kernel(
     tokens: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     token, column, mask = locate(x, tokens, TILE)
     states = tl.load(x.base + token * x.stride + column, mask, other=0.0).to(tl.float32)
     if residual is not None:
@@ -36,7 +38,7 @@ def norm_kernel(
     tl.store(out.base + token * out.stride + column, states, mask)
 
 
-def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None) -> None:
+def norm(target: Target, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None) -> None:
     """Fused residual add and RMSNorm: out = RMSNorm(x + residual) * weight, with weight [width].
 
     The sum is also stored in `residual`, if one is given. A program holds whole rows in registers, so each is
@@ -53,6 +55,7 @@ def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | 
         TILE=tile,
         num_warps=tile.warps,
         maxnreg=ROW_KERNEL_REGISTERS,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -60,16 +63,23 @@ def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | 
 def square_sums_kernel(
     x: Rows, out: tl.tensor, out_stride: tl.tensor, tokens: tl.tensor, TILE: tl.constexpr
 ) -> None:
+    wait_for_previous_kernel()
     token, column, mask = locate(x, tokens, TILE)
     inputs = tl.load(x.base + token * x.stride + column, mask, other=0.0).to(tl.float32)
     tl.store(out + token * out_stride, tl.sum(inputs * inputs, 1)[:, None], token < tokens)
 
 
-def square_sums(x: Tensor, out: Tensor) -> None:
+def square_sums(target: Target, x: Tensor, out: Tensor) -> None:
     """The first half of an RMSNorm across ranks: out [tokens] is the sum of the squares of each row of x."""
     tile = whole_rows(x)
     square_sums_kernel[tile.grid(x)](
-        x=rows_of(x), out=out, out_stride=out.stride(0), tokens=x.shape[0], TILE=tile, num_warps=tile.warps
+        x=rows_of(x),
+        out=out,
+        out_stride=out.stride(0),
+        tokens=x.shape[0],
+        TILE=tile,
+        num_warps=tile.warps,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -84,6 +94,7 @@ def norm_by_kernel(
     tokens: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     token, column, mask = locate(x, tokens, TILE)
     pointers = x.base + token * x.stride + column
     mean_square = tl.load(square_sums + token * sum_stride, token < tokens, other=1.0) / whole_width
@@ -91,7 +102,9 @@ def norm_by_kernel(
     tl.store(pointers, states * tl.load(weight + column, column < x.width), mask)
 
 
-def norm_by(x: Tensor, square_sums: Tensor, *, whole_width: int, weight: Tensor, eps: float) -> None:
+def norm_by(
+    target: Target, x: Tensor, square_sums: Tensor, *, whole_width: int, weight: Tensor, eps: float
+) -> None:
     """The second half of an RMSNorm across ranks: x *= weight / sqrt(square_sums / whole_width + eps)."""
     tile = parts_of_rows(x)
     norm_by_kernel[tile.grid(x)](
@@ -103,6 +116,7 @@ def norm_by(x: Tensor, square_sums: Tensor, *, whole_width: int, weight: Tensor,
         eps=float(eps),
         tokens=x.shape[0],
         TILE=tile,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -110,6 +124,7 @@ def norm_by(x: Tensor, square_sums: Tensor, *, whole_width: int, weight: Tensor,
 def add_kernel(
     x: Rows, out: Rows, x_scale: tl.tensor, out_scale: tl.tensor, tokens: tl.tensor, TILE: tl.constexpr
 ) -> None:
+    wait_for_previous_kernel()
     token, column, mask = locate(x, tokens, TILE)
     pointers = out.base + token * out.stride + column
     addend = tl.load(x.base + token * x.stride + column, mask, other=0.0).to(tl.float32)
@@ -117,7 +132,7 @@ def add_kernel(
     tl.store(pointers, total * out_scale, mask)
 
 
-def add(x: Tensor, out: Tensor, *, x_scale: float, out_scale: float) -> None:
+def add(target: Target, x: Tensor, out: Tensor, *, x_scale: float, out_scale: float) -> None:
     """Scaled add in place: out = (out + x * x_scale) * out_scale."""
     tile = parts_of_rows(x)
     add_kernel[tile.grid(x)](
@@ -127,6 +142,7 @@ def add(x: Tensor, out: Tensor, *, x_scale: float, out_scale: float) -> None:
         out_scale=float(out_scale),
         tokens=x.shape[0],
         TILE=tile,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -139,6 +155,7 @@ def gate_kernel(
     ONE_GATE_PER_ROW: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     token, column, mask = locate(x, tokens, TILE)
     if ONE_GATE_PER_ROW:
         gate = tl.load(gates.base + token * gates.stride, token < tokens, other=0.0)
@@ -151,7 +168,7 @@ def gate_kernel(
     tl.store(pointers, inputs * factors, mask)
 
 
-def gate(gates: Tensor, activation: str, x: Tensor) -> None:
+def gate(target: Target, gates: Tensor, activation: str, x: Tensor) -> None:
     """Gate in place: x *= activation(gates), where `gates` has the shape of x or is [tokens, 1]."""
     tile = parts_of_rows(x)
     gate_kernel[tile.grid(x)](
@@ -161,6 +178,7 @@ def gate(gates: Tensor, activation: str, x: Tensor) -> None:
         ACTIVATION=activation,
         ONE_GATE_PER_ROW=gates.shape[1] == 1,
         TILE=tile,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -168,6 +186,7 @@ def gate(gates: Tensor, activation: str, x: Tensor) -> None:
 def scale_by_position_kernel(
     x: Rows, positions: tl.tensor, beta: tl.tensor, interval: tl.tensor, tokens: tl.tensor, TILE: tl.constexpr
 ) -> None:
+    wait_for_previous_kernel()
     token, column, mask = locate(x, tokens, TILE)
     intervals = tl.load(positions + token, token < tokens, other=0) // interval
     pointers = x.base + token * x.stride + column
@@ -175,9 +194,15 @@ def scale_by_position_kernel(
     tl.store(pointers, inputs * (1 + beta * tl.log(1 + intervals.to(tl.float32))), mask)
 
 
-def scale_by_position(x: Tensor, positions: Tensor, beta: float, interval: int) -> None:
+def scale_by_position(target: Target, x: Tensor, positions: Tensor, beta: float, interval: int) -> None:
     """Scale each row in place by 1 + beta * ln(1 + position // interval)."""
     tile = parts_of_rows(x)
     scale_by_position_kernel[tile.grid(x)](
-        x=rows_of(x), positions=positions, beta=float(beta), interval=interval, tokens=x.shape[0], TILE=tile
+        x=rows_of(x),
+        positions=positions,
+        beta=float(beta),
+        interval=interval,
+        tokens=x.shape[0],
+        TILE=tile,
+        launch_pdl=target.uses_pdl,
     )

@@ -12,6 +12,7 @@ import triton
 
 from tp_engine.kernels.runtime.gpu.target import HOPPER, Target
 from tp_engine.kernels.tuning.launches import Launch, gpu_target
+from tp_engine.kernels.tuning.pdl_hazard import find_early_instructions
 from tp_engine.kernels.tuning.wgmma_hazard import find_register_hazards, find_shared_memory_hazards
 
 WARPGROUP = 4  # Warps.
@@ -92,6 +93,8 @@ def inspect(launch: Launch, target: Target) -> Findings:
         problems.append("uses tf32")
     if launch.name not in NARROW_KERNELS and not WIDE_LOAD.search(ptx):
         problems.append("has no 16-byte load")
+    if kernel.metadata.launch_pdl and (early := find_early_instructions(_dump(kernel, "-sass"))):
+        problems.append(f"does not wait for the previous kernel before {early[0]}")
     if "wgmma" in ptx:
         problems += wgmma_races(kernel)
     if "wgmma" in ptx and is_serialized(ptx):

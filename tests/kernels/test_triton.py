@@ -271,7 +271,9 @@ def test_sorting_gives_each_held_pair_one_place_in_a_tile_of_its_expert(triton_c
     tiles = workspace.most_pair_tiles(len(chosen), held=4, tile_pairs=16)
     stale = 99
     out = SortedTokens(triton_cases.integers([stale] * tiles), triton_cases.integers([[stale] * 16] * tiles))
-    sort_by_expert(triton_cases.integers(chosen), triton_cases.integers(places), 4, out)
+    sort_by_expert(
+        triton_cases.ops.target, triton_cases.integers(chosen), triton_cases.integers(places), 4, out
+    )
     used = [
         (place, tile)
         for place, tile in zip(out.experts.tolist(), out.routed_ids.tolist(), strict=True)

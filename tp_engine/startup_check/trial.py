@@ -22,6 +22,7 @@ from tp_engine.kernels.cases.verdict import check_kernel, describe
 from tp_engine.kernels.gemm.cases import LinearCase
 from tp_engine.kernels.implementations import (
     FP8_MOE,
+    PDL,
     REFERENCE,
     Implementation,
     Operation,
@@ -80,6 +81,10 @@ class Trial:
         self._ops: Ops = ops
 
     def run(self) -> Iterator[Report]:
+        # Every other probe launches with PDL, so this comes first, or a kernel would take the blame for it.
+        if self._job.backend.triton and cast("TritonOps", self._ops).target.uses_pdl:
+            probe = Probe(Operation.REPLAY, "a chain of dependent launches", Cases.dependent_launches)
+            yield from self._try(probe, partial(probe.build, self._cases), PDL)
         for probe in self._probes:
             general = self._selection.general(probe.operation, self._implementations)
             self._cases.margin = 0 if probe.is_contiguous else MARGIN

@@ -71,7 +71,7 @@ class Linear:
         implementation = self.candidates(gemm)[0]
         if gemm.matrix.order is not None:
             gathered = self.gathered[: gemm.tokens, : gemm.matrix.columns]
-            gather_inputs(gemm.x, gemm.matrix.order, gathered)
+            gather_inputs(self.target, gemm.x, gemm.matrix.order, gathered)
             gemm = gemm._replace(x=gathered)
         RUNNERS[implementation](self, gemm)
 
@@ -147,7 +147,7 @@ class Linear:
         token_bytes = matrix.columns + torch.float32.itemsize
         for tokens in _slices(gemm.tokens, room=(self.scratch.shape[0] - ALIGNMENT) // token_bytes):
             scratch = Scratch(self.scratch)
-            rounded, scales = quantize(x[tokens], scratch)
+            rounded, scales = quantize(self.target, x[tokens], scratch)
             if with_torch:
                 scaled_mm(rounded, scales, matrix, out[tokens])
             else:
@@ -181,7 +181,7 @@ class Linear:
                 dequantize(self.target, matrix, rows.start, dequantized)
                 cublas(x, dequantized, None if early_bias is None else early_bias[rows], product[:, rows])
         if activation or late_bias is not None:
-            epilogue(product, out, bias=late_bias, activation=activation)
+            epilogue(self.target, product, out, bias=late_bias, activation=activation)
 
 
 RUNNERS: dict[Implementation, Callable[[Linear, Gemm], None]] = {

@@ -11,6 +11,7 @@ from tp_engine.kernels.gemm.gpu.formats import Weights, load_weights, weights_of
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.gpu.conversions import widen
 from tp_engine.kernels.runtime.gpu.host import cdiv
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.target import Target
 
 TILE_TOKENS = 8
@@ -32,6 +33,7 @@ def embed_kernel(
     TOKENS: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     start = tl.program_id(1) * BLOCK_K
     token_ids = token if ids is None else tl.load(ids + token, token < tokens, other=0)
@@ -69,6 +71,7 @@ def embed(
         width=width,
         TOKENS=TILE_TOKENS,
         BLOCK_K=TILE_COLUMNS,
+        launch_pdl=target.uses_pdl,
     )
 
 

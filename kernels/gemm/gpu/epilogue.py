@@ -11,6 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_engine.kernels.runtime.gpu.host import cdiv, constant
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
+from tp_engine.kernels.runtime.gpu.target import Target
 
 TILE_TOKENS = 4
 TILE_WIDTH = 256
@@ -114,6 +116,7 @@ def epilogue_kernel(
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     ROWS: tl.constexpr = WIDTH if out.ACTIVATION is None else 2 * WIDTH
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     tile = tl.program_id(1)
@@ -127,7 +130,9 @@ def epilogue_kernel(
     store_tile(out, results, tile, token, token < tokens)
 
 
-def epilogue(product: Tensor, out: Tensor, *, bias: Tensor | None, activation: Activation | None) -> None:
+def epilogue(
+    target: Target, product: Tensor, out: Tensor, *, bias: Tensor | None, activation: Activation | None
+) -> None:
     """Apply the bias and the activation to cuBLAS's product. With no activation, `out` may be `product`."""
     tokens, width = out.shape
     epilogue_kernel[cdiv(tokens, TILE_TOKENS), cdiv(width, TILE_WIDTH)](
@@ -138,4 +143,5 @@ def epilogue(product: Tensor, out: Tensor, *, bias: Tensor | None, activation: A
         tokens=tokens,
         TOKENS=TILE_TOKENS,
         WIDTH=TILE_WIDTH,
+        launch_pdl=target.uses_pdl,
     )

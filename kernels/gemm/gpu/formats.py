@@ -17,10 +17,12 @@ import triton.language as tl
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.gpu.conversions import widen
 from tp_engine.kernels.runtime.gpu.host import constant
+from tp_engine.kernels.runtime.gpu.pdl import prefetch
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.quantization.formats import FP8
 
 LOAD_BITS = 128  # The widest load that a thread can make with one instruction.
+PREFETCH_BYTES = tl.constexpr(64)  # The L2 cache fetches at least this much from memory at a time.
 
 
 class GroupPlanes(NamedTuple):
@@ -146,6 +148,17 @@ def load_codes(weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K: tl.
         column = start + tl.arange(0, BLOCK_K)[None, :]
         codes = tl.load(weights.codes + rows * weights.columns + column, column < weights.columns, other=0.0)
     return codes
+
+
+@triton.jit
+def prefetch_codes(weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K: tl.constexpr) -> None:
+    """Start to bring the tile that `load_codes` would load into the L2 cache."""
+    ITEM_BYTES: tl.constexpr = weights.codes.dtype.element_ty.primitive_bitwidth // 8
+    PER_ITEM: tl.constexpr = 8 if weights.codes.dtype.element_ty == tl.int32 else 1
+    STRIDE: tl.constexpr = PREFETCH_BYTES // ITEM_BYTES * PER_ITEM  # In columns.
+    column = start + tl.arange(0, (BLOCK_K + STRIDE - 1) // STRIDE)[None, :] * STRIDE
+    place = rows[:, None].to(tl.int64) * weights.columns + tl.minimum(column, weights.columns - 1)
+    prefetch(weights.codes + place // PER_ITEM)
 
 
 @triton.jit

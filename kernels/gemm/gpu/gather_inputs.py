@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, locate, parts_of_rows, rows_of
+from tp_engine.kernels.runtime.gpu.target import Target
 
 
 @triton.jit(do_not_specialize=["chosen_experts", "places", "rows"])
@@ -21,6 +23,7 @@ def gather_inputs_kernel(
     ROWS_PER_INPUT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     row, column, live = locate(out, rows, TILE)
     if places is None:
         order = orders
@@ -34,6 +37,7 @@ def gather_inputs_kernel(
 
 
 def gather_inputs(
+    target: Target,
     x: Tensor,
     order: Tensor,
     out: Tensor,
@@ -51,4 +55,5 @@ def gather_inputs(
         rows=out.shape[0],
         ROWS_PER_INPUT=out.shape[0] // x.shape[0],
         TILE=tile,
+        launch_pdl=target.uses_pdl,
     )

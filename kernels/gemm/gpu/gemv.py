@@ -18,12 +18,14 @@ from tp_engine.kernels.gemm.gpu.formats import (
     has_biases,
     load_codes,
     load_groups,
+    prefetch_codes,
     scaled_run,
     weights_of,
 )
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.gpu.conversions import widen
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.target import Target
 
 
@@ -87,6 +89,8 @@ def _load_runs(x: tl.tensor, first: tl.tensor, columns: tl.tensor, RUN: tl.const
 def gemv_kernel(x: tl.tensor, weights: Weights, out: Output, TILE: tl.constexpr) -> None:
     tile = tl.program_id(0)
     rows = tile_rows(tile, out, TILE.rows)
+    prefetch_codes(weights, rows, 0, TILE.lanes * TILE.run)
+    wait_for_previous_kernel()
     sums = multiply_rows(x, weights, rows, TILE)
     token = tl.arange(0, 1)
     store_tile(out, finish(sums, rows, weights.row_scales, weights.bias, out), tile, token, token == 0)
@@ -100,4 +104,5 @@ def gemv(target: Target, x: Tensor, matrix: Matrix, activation: Activation | Non
         out=output_of(out, activation),
         TILE=tile,
         num_warps=tile.warps,
+        launch_pdl=target.uses_pdl,
     )

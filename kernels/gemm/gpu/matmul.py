@@ -13,11 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_engine.kernels.gemm.gpu.epilogue import Activation, Output, finish, output_of, store_tile, tile_rows
-from tp_engine.kernels.gemm.gpu.formats import Weights, load_weights, weights_of
+from tp_engine.kernels.gemm.gpu.formats import Weights, load_weights, prefetch_codes, weights_of
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.gpu.arrivals import is_last_to_arrive, load_part
 from tp_engine.kernels.runtime.gpu.conversions import widen
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.runtime.gpu.tiles import MatmulTile
 from tp_engine.kernels.runtime.gpu.workspace import K_SPLITS
@@ -98,6 +99,9 @@ def matmul_kernel(
     live = token < tokens
     rows = tile_rows(tile, out, TILE.rows)
     x_rows = x + token.to(tl.int64) * x_stride
+    first_column = tl.cdiv(weights.columns, TILE.depth) * split // splits * TILE.depth
+    prefetch_codes(weights, rows, first_column, 2 * TILE.depth)
+    wait_for_previous_kernel()
     sums = multiply_tiles(x_rows, live, weights, rows, split=split, splits=splits, TILE=TILE)
 
     if TILE.per_sm > 0 and splits > 1:
@@ -179,4 +183,5 @@ def matmul(
         num_warps=tile.warps,
         num_stages=tile.stages,
         maxnreg=tile.registers,
+        launch_pdl=target.uses_pdl,
     )

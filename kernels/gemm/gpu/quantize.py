@@ -7,7 +7,9 @@ from torch import Tensor
 
 from tp_engine.kernels.runtime.gpu.conversions import narrow
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.scratch import Scratch
+from tp_engine.kernels.runtime.gpu.target import Target
 
 TILE_ELEMENTS = 4096
 
@@ -23,6 +25,7 @@ def quantize_kernel(
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None].to(tl.int64)
     absmax = tl.full([TOKENS, WIDTH], 1e-12, tl.float32)  # Not 0, so that a row of zeros has a scale.
     for start in range(0, columns, WIDTH):
@@ -40,7 +43,7 @@ def quantize_kernel(
         tl.store(out + token * columns + column, narrow(inputs * (1 / scale), tl.uint8), live)
 
 
-def quantize(x: Tensor, scratch: Scratch) -> tuple[Tensor, Tensor]:
+def quantize(target: Target, x: Tensor, scratch: Scratch) -> tuple[Tensor, Tensor]:
     """Return the fp8 values and their float32 scales, both taken from `scratch`."""
     tokens, columns = x.shape
     out = scratch.take((tokens, columns), torch.uint8)
@@ -57,5 +60,6 @@ def quantize(x: Tensor, scratch: Scratch) -> tuple[Tensor, Tensor]:
         TOKENS=tile_tokens,
         WIDTH=tile_width,
         num_warps=8,
+        launch_pdl=target.uses_pdl,
     )
     return out.view(torch.float8_e4m3fn), scales

@@ -58,7 +58,9 @@ def run_experts(
         if stack.order is None:
             return inputs
         gathered = scratch.take((num_routed, stack.columns), x.dtype)
-        gather_inputs(inputs, stack.order, gathered, chosen_experts=topk.ids, places=experts.expert_map)
+        gather_inputs(
+            target, inputs, stack.order, gathered, chosen_experts=topk.ids, places=experts.expert_map
+        )
         return gathered
 
     multiply: Multiply
@@ -71,9 +73,9 @@ def run_experts(
     activation = Activation(experts.activation, experts.limit) if experts.activation and is_gated else None
     multiply(in_order_of(experts.gate_up, x), experts.gate_up, activation, written)
     if experts.activation == RELU_SQUARED:
-        gate(written, "relu", written)
+        gate(target, written, "relu", written)
     multiply(in_order_of(experts.down, gated), experts.down, None, results)
-    weighted_sum(results, topk, experts.expert_map, out, accumulate=accumulate)
+    weighted_sum(target, results, topk, experts.expert_map, out, accumulate=accumulate)
 
 
 def rounds_to_fp8(target: Target, x: Tensor, topk: TopK, experts: Experts) -> bool:
@@ -107,12 +109,12 @@ def _sort(
     sorted_tokens = SortedTokens(
         experts=scratch.take((tiles,), torch.int32), routed_ids=scratch.take((tiles, tile_size), torch.int32)
     )
-    sort_by_expert(topk.ids, experts.expert_map, num_local_experts, sorted_tokens)
+    sort_by_expert(target, topk.ids, experts.expert_map, num_local_experts, sorted_tokens)
     launch = partial(expert_matmul, target, sorted_tokens=sorted_tokens)
 
     def multiply(inputs: Tensor, stack: Matrix, activation: Activation | None, out: Tensor) -> None:
         if in_fp8 and suits_fp8_instructions(target, stack, inputs.dtype):
-            rounded, scales = quantize(inputs, Scratch(scratch.rest))
+            rounded, scales = quantize(target, inputs, Scratch(scratch.rest))
             tile = target.matmul_tiles(tile_size, rounded.dtype, stack.format)[0]
             launch(rounded, stack, activation, out, tile=tile, x_scales=scales)
         else:

@@ -12,6 +12,7 @@ from tp_engine.kernels.gemm.gpu.formats import Weights, weights_of
 from tp_engine.kernels.gemm.gpu.gemv import gemv_tile, multiply_rows
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.gpu.host import cdiv
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.target import Target
 
 
@@ -26,6 +27,7 @@ def expert_gemv_kernel(
     out: Output,
     TILE: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     tile = tl.program_id(0)
     k = tl.program_id(1)
     local_expert = tl.load(expert_map + tl.load(topk_ids + k))
@@ -64,4 +66,5 @@ def expert_gemv(
         out=output_of(out, activation),
         TILE=tile,
         num_warps=tile.warps,
+        launch_pdl=target.uses_pdl,
     )

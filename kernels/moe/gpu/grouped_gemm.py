@@ -23,6 +23,7 @@ from tp_engine.kernels.gemm.gpu.formats import Weights, weights_of
 from tp_engine.kernels.gemm.gpu.matmul import multiply_tiles
 from tp_engine.kernels.ops import Matrix, TopK
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, locate, parts_of_rows, rows_of
 from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS, Target
 from tp_engine.kernels.runtime.gpu.tiles import MatmulTile
@@ -52,6 +53,7 @@ def sort_by_expert_kernel(
 
     Each program first counts every expert's tokens, to find where its own tiles start.
     """
+    wait_for_previous_kernel()
     local_expert = tl.program_id(0)
     num_local_experts = tl.num_programs(0)
     counts = tl.full([BINS], 0, tl.int32)
@@ -88,7 +90,9 @@ def _local_experts(
     return tl.load(expert_map + expert, routed < num_routed, other=-1)
 
 
-def sort_by_expert(topk_ids: Tensor, expert_map: Tensor, num_local_experts: int, out: SortedTokens) -> None:
+def sort_by_expert(
+    target: Target, topk_ids: Tensor, expert_map: Tensor, num_local_experts: int, out: SortedTokens
+) -> None:
     """Group the routed tokens into tiles by expert, as vLLM's `moe_align_block_size` does."""
     tiles, tile_size = out.routed_ids.shape
     sort_by_expert_kernel[(num_local_experts,)](
@@ -100,6 +104,7 @@ def sort_by_expert(topk_ids: Tensor, expert_map: Tensor, num_local_experts: int,
         TILE_SIZE=tile_size,
         BINS=max(32, next_power_of_2(num_local_experts + 1)),
         num_warps=8,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -117,6 +122,7 @@ def expert_matmul_kernel(
     """Multiply one tile of routed tokens by TILE.rows rows of its expert's matrix, with the dense GEMM's
     loop.
     """
+    wait_for_previous_kernel()
     # Neighbouring programs take the same tokens, so an expert's weights are still cached for its next tile.
     row_tiles = (expert_rows + TILE.rows - 1) // TILE.rows
     row_tile = tl.program_id(0) % row_tiles
@@ -163,6 +169,7 @@ def expert_matmul(
         num_warps=tile.warps,
         num_stages=tile.stages,
         maxnreg=tile.registers,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -178,6 +185,7 @@ def weighted_sum_kernel(
     ACCUMULATE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     token, column, live = locate(out, tokens, TILE)
     total = tl.full([TILE.tokens, TILE.width], 0.0, tl.float32)
     for k in tl.static_range(TOP_K):
@@ -193,7 +201,9 @@ def weighted_sum_kernel(
     tl.store(address, total, live)
 
 
-def weighted_sum(results: Tensor, topk: TopK, expert_map: Tensor, out: Tensor, *, accumulate: bool) -> None:
+def weighted_sum(
+    target: Target, results: Tensor, topk: TopK, expert_map: Tensor, out: Tensor, *, accumulate: bool
+) -> None:
     """Sum each token's `results` [tokens * top_k, hidden], weighted by `topk.weights`, into `out`.
 
     `out` is [tokens, hidden]. Experts that `expert_map` gives as -1 are skipped. The terms are added in top-k
@@ -212,4 +222,5 @@ def weighted_sum(results: Tensor, topk: TopK, expert_map: Tensor, out: Tensor, *
         ACCUMULATE=accumulate,
         TILE=tile,
         maxnreg=ROW_KERNEL_REGISTERS,
+        launch_pdl=target.uses_pdl,
     )

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from tp_engine.kernels.ops import Router, TopK
 from tp_engine.kernels.runtime.gpu.host import next_power_of_2
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, RowTile, locate, rows_of
+from tp_engine.kernels.runtime.gpu.target import Target
 
 TILE_ELEMENTS = 256  # A tile is sized for one warp, whose reductions need no barrier.
 INF = tl.constexpr(float("inf"))
@@ -34,6 +36,7 @@ def route_kernel(
     PADDED_K: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     token, expert, live = locate(logits, tokens, TILE)
     row = tl.load(logits.base + token * logits.stride + expert, live, other=0.0)
     available = tl.broadcast_to(expert < logits.width, row.shape)
@@ -123,7 +126,7 @@ def _in_best_groups(
     return ~left
 
 
-def route(logits: Tensor, router: Router, out: TopK) -> None:
+def route(target: Target, logits: Tensor, router: Router, out: TopK) -> None:
     """Write each token's top-k expert ids and weights to `out`."""
     rule = router.rule
     width = next_power_of_2(logits.shape[1])
@@ -145,4 +148,5 @@ def route(logits: Tensor, router: Router, out: TopK) -> None:
         PADDED_K=next_power_of_2(rule.top_k),
         TILE=tile,
         num_warps=1,
+        launch_pdl=target.uses_pdl,
     )

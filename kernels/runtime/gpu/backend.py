@@ -1,6 +1,7 @@
 """The `Ops` interface on Triton kernels, which are compiled on a CUDA device and interpreted on a CPU."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from tp_engine.kernels.gemm.gpu import packing
 from tp_engine.kernels.gemm.gpu.dispatch import Gemm, Linear
 from tp_engine.kernels.gemm.gpu.embed import embed
 from tp_engine.kernels.gemm.gpu.epilogue import Activation
-from tp_engine.kernels.implementations import AS_PREFERRED, FP8_MOE, SPLIT_KV_ATTENTION, Selection
+from tp_engine.kernels.implementations import AS_PREFERRED, FP8_MOE, PDL, SPLIT_KV_ATTENTION, Selection
 from tp_engine.kernels.mla.gpu.dispatch import MLAPasses
 from tp_engine.kernels.mla.gpu.store import store_latents
 from tp_engine.kernels.moe.gpu.dispatch import rounds_to_fp8, run_experts
@@ -66,6 +67,8 @@ class TritonOps:
         use_tolerant_cache()
         self.device = device
         self.target = target or Target.of(device)
+        if not selection.allows(PDL):
+            self.target = replace(self.target, allows_pdl=False)
         _check_supported(device, self.target, extents)
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)
@@ -112,23 +115,23 @@ class TritonOps:
     def norm(
         self, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None
     ) -> None:
-        norm(x, weight, eps, out, residual)
+        norm(self.target, x, weight, eps, out, residual)
 
     def square_sums(self, x: Tensor, out: Tensor) -> None:
-        square_sums(x, out)
+        square_sums(self.target, x, out)
 
     def norm_by(self, x: Tensor, square_sums: Tensor, width: int, weight: Tensor, eps: float) -> None:
-        norm_by(x, square_sums, whole_width=width, weight=weight, eps=eps)
+        norm_by(self.target, x, square_sums, whole_width=width, weight=weight, eps=eps)
 
     def add(self, x: Tensor, out: Tensor, x_scale: float = 1.0, out_scale: float = 1.0) -> None:
-        add(x, out, x_scale=x_scale, out_scale=out_scale)
+        add(self.target, x, out, x_scale=x_scale, out_scale=out_scale)
 
     def gate(self, gates: Tensor, activation: str, x: Tensor) -> None:
         _check_activation(activation, "sigmoid", "silu", "gelu_tanh", "relu")
-        gate(gates, activation, x)
+        gate(self.target, gates, activation, x)
 
     def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, interval: int) -> None:
-        scale_by_position(x, positions, beta, interval)
+        scale_by_position(self.target, x, positions, beta, interval)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self.matmuls.multiply(Gemm(x, matrix, out))
@@ -138,7 +141,7 @@ class TritonOps:
         self.matmuls.multiply(Gemm(x, matrix, out, Activation(activation)))
 
     def route(self, logits: Tensor, router: Router, out: TopK) -> None:
-        route(logits, router, out)
+        route(self.target, logits, router, out)
 
     def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:
         if experts.activation is not None:
@@ -176,16 +179,16 @@ class TritonOps:
         self.latent_attention.attend(queries, batch, attention, out)
 
     def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
-        delta_net(x, batch, net, out)
+        delta_net(self.target, x, batch, net, out)
 
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
-        log_normalizer(logits, out)
+        log_normalizer(self.target, logits, out)
 
     def mask_logits(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
-        mask_logits(logits, rows, masks)
+        mask_logits(self.target, logits, rows, masks)
 
     def sample(self, logits: Tensor, sampling: Sampling, out: Draws, first_id: int = 0) -> None:
-        sample(logits, first_id, sampling, out, scratch=self.scratch)
+        sample(self.target, logits, first_id, sampling, out, scratch=self.scratch)
 
     def enqueue(self, call: Callable[[], None]) -> None:
         call()  # NCCL orders itself against the current stream, and a graph records that.

@@ -67,6 +67,7 @@ class Target:
     capability: int  # 90 is sm_90.
     num_sms: int
     name: str = ""  # As the driver gives it. A target with no name always takes the shipped tiles.
+    allows_pdl: bool = True  # False if the start-up check has rejected programmatic dependent launch.
 
     @staticmethod
     def of(device: torch.device) -> "Target":
@@ -94,6 +95,11 @@ class Target:
     @property
     def has_fp8(self) -> bool:
         return self.capability >= 89
+
+    @property
+    def uses_pdl(self) -> bool:
+        """Whether a kernel may start before the previous one has ended. pdl.py has the rules."""
+        return self.allows_pdl and self.generation >= HOPPER
 
     @property
     def enough_programs(self) -> int:

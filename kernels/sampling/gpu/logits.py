@@ -5,6 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
+from tp_engine.kernels.runtime.gpu.target import Target
 
 MAX_LANES = 8192  # Logits in each iteration of the log-sum-exp.
 TILE = 2048  # Logits that one program masks.
@@ -15,6 +17,7 @@ def log_normalizer_kernel(
     logits: tl.tensor, stride: tl.tensor, out: tl.tensor, vocab: tl.tensor, LANES: tl.constexpr
 ) -> None:
     """Compute one row's log-sum-exp in one pass. Every lane keeps its own running max and sum."""
+    wait_for_previous_kernel()
     row = tl.program_id(0)
     row_logits = logits + row.to(tl.int64) * stride
     lane_maxes = tl.full([LANES], -3e38, tl.float32)  # Finite, so that -inf logits make no NaN.
@@ -30,7 +33,7 @@ def log_normalizer_kernel(
     tl.store(out + row, row_max + tl.log(denominator))
 
 
-def log_normalizer(logits: Tensor, out: Tensor) -> None:
+def log_normalizer(target: Target, logits: Tensor, out: Tensor) -> None:
     """Write the log-sum-exp of each row to out [rows]. A logit minus this is its log probability."""
     rows, vocab = logits.shape
     log_normalizer_kernel[(rows,)](
@@ -40,6 +43,7 @@ def log_normalizer(logits: Tensor, out: Tensor) -> None:
         vocab=vocab,
         LANES=min(MAX_LANES, next_power_of_2(vocab)),
         num_warps=16,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -54,6 +58,7 @@ def mask_logits_kernel(
     TILE: tl.constexpr,
 ) -> None:
     """Store -inf over the banned ids in one tile of one row. No logit is read."""
+    wait_for_previous_kernel()
     index = tl.program_id(1)
     ids = tl.program_id(0) * TILE + tl.arange(0, TILE)
     mask_bytes = tl.load(masks + index * mask_stride + ids // 8, ids < vocab, other=0).to(tl.int32)
@@ -62,7 +67,7 @@ def mask_logits_kernel(
     tl.store(row_logits + ids, -float("inf"), is_banned & (ids < vocab))
 
 
-def mask_logits(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+def mask_logits(target: Target, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
     """Apply a grammar's bitmask to each of `rows`: the logit of an id whose bit is 0 becomes -inf."""
     vocab = logits.shape[1]
     mask_logits_kernel[cdiv(vocab, TILE), masks.shape[0]](
@@ -73,4 +78,5 @@ def mask_logits(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         masks=masks,
         mask_stride=masks.stride(0),
         TILE=TILE,
+        launch_pdl=target.uses_pdl,
     )

@@ -23,6 +23,8 @@ from torch import Tensor
 from tp_engine.kernels.ops import Draws, Sampling
 from tp_engine.kernels.runtime.gpu import workspace
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
+from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.runtime.gpu.workspace import LOGIT_TILE
 
 INF = tl.constexpr(float("inf"))
@@ -63,6 +65,7 @@ def scan_logits_kernel(
     scratch: Scratch,
 ) -> None:
     """Summarize one tile of one row. The grid is (tiles, rows)."""
+    wait_for_previous_kernel()
     tile = tl.program_id(0)
     row = tl.program_id(1)
     groups = tile * TILE_GROUPS + tl.arange(0, TILE_GROUPS)
@@ -129,7 +132,7 @@ def gumbel(noise: tl.tensor, ids: tl.tensor) -> tl.tensor:
     return -tl.log(tl.where(uniform < 0.01, series, -tl.log(1 - uniform)))
 
 
-def scan_logits(logits: Tensor, first_id: int, sampling: Sampling, scratch: Scratch) -> None:
+def scan_logits(target: Target, logits: Tensor, first_id: int, sampling: Sampling, scratch: Scratch) -> None:
     """Launch the scan, which leaves a `Summary` of each row in the scratch."""
     rows, vocab = logits.shape
     scan_logits_kernel[cdiv(vocab, workspace.LOGIT_TILE), rows](
@@ -141,6 +144,7 @@ def scan_logits(logits: Tensor, first_id: int, sampling: Sampling, scratch: Scra
         noises=sampling.noise,
         scratch=scratch,
         num_warps=8,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -187,6 +191,7 @@ def sample_kernel(
 
     The score that it stores is +inf if the row has a NaN or +inf.
     """
+    wait_for_previous_kernel()
     index = tl.program_id(0)
     summary = summary_of(scratch, index, TILES)
     given_temperature = tl.load(temperatures + index)
@@ -352,12 +357,14 @@ def _mass_above(row: Row, filters: Filters, bound: tl.tensor) -> tl.tensor:
     return tl.sum(masses)
 
 
-def sample(logits: Tensor, first_id: int, sampling: Sampling, out: Draws, *, scratch: Tensor) -> None:
+def sample(
+    target: Target, logits: Tensor, first_id: int, sampling: Sampling, out: Draws, *, scratch: Tensor
+) -> None:
     """Launch the scan and then the sampler, as `Ops.sample` describes. Column 0 is the id `first_id`."""
     rows, vocab = logits.shape
     tiles = cdiv(vocab, LOGIT_TILE)
     summaries = Scratch(scratch.view(torch.float32), scratch.view(torch.int32))
-    scan_logits(logits, first_id, sampling, summaries)
+    scan_logits(target, logits, first_id, sampling, summaries)
     sample_kernel[(rows,)](
         logits=logits,
         stride=logits.stride(0),
@@ -375,4 +382,5 @@ def sample(logits: Tensor, first_id: int, sampling: Sampling, out: Draws, *, scr
         PADDED_TILES=next_power_of_2(tiles),
         LANES=min(MAX_LANES, next_power_of_2(vocab)),
         num_warps=16,
+        launch_pdl=target.uses_pdl,
     )
