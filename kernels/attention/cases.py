@@ -49,6 +49,7 @@ class Layer:
     cache: str | None = None  # The KV cache's type, which defaults to that of the activations.
     rotary_dim: int | None = None
     window: int = 0
+    is_causal: bool = True
     softcap: float = 0.0
     qk_norm: bool = False
     normalizes_values: bool = False
@@ -174,6 +175,7 @@ class AttentionCases(Inputs):
             heads=layer.heads,
             scale=layer.scale or layer.head_dim**-0.5,
             window=layer.window,
+            is_causal=layer.is_causal,
             softcap=layer.softcap,
             q_norm=head_norm(layer.query_gain),
             k_norm=head_norm(1.0),

@@ -49,6 +49,8 @@ class Attention:
     heads: int  # The number of query heads, which is any multiple of kv_heads.
     scale: float
     window: int = 0  # The sliding window: a token sees this many positions, itself included. 0 is all.
+    # If not causal, a token also sees all that follow it in its sequence. The window only limits the past.
+    is_causal: bool = True
     softcap: float = 0.0  # If set, a scaled score s becomes softcap * tanh(s / softcap).
     q_norm: Tensor | None = None  # [head_dim] float32: an RMSNorm of each head, before RoPE
     k_norm: Tensor | None = None
@@ -80,7 +82,7 @@ class AttentionOps(Protocol):
         """
 
     def attend(self, queries: Tensor, batch: Batch, attention: Attention, out: Tensor) -> None:
-        """Run causal attention over the paged KV cache. `queries` and `out` are [tokens, heads * head_dim].
+        """Run attention over the paged KV cache. `queries` and `out` are [tokens, heads * head_dim].
 
         What a padding token's row of `out` holds afterwards is unspecified.
         """

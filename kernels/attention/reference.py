@@ -44,15 +44,17 @@ def rope(qkv: Tensor, cos_sin: Tensor, attention: Attention) -> tuple[Tensor, Te
     return rotate(queries, attention.q_norm), keys, values
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
-    """Return causal attention [tokens, heads * head_dim] for one sequence's last tokens."""
+def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention, later: int = 0) -> Tensor:
+    """Return attention [tokens, heads * head_dim] for the tokens before one sequence's last `later` keys."""
     grouped = queries.unflatten(1, (keys.shape[1], -1))
     scores = torch.einsum("tkgd,pkd->kgtp", grouped, keys) * attention.scale
     if attention.softcap:
         scores = attention.softcap * torch.tanh(scores / attention.softcap)
     positions = torch.arange(len(keys), device=keys.device)
-    distance = positions[-len(queries) :, None] - positions
-    hidden = (distance < 0) | (distance >= (attention.window or len(keys)))
+    distance = positions[-len(queries) :, None] - later - positions
+    hidden = distance >= (attention.window or len(keys))
+    if attention.is_causal:
+        hidden |= distance < 0
     scores = scores.masked_fill(hidden, -torch.inf)
     if attention.sinks is not None:
         sinks = attention.sinks.double().view(*scores.shape[:2], 1, 1)
@@ -93,12 +95,16 @@ class TorchAttention(TorchFallback):
             columns = slice(heads.start * head_dim, heads.stop * head_dim)
             own = replace(attention, sinks=None if attention.sinks is None else attention.sinks[heads])
             for tokens, pages, seen in query_slices(batch, group, attention.window):
+                later = 0
+                if not attention.is_causal:
+                    later = int(batch.context_lens[batch.sequence_of[tokens.start]]) - seen.stop
+                    seen = range(seen.start, seen.stop + later)
                 keys = load_slots(attention.keys[:, kv_head], pages, seen)[:, None]
                 values = load_slots(attention.values[:, kv_head], pages, seen)[:, None]
                 if attention.value_scales is not None:
                     values = values * attention.value_scales[kv_head]
                 rotated = queries[tokens, columns].double().unflatten(1, (group, head_dim))
-                out[tokens, columns] = attend(rotated, keys, values, own)
+                out[tokens, columns] = attend(rotated, keys, values, own, later)
 
     def rope_and_attend(
         self, qkv: Tensor, cos_sin: Tensor, rope_rows: Tensor, batch: Batch, attention: Attention, out: Tensor

@@ -77,6 +77,7 @@ class Scoring(NamedTuple):
 
     group: int  # The GQA ratio: query heads for each KV head.
     window: int  # Larger than any position, if the layer has none.
+    context_lens: Ints  # [sequences], or absent if the attention is causal
     sinks: Floats
     value_scales: Floats  # [kv_heads, head_dim], or absent
     scale: float
@@ -114,8 +115,17 @@ class Visit(NamedTuple):
     carries: bool  # Whether to accumulate into the output instead of overwriting it.
 
 
+@inlined
+def _last_seen(tokens: Tokens, token: int, scoring: Scoring) -> int:
+    """The last position that a token attends to: its own, unless the attention is bidirectional."""
+    sequence = tokens.sequence_of[token]
+    if is_given(scoring.context_lens) and sequence >= 0:
+        return scoring.context_lens[sequence] - 1
+    return tokens.positions[token]
+
+
 @subroutine
-def _find_runs(runs: Runs, tile_start: int, tokens: Tokens, page_size: int, window: int) -> int:
+def _find_runs(runs: Runs, tile_start: int, tokens: Tokens, page_size: int, scoring: Scoring) -> int:
     """Fill `runs` for one KV tile, and return their number.
 
     A page behind a token's sliding window is not even looked up.
@@ -128,7 +138,8 @@ def _find_runs(runs: Runs, tile_start: int, tokens: Tokens, page_size: int, wind
         for token in range(tokens.size):
             page = -1
             sequence = tokens.sequence_of[token]
-            if sequence >= 0 and position <= tokens.positions[token] < position + length + window - 1:
+            is_in_window = tokens.positions[token] < position + length + scoring.window - 1
+            if sequence >= 0 and is_in_window and position <= _last_seen(tokens, token, scoring):
                 page = tokens.pages[tokens.page_starts[sequence] + table_index]
                 if page != previous_page:
                     runs.page[count] = page
@@ -208,15 +219,17 @@ def _multiply_qk(kv_tile: KVTile, queries: Rows, cache: Cache, group: int) -> No
 
 
 @inlined
-def _multiply_pv(kv_tile: KVTile, tokens: Tokens, cache: Cache, group: int, states: Rows) -> None:
+def _multiply_pv(kv_tile: KVTile, tokens: Tokens, cache: Cache, scoring: Scoring, states: Rows) -> None:
     """Add P @ V for each run to the rows' accumulators, where P is the exponentiated scores."""
+    group = scoring.group
     runs = kv_tile.runs
     for run in range(kv_tile.run_count):
         row = runs.first_token[run] * group
         in_page = runs.position[run] & (cache.page_size - 1)
         written = 0  # The slots after these may hold NaN.
         for token in range(runs.first_token[run], runs.end_token[run]):
-            written = max(written, min(kv_tile.run_length, tokens.positions[token] + 1 - runs.position[run]))
+            seen = _last_seen(tokens, token, scoring) + 1 - runs.position[run]
+            written = max(written, min(kv_tile.run_length, seen))
         values = Visit(
             data=cache.values + (runs.page[run] * cache.page_stride + in_page * cache.head_dim),
             depth_stride=cache.head_dim,
@@ -243,19 +256,19 @@ def _attend_to_kv_tile(
     scores = Rows(scratch, SCORE_STRIDE)
     lists = recast(row_of(scores, tokens.size * group), np.int32)
     runs = Runs(lists, lists + RUN_ROOM, lists + 2 * RUN_ROOM, lists + 3 * RUN_ROOM)
-    run_count = _find_runs(runs, start, tokens, cache.page_size, scoring.window)
+    run_count = _find_runs(runs, start, tokens, cache.page_size, scoring)
     kv_tile = KVTile(start, scores, runs, run_count, run_length=min(cache.page_size, SPAN))
 
     clear(states, tokens.size * group)
     _multiply_qk(kv_tile, queries, cache, group)
     for token in range(tokens.size):
         low = max(0, tokens.positions[token] - scoring.window + 1 - start)
-        high = min(SPAN, tokens.positions[token] + 1 - start)
+        high = min(SPAN, _last_seen(tokens, token, scoring) + 1 - start)
         if tokens.sequence_of[token] >= 0 and low < high:
             for row in range(token * group, (token + 1) * group):
                 state = row_of(states, row)
                 exponentiate(row_of(scores, row), low, high, kv_tile.run_length, state, scoring.softcap)
-    _multiply_pv(kv_tile, tokens, cache, group, states)
+    _multiply_pv(kv_tile, tokens, cache, scoring, states)
 
 
 class Work(NamedTuple):
@@ -269,14 +282,14 @@ class Work(NamedTuple):
 
 
 @subroutine
-def _kv_tiles_seen(tokens: Tokens, window: int) -> tuple[int, int]:
+def _kv_tiles_seen(tokens: Tokens, scoring: Scoring) -> tuple[int, int]:
     """The first KV tile that any of the tokens sees, and the number of tiles from there to the last."""
     earliest = NO_WINDOW
     latest = 0
     for token in range(tokens.size):
         earliest = min(earliest, tokens.positions[token])
-        latest = max(latest, tokens.positions[token])
-    first = max(0, earliest - window + 1) // SPAN
+        latest = max(latest, _last_seen(tokens, token, scoring))
+    first = max(0, earliest - scoring.window + 1) // SPAN
     return first, latest // SPAN + 1 - first
 
 
@@ -356,7 +369,7 @@ def _attend(
         page_starts=batch.page_starts,
         pages=batch.pages,
     )
-    first_kv_tile, kv_tiles = _kv_tiles_seen(tokens, scoring.window)
+    first_kv_tile, kv_tiles = _kv_tiles_seen(tokens, scoring)
     splits = min(work.splits, kv_tiles)
     if split >= splits:
         return
@@ -421,6 +434,7 @@ class AttentionRunner:
             scoring=Scoring(
                 group=group,
                 window=attention.window or NO_WINDOW,
+                context_lens=None if attention.is_causal else batch.context_lens,
                 sinks=attention.sinks,
                 value_scales=attention.value_scales,
                 scale=attention.scale,
