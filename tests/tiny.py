@@ -126,14 +126,16 @@ _QWEN_VISION = {
     "vision_start_token_id": 299,
     "vision_end_token_id": 300,
 }
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QUERY_SCALE = _rope(
+    "yarn", factor=32.0, mscale=1.0, mscale_all_dim=0.7, llama_4_scaling_beta=0.3, **_ORIGINAL
+)
+_QWEN3_VL = _rope("default", mrope_section=[4, 2, 2], mrope_interleaved=True)
 # What a multimodal wrapper has beside its text model.
 WRAPPERS = {
     "gemma3": {
         "vision_config": {
-            "hidden_size": 16,
-            "intermediate_size": 16,
-            "num_hidden_layers": 1,
-            "num_attention_heads": 2,
+            **_VISION,
             "image_size": 8,
             "patch_size": 2,
             "vision_use_head": False,
@@ -144,6 +146,29 @@ WRAPPERS = {
         "image_token_index": 300,
     },
     "gemma4": {"vision_config": None, "audio_config": None},
+    "gemma4_unified": {
+        "vision_config": {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16},
+        "audio_config": None,
+    },
+    "kimi_k25": {
+        "vision_config": {**_VISION, "patch_size": 2, "pos_emb_height": 3, "pos_emb_width": 3},
+        "projection_hidden_size": 16,
+        "tie_word_embeddings": False,
+    },
+    "mistral3": {
+        "vision_config": {
+            **_VISION,
+            "model_type": "pixtral",
+            "head_dim": 8,
+            "image_size": 8,
+            "patch_size": 2,
+        },
+        "image_token_index": 300,
+        "tie_word_embeddings": False,
+    },
+    "qwen2_5_vl": _QWEN_VISION,
+    "qwen3_vl": _QWEN_VISION,
+    "qwen3_vl_moe": _QWEN_VISION,
     "qwen3_5": _QWEN_VISION,
     "qwen3_5_moe": _QWEN_VISION,
 }
@@ -160,9 +185,12 @@ FAMILIES: dict[str, dict[str, Any]] = {
         **_rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_ORIGINAL),
     },
     "mistral": {"family": "mistral", "sliding_window": 7},
+    "mistral3": {"family": "mistral3", "model_type": "ministral3", **_ODD, **_QUERY_SCALE},
     "qwen2": {"family": "qwen2", **_WINDOWS},
     "qwen2-yarn": {"family": "qwen2", **_rope("yarn", factor=32.0, **_ORIGINAL)},
     "qwen3": {"family": "qwen3", "head_dim": 32, "hidden_size": 80, "tie_word_embeddings": True},
+    "qwen2_5_vl": {"family": "qwen2_5_vl", **_WINDOWS, **_rope("default", mrope_section=[4, 2, 2])},
+    "qwen3_vl": {"family": "qwen3_vl", **_ODD, **_QWEN3_VL},
     "gemma2": {
         "family": "gemma2",
         "head_dim": 32,
@@ -212,9 +240,24 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "top_k_experts": 3,
         "moe_intermediate_size": 52,
     },
+    "gemma4_unified": {
+        "family": "gemma4_unified",
+        "pad_token_id": 0,
+        **_GEMMA4,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+    },
     "mixtral": {"family": "mixtral", **_ODD, "num_local_experts": 7, "num_experts_per_tok": 2},
     "qwen2_moe": {"family": "qwen2_moe", **_QWEN_EXPERTS, "shared_expert_intermediate_size": 70},
     "qwen3_moe": {"family": "qwen3_moe", **_QWEN_EXPERTS, "norm_topk_prob": True},
+    "qwen3_vl_moe": {"family": "qwen3_vl_moe", **_QWEN_EXPERTS, **_QWEN3_VL},
+    "minimax_m2": {
+        "family": "minimax_m2",
+        **_ODD,
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        **_rope("default", partial_rotary_factor=0.5),
+    },
     "granitemoe": {
         "family": "granitemoe",
         **_GRANITE,
@@ -248,6 +291,20 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "use_qk_norm": True,
         **_rope("default", partial_rotary_factor=0.5),
     },
+    "deepseek_v2": {
+        "family": "deepseek_v2",
+        **_LATENT,
+        "q_lora_rank": None,
+        "n_routed_experts": 15,
+        "topk_method": "group_limited_greedy",
+        "n_group": 5,
+        "topk_group": 2,
+        "routed_scaling_factor": 4.0,
+        **_rope("yarn", factor=32.0, mscale=0.7, mscale_all_dim=0.7, **_ORIGINAL),
+    },
+    "mistral4": {"family": "mistral4", **_LATENT, "head_dim": 24, **_QUERY_SCALE},
+    "glm4_moe_lite": {"family": "glm4_moe_lite", **_LATENT},
+    "kimi_k25": {"family": "kimi_k25", **_LATENT},
     "deepseek_v3": {
         "family": "deepseek_v3",
         **_LATENT,
@@ -285,6 +342,15 @@ def tiny_config(family: str = "llama", **config: Any) -> Any:
     return transformers.AutoConfig.for_model(family, **json.loads(json.dumps(keywords)))
 
 
+def auto_class(model_type: str) -> Any:
+    """Return the class of transformers that builds the whole model, with any wrapper."""
+    import transformers
+
+    if model_type in (*WRAPPERS, "mistral4"):  # transformers lists Mistral 4 only among the multimodal ones.
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def tiny_model(
     path: Path, family: str = "llama", *, seed: int = 0, tokenizer: bool = True, **config: Any
 ) -> Path:
@@ -294,10 +360,7 @@ def tiny_model(
 
     transformers.logging.disable_progress_bar()
     settings = tiny_config(family, **config)
-    # For these, the class for text would leave the wrapper out.
-    is_qwen_wrapper = WRAPPERS.get(family) is _QWEN_VISION
-    auto = transformers.AutoModelForImageTextToText if is_qwen_wrapper else transformers.AutoModelForCausalLM
-    model = auto.from_config(settings, dtype=torch.float32)
+    model = auto_class(family).from_config(settings, dtype=torch.float32)
     buffers = [(name, it) for name, it in model.named_buffers() if name.endswith(RANDOM_BUFFERS)]
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in [*model.named_parameters(), *buffers]:

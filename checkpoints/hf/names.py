@@ -19,13 +19,16 @@ RENAMES = [
         # Multimodal wrappers
         (r"^model\.language_model\.", "model."),
         (r"^language_model\.", ""),
-        # Mixtral and Granite
+        # Kimi K2.5, as transformers saves it
+        (r"^model\.blocks\.", "model.layers."),
+        # Mixtral, MiniMax and Granite
         (r"\.block_sparse_moe\.", ".mlp."),
         (r"(\.experts\.\d+)\.w1\.", r"\1.gate_proj."),
         (r"(\.experts\.\d+)\.w3\.", r"\1.up_proj."),
         (r"(\.experts\.\d+)\.w2\.", r"\1.down_proj."),
         (r"\.mlp\.input_linear\.weight$", ".mlp.experts.gate_up_proj"),
         (r"\.mlp\.output_linear\.weight$", ".mlp.experts.down_proj"),
+        (r"\.mlp\.e_score_correction_bias", ".mlp.gate.e_score_correction_bias"),
         # Gemma 4, whose experts lie beside its MLP
         (r"(layers\.\d+)\.(router|experts)\.", r"\1.mlp.\2."),
         # Gemma 4, Granite and gpt-oss
@@ -77,11 +80,12 @@ def renamed(tensors: Mapping[str, AnyEntry], arch: Architecture) -> dict[str, An
     """Give tensors their declared names, unstack the experts, and drop what the text model does not use."""
     unused = re.compile("|".join((ROTARY_TABLES, *arch.unused_tensors)))
     drafts = re.compile(arch.draft_layer.modules.tensors if arch.draft_layer else "")
+    inputs_first = _stacks_have_inputs_first(tensors, arch)
     result: dict[str, AnyEntry] = {}
     for published, entry in tensors.items():
         name = declared_name(published)
         if drafts.fullmatch(name) or not unused.fullmatch(name):
-            result.update(_unstacked(name, entry, arch))
+            result.update(_unstacked(name, entry, inputs_first))
     return result
 
 
@@ -93,13 +97,29 @@ def unfused(tensors: Mapping[str, AnyEntry], arch: Architecture) -> dict[str, An
     return result
 
 
-def _unstacked(name: str, entry: AnyEntry, arch: Architecture) -> Iterator[tuple[str, AnyEntry]]:
+def _stacks_have_inputs_first(tensors: Mapping[str, AnyEntry], arch: Architecture) -> bool:
+    """Whether the stacks of experts are [experts, inputs, outputs].
+
+    Qwen3-VL's are published so, but transformers may save them either way, and only their shapes tell.
+    """
+    if arch.family != "qwen3_vl_moe_text":
+        return arch.family == "gpt_oss"
+    hidden = arch.hidden_size
+    for name, entry in tensors.items():
+        if name.endswith(".experts.down_proj") and entry.shape[1:2] != (hidden,):
+            return True
+        if name.endswith(".experts.gate_up_proj") and entry.shape[2:] != (hidden,):
+            return True
+    return False
+
+
+def _unstacked(name: str, entry: AnyEntry, inputs_first: bool) -> Iterator[tuple[str, AnyEntry]]:
     match = STACK.fullmatch(name)
     if match is None or not isinstance(entry, Entry) or len(entry.shape) < 2 or entry.shape[0] > MAX_EXPERTS:
         yield name, entry
         return
     suffix = STACK_SUFFIXES[match[3]]
-    has_inputs_first = arch.family == "gpt_oss" and suffix in ("weight", "weight_scale_inv")
+    has_inputs_first = inputs_first and suffix in ("weight", "weight_scale_inv")
     for expert in range(entry.shape[0]):
         single = entry.item(expert)
         yield (

@@ -67,7 +67,8 @@ def _published_config(folder: Path, family: str) -> dict[str, Any]:
     A multimodal model's type is not its text model's `family`, and transformers tells the two apart.
     """
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    usual_type = next((name for name, wrapper in WRAPPERS.items() if wrapper.text_type == family), family)
+    wrappers = {wrapper.text_type: name for name, wrapper in WRAPPERS.items()}
+    usual_type = wrappers[family] if family.endswith("_text") else family
     return {"model_type": usual_type} | {key: config[key] for key in CONFIG_KEYS if config.get(key)}
 
 

@@ -64,7 +64,10 @@ def rounded(weight: Tensor, format: str) -> Tensor:
 
 def load_reference(path):
     """transformers' model in float32. Only its eager code has soft caps, sinks and experts of any width."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    config = transformers.AutoConfig.from_pretrained(path)
+    is_for_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto = transformers.AutoModelForCausalLM if is_for_text else transformers.AutoModelForImageTextToText
+    model = auto.from_pretrained(
         path, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
     if model.config.model_type == "gpt_oss":  # transformers 5.17 clamps at 7, whatever the config says.

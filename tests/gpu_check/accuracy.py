@@ -72,6 +72,7 @@ def check_accuracy(model, dtype, answers, records=None, fp8_cache_scales=None):
     scaled = Oracle(with_scaled_matrices(model, 1 + SCALE_STEP))
     config = model.config.get_text_config()
     groups = getattr(config, "n_group", 1), getattr(config, "topk_group", 1)
+    groups += (1,) if config.model_type == "deepseek_v2" else ()
 
     positions = []
     shortfalls = defaultdict(list)  # By MoE layer: of our expert ids, for each token.

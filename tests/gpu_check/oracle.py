@@ -89,6 +89,7 @@ class ForcedRouting(TorchFunctionMode):
 
     Every family's router calls `topk` on [tokens, experts]. One with groups first calls it on
     [tokens, groups, experts in a group], before any expert is masked, and then on [tokens, groups].
+    DeepSeek V2's makes the first of those calls with `max`.
     """
 
     def __init__(self, records, tokens):
@@ -103,6 +104,8 @@ class ForcedRouting(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
+        if function is torch.Tensor.max and args[0].dim() == 3 and len(args[0]) == self.tokens:
+            self.scores.setdefault(self.layer, args[0].flatten(1).float())
         if function not in (torch.topk, torch.Tensor.topk) or len(args[0]) != self.tokens:
             return result
         assert self.records, "an MoE can be checked only under mpirun, where the probes see its expert ids"
@@ -111,7 +114,7 @@ class ForcedRouting(TorchFunctionMode):
         if ranked.shape != scores.shape:
             return result
         ids = expert_ids_of(self.records, self.layer)
-        return torch.return_types.topk((ranked.gather(1, ids), ids))
+        return torch.return_types.topk((scores.gather(1, ids).to(ranked), ids))
 
 
 def expert_ids_of(records, layer):
@@ -119,7 +122,7 @@ def expert_ids_of(records, layer):
     return torch.stack([record.expert_ids[layer] for record in records]).long()
 
 
-def routing_shortfalls(scores, ids, groups=1, top_groups=1):
+def routing_shortfalls(scores, ids, groups=1, top_groups=1, group_top_k=2):
     """[tokens]: by how much a score would have to change for `ids` to be the router's choice. 0 if they are.
 
     `scores` is [tokens, experts]. With groups, each set of groups that holds the ids is considered.
@@ -127,8 +130,8 @@ def routing_shortfalls(scores, ids, groups=1, top_groups=1):
     is_chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, ids, True)
     worst_chosen = scores.gather(1, ids).amin(1)
     group_of = torch.arange(scores.shape[1]) // (scores.shape[1] // groups)
-    # A group ranks by the sum of its two best scores, which moves twice as far as one score does.
-    group_scores = scores.unflatten(1, (groups, -1)).topk(2).values.mean(2)
+    # A group ranks by the sum of its best scores. Their mean moves only as far as one score does.
+    group_scores = scores.unflatten(1, (groups, -1)).topk(group_top_k).values.mean(2)
     candidates = []
     for kept in map(torch.tensor, itertools.combinations(range(groups), top_groups)):
         is_open = torch.isin(group_of, kept)

@@ -35,7 +35,12 @@ from tp_engine.worker.build import build_model_runner
 from tp_engine.worker.model_runner import ModelRunner
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "model_shapes"
-PUBLISHED_SIZES = {"glm4_moe": {"head_dim": 128}}  # Where a default of transformers' suits no real model.
+# Where a default of transformers' suits no real model.
+PUBLISHED_SIZES = {
+    "glm4_moe": {"head_dim": 128},
+    "deepseek_v2": {"num_experts_per_tok": 6, "moe_intermediate_size": 1408, "n_group": 8, "topk_group": 3}
+    | {"topk_method": "group_limited_greedy"},
+}
 META = torch.device("meta")
 AMPLE_MEMORY = Device("cuda", total=2**38, free=2**38)
 

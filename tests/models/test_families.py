@@ -4,9 +4,9 @@ from pathlib import Path
 import msgspec
 import pytest
 import torch
-import transformers
 
-from tests.tiny import FAMILIES, RANDOM_BUFFERS, SIZES, tiny_model
+from tests.checkpoints.reference import load_reference
+from tests.tiny import FAMILIES, RANDOM_BUFFERS, SIZES, tiny_config, tiny_model
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.declarations.parameters import count_parameters
 from tp_engine.declarations.shard import Shard
@@ -22,13 +22,15 @@ LLAMA = SIZES | {"model_type": "llama"}
 
 
 def test_every_family_has_a_tiny_model():
-    assert {keywords.get("family", "llama") for keywords in FAMILIES.values()} == {*TEXT_MODELS, *WRAPPERS}
+    configs = [tiny_config(**keywords) for keywords in FAMILIES.values()]
+    covered = {it.model_type for config in configs for it in (config, config.get_text_config())}
+    assert covered == {*TEXT_MODELS, *WRAPPERS}
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_architecture_is_that_of_the_modules_that_transformers_builds(tmp_path, name):
     spec = resolve_model(str(tiny_model(tmp_path, tokenizer=False, **FAMILIES[name])))
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    model = load_reference(tmp_path)
     reference = getattr(model.model, "language_model", model.model)
     config = reference.config
     for index, (own_layer, layer) in enumerate(zip(spec.arch.layers, reference.layers, strict=True)):
@@ -117,6 +119,12 @@ def test_yarn_extends_the_context_and_dynamic_stops_at_the_original(scaling, len
         ({"model_type": "deepseek_v3", "moe_layer_freq": 2}, "moe_layer_freq"),
         ({"model_type": "deepseek_v3", "qk_rope_head_dim": 7}, "qk_rope_head_dim"),
         ({"model_type": "kimi_k2", "kv_lora_rank": 0}, "kv_lora_rank"),
+        ({"model_type": "deepseek_v2", "norm_topk_prob": True}, "norm_topk_prob True"),
+        ({"model_type": "deepseek_v2", "topk_method": "noaux_tc"}, "topk_method 'noaux_tc'"),
+        ({"model_type": "minimax_m2", "qk_norm_type": "per_head"}, "qk_norm_type 'per_head'"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "llama"}}, "'llama' is not supported in"),
+        ({"model_type": "mistral4", "rope_parameters": {"partial_rotary_factor": 1}}, "qk_rope_head_dim"),
+        ({"model_type": "ministral3", "rope_parameters": {"llama_4_scaling_beta": 0.1}}, "original_max"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'.*--hf_overrides"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"num_hidden_layers": "two"}, "num_hidden_layers"),

@@ -51,7 +51,8 @@ def vocabulary():
 
 
 def publish(folder, vocabulary, model_type, tokenizer_class="Qwen2Tokenizer"):
-    tiny_config(**CONFIGS[registry.ALIASES.get(model_type, model_type)]).save_pretrained(folder)
+    family = registry.ALIASES.get(model_type, model_type)
+    tiny_config(**CONFIGS.get(family, {"family": family})).save_pretrained(folder)
     edit_json(folder / "config.json", model_type=model_type)
     vocabulary.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": tokenizer_class} if tokenizer_class else {}

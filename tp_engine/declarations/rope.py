@@ -23,3 +23,11 @@ class Rope:
 
 
 NO_ROPE = Rope(frequencies=(0.0,))  # NoPE, expressed as a rotation by zero.
+
+
+@dataclass(frozen=True)
+class QueryScale:
+    """Llama 4's attention temperature: a query is multiplied by 1 + beta * ln(1 + position // interval)."""
+
+    beta: float
+    interval: int

@@ -78,6 +78,10 @@ class Scope:
     def in_layer(self, layer: int) -> "Scope":
         return replace(self.within(f"layers.{layer}.", f"model.layers.{layer}."), layer=layer)
 
+    def at_width(self, width: int) -> "Scope":
+        """Return a scope for modules that read and write `width` columns in place of the hidden states."""
+        return replace(self, hidden_size=width)
+
     def split(self, total: int) -> range:
         """Return this rank's share of `total` rows or columns."""
         return tiled_share(total, self.tp_size, self.rank)
@@ -147,9 +151,7 @@ class Scope:
         """Declare a linear layer with its own input buffer, whose outputs are any rows of a module."""
         format = self._format([module], Role.MATRIX)
         weight = self._matrix(name, [module], bias, role=Role.MATRIX, columns=columns, format=format)
-        self._add_buffer(
-            input_buffer(weight), BufferSize.for_matmul(len(columns.used), len(weight.stored_columns))
-        )
+        self.matmul_input(input_buffer(weight), len(columns.used), len(weight.stored_columns))
 
     def head_matrices(self, name: str, module: Part, width: int, head_rows: HeadRows) -> None:
         """Declare MLA's kv_b_proj, which is loaded as the per-head stacks `NAME.keys` and `NAME.values`."""
@@ -162,10 +164,15 @@ class Scope:
             head_rows=head_rows,
         )
 
-    def expert_stacks(self, name: str, module: str, held: HeldExperts, bias: bool) -> None:
-        """Declare the experts' weights: a gate-up stack and a down stack for each pair of formats in use."""
+    def expert_stacks(self, name: str, module: str, held: HeldExperts, bias: bool, is_gated: bool) -> int:
+        """Declare the experts' weights: a gate-up stack and a down stack for each pair of formats in use.
+
+        If the experts have no gate, the first stack holds only their up projections. The result is the number
+        of input columns that the stacks read, padding included.
+        """
         width = held.width
-        gate_up = [Part(f"{module}.{EXPERT}.{it}_proj", width.used, width.width) for it in ("gate", "up")]
+        projections = ("gate", "up") if is_gated else ("up",)
+        gate_up = [Part(f"{module}.{EXPERT}.{it}_proj", width.used, width.width) for it in projections]
         down = [self.whole(f"{module}.{EXPERT}.down_proj", self.hidden_size)]
 
         # A model may have tens of thousands of experts, so only those with an unusual format are looked up.
@@ -188,16 +195,22 @@ class Scope:
                 bias,
                 columns=hidden,
                 format=gated_format,
-                is_gated=True,
+                is_gated=is_gated,
                 **common,
             )
             self._matrix(f"{piece}.down", down, bias, columns=width, format=down_format, **common)
+        padded = (len(format.stored_columns(hidden.used)) for format, _ in by_formats)
+        return max(padded, default=self.hidden_size)
 
     # Buffers, collectives and the cache
 
     def buffer(self, buffer: Buffer, columns: int) -> None:
         """Declare that this block needs at least `columns` columns of an activation buffer."""
         self._add_buffer(buffer, BufferSize(columns))
+
+    def matmul_input(self, buffer: Buffer, written: int, read: int) -> None:
+        """Declare a GEMM's input buffer of `read` columns. Those from `written` on stay zero."""
+        self._add_buffer(buffer, BufferSize.for_matmul(written, read))
 
     def adapter_choices(self) -> None:
         """Declare the buffers for each token's LoRA adapter id (at first 0) and its routing weight of 1."""

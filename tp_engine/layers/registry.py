@@ -9,7 +9,7 @@ from tp_engine.layers.base import BlockSpec
 from tp_engine.layers.gated_delta_net.layer import DeltaNetBlock
 from tp_engine.layers.mla.layer import MLABlock
 from tp_engine.layers.mlp.layer import MlpBlock
-from tp_engine.layers.moe.layer import MlpAndMoEBlock, MoEBlock
+from tp_engine.layers.moe.layer import MlpAndMoEBlock, build_moe
 from tp_engine.layers.per_layer_embedding.layer import LayerEmbeddingBlock, LayerInputBlock
 from tp_engine.model_executor.context import Block, Context
 
@@ -18,7 +18,7 @@ BLOCKS: dict[type[BlockSpec], Callable[[Any, Context], Block]] = {
     specs.MLASpec: MLABlock,
     specs.DeltaNetSpec: DeltaNetBlock,
     specs.MlpSpec: MlpBlock,
-    specs.MoESpec: MoEBlock,
+    specs.MoESpec: build_moe,
     specs.MlpAndMoESpec: MlpAndMoEBlock,
     specs.LayerEmbeddingSpec: LayerEmbeddingBlock,
     specs.LayerInputSpec: LayerInputBlock,

@@ -16,7 +16,7 @@ Config = Any  # transformers' config of a text model.
 def attention(config: Config, layer: int, **differences: Any) -> AttentionSpec:
     """Build Llama's attention with this layer's sliding window and RoPE, overridden by `differences`."""
     kind = layer_type(config, layer)
-    sizes = config.per_layer_config[layer] if config.model_type == "gemma4_text" else config
+    sizes = config.per_layer_config[layer] if config.model_type.startswith("gemma4") else config
     heads = config.num_attention_heads
     kv_heads = sizes.num_key_value_heads
     if heads % kv_heads:
@@ -31,11 +31,12 @@ def attention(config: Config, layer: int, **differences: Any) -> AttentionSpec:
         "kv_heads": kv_heads,
         "head_dim": head_dim,
         "scale": head_dim**-0.5,
-        "rope": read_rope(config, kind, head_dim),
         "window": window or 0,
         "qkv_bias": has_bias,
         "out_bias": has_bias,
     }
+    if "rope" not in differences:
+        defaults["rope"] = read_rope(config, kind, head_dim)
     return AttentionSpec(**defaults | differences)
 
 
@@ -57,6 +58,13 @@ def activation(config: Config) -> str:
     if name not in ACTIVATIONS:
         raise InputError(f"{key} {name!r} is not supported. These are: {', '.join(ACTIVATIONS)}.")
     return ACTIVATIONS[name]
+
+
+def require(config: Config, **supported: Any) -> None:
+    """Refuse a config that gives any of these settings another value than the one that is implemented."""
+    for key, value in supported.items():
+        if (given := getattr(config, key, value)) != value:
+            raise InputError(f"{key} {given!r:.60} is not supported. It must be {value!r}.")
 
 
 def mlp(config: Config, width: int | None = None) -> MlpSpec:

@@ -10,7 +10,7 @@ from tp_engine.config import check_number
 from tp_engine.declarations.architecture import Architecture, DraftLayerSpec, LayerSpec
 from tp_engine.errors import InputError
 from tp_engine.models.common import Config
-from tp_engine.models.registry import ALIASES, FAMILIES, NEW_DESIGNS, TOWERS, WRAPPERS, Family
+from tp_engine.models.registry import ALIASES, FAMILIES, NEW_DESIGNS, TOWERS, WRAPPERS, Family, Wrapper
 from tp_engine.models.rope import check_partial_rotary, check_rope_numbers, max_positions
 from tp_engine.models.unread_settings import Settings, declared_settings, without_unread_settings
 
@@ -36,7 +36,7 @@ def read_architecture(settings: Settings) -> Architecture:
     if alias := ALIASES.get(str(settings.get("model_type"))):
         settings = settings | {"model_type": alias}
     wrapper = WRAPPERS.get(str(settings.get("model_type")))
-    text_type = wrapper.text_type if wrapper else str(settings.get("model_type"))
+    text_type = _text_type(wrapper, settings) if wrapper else str(settings.get("model_type"))
     _check_supported(settings, text_type)
     # Older multimodal configs, and fine-tunes of the text model alone, have its settings at the top level.
     text_settings = (settings.get("text_config") if wrapper else None) or settings
@@ -51,14 +51,29 @@ def read_architecture(settings: Settings) -> Architecture:
     return arch
 
 
+def _text_type(wrapper: Wrapper, settings: Settings) -> str:
+    """Return the family of a multimodal model's text model. Only some wrappers let the config choose it."""
+    text_settings = settings.get("text_config")
+    named = text_settings.get("model_type") if isinstance(text_settings, dict) else None
+    if not named or not wrapper.other_text_types:
+        return wrapper.text_type
+    if named not in wrapper.text_types:
+        raise InputError(
+            f"The text model {named!r:.60} is not supported in {settings['model_type']}. "
+            f"These are: {', '.join(wrapper.text_types)}."
+        )
+    return str(named)
+
+
 def _model_class(settings: Settings) -> str:
     classes = settings.get("architectures")
-    return str(classes[0]) if classes and isinstance(classes, list) else ""
+    name = str(classes[0]) if classes and isinstance(classes, list) else ""
+    return name.replace("Kimi_K25", "KimiK25")  # transformers saves it under another name than Moonshot's.
 
 
 def _wrapper_classes(text_type: str) -> list[str]:
     """Return the multimodal classes that wrap a text model, in lower case."""
-    return [wrapper.model_class.lower() for wrapper in WRAPPERS.values() if wrapper.text_type == text_type]
+    return [wrapper.model_class.lower() for wrapper in WRAPPERS.values() if text_type in wrapper.text_types]
 
 
 def _check_supported(settings: Settings, text_type: str) -> None:
@@ -130,9 +145,9 @@ def _describe(config: Config, family: Family) -> Architecture:
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         max_positions=max_positions(config),
-        norm_eps=config.rms_norm_eps,
+        norm_eps=getattr(config, family.norm_eps_setting),
         layers=tuple(family.layer(config, layer) for layer in range(config.num_hidden_layers)),
-        tied=config.tie_word_embeddings,
+        tied=getattr(config, "tie_word_embeddings", False),
     )
     arch = replace(arch, **family.settings(config))
     modules = family.draft(config)

@@ -1,26 +1,35 @@
-"""DeepSeek V3, and the other families that use its multi-head latent attention (MLA)."""
+"""DeepSeek V2 and V3, and the other families that use their multi-head latent attention (MLA)."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from tp_engine.config import check_number
 from tp_engine.declarations.architecture import LayerSpec
+from tp_engine.declarations.routing import Routing
 from tp_engine.errors import InputError
 from tp_engine.layers.specs import MLASpec
-from tp_engine.models.common import Config, mlp, pre_normed
-from tp_engine.models.moe import deepseek_settings, grouped_sigmoid_experts
-from tp_engine.models.rope import max_positions, read_rope
+from tp_engine.models.common import Config, mlp, pre_normed, require
+from tp_engine.models.moe import (
+    deepseek_settings,
+    grouped_routing,
+    grouped_sigmoid_experts,
+    with_shared_experts,
+)
+from tp_engine.models.rope import max_positions, read_query_scale, read_rope
 
 LATENT_SIZES = ("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-# Published configs name the router's rule. transformers has only this one, whatever they say.
-ROUTER_RULE = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 
 
-def mla(config: Config) -> MLASpec:
+def mla(config: Config, rope_head_dim: int | None = None) -> MLASpec:
+    """Build an MLA spec. `rope_head_dim` is the size that any `partial_rotary_factor` is a share of."""
     for key in LATENT_SIZES:
         check_number(key, getattr(config, key), 1, whole=True)
     if config.qk_rope_head_dim % 2:
         raise InputError(f"qk_rope_head_dim must be even, not {config.qk_rope_head_dim}.")
+    rope = read_rope(config, "full_attention", rope_head_dim or config.qk_rope_head_dim)
+    if 2 * len(rope.frequencies) != config.qk_rope_head_dim:
+        raise InputError(f"partial_rotary_factor does not give qk_rope_head_dim ({config.qk_rope_head_dim}).")
     return MLASpec(
         heads=config.num_attention_heads,
         kv_lora_rank=config.kv_lora_rank,
@@ -28,10 +37,11 @@ def mla(config: Config) -> MLASpec:
         qk_rope_head_dim=config.qk_rope_head_dim,
         value_dim=config.v_head_dim,
         scale=(config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * _yarn_mscale(config) ** 2,
-        rope=read_rope(config, "full_attention", config.qk_rope_head_dim),
+        rope=rope,
         q_lora_rank=config.q_lora_rank or 0,
         rope_interleave=bool(getattr(config, "rope_interleave", True)),
         bias=config.attention_bias,
+        query_scale=read_query_scale(config),
     )
 
 
@@ -47,10 +57,29 @@ def _yarn_mscale(config: Config) -> float:
     return float(1 + 0.1 * weight * math.log(max(1, settings["factor"])))
 
 
+def deepseek_v2(config: Config, layer: int) -> LayerSpec:
+    # With norm_topk_prob, transformers and DeepSeek's own code disagree. No published V2 model sets it.
+    require(config, scoring_func="softmax", norm_topk_prob=False)
+    if layer < config.first_k_dense_replace:
+        return pre_normed(mla(config), mlp(config))
+    if config.topk_method == "group_limited_greedy":
+        routing = replace(grouped_routing(config, "softmax"), group_top_k=1)
+    else:
+        require(config, topk_method="greedy")
+        routing = Routing(config.num_experts_per_tok, normalize=False, scale=config.routed_scaling_factor)
+    return pre_normed(mla(config), with_shared_experts(config, routing))
+
+
+def mistral4(config: Config, layer: int) -> LayerSpec:
+    mixer = mla(config, rope_head_dim=config.qk_head_dim)
+    if layer < config.first_k_dense_replace:
+        return pre_normed(mixer, mlp(config))
+    return pre_normed(mixer, with_shared_experts(config, grouped_routing(config, "softmax")))
+
+
 def deepseek_v3(config: Config, layer: int) -> LayerSpec:
-    for key, supported in ROUTER_RULE.items():
-        if (value := getattr(config, key, supported)) != supported:
-            raise InputError(f"{key} {value!r:.60} is not supported. It must be {supported!r}.")
+    # Published configs name the router's rule. transformers has only this one, whatever they say.
+    require(config, scoring_func="sigmoid", topk_method="noaux_tc")
     kinds = getattr(config, "mlp_layer_types", None)
     is_sparse = kinds[layer] == "sparse" if kinds else layer >= config.first_k_dense_replace
     return pre_normed(mla(config), grouped_sigmoid_experts(config) if is_sparse else mlp(config))

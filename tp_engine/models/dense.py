@@ -5,10 +5,15 @@ from typing import Any
 from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.declarations.rope import NO_ROPE
 from tp_engine.models.common import Config, attention, mlp, post_normed, pre_normed
+from tp_engine.models.rope import read_query_scale
 
 
 def llama(config: Config, layer: int) -> LayerSpec:
     return pre_normed(attention(config, layer), mlp(config))
+
+
+def ministral3(config: Config, layer: int) -> LayerSpec:
+    return pre_normed(attention(config, layer, query_scale=read_query_scale(config)), mlp(config))
 
 
 def qwen2(config: Config, layer: int) -> LayerSpec:

@@ -42,7 +42,7 @@ def gemma4(config: Config, layer: int) -> LayerSpec:
     is_double_wide = config.use_double_wide_mlp and cache_owner is not None
     dense = mlp(config, 2 * config.intermediate_size if is_double_wide else config.intermediate_size)
     feed_forward: AnyBlockSpec = dense
-    if config.enable_moe_block:
+    if getattr(config, "enable_moe_block", False):
         routing = Routing(config.top_k_experts)
         sparse = experts(
             config, config.num_experts, config.moe_intermediate_size, routing, has_expert_scales=True
@@ -50,7 +50,7 @@ def gemma4(config: Config, layer: int) -> LayerSpec:
         feed_forward = MlpAndMoESpec(dense, sparse)
 
     branches = sandwich_normed(mixer, feed_forward).branches
-    if width := config.hidden_size_per_layer_input:
+    if width := _per_layer_input_size(config):
         branches += (Branch("input", LayerInputSpec(width), output_norm="post_per_layer_input_norm"),)
     return LayerSpec(branches, has_output_scale=True)
 
@@ -62,9 +62,14 @@ def gemma4_settings(config: Config) -> dict[str, Any]:
         rf"model\.layers\.{layer}\.self_attn\.(k_proj|v_proj|k_norm)\..*"
         for layer in range(layers - config.num_kv_shared_layers, layers)
     )
-    if width := config.hidden_size_per_layer_input:
+    if width := _per_layer_input_size(config):
         settings["input_blocks"] = (LayerEmbeddingSpec(layers, width, config.vocab_size_per_layer_input),)
     return settings
+
+
+def _per_layer_input_size(config: Config) -> int:
+    """Return the width of the per-layer embeddings, which the unified model's config never has."""
+    return getattr(config, "hidden_size_per_layer_input", None) or 0
 
 
 def _cache_owner(config: Config, layer: int) -> int | None:

@@ -1,12 +1,12 @@
 """The layers of the MoE families. Gemma 4, DeepSeek and Qwen3-Next have files of their own."""
 
-from typing import Any
+from typing import Any, Literal
 
 from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.declarations.routing import Routing
 from tp_engine.errors import InputError
 from tp_engine.layers.specs import MlpSpec, MoESpec
-from tp_engine.models.common import Config, activation, attention, mlp, pre_normed
+from tp_engine.models.common import Config, activation, attention, mlp, pre_normed, require
 
 SWIGLU_ALPHA = 1.702
 
@@ -24,8 +24,9 @@ def experts(config: Config, count: int, width: int, routing: Routing, **differen
         raise InputError(
             f"A token cannot go to {routing.top_k} of {candidates} experts (num_experts_per_tok)."
         )
-    defaults: dict[str, Any] = {"activation": activation(config)}
-    return MoESpec(count, width, routing, **defaults | differences)
+    if "activation" not in differences:
+        differences["activation"] = activation(config)
+    return MoESpec(count, width, routing, **differences)
 
 
 def _mixtral_experts(config: Config, **differences: Any) -> MoESpec:
@@ -43,8 +44,7 @@ def granitemoe(config: Config, layer: int) -> LayerSpec:
 
 
 def gpt_oss(config: Config, layer: int) -> LayerSpec:
-    if getattr(config, "swiglu_alpha", SWIGLU_ALPHA) != SWIGLU_ALPHA:
-        raise InputError(f"swiglu_alpha {config.swiglu_alpha} is not supported. It must be {SWIGLU_ALPHA}.")
+    require(config, swiglu_alpha=SWIGLU_ALPHA)
     limit = getattr(config, "swiglu_limit", 7.0)
     feed_forward = _mixtral_experts(config, activation="clamped_swiglu", limit=limit, bias=True)
     return pre_normed(attention(config, layer, has_sinks=True), feed_forward)
@@ -54,7 +54,7 @@ def qwen_feed_forward(config: Config, layer: int, **differences: Any) -> MoESpec
     is_sparse = layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
     if not is_sparse or not config.num_experts:
         return mlp(config)
-    routing = Routing(config.num_experts_per_tok, normalize=config.norm_topk_prob)
+    routing = Routing(config.num_experts_per_tok, normalize=getattr(config, "norm_topk_prob", True))
     return experts(config, config.num_experts, config.moe_intermediate_size, routing, **differences)
 
 
@@ -68,6 +68,15 @@ def qwen3_moe(config: Config, layer: int) -> LayerSpec:
     return pre_normed(attention(config, layer, qk_norm="each head"), qwen_feed_forward(config, layer))
 
 
+def minimax_m2(config: Config, layer: int) -> LayerSpec:
+    require(config, scoring_func="sigmoid", use_qk_norm=True, qk_norm_type="per_layer", use_routing_bias=True)
+    routing = Routing(config.num_experts_per_tok, scoring="sigmoid")
+    sparse = experts(
+        config, config.num_local_experts, config.intermediate_size, routing, has_choice_bias=True
+    )
+    return pre_normed(attention(config, layer, qk_norm="all heads"), sparse)
+
+
 def glm4_moe(config: Config, layer: int) -> LayerSpec:
     mixer = attention(config, layer, out_bias=False, qk_norm="each head" if config.use_qk_norm else None)
     is_sparse = layer >= config.first_k_dense_replace
@@ -76,17 +85,25 @@ def glm4_moe(config: Config, layer: int) -> LayerSpec:
 
 def grouped_sigmoid_experts(config: Config) -> MoESpec:
     """Build DeepSeek V3's MoE, with sigmoid scores and grouped top-k. GLM uses it too."""
-    routing = Routing(
+    return with_shared_experts(config, grouped_routing(config, "sigmoid"), has_choice_bias=True)
+
+
+def grouped_routing(config: Config, scoring: Literal["softmax", "sigmoid"]) -> Routing:
+    return Routing(
         config.num_experts_per_tok,
-        scoring="sigmoid",
+        scoring=scoring,
         normalize=config.norm_topk_prob,
         scale=config.routed_scaling_factor,
         groups=config.n_group,
         top_groups=config.topk_group,
     )
+
+
+def with_shared_experts(config: Config, routing: Routing, **differences: Any) -> MoESpec:
+    """Build an MoE in DeepSeek's terms, whose shared experts run as one wide MLP."""
     width = config.moe_intermediate_size
     shared = mlp(config, width * config.n_shared_experts) if config.n_shared_experts else None
-    return experts(config, config.n_routed_experts, width, routing, has_choice_bias=True, shared=shared)
+    return experts(config, config.n_routed_experts, width, routing, shared=shared, **differences)
 
 
 def deepseek_settings(config: Config) -> dict[str, Any]:

@@ -23,6 +23,7 @@ class Family:
     # The settings in the tables of unread_settings.py that it reads, though its config class lacks them.
     also_known: tuple[str, ...] = ()
     draft: Callable[[Config], DraftModules | None] = lambda _: None
+    norm_eps_setting: str = "rms_norm_eps"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Wrapper:
 
     model_class: str
     text_type: str
+    other_text_types: tuple[str, ...] = ()  # The others that the `model_type` in `text_config` may name.
+
+    @property
+    def text_types(self) -> tuple[str, ...]:
+        return (self.text_type, *self.other_text_types)
 
 
 def _hybrid(model_class: str) -> Family:
@@ -39,11 +45,15 @@ def _hybrid(model_class: str) -> Family:
     )
 
 
+QUERY_SCALE = ("llama_4_scaling_beta",)
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", dense.llama),
     "mistral": Family("MistralForCausalLM", dense.llama),
+    "ministral3": Family("Ministral3ForCausalLM", dense.ministral3, also_known=QUERY_SCALE),
     "qwen2": Family("Qwen2ForCausalLM", dense.qwen2),
     "qwen3": Family("Qwen3ForCausalLM", dense.qwen3),
+    "qwen2_5_vl_text": Family("Qwen2_5_VLForConditionalGeneration", dense.qwen2),
+    "qwen3_vl_text": Family("Qwen3VLForConditionalGeneration", dense.qwen3),
     "phi3": Family("Phi3ForCausalLM", dense.llama, partial_rotary=True),
     "olmo2": Family("Olmo2ForCausalLM", dense.olmo2),
     "smollm3": Family("SmolLM3ForCausalLM", dense.smollm3),
@@ -57,9 +67,18 @@ FAMILIES = {
         partial_rotary=True,
         also_known=("per_layer_config",),
     ),
+    "gemma4_unified_text": Family(
+        "Gemma4UnifiedForCausalLM",
+        gemma.gemma4,
+        gemma.gemma4_settings,
+        partial_rotary=True,
+        also_known=("per_layer_config",),
+    ),
     "mixtral": Family("MixtralForCausalLM", moe.mixtral),
     "qwen2_moe": Family("Qwen2MoeForCausalLM", moe.qwen2_moe),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", moe.qwen3_moe),
+    "qwen3_vl_moe_text": Family("Qwen3VLMoeForConditionalGeneration", moe.qwen3_moe),
+    "minimax_m2": Family("MiniMaxM2ForCausalLM", moe.minimax_m2, partial_rotary=True),
     "granitemoe": Family("GraniteMoeForCausalLM", moe.granitemoe, dense.granite_settings),
     "gpt_oss": Family("GptOssForCausalLM", moe.gpt_oss),
     "glm4_moe": Family(
@@ -68,6 +87,11 @@ FAMILIES = {
         moe.deepseek_settings,
         partial_rotary=True,
         draft=deepseek_draft,
+    ),
+    "deepseek_v2": Family("DeepseekV2ForCausalLM", deepseek.deepseek_v2),
+    "mistral4": Family("Mistral4ForCausalLM", deepseek.mistral4, partial_rotary=True, also_known=QUERY_SCALE),
+    "glm4_moe_lite": Family(
+        "Glm4MoeLiteForCausalLM", deepseek.deepseek_v3, moe.deepseek_settings, draft=deepseek_draft
     ),
     "deepseek_v3": Family(
         "DeepseekV3ForCausalLM", deepseek.deepseek_v3, moe.deepseek_settings, draft=deepseek_draft
@@ -96,8 +120,17 @@ NEW_DESIGNS = {"deepseek_v4": "its pooled attention and its mixed residual strea
 WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text"),
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text"),
+    "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
+    "kimi_k25": Wrapper("KimiK25ForConditionalGeneration", "deepseek_v3"),
+    "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral", ("ministral3", "mistral4")),
+    "qwen2_5_vl": Wrapper("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text"),
+    "qwen3_vl": Wrapper("Qwen3VLForConditionalGeneration", "qwen3_vl_text"),
+    "qwen3_vl_moe": Wrapper("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe_text"),
     "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
     "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
 }
 # The tensors of a multimodal model's vision and audio encoders, which are ignored.
-TOWERS = r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\..*"
+TOWERS = (
+    r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|mm_projector|embed_vision|embed_audio"
+    r"|vision_embedder)\..*"
+)

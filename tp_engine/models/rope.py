@@ -4,7 +4,8 @@ import math
 from functools import partial
 from typing import Any
 
-from tp_engine.declarations.rope import Rope
+from tp_engine.config import check_number
+from tp_engine.declarations.rope import QueryScale, Rope
 from tp_engine.errors import InputError
 
 # Each scaling that is supported, and the numbers that it reads beyond the common ones.
@@ -69,7 +70,7 @@ def _check_group(group: Settings) -> None:
 
 def check_partial_rotary(config: Any) -> None:
     """Refuse a `partial_rotary_factor`, for a family that always rotates whole heads."""
-    for group in _groups(config.rope_parameters):
+    for group in _groups(_parameters(config)):
         if (share := group.get("partial_rotary_factor", 1)) != 1:
             raise InputError(f"partial_rotary_factor {share} is not supported for {config.model_type}.")
 
@@ -109,6 +110,22 @@ def read_rope(config: Any, layer_type: str, head_dim: int) -> Rope:
     return Rope(tuple(frequencies.tolist()), float(scale), tuple(long_frequencies.tolist()), original)
 
 
+def read_query_scale(config: Any) -> QueryScale | None:
+    """Read how Ministral 3 and Mistral 4 scale their queries beyond the original length."""
+    settings = config.rope_parameters
+    if not (beta := settings.get("llama_4_scaling_beta")):
+        return None
+    interval = settings.get("original_max_position_embeddings", 0)
+    check_number("llama_4_scaling_beta", beta, 0)
+    check_number("original_max_position_embeddings", interval or 0, 1, whole=True)
+    return QueryScale(float(beta), interval)
+
+
+def _parameters(config: Any) -> Settings:
+    """Return a config's RoPE settings. A family that has no RoPE may have none."""
+    return getattr(config, "rope_parameters", None) or {"rope_type": "default"}
+
+
 def max_positions(config: Any) -> int:
     """Return the longest sequence to serve.
 
@@ -118,7 +135,8 @@ def max_positions(config: Any) -> int:
     if dual_chunks := getattr(config, "dual_chunk_attention_config", None):
         # Beyond its original length such a model needs dual chunk attention, which we lack.
         return min(declared, int(dual_chunks["original_max_position_embeddings"]))
-    settings = config.rope_parameters.get("full_attention", config.rope_parameters)
+    parameters = _parameters(config)
+    settings = parameters.get("full_attention", parameters)
     # These two are often switched on without raising max_position_embeddings.
     if settings["rope_type"] == "yarn" and settings.get("factor"):
         return max(declared, int(settings["original_max_position_embeddings"] * settings["factor"]))

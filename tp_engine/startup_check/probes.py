@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 from tp_engine.declarations.activations import GATES
 from tp_engine.declarations.buffers import Limits, cache_layout
+from tp_engine.declarations.rope import QueryScale
 from tp_engine.declarations.shapes import DECODE_SIZES, doublings
 from tp_engine.declarations.shard import Shard
+from tp_engine.declarations.sharding import tiled_share
 from tp_engine.declarations.weights import Role, Weight
 from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.case import Case
@@ -166,6 +168,9 @@ class _Lister:
                 yield from self._attention(block)
             case MLASpec():
                 yield from self._mla(block)
+            case MlpSpec() if not block.is_gated:
+                width = len(tiled_share(block.width, self.shard.tp_size, self.shard.rank))
+                yield from self._gates(width, "relu")
             case MlpSpec() if GATES in self.shard.buffers:  # Its gate and its up are two matrices.
                 yield from self._gates(self.shard.buffers[GATES].columns, block.activation)
             case MoESpec():
@@ -195,6 +200,14 @@ class _Lister:
             name = f"{'one ' * one_gate}{activation} gate on {width}, {tokens} tokens"
             probe = _probe(Operation.ELEMENTWISE, name, Cases.gate, tokens, width, activation, one_gate)
             yield probe._replace(is_contiguous=one_gate)  # A model's single column of gates is.
+
+    def _query_scales(self, scale: QueryScale | None, width: int) -> Iterator[Probe]:
+        if scale is None:
+            return
+        for tokens in ROW_TOKENS:
+            name = f"{scale} on {width}, {tokens} tokens"
+            arguments = (tokens, width, scale.beta, scale.interval)
+            yield _probe(Operation.ELEMENTWISE, name, Cases.scale_by_position, *arguments)
 
     # Matrices
 
@@ -257,7 +270,7 @@ class _Lister:
             if (
                 gate_up.layer == layer
                 and gate_up.experts
-                and gate_up.is_gated
+                and gate_up.name.endswith("gate_up")
                 and gate_up.role is Role.MATRIX
             ):
                 yield from self._experts(
@@ -275,7 +288,7 @@ class _Lister:
             experts=experts,
             top_k=top_k,
             hidden=_shrunk(len(gate_up.stored_columns), most),
-            width=_shrunk(gate_up.rows // 2 if spec else gate_up.rows, most),
+            width=_shrunk(gate_up.rows // 2 if gate_up.is_gated else gate_up.rows, most),
             outputs=_shrunk(down.rows, most),
             held=gate_up.experts[: effort.max_held_experts],
             distinct=effort.distinct_experts,
@@ -290,7 +303,8 @@ class _Lister:
         name += f" in {_label(gate_up.format)} and {_label(down.format)}"
         name += f", {mixture.activation}, from column {mixture.first_column}"
         # An MoE adds to its shared expert's output, or to that of its other stacks. LoRA always adds.
-        accumulates = spec is None or spec.shared is not None or ".piece" in gate_up.name
+        adds_to_shared = spec is not None and spec.shared is not None and not spec.latent_size
+        accumulates = spec is None or adds_to_shared or ".piece" in gate_up.name
         most_tokens = self.limits.max_num_tokens
         graph_sizes = [size for size in DECODE_SIZES if size <= most_tokens and not effort.step_sizes]
         steps = [(tokens, 0) for tokens in sorted({*self._step_sizes(most_tokens), *graph_sizes})]
@@ -327,6 +341,7 @@ class _Lister:
             name = f"attention of {_differences(layer, Layer(0, 0, 0))}, {step}"
             yield _probe(Operation.ATTENTION, name, Cases.attention, layer, spans, padding, with_rope=True)
         width = layer.heads * layer.head_dim
+        yield from self._query_scales(spec.query_scale, width)
         if spec.has_output_gate:
             yield from self._gates(width, "sigmoid")
         if spec.qk_norm == "all heads":
@@ -348,6 +363,7 @@ class _Lister:
         for step, spans, padding in self._steps(max_context=self.effort.max_context // 2):
             name = f"MLA of {tuple(layer.shape)}, {step}"
             yield _probe(Operation.MLA, name, Cases.latent_attention, layer, spans, padding)
+        yield from self._query_scales(spec.query_scale, layer.shape.heads * layer.shape.query_dim)
         if spec.q_lora_rank:
             yield from self._norms(spec.q_lora_rank)
 

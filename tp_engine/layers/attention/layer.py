@@ -50,6 +50,7 @@ class AttentionBlock:
         self.qkv = context.buffer(QKV)[:, : self.qkv_proj.rows]
         self.update = context.buffer(UPDATE)
         self.has_output_gate = spec.has_output_gate
+        self.query_scale = spec.query_scale
         self.cos_sin = context.rope_tables[spec.rope]
         self.wide_norm = WideQKNorm(spec, context) if spec.qk_norm == "all heads" else None
         self.attention, self.table = paged_attention(spec, context)
@@ -67,6 +68,10 @@ class AttentionBlock:
         if self.has_output_gate:
             gates = qkv[:, -attended.shape[1] :]
             qkv = qkv[:, : -attended.shape[1]]
+        if scale := self.query_scale:
+            context.ops.scale_by_position(
+                qkv[:, : attended.shape[1]], batch.positions, scale.beta, scale.interval
+            )
         if self.wide_norm:
             self.wide_norm(qkv)
         if self.lent is not None:

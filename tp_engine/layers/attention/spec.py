@@ -3,7 +3,7 @@
 from typing import Literal
 
 from tp_engine.declarations.activations import QKV, Buffer
-from tp_engine.declarations.rope import Rope
+from tp_engine.declarations.rope import QueryScale, Rope
 from tp_engine.declarations.scope import Scope
 from tp_engine.declarations.sharding import HeadShare, head_share, scaled
 from tp_engine.declarations.weights import Columns, Part, Role
@@ -33,6 +33,7 @@ class AttentionSpec(BlockSpec, frozen=True):
     # For cross-layer KV sharing, the earlier layer whose cache is read. This one then has no K or V
     # projection.
     reads_cache_of: int | None = None
+    query_scale: QueryScale | None = None  # It is applied first, so no family has it with a QK-norm.
 
     @property
     def max_tp_size(self) -> int:

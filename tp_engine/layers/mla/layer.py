@@ -43,6 +43,8 @@ class MLABlock:
 
         latents = self.latent_proj(x, self.latents[:tokens])
         queries = self.q_proj(x, self.queries[:tokens])
+        if scale := self.spec.query_scale:
+            context.ops.scale_by_position(queries, batch.positions, scale.beta, scale.interval)
         context.ops.store_latents(
             queries, latents[:, : self.spec.cached_dim], self.cos_sin, step.rope_batch(self.table), attention
         )

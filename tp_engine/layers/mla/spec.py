@@ -1,7 +1,7 @@
 """The spec of multi-head latent attention (MLA). Heads are sharded, and the latent KV cache is replicated."""
 
 from tp_engine.declarations.activations import QKV, Buffer
-from tp_engine.declarations.rope import Rope
+from tp_engine.declarations.rope import QueryScale, Rope
 from tp_engine.declarations.scope import Scope
 from tp_engine.declarations.sharding import scaled, share
 from tp_engine.declarations.weights import Columns, HeadRows, Part
@@ -39,6 +39,7 @@ class MLASpec(BlockSpec, frozen=True, tag="LatentAttentionSpec", rename=STORED_N
     rope_interleave: bool = True
     bias: bool = False  # Whether kv_a_proj_with_mqa, q_a_proj and o_proj have biases.
     norm_eps: float = 1e-6  # For q_a_layernorm and kv_a_layernorm, regardless of the model's `norm_eps`.
+    query_scale: QueryScale | None = None
 
     @property
     def max_tp_size(self) -> int:

@@ -6,7 +6,14 @@ from torch import Tensor
 from tp_engine.declarations.activations import RESIDUAL, UPDATE
 from tp_engine.kernels.ops import Experts, Router, TopK
 from tp_engine.layers.mlp.layer import MlpBlock
-from tp_engine.layers.moe.spec import DENSE_OUTPUT, ROUTER_LOGITS, SHARED_GATE, MlpAndMoESpec, MoESpec
+from tp_engine.layers.moe.spec import (
+    DENSE_OUTPUT,
+    LATENT_INPUT,
+    ROUTER_LOGITS,
+    SHARED_GATE,
+    MlpAndMoESpec,
+    MoESpec,
+)
 from tp_engine.model_executor.context import Context, StepInputs
 
 
@@ -64,12 +71,41 @@ class MoEBlock:
             assert self.shared_gate_logits is not None
             gates = self.shared_gate(x, self.shared_gate_logits[: len(x)])  # [tokens, 1]
             context.ops.gate(gates, "sigmoid", update)
-        for experts, columns in self.stacks:
-            context.ops.experts(x[:, :columns], topk, experts, update, accumulate=has_output)
-            has_output = True
-        if not has_output:
-            context.clear(update)
+        self.run_experts(x, topk, update, has_output)
         context.all_reduce(UPDATE)
+
+    def run_experts(self, x: Tensor, topk: TopK, out: Tensor, accumulate: bool) -> None:
+        """Write this rank's part of the routed experts' sum to `out`, or add it if `accumulate` is set."""
+        for experts, columns in self.stacks:
+            self.context.ops.experts(x[:, :columns], topk, experts, out, accumulate=accumulate)
+            accumulate = True
+        if not accumulate:
+            self.context.clear(out)
+
+
+class LatentMoEBlock(MoEBlock):
+    """An MoE whose routed experts run between a projection to a narrow latent and a projection back."""
+
+    def __init__(self, spec: MoESpec, context: Context) -> None:
+        super().__init__(spec, context)
+        self.to_latent = context.linear("to_latent")
+        self.from_latent = context.projection("from_latent")
+        self.latents = context.buffer(LATENT_INPUT)
+        self.shared_output = context.buffer(DENSE_OUTPUT)
+
+    def mix(self, x: Tensor, topk: TopK) -> None:
+        tokens = len(x)
+        latents = self.latents[:tokens]
+        self.to_latent(x, latents[:, : self.to_latent.rows])
+        self.run_experts(latents, topk, self.from_latent.input(tokens), accumulate=False)
+        update = self.from_latent(self.update[:tokens])
+        if self.shared:
+            self.context.ops.add(self.shared.partial_sums(x, self.shared_output[:tokens]), update)
+        self.context.all_reduce(UPDATE)
+
+
+def build_moe(spec: MoESpec, context: Context) -> MoEBlock:
+    return LatentMoEBlock(spec, context) if spec.latent_size else MoEBlock(spec, context)
 
 
 def _expert_stack(spec: MoESpec, context: Context, gate_up_name: str) -> tuple[Experts, int]:

@@ -14,7 +14,7 @@ from tp_engine.declarations.scope import HeldExperts, Scope
 from tp_engine.declarations.sharding import TILE, round_up, share, tiled_share
 from tp_engine.declarations.weights import Columns, Role, Sparsity
 from tp_engine.layers.base import BlockSpec, ExpertSplit
-from tp_engine.layers.mlp.spec import MlpSpec
+from tp_engine.layers.mlp.spec import UNGATED_ACTIVATIONS, MlpSpec
 
 # The load imbalance assumed for expert parallelism: in a small step, the busiest rank gets more than its
 # share of the routed tokens.
@@ -22,7 +22,8 @@ UNEVEN_ROUTING = 1.25
 
 ROUTER_LOGITS = Buffer("router_logits", "float32")  # [tokens, experts]
 SHARED_GATE = Buffer("shared_gate")  # [tokens, 1]: the logit of the shared expert's gate
-DENSE_OUTPUT = Buffer("dense_output")  # [tokens, hidden]: the normed output of the MLP beside an MoE
+DENSE_OUTPUT = Buffer("dense_output")  # [tokens, hidden]: the output of an MLP that is added to an MoE's
+LATENT_INPUT = Buffer("latent_input")  # [tokens, padded latent_size]: what a latent MoE's experts read
 
 
 class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
@@ -30,12 +31,16 @@ class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
 
     With `split` "tensor", a rank holds a slice of every expert's intermediate size, `width`. With "expert"
     (expert parallelism), it holds some of the `count` experts whole.
+
+    With a `latent_size` it is Nemotron's latent MoE, whose routed experts run at that width between two
+    projections. Every rank has both. The second is linear, so each rank applies it to its own partial sums,
+    and the layer still needs only one all-reduce.
     """
 
     count: int
     width: int
     routing: Routing
-    activation: str = "silu"  # or gelu_tanh, or clamped_swiglu at `limit`
+    activation: str = "silu"  # or gelu_tanh, or clamped_swiglu at `limit`, or relu2 with no gate
     limit: float = 0.0
     bias: bool = False  # Whether the router and the experts have biases.
     has_choice_bias: bool = False
@@ -43,6 +48,7 @@ class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
     shared: MlpSpec | None = None
     has_shared_gate: bool = False  # Whether the shared expert's output is multiplied by a sigmoid gate.
     split: ExpertSplit | None = None  # None picks whichever balances the ranks better.
+    latent_size: int = 0
 
     @property
     def max_tp_size(self) -> int:
@@ -76,7 +82,14 @@ class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
     def declare(self, scope: Scope) -> None:
         scope = scope.within(source="mlp.")
         self._declare_router(scope)
-        scope.expert_stacks("experts", "experts", self._local_experts(scope), self.bias)
+        routed = scope.at_width(self.latent_size or scope.hidden_size)
+        is_gated = self.activation not in UNGATED_ACTIVATIONS
+        columns = routed.expert_stacks("experts", "experts", self._local_experts(scope), self.bias, is_gated)
+        if self.latent_size:
+            scope.linear("to_latent", [scope.whole("fc1_latent_proj", self.latent_size)])
+            scope.matmul_input(LATENT_INPUT, self.latent_size, columns)
+            scope.projection("from_latent", "fc2_latent_proj", Columns.whole(self.latent_size))
+            scope.buffer(DENSE_OUTPUT, scope.hidden_size)
         if self.shared:
             self.shared.declare_weights(scope.within("shared.", "shared_expert."))
         if self.has_shared_gate:
