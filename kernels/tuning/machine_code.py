@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from tp_engine.kernels.runtime.gpu.target import HOPPER, Target
+from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.tuning.launches import Launch, gpu_target
 from tp_engine.kernels.tuning.pdl_hazard import find_early_instructions
 from tp_engine.kernels.tuning.wgmma_hazard import find_register_hazards, find_shared_memory_hazards
@@ -32,6 +32,7 @@ NARROW_KERNELS = {
     "link_kernel",
     "group_kernel",
     "split_kernel",
+    "context_split_kernel",
     "mask_logits_kernel",
     "route_kernel",
     "sort_by_expert_kernel",
@@ -99,7 +100,7 @@ def inspect(launch: Launch, target: Target) -> Findings:
         problems += wgmma_races(kernel)
     if "wgmma" in ptx and is_serialized(ptx):
         problems.append("has its wgmma serialized by ptxas")
-    if launch.name == "context_attention_kernel" and not _prefetches(kernel, launch, target):
+    if launch.name in ATTENTION_KERNELS and not _prefetches(kernel, launch):
         problems.append("does not load K and V ahead")
     if launch.name in JOINING_KERNELS and "atom." in ptx and not ARRIVAL.search(ptx):
         problems.append("counts its arrival outside a pair of barriers")
@@ -134,7 +135,7 @@ def is_serialized(ptx: str) -> bool:
     return "instructions are serialized" in log
 
 
-def _prefetches(kernel: Any, launch: Launch, target: Target) -> bool:
+def _prefetches(kernel: Any, launch: Launch) -> bool:
     """Whether K and V have a buffer in shared memory to fill, besides those that are being multiplied.
 
     It is not asked of float32, nor of heads of 512, which leave no room.
@@ -145,7 +146,7 @@ def _prefetches(kernel: Any, launch: Launch, target: Target) -> bool:
     if torch.float32 in types or head > 256:
         return True
     buffers = re.findall(rf"local_alloc.*memdesc<(\d+)x{span}x{head}x", kernel.asm["ttgir"])
-    reads_in_place = target.generation == HOPPER and types[0] == types[1]  # A `wgmma` holds one more.
+    reads_in_place = "wgmma" in kernel.asm["ptx"] and types[0] == types[1]  # A `wgmma` holds one more.
     return min(map(int, buffers), default=0) >= (3 if reads_in_place else 2)
 
 

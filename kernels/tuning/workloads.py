@@ -85,17 +85,27 @@ class Workloads:
         kv_heads = max(1, self.sizes.kv_heads * 128 // max(128, head_dim))
         return Layer(heads=4 * kv_heads, kv_heads=kv_heads, head_dim=head_dim, page_size=16)
 
+    def _prepared_attention(self, layer: Layer, spans: list[Span]) -> Case:
+        """Build an attention case that prepares its batch in each run, since splits depend on the tile."""
+        case = self.cases.attention(layer, spans, with_rope=True)
+
+        def run() -> None:
+            case.ops.prepare(case.batch, case.attention)
+            case.run()
+
+        return replace(case, run=run)
+
     def _attention(self, attention_pass: str, head_dim: int) -> Workload:
         context = self.sizes.context
         sequences = self.sizes.sequences
         layer = self._layer(head_dim)
-        attention = partial(self.cases.attention, with_rope=True)
+        attention = self._prepared_attention
 
         def sharing(count: int, new: int = 1) -> list[Span]:
             return [Span(context + 15, new), *[Span(context + 15, new, shared=context)] * (count - 1)]
 
         if attention_pass == "context":
-            timed = [[Span(0, 2 * context)], [Span(context, context // 8)] * 4]
+            timed = [[Span(0, 2 * context)], [Span(context, context // 8)] * 4, [Span(4 * context, 32)]]
             steps = [[Span(70, 200)]]
         elif attention_pass == "prefix":
             timed = [sharing(4 * sequences), sharing(max(8, sequences // 2))]
@@ -158,7 +168,7 @@ class Workloads:
         linear = self.cases.linear
         decoding = [Span(sizes.context // 4, 1)] * tokens
         builders: dict[str, Callable[[], Case]] = {
-            "fused decode": partial(self.cases.attention, self._layer(128), decoding, with_rope=True),
+            "fused decode": partial(self._prepared_attention, self._layer(128), decoding),
             "fused gate": partial(linear, sizes.dtype, tokens, 2 * sizes.mlp, sizes.hidden, "silu"),
             "fused float32 results": partial(
                 linear, sizes.dtype, tokens, sizes.vocab, sizes.hidden, logits=True

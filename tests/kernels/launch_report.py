@@ -14,7 +14,6 @@ from typing import NamedTuple
 from tests.kernels.model_launches import Model, build_runner, calls_of
 from tp_engine.declarations.shapes import Shape
 from tp_engine.kernels.runtime.gpu.target import Target
-from tp_engine.kernels.runtime.gpu.workspace import KV_PER_SPLIT, KV_SPLITS
 from tp_engine.kernels.tuning.launches import Launch, LibraryCall
 from tp_engine.kernels.tuning.machine_code import ATTENTION_KERNELS, inspect
 
@@ -75,8 +74,8 @@ def _attention_work(launch: Launch, shape: Shape) -> Work | None:
         return None
     if launch.name == "prefix_attention_kernel":
         return Work("if all share", one_context, math.prod(launch.grid))
-    parts = max(1, min(arguments["extra_programs"] // shape.sequences, KV_SPLITS, CONTEXT // KV_PER_SPLIT))
-    return Work("if none share", shape.sequences * one_context, shape.sequences * parts * layer.kv_heads)
+    tiles = shape.sequences * CONTEXT // arguments["BLOCK_N"]
+    return Work("if none share", shape.sequences * one_context, min(launch.grid[1], tiles) * layer.kv_heads)
 
 
 def first_layer(calls: list[Launch | LibraryCall]) -> list[Launch | LibraryCall]:

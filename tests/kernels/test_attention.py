@@ -225,8 +225,6 @@ def test_rope_and_attention_in_one_call_match_the_reference(each_back_end, layer
 @pytest.mark.parametrize("window", [0, 13])
 def test_a_bidirectional_block_sees_all_of_itself(cases, window):
     """These are DFlash's blocks. The first crosses a KV tile's edge, and the last two share a prefix."""
-    if hasattr(cases.start(), "attention"):
-        pytest.skip("Triton's kernels are causal.")
     spans = [Span(509, 6), Span(0, 6), Span(70, 6), Span(66, 6, shared=64)]
     layer = Layer(heads=2, kv_heads=1, window=window, is_causal=False, frees_pages=False)
     assert_matches(cases.attention(layer, spans, padding=1, with_rope=True))

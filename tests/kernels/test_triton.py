@@ -67,14 +67,6 @@ def expanding_cases(triton_cases):
     return Cases(partial(TritonOps, device, target=target), "float16")
 
 
-def split_counts(cases, spans, layer=ONE_HEAD, padding=0):
-    """On a card with 16 spare programs."""
-    card = Cases(partial(TritonOps, cases.start().device, target=Target(80, 8)), "float16")
-    case = card.attention(layer, spans, padding)
-    assert case.error() <= case.tolerance
-    return case.ops.attention.prepared[0].splits.counts[: len(spans)].tolist()
-
-
 def shared_lens(cases, spans):
     groups = cases.attention(ONE_HEAD, spans).ops.attention.prepared[0].groups
     return groups.shared_lens[: len(spans)].tolist()
@@ -126,20 +118,6 @@ def test_a_split_matmul_leaves_its_counters_ready_for_the_next(triton_cases, tok
     assert case.error() <= case.tolerance
     assert not case.ops.scratch.view(torch.float32)[0].isnan()  # It was split.
     assert not case.ops.counters.any()
-
-
-def test_a_long_context_among_short_ones_gets_the_spare_programs(triton_cases):
-    assert split_counts(triton_cases, [Span(40, 1), Span(700, 1), Span(200, 1), Span(5, 40)]) == [1, 10, 3, 1]
-
-
-def test_padding_takes_no_share_of_the_splits(triton_cases):
-    assert split_counts(triton_cases, [Span(400, 1)], padding=20) == [6]
-
-
-def test_splits_go_by_the_positions_that_a_sequence_reads_itself(triton_cases):
-    assert split_counts(triton_cases, [Span(600, 1)], replace(ONE_HEAD, window=130)) == [2]
-    sharing = [Span(400, 1), *[Span(260, 1, shared=256)] * 7]
-    assert split_counts(triton_cases, sharing) == [2] + [1] * 7
 
 
 def test_each_card_has_a_file_with_every_tile_that_it_can_ask_for():

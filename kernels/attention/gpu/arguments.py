@@ -37,6 +37,7 @@ class Layer(NamedTuple):
     scale: float
     softcap: float
     window: int
+    is_causal: bool
 
 
 def cache_of(attention: Attention, view: Callable[[Tensor], Tensor]) -> Cache:
@@ -58,6 +59,7 @@ def layer_of(attention: Attention) -> Layer:
         scale=float(attention.scale),
         softcap=float(attention.softcap),
         window=attention.window,
+        is_causal=attention.is_causal,
     )
 
 
@@ -74,4 +76,5 @@ def pass_arguments(target: Target, attention: Attention, tile: AttentionTile) ->
         "num_warps": tile.warps,
         "num_stages": tile.stages,
         "maxnreg": tile.registers,
+        "launch_pdl": target.uses_pdl,
     }

@@ -10,7 +10,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tp_engine.kernels.attention.gpu.context_attention import context_attention
+from tp_engine.kernels.attention.gpu.context_attention import (
+    ContextPlan,
+    ContextSplits,
+    choose_context_splits,
+    context_attention,
+    plan_context,
+)
 from tp_engine.kernels.attention.gpu.decode_attention import (
     DecodePlan,
     DecodePlanner,
@@ -22,18 +28,27 @@ from tp_engine.kernels.attention.gpu.decode_attention import (
 from tp_engine.kernels.attention.gpu.prefix_attention import Groups, find_groups, prefix_attention
 from tp_engine.kernels.attention.gpu.rope import Rotation, rope_and_store
 from tp_engine.kernels.ops import Attention, Batch
+from tp_engine.kernels.runtime.gpu.target import AttentionPass
+
+
+class Plans(NamedTuple):
+    """One layer's plans for a step. A pass that can have no sequence has no plan."""
+
+    context: ContextPlan | None
+    decode: DecodePlan | None
 
 
 class PreparedTable(NamedTuple):
-    """The attention metadata that `prepare` computed for one block table.
+    """The attention metadata that the device has computed for one block table, under some plans.
 
-    `groups` is filled only if the plan has prefix splits, and `splits` only if it has extra programs.
+    `groups` is filled only if there is a prefix pass, and `context_splits` only if that pass has a pool.
     """
 
     batch: Batch
-    plan: DecodePlan | None
+    plans: Plans
     groups: Groups
     splits: Splits
+    context_splits: ContextSplits
 
 
 class PagedAttention:
@@ -42,26 +57,21 @@ class PagedAttention:
     def __init__(
         self, planner: DecodePlanner, may_split: bool, group_buffers: Tensor, split_buffers: Tensor
     ) -> None:
-        """Without `may_split`, the context pass takes every sequence, however short."""
+        """Without `may_split`, the context pass takes every sequence, however short, and splits none."""
         self.may_split = may_split
         self.target = planner.target
         self.planner = planner
-        self.group_buffers = group_buffers  # [block tables, 3, sequences], used round-robin
-        self.split_buffers = split_buffers  # [block tables, 3, sequences or extra programs], likewise
-        self.prepared: deque[PreparedTable] = deque(maxlen=group_buffers.shape[0])  # The latest first.
-        self._turns = cycle(range(group_buffers.shape[0]))
+        # Block tables take these in turn. The last is for a layer that cannot use its table's metadata.
+        self.group_buffers = group_buffers  # [block tables + 1, 3, sequences]
+        self.split_buffers = split_buffers  # [block tables + 1, 6, sequences + 1]
+        tables = group_buffers.shape[0] - 1
+        self.prepared: deque[PreparedTable] = deque(maxlen=tables)  # The latest first.
+        self._turns = cycle(range(tables))
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         """Find a batch's shared prefixes and KV splits, once for all the layers that use its block table."""
-        turn = next(self._turns)
-        groups = Groups(*self.group_buffers[turn].unbind())
-        splits = Splits(*self.split_buffers[turn].unbind())
-        plan = self.planner.plan(batch, attention) if self.may_split else None
-        if plan and plan.prefix_splits:
-            find_groups(self.target, batch, attention, plan, groups)
-        if plan and plan.extra_programs:
-            choose_splits(batch, attention, plan=plan, shared_lens=groups.shared_lens, splits=splits)
-        self.prepared.appendleft(PreparedTable(batch, plan, groups, splits))
+        plans = self._plan(batch, attention)
+        self.prepared.appendleft(self._compute_metadata(batch, attention, plans, next(self._turns)))
 
     def attend(
         self,
@@ -81,14 +91,18 @@ class PagedAttention:
             raise ValueError(
                 f"`attend` takes one of the last {self.prepared.maxlen} batches that were prepared."
             )
-        plan = None if table.plan is None else self.planner.plan(batch, attention, prepared=table.plan)
+        plans = self._plan(batch, attention)
+        if plans != table.plans:  # This layer's heads or window differ from those of the prepared one.
+            table = self._compute_metadata(batch, attention, plans, turn=-1)
+        context, plan = plans
         if rotation is not None and not (plan and plan.may_fuse):
-            rope_and_store(rotation, attention)
+            rope_and_store(self.target, rotation, attention)
             rotation = None
 
-        max_short_len = plan.max_short_len if plan else 0
-        if batch.max_query > max_short_len:
-            context_attention(self.target, queries, batch, attention, out, max_short_len=max_short_len)
+        if context is not None:
+            context_attention(
+                self.target, queries, batch, attention, out, plan=context, splits=table.context_splits
+            )
         if plan is None:
             return
         if rotation is not None:
@@ -109,5 +123,43 @@ class PagedAttention:
             splits=table.splits,
             rotation=rotation,
         )
-        if rotation is None and (plan.extra_programs or plan.prefix_splits):
-            merge_attention(batch, attention, out, plan=plan, shared_lens=shared_lens, splits=table.splits)
+        if rotation is None and (plan.split_entries or plan.prefix_splits):
+            merge_attention(
+                self.target, batch, attention, out, plan=plan, shared_lens=shared_lens, splits=table.splits
+            )
+
+    def _plan(self, batch: Batch, attention: Attention) -> Plans:
+        planner = self.planner
+        decode = planner.plan(batch, attention) if self.may_split else None
+        max_short_len = decode.max_short_len if decode else 0
+        if batch.max_query <= max_short_len:
+            return Plans(None, decode)
+        keys = attention.keys
+        context = plan_context(
+            self.target,
+            batch,
+            attention,
+            self.target.attention_tile(AttentionPass.CONTEXT, keys.shape[3], planner.dtype, keys.dtype),
+            max_short_len=max_short_len,
+            max_splits=planner.max_splits if self.may_split else 1,
+            scratch=planner.scratch,
+        )
+        return Plans(context, decode)
+
+    def _compute_metadata(self, batch: Batch, attention: Attention, plans: Plans, turn: int) -> PreparedTable:
+        """Launch the kernels that fill the buffers of this turn."""
+        groups = Groups(*self.group_buffers[turn].unbind())
+        tensors = self.split_buffers[turn].unbind()
+        splits = Splits(*tensors[:4])
+        context_splits = ContextSplits(*tensors[4:])
+        context, decode = plans
+        if context and context.extra_programs:
+            max_sequences = groups.links.shape[0]
+            choose_context_splits(
+                self.target, batch, plan=context, splits=context_splits, max_sequences=max_sequences
+            )
+        if decode and decode.prefix_splits:
+            find_groups(self.target, batch, attention, decode, groups)
+        if decode:
+            choose_splits(self.target, batch, plan=decode, shared_lens=groups.shared_lens, splits=splits)
+        return PreparedTable(batch, plans, groups, splits, context_splits)

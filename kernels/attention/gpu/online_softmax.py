@@ -84,7 +84,10 @@ def attend_range(
             if LAYER.softcap > 0:
                 scores = 1 - 2 / (tl.exp2(scores * (2 * LOG2_E * LAYER.scale / LAYER.softcap)) + 1)  # tanh
             if MASKED:
-                is_visible = position[None, :] <= tl.minimum(queries.positions, high - 1)[:, None]
+                if LAYER.is_causal:
+                    is_visible = position[None, :] <= tl.minimum(queries.positions, high - 1)[:, None]
+                else:
+                    is_visible = in_range[None, :]
                 if LAYER.window > 0:
                     is_visible &= position[None, :] > queries.positions[:, None] - LAYER.window
                 scores = tl.where(is_visible, scores, -float("inf"))

@@ -23,6 +23,7 @@ from tp_engine.kernels.attention.gpu.online_softmax import Queries, attend_range
 from tp_engine.kernels.attention.gpu.rope import ROPE_TABLES, Rope, Rotation, rope_arguments, rotate_heads
 from tp_engine.kernels.ops import Attention, Batch
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
 from tp_engine.kernels.runtime.gpu.target import Target
 
@@ -53,6 +54,7 @@ def link_kernel(
 
     Only whole cached pages count, and only if both sequences are short.
     """
+    wait_for_previous_kernel()
     sequence = tl.program_id(0)
     pair = tl.maximum(sequence - 1 + tl.arange(0, 2), 0)  # The sequence before, and this one.
     query_lens = tl.load(query_starts + pair + 1) - tl.load(query_starts + pair)
@@ -78,6 +80,7 @@ def group_kernel(groups: Groups, break_even: tl.tensor, MAX_SEQUENCES: tl.conste
 
     No group is formed unless the links add up to `break_even` times the longest one.
     """
+    wait_for_previous_kernel()
     sequence = tl.program_id(0)
     sequences = tl.num_programs(0)
     index = tl.arange(0, MAX_SEQUENCES)
@@ -109,12 +112,16 @@ def find_groups(target: Target, batch: Batch, attention: Attention, plan: Decode
         links=groups.links,
         max_short_len=plan.max_short_len,
         PAGE_SIZE=page_size,
+        launch_pdl=target.uses_pdl,
     )
     # The pass lasts as long as its longest prefix takes on kv_heads * splits SMs, while the reads that it
     # saves would have been spread over all the SMs.
     break_even = target.num_sms // (kv_heads * plan.prefix_splits)
     group_kernel[(sequences,)](
-        groups=groups, break_even=break_even, MAX_SEQUENCES=next_power_of_2(groups.links.shape[0])
+        groups=groups,
+        break_even=break_even,
+        MAX_SEQUENCES=next_power_of_2(groups.links.shape[0]),
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -143,6 +150,7 @@ def prefix_attention_kernel(
     FUSED: tl.constexpr,
 ) -> None:
     """Attend to one split of the prefixes of one tile of queries. The grid is (tiles, kv_heads, splits)."""
+    wait_for_previous_kernel()
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
     row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -242,7 +250,7 @@ def prefix_attention(
         groups=groups,
         sequences=sequences,
         max_short_len=plan.max_short_len,
-        first_entry=plan.extra_programs + sequences,
+        first_entry=plan.split_entries + sequences,
         FUSED=rotation is not None,
         **rope_arguments(rotation, attention),
         **pass_arguments(target, attention, plan.prefix_tile),

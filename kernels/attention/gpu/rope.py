@@ -16,8 +16,9 @@ from tp_engine.kernels.attention.gpu.arguments import Cache, cache_of, layer_of
 from tp_engine.kernels.ops import Attention
 from tp_engine.kernels.runtime.gpu.conversions import narrow, writable
 from tp_engine.kernels.runtime.gpu.host import cdiv, constant
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
-from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS
+from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS, Target
 
 TILE_PAIRS = 1024  # Pairs of elements in one program's tile.
 ROPE_TABLES = ["positions", "slots"]  # As with `BATCH_TABLES`, no kernel is specialized on their alignment.
@@ -62,6 +63,7 @@ def rope_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     """Run `rotate_heads` on ROWS consecutive (token, head) pairs of qkv."""
+    wait_for_previous_kernel()
     ALL_HEADS: tl.constexpr = LAYER.heads + 2 * LAYER.kv_heads if rope.WRITES_CACHE else LAYER.heads
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     token = row // ALL_HEADS
@@ -203,10 +205,10 @@ def _norm_weights(
     return weights
 
 
-def rope_and_store(rotation: Rotation, attention: Attention) -> None:
+def rope_and_store(target: Target, rotation: Rotation, attention: Attention) -> None:
     """Launch RoPE and the KV write as a kernel of their own."""
     # RoPE ignores these fields. Clearing them lets layers that differ only there share a compiled kernel.
-    layer = layer_of(attention)._replace(scale=0.0, softcap=0.0, window=0)
+    layer = layer_of(attention)._replace(scale=0.0, softcap=0.0, window=0, is_causal=True)
     tokens = rotation.qkv.shape[0]
     all_heads = layer.heads + 2 * layer.kv_heads if attention.writes_cache else layer.heads
     rows = 2 * TILE_PAIRS // layer.padded_dim
@@ -215,6 +217,7 @@ def rope_and_store(rotation: Rotation, attention: Attention) -> None:
         LAYER=layer,
         ROWS=rows,
         maxnreg=ROW_KERNEL_REGISTERS,
+        launch_pdl=target.uses_pdl,
         **rope_arguments(rotation, attention),
     )
 

@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 
 from tp_engine.kernels.attention.gpu.online_softmax import LOG2_E
+from tp_engine.kernels.attention.gpu.splits import SCAN_SEQUENCES
 from tp_engine.kernels.mla.gpu.workspace import KEY_TILE
 from tp_engine.kernels.ops import MLA, Batch
 from tp_engine.kernels.runtime.gpu.host import next_power_of_2
 
 MAX_ALWAYS_ABSORBED = 16  # A sequence with at most this many tokens in the step is never decompressed.
-SCAN_SEQUENCES = tl.constexpr(256)  # How many sequences a kernel reads at a time.
 
 
 class MLAConstants(NamedTuple):
@@ -159,18 +159,6 @@ def is_absorbed(sequence: tl.tensor, key_tiles: tl.tensor) -> tl.tensor:
         first = tl.load(key_tiles + sequence, live, other=0)
         live &= tl.load(key_tiles + sequence + 1, live, other=0) == first
     return live
-
-
-@triton.jit
-def sequence_of_tile(tile: tl.tensor, starts: tl.tensor, sequences: tl.tensor) -> tl.tensor:
-    """Return the sequence that a tile belongs to, given the prefix sums `starts`. The tile must exist."""
-    owner = 0
-    for start in range(0, sequences, SCAN_SEQUENCES):
-        sequence = start + tl.arange(0, SCAN_SEQUENCES)
-        exists = sequence < sequences
-        ends = tl.load(starts + sequence + 1, exists, other=0)
-        owner += tl.sum(tl.where(exists & (ends <= tile), 1, 0))
-    return owner
 
 
 def choose_prompts(

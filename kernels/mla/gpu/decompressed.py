@@ -14,13 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_engine.kernels.attention.gpu.online_softmax import INITIAL_MAX
+from tp_engine.kernels.attention.gpu.splits import sequence_of_tile
 from tp_engine.kernels.mla.gpu.common import (
     TileStarts,
     cache_addresses,
     constants_of,
     load_rows,
     online_softmax_step,
-    sequence_of_tile,
     store_rows,
 )
 from tp_engine.kernels.mla.gpu.workspace import KEY_TILE

@@ -89,7 +89,7 @@ class TritonOps:
             dtype=self.dtype,
             scratch=self.scratch.view(torch.float32),
             counters=self.counters,
-            max_splits=workspace.most_kv_splits(extents.context),
+            max_context=extents.context,
         )
         self.attention = PagedAttention(
             planner,
@@ -155,7 +155,7 @@ class TritonOps:
         return self.selection.allows(FP8_MOE) and rounds_to_fp8(self.target, x, choices, experts)
 
     def rope_and_store(self, qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention) -> None:
-        rope_and_store(Rotation(qkv, cos_sin, batch.positions, batch.slots), attention)
+        rope_and_store(self.target, Rotation(qkv, cos_sin, batch.positions, batch.slots), attention)
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         self.attention.prepare(batch, attention)

@@ -13,11 +13,10 @@ from tp_engine.quantization.formats import FP8, ITEM_BYTES, WeightFormat
 
 SCRATCH_LIMIT = 64 << 20  # The most bytes that are set aside for kernels that can do with less.
 ALIGNMENT = 16  # Bytes.
-SHORT_QUERY = 16  # A sequence with more tokens in a step is never split and shares no prefix pass.
-KV_SPLITS = 32  # The most split-KV parts, for a sequence's own pages and again for a shared prefix.
+SHORT_QUERY = 16  # A sequence with more tokens in a step takes the context pass, and shares no prefix pass.
+KV_SPLITS = 32  # The most split-KV parts of a shared prefix, and the usual most of a sequence's own pages.
 KV_PER_SPLIT = 64  # The fewest positions in a split-KV part.
-# The most extra split-KV thread blocks for each KV head, which decode attention shares out among sequences.
-MAX_SPARES = 512
+SPLIT_TOKENS = 256  # However small the batch, the scratch has room to split a prompt of this many tokens.
 COUNTERS = 4096  # The atomic counters of arrivals.py. No launch that is split has this many thread blocks.
 SMALL_BATCH = 64  # Up to this many tokens, a GEMM is bound by reading its weights.
 K_SPLITS = 8  # The most parts that split-K cuts a GEMM into.
@@ -61,18 +60,13 @@ def gathered_columns(extents: Extents) -> int:
 
 
 def groups_shape(extents: Extents) -> tuple[int, int, int]:
-    """Return the shape of the shared-prefix groups: three aligned int32 tensors for each block table."""
-    return PAGE_TABLES, 3, round_up(extents.sequences, ALIGNMENT // INT32_BYTES)
+    """Return the shape of the prefix groups: 3 aligned int32 tensors for each table, and a spare set."""
+    return PAGE_TABLES + 1, 3, round_up(extents.sequences, ALIGNMENT // INT32_BYTES)
 
 
 def splits_shape(extents: Extents) -> tuple[int, int, int]:
-    """Return the shape of the split-KV plan: three aligned int32 tensors for each block table."""
-    spares = min(MAX_SPARES, extents.sequences * most_kv_splits(extents.context))
-    return PAGE_TABLES, 3, round_up(max(extents.sequences, spares), ALIGNMENT // INT32_BYTES)
-
-
-def most_kv_splits(context: int) -> int:
-    return max(1, min(KV_SPLITS, context // KV_PER_SPLIT))
+    """Return the shape of the split-KV plans: 6 aligned int32 tensors for each table, and a spare set."""
+    return PAGE_TABLES + 1, 6, round_up(extents.sequences + 1, ALIGNMENT // INT32_BYTES)
 
 
 def most_pair_tiles(pairs: int, held: int, tile_pairs: int) -> int:
@@ -90,8 +84,8 @@ def _gathered_columns(matrix: MatrixShape) -> int:
 
 
 def _attention_bytes(extents: Extents) -> int:
-    queries = min(extents.tokens, extents.sequences * SHORT_QUERY) * extents.heads
-    parts = 2 * most_kv_splits(extents.context) + 1
+    queries = min(extents.tokens, max(SPLIT_TOKENS, extents.sequences * SHORT_QUERY)) * extents.heads
+    parts = 2 * min(KV_SPLITS, math.ceil(extents.context / KV_PER_SPLIT)) + 1
     return parts * queries * (extents.head_dim + 1) * FLOAT32_BYTES
 
 
