@@ -1,5 +1,6 @@
 """Maps a GGUF model's tensors to the names and row order that the layers declare."""
 
+import math
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -9,6 +10,7 @@ from tp_engine.checkpoints.entry import AnyEntry, Entry, PackedEntry
 from tp_engine.checkpoints.gguf import hybrids
 from tp_engine.checkpoints.gguf.blocks import BLOCK_TYPES
 from tp_engine.checkpoints.gguf.container import GgufModel, StoredTensor
+from tp_engine.checkpoints.gguf.header import positive_floats
 from tp_engine.checkpoints.hf import published
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.declarations.weights import EXPERT, expert_name
@@ -71,12 +73,13 @@ def declared_tensors(model: GgufModel, arch: Architecture) -> dict[str, AnyEntry
     if unknown := sorted({tensor.type.name for tensor in model.tensors.values()} - BLOCK_TYPES.keys()):
         raise InputError(
             f"{model.path} has tensors of type {', '.join(unknown)}, which cannot be read. "
-            f"These can: {', '.join(BLOCK_TYPES)}. Use a file such as Q4_K_M or Q8_0."
+            f"These can: {', '.join(BLOCK_TYPES)}."
         )
     listed: dict[str, AnyEntry] = {}
-    for name, tensor in model.tensors.items():
+    stored, scales = _without_nvfp4_scales(model, arch.family)
+    for name, tensor in stored.items():
         if name not in ROPE_TENSORS:
-            listed.update(_entries(name, _declared_name(name, arch.family), tensor))
+            listed.update(_entries(name, _declared_name(name, arch.family), tensor, scales.get(name)))
     if arch.delta_nets:
         return _hybrid_tensors(listed, arch, model)
     tensors = published.checked_tensors(listed, arch, model.path)
@@ -86,6 +89,29 @@ def declared_tensors(model: GgufModel, arch: Architecture) -> dict[str, AnyEntry
             if ".q_proj." in name or ".k_proj." in name:
                 tensors[name] = entry.rows(_deinterleaved_rows(entry.shape[0], head_dim))
     return tensors
+
+
+def _without_nvfp4_scales(
+    model: GgufModel, family: str
+) -> tuple[dict[str, StoredTensor], dict[str, list[float]]]:
+    """Separate the NVFP4 matrices' global scales from the other tensors, and drop their activations' scales.
+
+    The scales are returned by the name of their matrix: one number, or one for each expert.
+    """
+    tensors = dict(model.tensors)
+    scales = {}
+    for name, tensor in model.tensors.items():
+        if tensor.type.name != "NVFP4":
+            continue
+        module = name.removesuffix(".weight")
+        tensors.pop(f"{module}.input_scale", None)
+        is_routers = family == "gemma4_text" and module.endswith("ffn_down_exps")  # It has the same effect.
+        if f"{module}.scale" in tensors and not is_routers:
+            scales[name] = positive_floats(tensors, f"{module}.scale")
+            if len(scales[name]) != math.prod(tensor.shape[:-2]):
+                raise InputError(f"{module}.scale in {model.path} must have one number for each matrix.")
+            del tensors[f"{module}.scale"]
+    return tensors, scales
 
 
 def _hybrid_tensors(listed: dict[str, AnyEntry], arch: Architecture, model: GgufModel) -> dict[str, AnyEntry]:
@@ -107,21 +133,28 @@ def _declared_name(name: str, family: str) -> str:
     return f"model.layers.{match['layer']}." + LAYER_TENSORS.get(match["rest"], f"{module}.{suffix}")
 
 
-def _entries(name: str, declared: str, tensor: StoredTensor) -> Iterator[tuple[str, AnyEntry]]:
+def _entries(
+    name: str, declared: str, tensor: StoredTensor, scales: list[float] | None
+) -> Iterator[tuple[str, AnyEntry]]:
     if declared.endswith("shared_expert_gate.weight") and len(tensor.shape) == 1:
         tensor = StoredTensor((1, *tensor.shape), tensor.type, tensor.data[None])
     if EXPERT not in declared or len(tensor.shape) < 2 or tensor.shape[0] > MAX_EXPERTS:
-        yield declared, _entry(name, tensor)
+        yield declared, _entry(name, tensor, scales[0] if scales else 1.0)
         return
     for expert, data in enumerate(tensor.data):
-        yield expert_name(declared, expert), _entry(name, StoredTensor(tensor.shape[1:], tensor.type, data))
+        single = StoredTensor(tensor.shape[1:], tensor.type, data)
+        yield (
+            expert_name(declared, expert),
+            _entry(name, single, scales[expert % len(scales)] if scales else 1.0),
+        )
 
 
-def _entry(name: str, tensor: StoredTensor) -> AnyEntry:
+def _entry(name: str, tensor: StoredTensor, scale: float) -> AnyEntry:
     block_type = BLOCK_TYPES[tensor.type.name]
     if len(tensor.shape) == 2:
         rows, columns = tensor.shape
-        return PackedEntry(name, (rows, columns), block_type.format, partial(block_type.read, tensor.data))
+        read = partial(block_type.read, tensor.data, row_scale=scale)
+        return PackedEntry(name, (rows, columns), block_type.format, read)
 
     def load_vector() -> "Tensor":
         (values,) = block_type.read(tensor.data[None], range(1), range(tensor.shape[0]))

@@ -1,6 +1,7 @@
 """Random matrices in any format, for timing a model without its weights."""
 
 import math
+import statistics
 import zlib
 
 import torch
@@ -9,12 +10,11 @@ from torch import Tensor
 from tp_engine.checkpoints.quantized import codecs
 from tp_engine.checkpoints.quantized.codecs import Block
 from tp_engine.declarations.sharding import round_up
-from tp_engine.kernels.gemm.planes import pack_bits
+from tp_engine.kernels.gemm.planes import pack_bits, pack_codes
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.quantization.formats import FORMATS, WeightFormat
 
 SHIFT = 32  # Columns from one row's window to the next.
-E2M1_DEVIATION = 2.93  # Of all 16 codes.
 
 
 def random_matrix(name: str, shape: tuple[int, int], format: WeightFormat) -> Block:
@@ -76,16 +76,15 @@ def _random_codes(noise: Tensor, format: WeightFormat) -> tuple[dict[str, Tensor
     """The planes that hold codes, by suffix, and the codes' standard deviation."""
     if format.codes == "fp8":
         return {"": noise.to(torch.float8_e4m3fn)}, 1.0
-    if format.codes == "e2m1":
+    if format.table:
         lowest_bits = noise.view(torch.int32) & 0x0F
-        return {"": pack_bits(lowest_bits.to(torch.uint8), 4)}, E2M1_DEVIATION
+        return {"": pack_bits(lowest_bits.to(torch.uint8), 4)}, round(
+            statistics.pstdev(format.table.values), 2
+        )
     middle = 2 ** (format.bits - 1)
     deviation = middle / 3
     codes = (noise * deviation).round().clamp(1 - middle, middle - 1)
     if format.bits == 8:
         return {"": codes.to(torch.int8)}, deviation
-    unsigned = (codes + middle).to(torch.uint8)
-    lines = {"": pack_bits(unsigned & 0x0F, 4)}
-    if format.bits > 4:
-        lines[".high"] = pack_bits(unsigned >> 4, format.bits - 4)
-    return lines, deviation
+    planes = pack_codes((codes + middle).to(torch.uint8), format)
+    return dict(zip(("", ".high"), planes, strict=False)), deviation

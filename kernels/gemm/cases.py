@@ -8,10 +8,10 @@ from torch import Tensor
 
 from tp_engine.kernels.cases.case import DISTINCT_TOKENS, TOLERANCE, Case, Inputs, repeated
 from tp_engine.kernels.gemm import reference
-from tp_engine.kernels.gemm.planes import pack_bits, select_rows
+from tp_engine.kernels.gemm.planes import pack_codes, select_rows
 from tp_engine.kernels.ops import Matrix, torch_dtype
 from tp_engine.kernels.sizes import MatrixShape
-from tp_engine.quantization.formats import FORMATS, FP8, PUBLISHED_FORMATS, Plane, WeightFormat
+from tp_engine.quantization.formats import FORMATS, FP8, PUBLISHED_FORMATS, RARE_FORMATS, Plane, WeightFormat
 
 INT16_TOLERANCE = 1e-3  # Where the CPU rounds activations to integers.
 INT8_TOLERANCE = 0.01  # The reference rounds them too, but float32 may tip one into the next integer.
@@ -28,7 +28,7 @@ GROUPED_FORMATS = PUBLISHED_FORMATS | {
 
 def format_for(format: WeightFormat | str) -> WeightFormat:
     """Look a format up by name, or return it as it is."""
-    return (FORMATS | GROUPED_FORMATS)[format] if isinstance(format, str) else format
+    return (FORMATS | GROUPED_FORMATS | RARE_FORMATS)[format] if isinstance(format, str) else format
 
 
 def on_host(matrix: Matrix) -> Matrix:
@@ -198,7 +198,7 @@ def _codes(format: WeightFormat, values: Tensor) -> tuple[list[Tensor], float]:
         return [(values * 40).clamp(-128, 127).to(torch_dtype(format.codes))], 40
     middle = 2 ** (format.bits - 1)
     stored = (values * middle / 2 + middle).round().clamp(0, 2 * middle - 1).to(torch.uint8)
-    planes = [pack_bits(stored & 15, 4)]
-    if format.bits > 4:
-        planes.append(pack_bits(stored >> 4, format.bits - 4))
+    planes = pack_codes(stored, format)
+    if format.table and format.codes != "e2m1":
+        return planes, max(format.table.values) / 2
     return planes, middle / 2

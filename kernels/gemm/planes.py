@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tp_engine.kernels.ops import Matrix
+from tp_engine.quantization.formats import WeightFormat
 
 
 def unpack_bits(packed: Tensor, bits: int) -> Tensor:
@@ -25,6 +26,14 @@ def pack_bits(fields: Tensor, bits: int) -> Tensor:
     for place in range(1, per_byte):
         packed |= fields[..., place::per_byte] << (place * bits)
     return packed
+
+
+def pack_codes(stored: Tensor, format: WeightFormat) -> list[Tensor]:
+    """Pack unsigned uint8 codes [rows, columns] of fewer than 8 bits into the format's one or two planes."""
+    planes = [pack_bits(stored & (2**format.low_bits - 1), format.low_bits)]
+    if format.high_bits:
+        planes.append(pack_bits(stored >> format.low_bits, format.high_bits))
+    return planes
 
 
 def sort_columns(matrix: Matrix) -> Matrix:

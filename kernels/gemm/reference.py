@@ -14,9 +14,6 @@ from tp_engine.kernels.gemm.interface import Int8Rounding, Matrix
 from tp_engine.kernels.gemm.planes import select_rows, unpack_bits
 from tp_engine.kernels.runtime.fallback import TorchFallback, enqueued, slices
 
-E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-
-
 FP8_MAX = 448.0
 
 
@@ -25,12 +22,11 @@ def codes(matrix: Matrix) -> Tensor:
     format = matrix.format
     if format.bits >= 8:
         return matrix.data.double()
-    stored = unpack_bits(matrix.data, 4).long()
-    if format.codes == "e2m1":
-        sizes = torch.tensor(E2M1_SIZES, dtype=torch.float64, device=stored.device)
-        return torch.cat([sizes, -sizes])[stored]
+    stored = unpack_bits(matrix.data, format.low_bits).long()
+    if format.table:
+        return torch.tensor(format.table.values, dtype=torch.float64, device=stored.device)[stored]
     if matrix.high is not None:
-        stored += 16 * unpack_bits(matrix.high, format.bits - 4)
+        stored += 2**format.low_bits * unpack_bits(matrix.high, format.high_bits)
     middle: int = 2 ** (format.bits - 1)
     return stored.double() - middle
 

@@ -68,7 +68,7 @@ MIXTRAL_KEYS = {
     "expert_count": 3,
     "expert_used_count": 2,
 }
-# Every type that is read. The rest is F32.
+# The rest is F32.
 MIXTRAL_TYPES = {
     "token_embd": Type.Q4_K,
     "output": Type.Q6_K,

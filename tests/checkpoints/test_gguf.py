@@ -1,5 +1,6 @@
 """GGUF models, against the gguf package's decoding and against what llama.cpp's converter writes."""
 
+import contextlib
 import json
 import shutil
 import subprocess
@@ -15,7 +16,6 @@ from tests.checkpoints.gguf_models import (
     FAMILIES,
     HEADERS,
     MIXTRAL_KEYS,
-    MIXTRAL_TYPES,
     assert_same_architecture,
     stored_tensors,
     tokenizer_keys,
@@ -25,8 +25,11 @@ from tests.checkpoints.reference import assert_holds, assert_same, load
 from tests.text.folders import train_sentencepiece
 from tp_engine.checkpoints.fingerprints import files_of
 from tp_engine.checkpoints.gguf.blocks import BLOCK_TYPES
+from tp_engine.checkpoints.gguf.container import open_gguf
+from tp_engine.checkpoints.gguf.tensors import declared_tensors
 from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.overrides import Overrides
+from tp_engine.checkpoints.quantized import codecs
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.errors import InputError
 from tp_engine.frontend.text import load_tokenizer
@@ -56,8 +59,47 @@ def rewritten(gguf_model, tmp_path):
     return rewrite
 
 
+def decodable_types():
+    for type in gguf.GGMLQuantizationType:
+        with contextlib.suppress(NotImplementedError):
+            gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[type][1], np.uint8), type)
+            yield type
+
+
+@pytest.mark.parametrize("type", list(decodable_types()), ids=lambda type: type.name)
+def test_every_type_that_the_gguf_package_decodes_keeps_its_values(type):
+    block, size = gguf.GGML_QUANT_SIZES[type]
+    data = np.random.default_rng(0).integers(256, size=(40, 1024 // block * size), dtype=np.uint8)
+    if type.name == "NVFP4":
+        data[data == 0xFF] = 0x7F  # Its scales have no sign, so this is its only NaN.
+    reader = BLOCK_TYPES[type.name]
+    start = max(32, reader.format.column_unit)  # For NVFP4, this is in the middle of a block.
+    with np.errstate(all="ignore"):  # Some random scales are not finite.
+        expected = gguf.dequantize(data, type)[3:37, start:768]
+    actual = codecs.decode(reader.read(data, range(3, 37), range(start, 768)), reader.format).numpy()
+    is_finite = np.isfinite(expected)
+    assert is_finite.mean() > 0.8
+    if reader.format.offsets:  # The package rounds the product before it adds the minimum.
+        np.testing.assert_allclose(actual[is_finite], expected[is_finite], rtol=1e-6)
+    else:
+        np.testing.assert_array_equal(actual[is_finite], expected[is_finite])
+
+
+def test_an_nvfp4_matrix_is_multiplied_by_its_own_scale(rewritten):
+    nvfp4 = gguf.GGMLQuantizationType.NVFP4
+    data = np.random.default_rng(0).integers(127, size=(3, 256, 4 * 36), dtype=np.uint8)
+    scales = np.float32([0.5, 0.25, 4.0])
+    tensors = {"weight": (data, nvfp4), "scale": scales, "input_scale": scales}
+    path = rewritten(tensors={f"blk.0.ffn_down_exps.{name}": it for name, it in tensors.items()})
+    entries = declared_tensors(open_gguf(path), resolve_model(str(path)).arch)
+    for expert, expected in enumerate(gguf.dequantize(data, nvfp4) * scales[:, None, None]):
+        entry = entries[f"model.layers.0.mlp.experts.{expert}.down_proj.weight"]
+        np.testing.assert_array_equal(
+            codecs.decode(entry.read(range(256), range(256)), entry.format), expected
+        )
+
+
 def test_each_rank_gets_what_the_gguf_package_decodes(gguf_model):
-    assert {type.name for type in MIXTRAL_TYPES.values()} | {"F32"} == BLOCK_TYPES.keys()
     assert_holds(*gguf_model, tp_size=1)
     assert_holds(*gguf_model, tp_size=3, expert_split="tensor")
 
@@ -148,7 +190,7 @@ def test_an_unknown_rule_for_splitting_text_needs_another_tokenizer(gguf_model, 
     assert load_tokenizer(resolve_model(path, overrides=Overrides(tokenizer=str(gguf_model[1]))))
 
 
-Q3_K = gguf.GGMLQuantizationType.Q3_K
+Q8_K = gguf.GGMLQuantizationType.Q8_K  # llama.cpp uses it only for activations.
 
 
 @pytest.mark.parametrize(
@@ -167,7 +209,7 @@ Q3_K = gguf.GGMLQuantizationType.Q3_K
             {"tensors": {"blk.0.attn_q.scale": np.ones(1, np.float32)}},
             "left-over tensors: blk.0.attn_q.scale",
         ),
-        ({"tensors": {"output.weight": (np.zeros((301, 110), np.uint8), Q3_K)}}, "tensors of type Q3_K"),
+        ({"tensors": {"output.weight": (np.zeros((301, 292), np.uint8), Q8_K)}}, "tensors of type Q8_K"),
     ],
 )
 def test_what_cannot_be_read_is_refused_by_name(rewritten, change, message):

@@ -22,9 +22,16 @@ def test_matmuls_embedding_and_experts_match_the_reference(each_back_end, name):
     check_every_use(each_back_end, name)
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "q5_k", "q6_k", "gptq-8", "act-order"])
+@pytest.mark.parametrize("name", ["nvfp4", "q5_k", "q6_k", "gptq-8", "act-order", "iq4_nl", "q3_k"])
 def test_so_do_they_in_a_float32_model_on_a_cpu(numba_cases, name):
     check_every_use(numba_cases, name)
+
+
+@pytest.mark.parametrize("name", ["iq2_xs", "ternary"])
+def test_the_rare_formats_match_the_reference(each_back_end, name):
+    """One has a table with a unit and groups of 16, and the other the widest groups."""
+    case = each_back_end.linear(name, 3, 37, 512)
+    assert case.error() <= case.tolerance
 
 
 def check_every_use(cases, name):
@@ -96,6 +103,9 @@ def test_packing_bits_undoes_unpacking(bits):
         ("q4_1", 5),
         ("q5_0", 5.5),
         ("q5_1", 6),
+        ("iq4_nl", 4.5),
+        ("iq4_xs", 4.25),
+        ("q3_k", 3.4375),
         ("q4_k", 4.5),
         ("q5_k", 5.5),
         ("q6_k", 6.5625),
@@ -109,7 +119,7 @@ def test_a_format_takes_at_most_4_percent_more_memory_than_its_file(name, bits_i
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        (("int3", "float16", 32), "unknown type"),
+        (("int7", "float16", 32), "unknown type"),
         (("int4", "float16"), "needs groups"),
         (("int4", "float16", 24), "multiple of 16"),
         (("int5", "float16", 16), "multiple of 32"),

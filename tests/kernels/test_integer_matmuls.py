@@ -16,7 +16,8 @@ from llvmlite import ir
 from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.gemm import reference
 from tp_engine.kernels.gemm.cases import GROUPED_FORMATS, format_for
-from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, ArmDotProduct, Vnni
+from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, ArmDotProduct, Avx2, Vnni
+from tp_engine.kernels.gemm.cpu.dots import X86 as X86Dots
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.cpu.backend import NumbaOps
 from tp_engine.kernels.runtime.cpu.intrinsics import I8, I32, LANES, WORDS
@@ -100,9 +101,18 @@ def test_nothing_but_the_rounding_of_inputs_is_lost(format):
     assert_sums_are_exact(format, HOST_DOTS)
 
 
-@pytest.mark.parametrize(("dots", "format"), [(EmulatedVnni, "gptq-8"), (EmulatedArm, "int8")])
+@pytest.mark.parametrize(
+    ("dots", "format"), [(EmulatedVnni, "gptq-8"), (EmulatedArm, "int8"), (EmulatedArm, "iq4_nl")]
+)
 def test_other_processors_layouts_give_the_right_sums(dots, format):
     assert_sums_are_exact(format, dots())
+
+
+@pytest.mark.skipif(not isinstance(HOST_DOTS, X86Dots), reason="it runs AVX2's instructions")
+def test_without_vnni_a_table_of_whole_bytes_is_multiplied_as_int8_is():
+    cases = integer_cases(Avx2())
+    for case in (cases.linear("iq4_xs", 7, 37, 256), cases.embed("iq4_xs", tokens=5, rows=37, width=256)):
+        assert case.error() <= case.tolerance
 
 
 @pytest.mark.parametrize("columns", [1, 31, 256, 257, 600])
@@ -113,7 +123,7 @@ def test_a_row_may_end_anywhere_in_a_span(format, columns):
 
 
 @pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])
-@pytest.mark.parametrize("format", ["bfloat16", "int8", "q8_0", "int4", "mxfp4", "q5_0", "q6_k"])
+@pytest.mark.parametrize("format", ["bfloat16", "int8", "q8_0", "int4", "mxfp4", "q5_0", "q6_k", "iq4_nl"])
 def test_no_sum_overflows_with_the_largest_codes_and_inputs(format, size):
     matrix = random_matrix(format, 16, 512)
     largest = {"bfloat16": 1.99, "int8": 127, "e2m1": 0x77}.get(matrix.format.codes, 0xFF)

@@ -8,7 +8,7 @@ slices them is in `checkpoints/quantized/codecs.py`.
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Layout = dict[str, tuple[tuple[int, ...], str]]  # The shape and type of each tensor, by name.
 
@@ -23,6 +23,37 @@ ITEM_BYTES = {
     "int64": 8,
     "float64": 8,
 }
+
+
+class CodeTable(NamedTuple):
+    """The 16 numbers that a 4-bit code may stand for, if they are not evenly spaced.
+
+    Each is `unit` times an integer that fits a signed byte, so a kernel looks the bytes up with one shuffle.
+    """
+
+    integers: tuple[int, ...]
+    unit: float = 1.0
+
+    @property
+    def values(self) -> tuple[float, ...]:
+        return tuple(integer * self.unit for integer in self.integers)
+
+
+def _sign_and_magnitude(*magnitudes: int, unit: float) -> CodeTable:
+    """Return the table in which a code's lower three bits pick a magnitude, and bit 3 is the sign."""
+    padded = (*magnitudes, *(0,) * (8 - len(magnitudes)))
+    return CodeTable((*padded, *(-magnitude for magnitude in padded)), unit)
+
+
+CODE_TABLES = {
+    "e2m1": _sign_and_magnitude(0, 1, 2, 3, 4, 6, 8, 12, unit=0.5),
+    "iq4": CodeTable((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)),
+    # GGUF's lattice types store an index for 4 or 8 weights. Each weight is one of these, times its scale.
+    "iq3_s": _sign_and_magnitude(1, 3, 5, 7, 9, 11, 13, 15, unit=1.0),
+    "iq3_xxs": _sign_and_magnitude(2, 6, 10, 14, 18, 22, 26, 31, unit=0.5),
+    "iq2": _sign_and_magnitude(8, 25, 43, unit=0.125),
+    "iq1": _sign_and_magnitude(-7, 1, 9, unit=0.125),
+}
 CODE_BITS = {
     "float32": 32,
     "float16": 16,
@@ -32,7 +63,9 @@ CODE_BITS = {
     "int6": 6,
     "int5": 5,
     "int4": 4,
-    "e2m1": 4,
+    "int3": 3,
+    "int2": 2,
+    **dict.fromkeys(CODE_TABLES, 4),
 }
 SCALE_TYPES = ("float32", "float16", "bfloat16", "fp8", "int8", "e8m0")
 SMALLEST_GROUP = 16
@@ -72,7 +105,10 @@ class WeightFormat:
                 column in the low half
     int5, int6  the same, and `high`: 1 or 2 bits for      nibble + 16 * high - 16, or - 32
                 each column, from a byte's lowest bit
-    e2m1        nibbles, as int4                           0, 0.5, 1, 1.5, 2, 3, 4, 6; bit 3 is the sign
+    int2        [rows, columns / 4] uint8, from a byte's   field - 2
+                lowest bit
+    int3        the same, and 1 bit in `high`              field + 4 * high - 4
+    e2m1, iq*   nibbles, as int4                           the nibble's entry in CODE_TABLES
 
     offsets     a weight is
     None        code * scale
@@ -106,11 +142,12 @@ class WeightFormat:
             extras = (self.offsets, self.block, self.has_row_scales, self.indexed_groups, self.is_permuted)
             is_plain = self.bits >= 8 and self.scales in (None, "float32") and not any(extras)
             return None if is_plain else "it needs groups"
-        unit = 32 if self.codes == "int5" else SMALLEST_GROUP
-        if not self.is_quantized or self.group < 0 or self.group % unit:
-            return f"a group must be a multiple of {unit} quantized columns"
+        if not self.is_quantized or self.group < 0 or self.group % SMALLEST_GROUP:
+            return f"a group must be a multiple of {SMALLEST_GROUP} quantized columns"
         if self.block < 0 or self.block % self.group:
             return "a block must be whole groups"
+        if self.high_bits == 1 and (self.block or self.group) % 32:
+            return "its high bits fill whole words only if a block or a group is a multiple of 32 columns"
         if self.offsets not in (None, "zeros", "mins") or (self.offsets and not self.has_integer_codes):
             return "only integer codes have offsets, which are zeros or mins"
         if self.indexed_groups and (self.codes not in ("int4", "int8") or self.block):
@@ -120,7 +157,7 @@ class WeightFormat:
     @property
     def name(self) -> str:
         """A short name for messages and labels."""
-        for name, format in (FORMATS | PUBLISHED_FORMATS).items():
+        for name, format in (FORMATS | PUBLISHED_FORMATS | RARE_FORMATS).items():
             if format == self:
                 return name
         order = "act-order" if self.indexed_groups or self.is_permuted else None
@@ -130,6 +167,21 @@ class WeightFormat:
     def bits(self) -> int:
         """The bits per code."""
         return CODE_BITS[self.codes]
+
+    @property
+    def low_bits(self) -> int:
+        """The bits of each code that lie in the first plane."""
+        return {3: 2, 5: 4, 6: 4}.get(self.bits, self.bits)
+
+    @property
+    def high_bits(self) -> int:
+        """The bits of each code that lie in the plane `high`."""
+        return self.bits - self.low_bits
+
+    @property
+    def table(self) -> CodeTable | None:
+        """The numbers that the codes stand for, if they are looked up."""
+        return CODE_TABLES.get(self.codes)
 
     @property
     def is_quantized(self) -> bool:
@@ -142,9 +194,9 @@ class WeightFormat:
     @cached_property
     def planes(self) -> tuple[Plane, ...]:
         """The tensors that store a matrix in this format, starting with the codes."""
-        planes = [Plane("", "uint8", 2) if self.bits < 8 else Plane("", self.codes, 1)]
-        if self.bits in (5, 6):
-            planes.append(Plane(".high", "uint8", 8 // (self.bits - 4)))
+        planes = [Plane("", "uint8", 8 // self.low_bits) if self.bits < 8 else Plane("", self.codes, 1)]
+        if self.high_bits:
+            planes.append(Plane(".high", "uint8", 8 // self.high_bits))
         if self.scales is None:
             return tuple(planes)
         scales = Plane(".scales", "uint8" if self.scales == "e8m0" else self.scales, self.group)
@@ -234,7 +286,22 @@ PUBLISHED_FORMATS = {
     "q4_1": WeightFormat("int4", scales="float16", group=32, offsets="mins"),
     "q5_0": WeightFormat("int5", scales="float16", group=32),
     "q5_1": WeightFormat("int5", scales="float16", group=32, offsets="mins"),
+    "q2_k": WeightFormat("int2", scales="int8", group=16, offsets="mins", block=256),
+    "q3_k": WeightFormat("int3", scales="int8", group=16, block=256),
     "q4_k": WeightFormat("int4", scales="int8", group=32, offsets="mins", block=256),  # block_mins is -dmin.
     "q5_k": WeightFormat("int5", scales="int8", group=32, offsets="mins", block=256),
     "q6_k": WeightFormat("int6", scales="int8", group=16, block=256),
+    "iq4_nl": WeightFormat("iq4", scales="float16", group=32),
+    "iq4_xs": WeightFormat("iq4", scales="int8", group=32, block=256),
+}
+# GGUF's lattice and ternary types. They keep their exact values, but most take more bits than in the file.
+# The kernels read them with the code of the formats above.
+RARE_FORMATS = {
+    "iq3_s": WeightFormat("iq3_s", scales="int8", group=32, block=256),
+    "iq3_xxs": WeightFormat("iq3_xxs", scales="int8", group=32, block=256),
+    "iq2_xs": WeightFormat("iq2", scales="int8", group=16, block=256),  # IQ2_S too.
+    "iq2_xxs": WeightFormat("iq2", scales="int8", group=32, block=256),
+    "iq1_m": WeightFormat("iq1", scales="int8", group=16, block=256),
+    "iq1_s": WeightFormat("iq1", scales="int8", group=32, block=256),
+    "ternary": WeightFormat("int2", scales="float16", group=256),
 }

@@ -214,7 +214,7 @@ def round_to_int8(b: Any, packing: Packing, numbers: Any, out: Any) -> None:
         total = b.sitofp(_fold(b, codes, ir.IRBuilder.add), FLOAT)
 
     codes = b.trunc(codes, ir.VectorType(I8, span))
-    if packing.format.bits < 8:  # A word of nibbles gives its even columns first, and then its odd ones.
+    if packing.has_even_columns_first:
         codes = _lanes(b, codes, sorted(range(span), key=lambda column: (column // WORD_COLUMNS, column % 2)))
     write(b, offset(b, out, (packing.header_words, 1)), codes)
 

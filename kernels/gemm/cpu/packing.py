@@ -21,7 +21,7 @@ from tp_engine.kernels.gemm.cpu.panels import (
     packing_for,
     packing_of,
 )
-from tp_engine.kernels.gemm.planes import of_stack, sort_columns
+from tp_engine.kernels.gemm.planes import of_stack, sort_columns, unpack_bits
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     LANES,
@@ -129,10 +129,10 @@ def _round_and_transpose(
 
 
 @Kernel
-def _gather_high_bits(task: int, _: Floats, plain: Ints, out: Ints, words: int, bits: int) -> None:
-    """Reorder each word of a `high` plane, so that nibble j has the bits of columns j, j + 8 and so on.
+def _gather_bits(task: int, _: Floats, plain: Ints, out: Ints, words: int, bits: int) -> None:
+    """Reorder each word of 1- or 2-bit fields, so that nibble j has the bits of columns j, j + 8 and so on.
 
-    They then lie over the nibbles that they belong to, in each word of codes.
+    A shift and a mask then take four columns to four bytes, as they do from a word of nibbles.
     """
     for word in range(task * WORDS_PER_TASK, min((task + 1) * WORDS_PER_TASK, words)):
         source = plain[word]
@@ -211,7 +211,13 @@ class Packer:
         packing = packing_of(packed)
         format = packed.format
         if name == "high":
-            return self._with_gathered_high_bits(plane, format.bits - 4)
+            return self._with_gathered_bits(plane, format.high_bits)
+        if name == "data" and format.low_bits == 2:
+            return self._with_gathered_bits(plane, format.low_bits)
+        if name == "data" and format.bits == 4 and packing.has_multipliers:
+            # Byte j of a word gets columns j and j + 4, so that its low nibbles are four neighbours.
+            first, second = unpack_bits(plane, 4).unflatten(1, (-1, 2, 4)).unbind(2)
+            return (first | (second << 4)).flatten(1)
         if name == "data" and format.codes == "int4" and not packing.is_integer:
             # With its top nibble in two's complement, a float tile need not mask a word to read that code.
             return plane.view(torch.int32) ^ -(2**31)
@@ -251,12 +257,10 @@ class Packer:
             )
         )
 
-    def _with_gathered_high_bits(self, plane: Tensor, bits: int) -> Tensor:
+    def _with_gathered_bits(self, plane: Tensor, bits: int) -> Tensor:
         out = torch.empty_like(plane)
         words = plane.numel() // WORD_BYTES
-        self.run(
-            _gather_high_bits(ceil_div(words, WORDS_PER_TASK), plain=plane, out=out, words=words, bits=bits)
-        )
+        self.run(_gather_bits(ceil_div(words, WORDS_PER_TASK), plain=plane, out=out, words=words, bits=bits))
         return out
 
 

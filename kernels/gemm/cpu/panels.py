@@ -3,7 +3,7 @@
 A panel is a run of blocks, and a block holds some columns of every plane: [items, PANEL] for each in turn.
 Without groups a block is one item, so a panel is simply [items, PANEL]. With groups it is one group, or the
 groups that share block scales. An item of codes is what one lane of a tile takes in one step: a column for
-floats, a pair or a quad for integers, and a word of 8 columns for codes of fewer than 8 bits.
+floats, a pair or a quad for integers, and a word for codes of fewer than 8 bits.
 
 16-bit weights that are multiplied as integers are rounded just as their inputs are (inputs.py). Their panel
 is [words, PANEL] of such rows: for each span a float32 scale, and then pairs of int16.
@@ -38,7 +38,16 @@ from tp_engine.quantization.formats import ITEM_BYTES, WeightFormat
 PANEL = 2 * LANES
 WORD_COLUMNS = 8
 INT8_MAX = 127
-E2M1_MIDDLE = 12  # An E2M1 number, doubled and raised by this, is an unsigned byte.
+
+
+def raised_by(format: WeightFormat) -> int:
+    """Return the offset that makes a format's integer codes, or the integers of its table, unsigned."""
+    return -min(format.table.integers) if format.table else 1 << (format.bits - 1)
+
+
+def largest_raised(format: WeightFormat) -> int:
+    """Return the largest of those unsigned bytes."""
+    return max(format.table.integers) + raised_by(format) if format.table else (1 << format.bits) - 1
 
 
 class Operands(Enum):
@@ -89,7 +98,15 @@ class Packing:
     @property
     def has_multipliers(self) -> bool:
         """Whether codes are so large that each pair of inputs needs a scale of its own to fit beside them."""
-        return self.operands is Operands.INT8 and not self._fits(columns=2)
+        return self.operands is Operands.INT8 and not self._fits(columns=WORD_COLUMNS // 2)
+
+    @property
+    def has_even_columns_first(self) -> bool:
+        """Whether a word of codes gives an integer tile its even columns in one step, and then its odd ones.
+
+        A multiplier serves two neighbouring columns, so with multipliers the columns must come in order.
+        """
+        return self.format.bits < 8 and not self.has_multipliers
 
     @cached_property
     def span(self) -> int:
@@ -104,14 +121,15 @@ class Packing:
     @property
     def middle(self) -> int:
         """The offset added to an integer tile's codes, since most dot products take only unsigned ones."""
-        if self.operands is not Operands.INT8 or (self.format.bits == 8 and self.dots.takes_signed_codes):
+        if self.operands is not Operands.INT8:
             return 0
-        return E2M1_MIDDLE if self.format.codes == "e2m1" else 1 << (self.format.bits - 1)
+        stays_signed = self.dots.takes_signed_codes and largest_raised(self.format) > INT8_MAX
+        return 0 if stays_signed else raised_by(self.format)
 
     @property
     def unit(self) -> float:
         """The value of a difference of 1 between an integer tile's codes."""
-        return 0.5 if self.format.codes == "e2m1" else 1.0
+        return self.format.table.unit if self.format.table else 1.0
 
     @property
     def header_words(self) -> int:
@@ -132,8 +150,7 @@ class Packing:
 
     def _fits(self, columns: int) -> bool:
         """Whether one accumulator can hold the products of this many columns without overflow."""
-        largest_code = 2 * E2M1_MIDDLE if self.format.codes == "e2m1" else 2**self.format.bits - 1
-        return bool(columns * largest_code * INT8_MAX <= self.dots.largest_quad_sum)
+        return bool(columns * largest_raised(self.format) * INT8_MAX <= self.dots.largest_quad_sum)
 
     def input_stride(self, columns: int) -> int:
         """Return the number of floats in a row that `prepare_inputs` writes."""

@@ -5,7 +5,8 @@ A tile sums code * input over a group, and only then applies the group's scale a
     out += scale * sum(code * x) + shift * sum(x)
 
 Codes of fewer than 8 bits are fields of a word: eight nibbles for int4, and for the others two words of four
-bytes, which a few instructions make from the nibbles. An integer tile multiplies such bytes as they are.
+bytes, which a few instructions make from the packed bits, or look up in the format's table. An integer tile
+multiplies such bytes as they are.
 
 A float tile converts each field where it lies, with one mask and no shift, because `prepare_float_groups` has
 divided the inputs by their fields' place values. The top field is not even masked, so its input meets the
@@ -20,7 +21,16 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from tp_engine.kernels.gemm.cpu.panels import E2M1_MIDDLE, PANEL, WORD_COLUMNS, Operands, Packed, Packing
+from tp_engine.kernels.gemm.cpu.panels import (
+    INT8_MAX,
+    PANEL,
+    WORD_COLUMNS,
+    Operands,
+    Packed,
+    Packing,
+    largest_raised,
+    raised_by,
+)
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     CPU_FEATURES,
     FLOATS,
@@ -45,7 +55,6 @@ from tp_engine.kernels.runtime.cpu.workspace import INT16_HEADER_WORDS, WORD_BYT
 from tp_engine.quantization.formats import WeightFormat
 
 BYTE_CODE_COLUMNS = 4  # The columns in one iteration, or turn, of a tile's loop over 8-bit codes.
-E2M1_BYTES = [E2M1_MIDDLE + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]
 
 
 class Field(NamedTuple):
@@ -66,8 +75,12 @@ def fields_in_word(format: WeightFormat) -> list[Field]:
     columns = range(WORD_COLUMNS)
     if format.codes == "int4":  # The top nibble is packed with a sign.
         return [Field(0, 4 * column, 4, middle=8 if column < 7 else 0, unit=1.0) for column in columns]
-    middle, unit = (E2M1_MIDDLE, 0.5) if format.codes == "e2m1" else (2 ** (format.bits - 1), 1.0)
-    return [Field(column % 2, 8 * (column // 2), 8, middle, unit) for column in columns]
+    unit = format.table.unit if format.table else 1.0
+    fields = [Field(column % 2, 8 * (column // 2), 8, raised_by(format), unit) for column in columns]
+    if largest_raised(format) <= INT8_MAX:
+        return fields
+    # A word is converted as a signed number, so `GroupReader.word` lowers its top byte by 128.
+    return [field._replace(middle=field.middle - 128) if field.is_top else field for field in fields]
 
 
 @dataclass(frozen=True)
@@ -97,12 +110,14 @@ class GroupReader(PanelReader):
         block = self.packing.block
         section = block.sections[plane]
         groups = block.columns // self.format.group
+        sharing = max(1, groups // section.items)  # The groups that share one item.
+        in_block = b.udiv(b.urem(self.group, I64(groups)), I64(sharing))
         return offset(
             b,
             self.panel,
             (b.udiv(self.group, I64(groups)), block.size),
             (section.start, 1),
-            (b.urem(self.group, I64(groups)), section.items // groups * PANEL * section.item_bytes),
+            (in_block, section.items * sharing // groups * PANEL * section.item_bytes),
             (item, PANEL * section.item_bytes),
             (half, LANES * section.item_bytes),
         )
@@ -133,24 +148,42 @@ class GroupReader(PanelReader):
     def word(self, half: Any, turn: Any, word: int) -> Any:
         """Load one of the words that hold the group's eight columns from 8 * turn on."""
         b = self.b
-        nibbles = read(b, self.address("data", half, turn), WORDS)
-        if self.format.codes == "int4" and not self.packing.is_integer:
-            return nibbles
-        low = b.and_(b.lshr(nibbles, every(WORDS, 4 * word)), self._constant(0x0F0F0F0F))
-        if self.format.codes == "int4":
-            return low
-        if self.format.codes == "e2m1":
-            return _look_up(b, E2M1_BYTES, low)
-
-        bits = self.format.bits - 4
-        served = I64(4 // bits)  # The words of nibbles that share a word of high bits.
-        high = read(b, self.address("high", half, b.udiv(turn, served)), WORDS)
-        distance = b.trunc(b.mul(b.urem(turn, served), I64(bits)), I32)
-        if word == 0:
-            high = b.shl(high, spread(b, b.sub(I32(4), distance)))
+        format = self.format
+        if format.low_bits == 2:
+            low = self._narrow_fields("data", half, turn, word, bits=2, place=0)
         else:
-            high = b.lshr(high, spread(b, distance))
-        return b.or_(low, b.and_(high, self._constant(0x10101010 * (2**bits - 1))))
+            nibbles = read(b, self.address("data", half, turn), WORDS)
+            if format.codes == "int4" and not self.packing.is_integer:
+                return nibbles
+            low = b.and_(b.lshr(nibbles, every(WORDS, 4 * word)), self._constant(0x0F0F0F0F))
+        if format.high_bits:
+            high = self._narrow_fields("high", half, turn, word, format.high_bits, place=format.low_bits)
+            return b.or_(low, high)
+        if format.table is None:
+            return low
+        middle = self.packing.middle if self.packing.is_integer else raised_by(format)
+        entries = _look_up(b, [integer + middle for integer in format.table.integers], low)
+        if not self.packing.is_integer and largest_raised(format) > INT8_MAX:
+            return b.xor(entries, every(WORDS, -(2**31)))
+        return entries
+
+    def _narrow_fields(self, plane: str, half: Any, turn: Any, word: int, bits: int, place: int) -> Any:
+        """Load four columns' fields from a plane of 1 or 2 bits, each at bit `place` of its own byte."""
+        b = self.b
+        served = 4 // bits  # The turns that share one word of the plane.
+        packed = read(b, self.address(plane, half, b.udiv(turn, I64(served))), WORDS)
+        group_turns = self.format.group // WORD_COLUMNS
+        if group_turns % served:  # Two groups share a word.
+            turn = b.add(turn, b.mul(self.group, I64(group_turns)))
+        distance = b.trunc(b.mul(b.urem(turn, I64(served)), I64(bits)), I32)
+        beyond = 4 * word - place  # The fields lie `distance + beyond` bits above their place.
+        if beyond >= 0:
+            moved = b.lshr(packed, spread(b, b.add(distance, I32(beyond))))
+        elif beyond == -4:
+            moved = b.shl(packed, spread(b, b.sub(I32(4), distance)))
+        else:
+            moved = b.shl(b.lshr(packed, spread(b, distance)), every(WORDS, -beyond))
+        return b.and_(moved, self._constant(0x01010101 * (2**bits - 1) << place))
 
     def columns(self, turn: Any) -> list[Callable[[], list[Any]]]:
         """Begin one iteration of a tile's loop.
@@ -296,9 +329,13 @@ def _codes_in_span(b: Any, reader: SpanReader, half: Any, column: Any) -> Any:
     per_word = packing.operands.value
     if packing.format.bits < 8:
         step = b.mul(b.udiv(column, I64(WORD_COLUMNS)), I64(2))
-        is_odd = b.trunc(column, cgutils.bool_t)
-        word = b.select(is_odd, reader.codes(half, step, 1), reader.codes(half, step, 0))
-        field = b.udiv(b.urem(column, I64(WORD_COLUMNS)), I64(2))
+        in_word = b.urem(column, I64(WORD_COLUMNS))
+        if packing.has_even_columns_first:
+            field, steps_on = b.udiv(in_word, I64(2)), b.urem(in_word, I64(2))
+        else:
+            field, steps_on = b.urem(in_word, I64(4)), b.udiv(in_word, I64(4))
+        is_second = b.trunc(steps_on, cgutils.bool_t)
+        word = b.select(is_second, reader.codes(half, step, 1), reader.codes(half, step, 0))
     else:
         word = reader.codes(half, b.udiv(column, I64(per_word)), 0)
         field = b.urem(column, I64(per_word))

@@ -5,7 +5,8 @@ columns. A GEMM applies the row's scale to its accumulator. A stack of experts i
 
 Codes of under 8 bits are unpacked with no conversion instruction: each code's bits are moved to where a float
 has the value that they mean. An integer code comes out too large by a bias. Its reader takes that off in a
-multiply-add that it needs anyway, which saves an instruction for each weight.
+multiply-add that it needs anyway, which saves an instruction for each weight. GGUF's IQ codes are looked
+up in a table that lies in four registers.
 """
 
 from typing import NamedTuple
@@ -17,12 +18,13 @@ import triton.language as tl
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.gpu.conversions import widen
 from tp_engine.kernels.runtime.gpu.host import constant
-from tp_engine.kernels.runtime.gpu.pdl import prefetch
+from tp_engine.kernels.runtime.gpu.pdl import IS_COMPILED, prefetch
 from tp_engine.kernels.runtime.gpu.target import Target
-from tp_engine.quantization.formats import FP8
+from tp_engine.quantization.formats import CODE_BITS, CODE_TABLES, FP8, WeightFormat
 
 LOAD_BITS = 128  # The widest load that a thread can make with one instruction.
 PREFETCH_BYTES = tl.constexpr(64)  # The L2 cache fetches at least this much from memory at a time.
+WORD_TYPES = {1: torch.uint8, 2: torch.uint16, 4: torch.int32}  # Each holds eight fields of so many bits.
 
 
 class GroupPlanes(NamedTuple):
@@ -45,7 +47,7 @@ class GroupPlanes(NamedTuple):
 class Weights(NamedTuple):
     """A `Matrix` as a kernel's argument. A plane that its format lacks is None."""
 
-    codes: tl.tensor  # [rows, columns], or below 8 bits [rows, columns / 8] int32
+    codes: tl.tensor  # [rows, columns], or below 8 bits [rows, columns / 8] words of eight codes
     high: tl.tensor  # [rows, columns / 8]: the upper bits of the codes in each of those words
     groups: GroupPlanes
     row_scales: tl.tensor  # [rows]
@@ -58,10 +60,11 @@ class Weights(NamedTuple):
 def weights_of(matrix: Matrix, target: Target) -> Weights:
     """Build the kernel argument for a packed matrix."""
     format = matrix.format
-    high_type = torch.uint16 if format.bits == 6 else torch.uint8
     return Weights(
-        codes=matrix.data.view(torch.int32) if format.bits < 8 else target.readable(matrix.data),
-        high=None if matrix.high is None else matrix.high.view(high_type),
+        codes=matrix.data.view(WORD_TYPES[format.low_bits])
+        if format.bits < 8
+        else target.readable(matrix.data),
+        high=None if matrix.high is None else matrix.high.view(WORD_TYPES[format.high_bits]),
         groups=_groups_of(matrix, target) if format.group else None,  # type: ignore[arg-type]
         row_scales=matrix.row_scales if format.group else matrix.scales,
         bias=matrix.bias,
@@ -88,7 +91,7 @@ def _groups_of(matrix: Matrix, target: Target) -> GroupPlanes:
 
 
 def codes_per_load(matrix: Matrix) -> int:
-    """Return how many codes a thread gets from one 16-byte load."""
+    """Return how many codes a thread gets from one load, which has 16 bytes, or 8 for 2-bit fields."""
     bits = matrix.format.bits
     return LOAD_BITS // (4 if bits < 8 else bits)
 
@@ -133,11 +136,11 @@ def load_codes(weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K: tl.
     They still include any `code_biases`. Those past the matrix's last column are finite.
     """
     rows = rows[:, None].to(tl.int64)
-    if weights.codes.dtype.element_ty == tl.int32:
+    if is_in_words(weights.CODES):
         word = start // 32 * 4 + tl.arange(0, BLOCK_K // 8)[None, :]
         row_words = weights.columns // 32 * 4  # Written so, the compiler sees that rows are 16-byte aligned.
         place = rows * row_words + word
-        words = tl.load(weights.codes + place, word < row_words, other=0)
+        words = tl.load(weights.codes + place, word < row_words, other=0).to(tl.int32)
         high = (
             None
             if weights.high is None
@@ -154,7 +157,7 @@ def load_codes(weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K: tl.
 def prefetch_codes(weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K: tl.constexpr) -> None:
     """Start to bring the tile that `load_codes` would load into the L2 cache."""
     ITEM_BYTES: tl.constexpr = weights.codes.dtype.element_ty.primitive_bitwidth // 8
-    PER_ITEM: tl.constexpr = 8 if weights.codes.dtype.element_ty == tl.int32 else 1
+    PER_ITEM: tl.constexpr = 8 if is_in_words(weights.CODES) else 1
     STRIDE: tl.constexpr = PREFETCH_BYTES // ITEM_BYTES * PER_ITEM  # In columns.
     column = start + tl.arange(0, (BLOCK_K + STRIDE - 1) // STRIDE)[None, :] * STRIDE
     place = rows[:, None].to(tl.int64) * weights.columns + tl.minimum(column, weights.columns - 1)
@@ -200,10 +203,15 @@ def load_groups(
 
 @triton.jit
 def unpack_words(words: tl.tensor, high: tl.tensor, thirty_two: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
-    """Unpack int32 [rows, words], of eight nibbles each, to float32 [rows, 8 * words].
+    """Unpack int32 [rows, words], of eight codes each, to float32 [rows, 8 * words].
 
-    `high` is None, or for 5 and 6 bits holds the upper bits of each word's eight codes.
+    `high` is None, or for 3, 5 and 6 bits holds the upper bits of each word's eight codes.
     """
+    if is_looked_up(
+        CODES
+    ):  # Then `words` has a byte for each of the first four codes, and `high` for the rest.
+        high = look_up(words >> 16, CODES)
+        words = look_up(words, CODES)
     even = tl.interleave(
         tl.interleave(_code(words, high, thirty_two, CODES, 0), _code(words, high, thirty_two, CODES, 4)),
         tl.interleave(_code(words, high, thirty_two, CODES, 2), _code(words, high, thirty_two, CODES, 6)),
@@ -224,18 +232,54 @@ def _code(
         # The sign goes to a float's sign, and the other three bits to where its exponent meets its mantissa.
         bits = (words << (28 - 4 * INDEX) >> 6) & -0x7E400000  # 0x81C00000
         number = bits.to(tl.float32, bitcast=True) * 2.0**126
+    elif is_looked_up(CODES):
+        # The byte becomes the end of the mantissa of 2^23, in which its lowest bit is worth 1.
+        bits = permute_bytes(words if INDEX < 4 else high, 0x4B000000, 0x7440 + INDEX % 4)
+        number = bits.to(tl.float32, bitcast=True) * _unit_of(CODES) - (2**23 + 128) * _unit_of(CODES)
     else:
         # The code's byte goes to the top of a mantissa, under an exponent that makes the code's lowest bit
         # worth 1. An instruction takes one constant. The compiler cannot see through `thirty_two`, so the
         # exponent stays in a register, and one instruction both masks the code and sets it.
-        HIGH_BITS: tl.constexpr = _bits_of(CODES) - 4
+        LOW_BITS: tl.constexpr = _low_bits_of(CODES)
+        HIGH_BITS: tl.constexpr = _bits_of(CODES) - LOW_BITS
         PLACE: tl.constexpr = _place_of(CODES, INDEX)
         exponent = ((150 - PLACE) << 18) * thirty_two
-        bits = (_moved(words, PLACE - 4 * INDEX) & (0xF << PLACE)) | exponent
+        bits = (_moved(words, PLACE - LOW_BITS * INDEX) & (((1 << LOW_BITS) - 1) << PLACE)) | exponent
         if high is not None:
-            bits |= _moved(high, PLACE + 4 - INDEX * HIGH_BITS) & (((1 << HIGH_BITS) - 1) << (PLACE + 4))
+            HIGH_PLACE: tl.constexpr = PLACE + LOW_BITS
+            bits |= _moved(high, HIGH_PLACE - INDEX * HIGH_BITS) & (((1 << HIGH_BITS) - 1) << HIGH_PLACE)
         number = bits.to(tl.float32, bitcast=True)
     return number
+
+
+@triton.jit
+def look_up(nibbles: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
+    """Look the lowest four nibbles of each int32 up in the codes' table, and return the four bytes.
+
+    Each byte is the table's integer plus 128. A permute picks among eight bytes, so each half of the table
+    takes one, and a third picks between the halves.
+    """
+    within_half = nibbles & 0x7777
+    first = permute_bytes(_table_word(CODES, 0), _table_word(CODES, 1), within_half)
+    second = permute_bytes(_table_word(CODES, 2), _table_word(CODES, 3), within_half)
+    return permute_bytes(first, second, ((nibbles >> 1) & 0x4444) | 0x3210)
+
+
+@triton.jit
+def permute_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
+    """PTX's `prmt`: nibble i of `selectors`, from 0 to 7, picks byte i of the result from two int32."""
+    low, high, selectors = tl.cast(low, tl.int32), tl.cast(high, tl.int32), tl.cast(selectors, tl.int32)
+    if IS_COMPILED:
+        picked = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selectors], tl.int32, is_pure=True, pack=1
+        )
+    else:  # The interpreter runs no assembly.
+        picked = 0
+        for place in tl.static_range(4):
+            selector = selectors >> (4 * place)
+            source = tl.where((selector & 4) == 0, low, high)
+            picked |= ((source >> (8 * (selector & 3))) & 0xFF) << (8 * place)
+    return picked
 
 
 @triton.jit
@@ -250,7 +294,36 @@ def _moved(bits: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
 
 @triton.constexpr_function
 def _bits_of(codes: str) -> int:
-    return {"int4": 4, "int5": 5, "int6": 6}[codes]
+    return CODE_BITS[codes]
+
+
+@triton.constexpr_function
+def _low_bits_of(codes: str) -> int:
+    return WeightFormat(codes, "float16", group=32).low_bits
+
+
+@triton.constexpr_function
+def is_in_words(codes: str) -> bool:
+    """Whether codes of this type are loaded as words of eight."""
+    return CODE_BITS[codes] < 8
+
+
+@triton.constexpr_function
+def is_looked_up(codes: str) -> bool:
+    """Whether codes of this type go through `look_up`. E2M1 has a table too, but is a float already."""
+    return codes in CODE_TABLES and codes != "e2m1"
+
+
+@triton.constexpr_function
+def _table_word(codes: str, index: int) -> int:
+    """Return four entries of a table, each raised by 128, as the bytes of an int32."""
+    entries = bytes(integer + 128 for integer in CODE_TABLES[codes].integers[4 * index : 4 * index + 4])
+    return int.from_bytes(entries, "little", signed=True)
+
+
+@triton.constexpr_function
+def _unit_of(codes: str) -> float:
+    return CODE_TABLES[codes].unit
 
 
 @triton.constexpr_function
@@ -259,7 +332,7 @@ def _place_of(codes: str, column: int) -> int:
 
     The higher it is, the smaller are the bias and its rounding error.
     """
-    place: int = 23 - _bits_of(codes) - (4 if column % 2 == 0 else 0)
+    place: int = 23 - _bits_of(codes) - (_low_bits_of(codes) if column % 2 == 0 else 0)
     return place
 
 
@@ -271,7 +344,7 @@ def _bias_of(codes: str, column: int) -> float:
 @triton.constexpr_function
 def has_biases(codes: str) -> bool:
     """Whether unpacked codes of this type are too large by `code_biases`."""
-    return codes in ("int4", "int5", "int6")
+    return codes in ("int2", "int3", "int4", "int5", "int6")
 
 
 @triton.jit
