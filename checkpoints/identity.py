@@ -38,7 +38,8 @@ def architecture_digest(spec: ModelSpec) -> str:
     """Return a digest of the model's computation, which does not depend on how it is sharded."""
     arch = replace(spec.arch, medusa_heads=0, medusa_depth=0).with_expert_split("tensor", tp_size=1)
     fields = msgspec.to_builtins(arch)
-    del fields["draft_layer"], fields["length_limit_reason"]  # Neither changes a result.
+    for name in ("draft_layer", "encoded_drafter", "length_limit_reason"):  # None changes a result.
+        del fields[name]
     text = msgspec.json.encode(fields)
     return digest(json.loads(text, parse_float=lambda number: f"{float(number):.{SIGNIFICANT_DIGITS}g}"))
 

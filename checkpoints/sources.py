@@ -15,7 +15,8 @@ from tp_engine.checkpoints.quantized import codecs
 from tp_engine.checkpoints.quantized.codecs import Block
 from tp_engine.checkpoints.stores import ConvertedStore, PublishedStore, RandomStore, Store
 from tp_engine.declarations.model import ModelSpec
-from tp_engine.declarations.shard import MEDUSA_PREFIX, Shard
+from tp_engine.declarations.own_drafters import MEDUSA_PREFIX
+from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Part, Role, Weight
 from tp_engine.errors import InputError
 from tp_engine.kernels.ops import torch_dtype

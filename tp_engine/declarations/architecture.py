@@ -2,8 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tp_engine.declarations.draft_layer import DraftModules
+from tp_engine.declarations.drafters import DrafterSpec, EncodedDrafter
+from tp_engine.declarations.scope import Scope
+from tp_engine.declarations.weights import Part, Role
 from tp_engine.layers.base import ExpertSplit
 from tp_engine.layers.specs import AnyBlockSpec, AttentionSpec, DeltaNetSpec, MLASpec
 
@@ -27,6 +31,17 @@ class LayerSpec:
 
     branches: tuple[Branch, ...]
     has_output_scale: bool = False  # Whether a learned scalar multiplies the residual stream after the layer.
+
+    def declare(self, scope: Scope) -> None:
+        """Declare the layer's blocks and norms, in a scope from `Scope.in_layer`."""
+        for branch in self.branches:
+            if branch.input_norm:
+                scope.norm(f"{branch.name}_norm", branch.input_norm)
+            branch.block.declare(scope)
+            if branch.output_norm:
+                scope.norm(f"{branch.name}_out_norm", branch.output_norm)
+        if self.has_output_scale:
+            scope.vector("output_scale", Part("layer_scalar", range(1), 1), Role.SCALE)
 
 
 @dataclass(frozen=True)
@@ -60,9 +75,19 @@ class Architecture:
     medusa_heads: int = 0
     medusa_depth: int = 0  # Residual blocks in each Medusa head.
     draft_layer: DraftLayerSpec | None = None
+    encoded_drafter: EncodedDrafter | None = None
     # Regular expressions for checkpoint tensors that are ignored, such as a vision tower's.
     unused_tensors: tuple[str, ...] = ()
     length_limit_reason: str = ""  # Why `max_positions` is less than the model was trained for, if it is.
+
+    def with_drafter(self, drafter: DrafterSpec) -> "Architecture":
+        """Return the model with a drafter that is not part of its checkpoint."""
+        return replace(self, encoded_drafter=EncodedDrafter.of(drafter))
+
+    @cached_property
+    def drafter(self) -> DrafterSpec | None:
+        """The drafter that `with_drafter` added, if any."""
+        return self.encoded_drafter.decode() if self.encoded_drafter else None
 
     def blocks(self) -> Iterator[AnyBlockSpec]:
         """Yield every block in order, except those of the draft layer."""
@@ -106,7 +131,7 @@ class Architecture:
     @property
     def long_rope_after(self) -> int:
         """The sequence length above which LongRoPE uses its long factors, or 0 without LongRoPE."""
-        return max(attention.rope.long_after for attention in self.all_attentions)
+        return max((attention.rope.long_after for attention in self.all_attentions), default=0)
 
     def with_expert_split(self, split: ExpertSplit | None, tp_size: int) -> "Architecture":
         """Return the model with its experts sharded by `split`, or by default as suits `tp_size`."""

@@ -5,20 +5,19 @@ it from here.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from tp_engine.declarations.activations import NORMED, RESIDUAL, UPDATE, BufferSize
 from tp_engine.declarations.adapters import Adapter
-from tp_engine.declarations.architecture import Architecture, DraftLayerSpec, LayerSpec
+from tp_engine.declarations.architecture import Architecture
+from tp_engine.declarations.collectives import Collective
 from tp_engine.declarations.hand_over import declare_hand_over
+from tp_engine.declarations.own_drafters import drafters_of
 from tp_engine.declarations.scope import Declarations, Scope
 from tp_engine.declarations.sharding import tiled_share
 from tp_engine.declarations.stages import Stage
-from tp_engine.declarations.weights import Columns, Part, Precision, Role, Weight
+from tp_engine.declarations.weights import Columns, Precision, Role, Weight
 from tp_engine.errors import InputError
 from tp_engine.kv_cache.spec import CacheLayout
-
-MEDUSA_PREFIX = "medusa."
 
 
 def check_tp_size(arch: Architecture, tp_size: int) -> None:
@@ -67,6 +66,9 @@ class Shard:
         only_stage = Stage(depths=(len(arch.layers),))
         self.stage = stage or only_stage
         self.world_rank = self.stage.number * tp_size + rank
+        drafters = drafters_of(arch)
+        self.drafter = drafters[-1] if drafters else None  # It runs on the last stage.
+        self.draft_collectives: dict[str, tuple[Collective, ...]] = {}  # Of each of the drafter's forwards.
         whole = self._declare(only_stage)
         declared = whole if self.stage == only_stage else self._declare(self.stage)
         self.receives, self.sends = declare_hand_over(arch, self.stage, declared, whole)
@@ -74,7 +76,6 @@ class Shard:
         self.weights_of_all_stages = whole.weights
         # The collectives of one forward pass, between the receives and the sends.
         self.collectives = tuple(declared.collectives)
-        self.draft_collectives = tuple(declared.draft_collectives)  # The same, for the draft layer.
         self.caches = declared.caches
         self.states = declared.states
         self.ropes = declared.ropes
@@ -129,6 +130,8 @@ class Shard:
             self.shares_routing,
         )
         _declare_stage(arch, stage, scope)
+        for drafter in drafters_of(arch) if stage.is_last else ():
+            self.draft_collectives = {name: tuple(it) for name, it in drafter.declare(scope).items()}
         return declared
 
     def _padded_hidden_size(self) -> int:
@@ -150,18 +153,9 @@ def _declare_stage(arch: Architecture, stage: Stage, scope: Scope) -> None:
         for block in arch.input_blocks:
             block.declare(scope)
     for index in stage.layers:
-        _declare_layer(arch.layers[index], scope.in_layer(index))
+        arch.layers[index].declare(scope.in_layer(index))
     if stage.is_last:
         _declare_heads(arch, scope)
-    if arch.draft_layer and stage.is_first and stage.is_last:
-        _declare_draft_layer(arch.draft_layer, len(arch.layers), scope)
-
-
-def _declare_draft_layer(spec: DraftLayerSpec, number: int, scope: Scope) -> None:
-    """Declare the MTP layer, which shares the model's declarations but has its own list of collectives."""
-    scope = replace(scope, declared=replace(scope.declared, collectives=scope.declared.draft_collectives))
-    spec.modules.declare(scope)
-    _declare_layer(spec.layer, replace(scope.in_layer(number), source_prefix=spec.modules.layer))
 
 
 def _declare_heads(arch: Architecture, scope: Scope) -> None:
@@ -169,19 +163,3 @@ def _declare_heads(arch: Architecture, scope: Scope) -> None:
     scope.norm("final_norm", "model.norm")
     if not arch.tied:
         scope.table("head", "lm_head", table_shape, Role.HEAD)
-    for head in range(arch.medusa_heads):
-        medusa = scope.within(f"{MEDUSA_PREFIX}{head}.", f"medusa_head.{head}.")
-        for depth in range(arch.medusa_depth):
-            medusa.linear(str(depth), [scope.whole(f"{depth}.linear", arch.hidden_size)], bias=True)
-        medusa.table("head", str(arch.medusa_depth), table_shape, Role.HEAD)
-
-
-def _declare_layer(layer: LayerSpec, scope: Scope) -> None:
-    for branch in layer.branches:
-        if branch.input_norm:
-            scope.norm(f"{branch.name}_norm", branch.input_norm)
-        branch.block.declare(scope)
-        if branch.output_norm:
-            scope.norm(f"{branch.name}_out_norm", branch.output_norm)
-    if layer.has_output_scale:
-        scope.vector("output_scale", Part("layer_scalar", range(1), 1), Role.SCALE)

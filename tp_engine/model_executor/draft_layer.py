@@ -21,7 +21,7 @@ class DraftDecoder:
         own = context.within(DRAFT_PREFIX)
         arch = context.shard.arch
         self.context = context
-        self.collectives = context.shard.draft_collectives
+        self.collectives = context.shard.draft_collectives["first"]
         self.embedding_norm = own.vector("embedding_norm")
         self.state_norm = own.vector("state_norm")
         self.projection = own.projection("projection")

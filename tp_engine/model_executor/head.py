@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tp_engine.declarations.activations import NORMED, UPDATE
 from tp_engine.declarations.buffers import MEDUSA_STATES, PICKED
-from tp_engine.declarations.shard import MEDUSA_PREFIX
+from tp_engine.declarations.own_drafters import MEDUSA_PREFIX
 from tp_engine.model_executor.context import Context
 
 

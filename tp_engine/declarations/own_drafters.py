@@ -1,0 +1,95 @@
+"""The specs of the drafters that a model's own checkpoint can hold: an MTP layer and Medusa heads."""
+
+from dataclasses import replace
+
+from tp_engine.declarations.architecture import Architecture, DraftLayerSpec
+from tp_engine.declarations.collectives import Collective
+from tp_engine.declarations.drafters import (
+    FIRST_DRAFT,
+    Chain,
+    DrafterSpec,
+    DraftPass,
+    StepTokens,
+    with_own_collectives,
+)
+from tp_engine.declarations.scope import Scope
+from tp_engine.declarations.weights import Role
+
+MEDUSA_PREFIX = "medusa."
+MTP_DRAFTS = 3
+
+
+class MtpSpec(DrafterSpec, frozen=True):
+    """Multi-token prediction (MTP) with the model's own draft layer.
+
+    The layer runs over every step's tokens, which makes the first draft. Each further draft takes one more
+    pass, from the layer's own last hidden state.
+    """
+
+    implementation = "tp_engine.spec_decode.mtp:Mtp"
+    prior = 0.75
+
+    draft_layer: DraftLayerSpec
+    number: int  # The layer's index, which follows that of the model's last layer.
+
+    @property
+    def max_drafts(self) -> int:
+        return MTP_DRAFTS
+
+    @property
+    def layer_count(self) -> int:
+        return 1
+
+    def declare(self, scope: Scope) -> dict[str, list[Collective]]:
+        scope = with_own_collectives(scope)
+        modules = self.draft_layer.modules
+        modules.declare(scope)
+        self.draft_layer.layer.declare(replace(scope.in_layer(self.number), source_prefix=modules.layer))
+        return dict.fromkeys(("first", "later"), scope.declared.collectives)
+
+    def passes(self, length: int) -> tuple[DraftPass, ...]:
+        first = DraftPass("first", StepTokens.NEXT, "head" if length else None)
+        later = (DraftPass("later", Chain(1 + it, (FIRST_DRAFT + it,)), "head") for it in range(length - 1))
+        return first, *later
+
+
+class MedusaSpec(DrafterSpec, frozen=True):
+    """Medusa heads. Each guesses one further token from the last accepted token's final hidden state."""
+
+    implementation = "tp_engine.spec_decode.medusa:Medusa"
+    prior = 0.5
+
+    heads: int
+    depth: int  # The residual blocks in each head.
+    vocab_size: int
+
+    @property
+    def max_drafts(self) -> int:
+        return self.heads
+
+    @property
+    def draft_limit(self) -> int:
+        return self.heads
+
+    def declare(self, scope: Scope) -> dict[str, list[Collective]]:
+        for head in range(self.heads):
+            medusa = scope.within(f"{MEDUSA_PREFIX}{head}.", f"medusa_head.{head}.")
+            for depth in range(self.depth):
+                medusa.linear(str(depth), [scope.whole(f"{depth}.linear", scope.hidden_size)], bias=True)
+            medusa.table("head", str(self.depth), (self.vocab_size, scope.hidden_size), Role.HEAD)
+        return {}
+
+    def passes(self, length: int) -> tuple[DraftPass, ...]:
+        return tuple(DraftPass(head=f"head {head}") for head in range(length))
+
+
+def drafters_of(arch: Architecture) -> list[DrafterSpec]:
+    """Return a model's drafters. A checkpoint may hold several, and the engine runs the last."""
+    drafters: list[DrafterSpec] = []
+    if arch.medusa_heads:
+        drafters.append(MedusaSpec(arch.medusa_heads, arch.medusa_depth, arch.vocab_size))
+    if arch.draft_layer:
+        drafters.append(MtpSpec(arch.draft_layer, len(arch.layers)))
+    if arch.drafter:
+        drafters.append(arch.drafter)
+    return drafters
