@@ -12,9 +12,9 @@ LATENT_BLOCK = 48  # The scores of this many positions are held at once. It is a
 LATENT_TOKENS = 96  # A step's tokens are handled this many at a time.
 
 
-def latent_stride(shape: MLAShape) -> int:
+def shared_kv_stride(cached_dim: int) -> int:
     """Return the row stride, in floats, of the latents and of their weighted sums in a task's scratch."""
-    return round_up(shape.cached_dim, MAX_PANEL) + ROW_GAP
+    return round_up(cached_dim, MAX_PANEL) + ROW_GAP
 
 
 def absorbed_stride(shape: MLAShape) -> int:
@@ -22,10 +22,10 @@ def absorbed_stride(shape: MLAShape) -> int:
     return shape.heads * shape.kv_lora_rank + ROW_GAP
 
 
-def latent_scratch_floats(shape: MLAShape) -> int:
-    """Return the size of a `TaskScratch` (see attention.py) that is enough at any SIMD width."""
-    for_each_head = shape.cached_dim + 2 * LATENT_BLOCK + latent_stride(shape) + 3
-    return MAX_PANEL * for_each_head + LATENT_BLOCK * latent_stride(shape)
+def shared_kv_scratch_floats(cached_dim: int) -> int:
+    """Return the size of a `TaskScratch` (see shared_kv.py) that is enough at any SIMD width."""
+    for_each_head = cached_dim + 2 * LATENT_BLOCK + shared_kv_stride(cached_dim) + 3
+    return MAX_PANEL * for_each_head + LATENT_BLOCK * shared_kv_stride(cached_dim)
 
 
 def absorbed_floats(extents: Extents) -> int:

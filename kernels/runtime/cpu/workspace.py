@@ -6,7 +6,7 @@ The planner reads this module, so it does not import torch.
 import math
 
 from tp_engine.declarations.sharding import round_up
-from tp_engine.kernels.mla.cpu.workspace import absorbed_floats, latent_scratch_floats
+from tp_engine.kernels.mla.cpu.workspace import absorbed_floats, shared_kv_scratch_floats
 from tp_engine.kernels.sizes import Extents, MatrixShape
 from tp_engine.quantization.formats import SMALLEST_GROUP, WeightFormat
 
@@ -95,7 +95,7 @@ def scratch_floats(extents: Extents) -> int:
     rows = max(TASK_ROWS, _query_group(extents))
     attention = rows * (SCORE_STRIDE + 3 * _softmax_state_floats(extents)) + 4 * RUN_ROOM
     sampling = extents.vocab + LINE_FLOATS
-    needs = [attention, sampling, *map(latent_scratch_floats, extents.latents)]
+    needs = [attention, sampling, *(shared_kv_scratch_floats(it.cached_dim) for it in extents.latents)]
     needs += [_matmul_floats(matrix, extents.tokens) for matrix in extents.matrices]
     for shape in extents.experts:
         needs += [_matmul_floats(matrix, extents.tokens) for matrix in (shape.gate_up, shape.down)]
