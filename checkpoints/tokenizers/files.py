@@ -54,11 +54,19 @@ def tokenizer_files(spec: ModelSpec) -> dict[str, str]:
     """Return the contents of each file in CONVERTED that this model has, by name."""
     files = _files_in(spec.tokenizer_path or spec.path, spec.arch.family)
     if spec.chat_template is None:
-        return files
+        return (_built_in_template(spec.arch.family) if files else {}) | files
     if not files:
         raise InputError(f"{spec.name} has no tokenizer files, which chat_template needs.")
     files.pop(TEMPLATES["tool_use"], None)
     return files | {TEMPLATES["default"]: spec.chat_template}
+
+
+def _built_in_template(family: str) -> dict[str, str]:
+    """Return the chat template for a family that is published without one, by its file's name."""
+    if family not in ("deepseek_v32", "deepseek_v4"):
+        return {}
+    template = Path(__file__).with_name("deepseek.jinja").read_text("utf-8")
+    return {TEMPLATES["default"]: f"{{%- set is_v4 = {family == 'deepseek_v4'} -%}}\n{template}"}
 
 
 def _published_config(folder: Path, family: str) -> dict[str, Any]:
