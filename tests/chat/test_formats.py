@@ -208,7 +208,15 @@ HARMONY_REPLY = (
     "<|channel|>analysis<|message|>Let me see.<|end|><|start|>assistant"
     f"<|channel|>commentary to=functions.edit <|constrain|>json<|message|>{json.dumps(ARGUMENTS)}"
 )
+MINIMAX_REPLY = (
+    'Let me see.\n</think>\n\n<minimax:tool_call>\n<invoke name="edit">\n'
+    f'<parameter name="code">{CODE}</parameter>\n<parameter name="version">12</parameter>\n'
+    '<parameter name="line">3</parameter>\n</invoke>\n'
+    '<invoke name="edit_all">\n</invoke>\n</minimax:tool_call>'
+)
+MINIMAX_CALLS = [("edit", {"code": CODE, "version": "12", "line": 3}), CALLS[1]]
 OTHERS = {
+    "minimax_m2": lambda: (f"<think>\n{MINIMAX_REPLY}", reply_format(formats.MINIMAX_M2), MINIMAX_CALLS),
     "granite": lambda: own_writing(formats.GRANITE),
     "deepseek_v32": lambda: own_writing(formats.DEEPSEEK_V32),
     "deepseek_v4": lambda: own_writing(formats.DEEPSEEK_V4),
@@ -231,6 +239,19 @@ OTHERS = {
 @pytest.fixture(params=[*WRITERS, *OTHERS])
 def written(request):
     return OTHERS[request.param]() if request.param in OTHERS else as_the_model_writes(request.param)
+
+
+def test_a_template_that_writes_minimaxs_calls_gets_that_format():
+    template = (
+        "{{ tools | tojson }}{% for turn in messages %}[{{ turn.role }}]{{ turn.content }}"
+        "{% if turn.tool_calls %}<minimax:tool_call>{% for call in turn.tool_calls %}"
+        '<invoke name="{{ call.function.name }}">{% for key, it in call.function.arguments.items() %}'
+        '<parameter name="{{ key }}">{{ it if it is string else it | tojson }}</parameter>{% endfor %}'
+        "</invoke>{% endfor %}</minimax:tool_call>{% endif %}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}[assistant]{% endif %}"
+    )
+    prompt = ChatProcessor(make_tokenizer(template)).prepare(ChatRequest(messages=ASK, tools=TOOLS))
+    assert prompt.reply.tools is formats.MINIMAX_M2
 
 
 def read_in_pieces(reply, pieces):

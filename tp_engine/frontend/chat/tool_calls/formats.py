@@ -279,6 +279,16 @@ KIMI = ToolFormat(
     end="~<|tool_calls_section_end|>",
     call_id="functions.{name}:{number}",
 )
+MINIMAX_M2 = ToolFormat(
+    name="minimax_m2",
+    openers=("<minimax:tool_call>",),
+    start="\n",
+    calls=('<invoke name="$name">\n$arguments\n</invoke>',),
+    bare_opener='<invoke name="',
+    between="\n",
+    end="\n</minimax:tool_call>",
+    arguments=Tags(open='<parameter name="$key">', key_end='">', close="</parameter>", end="</invoke>"),
+)
 OLMO3 = ToolFormat(
     name="olmo3",
     openers=("<function_calls>",),
@@ -323,6 +333,7 @@ TOOL_FORMATS = (
     DEEPSEEK_V4,
     DEEPSEEK_V41,
     KIMI,
+    MINIMAX_M2,
     OLMO3,
     LFM2,
     LLAMA,
@@ -334,6 +345,7 @@ TOOL_CALL_PARSERS: dict[str, tuple[ToolFormat, ...]] = {format.name: (format,) f
     "glm45": (GLM,),
     "glm47": (GLM,),
     "granite4": (HERMES,),
+    "granite_toolcall_parser": (QWEN3_CODER,),
     "llama3_json": (LLAMA,),
     "llama4_json": (LLAMA,),
     "llama4_pythonic": (PYTHONIC,),
@@ -369,6 +381,7 @@ REASONING_PARSERS = {
     "glm45": THINK,
     "glm47": THINK,
     "granite": GRANITE_THINK,
+    "granite_thinking_parser": THINK,
     "kimi_k2": THINK,
     "minimax_m2": THINK,
     "mistral": MISTRAL_THINK,
