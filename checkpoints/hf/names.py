@@ -33,7 +33,18 @@ RENAMES = [
         (r"(layers\.\d+)\.(router|experts)\.", r"\1.mlp.\2."),
         # Gemma 4, Granite and gpt-oss
         (r"\.mlp\.router(\.proj|\.layer)?\.", ".mlp.gate."),
-        # GLM
+        # Granite 4, whose MLP has this name whether or not there are experts beside it
+        (r"\.shared_mlp\.input_linear\.", ".mlp.shared_expert.gate_up_proj."),
+        (r"\.shared_mlp\.output_linear\.", ".mlp.shared_expert.down_proj."),
+        (r"\.shared_mlp\.", ".mlp.shared_expert."),
+        # Nemotron, in which every kind of block is a mixer
+        (r"^backbone\.", "model."),
+        (r"^model\.embeddings?\.", "model.embed_tokens."),
+        (r"^model\.norm_f\.", "model.norm."),
+        (r"\.mixer\.(?=[qkvo]_proj\.|attn\.)", ".self_attn."),
+        (r"\.mixer\.(?=(in_proj|conv1d|A_log|D|dt_bias|norm|out_proj)\b)", ".mamba."),
+        (r"\.mixer\.(?=\w)", ".mlp."),
+        # GLM and Nemotron
         (r"\.mlp\.shared_experts\.", ".mlp.shared_expert."),
     )
 ]
@@ -48,7 +59,7 @@ STACK_SUFFIXES = {
     "_scale_inv": "weight_scale_inv",
 }
 STACK = re.compile(
-    rf"(?P<experts>.*\.experts)\.(?P<module>gate_up_proj|down_proj)({'|'.join(STACK_SUFFIXES)})"
+    rf"(?P<experts>.*\.experts)\.(?P<module>gate_up_proj|up_proj|down_proj)({'|'.join(STACK_SUFFIXES)})"
 )
 MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 FUSED = re.compile(r"(?P<parent>.*)\.(?P<module>qkv_proj|gate_up_proj)\.(?P<tensor>weight|bias)")
@@ -67,7 +78,11 @@ def published_names(module: str) -> set[str]:
     in_mixtral = f"{parent}.{MIXTRAL_NAMES.get(last, last)}".replace(".mlp.", ".block_sparse_moe.")
     in_wrappers = (f"language_model.{module}", module.replace("model.", "model.language_model.", 1))
     in_glm = module.replace(".shared_expert.", ".shared_experts.")
-    return {module, in_mixtral, in_glm, *in_wrappers}
+    mixer = re.sub(r"\.(self_attn|mamba|mlp)\.", ".mixer.", in_glm, count=1)
+    in_nemotron = (mixer, mixer.replace("model.", "backbone.", 1))
+    linear = "output_linear" if last == "down_proj" else "input_linear"
+    in_granite = f"{parent}.{linear}".replace(".mlp.shared_expert.", ".shared_mlp.")
+    return {module, in_mixtral, in_glm, in_granite, *in_wrappers, *in_nemotron}
 
 
 def first_part(name: str) -> str:
