@@ -21,11 +21,10 @@ from tp_engine import LLM, SamplingParams
 from tp_engine.benchmarks.compare import machine
 from tp_engine.benchmarks.compare.workloads import Workload
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.declarations.shard import Shard
 from tp_engine.kernels.attention.cases import Span
 from tp_engine.kernels.backends import make_ops
 from tp_engine.kernels.cases.standard import Cases
-from tp_engine.kv_cache.state_spec import RecurrentState
+from tp_engine.layers.gated_delta_net.spec import DeltaNetShape
 
 SHAPES = Path(__file__).parent / "model_shapes"
 PERIOD = 4  # Layers.
@@ -82,7 +81,7 @@ def transformers_prompt_rate(config: dict[str, Any], dtype: torch.dtype) -> floa
         return PROMPT.figure(seconds_of(lambda: model(prompt, logits_to_keep=1)))
 
 
-def layer_seconds(state: RecurrentState) -> dict[int, tuple[float, float]]:
+def layer_seconds(state: DeltaNetShape) -> dict[int, tuple[float, float]]:
     """By position, what a token takes in a prompt and in decoding, as one sequence grows."""
     cases = Cases(lambda extents: make_ops(torch.device("cpu"), False, extents, machine.cores()), "float32")
     case: Any = cases.delta_net(state, [Span(1, CHUNK)])
@@ -124,7 +123,7 @@ def main(shape: str = "qwen3.5-27b") -> None:
     theirs = transformers_prompt_rate(config, dtype)
     print(f"A prompt: {prompt:.1f} tokens/s, {prompt / theirs:.2f}x transformers in {dtype}", flush=True)
 
-    state = Shard(spec.arch, spec.precision).states[0]
+    state = spec.arch.delta_nets[0].shape(tp_size=1, rank=0)
     for position, (in_prompt, decoded) in layer_seconds(state).items():
         print(
             f"A delta net without its matmuls, at {position:,} tokens: "

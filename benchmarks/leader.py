@@ -21,6 +21,7 @@ from tp_engine.frontend.replicas.open_requests import OpenRequests
 from tp_engine.frontend.supervisor.restart_policy import RestartPolicy
 from tp_engine.frontend.text import load_tokenizer
 from tp_engine.kv_cache.page_pool import PagePool
+from tp_engine.kv_cache.spec import FULL, CacheGroup
 from tp_engine.messages import Progress, SamplingBatch, Stats, StepPlan, StepResult
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
@@ -57,6 +58,7 @@ def measure(model: str, context: int, queued: int) -> tuple[float, float]:
         draft_tokens=0,
         activation_dtype="float32",
         kv_dtype="float32",
+        cache_groups=(CacheGroup(FULL, window=0, page_size=PAGE),),
     )
     scheduler = Scheduler(limits, PagePool(BATCH * limits.peak_pages(limits.max_seq_len)), Stats())
     inputs = InputProcessor(spec, load_tokenizer(spec), options)

@@ -4,6 +4,7 @@ The front takes users' requests. The leader is rank 0, which runs the scheduler,
 other ranks. A world is one set of ranks, which is replaced if a rank is lost.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from pathlib import Path
@@ -287,6 +288,26 @@ class Injection(Struct, frozen=True):
     draw: float  # From 0 up to 1. It chooses among the points in the step that the fault allows.
 
 
+class BlockTables(NamedTuple):
+    """Says where a plan's block tables are on the ranks, and how they have changed since the last plan."""
+
+    rows: bytes  # int32 [sequences]: the row of the ranks' tables that each sequence has while it runs.
+    changes: list[tuple[int, int, int, bytes]]  # (row, table, first entry, int32 pages from there on)
+
+    @classmethod
+    def whole(cls, sequences: Sequence[Sequence[Sequence[int]]]) -> "BlockTables":
+        """Put all the pages of these sequences' tables in the first rows, whatever those held.
+
+        This is for a model runner that the scheduler's plans do not reach: in warm-up, or a draft model's.
+        """
+        changes = [
+            (row, table, 0, np.asarray(pages, np.int32).tobytes())
+            for row, tables in enumerate(sequences)
+            for table, pages in enumerate(tables)
+        ]
+        return cls(np.arange(len(sequences), dtype=np.int32).tobytes(), changes)
+
+
 class StepPlan(Struct):
     """A step's inputs for every rank, like vLLM's `SchedulerOutput`.
 
@@ -297,8 +318,7 @@ class StepPlan(Struct):
     token_ids: bytes  # [tokens]. A negative id -1 - r is the token that row r of the step before sampled.
     query_lens: bytes  # [sequences]
     context_lens: bytes  # [sequences]
-    page_counts: bytes  # [sequences]: the length of each one's block tables.
-    pages: bytes  # The block tables: table 0 of every sequence, then table 1, and so on.
+    tables: BlockTables
     rows: bytes  # [rows]: the logits indices, into `token_ids`.
     carries_tokens: bool = False  # Whether any id is negative.
     samples_later: bool = False  # Whether the step stops after its forward, until it is told to sample.

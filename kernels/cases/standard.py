@@ -12,7 +12,7 @@ from tp_engine.kernels.mla.cases import MLACases, MLALayer
 from tp_engine.kernels.moe.cases import Mixture, MoECases
 from tp_engine.kernels.norm.cases import RowCases
 from tp_engine.kernels.sampling.cases import SamplingCases
-from tp_engine.kv_cache.state_spec import RecurrentState
+from tp_engine.layers.gated_delta_net.spec import DeltaNetShape
 
 # Between them, these have every kind of code, scale and offset that published files bring.
 PUBLISHED_SAMPLE = ("fp8-block", "mxfp4", "nvfp4", "q5_k", "q6_k", "gptq-8", "act-order")
@@ -29,7 +29,7 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
     windowed = replace(layer, window=24, sinks=True, normalizes_values=True, page_gap=64)
     grouped_rule = Routing(top_k=4, scoring="sigmoid", scale=2.5, groups=4, top_groups=2)
     clamped = Mixture("mxfp4", activation="clamped_swiglu", limit=1.0, bias=True)
-    state = RecurrentState(key_heads=1, value_heads=2, key_dim=32, value_dim=32, conv_kernel_size=4)
+    state = DeltaNetShape(key_heads=1, value_heads=2, key_dim=32, value_dim=32, conv_kernel_size=4)
     # Thousands of draws would take minutes in Triton's interpreter, where each draw is checked instead.
     is_interpreted = getattr(cases.start(), "is_interpreted", False)
     frequencies = {

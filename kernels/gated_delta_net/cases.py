@@ -16,8 +16,7 @@ from tp_engine.kernels.attention.cases import Span
 from tp_engine.kernels.cases.case import Case, Inputs
 from tp_engine.kernels.gated_delta_net import reference
 from tp_engine.kernels.ops import DeltaNet, StateBatch
-from tp_engine.kv_cache.state_spec import RecurrentState
-from tp_engine.layers.gated_delta_net.spec import WORK_FLOATS
+from tp_engine.layers.gated_delta_net.spec import WORK_FLOATS, DeltaNetShape
 
 EPS = 1e-3  # This is about a head's mean square, so a kernel that leaves out epsilon fails.
 # The convolved inputs, the state, the corrections and the output are each rounded to the activations' type.
@@ -30,7 +29,7 @@ SNAPSHOT_EVERY = 45  # A case saves a state at this interval of tokens.
 class DeltaNetCases(Inputs):
     """Builds Gated DeltaNet cases: recurrent states, and the steps that continue from them."""
 
-    def delta_net(self, shape: RecurrentState, spans: Sequence[Span], padding: int = 0) -> Case:
+    def delta_net(self, shape: DeltaNetShape, spans: Sequence[Span], padding: int = 0) -> Case:
         """Return a case that runs each span's new tokens and saves states as it goes.
 
         The cached tokens are run first, into slots that were filled with NaN. `padding` is the number of
@@ -79,7 +78,7 @@ class DeltaNetCases(Inputs):
         run = partial(ops.delta_net, x, self._state_batch(sources, saves, padding), net, out)
         return Case(ops, run, out, expected, ROUNDINGS * self.tolerance)
 
-    def _net(self, shape: RecurrentState, slots: int, tokens: int) -> DeltaNet:
+    def _net(self, shape: DeltaNetShape, slots: int, tokens: int) -> DeltaNet:
         """Build a random layer whose heads decay at very different rates, from one token to hundreds."""
         return DeltaNet(
             shape=shape,

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from tp_engine.kv_cache.state_spec import RecurrentState
+from tp_engine.layers.gated_delta_net.spec import DeltaNetShape
 
 L2_NORM_EPS = 1e-6  # The epsilon of the L2 norm of Gated DeltaNet's queries and keys.
 
@@ -32,7 +32,7 @@ class DeltaNet:
     The weights are float32. Slots that have not been written may hold anything.
     """
 
-    shape: RecurrentState
+    shape: DeltaNetShape
     states: Tensor  # [slots, shape.floats] float32, with any row stride
     conv_weights: Tensor  # [conv_kernel_size, channels], where the last row multiplies the current token
     A_log: Tensor  # [value_heads]

@@ -14,6 +14,7 @@ import numpy as np
 from tp_engine.declarations.buffers import Limits
 from tp_engine.engine.leader import Leader
 from tp_engine.kv_cache.page_pool import PagePool
+from tp_engine.kv_cache.spec import FULL, SLIDING_WINDOW, CacheGroup
 from tp_engine.messages import (
     ROW_SETTINGS,
     Failure,
@@ -32,7 +33,8 @@ EOS = 4
 SPOILED = -7  # What a failed step writes.
 
 
-def limits_of(batch=8, tokens=64, context=64, page_size=4, **others):
+def limits_of(batch=8, tokens=64, context=64, page_size=4, windows=(0,), **others):
+    groups = tuple(CacheGroup(SLIDING_WINDOW if window else FULL, window, page_size) for window in windows)
     return Limits(
         max_batch_size=batch,
         max_num_tokens=tokens,
@@ -41,6 +43,7 @@ def limits_of(batch=8, tokens=64, context=64, page_size=4, **others):
         draft_tokens=4,
         activation_dtype="float32",
         kv_dtype="float32",
+        cache_groups=groups,
         **others,
     )
 
@@ -55,8 +58,8 @@ def naive_view(tokens, limits, is_long):
     state = tuple(tokens) if limits.state_slots else ()
     return state + tuple(
         (table, position, tokens[position], is_long)
-        for table, window in enumerate(limits.windows)
-        for position in attended(window, len(tokens))
+        for table, group in enumerate(limits.cache_groups)
+        for position in attended(group.window, len(tokens))
     )
 
 
@@ -77,6 +80,8 @@ class PagedRanks:
         self.random = random or Random(0)
         self.failure_rate = failure_rate
         self.pool = defaultdict(dict)
+        self.tables = defaultdict(dict)  # By (row, table), and then by entry.
+        self.entries_sent = 0
         self.host = {}
         self.states = {}
         self.host_states = {}
@@ -124,22 +129,25 @@ class PagedRanks:
         """Store each token in every table, and return its tables and its position."""
         limits = self.limits
         query_lens = words(plan.query_lens)
-        counts = words(plan.page_counts)
+        rows = words(plan.tables.rows)
+        assert len(set(rows)) == len(rows) and all(0 <= row < limits.max_batch_size for row in rows)
+        for row, table, first, packed in plan.tables.changes:
+            pages = words(packed)
+            assert first + len(pages) <= limits.cache_groups[table].pages_for(limits.max_seq_len)
+            self.tables[row, table].update(enumerate(pages, first))
+            self.entries_sent += len(pages)
         assert plan.num_tokens == sum(query_lens) <= limits.max_num_tokens
         assert plan.num_sequences <= limits.max_batch_size
-        assert max(counts, default=0) <= limits.pages_for(limits.max_seq_len)
-        entries = np.frombuffer(plan.pages, np.int32).reshape(len(limits.windows), sum(counts))
         token_ids = iter(words(plan.token_ids))
         places = []
         for index, length in enumerate(words(plan.context_lens)):
-            first = sum(counts[:index])
-            tables = entries[:, first : first + counts[index]].tolist()
+            tables = [self.tables[rows[index], table] for table in range(len(limits.cache_groups))]
             for position in range(length - query_lens[index], length):
                 token = next(token_ids)
                 if token < 0:
                     token = self.sampled[-1 - token]
-                entry, offset = divmod(position, limits.page_size)
                 for table, pages in enumerate(tables):
+                    entry, offset = divmod(position, limits.cache_groups[table].page_size)
                     value = (table, position, SPOILED if fails else token, index in plan.long_rope)
                     self.pool[pages[entry]][offset] = value
                 places.append((tables, position))
@@ -166,11 +174,10 @@ class PagedRanks:
         return states
 
     def _read(self, tables, last):
-        size = self.limits.page_size
         return tuple(
-            self.pool[pages[position // size]][position % size]
-            for pages, window in zip(tables, self.limits.windows, strict=True)
-            for position in attended(window, last + 1)
+            self.pool[pages[position // group.page_size]][position % group.page_size]
+            for pages, group in zip(tables, self.limits.cache_groups, strict=True)
+            for position in attended(group.window, last + 1)
         )
 
 

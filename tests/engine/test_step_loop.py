@@ -8,9 +8,10 @@ import pytest
 
 from tests.engine.simulation import EOS, PagedRanks, limits_of, naive_view, next_token, score
 from tp_engine.engine.leader import Leader
+from tp_engine.kv_cache.layout import choose_groups
 from tp_engine.kv_cache.page_pool import PagePool
-from tp_engine.kv_cache.spec import CacheLayout, PagedKV, PagedLatent
-from tp_engine.kv_cache.state_spec import MIN_SLOTS
+from tp_engine.kv_cache.spec import PagedEntries, PagedKV, PagedLatent
+from tp_engine.kv_cache.state_slots import MIN_SLOTS
 from tp_engine.messages import Progress, Request, RequestParams, Stats
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence, SharedPrompt
@@ -67,13 +68,10 @@ def random_requests(random):
 
 
 def held_pages(seq, limits):
-    for table, pages in enumerate(seq.tables):
-        if table in seq.window_starts:
-            held = slice(seq.window_starts[table], seq.capacity // limits.page_size)
-            assert not any(pages[: held.start]) and not any(pages[held.stop :])
-            yield from pages[held]
-        else:
-            yield from pages
+    for pages, group in zip(seq.tables, limits.cache_groups, strict=True):
+        first = max(0, seq.computed - group.window + 1) // group.page_size if group.window else 0
+        assert not any(pages[:first])
+        yield from pages[first:]
 
 
 def with_caches(limits, kinds, random):
@@ -82,12 +80,14 @@ def with_caches(limits, kinds, random):
     for kind in kinds:
         for _ in range(random.randint(1, 2)):
             if kind == "latent":
-                layers.append(PagedLatent(1))
+                layers.append(PagedLatent(32))
+            elif kind == "wide":  # It gets pages of fewer tokens than the others.
+                layers.append(PagedEntries(random.choice([64, 256]), "float32", window=random.randint(1, 12)))
             elif kind != "recurrent":
-                layers.append(PagedKV(1, 1, window=random.randint(1, 12) if kind == "window" else 0))
-    windows = CacheLayout.of(dict(enumerate(layers)), CONTEXT, frees_pages=True).windows
+                layers.append(PagedKV(1, 16, window=random.randint(1, 12) if kind == "window" else 0))
+    groups = choose_groups(layers, limits.page_size, "float32", CONTEXT)
     slots = MIN_SLOTS + random.choice([0, 3, 10, 40]) if "recurrent" in kinds else 0
-    return replace(limits, windows=tuple(random.sample(windows, len(windows))), state_slots=slots)
+    return replace(limits, cache_groups=tuple(random.sample(groups, len(groups))), state_slots=slots)
 
 
 class Simulation:
@@ -145,12 +145,11 @@ class Simulation:
         held = set()
         for seq in self.scheduler.running.values():
             own = list(held_pages(seq, self.limits))
-            assert len({len(pages) for pages in seq.tables}) == 1
-            if len(self.leader.in_flight) < (1 if self.scheduler.states else 2):
+            if len(self.leader.in_flight) < (1 if self.scheduler.caches.states else 2):
                 assert len(own) <= self.limits.peak_pages(seq.request.max_len)
             held.update(own)
         assert self.pool.in_use == len(held)
-        if tables := self.scheduler.states:
+        if tables := self.scheduler.caches.states:
             assert tables.states.keys() == set(self.scheduler.running.values())
             slots = {slot for states in tables.states.values() for slot in states.slots.values()}
             assert tables.slots.in_use == len(slots | set(tables._pinned.values()))
@@ -182,8 +181,10 @@ class Simulation:
             if request.score_from and id not in self.cancelled:
                 assert scores[request.prompt_id] == naive_scores(request.tokens, self.limits)
         assert self.scheduler.stats.states_in_use == 0 or self.cancelled
-        self.scheduler.tables.reset_prefix_cache()
-        for pool in [self.pool, self.scheduler.states.slots] if self.scheduler.states else [self.pool]:
+        self.scheduler.caches.reset_prefix_cache()
+        for pool in (
+            [self.pool, self.scheduler.caches.states.slots] if self.scheduler.caches.states else [self.pool]
+        ):
             assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
         has_dropped_cache = any(report.failure and "drop" in report.failure.action for report in reports)
         if self.reserve and not has_dropped_cache:
@@ -191,7 +192,7 @@ class Simulation:
 
 
 @pytest.mark.parametrize(
-    "kinds", ["full", "window", "latent window", "full recurrent", "full window latent recurrent"]
+    "kinds", ["full", "window", "latent window wide", "full recurrent", "full window wide latent recurrent"]
 )
 def test_every_feature_crossed_gives_the_naive_tokens_and_leaks_no_page_or_state(kinds):
     seen = Counter()

@@ -15,7 +15,7 @@ from tp_engine.kernels.cases.verdict import check_kernel
 from tp_engine.kernels.mla.cases import MLALayer
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.sizes import MLAShape
-from tp_engine.kv_cache.state_spec import RecurrentState
+from tp_engine.layers.gated_delta_net.spec import DeltaNetShape
 
 
 def fused_cases(cases):
@@ -34,7 +34,7 @@ def fused_cases(cases):
 
 def delta_net_cases(cases):
     """At Qwen3.5-27B's sizes."""
-    state = RecurrentState(key_heads=16, value_heads=48, key_dim=128, value_dim=128, conv_kernel_size=4)
+    state = DeltaNetShape(key_heads=16, value_heads=48, key_dim=128, value_dim=128, conv_kernel_size=4)
     return {
         "delta net, 64 decoding": partial(cases.delta_net, state, [Span(20, 1)] * 64),
         "delta net, drafts and prompts": partial(

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from tp_engine.kernels.attention.cases import Span
-from tp_engine.kv_cache.state_spec import RecurrentState
+from tp_engine.layers.gated_delta_net.spec import DeltaNetShape
 
-ODD = RecurrentState(key_heads=1, value_heads=2, key_dim=10, value_dim=12, conv_kernel_size=4)
-WIDE = RecurrentState(key_heads=2, value_heads=2, key_dim=32, value_dim=72, conv_kernel_size=2)
+ODD = DeltaNetShape(key_heads=1, value_heads=2, key_dim=10, value_dim=12, conv_kernel_size=4)
+WIDE = DeltaNetShape(key_heads=2, value_heads=2, key_dim=32, value_dim=72, conv_kernel_size=2)
 
 
 def test_prompts_drafts_and_decoding_in_one_padded_step(cases):

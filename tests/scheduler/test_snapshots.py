@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engine.simulation import World, limits_of
-from tp_engine.kv_cache.state_spec import MIN_SLOTS
+from tp_engine.kv_cache.state_slots import MIN_SLOTS
 
 SYSTEM = list(range(10, 110))
 
@@ -105,7 +105,7 @@ def test_a_preempted_sequence_resumes_from_its_last_page_edge():
     seq = world.scheduler.running[id]
     assert seq.computed == 122
     world.scheduler.queues.preempt(seq)
-    assert world.scheduler.tables.find_hit(seq)[0] * 4 == 120
+    assert world.scheduler.caches.find_hit(seq).pages * 4 == 120
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -17,7 +17,7 @@ from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.frontend.chat.processor import ChatProcessor
 from tp_engine.frontend.chat.request import ChatRequest
 from tp_engine.frontend.text import load_tokenizer
-from tp_engine.kv_cache.state_tables import TEMPLATE_TAIL
+from tp_engine.kv_cache.state_manager import TEMPLATE_TAIL
 
 PAGE = 4  # Tokens, as `serving` sets it.
 SLACK = TEMPLATE_TAIL + PAGE  # How far before a prompt's end its snapshot may lie.

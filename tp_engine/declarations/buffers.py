@@ -11,12 +11,15 @@ from tp_engine.config import DEFAULT_MAX_LOGPROBS
 from tp_engine.declarations.activations import NORMED, Buffer
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.sharding import round_up
-from tp_engine.kv_cache.spec import CacheLayout
+from tp_engine.kv_cache.layout import CacheLayout
+from tp_engine.kv_cache.spec import CacheGroup
+from tp_engine.kv_cache.state_slots import slot_parts
 from tp_engine.quantization.formats import Layout
 
 MAX_LOGIT_ROWS = 256
 REDUCE_PIECE = 2**16  # An all-reduce over MPI adds this many elements at a time.
 ONE_SHOT_BYTES = 2**18  # The largest one-shot all-reduce, in which each GPU reads all its peers' inputs.
+TABLE_PIECE = 2**12  # The most changed block table entries that are uploaded with a step's inputs.
 ALIGNED_WORDS = 4  # Arrays that share a buffer each start on 16 bytes.
 # Floats of padding per row. Rows that are a power of two apart would all map to the same CPU cache sets.
 ROW_GAP = 16
@@ -33,11 +36,11 @@ class Limits:
     max_batch_size: int
     max_num_tokens: int
     max_seq_len: int
-    page_size: int
+    page_size: int  # The tokens that each prefix hash covers. A cache group's pages may be smaller.
     draft_tokens: int  # The most draft tokens that a sequence verifies in one step.
     activation_dtype: str
     kv_dtype: str
-    windows: tuple[int, ...] = (0,)  # Each block table's sliding window in tokens, or 0 for full attention.
+    cache_groups: tuple[CacheGroup, ...] = ()  # One for each block table. Those with a window come last.
     long_rope_after: int = 0  # Longer sequences use LongRoPE's long factors. 0 means never.
     state_slots: int = 0  # For recurrent states. 0 if the model has none.
     has_draft_layer: bool = False
@@ -54,24 +57,21 @@ class Limits:
         return self.kv_dtype in ("fp8", "float16") and self.kv_dtype != self.activation_dtype
 
     def pages_for(self, tokens: int) -> int:
-        """Return the number of KV pages that cover this many tokens in one block table."""
+        """Return the number of pages of `page_size` that cover this many tokens."""
         return -(-tokens // self.page_size)
 
-    def window_pages(self, window: int, tokens: int, chunk: int) -> int:
-        """Return the most pages that a sliding-window table holds for `tokens`, prefilled in `chunk`s."""
-        reach = window - 1 + min(chunk, self.max_num_tokens)
-        return min(self.pages_for(tokens), 1 + self.pages_for(reach - 1))
+    def table_entries(self, tokens: int) -> int:
+        """Return the total length of the block tables of a sequence of this length."""
+        return sum(group.pages_for(tokens) for group in self.cache_groups)
 
     def peak_pages(self, tokens: int, chunk: int | None = None) -> int:
         """Return the most KV pages that a sequence of this length holds at once, over all its tables."""
-        return sum(
-            self.window_pages(window, tokens, chunk or tokens) if window else self.pages_for(tokens)
-            for window in self.windows
-        )
+        chunk = min(chunk or tokens, self.max_num_tokens)
+        return sum(group.peak_pages(tokens, chunk) for group in self.cache_groups)
 
 
 def input_sections(limits: Limits, tokens: int, sequences: int) -> dict[str, int]:
-    """Return the int32 length of each of a step's input arrays, in order. The block tables follow them."""
+    """Return the int32 length of each of a step's input arrays, in order."""
     sections = {
         "token_ids": tokens,
         "positions": tokens,
@@ -79,7 +79,7 @@ def input_sections(limits: Limits, tokens: int, sequences: int) -> dict[str, int
         "query_starts": sequences + 1,
         "context_lens": sequences,
     }
-    for table in range(len(limits.windows)):
+    for table in range(len(limits.cache_groups)):
         sections[f"slots.{table}"] = tokens
         sections[f"page_starts.{table}"] = sequences
     if limits.long_rope_after:
@@ -93,8 +93,8 @@ def input_sections(limits: Limits, tokens: int, sequences: int) -> dict[str, int
 def activation_buffers(shard: Shard, limits: Limits) -> Layout:
     """Return the layout of the step's inputs, the buffers that blocks declare, and any KV cache scales."""
     sections = input_sections(limits, limits.max_num_tokens, limits.max_batch_size)
-    table_words = len(limits.windows) * limits.max_batch_size * limits.pages_for(limits.max_seq_len)
-    input_words = sum(round_up(words, ALIGNED_WORDS) for words in sections.values()) + table_words
+    table_words = limits.max_batch_size * limits.table_entries(limits.max_seq_len)
+    input_words = sum(round_up(words, ALIGNED_WORDS) for words in sections.values()) + 2 * TABLE_PIECE
 
     def tensor(buffer: Buffer, rows: int) -> tuple[tuple[int, ...], str]:
         size = shard.buffers[buffer]
@@ -104,15 +104,16 @@ def activation_buffers(shard: Shard, limits: Limits) -> Layout:
 
     layout = {buffer.name: tensor(buffer, limits.max_num_tokens) for buffer in shard.buffers}
     layout["inputs"] = (input_words,), "int32"
+    layout["block_tables"] = (table_words,), "int32"
     layout[PICKED.name] = tensor(NORMED, limits.logit_rows)
     if shard.arch.medusa_heads:
         layout[MEDUSA_STATES.name] = layout[PICKED.name]
     if shard.arch.draft_layer:
         layout[DRAFT_STATES.name] = layout[NORMED.name]
     if limits.has_kv_scales:
-        layout |= {
-            kv_scales_buffer(layer): (it.scales_shape, "float32") for layer, it in shard.caches.items()
-        }
+        for id, spec in shard.caches.items():
+            if spec.scales_shape:
+                layout[kv_scales_buffer(id.layer)] = spec.scales_shape, "float32"
     return layout
 
 
@@ -180,12 +181,12 @@ def temporary_bytes(shard: Shard, limits: Limits) -> int:
 
 
 def cache_layout(shard: Shard, limits: Limits) -> CacheLayout:
-    return shard.cache_layout(frees_pages=any(limits.windows))
+    return shard.cache_layout(limits.cache_groups, limits.kv_dtype)
 
 
 def kv_pool(shard: Shard, limits: Limits, pages: int) -> Layout:
-    return {"kv": (cache_layout(shard, limits).pool_shape(pages, limits.page_size), limits.kv_dtype)}
+    return {"kv": ((pages * cache_layout(shard, limits).page_bytes,), "uint8")}
 
 
 def state_pool(shard: Shard, slots: int) -> Layout:
-    return {"states": ((slots, sum(state.floats for state in shard.states.values())), "float32")}
+    return {"states": ((slots, sum(slot_parts(shard.states).values())), "float32")}

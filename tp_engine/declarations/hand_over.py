@@ -9,7 +9,7 @@ from tp_engine.declarations.architecture import Architecture
 from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.scope import Declarations
 from tp_engine.declarations.stages import Stage
-from tp_engine.kv_cache.spec import PagedKV
+from tp_engine.kv_cache.spec import CacheId, PagedKV
 from tp_engine.layers.per_layer_embedding.spec import LAYER_INPUTS
 from tp_engine.layers.specs import AttentionSpec, LayerEmbeddingSpec
 
@@ -42,7 +42,7 @@ def declare_hand_over(
     for layer, attention in borrowed_caches(arch, stage.layers).items():
         norms = (f"layers.{layer}.q_norm", f"layers.{layer}.k_norm")
         own.weights += [weight for weight in whole.weights if weight.name in norms]
-        own.caches[layer] = whole.caches[layer]
+        own.caches[CacheId(layer)] = whole.caches[CacheId(layer)]
         own.ropes.add(attention.rope)
         own.buffers[QKV] = whole.buffers[QKV]
     receives = tuple(Collective(Exchange.RECEIVE, buffer.name) for buffer in received)
@@ -56,7 +56,7 @@ def _crossing(arch: Architecture, cut: int, whole: Declarations) -> dict[Buffer,
     if any(isinstance(block, LayerEmbeddingSpec) for block in arch.input_blocks):
         buffers[LAYER_INPUTS] = whole.buffers[LAYER_INPUTS]
     for layer in borrowed_caches(arch, range(cut, len(arch.layers))):
-        cache = whole.caches[layer]
+        cache = whole.caches[CacheId(layer)]
         assert isinstance(cache, PagedKV)
         buffers[lent_buffer(layer)] = BufferSize(2 * cache.kv_heads * cache.head_dim)
     return buffers

@@ -12,8 +12,7 @@ from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.sharding import tiled_share
 from tp_engine.declarations.weights import EXPERT, Columns, HeadRows, Part, Precision, Role, Sparsity, Weight
-from tp_engine.kv_cache.spec import Paged
-from tp_engine.kv_cache.state_spec import RecurrentState
+from tp_engine.kv_cache.spec import MAIN_CACHE, CacheId, CacheSpec, RecurrentState
 from tp_engine.quantization.formats import FORMATS, WeightFormat
 
 
@@ -32,8 +31,7 @@ class Declarations:
     weights: list[Weight] = field(default_factory=list)
     buffers: dict[Buffer, BufferSize] = field(default_factory=dict)
     collectives: list[Collective] = field(default_factory=list)
-    draft_collectives: list[Collective] = field(default_factory=list)
-    caches: dict[int, Paged] = field(default_factory=dict)  # By layer.
+    caches: dict[CacheId, CacheSpec] = field(default_factory=dict)
     states: dict[int, RecurrentState] = field(default_factory=dict)  # By layer.
     ropes: set[Rope] = field(default_factory=set)
 
@@ -225,15 +223,15 @@ class Scope:
         """Declare a broadcast of the buffer from the first rank of the pipeline stage."""
         self.declared.collectives.append(Collective(Exchange.BROADCAST, buffer.name, self.layer))
 
-    def cache(self, kind: Paged) -> None:
-        """Declare this layer's paged KV cache."""
+    def cache(self, spec: CacheSpec, name: str = MAIN_CACHE) -> None:
+        """Declare one of this layer's paged caches. A layer may have several, under different names."""
         assert self.layer is not None
-        self.declared.caches[self.layer] = kind
+        self.declared.caches[CacheId(self.layer, name)] = spec
 
-    def state(self, kind: RecurrentState) -> None:
+    def state(self, spec: RecurrentState) -> None:
         """Declare this layer's recurrent state."""
         assert self.layer is not None
-        self.declared.states[self.layer] = kind
+        self.declared.states[self.layer] = spec
 
     def rope(self, rope: Rope) -> None:
         """Declare that this block needs a cos/sin table for `rope`."""

@@ -17,7 +17,8 @@ from tp_engine.declarations.sharding import tiled_share
 from tp_engine.declarations.stages import Stage
 from tp_engine.declarations.weights import Columns, Precision, Role, Weight
 from tp_engine.errors import InputError
-from tp_engine.kv_cache.spec import CacheLayout
+from tp_engine.kv_cache.layout import CacheLayout
+from tp_engine.kv_cache.spec import CacheGroup
 
 
 def check_tp_size(arch: Architecture, tp_size: int) -> None:
@@ -77,14 +78,12 @@ class Shard:
         # The collectives of one forward pass, between the receives and the sends.
         self.collectives = tuple(declared.collectives)
         self.caches = declared.caches
+        self.caches_of_all_stages = whole.caches
         self.states = declared.states
         self.ropes = declared.ropes
         self.buffers = declared.buffers
         self.buffers[NORMED] = BufferSize.for_matmul(arch.hidden_size, self._padded_hidden_size())
-        self._cache_layouts = {
-            frees_pages: CacheLayout.of(whole.caches, arch.max_positions, frees_pages).held_by(self.caches)
-            for frees_pages in (False, True)
-        }
+        self._cache_layouts: dict[tuple[tuple[CacheGroup, ...], str], CacheLayout] = {}
 
     @classmethod
     def all_ranks(
@@ -108,13 +107,11 @@ class Shard:
         for weight in self.weights:
             yield from weight.each()
 
-    def cache_layout(self, frees_pages: bool) -> CacheLayout:
-        """Return the layout of this rank's KV cache.
-
-        All layers share one block table, unless `frees_pages` asks to free the pages that fall out of a
-        sliding window.
-        """
-        return self._cache_layouts[frees_pages]
+    def cache_layout(self, groups: tuple[CacheGroup, ...], kv_dtype: str) -> CacheLayout:
+        """Return the layout of this rank's paged caches. It is kept, because the planner asks many times."""
+        if (groups, kv_dtype) not in self._cache_layouts:
+            self._cache_layouts[groups, kv_dtype] = CacheLayout.of(self.caches, groups, kv_dtype)
+        return self._cache_layouts[groups, kv_dtype]
 
     def _declare(self, stage: Stage) -> Declarations:
         arch = self.arch

@@ -92,8 +92,7 @@ class Leader:
     def report(self, progress: Progress) -> None:
         """Send progress to the front, with up-to-date statistics."""
         self.stats.pages_in_use = self.scheduler.pool.in_use
-        if self.scheduler.states:
-            self.stats.states_in_use = self.scheduler.states.slots_in_use
+        self.stats.states_in_use = self.scheduler.caches.states_in_use
         self.stats.running = len(self.scheduler.running)
         self.stats.waiting = len(self.scheduler.waiting)
         progress.stats = self.stats
@@ -169,7 +168,7 @@ class Leader:
 
         If they fail, every planned step is abandoned and the prefix cache is dropped.
         """
-        moves = self.scheduler.tables.take_moves()
+        moves = self.scheduler.caches.take_moves()
         if moves and (failures := self.ranks.run(PageMoves(moves))):
             self._abandon_steps()
             self.scheduler.drop_cache()

@@ -112,7 +112,7 @@ class Service:
                     setup = Setup(tokenizer_json, self.spec.arch.vocab_size, self.spec.eos_ids)
                     self.leader.grammars = Grammars(setup, self.scheduler)
                 case ClearCache():
-                    self.scheduler.tables.reset_prefix_cache()
+                    self.scheduler.caches.reset_prefix_cache()
                 case StartProfile(stem):
                     self._profile = Profile(self.ranks, self.leader.stats, self.options, stem)
                     self.channel.send(ProfilerAnswer(self._profile.error))

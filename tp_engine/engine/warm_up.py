@@ -12,6 +12,7 @@ from tp_engine.distributed.control import Control
 from tp_engine.errors import EngineError
 from tp_engine.messages import (
     ROW_SETTINGS,
+    BlockTables,
     Failure,
     FailureKind,
     LogitEdits,
@@ -131,8 +132,7 @@ def _run_step(
         token_ids=np.int32(token).tobytes(),
         query_lens=one,
         context_lens=one,
-        page_counts=one,
-        pages=zero * len(runner.limits.windows),
+        tables=BlockTables.whole([[[0]] * len(runner.limits.cache_groups)]),
         rows=zero * rows,
         guess=True,
         draft_from=zero if shape.is_draft else b"",

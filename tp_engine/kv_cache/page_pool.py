@@ -4,8 +4,25 @@ The pool is also the prefix cache: a cached page that no sequence uses keeps its
 """
 
 from collections import Counter, OrderedDict
+from typing import Protocol
 
 from tp_engine.messages import PageMove
+
+
+class PoolListener(Protocol):
+    """Is told of every change to what a pool's device pages hold, so that it can keep a record of them."""
+
+    def allocated(self, page: int) -> None:
+        """The page has a new owner, and a later step or copy will overwrite it."""
+
+    def cached(self, page: int, key: bytes) -> None:
+        """The page has entered the prefix cache.
+
+        If it is returning from the host, its contents arrive only with the next of `take_moves`.
+        """
+
+    def evicted(self, page: int, key: bytes) -> None:
+        """The page has left the prefix cache."""
 
 
 class PagePool:
@@ -13,12 +30,13 @@ class PagePool:
 
     A full page's key is its prefix hash, which covers all tokens up to its end. A page is in one of three
     states: in use (its reference count is positive), evictable (unused, but cached) or free. An evicted page
-    is offloaded to host memory, if there are `host_pages`. `StateTables` uses a second pool for the slots of
+    is offloaded to host memory, if there are `host_pages`. `StateManager` uses a second pool for the slots of
     recurrent states.
     """
 
     def __init__(self, pages: int, host_pages: int = 0) -> None:
         self.size = pages
+        self.listener: PoolListener | None = None
         self._moves: list[PageMove] = []
         self._ref_counts: Counter[int] = Counter()
         # Pages from this number on have never been used, so on a CPU they take no physical memory yet.
@@ -68,6 +86,8 @@ class PagePool:
             page, _ = self._evictable.popitem(last=False)
             self._evict_to_host(page)
         self._ref_counts[page] = 1
+        if self.listener:
+            self.listener.allocated(page)
         return page
 
     def reuse(self, keys: list[bytes]) -> list[int]:
@@ -93,6 +113,8 @@ class PagePool:
             return
         self._page_of[key] = page
         self._key_of[page] = key
+        if self.listener:
+            self.listener.cached(page, key)
         if key in self._on_host:
             self._host_free.append(self._on_host.pop(key))
 
@@ -123,8 +145,8 @@ class PagePool:
         if key in self._on_host:
             self._host_free.append(self._on_host.pop(key))
         elif key in self._page_of:
-            page = self._page_of.pop(key)
-            del self._key_of[page]
+            page = self._page_of[key]
+            self._uncache(page)
             if page in self._evictable:
                 del self._evictable[page]
                 self._free.append(page)
@@ -133,13 +155,22 @@ class PagePool:
         """Empty the prefix cache. Pages that are in use stay allocated."""
         self._free += self._evictable
         self._host_free += self._on_host.values()
-        for index in (self._evictable, self._page_of, self._key_of, self._on_host):
-            index.clear()
+        self._evictable.clear()
+        self._on_host.clear()
+        for page in list(self._key_of):
+            self._uncache(page)
+
+    def _uncache(self, page: int) -> bytes:
+        """Remove a page from the device's prefix cache, and return its key."""
+        key = self._key_of.pop(page)
+        del self._page_of[key]
+        if self.listener:
+            self.listener.evicted(page, key)
+        return key
 
     def _evict_to_host(self, page: int) -> None:
         """Remove a page from the device's prefix cache, and offload it if there is a host cache."""
-        key = self._key_of.pop(page)
-        del self._page_of[key]
+        key = self._uncache(page)
         if self._host_free:
             host_page = self._host_free.pop()
         elif self._on_host:

@@ -43,7 +43,7 @@ def find_kv_scales(
         embedding_peaks = own_embedding_peaks(read, shard)
     bounds = _Bounds(read, shard, embedding_peaks)
     scales = {}
-    for layer in shard.caches:
+    for layer in (id.layer for id, spec in shard.caches.items() if spec.scales_shape):
         least = bounds.of_cache(layer) / MAX_STORED[kv_dtype]
         published = _published_scales(shard, layer) if kv_dtype == "fp8" else None
         if published is None:
@@ -118,9 +118,12 @@ class _Bounds:
         assert isinstance(attention, MLASpec)
         return self._latents(layer, attention)
 
+    def _kv_heads(self, spec: AttentionSpec) -> int:
+        return len(spec.head_share(self._shard.tp_size, self._shard.rank).kv)
+
     def _keys(self, layer: int, spec: AttentionSpec) -> Tensor:
         """Bound the keys after RoPE, as [kv_heads, head_dim]."""
-        kv_heads = self._shard.caches[layer].token_items // spec.head_dim
+        kv_heads = self._kv_heads(spec)
         if spec.qk_norm == "each head":
             keys = self._normed(f"layers.{layer}.k_norm", spec.head_dim).repeat(kv_heads)
         elif spec.qk_norm == "all heads":
@@ -135,7 +138,7 @@ class _Bounds:
     def _values(self, layer: int, spec: AttentionSpec) -> Tensor:
         """Bound the values, as [kv_heads, head_dim]."""
         if spec.normalizes_values:
-            width = self._shard.caches[layer].token_items
+            width = self._kv_heads(spec) * spec.head_dim
             values = torch.full((width,), math.sqrt(spec.head_dim), dtype=torch.float64)
         else:
             values = self._projected(layer, "k_proj" if spec.values_from_keys else "v_proj")

@@ -1,125 +1,135 @@
-"""KV cache specs: what each layer caches for a token, and how a model's layers share one pool of pages."""
+"""Cache specs, with which a layer declares what it keeps from one step to the next on one rank.
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+A paged cache grows with the sequence, and is found through a block table. A recurrent state has a fixed size.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import NamedTuple
 
-MAX_TABLES = 8  # Each table costs the scheduler a list of pages for every sequence.
+from tp_engine.quantization.formats import ITEM_BYTES
+
+FULL = "full"
+SLIDING_WINDOW = "sliding_window"
+MAIN_CACHE = "kv"  # The name of a layer's cache, unless the layer gives another.
 
 
-class PagedKV(NamedTuple):
-    """The KV cache spec of an attention layer on one rank. Pages behind a sliding window are freed."""
+class CacheId(NamedTuple):
+    """Identifies one of a model's paged caches."""
 
-    kv_heads: int
-    head_dim: int
-    window: int = 0
+    layer: int
+    name: str = MAIN_CACHE
+
+
+class CacheGroup(NamedTuple):
+    """The rules of one block table, which all the caches in that table share. See vLLM's KV cache groups."""
+
+    kind: str  # The key of its manager in `managers.MANAGERS`.
+    window: int  # The most positions that a token reads, itself included, or 0 if it reads them all.
+    page_size: int  # The tokens that a page covers. It divides `Limits.page_size`.
+
+    def pages_for(self, tokens: int) -> int:
+        """Return the number of block table entries that cover this many tokens."""
+        return -(-tokens // self.page_size)
+
+    def peak_pages(self, tokens: int, chunk: int) -> int:
+        """Return the most pages held at once for a sequence of `tokens`, computed `chunk` at a time."""
+        if not self.window:
+            return self.pages_for(tokens)
+        reach = self.window - 1 + chunk
+        return min(self.pages_for(tokens), 1 + self.pages_for(reach - 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSpec(ABC):
+    """The base class of the specs of paged caches. The core knows a cache only through these members."""
+
+    window: int = 0  # As in `CacheGroup`. Pages that lie wholly behind a window are freed.
+    tokens_per_entry: int = 1  # A power of two. A compressed cache has one entry for several tokens.
+
+    @abstractmethod
+    def page_shapes(self, page_size: int) -> tuple[tuple[int, ...], ...]:
+        """Return the shape of each of the cache's tensors within a page that covers `page_size` tokens."""
 
     @property
-    def planes(self) -> int:
-        """The number of cached tensors: one of keys and one of values."""
-        return 2
+    def kind(self) -> str:
+        """The key of the manager that allocates this cache's pages and finds its prefix cache hits."""
+        return SLIDING_WINDOW if self.window else FULL
 
     @property
-    def token_items(self) -> int:
-        """The number of elements that one token takes in each plane."""
-        return self.kv_heads * self.head_dim
+    def takes_small_pages(self) -> bool:
+        """Whether its kernels work as well with pages of fewer tokens than `Limits.page_size`."""
+        return False
 
     @property
-    def scales_shape(self) -> tuple[int, ...]:
-        """The shape of a scaled cache's scales: one for each channel of the keys, and then of the values."""
-        return 2, self.kv_heads, self.head_dim
+    def scales_shape(self) -> tuple[int, ...] | None:
+        """The shape of the scales that the cache needs if `Limits.has_kv_scales`, or None if it has none."""
+        return None
 
+    def stored_dtype(self, kv_dtype: str) -> str:
+        """Return the type of the cache's elements, given the engine's `kv_cache_dtype`."""
+        return kv_dtype
 
-class PagedLatent(NamedTuple):
-    """The KV cache spec of an MLA layer: one latent vector for each token, used as both key and value."""
-
-    token_items: int
-    window: int = 0
-    planes: int = 1
-
-    @property
-    def scales_shape(self) -> tuple[int, ...]:
-        return (self.token_items,)
-
-
-Paged = PagedKV | PagedLatent
-
-
-class CachePlace(NamedTuple):
-    """A layer's block table, and its position within that table's pages."""
-
-    table: int
-    offset: int  # The layer's index among the layers that share a page.
+    def tensor_bytes(self, page_size: int, kv_dtype: str) -> list[int]:
+        """Return the size of each of the cache's tensors within one page."""
+        item_bytes = ITEM_BYTES[self.stored_dtype(kv_dtype)]
+        return [math.prod(shape) * item_bytes for shape in self.page_shapes(page_size)]
 
 
 @dataclass(frozen=True)
-class CacheLayout:
-    """The grouping of layers into block tables, like vLLM's KV cache groups.
+class PagedKV(CacheSpec):
+    """The keys and the values of an attention layer, each [pages, kv_heads, page_size, head_dim]."""
 
-    A page has one part for each layer of the table that it belongs to. All pages are equally large, so any
-    table can take any free page, and all share one memory budget.
+    kv_heads: int
+    head_dim: int
+
+    def page_shapes(self, page_size: int) -> tuple[tuple[int, ...], ...]:
+        return ((self.kv_heads, page_size, self.head_dim),) * 2
+
+    @property
+    def scales_shape(self) -> tuple[int, ...]:
+        """There is one scale for each channel of the keys, and then of the values."""
+        return 2, self.kv_heads, self.head_dim
+
+
+@dataclass(frozen=True)
+class PagedLatent(CacheSpec):
+    """The latents of an MLA layer, [pages, page_size, width]. Each serves as both key and value."""
+
+    width: int
+
+    def page_shapes(self, page_size: int) -> tuple[tuple[int, ...], ...]:
+        return ((page_size, self.width),)
+
+    @property
+    def scales_shape(self) -> tuple[int, ...]:
+        return (self.width,)
+
+
+@dataclass(frozen=True)
+class PagedEntries(CacheSpec):
+    """One unscaled vector for every `tokens_per_entry` tokens, [pages, entries in a page, width].
+
+    An indexer's keys and a compressor's inputs are such caches. The slot mapping counts tokens, so the entry
+    that a token belongs to is at its slot // tokens_per_entry.
     """
 
-    windows: tuple[int, ...]  # Each table's sliding window, or 0 for a table that keeps every page.
-    places: dict[int, CachePlace]  # By layer.
-    layers_per_page: int  # The number of layers that a page has room for.
-    token_items: int  # The elements that one token takes in a plane of the widest layer.
-    planes: int  # 1 if all the layers keep latents.
+    width: int
+    dtype: str
 
-    @classmethod
-    def of(cls, caches: Mapping[int, Paged], max_positions: int, frees_pages: bool) -> "CacheLayout":
-        """Group the layers, given each one's spec by layer number.
+    def page_shapes(self, page_size: int) -> tuple[tuple[int, ...], ...]:
+        return ((page_size // self.tokens_per_entry, self.width),)
 
-        The tables depend only on the windows, so they are the same on every rank.
-        """
-        layers_by_window: dict[int, list[int]] = {}
-        for layer, cache in caches.items():
-            window = cache.window if frees_pages and cache.window < max_positions else 0
-            layers_by_window.setdefault(window, []).append(layer)
-        layer_counts = {window: len(it) for window, it in layers_by_window.items()}
-        layers_per_page = _best_layers_per_page(layer_counts, max_positions)
+    @property
+    def takes_small_pages(self) -> bool:
+        return True
 
-        windows: list[int] = []
-        places = {}
-        for window, layers in sorted(layers_by_window.items()):
-            for first in range(0, len(layers), layers_per_page):
-                for offset, layer in enumerate(layers[first : first + layers_per_page]):
-                    places[layer] = CachePlace(len(windows), offset)
-                windows.append(window)
-        token_items = max(cache.token_items for cache in caches.values())
-        planes = max(cache.planes for cache in caches.values())
-        return cls(tuple(windows), places, layers_per_page, token_items, planes)
-
-    def held_by(self, layers: Collection[int]) -> "CacheLayout":
-        """The layout of a pipeline stage that has only these layers: the same tables, with minimal pages."""
-        layers_by_window: dict[int, list[int]] = {}
-        for layer in sorted(layers):
-            layers_by_window.setdefault(self.windows[self.places[layer].table], []).append(layer)
-        places = {}
-        for window, alike in layers_by_window.items():
-            for index, layer in enumerate(alike):
-                offset, table = divmod(index, self.windows.count(window))
-                places[layer] = CachePlace(self.windows.index(window) + table, offset)
-        layers_per_page = 1 + max((place.offset for place in places.values()), default=0)
-        return replace(self, places=places, layers_per_page=layers_per_page)
-
-    def pool_shape(self, pages: int, page_size: int) -> tuple[int, int, int, int]:
-        """The shape of the KV pool: [layers_per_page, planes, pages, page_size * token_items]."""
-        return self.layers_per_page, self.planes, pages, page_size * self.token_items
+    def stored_dtype(self, kv_dtype: str) -> str:
+        return self.dtype
 
 
-def _best_layers_per_page(layer_counts: dict[int, int], max_positions: int) -> int:
-    """Choose the number of layers per table with which a full context takes the least memory.
+class RecurrentState(NamedTuple):
+    """The state of a recurrent layer, such as Gated DeltaNet or Mamba-2. The layer chooses its layout."""
 
-    A table with fewer layers than that wastes the rest of each page.
-    """
-
-    def tables(size: int) -> dict[int, int]:
-        return {window: -(-count // size) for window, count in layer_counts.items()}
-
-    def memory(size: int) -> int:
-        return size * sum(count * (window or max_positions) for window, count in tables(size).items())
-
-    max_tables = max(MAX_TABLES, len(layer_counts))
-    largest_first = range(max(layer_counts.values()), 0, -1)
-    return min((size for size in largest_first if sum(tables(size).values()) <= max_tables), key=memory)
+    floats: int  # The number of float32 values.

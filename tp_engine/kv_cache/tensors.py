@@ -1,13 +1,15 @@
-"""One rank's cache tensors: the paged KV cache, the recurrent states, and their offload to host memory."""
+"""One rank's cache tensors: the paged caches, the recurrent states, and their offload to host memory."""
 
 from collections.abc import Mapping
-from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tp_engine.kv_cache.spec import CacheLayout, Paged, PagedKV
-from tp_engine.kv_cache.state_spec import RecurrentState
+from tp_engine.kernels.ops import torch_dtype
+from tp_engine.kv_cache.layout import CacheLayout
+from tp_engine.kv_cache.spec import MAIN_CACHE, CacheId, CacheSpec, RecurrentState
+from tp_engine.kv_cache.state_slots import slot_parts
 from tp_engine.messages import PageMove
 from tp_engine.model_executor.pinned import pinned_empty
 
@@ -32,37 +34,54 @@ class HostCache:
                 self._pool[move.page].copy_(self._host[move.host_page], non_blocking=True)
 
 
+class LayerCache(NamedTuple):
+    """One paged cache, as its layer uses it."""
+
+    table: int  # The index of its block table, and so of its `Batch` in a step's inputs.
+    # Each is [pages, *shape] for one of the spec's `page_shapes`. A page is contiguous, but pages may be
+    # further apart than their size.
+    tensors: tuple[Tensor, ...]
+
+
 class KVCache:
-    """One rank's paged KV cache: a single tensor that all the block tables index.
+    """One rank's paged caches, which are views of a single pool of bytes that all the block tables index."""
 
-    A page belongs to one table at a time.
-    """
-
-    def __init__(self, layout: CacheLayout, pool: Tensor, host_pages: int) -> None:
+    def __init__(
+        self,
+        specs: Mapping[CacheId, CacheSpec],
+        layout: CacheLayout,
+        kv_dtype: str,
+        pool: Tensor,
+        host_pages: int,
+    ) -> None:
+        self.specs = specs
         self.layout = layout
-        self.pool = pool  # [layers_per_page, planes, pages, page_size * token_items]
-        self.page_size = pool.shape[3] // layout.token_items
-        self._host = HostCache(pool.view(torch.uint8).movedim(2, 0), host_pages)
+        self.kv_dtype = kv_dtype
+        self.pool = pool  # [pages * layout.page_bytes] uint8
+        self.pages = len(pool) // max(1, layout.page_bytes)
+        self._hosts = [HostCache(self._lanes(*slab).movedim(1, 0), host_pages) for slab in layout.slabs()]
 
-    def keys_and_values(self, layer: int, kind: Paged) -> tuple[Tensor, Tensor]:
-        """Views of a layer's key cache and value cache, each [pages, kv_heads, page_size, head_dim].
-
-        A layer that is narrower than the widest uses only the start of its part of each page.
-        """
-        assert isinstance(kind, PagedKV)
-        page_size = self.page_size
-        blocks = self.pool[self.layout.places[layer].offset]
-        used = blocks.narrow(2, 0, kind.kv_heads * page_size * kind.head_dim)
-        keys, values = used.unflatten(2, (kind.kv_heads, page_size, kind.head_dim))
-        return keys, values
-
-    def latents(self, layer: int, width: int) -> Tensor:
-        """A view of an MLA layer's latent cache, [pages, page_size, width]."""
-        blocks = self.pool[self.layout.places[layer].offset, 0]
-        return blocks.narrow(1, 0, self.page_size * width).view(-1, self.page_size, width)
+    def of(self, layer: int, name: str = MAIN_CACHE) -> LayerCache:
+        """Return the cache that a layer declared under this name."""
+        spec = self.specs[CacheId(layer, name)]
+        table, regions = self.layout.places[CacheId(layer, name)]
+        page_size = self.layout.groups[table].page_size
+        sizes = spec.tensor_bytes(page_size, self.kv_dtype)
+        dtype = torch_dtype(spec.stored_dtype(self.kv_dtype))
+        tensors = []
+        for region, size, shape in zip(regions, sizes, spec.page_shapes(page_size), strict=True):
+            (lane,) = self._lanes(region.lane_start, 1, region.lane_bytes)
+            tensors.append(lane.narrow(1, region.offset, size).view(dtype).unflatten(1, shape))
+        return LayerCache(table, tuple(tensors))
 
     def move(self, moves: list[PageMove]) -> None:
-        self._host.move(moves)
+        for host in self._hosts:
+            host.move(moves)
+
+    def _lanes(self, start: int, count: int, width: int) -> Tensor:
+        """Return a view of `count` equally wide lanes as [count, pages, width] bytes."""
+        lanes = self.pool.narrow(0, start * self.pages, count * self.pages * width)
+        return lanes.view(count, self.pages, width)
 
 
 class StatePool:
@@ -72,15 +91,14 @@ class StatePool:
     """
 
     def __init__(self, states: Mapping[int, RecurrentState], pool: Tensor, host_slots: int) -> None:
-        self.states = states  # By layer.
         self.pool = pool  # [slots, floats]
-        starts = accumulate((state.floats for state in states.values()), initial=0)
-        self._starts = dict(zip(states, starts, strict=False))
+        parts = slot_parts(states)
+        self._parts = dict(zip(parts, pool.split_with_sizes(list(parts.values()), dim=1), strict=True))
         self._host = HostCache(pool, host_slots)
 
     def of_layer(self, layer: int) -> Tensor:
-        """A view of one layer's states, [slots, the layer's floats]."""
-        return self.pool.narrow(1, self._starts[layer], self.states[layer].floats)
+        """Return a view of one layer's states, [slots, at least the layer's floats]."""
+        return self._parts[layer]
 
     def move(self, moves: list[PageMove]) -> None:
         self._host.move(moves)

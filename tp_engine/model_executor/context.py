@@ -26,13 +26,10 @@ from tp_engine.model_executor.weights import Weights
 class StepInputs(NamedTuple):
     """One step's token ids and attention metadata, in the form that the kernels read."""
 
+    token_ids: Tensor  # [tokens] int32
     batches: tuple[Batch, ...]  # One for each block table.
     rope_rows: Tensor  # [tokens] int32: each token's row in the RoPE cos/sin tables
     states: StateBatch | None = None  # If the model has recurrent states.
-
-    @property
-    def token_ids(self) -> Tensor:
-        return self.batches[0].token_ids
 
     def rope_batch(self, table: int) -> Batch:
         """Return a block table's batch, with `rope_rows` as its positions."""

@@ -10,7 +10,7 @@ from itertools import accumulate
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
-from tp_engine.quantization.formats import ITEM_BYTES, total_bytes
+from tp_engine.quantization.formats import total_bytes
 
 Depths = tuple[int, ...]  # The number of layers in each stage.
 
@@ -40,9 +40,9 @@ class Balancer:
         A stage must hold its weights and the KV of one sequence of `context` tokens.
         """
         sizes = self._by_layer(_bytes)
-        item_bytes = ITEM_BYTES[self.whole.precision.dtype]
-        for layer, kind in self.whole.caches.items():
-            sizes[layer] += min(context, kind.window or context) * kind.planes * kind.token_items * item_bytes
+        for id, spec in self.whole.caches.items():
+            entry_bytes = sum(spec.tensor_bytes(spec.tokens_per_entry, self.whole.precision.dtype))
+            sizes[id.layer] += min(context, spec.window or context) // spec.tokens_per_entry * entry_bytes
         is_tied = self.whole.arch.tied  # The first and last stages then both hold the embedding.
         sizes[0] += sum(map(_bytes, self._outside_layers)) - (0 if is_tied else self._heads)
         sizes[-1] += self._heads

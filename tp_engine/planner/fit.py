@@ -16,7 +16,9 @@ from tp_engine.declarations.offload import Offload, spread
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.stages import Stage, WorldShape, check_pp_size
 from tp_engine.errors import InputError
-from tp_engine.kv_cache.state_spec import MIN_SLOTS, slots_for, useful_slots
+from tp_engine.kv_cache.layout import choose_groups
+from tp_engine.kv_cache.spec import FULL, CacheGroup
+from tp_engine.kv_cache.state_slots import MIN_SLOTS, slots_for, useful_slots
 from tp_engine.planner.balance import Balancer, Depths
 from tp_engine.planner.footprint import Device, Footprint, draft_limits
 from tp_engine.planner.plan import MemoryPlan, RankPlan
@@ -73,8 +75,6 @@ class Fitter:
         self.drafter = None
         if draft is not None:
             self.drafter = Footprint(Shard(draft.arch, draft.precision), devices[0], self.triton)
-        # A draft model shares the target's page table, and may need the pages behind the target's windows.
-        self.windows = shards[0].cache_layout(frees_pages=draft is None).windows
         self._set_limits(options)
 
     def with_limits(self, options: EngineOptions) -> "Fitter":
@@ -93,8 +93,31 @@ class Fitter:
         self.options = options
         utilization = options.gpu_memory_utilization or 1
         self.budgets = [min(device.free, int(device.total * utilization)) for device in self.devices]
-        self.page_size = options.tokens_per_block or PAGE_SIZE
+        self.page_size = self._page_size()
+        self.cache_groups = self._cache_groups()
         self.wanted_context = self._within_pool_bytes(self._wanted_context())
+
+    def _page_size(self) -> int:
+        """The tokens in a page, which must hold at least one entry of every cache."""
+        specs = [
+            spec for it in filter(None, [*self.ranks, self.drafter]) for spec in it.shard.caches.values()
+        ]
+        least = max((spec.tokens_per_entry for spec in specs), default=1)
+        size = self.options.tokens_per_block or max(PAGE_SIZE, least)
+        if size < least:
+            raise InputError(
+                f"tokens_per_block {size} is too small: the model caches one entry for every {least} tokens. "
+                f"Give at least {least}, or leave it out."
+            )
+        return size
+
+    def _cache_groups(self) -> tuple[CacheGroup, ...]:
+        # A draft model shares the target's block table, and may need the pages behind the target's windows.
+        if self.draft:
+            return (CacheGroup(FULL, 0, self.page_size),)
+        specs = list(self.ranks[0].shard.caches_of_all_stages.values())
+        kv_dtype = self._kv_dtype(self.spec.precision.dtype)
+        return choose_groups(specs, self.page_size, kv_dtype, self.spec.arch.max_positions)
 
     def fit(self) -> MemoryPlan:
         """The best plan that fits, or else the smallest plan."""
@@ -162,7 +185,7 @@ class Fitter:
     @staticmethod
     def _pages_in(size: int, rank: Footprint, limits: Limits) -> int:
         """The pages that fit in `size` bytes, beside the recurrent states."""
-        return (size - rank.state_bytes(limits.state_slots)) // rank.page_bytes(limits)
+        return _pages_within(size - rank.state_bytes(limits.state_slots), rank.page_bytes(limits))
 
     @property
     def _is_sized_by_user(self) -> bool:
@@ -201,11 +224,11 @@ class Fitter:
             draft_tokens=self._draft_tokens(),
             activation_dtype=dtype if self.triton else "float32",
             kv_dtype=self._kv_dtype(dtype),
-            windows=self.windows,
+            cache_groups=self.cache_groups,
             max_logprobs=options.most_logprobs(self.spec.arch.vocab_size),
             has_draft_layer=self.spec.arch.draft_layer is not None,
             long_rope_after=long_rope_after if long_rope_after < context else 0,
-            state_slots=step.state_slots if self.spec.arch.delta_nets else 0,
+            state_slots=step.state_slots if any(it.shard.states for it in self.ranks) else 0,
         )
 
     def _draft_tokens(self) -> int:
@@ -232,17 +255,23 @@ class Fitter:
     def _peak_rank_bytes(self, limits: Limits, offload: Offload) -> int:
         return max(sum(self._terms(rank, limits, offload).values()) for rank in range(len(self.ranks)))
 
-    def _spare_pages(self, limits: Limits, offload: Offload) -> Iterator[int]:
-        """Yield the number of pages that each rank has room for, within the user's limits on the KV cache."""
+    def _spare_bytes(self, limits: Limits, offload: Offload) -> Iterator[tuple[int, int]]:
+        """Yield each rank's room for the KV pool, within the user's limits, and the size of its page."""
         fraction = self.options.kv_cache_free_gpu_mem_fraction or 1
         for rank, budget in enumerate(self.budgets):
             fixed = sum(self._terms(rank, limits, offload).values())
             page = sum(self._terms(rank, limits, offload, pages=1).values()) - fixed
             states = self.ranks[rank].state_bytes(limits.state_slots)  # They count against that share.
-            pages = (int((budget - fixed + states) * fraction) - states) // page
+            room = int((budget - fixed + states) * fraction) - states
             if (size := self.options.kv_cache_memory_bytes) is not None:
-                pages = min(pages, self._pages_in(size, self.ranks[rank], limits))
-            yield pages
+                # The limit is on the target's own pool, so a draft model's part of each page comes on top.
+                own = self.ranks[rank].page_bytes(limits)
+                room = min(room, (size - states) // own * page if own else size - states)
+            yield room, page
+
+    def _spare_pages(self, limits: Limits, offload: Offload) -> Iterator[int]:
+        """Yield the number of pages that each rank has room for."""
+        return (_pages_within(room, page) for room, page in self._spare_bytes(limits, offload))
 
     def _holds(self, step: StepSize, context: int, offload: Offload) -> bool:
         """Whether every rank has room for steps of this size and for one sequence of this length."""
@@ -263,9 +292,9 @@ class Fitter:
         if is_modest:
             most = min(most, CPU_POOL_BYTES // sum(rank.state_bytes(1) for rank in self.ranks))
         needed = limits.peak_pages(limits.max_seq_len)
-        for rank, pages in zip(self.ranks, self._spare_pages(limits, offload), strict=True):
+        for rank, (spare, page) in zip(self.ranks, self._spare_bytes(limits, offload), strict=True):
             if rank.state_bytes(1):
-                room = (pages - needed) * rank.page_bytes(limits) // (4 if is_modest else 2)
+                room = (spare - needed * page) // (4 if is_modest else 2)
                 most = min(most, limits.state_slots + room // rank.state_bytes(1))
         return max(limits.state_slots, most)
 
@@ -274,16 +303,20 @@ class Fitter:
         size = self.options.kv_host_cache_bytes if self.options.enable_kv_cache_reuse else 0
         state_bytes = max(rank.state_bytes(1) for rank in self.ranks)
         slots = size // 2 // state_bytes if state_bytes else 0
-        return (size - slots * state_bytes) // max(rank.page_bytes(limits) for rank in self.ranks), slots
+        page_bytes = max(rank.page_bytes(limits) for rank in self.ranks)
+        return (size - slots * state_bytes) // page_bytes if page_bytes else 0, slots
 
     def _pool_pages(self, limits: Limits, offload: Offload) -> int:
         """The number of pages in the KV pool. Unless the user has sized it, some memory is left free."""
         options = self.options
+        if not limits.cache_groups:
+            return 0
         pages = min(self._spare_pages(limits, offload))
         if options.max_tokens_in_paged_kvcache:
-            return min(pages, options.max_tokens_in_paged_kvcache // limits.page_size * len(limits.windows))
+            tokens = options.max_tokens_in_paged_kvcache // limits.page_size * limits.page_size
+            return min(pages, limits.table_entries(tokens))
         if not self._is_sized_by_user:
-            modest = CPU_POOL_BYTES // sum(rank.page_bytes(limits) for rank in self.ranks)
+            modest = _pages_within(CPU_POOL_BYTES, sum(rank.page_bytes(limits) for rank in self.ranks))
             default = pages * 9 // 10 if self.kind == "cuda" else min(pages // 2, modest)
             pages = max(default, limits.peak_pages(limits.max_seq_len))
         return min(pages, MAX_KV_TOKENS // limits.page_size)
@@ -327,6 +360,13 @@ def balanced_fitter(
         return fastest
     roomiest = Fitter(spec, draft, options, devices, depths)
     return min(fastest, roomiest, key=lambda fitter: _given_up(fitter.fit()))
+
+
+def _pages_within(size: int, page_bytes: int) -> int:
+    """The pages that fit in `size` bytes. A rank with no paged cache has room for any number, or for none."""
+    if page_bytes:
+        return size // page_bytes
+    return MAX_KV_TOKENS if size >= 0 else -1
 
 
 def _given_up(plan: MemoryPlan) -> tuple[int, ...]:

@@ -67,7 +67,7 @@ class Footprint:
         return tables + layers + experts
 
     def page_bytes(self, limits: Limits) -> int:
-        return total_bytes(buffers.kv_pool(self.shard, limits, pages=1))
+        return buffers.cache_layout(self.shard, limits).page_bytes
 
     def state_bytes(self, slots: int) -> int:
         return total_bytes(buffers.state_pool(self.shard, slots))

@@ -8,7 +8,7 @@ from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.offload import Offload
 from tp_engine.declarations.parameters import ParameterCount
 from tp_engine.declarations.stages import Stage, WorldShape
-from tp_engine.kv_cache.state_spec import max_sequences
+from tp_engine.kv_cache.state_slots import max_sequences
 
 TEMPORARY = ("activations", "logits and sampling", "kernel workspace", "offload staging")
 BAR = 40
@@ -86,6 +86,8 @@ class MemoryPlan:
 
         Shorter sequences gain less from the pages that sliding windows free.
         """
+        if not self.sequence_pages:  # The model has no paged cache, so only the batch size limits it.
+            return self.limits.max_batch_size * self.limits.max_seq_len
         sequence_tokens = self.limits.pages_for(self.limits.max_seq_len) * self.limits.page_size
         return self.pages * sequence_tokens // self.sequence_pages
 
@@ -136,7 +138,7 @@ class MemoryPlan:
         }
 
     def _kv_bytes(self, rank: RankPlan, pages: int) -> int:
-        return rank.terms["KV pool"] // self.pages * pages
+        return rank.terms["KV pool"] // max(1, self.pages) * pages
 
     def _rank_lines(self) -> Iterator[str]:
         """Draw a bar chart of each rank's memory. Identical ranks share one chart."""
@@ -166,7 +168,7 @@ class MemoryPlan:
                 f"Recurrent states: {slots} slots of {show_bytes(slot_bytes)} a rank, for "
                 f"{min(max_sequences(slots), limits.max_batch_size)} sequences at once and for snapshots"
             )
-        unfreed = len(limits.windows) * limits.pages_for(limits.max_seq_len)
+        unfreed = limits.table_entries(limits.max_seq_len)
         if self.sequence_pages < unfreed:
             yield (
                 f"Sliding windows free their old pages: {limits.max_seq_len:,} tokens hold "

@@ -10,7 +10,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from tp_engine.kv_cache.page_tables import PageTables
+from tp_engine.kv_cache.coordinator import CacheCoordinator, Hit
 from tp_engine.messages import Stats
 from tp_engine.scheduler.sequence import Sequence
 
@@ -21,8 +21,8 @@ GroupQueue = OrderedDict[int, Sequence]  # One group's waiting sequences, by id.
 class Queues:
     """Holds every unfinished sequence. A running one has block tables, and a waiting one has none."""
 
-    def __init__(self, tables: PageTables, stats: Stats) -> None:
-        self.tables = tables
+    def __init__(self, caches: CacheCoordinator, stats: Stats) -> None:
+        self.caches = caches
         self.stats = stats
         self.running: dict[int, Sequence] = {}  # Oldest first.
         self.waiting: dict[int, Sequence] = {}
@@ -51,13 +51,13 @@ class Queues:
             return
         seq.is_over = True
 
-    def admit(self, seq: Sequence, hit: int) -> None:
-        """Move a sequence from waiting to running, reusing its first `hit` pages from the prefix cache."""
+    def admit(self, seq: Sequence, hit: Hit) -> None:
+        """Move a sequence from waiting to running, reusing its hit in the prefix cache."""
         self._dequeue(seq)
         self.running[seq.id] = seq
         self._running_counts[seq.group] += 1
-        self.tables.admit(seq, hit)
-        seq.computed = hit * self.tables.limits.page_size
+        self.caches.admit(seq, hit)
+        seq.computed = hit.pages * self.caches.limits.page_size
         seq.planned = seq.computed
 
     def restart(self, seq: Sequence) -> None:
@@ -126,7 +126,7 @@ class Queues:
         self._running_counts[seq.group] -= 1
         if not self._running_counts[seq.group]:
             del self._running_counts[seq.group]
-        self.tables.release(seq)
+        self.caches.release(seq)
         seq.computed = 0
         seq.planned = 0
         seq.drafted = 0

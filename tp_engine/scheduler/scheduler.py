@@ -8,14 +8,14 @@ commit.
 from collections.abc import Collection
 
 from tp_engine.declarations.buffers import Limits
+from tp_engine.kv_cache.coordinator import CacheCoordinator
+from tp_engine.kv_cache.managers import CachePolicy
 from tp_engine.kv_cache.page_pool import PagePool
-from tp_engine.kv_cache.page_tables import PageTables
-from tp_engine.kv_cache.state_tables import StateTables
 from tp_engine.messages import NO_TOKEN_IS_ALLOWED, Finish, FinishReason, Progress, Stats, StepResult
 from tp_engine.scheduler.queues import Queues
 from tp_engine.scheduler.sequence import Sequence
-from tp_engine.scheduler.step import Chunk, Step, count_accepted, pack
-from tp_engine.scheduler.step_builder import CannotPlanAhead, MicroBatchBuilder, StepBuilder
+from tp_engine.scheduler.step import CannotPlanAhead, Chunk, Step, count_accepted, pack
+from tp_engine.scheduler.step_builder import MicroBatchBuilder, StepBuilder
 
 
 class Scheduler:
@@ -46,11 +46,8 @@ class Scheduler:
         self.stats = stats
         self.chunking = chunking
         self.stages = stages  # Pipeline stages. The work is divided into this many micro-batches.
-        self.states = None
-        if limits.state_slots:
-            self.states = StateTables(limits, pool, reuse=reuse, reserve=reserve, host_slots=host_state_slots)
-        self.tables = self.states or PageTables(limits, pool, reuse=reuse, reserve=reserve)
-        self.queues = Queues(self.tables, stats)
+        self.caches = CacheCoordinator(limits, pool, CachePolicy(reuse, reserve), host_state_slots)
+        self.queues = Queues(self.caches, stats)
         self.running = self.queues.running
         self.waiting = self.queues.waiting
         # Waiting sequences that the last plan skipped because their grammar masks were not ready.
@@ -87,8 +84,7 @@ class Scheduler:
             )
         try:
             builder.build()
-            if self.states:
-                self.states.assign_slots(builder.chunks, self.waiting.values())
+            self.caches.assign_states(builder.chunks, self.waiting.values())
         except CannotPlanAhead:
             return None
         finally:
@@ -124,8 +120,6 @@ class Scheduler:
         """
         progress = Progress(cached_tokens=self._first_hits)
         self._first_hits = {}
-        page_size = self.limits.page_size
-        has_windows = bool(self.tables.windows)
         has_long_rope = self.limits.long_rope_after > 0
         sampling_steps = 0
         for chunk in step.chunks:
@@ -142,10 +136,8 @@ class Scheduler:
                 reason = self._append(seq, row, result, progress)
                 if chunk.drafts:
                     reason = self._accept_drafts(seq, row, result, progress, reason)
-            if self.states:
-                self.states.commit(chunk)
-            if seq.computed // page_size > seq.cached_pages:
-                self.tables.cache_full_pages(seq)
+            if seq.computed >= seq.commit_due:
+                self.caches.commit(chunk)
             if reason:
                 error = NO_TOKEN_IS_ALLOWED if reason is FinishReason.ERROR else None
                 progress.finished.append(Finish(seq.id, reason, error))
@@ -153,8 +145,6 @@ class Scheduler:
             elif has_long_rope and self._has_outgrown_short_rope(seq):
                 self.queues.restart(seq)
                 seq.become_long()
-            elif has_windows:
-                self.tables.slide_windows(seq)
         self.stats.sampling_steps += sampling_steps
         self.stats.output_tokens += len(progress.tokens)
         return progress
@@ -166,7 +156,7 @@ class Scheduler:
 
     def drop_cache(self) -> None:
         """Reset the prefix cache and preempt every running sequence, because no page can be trusted."""
-        self.tables.reset_prefix_cache()
+        self.caches.reset_prefix_cache()
         for seq in reversed(list(self.running.values())):
             self.queues.preempt(seq)
 
@@ -174,7 +164,7 @@ class Scheduler:
         seq.planned = seq.computed
         seq.drafted = min(seq.drafted, seq.computed)
         seq.drafts = []
-        self.tables.roll_back(seq)
+        self.caches.roll_back(seq)
 
     def _has_outgrown_short_rope(self, seq: Sequence) -> bool:
         """Whether the sequence must now switch to longrope's long factors, and recompute its KV."""

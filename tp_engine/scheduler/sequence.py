@@ -76,12 +76,12 @@ class Sequence:
         self.drafts: list[int] = []
         self.drafted = 0  # The tokens whose KV the draft model has computed.
 
-        # `PageTables` maintains these fields while the sequence runs.
-        # The block tables. Each has a page number for every `page_size` positions.
-        self.tables: list[array[int]] = []
+        # `CacheCoordinator` and its managers maintain these fields while the sequence runs.
+        self.tables: list[array[int]] = []  # A block table for each cache group.
+        self.table_row = -1  # Where the ranks keep their copies of those.
+        self.table_changes: list[tuple[int, int, int]] = []  # (table, start, stop): entries not yet sent.
         self.capacity = 0  # Positions below this have the pages that they need in every table.
-        # For each sliding-window table, the first entry that still has a page.
-        self.window_starts: dict[int, int] = {}
+        self.commit_due = 0  # The caches need not hear of a commit until `computed` has reached this.
         self.cached_pages = 0  # The number of leading pages that have been added to the prefix cache.
 
         # With a grammar: the bitmasks for the next token and after each draft. Another process makes them.

@@ -7,10 +7,14 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from tp_engine.messages import ROW_SETTINGS, RowExtras, SamplingBatch, StepPlan
+from tp_engine.messages import ROW_SETTINGS, BlockTables, RowExtras, SamplingBatch, StepPlan
 from tp_engine.scheduler.sequence import Sequence
 
 GREEDY = bytes(ROW_SETTINGS.itemsize)
+
+
+class CannotPlanAhead(Exception):
+    """Raised when the next step cannot be planned until the step in flight has ended."""
 
 
 class Chunk(Struct, gc=False):
@@ -59,7 +63,8 @@ class Step:
 
 def pack(chunks: list[Chunk]) -> Step:
     """Flatten the chunks into a step, and advance each sequence's `planned` and `pending_row`."""
-    chunks.sort(key=lambda chunk: chunk.seq.tables[0])  # Sequences with a common prefix become neighbours.
+    if chunks and chunks[0].seq.tables:  # Sequences with a common prefix become neighbours.
+        chunks.sort(key=lambda chunk: chunk.seq.tables[0])
     layout = _Layout()
     layout.add(chunks)
     sequences = [chunk.seq for chunk in chunks]
@@ -67,8 +72,7 @@ def pack(chunks: list[Chunk]) -> Step:
         token_ids=as_int32(layout.token_ids),
         query_lens=as_int32([chunk.end - chunk.start + len(chunk.drafts) for chunk in chunks]),
         context_lens=as_int32([chunk.end + len(chunk.drafts) for chunk in chunks]),
-        page_counts=page_counts(sequences),
-        pages=page_lists(sequences),
+        tables=table_changes(sequences),
         rows=as_int32(layout.rows),
         carries_tokens=min(layout.token_ids, default=0) < 0,
         samples_later=bool(layout.late_chunks),
@@ -94,15 +98,18 @@ def as_int32(values: list[int]) -> bytes:
     return array("i", values).tobytes()
 
 
-def page_counts(sequences: list[Sequence]) -> bytes:
-    """The length of each sequence's block table, as int32."""
-    return as_int32([len(seq.tables[0]) for seq in sequences])
+def table_changes(sequences: list[Sequence]) -> BlockTables:
+    """Take the block table entries that the ranks have not been sent.
 
-
-def page_lists(sequences: list[Sequence]) -> bytes:
-    """The block tables as int32: table 0 of every sequence, then table 1, and so on."""
-    tables = range(len(sequences[0].tables) if sequences else 0)
-    return b"".join([seq.tables[table] for table in tables for seq in sequences])
+    The plan that gets them must be launched, or else the sequences must be rolled back.
+    """
+    changes = []
+    for seq in sequences:
+        if seq.table_changes:
+            for table, start, stop in seq.table_changes:
+                changes.append((seq.table_row, table, start, seq.tables[table][start:stop].tobytes()))
+            seq.table_changes = []
+    return BlockTables(as_int32([seq.table_row for seq in sequences]), changes)
 
 
 def _state_saves(chunks: list[Chunk]) -> bytes:

@@ -9,17 +9,14 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 from itertools import islice
 
+from tp_engine.kv_cache.coordinator import Hit
 from tp_engine.scheduler.queues import Queues
 from tp_engine.scheduler.sequence import Sequence
-from tp_engine.scheduler.step import Chunk
+from tp_engine.scheduler.step import CannotPlanAhead, Chunk
 
 # A step's fixed cost, as a fraction of the token budget: the tokens that take as long to compute as the
 # weights take to read. The budget is chosen to suit the device, so one fraction serves all.
 STEP_OVERHEAD = 1 / 32
-
-
-class CannotPlanAhead(Exception):
-    """Raised when the next step cannot be planned until the step in flight has ended."""
 
 
 class StepBuilder:
@@ -34,8 +31,8 @@ class StepBuilder:
     ) -> None:
         """`only` restricts the step to these sequences. `ahead` says that another step is in flight."""
         self.queues = queues
-        self.tables = queues.tables
-        self.limits = queues.tables.limits
+        self.caches = queues.caches
+        self.limits = queues.caches.limits
         self.budget = budget
         self.chunking = chunking
         self.only = only
@@ -67,7 +64,7 @@ class StepBuilder:
         """Trim each chunk's drafts to what the remaining budget and the free pages allow."""
         for chunk in self.chunks:
             if chunk.drafts:
-                count = self.tables.grow_for_drafts(chunk.seq, min(self.left, len(chunk.drafts)))
+                count = self.caches.grow_for_drafts(chunk.seq, min(self.left, len(chunk.drafts)))
                 del chunk.drafts[count:]
                 self.left -= count
 
@@ -131,8 +128,7 @@ class StepBuilder:
         Return False if this sequence is itself preempted.
         """
         while seq.id in self.queues.running:
-            if self.tables.can_grow(seq, tokens):
-                self.tables.grow(seq, tokens)
+            if self.caches.allocate(seq, tokens):
                 return True
             if self.ahead:
                 raise CannotPlanAhead
@@ -160,48 +156,43 @@ class StepBuilder:
 
         Any with more than `longest` tokens to compute is skipped.
         """
-        if not self._may_admit() and not self._may_preempt_for_fairness():
+        running = self.queues.running
+        if not self._is_open() and not self._may_preempt_for_fairness():
             return
         for seq in candidates:
-            if not self._may_admit() and not self._may_preempt_for(seq):
+            if not self._is_open() and not self._may_preempt_for(seq):
                 return
-            hit = self._hit_if_ready(seq)
-            if hit is None:
+
+            # Skip a sequence that is not ready, without holding up those behind it.
+            if seq.has_grammar and not seq.masks:
+                self.awaiting_masks.append(seq)
                 continue
-            remaining = len(seq.tokens) - hit * self.limits.page_size
+            if not seq.prompt.is_scored and seq.prompt.scorer in running:
+                continue  # A sibling is computing the prompt logprobs.
+            hit = self.caches.find_hit(seq)
+            if self.only is None and hit.next_hash in self._hashes_in_progress:
+                continue  # A running sequence is computing more of its prefix.
+            remaining = len(seq.tokens) - hit.pages * self.limits.page_size
             if longest is not None and remaining > longest:
                 continue
+
+            # Stop at a sequence that does not fit, unless fairness preempts others for it.
             if not self.chunking and self.left < remaining <= self.budget:
                 return
-            if not self._make_batch_room(seq, hit):
+            if not self._make_room(seq, hit):
                 return
+
             self.queues.admit(seq, hit)
             self.admitted.append(seq)
             if not seq.prompt.is_scored:
                 seq.prompt.scorer = seq.id
-            self._hashes_in_progress.update(self.tables.uncached_hashes(seq))
+            self._hashes_in_progress.update(self.caches.uncached_hashes(seq))
             self._add_prefill(seq)
 
-    def _hit_if_ready(self, seq: Sequence) -> int | None:
-        """Return the sequence's prefix cache hit in pages, or None if it should keep waiting.
-
-        It waits for its grammar mask, for a sibling that is computing the prompt logprobs, or for a running
-        sequence that is computing more of its prefix.
-        """
-        if seq.has_grammar and not seq.masks:
-            self.awaiting_masks.append(seq)
-            return None
-        if not seq.prompt.is_scored and seq.prompt.scorer in self.queues.running:
-            return None
-        hit, next_hash = self.tables.find_hit(seq)
-        if self.only is None and next_hash in self._hashes_in_progress:  # Its hit will soon be longer.
-            return None
-        return hit
-
-    def _make_batch_room(self, seq: Sequence, hit: int) -> bool:
-        """Return whether the sequence fits in the batch, after any preemptions that fairness calls for."""
+    def _make_room(self, seq: Sequence, hit: Hit) -> bool:
+        """Return whether the sequence fits, after any preemptions that fairness calls for."""
         running = self.queues.running.values()
-        while not self._has_batch_room() or not self.tables.can_admit(seq, hit, running):
+        while not self._has_batch_room() or not self.caches.can_admit(seq, hit, running):
             if not self._may_preempt_for(seq):
                 return False
             if self.ahead:
@@ -210,11 +201,8 @@ class StepBuilder:
             self._preempt()
         return True
 
-    def _may_admit(self) -> bool:
-        """Whether a sequence may be admitted.
-
-        None is after a preemption for lack of pages, since it would only be preempted again.
-        """
+    def _is_open(self) -> bool:
+        """Whether the step takes new sequences. After a lack of pages, one would only be preempted again."""
         return self._has_batch_room() and not self._is_short_of_pages
 
     def _has_batch_room(self) -> bool:
@@ -222,7 +210,7 @@ class StepBuilder:
 
     def _may_preempt_for_fairness(self) -> bool:
         """Whether this step may preempt a running sequence for the sake of fairness."""
-        if self.tables.reserve or self.only is not None or self.queues.is_shared_evenly:
+        if self.caches.policy.reserve or self.only is not None or self.queues.is_shared_evenly:
             return False
         # If prefills used up the budget, a later step will have room. If decodes did, none will.
         return self.left > 0 or len(self.chunks) == self.budget
@@ -234,7 +222,7 @@ class StepBuilder:
     def _hashes_in_progress(self) -> set[bytes]:
         """The prefix hashes of the pages that running sequences are about to compute."""
         running = self.queues.running.values()
-        return {page_hash for seq in running for page_hash in self.tables.uncached_hashes(seq)}
+        return {page_hash for seq in running for page_hash in self.caches.uncached_hashes(seq)}
 
 
 class MicroBatchBuilder(StepBuilder):

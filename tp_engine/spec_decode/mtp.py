@@ -13,7 +13,7 @@ from tp_engine.engine.ranks import Ranks
 from tp_engine.messages import Failure, Injection, SamplingBatch, StepPlan, StepResult
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
-from tp_engine.scheduler.step import Step, as_int32, count_accepted, page_counts, page_lists
+from tp_engine.scheduler.step import Step, as_int32, count_accepted, table_changes
 from tp_engine.spec_decode.policy import MAX_FAILURES, Speculator
 from tp_engine.spec_decode.proposers import smoothed
 
@@ -44,7 +44,7 @@ class DraftLayer:
         return max_drafts if seq in self.latest_drafts else 0
 
     def propose(self, lengths: dict[Sequence, int], scheduler: Scheduler) -> list[Failure]:
-        lengths = {seq: scheduler.tables.grow_for_drafts(seq, length) for seq, length in lengths.items()}
+        lengths = {seq: scheduler.caches.grow_for_drafts(seq, length) for seq, length in lengths.items()}
         for seq, length in lengths.items():
             seq.drafts = [self.latest_drafts[seq].token] if length else []
         failures: list[Failure] = []
@@ -74,8 +74,7 @@ class DraftLayer:
             token_ids=as_int32(next_tokens),
             query_lens=step.plan.query_lens,
             context_lens=step.plan.context_lens,
-            page_counts=step.plan.page_counts,
-            pages=step.plan.pages,
+            tables=step.plan.tables._replace(changes=[]),
             rows=as_int32(list(indices.values())),
             long_rope=step.plan.long_rope,
             draft_from=as_int32(list(range(len(next_tokens)))),
@@ -92,8 +91,7 @@ class DraftLayer:
             token_ids=as_int32([seq.drafts[-1] for seq in unfinished]),
             query_lens=as_int32([1] * len(unfinished)),
             context_lens=as_int32([seq.computed + len(seq.drafts) for seq in unfinished]),
-            page_counts=page_counts(unfinished),
-            pages=page_lists(unfinished),
+            tables=table_changes(unfinished),
             rows=as_int32(list(indices.values())),
             long_rope=[index for seq, index in indices.items() if seq.is_long],
             draft_from=as_int32([self.latest_drafts[seq].index for seq in unfinished]),

@@ -9,10 +9,10 @@ from types import MappingProxyType
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from tp_engine.messages import INT32_BYTES, Failure, SamplingBatch, StepPlan, StepResult
+from tp_engine.messages import INT32_BYTES, BlockTables, Failure, SamplingBatch, StepPlan, StepResult
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
-from tp_engine.scheduler.step import Step, as_int32, page_counts, page_lists
+from tp_engine.scheduler.step import Step, as_int32
 from tp_engine.worker.model_runner import ModelRunner
 
 
@@ -134,7 +134,7 @@ class DraftModel:
         return 0 if seq.request.spans else max_drafts
 
     def propose(self, lengths: dict[Sequence, int], scheduler: Scheduler) -> list[Failure]:
-        lengths = {seq: scheduler.tables.grow_for_drafts(seq, length) for seq, length in lengths.items()}
+        lengths = {seq: scheduler.caches.grow_for_drafts(seq, length) for seq, length in lengths.items()}
         while unfinished := [seq for seq, length in lengths.items() if len(seq.drafts) < length]:
             if failure := self._draft_once(unfinished):
                 for seq in lengths:
@@ -191,8 +191,7 @@ class DraftModel:
             token_ids=as_int32(token_ids),
             query_lens=as_int32(query_lens),
             context_lens=as_int32([seq.drafted for seq in included]),
-            page_counts=page_counts(included),
-            pages=page_lists(included),
+            tables=BlockTables.whole([seq.tables for seq in included]),
             rows=as_int32(rows),
         )
         return plan, caught_up

@@ -5,6 +5,7 @@ two steps differ in their tokens, positions and lengths, so a graph that holds a
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from tp_engine.declarations.shapes import Shape
 from tp_engine.distributed.control import Control
 from tp_engine.errors import EngineError
-from tp_engine.messages import ROW_SETTINGS, Failure, FailureKind, SamplingBatch, StepPlan
+from tp_engine.messages import ROW_SETTINGS, BlockTables, Failure, FailureKind, SamplingBatch, StepPlan
 from tp_engine.worker.model_runner import ModelRunner
 
 MAX_SEQUENCES = 4
@@ -44,12 +45,17 @@ def objection_to_graphs(
 def _two_steps(runner: ModelRunner, shape: Shape, pages: int) -> Iterator[StepPlan]:
     """A few sequences' first tokens and then their next ones, each of which fits the shape."""
     limits = runner.limits
-    tables = len(limits.windows)
-    pages_a_table = pages // tables
-    sequences = min(MAX_SEQUENCES, shape.sequences, pages_a_table, limits.state_slots or MAX_SEQUENCES)
-    room = min(limits.max_seq_len, pages_a_table // sequences * limits.page_size)
-    query = max(1, min(MAX_QUERY, shape.max_query, shape.tokens // sequences, room // 2))
-    page_count = limits.pages_for(min(2 * query, room))
+    sequences = min(MAX_SEQUENCES, shape.sequences, limits.state_slots or MAX_SEQUENCES)
+    while sequences > 1 and sequences * limits.table_entries(2) > pages:
+        sequences -= 1
+    lengths = range(1, min(limits.max_seq_len, 2 * MAX_QUERY) + 1)
+    room = max(length for length in lengths if sequences * limits.table_entries(length) <= pages)
+    query = max(1, min(shape.max_query, shape.tokens // sequences, room // 2))
+    free_pages = iter(range(pages))
+    tables = [
+        [list(islice(free_pages, group.pages_for(room))) for group in limits.cache_groups]
+        for _ in range(sequences)
+    ]
     last_tokens = np.arange(1, sequences + 1) * query - 1
     generator = np.random.default_rng(shape.tokens)
     for step in range(min(2, room)):
@@ -57,8 +63,7 @@ def _two_steps(runner: ModelRunner, shape: Shape, pages: int) -> Iterator[StepPl
             token_ids=_words(generator.integers(runner.shard.arch.vocab_size, size=sequences * query)),
             query_lens=_words([query] * sequences),
             context_lens=_words([(step + 1) * query] * sequences),
-            page_counts=_words([page_count] * sequences),
-            pages=_words(range(tables * sequences * page_count)),
+            tables=BlockTables.whole(tables),
             rows=_words(last_tokens[-1:]),
         )
         if limits.state_slots and step == 0:

@@ -4,6 +4,7 @@ Which kernel a call takes depends on the power of two that its tokens round up t
 tried at every power of two and just above it, which covers both sides of every crossover.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,9 +24,11 @@ from tp_engine.kernels.implementations import Operation
 from tp_engine.kernels.mla.cases import MLALayer
 from tp_engine.kernels.moe.cases import Mixture
 from tp_engine.kernels.sizes import mla_shape
+from tp_engine.kv_cache.spec import MAIN_CACHE, CacheId
 from tp_engine.layers.specs import (
     AnyBlockSpec,
     AttentionSpec,
+    DeltaNetSpec,
     LayerEmbeddingSpec,
     LayerInputSpec,
     MLASpec,
@@ -33,7 +36,7 @@ from tp_engine.layers.specs import (
     MlpSpec,
     MoESpec,
 )
-from tp_engine.quantization.formats import WeightFormat
+from tp_engine.quantization.formats import ITEM_BYTES, WeightFormat
 
 RAGGED_EDGE = 256  # A size that is cut down keeps its remainder by this, and so its last tile and group.
 MAX_EMBEDDING_ROWS = 1024
@@ -142,10 +145,6 @@ class _Lister:
             yield from self._matrix(weight)
         for layer, block in self._blocks():
             yield from self._block(block, layer)
-        for state in set(self.shard.states.values()):
-            for step, spans, padding in self._steps(max_context=self.effort.max_prompt, can_share=False):
-                name = f"Gated DeltaNet {tuple(state)}, {step}"
-                yield _probe(Operation.DELTA_NET, name, Cases.delta_net, state, spans, padding)
         if self.shard.stage.is_last:
             yield from self._logits()
 
@@ -165,9 +164,11 @@ class _Lister:
         """What a block does beside multiplying by its dense matrices."""
         match block:
             case AttentionSpec():
-                yield from self._attention(block)
+                yield from self._attention(block, layer)
             case MLASpec():
-                yield from self._mla(block)
+                yield from self._mla(block, layer)
+            case DeltaNetSpec():
+                yield from self._delta_net(block)
             case MlpSpec() if not block.is_gated:
                 width = len(tiled_share(block.width, self.shard.tp_size, self.shard.rank))
                 yield from self._gates(width, "relu")
@@ -316,7 +317,7 @@ class _Lister:
 
     # Attention
 
-    def _attention(self, spec: AttentionSpec) -> Iterator[Probe]:
+    def _attention(self, spec: AttentionSpec, number: int | None) -> Iterator[Probe]:
         limits = self.limits
         share = spec.head_share(self.shard.tp_size, self.shard.rank)
         layer = Layer(
@@ -332,8 +333,8 @@ class _Lister:
             normalizes_values=spec.normalizes_values,
             sinks=spec.has_sinks,
             writes_cache=spec.reads_cache_of is None,
-            frees_pages=any(limits.windows),
-            page_gap=self._page_gap(len(share.kv) * spec.head_dim),
+            frees_pages=any(group.window for group in limits.cache_groups),
+            page_gap=self._page_gap(number if spec.reads_cache_of is None else spec.reads_cache_of),
             has_kv_scales=limits.has_kv_scales,
             scale=spec.scale,
         )
@@ -349,13 +350,13 @@ class _Lister:
                 Operation.NORM, f"RMSNorm of {width} in shards", Cases.split_norm, ROW_TOKENS[-1], width
             )
 
-    def _mla(self, spec: MLASpec) -> Iterator[Probe]:
+    def _mla(self, spec: MLASpec, number: int | None) -> Iterator[Probe]:
         layer = MLALayer(
             shape=mla_shape(spec, self.shard),
             page_size=self.limits.page_size,
             cache=self.limits.kv_dtype,
             rope_interleave=spec.rope_interleave,
-            page_gap=self._page_gap(spec.cached_dim),
+            page_gap=self._page_gap(number),
             has_kv_scales=self.limits.has_kv_scales,
             scale=spec.scale,
         )
@@ -367,9 +368,21 @@ class _Lister:
         if spec.q_lora_rank:
             yield from self._norms(spec.q_lora_rank)
 
-    def _page_gap(self, token_items: int) -> int:
-        """Every page of the pool has room for the widest layer, and a kernel is compiled for that stride."""
-        return (cache_layout(self.shard, self.limits).token_items - token_items) * self.limits.page_size
+    def _delta_net(self, spec: DeltaNetSpec) -> Iterator[Probe]:
+        shape = spec.shape(self.shard.tp_size, self.shard.rank)
+        for step, spans, padding in self._steps(max_context=self.effort.max_prompt, can_share=False):
+            name = f"Gated DeltaNet {tuple(shape)}, {step}"
+            yield _probe(Operation.DELTA_NET, name, Cases.delta_net, shape, spans, padding)
+
+    def _page_gap(self, layer: int | None, name: str = MAIN_CACHE) -> int:
+        """The elements between one page of a cache and the next. A kernel is compiled for that stride."""
+        assert layer is not None
+        spec = self.shard.caches[CacheId(layer, name)]
+        layout = cache_layout(self.shard, self.limits)
+        table, regions = layout.places[CacheId(layer, name)]
+        shapes = spec.page_shapes(layout.groups[table].page_size)
+        item_bytes = ITEM_BYTES[spec.stored_dtype(self.limits.kv_dtype)]
+        return regions[0].lane_bytes // item_bytes - math.prod(shapes[0])
 
     def _steps(self, max_context: int, can_share: bool = True) -> Iterator[tuple[str, list[Span], int]]:
         """Each kind of step that the limits allow: its name, its sequences, and its padding."""

@@ -10,6 +10,7 @@ from tp_engine.declarations.routing import Routing
 from tp_engine.declarations.weights import EXPERT, Precision
 from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
+from tp_engine.kv_cache.spec import FULL, CacheGroup
 from tp_engine.layers.specs import (
     AttentionSpec,
     DeltaNetSpec,
@@ -71,5 +72,6 @@ def sample_subject(backend: Backend) -> Subject:
         draft_tokens=0,
         activation_dtype=dtype if backend.triton else "float32",
         kv_dtype=dtype if backend.triton else "float16",
+        cache_groups=(CacheGroup(FULL, window=0, page_size=32),),
     )
     return Subject(arch, Precision(dtype, formats=formats), limits)

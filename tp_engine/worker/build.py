@@ -63,7 +63,9 @@ def build_model_runner(
         shard=shard,
         ops=ops,
         weights=weights,
-        cache=KVCache(cache_layout(shard, limits), buffers.pop("kv"), plan.host_pages),
+        cache=KVCache(
+            shard.caches, cache_layout(shard, limits), limits.kv_dtype, buffers.pop("kv"), plan.host_pages
+        ),
         states=StatePool(shard.states, buffers.pop("states"), plan.host_state_slots),
         buffers=buffers,
         collectives=Collectives(shard, buffers, transport, ops.enqueue, links),

@@ -1,4 +1,4 @@
-"""Input preparation: turn a `StepPlan` into positions, slot mappings and block tables in one device buffer.
+"""Input preparation: turn a `StepPlan` into positions and slot mappings in one device buffer.
 
 The inputs are padded to a shape that a CUDA graph can replay. A padding token has slot -1, so it writes no
 KV.
@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tp_engine.declarations.buffers import ALIGNED_WORDS, Limits, input_sections
+from tp_engine.declarations.buffers import ALIGNED_WORDS, TABLE_PIECE, Limits, input_sections
 from tp_engine.declarations.shapes import Shape
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kernels.ops import Batch, StateBatch
 from tp_engine.messages import StepPlan
 from tp_engine.model_executor.context import StepInputs
+from tp_engine.worker.block_tables import NO_INDICES, RankTables
 from tp_engine.worker.transfer import upload_into
 
 
@@ -31,8 +32,9 @@ class Inputs:
     It is persistent, because a CUDA graph reads them from fixed addresses.
     """
 
-    def __init__(self, buffer: Tensor, limits: Limits) -> None:
+    def __init__(self, buffer: Tensor, tables: Tensor, limits: Limits) -> None:
         self.buffer = buffer
+        self.tables = RankTables(tables, limits)
         self.limits = limits
         # The host's staging copy. An upload copies it, so it can be reused at once.
         self._staged = np.zeros(len(buffer), np.int32)
@@ -42,18 +44,19 @@ class Inputs:
 
     def clear(self, shape: Shape) -> None:
         """Fill the buffer with padding alone."""
-        staged, _ = self._padding_only(shape, page_count=0)
+        staged, _ = self._padding_only(shape)
         upload_into(staged, self.buffer)
 
     def load(self, plan: StepPlan, shape: Shape) -> NDArray[Any]:
-        """Upload a step's inputs, padded to `shape`, and return each token's position."""
+        """Upload a step's inputs, padded to `shape`, and return each token's position.
+
+        `tables.apply` must have had the plan's block tables.
+        """
         query_lens = words(plan.query_lens)
         context_lens = words(plan.context_lens)
-        page_counts = words(plan.page_counts)
-        pages = words(plan.pages)
         tokens = plan.num_tokens
         sequences = plan.num_sequences
-        staged, arrays = self._padding_only(shape, len(pages))
+        staged, arrays = self._padding_only(shape)
 
         query_ends = query_lens.cumsum()
         sequence_of = np.arange(sequences)
@@ -69,7 +72,6 @@ class Inputs:
         arrays["query_starts"][1:] = tokens
         arrays["query_starts"][1 : sequences + 1] = query_ends
         arrays["context_lens"][:sequences] = context_lens
-        arrays["pages"][: len(pages)] = pages
         if self.limits.long_rope_after:
             is_long = np.isin(sequence_of, plan.long_rope)
             arrays["rope_rows"][:tokens] = np.where(is_long, self.limits.long_rope_after, 0) + positions
@@ -79,27 +81,40 @@ class Inputs:
             indices, slots = words(plan.state_saves).reshape(-1, 2).T
             arrays["state_saves"][indices] = slots
 
-        page_size = self.limits.page_size
-        page_index, offset = np.divmod(positions, page_size)
-        page_starts = page_counts.cumsum() - page_counts
-        tables = len(self.limits.windows)
-        for table in range(tables):
-            arrays[f"page_starts.{table}"][:sequences] = page_starts
-            arrays[f"slots.{table}"][:tokens] = (
-                pages[page_starts[sequence_of] + page_index] * page_size + offset
-            )
-            page_starts += len(pages) // tables
-        upload_into(staged, self.buffer)
+        rows = words(plan.tables.rows)
+        for table in range(len(self.limits.cache_groups)):
+            starts = self.tables.starts(table, rows)
+            arrays[f"page_starts.{table}"][:sequences] = starts
+            arrays[f"slots.{table}"][:tokens] = self.tables.slots(table, starts[sequence_of], positions)
+        self._upload(len(staged))
         return positions
 
+    def _upload(self, length: int) -> None:
+        """Upload the first `length` staged words, and with them the block table entries that have changed.
+
+        Only a step that changes more than `TABLE_PIECE` entries takes more than one copy.
+        """
+        stale = self.tables.stale
+        if not len(stale):
+            upload_into(self._staged[:length], self.buffer)
+        for start in range(0, len(stale), TABLE_PIECE):
+            indices = stale[start : start + TABLE_PIECE]
+            middle = length + len(indices)
+            end = middle + len(indices)
+            self._staged[length:middle] = indices
+            self._staged[middle:end] = self.tables.host[indices]
+            upload_into(self._staged[:end], self.buffer)
+            self.tables.device[self.buffer[length:middle]] = self.buffer[middle:end]
+        self.tables.stale = NO_INDICES
+
     def _lay_out(self, shape: Shape) -> dict[str, slice]:
-        """Where each array lies in the buffer. The block tables take the rest."""
+        """Where each array lies in the buffer. The changes to the block tables take the rest."""
         sections = {}
         start = 0
         for name, size in input_sections(self.limits, shape.tokens, shape.sequences).items():
             sections[name] = slice(start, start + size)
             start += round_up(size, ALIGNED_WORDS)
-        return sections | {"pages": slice(start, None)}
+        return sections | {"table_changes": slice(start, None)}
 
     def _view_staged(self, shape: Shape) -> dict[str, NDArray[Any]]:
         return {name: self._staged[section] for name, section in self._sections(shape).items()}
@@ -116,10 +131,10 @@ class Inputs:
                 query_starts=arrays["query_starts"],
                 context_lens=arrays["context_lens"],
                 page_starts=arrays[f"page_starts.{table}"],
-                pages=arrays["pages"],
+                pages=self.tables.device,
                 max_query=shape.max_query,
             )
-            for table in range(len(self.limits.windows))
+            for table in range(len(self.limits.cache_groups))
         )
         states = None
         if self.limits.state_slots:
@@ -130,17 +145,15 @@ class Inputs:
                 saves=arrays["state_saves"],
                 max_query=shape.max_query,
             )
-        return StepInputs(batches, rope_rows=arrays.get("rope_rows", arrays["positions"]), states=states)
+        return StepInputs(arrays["token_ids"], batches, arrays.get("rope_rows", arrays["positions"]), states)
 
-    def _padding_only(
-        self, shape: Shape, page_count: int
-    ) -> tuple[NDArray[np.int32], dict[str, NDArray[Any]]]:
+    def _padding_only(self, shape: Shape) -> tuple[NDArray[np.int32], dict[str, NDArray[Any]]]:
         """Reset the host's staging copy to padding, and return it with a view of each array in it."""
-        staged = self._staged[: self._sections(shape)["pages"].start + page_count]
+        staged = self._staged[: self._sections(shape)["table_changes"].start]
         staged.fill(0)
         arrays = self._staged_arrays(shape)
         arrays["sequence_of"].fill(-1)
-        for table in range(len(self.limits.windows)):
+        for table in range(len(self.limits.cache_groups)):
             arrays[f"slots.{table}"].fill(-1)
         if self.limits.state_slots:
             arrays["state_sources"].fill(-1)

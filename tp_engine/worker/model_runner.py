@@ -93,7 +93,7 @@ class ModelRunner:
         draft_layer = self.shard.arch.draft_layer
         self.draft_decoder = DraftDecoder(draft_layer, context) if draft_layer else None
         self.head = LogitsHead(context) if self.shard.stage.is_last else None
-        self.inputs = Inputs(self.buffers["inputs"], limits)
+        self.inputs = Inputs(self.buffers["inputs"], self.buffers["block_tables"], limits)
         self.sampler = Sampler(context)
         self.runtime = torch.get_device_module(self.ops.device)
         self.graphs = graphs
@@ -162,6 +162,7 @@ class ModelRunner:
         self, plan: StepPlan, sampling: SamplingBatch | None, shape: Shape | None, replays: bool
     ) -> bool:
         self.step = plan.step
+        self.inputs.tables.apply(plan.tables)
         replayable = shape if replays else None
         if shape is None:
             shape = _exact_shape(plan)

@@ -13,7 +13,7 @@ def paged_attention(spec: AttentionSpec, context: Context) -> tuple[Attention, i
     """Return the attention kernels' arguments for this layer, and the index of its block table."""
     cache_layer = context.layer if spec.reads_cache_of is None else spec.reads_cache_of
     assert cache_layer is not None
-    keys, values = context.cache.keys_and_values(cache_layer, context.shard.caches[cache_layer])
+    table, (keys, values) = context.cache.of(cache_layer)
     scales = context.kv_scales(cache_layer)
     key_scales, value_scales = (None, None) if scales is None else scales
     norms_each_head = spec.qk_norm == "each head"
@@ -33,7 +33,6 @@ def paged_attention(spec: AttentionSpec, context: Context) -> tuple[Attention, i
         key_scales=key_scales,
         value_scales=value_scales,
     )
-    table = context.cache.layout.places[cache_layer].table
     context.table_layers.setdefault(table, attention)
     return attention, table
 

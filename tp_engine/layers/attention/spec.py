@@ -52,7 +52,7 @@ class AttentionSpec(BlockSpec, frozen=True):
         if self.reads_cache_of is None:
             modules = [queries, keys, values]
             normed = {"q_norm": queries, "k_norm": keys}
-            scope.cache(PagedKV(len(share.kv), self.head_dim, self.window))
+            scope.cache(PagedKV(len(share.kv), self.head_dim, window=self.window))
         else:
             modules = [queries]
             normed = {"q_norm": queries}

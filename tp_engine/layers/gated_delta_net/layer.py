@@ -19,7 +19,7 @@ class DeltaNetBlock:
         self.inputs = context.buffer(QKV)[:, : self.in_proj.rows]
         self.update = context.buffer(UPDATE)
         self.net = DeltaNet(
-            shape=context.shard.states[context.layer],
+            shape=spec.shape(context.shard.tp_size, context.shard.rank),
             states=context.states.of_layer(context.layer),
             conv_weights=context.vector("taps").view(spec.conv_kernel_size, -1),
             A_log=context.vector("log_rates"),

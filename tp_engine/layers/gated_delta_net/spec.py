@@ -3,19 +3,56 @@
 A key head is replicated on every rank that has one of its value heads.
 """
 
+from typing import NamedTuple
+
 from tp_engine.declarations.activations import QKV, Buffer
 from tp_engine.declarations.scope import Scope
 from tp_engine.declarations.sharding import HeadShare, head_share, round_up, scaled
 from tp_engine.declarations.weights import Columns, Part, Role
-from tp_engine.kv_cache.state_spec import RecurrentState
+from tp_engine.kv_cache.spec import RecurrentState
+from tp_engine.kv_cache.state_slots import LINE_FLOATS
 from tp_engine.layers.base import BlockSpec
 
 LARGEST_KEY_DIM = 256
+VALUE_UNIT = 64  # A head's values are padded to whole strips of any back end.
 ALIGNED_COLUMNS = 16  # Input rows are padded to this, so that they stay aligned for any head count.
 WORK_FLOATS = 32  # Scratch floats that a back end may pass between its kernels, per token and value head.
 
 CONVOLVED = Buffer("convolved")  # [tokens, channels]: Q, K and V after the causal convolution
 WORK = Buffer("delta_work", "float32")  # [tokens, WORK_FLOATS * value heads]
+
+
+class DeltaNetShape(NamedTuple):
+    """The shape of a Gated DeltaNet layer's state on one rank. It is always float32."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_kernel_size: int
+
+    @property
+    def channels(self) -> int:
+        """The number of channels of the causal convolution: all of Q, then all of K, then all of V."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def head_floats(self) -> int:
+        """The size of one value head's state matrix. Each back end chooses the layout within it."""
+        return self.key_dim * round_up(self.value_dim, VALUE_UNIT)
+
+    @property
+    def matrix_floats(self) -> int:
+        return self.value_heads * self.head_floats
+
+    @property
+    def floats(self) -> int:
+        """The size of this layer's part of a slot.
+
+        It holds the matrices, and then the convolution's last inputs as [conv_kernel_size - 1, channels],
+        oldest first.
+        """
+        return round_up(self.matrix_floats + (self.conv_kernel_size - 1) * self.channels, LINE_FLOATS)
 
 
 class DeltaNetSpec(BlockSpec, frozen=True, rename={"conv_kernel_size": "taps"}):
@@ -38,6 +75,12 @@ class DeltaNetSpec(BlockSpec, frozen=True, rename={"conv_kernel_size": "taps"}):
         """Value heads share a key head as attention's query heads share a KV head."""
         return head_share(self.value_heads, self.key_heads, tp_size, rank)
 
+    def shape(self, tp_size: int, rank: int) -> DeltaNetShape:
+        value_heads, key_heads, _ = self.head_share(tp_size, rank)
+        return DeltaNetShape(
+            len(key_heads), len(value_heads), self.key_dim, self.value_dim, self.conv_kernel_size
+        )
+
     def declare(self, scope: Scope) -> None:
         scope = scope.within(source="linear_attn.")
         value_heads, key_heads, _ = self.head_share(scope.tp_size, scope.rank)
@@ -46,9 +89,7 @@ class DeltaNetSpec(BlockSpec, frozen=True, rename={"conv_kernel_size": "taps"}):
         per_head = Part("b", value_heads, self.value_heads)
         convolved = [keys.named("q"), keys, values]
         inputs = [*convolved, values.named("z"), per_head, per_head.named("a")]
-        state = RecurrentState(
-            len(key_heads), len(value_heads), self.key_dim, self.value_dim, self.conv_kernel_size
-        )
+        state = self.shape(scope.tp_size, scope.rank)
 
         scope.linear("in", [part.named(f"in_proj_{part.source}") for part in inputs])
         taps = [
@@ -66,5 +107,5 @@ class DeltaNetSpec(BlockSpec, frozen=True, rename={"conv_kernel_size": "taps"}):
         scope.buffer(QKV, round_up(sum(len(part.rows) for part in inputs), ALIGNED_COLUMNS))
         scope.buffer(CONVOLVED, state.channels)
         scope.buffer(WORK, WORK_FLOATS * len(value_heads))
-        scope.state(state)
+        scope.state(RecurrentState(state.floats))
         scope.all_reduce()

@@ -19,9 +19,9 @@ class MLABlock:
         self.q_proj = LowRankQueries(spec, context) if spec.q_lora_rank else context.linear("queries")
         self.out = context.projection("out")
         self.cos_sin = context.rope_tables[spec.rope]
-        self.table = context.cache.layout.places[context.layer].table
+        self.table, (pages,) = context.cache.of(context.layer)
         self.attention = MLA(
-            pages=context.cache.latents(context.layer, spec.cached_dim),
+            pages=pages,
             key_weights=context.weights.matrices[f"{context.prefix}expansion.keys"],
             value_weights=context.weights.matrices[f"{context.prefix}expansion.values"],
             norm=context.vector("latent_norm"),

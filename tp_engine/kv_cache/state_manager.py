@@ -1,4 +1,4 @@
-"""The cache manager for hybrid models, which adds recurrent states and their snapshots to the block tables.
+"""The cache manager for recurrent states and their snapshots, like vLLM's `MambaManager`.
 
 A step never overwrites a state. It reads the slot of a chunk's start, and saves the state after the chunk's
 last token, and after each draft, in fresh slots. A commit keeps the state after the last accepted token, and
@@ -16,13 +16,12 @@ from enum import Enum, auto
 from itertools import islice
 
 from tp_engine.declarations.buffers import Limits
+from tp_engine.kv_cache.managers import CacheManager
 from tp_engine.kv_cache.page_pool import PagePool
-from tp_engine.kv_cache.page_tables import PageTables
-from tp_engine.kv_cache.state_spec import max_sequences, spare_slots
+from tp_engine.kv_cache.state_slots import max_sequences, spare_slots
 from tp_engine.messages import PageMove
 from tp_engine.scheduler.sequence import Sequence
-from tp_engine.scheduler.step import Chunk
-from tp_engine.scheduler.step_builder import CannotPlanAhead
+from tp_engine.scheduler.step import CannotPlanAhead, Chunk
 
 NO_SLOT = -1
 TEMPLATE_TAIL = 8  # Tokens. A chat's next turn may lack the end of this one's prompt, such as `<think>`.
@@ -54,16 +53,15 @@ class States:
     latest: bytes | None = None  # The hash of the snapshot that the next will replace.
 
 
-class StateTables(PageTables):
-    """Page tables that also allocate the slots of recurrent states.
+class StateManager(CacheManager):
+    """Allocates the slots of recurrent states, from a pool of their own.
 
     Between steps, each running sequence holds at most one slot, and a second is guaranteed to be available.
     """
 
-    def __init__(
-        self, limits: Limits, pool: PagePool, reuse: bool, reserve: bool, host_slots: int = 0
-    ) -> None:
-        super().__init__(limits, pool, reuse=reuse, reserve=reserve)
+    def __init__(self, limits: Limits, reuse: bool, host_slots: int = 0) -> None:
+        self.limits = limits
+        self.reuse = reuse
         self.slots = PagePool(limits.state_slots, host_slots)
         self.states: dict[Sequence, States] = {}
         self._guesses: dict[bytes, None] = {}  # Hashes, oldest first.
@@ -79,35 +77,30 @@ class StateTables(PageTables):
         return self.slots.in_use - len(self._pinned)
 
     def take_moves(self) -> list[PageMove]:
-        return super().take_moves() + [move._replace(is_state=True) for move in self.slots.take_moves()]
+        return [move._replace(is_state=True) for move in self.slots.take_moves()]
 
     def reset_prefix_cache(self) -> None:
-        super().reset_prefix_cache()
         self.slots.release(list(self._pinned.values()))
         self._pinned.clear()
         self.slots.reset_prefix_cache()
         self._guesses.clear()
         self._user_turns.clear()
 
-    def find_hit(self, seq: Sequence) -> tuple[int, bytes | None]:
-        """Shorten the KV cache's hit to the last page that also has a snapshot."""
-        paged, next_hash = super().find_hit(seq)
-        hashes = seq.page_hashes(paged, self.limits.page_size)
-        hit = paged
-        while hit and not (self.slots.is_cached(hashes[hit - 1]) and self._window_miss(hashes, hit) is None):
-            hit -= 1
-        return hit, next_hash if hit == paged else hashes[hit]
+    def find_hit(self, hashes: list[bytes], max_hit: int) -> int:
+        return next((hit for hit in range(max_hit, 0, -1) if self.slots.is_cached(hashes[hit - 1])), 0)
 
-    def can_admit(self, seq: Sequence, hit: int, running: Iterable[Sequence]) -> bool:
-        has_room = len(self.states) < max_sequences(self.slots.size) and self.slots.available > 1
-        return has_room and super().can_admit(seq, hit, running)
+    def can_admit(self) -> bool:
+        return len(self.states) < max_sequences(self.slots.size) and self.slots.available > 1
 
-    def admit(self, seq: Sequence, hit: int) -> None:
+    def admit(self, seq: Sequence, hit: int, shared: int) -> None:
+        """Start a sequence from the snapshot after `hit` pages, and plan the snapshots that it will take.
+
+        `shared` is the number of pages that it is known to have in common with an earlier sequence.
+        """
         size = self.limits.page_size
         states = States()
         self.states[seq] = states
         if self.reuse:
-            shared, _ = super().find_hit(seq)
             states.snapshots = self._snapshots_in_prompt(seq, hit)
             if shared > hit:
                 states.snapshots[shared * size] = Snapshot.SHARED
@@ -116,7 +109,6 @@ class StateTables(PageTables):
             page_hash = seq.page_hashes(hit, size)[hit - 1]
             (states.slots[hit * size],) = self.slots.reuse([page_hash])
             self._pin(page_hash)
-        super().admit(seq, hit)
 
     def assign_slots(self, chunks: list[Chunk], waiting: Iterable[Sequence]) -> None:
         """Give each chunk the slot that it reads and those that it writes.
@@ -137,11 +129,8 @@ class StateTables(PageTables):
                 for count in range(1, len(chunk.drafts) + 1):
                     self._save(chunk, chunk.end + count)
 
-    def commit(self, chunk: Chunk) -> None:
-        """Keep the state at `computed`, cache any snapshots, and release the chunk's other slots.
-
-        Call it after the sequence's `computed` has advanced past any accepted drafts.
-        """
+    def commit(self, chunk: Chunk) -> int:
+        """Keep the state at `computed`, cache any snapshots, and release the chunk's other slots."""
         seq = chunk.seq
         slots = self.states[seq].slots
         if chunk.start:
@@ -151,14 +140,13 @@ class StateTables(PageTables):
                 self._cache_snapshot(seq, position, slot)
             if position != seq.computed:
                 self.slots.release([slots.pop(position)])
+        return seq.computed + 1
 
     def roll_back(self, seq: Sequence) -> None:
-        super().roll_back(seq)
         slots = self.states[seq].slots
         self.slots.release([slots.pop(position) for position in list(slots) if position > seq.computed])
 
     def release(self, seq: Sequence) -> None:
-        super().release(seq)
         states = self.states.pop(seq)
         self.slots.release(list(states.slots.values()))
         if states.latest is not None:

@@ -1,15 +1,15 @@
-"""The cache spec of a recurrent layer, whose state has a fixed size and is kept in slots.
+"""How many slots of recurrent states the engine needs, and how layers share a slot.
 
 A slot holds the states of all of a rank's layers, as they are after one token of one sequence. A step reads
 one slot and writes others, so a failed step damages none, and any slot can serve as a snapshot.
 """
 
+from collections.abc import Mapping
 from itertools import count
-from typing import NamedTuple
 
 from tp_engine.declarations.sharding import round_up
+from tp_engine.kv_cache.spec import RecurrentState
 
-VALUE_UNIT = 64  # A head's values are padded to whole strips of any back end.
 LINE_FLOATS = 16  # Each layer's part of a slot starts on a cache line.
 
 SLOTS_PER_SEQUENCE = 2  # One for its current state, and one for the state that a step is writing.
@@ -17,37 +17,9 @@ MIN_SPARE_SLOTS = 2
 MIN_SLOTS = SLOTS_PER_SEQUENCE + MIN_SPARE_SLOTS
 
 
-class RecurrentState(NamedTuple):
-    """The shape of a Gated DeltaNet layer's state on one rank. It is always float32."""
-
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    conv_kernel_size: int
-
-    @property
-    def channels(self) -> int:
-        """The number of channels of the causal convolution: all of Q, then all of K, then all of V."""
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
-
-    @property
-    def head_floats(self) -> int:
-        """The size of one value head's state matrix. Each back end chooses the layout within it."""
-        return self.key_dim * round_up(self.value_dim, VALUE_UNIT)
-
-    @property
-    def matrix_floats(self) -> int:
-        return self.value_heads * self.head_floats
-
-    @property
-    def floats(self) -> int:
-        """The size of this layer's part of a slot.
-
-        It holds the matrices, and then the convolution's last inputs as [conv_kernel_size - 1, channels],
-        oldest first.
-        """
-        return round_up(self.matrix_floats + (self.conv_kernel_size - 1) * self.channels, LINE_FLOATS)
+def slot_parts(states: Mapping[int, RecurrentState]) -> dict[int, int]:
+    """Return the number of floats that each layer takes in a slot."""
+    return {layer: round_up(state.floats, LINE_FLOATS) for layer, state in states.items()}
 
 
 def spare_slots(slots: int) -> int:
