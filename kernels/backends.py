@@ -1,6 +1,7 @@
 """Chooses a kernel back end and builds its `Ops`. A back end is imported only if it is used."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -35,9 +36,17 @@ def require_back_end(device: torch.device, triton: bool) -> None:
 
 
 def make_ops(
-    device: torch.device, triton: bool, extents: Extents, threads: int, selection: Selection = AS_PREFERRED
+    device: torch.device,
+    triton: bool,
+    extents: Extents,
+    threads: int,
+    selection: Selection = AS_PREFERRED,
+    weight_memory: Callable[[tuple[int, ...], torch.dtype], torch.Tensor] | None = None,
 ) -> Ops:
-    """Build a back end, with each operation on the first implementation that `selection` allows."""
+    """Build a back end, with each operation on the first implementation that `selection` allows.
+
+    A CPU packs matrices straight into `weight_memory`, if that is given, which saves a copy.
+    """
     require_back_end(device, triton)
     ops: Ops
     if triton:
@@ -48,7 +57,9 @@ def make_ops(
         from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, NO_DOTS
         from tp_engine.kernels.runtime.cpu.backend import NumbaOps
 
-        ops = NumbaOps(extents, threads, HOST_DOTS if selection.allows(INTEGER_TILES) else NO_DOTS)
+        ops = NumbaOps(
+            extents, threads, HOST_DOTS if selection.allows(INTEGER_TILES) else NO_DOTS, weight_memory
+        )
     if on_reference := selection.on_reference(implementations_of(triton, extents.may_round_inputs)):
         from tp_engine.kernels.torch_ops import with_reference
 

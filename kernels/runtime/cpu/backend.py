@@ -54,8 +54,15 @@ class NumbaOps:
 
     device = torch.device("cpu")
 
-    def __init__(self, extents: Extents, threads: int, dots: Dots = HOST_DOTS) -> None:
+    def __init__(
+        self,
+        extents: Extents,
+        threads: int,
+        dots: Dots = HOST_DOTS,
+        weight_memory: Callable[[tuple[int, ...], torch.dtype], Tensor] | None = None,
+    ) -> None:
         self.threads = threads
+        self._weight_memory = weight_memory
         self._dots = dots if extents.may_round_inputs else NO_DOTS
         self._team = team(threads)
         self._arena = mmap.mmap(-1, 1)
@@ -89,7 +96,7 @@ class NumbaOps:
         return pick(self.pack_stack([matrix], 1), 0)
 
     def pack_stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
-        return Packer(self.empty, self._run, self._dots).stack(matrices, count)
+        return Packer(self._weight_memory or self.empty, self._run, self._dots).stack(matrices, count)
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         """Do nothing, since `attend` finds shared pages as it goes."""
