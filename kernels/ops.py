@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from tp_engine.kernels.attention.interface import Attention, AttentionOps, Batch
-from tp_engine.kernels.gated_delta_net.interface import L2_NORM_EPS, DeltaNet, DeltaNetOps, StateBatch
+from tp_engine.kernels.gated_delta_net.interface import L2_NORM_EPS, DeltaNet, DeltaNetOps
 from tp_engine.kernels.gemm.interface import GemmOps, Int8Rounding, Matrix
 from tp_engine.kernels.mla.interface import MLA, MLAOps
 from tp_engine.kernels.moe.interface import Experts, MoEOps, Router, TopK
 from tp_engine.kernels.norm.interface import NormOps
+from tp_engine.kernels.recurrent.interface import StateBatch
 from tp_engine.kernels.sampling.interface import Draws, Sampling, SamplingOps
 
 __all__ = [

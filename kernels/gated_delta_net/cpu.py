@@ -4,8 +4,8 @@ The first kernel does the work in which no token depends on another's result: th
 norms of Q and K, and the gates. The second applies the gated delta rule token by token, and then the gated
 RMSNorm.
 
-A head's state matrix is stored in strips of [key_dim, STRIP] values. A strip stays in the L1 cache while all
-of the step's tokens pass over it, each twice: to multiply it by the key and the query, and to update it.
+A head's state matrix is stored in strips of [key_dim, STRIP] values. Each token passes over a strip twice: to
+multiply it by the key and the query, and to update it.
 
 Prefill uses the recurrent form too. The chunked form would take as many multiplications at the same rate,
 since a CPU has no faster unit for them, and its sums would depend on where a chunk begins. Here a token's
@@ -15,25 +15,33 @@ bits depend only on the tokens before it.
 import math
 from typing import Any, NamedTuple
 
-from numba.core import cgutils
 from torch import Tensor
 
+from tp_engine.kernels.gated_delta_net.interface import L2_NORM_EPS, DeltaNet
 from tp_engine.kernels.norm.cpu import normalize
-from tp_engine.kernels.ops import L2_NORM_EPS, DeltaNet, StateBatch
+from tp_engine.kernels.recurrent.cpu import (
+    STRIP,
+    ConvParams,
+    StateIndices,
+    add_scaled,
+    convolve,
+    first_strip,
+    load_row,
+    softplus,
+    store_row,
+    strip_on_the_stack,
+)
+from tp_engine.kernels.recurrent.interface import StateBatch
 from tp_engine.kernels.runtime.cpu.intrinsics import (
-    FLOATS,
     LANES,
     Floats,
-    Ints,
     Rows,
     ceil_div,
-    instruction,
     row_of,
     subroutine,
 )
 from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch, rows
-from tp_engine.kernels.runtime.cpu.simd import exp, fma, lane_sum, load, load_upto, splat, store, store_upto
-from tp_engine.layers.gated_delta_net.spec import LARGEST_KEY_DIM
+from tp_engine.kernels.runtime.cpu.simd import exp, fma, lane_sum, load_upto, splat, store_upto
 
 TOKENS_PER_TASK = 16
 # The work buffer holds GATES floats for each token and value head, at these offsets.
@@ -41,10 +49,6 @@ DECAY = 0
 BETA = 1  # It scales the delta rule's correction.
 QUERY_DOT_KEY = 2
 GATES = 3
-
-# Four vectors times a key and a query make eight accumulators, which keep two FMA units busy.
-STRIP_VECTORS = 4
-STRIP = STRIP_VECTORS * LANES
 
 
 class HeadShape(NamedTuple):
@@ -61,70 +65,11 @@ class HeadShape(NamedTuple):
         return cls(shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim)
 
 
-class StateIndices(NamedTuple):
-    """The arrays of a `StateBatch`, in the form that a Numba kernel takes."""
-
-    sequence_of: Ints
-    query_starts: Ints
-    sources: Ints
-    saves: Ints
-
-    @classmethod
-    def of(cls, batch: StateBatch) -> "StateIndices":
-        return cls(batch.sequence_of, batch.query_starts, batch.sources, batch.saves)
-
-
-class ConvParams(NamedTuple):
-    """The causal convolution's weights, and its state: the last inputs, kept in each slot."""
-
-    weights: Floats  # [conv_kernel_size, channels]
-    kernel_size: int
-    channels: int
-    state: Floats  # [slots, conv_kernel_size - 1, channels]
-    slot_stride: int
-
-
 class DecayParams(NamedTuple):
     """The parameters of the decay, exp(-exp(A_log) * softplus(a + dt_bias)). Each is [value_heads]."""
 
     A_log: Floats
     dt_bias: Floats
-
-
-@subroutine
-def _convolve(
-    x: Rows, token: int, slots: StateIndices, convolution: ConvParams, columns: range, out: Floats
-) -> None:
-    """Write the convolution and SiLU of one token to these columns of `out`.
-
-    If the token's state is saved, its last inputs are also written to its slot.
-    """
-    sequence = slots.sequence_of[token]
-    source = slots.sources[sequence]
-    save = slots.saves[token]
-    channels = convolution.channels
-    end = columns.stop
-    for i in range(columns.start, end, LANES):
-        store_upto(out, i, end, splat(0))
-    for tap in range(convolution.kernel_size):
-        earlier = token - (convolution.kernel_size - 1 - tap)
-        before_step = slots.query_starts[sequence] - earlier
-        is_zero = before_step > 0 and source < 0  # This input lies before the sequence's first token.
-        if before_step > 0:
-            in_slot = (convolution.kernel_size - 1 - before_step) * channels
-            inputs = convolution.state + (source * convolution.slot_stride + in_slot)
-        else:
-            inputs = row_of(x, earlier)
-        weights = convolution.weights + tap * channels
-        kept = convolution.state + (save * convolution.slot_stride + (tap - 1) * channels)
-        for i in range(columns.start, end, LANES):
-            value = splat(0) if is_zero else load_upto(inputs, i, end)
-            store_upto(out, i, end, fma(value, load_upto(weights, i, end), load_upto(out, i, end)))
-            if save >= 0 and tap > 0:
-                store_upto(kept, i, end, value)
-    for i in range(columns.start, end, LANES):
-        total = load_upto(out, i, end)
-        store_upto(out, i, end, total / (1 + exp(0 - total)))
 
 
 @subroutine
@@ -141,11 +86,6 @@ def _l2_normalize(x: Floats, width: int, norm: float) -> None:
     scale = norm / math.sqrt(_dot(x, x, width) + L2_NORM_EPS)
     for i in range(0, width, LANES):
         store_upto(x, i, width, load_upto(x, i, width) * scale)
-
-
-@subroutine
-def _softplus(x: float) -> float:
-    return (x if x > 0 else 0) + math.log1p(math.exp(-abs(x)))
 
 
 @Kernel
@@ -177,7 +117,7 @@ def _prepare(
             return
         row = row_of(convolved, token)
         for start, width in ((query, key_dim), (key, key_dim), (values, group * heads.value_dim)):
-            _convolve(x, token, slots, convolution, range(start, start + width), row)
+            convolve(x, token, slots, convolution, range(start, start + width), row)
         _l2_normalize(row + query, key_dim, 1 / math.sqrt(key_dim))
         _l2_normalize(row + key, key_dim, 1.0)
         query_dot_key = _dot(row + query, row + key, key_dim)
@@ -186,7 +126,7 @@ def _prepare(
         a = b + heads.value_heads
         for head in range(key_head * group, (key_head + 1) * group):
             gates = row_of(work, token) + GATES * head
-            dt = _softplus(a[head] + decay.dt_bias[head])
+            dt = softplus(a[head] + decay.dt_bias[head])
             gates[DECAY] = math.exp(-math.exp(decay.A_log[head]) * dt)
             gates[BETA] = 1 / (1 + math.exp(-b[head]))
             gates[QUERY_DOT_KEY] = query_dot_key
@@ -194,20 +134,13 @@ def _prepare(
 
 def _prepare_launch(x: Tensor, batch: StateBatch, net: DeltaNet) -> Launch:
     shape = net.shape
-    convolution = ConvParams(
-        weights=net.conv_weights,
-        kernel_size=shape.conv_kernel_size,
-        channels=shape.channels,
-        state=net.recent_inputs,
-        slot_stride=net.states.stride(0),
-    )
     return _prepare(
         ceil_div(len(x), TOKENS_PER_TASK) * shape.key_heads,
         x=rows(x),
         tokens=len(x),
         slots=StateIndices.of(batch),
         heads=HeadShape.of(net),
-        convolution=convolution,
+        convolution=ConvParams.of(net.convolution),
         decay=DecayParams(net.A_log, net.dt_bias),
         convolved=rows(net.convolved),
         work=rows(net.work),
@@ -222,28 +155,6 @@ class TokenInputs(NamedTuple):
     values: Floats  # [width]
     gates: Floats  # [GATES]
     out: Floats  # [width]
-
-
-@instruction(Floats)
-def _strip_on_the_stack(b: Any) -> Any:
-    """Allocate a strip on the stack, to hold the states that are not saved to a slot."""
-    vectors = cgutils.alloca_once(b, FLOATS, size=LARGEST_KEY_DIM * STRIP_VECTORS)
-    return b.bitcast(vectors, FLOATS.element.as_pointer())
-
-
-@subroutine
-def _load_row(source: Floats) -> Any:
-    return load(source, 0), load(source, LANES), load(source, 2 * LANES), load(source, 3 * LANES)
-
-
-@subroutine
-def _add_scaled(sums: Any, row: Any, scale: float) -> Any:
-    return (
-        fma(row[0], scale, sums[0]),
-        fma(row[1], scale, sums[1]),
-        fma(row[2], scale, sums[2]),
-        fma(row[3], scale, sums[3]),
-    )
 
 
 @subroutine
@@ -270,9 +181,9 @@ def _advance(strip: Floats, token: TokenInputs, key_dim: int, width: int, target
     by_key = (splat(0), splat(0), splat(0), splat(0))
     by_query = by_key
     for i in range(key_dim):
-        row = _load_row(strip + i * STRIP)
-        by_key = _add_scaled(by_key, row, token.key[i])
-        by_query = _add_scaled(by_query, row, token.query[i])
+        row = load_row(strip + i * STRIP)
+        by_key = add_scaled(by_key, row, token.key[i])
+        by_query = add_scaled(by_query, row, token.query[i])
 
     corrections = (
         _correct(token, width, 0, by_key, by_query),
@@ -282,11 +193,9 @@ def _advance(strip: Floats, token: TokenInputs, key_dim: int, width: int, target
     )
     decay = token.gates[DECAY]
     for i in range(key_dim):
-        row = _load_row(strip + i * STRIP)
+        row = load_row(strip + i * STRIP)
         decayed = (row[0] * decay, row[1] * decay, row[2] * decay, row[3] * decay)
-        updated = _add_scaled(decayed, corrections, token.key[i])
-        for vector in range(STRIP_VECTORS):
-            store(target, i * STRIP + vector * LANES, updated[vector])
+        store_row(target + i * STRIP, add_scaled(decayed, corrections, token.key[i]))
 
 
 @subroutine
@@ -325,15 +234,11 @@ def _recur(
     key = query + heads.key_heads * key_dim
     values = 2 * heads.key_heads * key_dim + head * value_dim
     source = slots.sources[sequence]
-    unsaved = _strip_on_the_stack()
+    unsaved = strip_on_the_stack()
 
     for column in range(0, value_dim, STRIP):
         in_slot = head * head_floats + column * key_dim
-        strip = row_of(states, source) + in_slot
-        if source < 0:
-            strip = unsaved
-            for i in range(0, key_dim * STRIP, LANES):
-                store(strip, i, splat(0))
+        strip = first_strip(states, source, in_slot, key_dim, unsaved)
         for index in tokens:
             row = row_of(convolved, index)
             token = TokenInputs(

@@ -5,24 +5,10 @@ from typing import Protocol
 
 from torch import Tensor
 
+from tp_engine.kernels.recurrent.interface import CausalConv, StateBatch
 from tp_engine.layers.gated_delta_net.spec import DeltaNetShape
 
 L2_NORM_EPS = 1e-6  # The epsilon of the L2 norm of Gated DeltaNet's queries and keys.
-
-
-@dataclass(frozen=True)
-class StateBatch:
-    """The metadata of one step for recurrent layers, laid out and padded as in `Batch`.
-
-    All tensors are int32. A slot here holds one sequence's recurrent state. No slot is both read and written
-    in a step, or written twice. Several sequences may read the same one.
-    """
-
-    sequence_of: Tensor  # [tokens]
-    query_starts: Tensor  # [sequences + 1]
-    sources: Tensor  # [sequences] the slot with the state before its first token, or -1 for zeros
-    saves: Tensor  # [tokens] the slot for the state after this token, or -1
-    max_query: int
 
 
 @dataclass(frozen=True)
@@ -44,9 +30,8 @@ class DeltaNet:
     work: Tensor  # [at least tokens, WORK_FLOATS * value_heads] float32
 
     @property
-    def recent_inputs(self) -> Tensor:
-        """The conv state of each slot, which follows the recurrent matrices in its row."""
-        return self.states[:, self.shape.matrix_floats :]
+    def convolution(self) -> CausalConv:
+        return CausalConv(self.conv_weights, bias=None, states=self.states[:, self.shape.matrix_floats :])
 
 
 class DeltaNetOps(Protocol):

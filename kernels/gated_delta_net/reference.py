@@ -4,45 +4,34 @@ It is slow, and meant to be obvious.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tp_engine.kernels.gated_delta_net.interface import L2_NORM_EPS, DeltaNet, StateBatch
+from tp_engine.kernels.gated_delta_net.interface import L2_NORM_EPS, DeltaNet
 from tp_engine.kernels.norm.reference import norm
-from tp_engine.kernels.runtime.fallback import TorchFallback, enqueued, slices
-
-
-class DeltaState(NamedTuple):
-    """One sequence's recurrent state and conv state in a Gated DeltaNet layer."""
-
-    matrices: Tensor  # [value_heads, key_dim, value_dim]
-    recent_inputs: Tensor  # [conv_kernel_size - 1, channels]: the convolution's last inputs, oldest first
+from tp_engine.kernels.recurrent.interface import StateBatch
+from tp_engine.kernels.recurrent.reference import State, advance_slots, convolve
+from tp_engine.kernels.runtime.fallback import TorchFallback, enqueued
 
 
 def delta_net(x: Tensor, net: DeltaNet) -> Tensor:
     """Return Gated DeltaNet's output [tokens, value_heads * value_dim] for one whole sequence."""
-    return torch.stack([output for output, _ in delta_net_steps(x, net, start=None)])
+    return torch.stack([output for output, _ in delta_net_steps(net, x, start=None)])
 
 
-def delta_net_steps(
-    x: Tensor, net: DeltaNet, start: DeltaState | None
-) -> Iterator[tuple[Tensor, DeltaState]]:
+def delta_net_steps(net: DeltaNet, x: Tensor, start: State | None) -> Iterator[tuple[Tensor, State]]:
     """Yield each token's output and the state after it. With no `start`, the state begins at zero."""
     shape = net.shape
     heads = shape.value_heads
     key_width = shape.key_heads * shape.key_dim
     value_width = heads * shape.value_dim
     inputs, z, b, a = x.double().split_with_sizes([shape.channels, value_width, heads, heads], dim=1)
-    state, recent_inputs = start or (
-        inputs.new_zeros(heads, shape.key_dim, shape.value_dim),
-        inputs.new_zeros(shape.conv_kernel_size - 1, shape.channels),
-    )
+    state = start.matrices if start else inputs.new_zeros(heads, shape.key_dim, shape.value_dim)
 
-    padded = torch.cat([recent_inputs, inputs])
-    convolved = functional.silu((padded.unfold(0, shape.conv_kernel_size, 1) * net.conv_weights.T).sum(2))
+    convolved, recent_inputs = convolve(inputs, net.convolution, start)
     q, k, v = convolved.split_with_sizes([key_width, key_width, value_width], dim=1)
 
     def unit_heads(flat: Tensor) -> Tensor:
@@ -62,7 +51,7 @@ def delta_net_steps(
         state = state + torch.einsum("hk,hv->hkv", keys[token], beta[token, :, None] * error)
         output = torch.einsum("hk,hkv->hv", queries[token], state)
         gated = norm(output, net.norm, net.norm_eps).flatten() * functional.silu(z[token])
-        yield gated, DeltaState(state, padded[token + 1 : token + shape.conv_kernel_size])
+        yield gated, State(state, recent_inputs[token])
 
 
 class TorchDeltaNet(TorchFallback):
@@ -70,23 +59,7 @@ class TorchDeltaNet(TorchFallback):
 
     @enqueued
     def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
-        starts = batch.query_starts.tolist()
-        saves = batch.saves.tolist()
-        out.zero_()
-        for source, first, end in zip(batch.sources.tolist(), starts, starts[1:], strict=False):
-            state = None if source < 0 else DeltaState(*(it.double() for it in _slot(net, source)))
-            for part in slices(end - first, x.shape[1] * net.shape.conv_kernel_size):
-                steps = delta_net_steps(x[first:end][part], net, state)
-                for token, (output, state) in enumerate(steps, start=first + part.start):
-                    out[token] = output
-                    if saves[token] >= 0:
-                        for saved, current in zip(_slot(net, saves[token]), state, strict=True):
-                            saved.copy_(current)
-
-
-def _slot(net: DeltaNet, slot: int) -> DeltaState:
-    """Return views of the recurrent state in one slot."""
-    shape = net.shape
-    matrices = net.states[slot, : shape.matrix_floats].view(shape.value_heads, shape.key_dim, -1)
-    recent = net.recent_inputs[slot, : (shape.conv_kernel_size - 1) * shape.channels].view(-1, shape.channels)
-    return DeltaState(matrices[..., : shape.value_dim], recent)
+        shape = net.shape
+        padded = net.states[:, : shape.matrix_floats].unflatten(1, (shape.value_heads, shape.key_dim, -1))
+        steps = partial(delta_net_steps, net)
+        advance_slots(x, batch, steps, padded[..., : shape.value_dim], net.convolution, out)

@@ -24,7 +24,7 @@ def test_heads_wider_than_a_tile(each_back_end):
 
 
 def test_a_few_programs_take_many_sequences_in_turn(triton_cases, monkeypatch):
-    from tp_engine.kernels.gated_delta_net import gpu
+    from tp_engine.kernels.recurrent import gpu
 
     monkeypatch.setattr(gpu, "SCAN_SEQUENCES", type(gpu.SCAN_SEQUENCES)(2))
     for limit in ("MAX_CHUNKED_PROGRAMS", "MAX_RECURRENT_PROGRAMS"):

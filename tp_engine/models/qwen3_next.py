@@ -6,12 +6,10 @@ from tp_engine.config import check_number
 from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.declarations.routing import Routing
 from tp_engine.errors import InputError
-from tp_engine.layers.gated_delta_net.spec import LARGEST_KEY_DIM
+from tp_engine.layers.recurrent import MAX_CONV_KERNEL_SIZE, MAX_STATE_ROWS
 from tp_engine.layers.specs import AttentionSpec, DeltaNetSpec, MlpSpec, MoESpec
-from tp_engine.models.common import Config, activation, attention, mlp, pre_normed
+from tp_engine.models.common import Config, activation, attention, mlp, pre_normed, require_attention
 from tp_engine.models.moe import experts, qwen_feed_forward
-
-MAX_CONV_KERNEL_SIZE = 16
 
 
 def hybrid(config: Config, layer: int) -> LayerSpec:
@@ -21,8 +19,7 @@ def hybrid(config: Config, layer: int) -> LayerSpec:
 
 
 def hybrid_settings(config: Config) -> dict[str, Any]:
-    if "full_attention" not in config.layer_types:
-        raise InputError("A model with no full_attention in its layer_types is not supported.")
+    require_attention(config)
     if not getattr(config, "attn_output_gate", True):
         raise InputError("attn_output_gate = false is not supported.")
     return {"norm_offset": 1.0, "unused_tensors": (r"mtp\..*",)}
@@ -36,7 +33,7 @@ def delta_net(config: Config) -> DeltaNetSpec:
     for key in ("linear_num_key_heads", "linear_num_value_heads"):
         check_number(key, getattr(config, key), 1, whole=True)
     for key in ("linear_key_head_dim", "linear_value_head_dim"):
-        check_number(key, getattr(config, key), 1, LARGEST_KEY_DIM, whole=True)
+        check_number(key, getattr(config, key), 1, MAX_STATE_ROWS, whole=True)
     check_number("linear_conv_kernel_dim", config.linear_conv_kernel_dim, 2, MAX_CONV_KERNEL_SIZE, whole=True)
     if config.linear_num_value_heads % config.linear_num_key_heads:
         raise InputError(

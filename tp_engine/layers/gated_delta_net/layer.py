@@ -4,7 +4,8 @@ from torch import Tensor
 
 from tp_engine.declarations.activations import QKV, UPDATE
 from tp_engine.kernels.ops import DeltaNet
-from tp_engine.layers.gated_delta_net.spec import CONVOLVED, WORK, DeltaNetSpec
+from tp_engine.layers.gated_delta_net.spec import WORK, DeltaNetSpec
+from tp_engine.layers.recurrent import CONVOLVED
 from tp_engine.model_executor.context import Context, StepInputs
 
 

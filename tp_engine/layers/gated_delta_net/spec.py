@@ -12,13 +12,10 @@ from tp_engine.declarations.weights import Columns, Part, Role
 from tp_engine.kv_cache.spec import RecurrentState
 from tp_engine.kv_cache.state_slots import LINE_FLOATS
 from tp_engine.layers.base import BlockSpec
+from tp_engine.layers.recurrent import ALIGNED_COLUMNS, CONVOLVED, STRIP_COLUMNS, conv_taps
 
-LARGEST_KEY_DIM = 256
-VALUE_UNIT = 64  # A head's values are padded to whole strips of any back end.
-ALIGNED_COLUMNS = 16  # Input rows are padded to this, so that they stay aligned for any head count.
 WORK_FLOATS = 32  # Scratch floats that a back end may pass between its kernels, per token and value head.
 
-CONVOLVED = Buffer("convolved")  # [tokens, channels]: Q, K and V after the causal convolution
 WORK = Buffer("delta_work", "float32")  # [tokens, WORK_FLOATS * value heads]
 
 
@@ -39,7 +36,7 @@ class DeltaNetShape(NamedTuple):
     @property
     def head_floats(self) -> int:
         """The size of one value head's state matrix. Each back end chooses the layout within it."""
-        return self.key_dim * round_up(self.value_dim, VALUE_UNIT)
+        return self.key_dim * round_up(self.value_dim, STRIP_COLUMNS)
 
     @property
     def matrix_floats(self) -> int:
@@ -92,12 +89,7 @@ class DeltaNetSpec(BlockSpec, frozen=True, rename={"conv_kernel_size": "taps"}):
         state = self.shape(scope.tp_size, scope.rank)
 
         scope.linear("in", [part.named(f"in_proj_{part.source}") for part in inputs])
-        taps = [
-            part.named(f"conv1d.{part.source}.{tap}")
-            for tap in range(self.conv_kernel_size)
-            for part in convolved
-        ]
-        scope.joined_vector("taps", taps, Role.SCALE)
+        scope.joined_vector("taps", conv_taps(convolved, self.conv_kernel_size), Role.SCALE)
         scope.vector("log_rates", per_head.named("A_log"), Role.BIAS)
         scope.vector("time_bias", per_head.named("dt_bias"), Role.BIAS)
         # Unlike the model's other norms, this one multiplies by its stored weight as it is.
