@@ -220,6 +220,7 @@ OTHERS = {
     "granite": lambda: own_writing(formats.GRANITE),
     "deepseek_v32": lambda: own_writing(formats.DEEPSEEK_V32),
     "deepseek_v4": lambda: own_writing(formats.DEEPSEEK_V4),
+    "nemotron_json": lambda: own_writing(formats.NEMOTRON),
     "pythonic": lambda: own_writing(formats.PYTHONIC),
     "kimi": lambda: (KIMI_REPLY, reply_format(formats.KIMI), CALLS[:1]),
     "harmony": lambda: (HARMONY_REPLY, reply_format(formats.HARMONY), CALLS[:1]),

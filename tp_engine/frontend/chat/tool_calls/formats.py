@@ -215,6 +215,14 @@ GRANITE = ToolFormat(
     end="~]",
     hint=r"<\|tool_call\|>|<tool_call> followed by a JSON list",
 )
+NEMOTRON = ToolFormat(
+    name="nemotron_json",
+    openers=("<TOOLCALL>",),
+    start="~[~",
+    calls=(NAME_FIRST, NAME_LAST),
+    between=",~ ",
+    end="~]~</TOOLCALL>",
+)
 GEMMA4 = ToolFormat(
     name="gemma4",
     openers=("<|tool_call>",),
@@ -325,6 +333,7 @@ TOOL_FORMATS = (
     GLM,
     MISTRAL,
     MISTRAL_LIST,
+    NEMOTRON,
     GEMMA4,
     HARMONY,
     DEEPSEEK_V3,
