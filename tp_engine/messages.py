@@ -325,7 +325,8 @@ class StepPlan(Struct):
     guess: bool = False  # Whether to make drafts too, with the Medusa heads or the MTP pass that follows.
     # The step's parts of the requests' spans: an index into `token_ids`, and the embeddings from there on.
     embeddings: list[tuple[int, NDArray[np.float32]]] = field(default_factory=list)
-    long_rope: list[int] = field(default_factory=list)  # The sequences past `Limits.long_rope_after`.
+    # [tokens]: each token's row of the RoPE tables. If it is empty, that is the token's position.
+    rope_positions: bytes = b""
     # Each sequence's LoRA adapter. If it is empty, all use the base model.
     adapters: list[int] = field(default_factory=list)
     # `SamplingBatch.settings`, if each rank is to draw from its own slice of the logits.

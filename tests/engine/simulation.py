@@ -139,6 +139,7 @@ class PagedRanks:
         assert plan.num_tokens == sum(query_lens) <= limits.max_num_tokens
         assert plan.num_sequences <= limits.max_batch_size
         token_ids = iter(words(plan.token_ids))
+        rope_positions = words(plan.rope_positions)
         places = []
         for index, length in enumerate(words(plan.context_lens)):
             tables = [self.tables[rows[index], table] for table in range(len(limits.cache_groups))]
@@ -146,9 +147,11 @@ class PagedRanks:
                 token = next(token_ids)
                 if token < 0:
                     token = self.sampled[-1 - token]
+                rope_offset = rope_positions[len(places)] - position if len(rope_positions) else 0
+                assert rope_offset in (0, limits.long_rope_after)
                 for table, pages in enumerate(tables):
                     entry, offset = divmod(position, limits.cache_groups[table].page_size)
-                    value = (table, position, SPOILED if fails else token, index in plan.long_rope)
+                    value = (table, position, SPOILED if fails else token, bool(rope_offset))
                     self.pool[pages[entry]][offset] = value
                 places.append((tables, position))
         return places

@@ -52,6 +52,11 @@ class Limits:
         return min(self.max_num_tokens, MAX_LOGIT_ROWS, max(8, self.max_batch_size * (1 + self.draft_tokens)))
 
     @property
+    def has_rope_positions(self) -> bool:
+        """Whether a token's RoPE position may differ from its position in its sequence."""
+        return self.long_rope_after > 0
+
+    @property
     def has_kv_scales(self) -> bool:
         """Whether the KV cache needs scales, because its type has a narrower range than the activations'."""
         return self.kv_dtype in ("fp8", "float16") and self.kv_dtype != self.activation_dtype
@@ -82,7 +87,7 @@ def input_sections(limits: Limits, tokens: int, sequences: int) -> dict[str, int
     for table in range(len(limits.cache_groups)):
         sections[f"slots.{table}"] = tokens
         sections[f"page_starts.{table}"] = sequences
-    if limits.long_rope_after:
+    if limits.has_rope_positions:
         sections["rope_rows"] = tokens
     if limits.state_slots:
         sections["state_sources"] = sequences

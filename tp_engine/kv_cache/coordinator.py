@@ -115,9 +115,7 @@ class CacheCoordinator:
 
         The available pages and the sequence's maximum length limit the number.
         """
-        end = seq.request.max_len - 1
-        if self.limits.long_rope_after and not seq.is_long:
-            end = min(end, self.limits.long_rope_after)
+        end = min(seq.request.max_len - 1, seq.rope_limit)
         for count in range(min(max_drafts, end - len(seq.tokens)), 0, -1):
             if self.allocate(seq, len(seq.tokens) + count):
                 return count

@@ -58,8 +58,7 @@ class Scheduler:
         self._must_preempt = False
 
     def add(self, seq: Sequence) -> None:
-        if self._has_outgrown_short_rope(seq):
-            seq.become_long()
+        seq.choose_rope(self.limits)
         self.queues.add(seq)
 
     def remove(self, id: int) -> None:
@@ -120,7 +119,6 @@ class Scheduler:
         """
         progress = Progress(cached_tokens=self._first_hits)
         self._first_hits = {}
-        has_long_rope = self.limits.long_rope_after > 0
         sampling_steps = 0
         for chunk in step.chunks:
             seq = chunk.seq
@@ -142,9 +140,9 @@ class Scheduler:
                 error = NO_TOKEN_IS_ALLOWED if reason is FinishReason.ERROR else None
                 progress.finished.append(Finish(seq.id, reason, error))
                 self.remove(seq.id)
-            elif has_long_rope and self._has_outgrown_short_rope(seq):
+            elif len(seq.tokens) > seq.rope_limit:
                 self.queues.restart(seq)
-                seq.become_long()
+                seq.choose_rope(self.limits)
         self.stats.sampling_steps += sampling_steps
         self.stats.output_tokens += len(progress.tokens)
         return progress
@@ -165,10 +163,6 @@ class Scheduler:
         seq.drafted = min(seq.drafted, seq.computed)
         seq.drafts = []
         self.caches.roll_back(seq)
-
-    def _has_outgrown_short_rope(self, seq: Sequence) -> bool:
-        """Whether the sequence must now switch to longrope's long factors, and recompute its KV."""
-        return not seq.is_long and 0 < self.limits.long_rope_after < len(seq.tokens)
 
     def _note_admissions(self, builder: StepBuilder) -> None:
         self.awaiting_masks = builder.awaiting_masks

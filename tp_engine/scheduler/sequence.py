@@ -1,6 +1,7 @@
 """The scheduler's state for one sequence: its tokens, progress, block tables and prefix hashes."""
 
 import struct
+import sys
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -9,6 +10,7 @@ from hashlib import blake2b
 
 import numpy as np
 
+from tp_engine.declarations.buffers import Limits
 from tp_engine.messages import Request, RowExtras, Span
 from tp_engine.scheduler.edits import Bias, LogitEditor
 
@@ -27,8 +29,8 @@ class SharedPrompt:
         self.tokens = array("i", request.tokens[: request.prompt_len])
         self.spans = request.spans
         self._logit_bias = request.params.logit_bias
-        # The prefix hashes of the prompt's full pages, by `Sequence.is_long`.
-        self.hashes: defaultdict[bool, list[bytes]] = defaultdict(list)
+        # The prefix hashes of the prompt's full pages, by `Sequence.rope_offset`.
+        self.hashes: defaultdict[int, list[bytes]] = defaultdict(list)
         # The first position whose prompt logprob has yet to be reported.
         self.score_from = request.score_from or request.prompt_len
         self.scorer = -1  # The id of the choice that was last admitted to compute the prompt logprobs.
@@ -68,7 +70,8 @@ class Sequence:
         self.tokens = self.prompt.tokens + array("i", request.tokens[request.prompt_len :])
         self.is_new = len(self.tokens) == request.prompt_len  # Until it is first admitted.
         self.is_over = False
-        self.is_long = False  # Whether it is past `Limits.long_rope_after`.
+        self.rope_offset = 0  # What is added to a token's position to give its RoPE position.
+        self.rope_limit = sys.maxsize  # With more tokens, it needs another offset and must recompute its KV.
 
         self.computed = 0  # The tokens whose KV is committed: vLLM's `num_computed_tokens`.
         self.planned = 0  # What `computed` will be once the steps in flight commit, not counting drafts.
@@ -109,9 +112,15 @@ class Sequence:
         """The number of known tokens that no step has been planned for."""
         return len(self.tokens) - self.planned
 
-    def become_long(self) -> None:
-        """Switch to longrope's long factors, which changes every prefix hash."""
-        self.is_long = True
+    def choose_rope(self, limits: Limits) -> None:
+        """Set the RoPE offset and limit for the sequence's present length.
+
+        LongRoPE rotates all of a long sequence by other frequencies, whose rows follow the short ones'.
+        """
+        threshold = limits.long_rope_after
+        is_long = 0 < threshold < len(self.tokens)
+        self.rope_offset = threshold if is_long else 0
+        self.rope_limit = threshold if threshold and not is_long else sys.maxsize
         self._hashes = []
 
     def page_hashes(self, count: int, page_size: int) -> list[bytes]:
@@ -120,7 +129,7 @@ class Sequence:
         The hashes are chained, so each covers the request's cache salt and every token up to its page's end.
         """
         if len(self._hashes) < count:
-            shared = self.prompt.hashes[self.is_long]
+            shared = self.prompt.hashes[self.rope_offset]
             self._hash_pages(shared, min(count, self.request.prompt_len // page_size), page_size)
             self._hashes += shared[len(self._hashes) :]
             self._hash_pages(self._hashes, count, page_size)
@@ -176,7 +185,6 @@ class Sequence:
     def _root_hash(self) -> bytes:
         """The parent hash of the first page.
 
-        Past longrope's threshold, keys are rotated by other frequencies, so a long sequence must share no
-        page with a short one.
+        Keys are cached after RoPE, so sequences with different RoPE offsets must share no page.
         """
-        return blake2b(self.request.cache_salt, person=b"long" if self.is_long else b"").digest()
+        return blake2b(self.request.cache_salt, person=self.rope_offset.to_bytes(8)).digest()

@@ -77,13 +77,24 @@ def pack(chunks: list[Chunk]) -> Step:
         carries_tokens=min(layout.token_ids, default=0) < 0,
         samples_later=bool(layout.late_chunks),
         embeddings=layout.embeddings,
-        long_rope=[index for index, seq in enumerate(sequences) if seq.is_long],
         adapters=[seq.request.adapter for seq in sequences],
     )
+    plan.rope_positions = rope_positions(plan, sequences)
     if chunks and chunks[0].state_saves:
         plan.state_sources = as_int32([chunk.state_source for chunk in chunks])
         plan.state_saves = _state_saves(chunks)
     return Step(chunks, plan, SamplingBatch(b"".join(layout.settings), layout.extras), layout.late_chunks)
+
+
+def rope_positions(plan: StepPlan, sequences: list[Sequence]) -> bytes:
+    """Return `StepPlan.rope_positions` for a plan of these sequences."""
+    offsets = [seq.rope_offset for seq in sequences]
+    if not any(offsets):
+        return b""
+    query_lens = np.frombuffer(plan.query_lens, np.int32)
+    ends = np.frombuffer(plan.context_lens, np.int32) + offsets
+    positions = np.arange(plan.num_tokens) + (ends - query_lens.cumsum()).repeat(query_lens)
+    return bytes(positions.astype(np.int32))
 
 
 def count_accepted(drafts: list[int], sampled: list[int]) -> int:

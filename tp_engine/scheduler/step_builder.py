@@ -81,7 +81,7 @@ class StepBuilder:
             if start == known:  # A step in flight is sampling its next token.
                 if seq.has_slow_masks:
                     continue
-                if known + 1 >= seq.request.max_len or known == self.limits.long_rope_after:
+                if known + 1 >= seq.request.max_len or known == seq.rope_limit:
                     continue
             if not self.left or (seq.has_grammar and not seq.masks):
                 continue

@@ -13,7 +13,7 @@ from tp_engine.engine.ranks import Ranks
 from tp_engine.messages import Failure, Injection, SamplingBatch, StepPlan, StepResult
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
-from tp_engine.scheduler.step import Step, as_int32, count_accepted, table_changes
+from tp_engine.scheduler.step import Step, as_int32, count_accepted, rope_positions, table_changes
 from tp_engine.spec_decode.policy import MAX_FAILURES, Speculator
 from tp_engine.spec_decode.proposers import smoothed
 
@@ -76,7 +76,7 @@ class DraftLayer:
             context_lens=step.plan.context_lens,
             tables=step.plan.tables._replace(changes=[]),
             rows=as_int32(list(indices.values())),
-            long_rope=step.plan.long_rope,
+            rope_positions=step.plan.rope_positions,
             draft_from=as_int32(list(range(len(next_tokens)))),
             injection=injection,
             step=self._step,
@@ -93,10 +93,10 @@ class DraftLayer:
             context_lens=as_int32([seq.computed + len(seq.drafts) for seq in unfinished]),
             tables=table_changes(unfinished),
             rows=as_int32(list(indices.values())),
-            long_rope=[index for seq, index in indices.items() if seq.is_long],
             draft_from=as_int32([self.latest_drafts[seq].index for seq in unfinished]),
             step=self._step,
         )
+        plan.rope_positions = rope_positions(plan, unfinished)
         if failures := self._run(plan, indices):
             return failures
         for seq in unfinished:

@@ -72,9 +72,8 @@ class Inputs:
         arrays["query_starts"][1:] = tokens
         arrays["query_starts"][1 : sequences + 1] = query_ends
         arrays["context_lens"][:sequences] = context_lens
-        if self.limits.long_rope_after:
-            is_long = np.isin(sequence_of, plan.long_rope)
-            arrays["rope_rows"][:tokens] = np.where(is_long, self.limits.long_rope_after, 0) + positions
+        if self.limits.has_rope_positions:
+            arrays["rope_rows"][:tokens] = words(plan.rope_positions) if plan.rope_positions else positions
 
         if plan.state_sources:
             arrays["state_sources"][:sequences] = words(plan.state_sources)
