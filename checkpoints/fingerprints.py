@@ -48,6 +48,8 @@ def files_of(spec: ModelSpec, shards: Iterable[int] | None = None) -> list[Path]
         files = published.model_files(spec.path)
     if spec.medusa_path:
         files += published.weight_files(spec.medusa_path, published.MEDUSA_FILES)
+    if spec.drafter_path:
+        files += published.model_files(spec.drafter_path)
     return files + adapters
 
 

@@ -21,12 +21,12 @@ def digest(value: object) -> str:
 
 
 def weights_digest(spec: ModelSpec) -> str:
-    """Return a digest of the weights, leaving out adapters and separately published Medusa heads."""
+    """Return a digest of the weights, leaving out adapters and separately published drafters."""
     if spec.kind == "random":
         return "random"
     if spec.kind == "converted":  # The checksums, unlike the manifest, survive converting again.
         return digest(read_manifest(spec.path).checksums)
-    return _files_digest(files_of(replace(spec, medusa_path=None, adapters=())))
+    return _files_digest(files_of(replace(spec, medusa_path=None, drafter_path=None, adapters=())))
 
 
 def adapter_digests(spec: ModelSpec) -> dict[str, str]:

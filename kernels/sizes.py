@@ -94,7 +94,7 @@ def _of_the_model(shard: Shard) -> Extents:
 
     They are cached, because the planner tries many limits on each shard.
     """
-    attentions = shard.arch.attentions
+    attentions = shard.arch.attentions + shard.arch.draft_attentions
     shares = [attention.head_share(shard.tp_size, shard.rank) for attention in attentions]
     matrices = [weight for weight in shard.weights if weight.columns and weight.role is not Role.LOOKUP]
     dense = [weight for weight in matrices if not weight.experts]

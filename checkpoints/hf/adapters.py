@@ -69,7 +69,9 @@ def adaptable_matrices(arch: Architecture) -> dict[str, tuple[int, int]]:
     """Return the shape [outputs, inputs] of each matrix that LoRA may adapt, by declared name."""
     return {
         part.source: (part.height, weight.columns.width)
-        for weight in Shard(replace(arch, draft_layer=None), Precision("float32")).weights
+        for weight in Shard(
+            replace(arch, draft_layer=None, encoded_drafter=None), Precision("float32")
+        ).weights
         if weight.columns and weight.role in (Role.MATRIX, Role.ROUTER) and not weight.experts
         for part in weight.parts
     }

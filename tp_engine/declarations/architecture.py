@@ -96,11 +96,21 @@ class Architecture:
             for branch in layer.branches:
                 yield branch.block
 
+    @property
+    def draft_layers(self) -> dict[int, LayerSpec]:
+        """The layers of the drafter or the MTP layer, by number. They follow the model's own."""
+        if self.drafter:
+            return self.drafter.layers
+        return {len(self.layers): self.draft_layer.layer} if self.draft_layer else {}
+
+    @property
+    def draft_attentions(self) -> list[AttentionSpec]:
+        blocks = (branch.block for layer in self.draft_layers.values() for branch in layer.branches)
+        return [block for block in blocks if isinstance(block, AttentionSpec)]
+
     def layer(self, number: int) -> LayerSpec:
-        """Return one of the model's own layers, or the draft layer that follows them."""
-        if self.draft_layer and number == len(self.layers):
-            return self.draft_layer.layer
-        return self.layers[number]
+        """Return one of the model's own layers, or one of the draft layers that follow them."""
+        return self.layers[number] if number < len(self.layers) else self.draft_layers[number]
 
     @property
     def attends_without_a_norm(self) -> bool:

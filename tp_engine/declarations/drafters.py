@@ -12,13 +12,16 @@ from abc import abstractmethod
 from dataclasses import replace
 from enum import Enum, auto
 from pkgutil import resolve_name
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from tp_engine.declarations.collectives import Collective
 from tp_engine.declarations.scope import Scope
+
+if TYPE_CHECKING:
+    from tp_engine.declarations.architecture import LayerSpec
 
 LAST_ACCEPTED = 0
 SAMPLED = 1
@@ -86,9 +89,13 @@ class DrafterSpec(Struct, frozen=True):
         return None
 
     @property
+    def layers(self) -> "dict[int, LayerSpec]":
+        """Its decoder layers by number. They are numbered after the model's."""
+        return {}
+
+    @property
     def layer_count(self) -> int:
-        """The number of its decoder layers, which are numbered after the model's."""
-        return 0
+        return len(self.layers)
 
     @abstractmethod
     def declare(self, scope: Scope) -> dict[str, list[Collective]]:

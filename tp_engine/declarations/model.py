@@ -31,5 +31,6 @@ class ModelSpec:
     chat_template: str | None = None  # Overrides the tokenizer's template.
     adapters: tuple[Adapter, ...] = ()
     medusa_path: Path | None = None  # Medusa heads that are published separately from the model.
+    drafter_path: Path | None = None  # The folder of an EAGLE-3 or a DFlash drafter.
     conversion_id: str | None = None  # Tells this conversion's shards from any other's.
     random_weights: bool = False  # Also true of a checkpoint that was converted from random weights.

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tp_engine.declarations.architecture import Architecture, DraftLayerSpec
+from tp_engine.declarations.architecture import Architecture, DraftLayerSpec, LayerSpec
 from tp_engine.declarations.collectives import Collective
 from tp_engine.declarations.drafters import (
     FIRST_DRAFT,
@@ -37,8 +37,8 @@ class MtpSpec(DrafterSpec, frozen=True):
         return MTP_DRAFTS
 
     @property
-    def layer_count(self) -> int:
-        return 1
+    def layers(self) -> dict[int, LayerSpec]:
+        return {self.number: self.draft_layer.layer}
 
     def declare(self, scope: Scope) -> dict[str, list[Collective]]:
         scope = with_own_collectives(scope)

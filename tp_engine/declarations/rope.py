@@ -1,6 +1,6 @@
 """Rotary position embeddings (RoPE) as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,14 @@ class Rope:
         has_long = 0 < self.long_after < max_seq_len
         rows = self.long_after + max_seq_len if has_long else max_seq_len
         return rows, 2 * len(self.frequencies)
+
+    def switching_after(self, long_after: int) -> "Rope":
+        """Return this RoPE with a table that is laid out as that of a model whose threshold is `long_after`.
+
+        All layers index their tables with the same RoPE positions, a drafter's included.
+        """
+        long_frequencies = (self.long_frequencies or self.frequencies) if long_after else ()
+        return replace(self, long_frequencies=long_frequencies, long_after=long_after)
 
 
 NO_ROPE = Rope(frequencies=(0.0,))  # NoPE, expressed as a rotation by zero.

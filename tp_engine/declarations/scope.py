@@ -68,6 +68,7 @@ class Scope:
     prefix: str = ""  # The prefix of the engine's weight names.
     source_prefix: str = ""  # The prefix of the Hugging Face tensor names.
     layer: int | None = None
+    input_size: int | None = None  # The width of a `linear`'s input, if that is not the hidden size.
 
     def within(self, name: str = "", source: str = "") -> "Scope":
         """Return a scope with `name` added to the engine's prefix and `source` to the Hugging Face one."""
@@ -115,7 +116,7 @@ class Scope:
         self, name: str, modules: Sequence[Part], bias: bool = False, role: Role = Role.MATRIX
     ) -> None:
         """Declare a linear layer on the hidden states, which fuses this rank's rows of several modules."""
-        columns = Columns.whole(self.hidden_size)
+        columns = Columns.whole(self.input_size or self.hidden_size)
         for index, run in enumerate(self._fusable_runs(modules, role)):
             format = self._format(run, role)
             self._matrix(piece_name(name, index), run, bias, role=role, columns=columns, format=format)

@@ -21,8 +21,10 @@ from torch import Tensor
 from tp_engine.checkpoints.quantized import codecs
 from tp_engine.declarations.adapters import update_name
 from tp_engine.declarations.architecture import Branch
+from tp_engine.declarations.aux_drafter import PREFIX
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
+from tp_engine.layers.dflash.spec import CONTEXT_NORM
 from tp_engine.layers.specs import AttentionSpec, MLASpec
 from tp_engine.model_executor.weights import Read, read_vector
 
@@ -187,7 +189,11 @@ class _Bounds:
         """Gains, as float32 [hidden], such that attention's input divided by them has an RMS of at most 1."""
         branch = _attention_branch(self._shard, layer)
         if branch.input_norm:
-            return self._vector(f"layers.{layer}.{branch.name}_norm")
+            gains = self._vector(f"layers.{layer}.{branch.name}_norm")
+            if layer >= len(self._arch.layers) and PREFIX + CONTEXT_NORM in self._weights:
+                # A DFlash layer also caches the K and V of the context, which has a norm of its own.
+                return torch.maximum(gains.abs(), self._vector(PREFIX + CONTEXT_NORM).abs())
+            return gains
         # In OLMo 2 the input is the residual stream: an embedding, plus the outputs of the earlier norms.
         terms = [self._embedding_peaks * self._arch.embedding_scale]
         for earlier in range(layer):

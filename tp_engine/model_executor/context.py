@@ -152,6 +152,11 @@ class Context:
         """Copy the first rank's buffer to the others. It must be the next collective that was declared."""
         self.collectives.run(buffer.name)
 
+    def prepare_attention(self, step: StepInputs) -> None:
+        """Do the work that a pass's attention layers share. It must come before the first of them."""
+        for table, attention in self.table_layers.items():
+            self.ops.prepare(step.batches[table], attention)
+
     def embed(self, table: str, step: StepInputs, scale: float, out: Tensor) -> None:
         """Look up the step's tokens in this rank's vocabulary shard. Other ranks' ids give zeros."""
         weight = self.weights.declared[self.prefix + table]

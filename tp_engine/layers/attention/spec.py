@@ -14,7 +14,7 @@ QK_SQUARE_SUMS = Buffer("qk_square_sums", "float32")  # [tokens, 2]: for a QK-no
 
 
 class AttentionSpec(BlockSpec, frozen=True):
-    """Causal attention over a paged KV cache."""
+    """Attention over a paged KV cache."""
 
     heads: int
     kv_heads: int
@@ -34,6 +34,7 @@ class AttentionSpec(BlockSpec, frozen=True):
     # projection.
     reads_cache_of: int | None = None
     query_scale: QueryScale | None = None  # It is applied first, so no family has it with a QK-norm.
+    is_causal: bool = True  # If not, a token also sees the later ones of its pass, as in DFlash's block.
 
     @property
     def max_tp_size(self) -> int:

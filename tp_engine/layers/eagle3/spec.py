@@ -1,0 +1,70 @@
+"""The spec of the EAGLE-3 drafter, which drafts one token in each pass."""
+
+from dataclasses import replace
+from typing import Literal
+
+from tp_engine.declarations.activations import UPDATE, Buffer
+from tp_engine.declarations.aux_drafter import PREFIX, AuxDrafterSpec
+from tp_engine.declarations.collectives import Collective
+from tp_engine.declarations.drafters import FIRST_DRAFT, Chain, DraftPass, StepTokens, with_own_collectives
+from tp_engine.declarations.scope import Scope
+from tp_engine.declarations.weights import Columns, Role
+
+ATTENTION_INPUTS = Buffer(
+    "eagle3_inputs"
+)  # [tokens, 2 * hidden]: the normed embedding, then the normed state
+
+
+class Eagle3Spec(AuxDrafterSpec, frozen=True):
+    """EAGLE-3: a decoder layer whose attention reads a position's state beside the next token's embedding.
+
+    In its first pass, the states are the model's, mixed by `fc`. In each later pass, the state is the output
+    of the pass before.
+    """
+
+    implementation = "tp_engine.layers.eagle3.layer:Eagle3"
+
+    norm_before_residual: bool = False  # Whether the residual stream starts from the normed state.
+    # What an RMSNorm before `fc` spans. Configs call these `fc_norm` and `norm_before_fc`.
+    aux_norm: Literal["each state", "all states"] | None = None
+    norm_output: bool = False  # Whether a later pass reads the output after the final norm.
+
+    @property
+    def max_drafts(self) -> int:
+        return 3
+
+    def passes(self, length: int) -> tuple[DraftPass, ...]:
+        first = DraftPass("first", StepTokens.NEXT, head="head" if length else None)
+        later = [DraftPass("later", Chain(1 + it, (FIRST_DRAFT + it,)), "head") for it in range(length - 1)]
+        return first, *later
+
+    def declare(self, scope: Scope) -> dict[str, list[Collective]]:
+        scope = self.own_scope(scope)
+        if self.aux_norm == "each state":
+            for index in range(len(self.aux_layers)):
+                scope.within(PREFIX).norm(f"aux_norm.{index}", f"fc_norm.{index}")
+        elif self.aux_norm == "all states":
+            scope.within(PREFIX).norm("aux_norm.0", "input_norm", len(self.aux_layers) * scope.hidden_size)
+        mixing = with_own_collectives(scope)
+        self.declare_fc(mixing)
+
+        decoding = with_own_collectives(scope)
+        decoding.all_reduce(UPDATE)  # This one sums the vocabulary-parallel embeddings.
+        self._declare_first_layer(self.layer_scope(decoding, self.first_layer))
+        for number, layer in list(self.layers.items())[1:]:
+            layer.declare(self.layer_scope(decoding, number))
+        self.declare_tables(scope)
+        later = decoding.declared.collectives
+        return {"first": mixing.declared.collectives + later, "later": later}
+
+    def _declare_first_layer(self, scope: Scope) -> None:
+        """Declare the layer whose QKV projection reads twice the hidden size, through two norms."""
+        width = 2 * scope.hidden_size
+        layer = self.arch.layers[0]
+        attention, *others = layer.branches
+        norms = [scope.whole(f"{it}.weight", scope.hidden_size) for it in ("input_layernorm", "hidden_norm")]
+        scope.joined_vector(f"{attention.name}_norm", norms, Role.SCALE)
+        attention.block.declare(replace(scope, input_size=width))
+        readers = [weight for weight in scope.declared.weights if weight.columns == Columns.whole(width)]
+        scope.matmul_input(ATTENTION_INPUTS, width, max(len(weight.stored_columns) for weight in readers))
+        replace(layer, branches=tuple(others)).declare(scope)
