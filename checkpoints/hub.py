@@ -5,24 +5,25 @@ A cached snapshot is used without asking the hub once its cached listing shows t
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tp_engine.checkpoints.gguf import files as gguf_files
-from tp_engine.checkpoints.hf.published import weight_files
+from tp_engine.checkpoints.hf.published import INDEX_SUFFIX, listed_files, weight_files
 from tp_engine.checkpoints.quantized.settings import SETTINGS_FILES
 from tp_engine.checkpoints.tokenizers.files import PUBLISHED, has_tokenizer
 from tp_engine.errors import InputError
 
 log = logging.getLogger(__name__)
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-GGUF_BY_TYPE = re.compile(r"(?P<place>.+):(?P<type>\w+)", re.DOTALL)
+GGUF_BY_TYPE = re.compile(r"(?P<place>.+):(?P<type>\w[\w-]*)", re.DOTALL)
 GGUF_BY_NAME = re.compile(rf"(?P<place>{HUB_ID.pattern})[/:](?P<name>(\w[\w .+-]*/)*\w[\w .+-]*\.gguf)")
 CONFIGS = ("config.json", "generation_config.json", *SETTINGS_FILES)
 REACH_TIMEOUT = 10.0  # Seconds to wait for the hub to confirm a cached snapshot that looks complete.
+HEADER_BYTES = 2**16  # The start of a GGUF file that is searched for its architecture.
 
 
 def locate(
@@ -33,10 +34,12 @@ def locate(
     revision: str | None = None,
     download_dir: str | None = None,
     token: str | None = None,
+    check_config: Callable[[Path], None] | None = None,
 ) -> Path:
     """Return the local path that `model` names, or else its hub snapshot, downloading what is missing.
 
-    `weights` lists weight files in order of preference, and the first that the hub has is fetched.
+    `weights` lists weight files in order of preference, and the first that the hub has is fetched. Before
+    that, `check_config` is given the snapshot with its configs, so that it can refuse a model for free.
     """
     path = Path(model).expanduser()
     if model and path.exists():
@@ -48,7 +51,8 @@ def locate(
             "HuggingFaceTB/SmolLM2-135M-Instruct."
         )
     with _explained(model, revision):
-        return _HubModel(model, revision, _cache_dir(download_dir), token, weights, tokenizer).snapshot()
+        cache_dir = _cache_dir(download_dir)
+        return _HubModel(model, revision, cache_dir, token, weights, tokenizer, check_config).snapshot()
 
 
 def locate_files(name: str, files: list[str], download_dir: str | None, token: str | None) -> Path:
@@ -112,6 +116,7 @@ class _HubModel:
     token: str | None = field(repr=False)  # None leaves it to the hub's client.
     weights: tuple[str, ...] = ()  # In order of preference.
     tokenizer: bool = False
+    check_config: Callable[[Path], None] | None = None
 
     def snapshot(self) -> Path:
         """Return a local snapshot that has all the wanted files, downloading any that are missing."""
@@ -122,6 +127,7 @@ class _HubModel:
         listing = self._cached_listing(commit)
         if listing is not None:
             is_whole = all((folder / name).is_file() for name in self._wanted(listing))
+            is_whole = is_whole and not self._missing_shards(folder, listing)
             return folder if is_whole else self._download(commit)
         looks_whole = not self.tokenizer or has_tokenizer(folder)
         if looks_whole and not self._hub_answers(commit):
@@ -150,10 +156,29 @@ class _HubModel:
                 f"A GGUF model has no config apart from its weights, and {name} is not downloaded. "
                 f"Run `hf download {self.name} {' '.join(names)}`, or give the original model."
             )
+        self._check_architecture(names[0])
         path = Path(snapshot_download(self.name, allow_patterns=names, token=self.token, **where)) / names[0]
         if not path.is_file():
             raise InputError(f"{self.name} has no {names[0]} on the hub. Check the spelling.")
         return path
+
+    def _check_architecture(self, name: str) -> None:
+        """Refuse a GGUF file of an unknown architecture from its first bytes, before it is downloaded."""
+        from huggingface_hub import get_session, hf_hub_url, utils
+
+        from tp_engine.checkpoints.gguf.config import architecture_in, check_architecture
+
+        url = hf_hub_url(self.name, name, revision=self.revision)
+        headers = utils.build_hf_headers(token=self.token) | {"Range": f"bytes=0-{HEADER_BYTES - 1}"}
+        with get_session().stream("GET", url, headers=headers, timeout=REACH_TIMEOUT) as response:
+            if not response.is_success:
+                return  # The download meets the same refusal, and explains it.
+            start = next(response.iter_bytes(HEADER_BYTES), b"")
+        if architecture := architecture_in(start):
+            try:
+                check_architecture(architecture)
+            except InputError as error:
+                raise InputError(f"{self.name}/{name}: {error}") from error
 
     def _cached_snapshot(self) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
@@ -184,8 +209,18 @@ class _HubModel:
         return [file.path for file in tree]
 
     def _wanted(self, listing: list[str]) -> list[str]:
-        """Return the wanted config and tokenizer files that the repository has."""
-        names = (*CONFIGS, *PUBLISHED) if self.tokenizer else CONFIGS
+        """Return the wanted small files that the repository has: configs, the tokenizer and any index."""
+        names = [*CONFIGS, *PUBLISHED] if self.tokenizer else list(CONFIGS)
+        names += [name.removesuffix(INDEX_SUFFIX) + INDEX_SUFFIX for name in self._first_weights(listing)]
+        return [name for name in names if name in listing]
+
+    def _first_weights(self, listing: list[str]) -> list[str]:
+        return [name for name in self.weights if name in listing][:1]
+
+    def _missing_shards(self, folder: Path, listing: list[str]) -> list[str]:
+        """Only the index says which shards belong: many models publish a second copy in another layout."""
+        files = listed_files(folder, self.weights)
+        names = [str(file.relative_to(folder)) for file in files if not file.exists()]
         return [name for name in names if name in listing]
 
     def _hub_answers(self, commit: str) -> bool:
@@ -202,34 +237,27 @@ class _HubModel:
         from huggingface_hub import HfApi, snapshot_download
 
         listing = HfApi(token=self.token).list_repo_files(self.name, revision=revision)
-        wanted = self._wanted(listing) + [name for name in self.weights if name in listing][:1]
-        if self.weights and not set(self.weights) & set(listing) and gguf_files.models_among(listing):
+        weights = self._first_weights(listing)
+        if self.weights and not weights and gguf_files.models_among(listing):
             only_model = gguf_files.choose_model(listing, None, self.name)
             return self.gguf_model(only_model, download=True)
-        if not wanted:
+        wanted = self._wanted(listing)
+        if not wanted and not weights:
             raise InputError(
                 f"{self.name} has no config.json on the hub. Give a model in transformers' form."
             )
-        folder = Path(
-            snapshot_download(
-                self.name,
-                revision=revision,
-                cache_dir=self.cache_dir,
-                token=self.token,
-                allow_patterns=wanted,
-            )
-        )
-        # Only the index says which shards belong: many models publish a second copy in another layout.
-        files = weight_files(folder, self.weights)
-        shards = [str(file.relative_to(folder)) for file in files if not file.exists()]
-        if shards:
-            snapshot_download(
-                self.name,
-                revision=folder.name,
-                cache_dir=self.cache_dir,
-                token=self.token,
-                allow_patterns=shards,
-            )
+
+        def fetch(names: list[str], revision: str | None) -> Path:
+            where: dict[str, Any] = {"revision": revision, "cache_dir": self.cache_dir, "token": self.token}
+            return Path(snapshot_download(self.name, allow_patterns=names, **where))
+
+        folder = fetch(wanted or weights, revision)
+        if self.check_config and "config.json" in wanted:
+            self.check_config(folder)
+        if absent := [name for name in weights if not (folder / name).exists()]:
+            fetch(absent, folder.name)
+        if shards := self._missing_shards(folder, listing):
+            fetch(shards, folder.name)
         return folder
 
 

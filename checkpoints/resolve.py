@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from tp_engine.checkpoints.quantized.precision import (
     stored_precision,
     with_quantization,
 )
+from tp_engine.checkpoints.quantized.scheme import Scheme
 from tp_engine.checkpoints.quantized.settings import read_scheme
 from tp_engine.checkpoints.tokenizers.files import VOCABULARIES, has_tokenizer
 from tp_engine.config import DTYPES
@@ -75,6 +77,7 @@ def resolve_model(
         revision=overrides.revision,
         download_dir=overrides.download_dir,
         token=overrides.hf_token,
+        check_config=partial(_check_config, overrides=overrides),
     )
     if is_built_engine(path):
         engine = BuiltEngine.read(path)
@@ -145,12 +148,9 @@ def _published(
             f"{path} is not a model. Give a Hugging Face folder with a config.json, a GGUF file, "
             "or the output of tp-engine convert or tp-engine build."
         )
-    config = override_config(read_json(config_path), overrides.hf_overrides)
-    arch = _architecture(config, config_path)
+    config, arch, scheme = _read_config(config_path, overrides)
     if not draft_layer:  # Then nothing about its tensors can keep the model from loading.
         arch = replace(arch, draft_layer=None)
-    config = (config.get("text_config") or {}) | {key: it for key, it in config.items() if it is not None}
-    scheme = read_scheme(folder, config)
     encodings = scheme.encodings if scheme else ()
     if weightless:
         dtype = _choose_dtype(dtype, config, "float16" if scheme else "float32", config_path)
@@ -170,6 +170,19 @@ def _published(
     return ModelSpec(
         name, "published", folder, arch, precision, encodings, eos_ids=eos_ids, sampling_defaults=defaults
     )
+
+
+def _read_config(path: Path, overrides: Overrides) -> tuple[dict[str, Any], Architecture, Scheme | None]:
+    """Return a config.json with its text model's settings at the top, its architecture and its scheme."""
+    config = override_config(read_json(path), overrides.hf_overrides)
+    arch = _architecture(config, path)
+    config = (config.get("text_config") or {}) | {key: it for key, it in config.items() if it is not None}
+    return config, arch, read_scheme(path.parent, config)
+
+
+def _check_config(folder: Path, overrides: Overrides) -> None:
+    """Refuse a model whose config shows that it cannot run, before its weights are downloaded."""
+    _read_config(folder / "config.json", overrides)
 
 
 def _choose_dtype(asked: str, config: dict[str, Any], stored: str, config_path: Path) -> str:

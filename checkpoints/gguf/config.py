@@ -1,13 +1,15 @@
 """Translates a GGUF header into Hugging Face configs, so that the same model families serve both formats."""
 
 import re
+import struct
 from dataclasses import replace
 
 import msgspec
 import numpy as np
 
+from gguf import GGUFValueType
 from tp_engine.checkpoints.gguf.architectures import ARCHITECTURES
-from tp_engine.checkpoints.gguf.container import GgufModel
+from tp_engine.checkpoints.gguf.container import LENGTH, GgufModel
 from tp_engine.checkpoints.gguf.header import ROPE_DIVISORS, Config, Header, ModelKeys, positive_floats
 from tp_engine.declarations.architecture import Architecture, Branch
 from tp_engine.errors import InputError
@@ -23,16 +25,31 @@ SAMPLING_KEYS = {
 }
 
 
+def architecture_in(start: bytes) -> str | None:
+    """Find `general.architecture` in the first bytes of a file. Converters write that key first."""
+    key = b"general.architecture"
+    _, found, rest = start.partition(LENGTH.pack(len(key)) + key + struct.pack("<I", GGUFValueType.STRING))
+    if not found or len(rest) < LENGTH.size:
+        return None
+    (length,) = LENGTH.unpack_from(rest)
+    name = rest[LENGTH.size : LENGTH.size + length]
+    return name.decode(errors="replace") if len(name) == length else None
+
+
+def check_architecture(architecture: str) -> None:
+    if architecture not in ARCHITECTURES:
+        raise InputError(
+            f"The architecture {architecture!r:.60} is not supported. These are: {', '.join(ARCHITECTURES)}."
+        )
+
+
 def read_config(file: GgufModel) -> Config:
     """Return the equivalent config.json, refusing any unread key that could change the model's outputs."""
     general = Header(file, "general.")
     architecture = general.get("architecture", str)
     if general.get("type", str, "model") != "model":
         raise InputError(f"It holds no model: its general.type is {general.get('type', str):.60}.")
-    if architecture not in ARCHITECTURES:
-        raise InputError(
-            f"The architecture {architecture!r:.60} is not supported. These are: {', '.join(ARCHITECTURES)}."
-        )
+    check_architecture(architecture)
     model = ModelKeys(file, architecture)
     config = ARCHITECTURES[architecture](model)
     if not model.get("attention.causal", bool, True):

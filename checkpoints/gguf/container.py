@@ -1,7 +1,8 @@
 """Reads a GGUF model's header and memory-maps its tensors, using the gguf package."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +42,18 @@ class Strings(Sequence[str]):
     @property
     def end(self) -> int:
         return self._starts[-1]
+
+    def indices_of(self, wanted: Iterable[str]) -> dict[str, int]:
+        """Return the index of each of these strings that is in the array, without decoding the others."""
+        raw = bytes(self.raw)
+        indices = {}
+        for text in wanted:
+            stored = LENGTH.pack(len(text.encode())) + text.encode()
+            place = raw.find(stored)
+            index = bisect_left(self._starts, self._starts[0] + place)
+            if place >= 0 and self._starts[index] == self._starts[0] + place:
+                indices[text] = index
+        return indices
 
     def __len__(self) -> int:
         return len(self._starts) - 1

@@ -10,6 +10,8 @@ MAGIC = b"GGUF"
 SUFFIX = ".gguf"
 SPLIT = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 COMPANION = re.compile(r"mmproj|imatrix(_\w+)?\.gguf$", re.IGNORECASE)
+# Drafters for speculative decoding have these prefixes, or lie in a folder of that name.
+DRAFTER = re.compile(r"(^|/)(mtp|dflash\d?|dspark|eagle3)[-_/]", re.IGNORECASE)
 NAMES_SHOWN = 30
 
 
@@ -43,9 +45,13 @@ def split_paths(path: Path) -> list[Path]:
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """Return the first file of each model, skipping vision encoders (mmproj) and imatrix files."""
+    """Return the first file of each model, skipping vision encoders (mmproj), imatrix files and drafters.
+
+    A drafter needs a model beside it, so with no other file its name is taken to be a model's.
+    """
     firsts = {split_names(name)[0] for name in names if name.lower().endswith(SUFFIX)}
-    return sorted(name for name in firsts if not COMPANION.search(name))
+    models = sorted(name for name in firsts if not COMPANION.search(name))
+    return [name for name in models if not DRAFTER.search(name)] or models
 
 
 def names_in(folder: Path) -> list[str]:
@@ -62,6 +68,10 @@ def choose_model(names: Iterable[str], file_type: str | None, place: str) -> str
     models = models_among(names)
     ending = rf"(^|[-._/]){re.escape(file_type)}(-\d{{5}}-of-\d{{5}})?\.gguf$" if file_type else ""
     chosen = [name for name in models if re.search(ending, name, re.IGNORECASE)]
+    if (
+        file_type and len(chosen) > 1
+    ):  # Beside Q4_K_M there may be Unsloth's UD-Q4_K_M, which is another type.
+        chosen = [name for name in chosen if f"UD-{file_type}".upper() not in name.upper()] or chosen
     if len(chosen) == 1:
         return chosen[0]
     of_type = f" of type {file_type}" if file_type else ""

@@ -21,11 +21,17 @@ PREFIX = "tokenizer.ggml."
 SPACE = "\u2581"  # SentencePiece's.
 NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 TEMPLATE_KEYS = {"default": "chat_template", "tool_use": "chat_template.tool_use"}
-# A header names one or two of a model's end-of-text ids. As in llama.cpp, the others are known by name.
-END_NAMES = {
+# A header names one or two of a model's end-of-text ids. As in llama.cpp, the others are known by name, even
+# where a converter has typed them as normal text.
+END_NAMES = (
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"),
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
-}
+    *("<EOT>", "[EOT]", "[EOS]", "<end_of_utterance>", "[e~[", f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>"),
+    # A code model that fills in the middle of a file has finished when it pads, or begins another file.
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|file_sep|>"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<reponame>"),
+)
+END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 # The patterns that the models' own tokenizers split text by.
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -88,14 +94,12 @@ def has_vocabulary(file: GgufModel) -> bool:
 
 def end_of_text_ids(file: GgufModel) -> list[int]:
     header = Header(file, PREFIX)
-    ids = [header.optional(f"{kind}_token_id", int) for kind in ("eos", "eot", "eom")]
+    ids = [header.optional(f"{kind}_token_id", int) for kind in END_KEYS]
     if has_vocabulary(file):
-        tokens = header.strings("tokens")
-        is_added = np.isin(_token_types(header, len(tokens)), (TokenType.CONTROL, TokenType.USER_DEFINED))
-        by_name = {tokens[id]: id for id in np.flatnonzero(is_added).tolist() if tokens[id] in END_NAMES}
+        by_name = header.strings("tokens").indices_of(END_NAMES)
         if "<|return|>" in by_name:  # In gpt-oss, <|end|> closes a message in the middle of a turn.
             by_name.pop("<|end|>", None)
-        ids += by_name.values()
+        ids += sorted(by_name.values())
     return [id for id in dict.fromkeys(ids) if id is not None]
 
 
@@ -129,6 +133,9 @@ def _convert(file: GgufModel) -> dict[str, str]:
     header = Header(file, PREFIX)
     tokens = list(header.strings("tokens"))
     types = _token_types(header, len(tokens))
+    for id in header.strings("tokens").indices_of(END_NAMES).values():
+        if types[id] == TokenType.NORMAL:
+            types[id] = TokenType.CONTROL
     ids = {name: header.optional(f"{key}_token_id", int) for name, key in NAMED_TOKENS.items()}
     named = {name: tokens[id] for name, id in ids.items() if id is not None and 0 <= id < len(tokens)}
     vocabulary = _vocabulary(tokens, types)
@@ -146,6 +153,8 @@ def _convert(file: GgufModel) -> dict[str, str]:
             raise InputError(f"Its tokenizer is of the kind {kind!r:.60}, and not gpt2, llama or gemma4.")
         strips_spaces = kind == "llama" and Header(file, "general.").get("architecture", str) == "phi3"
         tokenizer.add_tokens(_added_tokens(vocabulary, types, strips_spaces))
+        # Gemma 4 needs its BOS, though early conversions say otherwise. llama.cpp overrides them too.
+        adds_bos = kind == "gemma4" or header.get("add_bos_token", bool, adds_bos)
         _mark_ends(tokenizer, header, named, adds_bos)
     except InputError:
         raise
@@ -178,9 +187,9 @@ def _added_tokens(vocabulary: dict[str, int], types: list[int], strips_spaces: b
 
 
 def _mark_ends(tokenizer: Tokenizer, header: Header, named: dict[str, str], adds_bos: bool) -> None:
-    """Make the tokenizer add BOS and EOS tokens, as the header asks."""
+    """Make the tokenizer add a BOS token if `adds_bos`, and an EOS token if the header asks for one."""
     template = ["$A"]
-    if header.get("add_bos_token", bool, adds_bos) and "bos_token" in named:
+    if adds_bos and "bos_token" in named:
         template.insert(0, "bos_token")
     if header.get("add_eos_token", bool, False) and "eos_token" in named:
         template.append("eos_token")

@@ -29,6 +29,7 @@ MODEL_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+INDEX_SUFFIX = ".index.json"
 MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt", *MODEL_FILES)
 MEDUSA = "medusa_head."
 EMBEDDING = "model.embed_tokens.weight"
@@ -56,15 +57,37 @@ def model_files(path: Path) -> list[Path]:
     return split_paths(path) if is_gguf(path) else weight_files(path, MODEL_FILES)
 
 
-def weight_files(folder: Path, candidates: Iterable[str]) -> list[Path]:
-    """Return the first candidate file that exists or, if that is an index, the files that it lists."""
-    path = next((folder / name for name in candidates if (folder / name).is_file()), None)
-    if path is None or path.suffix != ".json":
-        return [path] if path else []
-    weight_map = read_json(path).get("weight_map")
-    if not weight_map or not isinstance(weight_map, dict):
-        raise InputError(f"{path} has no weight_map. Download it again.")
-    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
+def weight_files(folder: Path, candidates: Sequence[str]) -> list[Path]:
+    """Return the first candidate file that exists or, if that is an index, the files that it lists.
+
+    An index that lists a single file among others, such as an MTP layer's, adds those of them that exist. One
+    that does not list it is left over from before the model was saved as one file.
+    """
+    path = _first_file(folder, candidates)
+    if path is None:
+        return []
+    return [file for file in listed_files(folder, candidates) if path.suffix == ".json" or file.is_file()]
+
+
+def listed_files(folder: Path, candidates: Iterable[str]) -> list[Path]:
+    """Like `weight_files`, but with every file that the index lists, even if it is absent."""
+    path = _first_file(folder, candidates)
+    if path is None:
+        return []
+    index = path if path.suffix == ".json" else path.with_name(path.name + INDEX_SUFFIX)
+    if not index.is_file():
+        return [path]
+    weight_map = read_json(index).get("weight_map")
+    names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
+    if index != path and path.name not in names:
+        return [path]
+    if not names:
+        raise InputError(f"{index} has no weight_map. Download it again.")
+    return [folder / name for name in names]
+
+
+def _first_file(folder: Path, candidates: Iterable[str]) -> Path | None:
+    return next((folder / name for name in candidates if (folder / name).is_file()), None)
 
 
 def list_tensors(folder: Path, candidates: tuple[str, ...] = MODEL_FILES) -> dict[str, Entry]:

@@ -8,12 +8,24 @@ from torch import Tensor
 from tp_engine.checkpoints.quantized.codecs import Block
 from tp_engine.checkpoints.quantized.modules import EXPONENTS, QuantizedModule
 from tp_engine.errors import InputError
+from tp_engine.kernels.gemm.planes import pack_codes
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.quantization.encodings import Encoding, Packing
 from tp_engine.quantization.formats import WeightFormat
 
 AWQ_NIBBLES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # The nibble that holds each of a word's eight outputs.
-ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
+ONE_IN_EACH_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
+
+
+def _fields(words: Tensor, bits: int) -> Tensor:
+    """Split int32 [rows, words] into uint8 fields, as one stream from the lowest bit.
+
+    A field of 3 bits may cross from one word into the next, but every `bits` bytes hold eight whole fields.
+    """
+    runs = words.clone(memory_format=torch.contiguous_format).view(torch.uint8).unflatten(1, (-1, bits)).int()
+    joined = (runs << torch.arange(0, 8 * bits, 8, dtype=torch.int32)).sum(2, keepdim=True, dtype=torch.int32)
+    fields = (joined >> torch.arange(0, 8 * bits, bits, dtype=torch.int32)) & (2**bits - 1)
+    return fields.to(torch.uint8).flatten(1)
 
 
 @dataclass(frozen=True)
@@ -28,7 +40,7 @@ class Slice:
     width: int
 
     def planes(self) -> Block:
-        planes = [self._codes(), self._scales()]
+        planes = [*(self._narrow_codes() if self.encoding.bits < 4 else [self._codes()]), self._scales()]
         zeros = self._zeros()
         if zeros is not None and self.format.offsets:
             planes.append(zeros.to(torch.int8))
@@ -62,6 +74,14 @@ class Slice:
         if padding := plane.width(len(self.columns)) - data.shape[1]:
             data = torch.nn.functional.pad(data, (0, padding))
         return data.view(torch_dtype(plane.dtype))
+
+    def _narrow_codes(self) -> list[Tensor]:
+        """Repack codes of 2 or 3 bits into the planes of the kernel format, which may have 4."""
+        columns = self._real_columns
+        words = slice(self.encoding.words_for(columns.start), self.encoding.words_for(columns.stop))
+        codes = _fields(self.module.codes.load()[self.rows.start : self.rows.stop, words], self.encoding.bits)
+        codes = torch.nn.functional.pad(codes, (0, len(self.columns) - codes.shape[1]))
+        return pack_codes(codes + (2 ** (self.format.bits - 1) - 2 ** (self.encoding.bits - 1)), self.format)
 
     def _byte_span(self, columns: range) -> slice:
         bits = self.encoding.bits
@@ -110,7 +130,7 @@ class Slice:
         if stored.element_size() == 1:  # torch cannot index all of its one-byte floats.
             stored = stored.view(torch.uint8)
         scales = self._regroup(stored[self._scale_rows()])
-        dtype = torch_dtype(self.format.planes[1].dtype)
+        dtype = torch_dtype(next(plane.dtype for plane in self.format.planes if plane.suffix == ".scales"))
         if self.encoding.codes == "e2m1":
             return scales.view(dtype)
         if self.module.scales.dtype in EXPONENTS:
@@ -126,6 +146,9 @@ class Slice:
         if stored.dtype != torch.int32:
             return self._regroup(stored.view(torch.int8)[rows])
         bits = self.encoding.bits
+        if bits == 3:
+            zeros = self._regroup(_fields(stored.T, bits).T[rows]).long()
+            return (zeros + (self.encoding.packing is Packing.GPTQ)) % 8 - 4
         words = self._regroup(stored[rows // self.encoding.codes_in_word]).long()
         if self.encoding.packing is Packing.GPTQ:
             # GPTQ subtracts its ones from whole words, so a zero point of 0 has borrowed from its neighbour.

@@ -1,5 +1,6 @@
-"""Parses the quantization configs of GPTQ, AWQ, FP8, MXFP4, ModelOpt and compressed-tensors."""
+"""Parses the quantization configs of GPTQ, AWQ, AutoRound, FP8, MXFP4, ModelOpt and compressed-tensors."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +9,12 @@ from msgspec import Struct
 
 from tp_engine.checkpoints.quantized.scheme import (
     EXPERTS,
+    FP8_BY_BLOCK,
     FP8_BY_ROW,
     FP8_BY_TENSOR,
     HEAD,
     MXFP4,
+    MXFP8,
     NVFP4,
     Modules,
     Rule,
@@ -25,6 +28,8 @@ from tp_engine.checkpoints.quantized.scheme import (
 )
 from tp_engine.errors import InputError
 from tp_engine.quantization.encodings import WHOLE, Encoding, Packing
+
+INTEGER_CODES = {2: "int2", 3: "int3", 4: "int4", 8: "int8"}
 
 
 class _Gptq(Struct):
@@ -49,8 +54,10 @@ def read_gptq(settings: Settings) -> Scheme:
         encoding = None
         if isinstance(changes, dict) and not pattern.startswith("-:"):
             encoding = _gptq_encoding(msgspec.convert({**settings, **changes}, _Gptq))
-        rules.append(Rule(Modules(regexes=[pattern.removeprefix("-:").removeprefix("+:")]), encoding))
-    rules.append(Rule(HEAD, default if gptq.lm_head else None))
+        modules = Modules(regexes=[pattern.removeprefix("-:").removeprefix("+:")])
+        rules.append(Rule(modules, encoding, only_layer_matrices=True))
+    if gptq.lm_head:  # An entry in `dynamic` changes how a module is quantized, and never whether it is.
+        rules.append(Rule(HEAD, next((it.encoding for it in rules if "lm_head" in it.modules), default)))
     return Scheme("gptq", default, tuple(rules))
 
 
@@ -59,7 +66,7 @@ def _gptq_encoding(gptq: _Gptq) -> Encoding:
     packings = {"gptq": Packing.GPTQ, "gptq_v2": Packing.GPTQ_V2}
     return Encoding(
         choose("checkpoint_format", (gptq.checkpoint_format or gptq.format).lower(), packings),
-        choose("bits", gptq.bits, {4: "int4", 8: "int8"}),
+        choose("bits", gptq.bits, INTEGER_CODES),
         group=WHOLE if gptq.group_size == -1 else gptq.group_size,
         has_zeros=not gptq.sym,
         is_act_order=gptq.desc_act and not gptq.static_groups,
@@ -88,6 +95,61 @@ def read_awq(settings: Settings) -> Scheme:
     return Scheme("awq", encoding, (exclusions(settings),))
 
 
+class _AutoRound(Struct):
+    bits: int = 4
+    group_size: int | tuple[int, int] = 128
+    sym: bool = True
+    data_type: str = "int"
+    packing_format: str | None = None
+    backend: str = "auto"  # Older files name their packing only here.
+    block_name_to_quantize: str | list[str] | None = None
+    extra_config: dict[str, dict[str, Any]] | None = None  # Other settings, by module or by pattern.
+
+
+def read_auto_round(settings: Settings) -> Scheme:
+    """Read Intel's AutoRound, which chooses the codes itself and stores them in other methods' layouts."""
+    refuse_if_set(settings, "rotation_config", "hadamard_config", "transform_config")
+    auto_round = msgspec.convert(settings, _AutoRound)
+    common = {key: value for key, value in settings.items() if key != "extra_config"}
+    by_encoding: dict[Encoding | None, list[str]] = {}
+    for name, changes in (auto_round.extra_config or {}).items():
+        encoding = _auto_round_encoding(msgspec.convert(common | changes, _AutoRound))
+        by_encoding.setdefault(encoding, []).append(name)
+    rules = [exclusions(settings)]
+    for encoding, names in by_encoding.items():
+        patterns = {name: f".*(?:{name})" for name in names if re.search(r"[*+?^$()\[\]{}|\\]", name)}
+        rules.append(Rule(Modules([it for it in names if it not in patterns], patterns.values()), encoding))
+    default = _auto_round_encoding(auto_round)
+    if not (blocks := auto_round.block_name_to_quantize):
+        return Scheme("auto-round", default, tuple(rules))
+    quantized = Modules([name.strip() for name in (blocks.split(",") if isinstance(blocks, str) else blocks)])
+    return Scheme("auto-round", None, (*rules, Rule(quantized, default, only_layer_matrices=True)))
+
+
+def _auto_round_encoding(it: _AutoRound) -> Encoding | None:
+    if it.bits >= 16:
+        return None
+    if isinstance(it.group_size, tuple):
+        encoding = choose("data_type", it.data_type, dict.fromkeys(("fp", "fp8"), FP8_BY_TENSOR))
+        return in_blocks("group_size", encoding, it.group_size)
+    if it.data_type != "int":
+        kind = re.sub(r"^(mx_fp|nv_fp).*", r"\1", it.data_type) + str(it.bits)
+        return choose("data_type", kind, {"mx_fp4": MXFP4, "mx_fp8": MXFP8, "nv_fp4": NVFP4})
+    packings = {
+        **dict.fromkeys(("auto", "auto_gptq", "gptq"), Packing.GPTQ),
+        **dict.fromkeys(("auto_round", "gptqmodel", "exllamav2"), Packing.GPTQ_V2),
+        **dict.fromkeys(("auto_awq", "awq"), Packing.AWQ),
+    }
+    name = (it.packing_format or it.backend).removeprefix("auto_round:").partition(":")[0]
+    packing = choose("packing_format", name, packings)
+    return Encoding(
+        packing,
+        choose("bits", it.bits, {4: "int4"} if packing is Packing.AWQ else INTEGER_CODES),
+        group=WHOLE if it.group_size == -1 else it.group_size,
+        has_zeros=not it.sym,
+    )
+
+
 class _Fp8(Struct):
     fmt: str = "e4m3"
     weight_block_size: tuple[int, int] | None = None
@@ -109,6 +171,11 @@ def read_mxfp4(settings: Settings) -> Scheme:
     return Scheme("mxfp4", None, (exclusions(settings), Rule(EXPERTS, MXFP4)))
 
 
+def read_mxfp8(settings: Settings) -> Scheme:
+    refuse_if_set(settings, "moe_quant_algo")
+    return Scheme("mxfp8", MXFP8, (exclusions(settings),))
+
+
 class _ModeloptLayer(Struct):
     quant_algo: str | None = None
 
@@ -126,14 +193,21 @@ def read_modelopt(settings: Settings) -> Scheme:
         "W4A16_NVFP4": NVFP4,
         "FP8": FP8_BY_TENSOR,
         "FP8_PER_CHANNEL_PER_TOKEN": FP8_BY_ROW,
+        "FP8_PB_WO": FP8_BY_BLOCK,
+        "FP8_BLOCK_SCALES": FP8_BY_BLOCK,
+        "MXFP8": MXFP8,
         "MIXED_PRECISION": None,
         None: None,  # Only the KV cache has scales.
     }
-    by_algorithm: dict[str | None, list[str]] = {}
+
+    def encoding_of(layer: _ModeloptLayer) -> Encoding | None:
+        return choose("quant_algo", layer.quant_algo and layer.quant_algo.upper(), algorithms)
+
+    by_encoding: dict[Encoding | None, list[str]] = {}
     for name, layer in modelopt.quantized_layers.items():
-        by_algorithm.setdefault(layer.quant_algo, []).append(name)
-    rules = [Rule(Modules(names), choose("quant_algo", it, algorithms)) for it, names in by_algorithm.items()]
-    default = choose("quant_algo", modelopt.quant_algo, algorithms)
+        by_encoding.setdefault(encoding_of(layer), []).append(name)
+    rules = [Rule(Modules(names), encoding) for encoding, names in by_encoding.items()]
+    default = encoding_of(modelopt)
     return Scheme("modelopt", default, (exclusions(settings), *rules))
 
 

@@ -134,7 +134,7 @@ def _checked_codes(codes: Entry, columns: int, encoding: Encoding) -> tuple[Entr
             return _checked(codes, (height, math.ceil(columns / 2)), ("uint8",), encoding), height
         case Packing.AWQ:
             return _checked(codes, (height, columns), ("int32",), encoding), height * encoding.codes_in_word
-    words = math.ceil(columns / encoding.codes_in_word)
+    words = encoding.words_for(columns)
     return _checked(codes, (height, words), ("int32",), encoding), height
 
 
@@ -151,7 +151,7 @@ def _checked_zeros(zeros: Entry | None, grid: tuple[int, int], encoding: Encodin
         return None
     if zeros.dtype == "int32" and encoding.packing is not Packing.BYTES and encoding.group_rows == 1:
         height, groups = grid
-        return _checked(zeros, (math.ceil(height / encoding.codes_in_word), groups), ("int32",), encoding)
+        return _checked(zeros, (encoding.words_for(height), groups), ("int32",), encoding)
     return _checked(zeros, grid, ("fp8" if encoding.codes == "fp8" else "int8",), encoding)
 
 

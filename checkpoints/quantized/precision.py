@@ -13,6 +13,7 @@ from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Precision, Role, Weight, expert_name
 from tp_engine.errors import InputError
+from tp_engine.layers.specs import MlpAndMoESpec
 from tp_engine.quantization.encodings import kernel_format
 from tp_engine.quantization.formats import WeightFormat
 from tp_engine.quantization.policy import rounded_precision
@@ -44,10 +45,14 @@ def stored_precision(
 
 def configured_precision(arch: Architecture, dtype: str, scheme: Scheme) -> Precision:
     """Predict each matrix's format from the quantization config alone, for a model without its weights."""
-    scale_type = "float16" if scheme.method in ("gptq", "awq") else dtype
+    scale_type = "float16" if scheme.method in ("gptq", "awq", "auto-round") else dtype
+    # Gemma 4 publishes its experts and its router beside its MLP, so a pattern for `mlp` does not cover them.
+    is_beside_mlp = any(isinstance(block, MlpAndMoESpec) for block in arch.blocks())
 
     def format_of(weight: Weight, name: str) -> WeightFormat | None:
         assert weight.columns is not None
+        if is_beside_mlp:
+            name = name.replace(".mlp.experts.", ".experts.").replace(".mlp.gate.", ".router.proj.")
         encoding = scheme.encoding_of(name.removesuffix(".weight"), weight.role is Role.MATRIX)
         return kernel_format(encoding, weight.columns.width, scale_type) if encoding else None
 

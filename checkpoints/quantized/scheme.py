@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +15,7 @@ from tp_engine.errors import InputError
 from tp_engine.quantization.encodings import WHOLE, Encoding, Packing
 
 ONE_EXPERT = re.compile(r"experts.*\d")
+WRAPPER = re.compile(r"^(model\.language_model|language_model\.model)\.")
 
 
 class Modules:
@@ -25,8 +26,11 @@ class Modules:
     `model.layers.*.mlp.gate`. A regular expression must match from the start.
     """
 
-    def __init__(self, names: Iterable[str] = (), regexes: Iterable[str] = ()) -> None:
-        names = [declared_name(f"{name}.").removesuffix(".") for name in names]
+    def __init__(self, names: Sequence[str] = (), regexes: Iterable[str] = ()) -> None:
+        names = [WRAPPER.sub("model.", name) for name in names] + [
+            declared_name(f"{name}.").removesuffix(".") for name in names
+        ]
+        names = list(dict.fromkeys(names))
         regexes = list(regexes)
         self.tells_experts_apart = any(map(ONE_EXPERT.search, (*names, *regexes)))
         self._names = set(names)
@@ -55,6 +59,8 @@ FP8_BY_TENSOR = Encoding(Packing.BYTES, "fp8", group_rows=WHOLE)
 FP8_BY_ROW = Encoding(Packing.BYTES, "fp8")
 NVFP4 = Encoding(Packing.NIBBLES, "e2m1", group=16)
 MXFP4 = Encoding(Packing.NIBBLES, "e2m1", group=32)
+MXFP8 = Encoding(Packing.BYTES, "fp8", group=32)
+FP8_BY_BLOCK = Encoding(Packing.BYTES, "fp8", group=128, group_rows=128)
 EXPERTS = Modules(["experts"])
 HEAD = Modules(["lm_head"])
 
@@ -64,6 +70,8 @@ class Rule(NamedTuple):
 
     modules: Modules
     encoding: Encoding | None
+    # Whether it leaves out the embedding, the head and routers, which a tool quantizes only if told to.
+    only_layer_matrices: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +90,8 @@ class Scheme:
 
     def encoding_of(self, module: str, is_layer_matrix: bool) -> Encoding | None:
         otherwise = self.default if is_layer_matrix else None
-        return next((rule.encoding for rule in self.rules if module in rule.modules), otherwise)
+        rules = (rule for rule in self.rules if is_layer_matrix or not rule.only_layer_matrices)
+        return next((rule.encoding for rule in rules if module in rule.modules), otherwise)
 
 
 def choose(setting: str, value: object, choices: Mapping[Any, T]) -> T:

@@ -26,7 +26,13 @@ READERS: dict[str, Callable[[Settings], Scheme]] = {
     "fp8": methods.read_fp8,
     "fbgemm_fp8": methods.read_fbgemm_fp8,
     "mxfp4": methods.read_mxfp4,
+    "mxfp8": methods.read_mxfp8,
+    "auto-round": methods.read_auto_round,
     "modelopt": methods.read_modelopt,
+}
+OTHER_NAMES = {
+    **dict.fromkeys(("auto_round", "intel/auto-round"), "auto-round"),
+    **dict.fromkeys(("modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"), "modelopt"),
 }
 
 
@@ -46,14 +52,15 @@ def read_scheme(folder: Path, config: Settings) -> Scheme | None:
         return None
 
     method = str(settings.get("quant_method", "an unnamed scheme"))
-    if method.lower() not in READERS:
+    reader = READERS.get(OTHER_NAMES.get(method.lower(), method.lower()))
+    if reader is None:
         raise InputError(
             f"{origin}: the weights are already quantized with {method:.60} (quantization_config), which "
             f"cannot be read. These can: {', '.join(READERS)} and GGUF. "
             "Or use the unquantized model with --quantization int8, int4 or fp8."
         )
     try:
-        scheme = READERS[method.lower()](settings)
+        scheme = reader(settings)
         _check_groups(scheme)
     except (InputError, msgspec.ValidationError) as error:
         raise InputError(f"{origin}: cannot read this {method} model. {str(error).rstrip('.')}.") from error

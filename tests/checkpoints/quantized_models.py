@@ -50,6 +50,9 @@ MODELS = {
 
 def words(fields, bits, order=None):
     """Packs the last axis into int32, from the lowest bits."""
+    if bits == 3:  # One stream of bits, in which some fields cross from a word into the next.
+        fields = torch.nn.functional.pad(fields.long(), (0, -fields.shape[-1] % 32))
+        return words((fields[..., None] >> torch.arange(3) & 1).flatten(-2), 1)
     count = 32 // bits
     fields = torch.nn.functional.pad(fields.long(), (0, -fields.shape[-1] % count)).unflatten(-1, (-1, count))
     fields = fields if order is None else fields[..., order]
@@ -83,7 +86,9 @@ def gptq(shape, bits=4, group=128, symmetric=False, version=1, order_seed=None, 
         shape, bits, group, symmetric, torch.float16, order_seed, lowest_zero
     )
     qzeros = words(zeros.T, bits)
-    if version == 1:
+    if version == 1 and bits == 3:
+        qzeros = words((zeros.T - 1) % 8, bits)
+    elif version == 1:
         qzeros = (qzeros.long() - words(torch.ones(32 // bits), bits)).int()
     tensors = {"qweight": words(codes, bits).T, "qzeros": qzeros, "scales": scales.T, "g_idx": group_of.int()}
     return tensors, weights
@@ -206,6 +211,30 @@ def own_orders_writer(module):
     return partial(gptq, order_seed=2 if differs else 1) if module.endswith("_proj") else None
 
 
+def auto_round_writer(module):
+    if not module.endswith("_proj") or "shared_expert" in module:
+        return None
+    bits, group = (8, 128) if module == "model.layers.0.self_attn.o_proj" else (2, 64)
+    return partial(gptq, bits=bits, group=group, symmetric=True)
+
+
+def modelopt_blocks(shape):
+    tensors, weights = fp8(shape, block=(128, 128))
+    return tensors | {"weight_scale": tensors["weight_scale"][:, None, :, None]}, weights
+
+
+AUTO_ROUND = {
+    "quant_method": "auto-round",
+    "packing_format": "auto_round:auto_gptq",
+    "bits": 2,
+    "group_size": 64,
+    "sym": True,
+    "block_name_to_quantize": "model.layers",
+    "extra_config": {
+        "model.layers.0.self_attn.o_proj": {"bits": 8, "group_size": 128},
+        ".*shared_expert.*": {"bits": 16, "data_type": "float"},
+    },
+}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "GEMM"}
 FP8_BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
 RECIPES = {
@@ -219,6 +248,24 @@ RECIPES = {
     "gptq-8": everywhere(gptq_settings(bits=8, group_size=256), gptq, bits=8, group=256),
     "gptq-8-by-row": everywhere(
         gptq_settings(bits=8, group_size=-1, sym=True), gptq, bits=8, group=0, symmetric=True
+    ),
+    "gptq-3": everywhere(gptq_settings(bits=3), gptq, bits=3),
+    "gptq-3-act-order": everywhere(gptq_settings(bits=3, desc_act=True), gptq, "fused", bits=3, order_seed=1),
+    "gptq-dynamic": everywhere(
+        gptq_settings(dynamic={"lm_head": {}, "model.embed_tokens": {}, r"+:.*\.1\.mlp": {}}), gptq
+    ),
+    "auto-round": Recipe(AUTO_ROUND, auto_round_writer),
+    "auto-round-asymmetric": everywhere(
+        {"quant_method": "auto-round", "bits": 4, "sym": False, "packing_format": "auto_round"},
+        gptq,
+        "fused",
+        version=2,
+    ),
+    "modelopt-mxfp8": everywhere(
+        {"quant_method": "modelopt", "quant_algo": "MXFP8"}, fp8, "fused", block=(1, 32), as_exponents=True
+    ),
+    "modelopt-blocks": everywhere(
+        {"quant_method": "modelopt", "quant_algo": "fp8_pb_wo"}, modelopt_blocks, "fused"
     ),
     "gptq-act-order": everywhere(gptq_settings(desc_act=True), gptq, "fused", order_seed=1),
     "gptq-own-orders": Recipe(gptq_settings(desc_act=True), own_orders_writer),

@@ -154,6 +154,36 @@ def test_a_folder_of_several_models_needs_a_type(gguf_model, tmp_path):
         resolve_model(f"{tmp_path}:Q8_0")
 
 
+@pytest.mark.parametrize(
+    ("type", "chosen"),
+    [("Q4_0", "m-UD-Q4_0.gguf"), ("Q8_0", "m-MTP-Q8_0.gguf"), ("UD-Q8_0", "m-UD-Q8_0.gguf")],
+)
+def test_drafters_are_not_models_and_a_type_may_have_unsloths_prefix(gguf_model, tmp_path, type, chosen):
+    (tmp_path / "MTP").mkdir()
+    drafters = ("mtp-m-Q4_0.gguf", "dflash-m-Q4_0.gguf", "MTP/m-Q8_0.gguf")
+    for name in (*drafters, "m-UD-Q4_0.gguf", "m-MTP-Q8_0.gguf", "m-UD-Q8_0.gguf"):
+        (tmp_path / name).symlink_to(gguf_model[0])
+    assert resolve_model(f"{tmp_path}:{type}").path == tmp_path / chosen
+
+
+def test_a_careless_conversion_still_has_its_bos_and_its_stops_as_in_llama_cpp(rewritten):
+    tokens = ["<pad>", "<eos>", "<bos>", "<turn|>", "<|file_sep|>", "</s>", "a", "b", "ab"]
+    keys = {
+        "tokenizer.ggml.model": "gemma4",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [3, 1, 3, 3, 1, 4, 1, 1, 1],
+        "tokenizer.ggml.merges": ["a b"],
+        "tokenizer.ggml.bos_token_id": 2,
+        "tokenizer.ggml.eos_token_id": 3,
+        "tokenizer.ggml.eot_token_id": None,
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.ggml.add_space_prefix": False,
+    }
+    spec = resolve_model(str(rewritten(general=keys)))
+    assert spec.eos_ids == (3, 1, 4)
+    assert load_tokenizer(spec).encode("ab<eos>") == [2, 8, 1]
+
+
 def test_the_header_gives_the_tokenizer_the_template_and_the_defaults(gguf_model, rewritten):
     spec = resolve_model(str(rewritten(general={"general.sampling.temp": 0.6, "general.sampling.top_k": 20})))
     assert (spec.eos_ids, spec.sampling_defaults) == ((2, 0), {"temperature": 0.6, "top_k": 20})

@@ -9,7 +9,9 @@ from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants
+from safetensors.torch import load_file, save
 
+from tests.checkpoints.gguf_models import write_gguf
 from tests.checkpoints.reference import assert_same, load
 from tp_engine.checkpoints.hub import locate
 from tp_engine.checkpoints.resolve import resolve_model
@@ -191,3 +193,32 @@ def test_a_gguf_model_is_named_by_its_type_or_its_file_and_downloaded_once(gguf_
     for name in (f"{NAME}:Q4_K_M", f"{NAME}/tiny-Q4_K_M.gguf"):
         assert resolve_model(name).path == hub.snapshot / "tiny-Q4_K_M.gguf"
     assert not hub.asked
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"model_type": "jamba"}, "'jamba'"), ({"quantization_config": {"quant_method": "hqq"}}, "with hqq")],
+)
+def test_a_model_is_refused_from_its_config_before_its_weights_are_downloaded(hub, change, message):
+    hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | change).encode()
+    with pytest.raises(InputError, match=message):
+        resolve_model(NAME)
+    assert not any("safetensors" in path for path in hub.asked)
+
+
+def test_a_gguf_model_is_refused_from_its_header_before_it_is_downloaded(hub, tmp_path):
+    hub.files = {"tiny-Q8_0.gguf": write_gguf(tmp_path / "tiny.gguf", "rwkv7", {}, {}).read_bytes()}
+    with pytest.raises(InputError, match="architecture 'rwkv7' is not supported"):
+        resolve_model(f"{NAME}:Q8_0")
+    assert not list(tmp_path.glob("hub/**/*.gguf"))
+
+
+def test_the_files_that_an_index_adds_to_a_single_one_are_downloaded(model, hub):
+    tensors = load_file(model / "model.safetensors")
+    weight_map = dict.fromkeys(tensors, "model.safetensors") | {"lm_head.weight": "model_mtp.safetensors"}
+    hub.files["model.safetensors.index.json"] = json.dumps({"weight_map": weight_map}).encode()
+    hub.files["model_mtp.safetensors"] = save({"lm_head.weight": tensors.pop("lm_head.weight")})
+    hub.files["model.safetensors"] = save(tensors)
+    assert_same(load(NAME), load(model))
+    fill_cache(hub, but=["model_mtp.safetensors"], listed=True)
+    assert_same(load(NAME), load(model))

@@ -56,6 +56,21 @@ def test_files_with_an_index_load_like_a_single_one(model, folder, tensors, layo
         load(folder)
 
 
+def test_an_index_that_lists_the_single_file_adds_its_other_files(model, folder, tensors):
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {UP: "model-00001-of-00002.safetensors"}}))
+    assert_same(load(folder), load(model))  # This one is stale.
+
+    save(folder, tensors | {UP: None})
+    save_file({UP: tensors[UP]}, folder / "model_mtp.safetensors")
+    weight_map = dict.fromkeys(tensors, "model.safetensors") | {
+        UP: "model_mtp.safetensors",
+        "mtp.fc": "deleted",
+    }
+    index.write_text(json.dumps({"weight_map": weight_map}))
+    assert_same(load(folder), load(model))
+
+
 def test_a_pickle_may_hold_only_tensors(folder, tensors):
     (folder / "model.safetensors").unlink()
     torch.save(tensors | {"note": Fraction(1, 2)}, folder / "pytorch_model.bin")

@@ -31,6 +31,7 @@ from tp_engine.frontend.models import resolve
 from tp_engine.quantization.formats import total_bytes
 
 DOWN = "model.layers.0.mlp.down_proj"
+SHAPES = Path(__file__).parents[2] / "benchmarks" / "model_shapes"
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
@@ -99,6 +100,19 @@ def test_random_weights_take_the_published_formats_and_keep_activations_in_range
     matrix = decode(tuple(open_source(spec).read(weight, shard).values()), weight.format)
     assert 0.6 < matrix.std() * matrix.shape[1] ** 0.5 < 1.5
     assert len(matrix.unique(dim=0)) == len(matrix)
+
+
+@pytest.mark.parametrize(("excluded", "quantized"), [("mlp*", "experts"), ("experts", "mlp")])
+def test_gemma_4s_experts_are_not_part_of_its_mlp(tmp_path, excluded, quantized):
+    ignored = [f"model.language_model.layers.0.{name}" for name in (excluded, "self_attn*")]
+    settings = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ignored}
+    config = Path(shutil.copy(SHAPES / "gemma-4-26b-a4b" / "config.json", tmp_path))
+    edit_json(config, quantization_config=settings)
+    formats = resolve_model(str(config), config_only=True).precision.formats
+    kinds = {
+        "experts" if ".experts." in name else name.split(".")[3] for name in formats if ".layers.0." in name
+    }
+    assert kinds == {quantized}
 
 
 def test_only_a_layers_odd_experts_are_listed(published):
@@ -182,12 +196,13 @@ PACKED = compressed(compressed_group("pack-quantized", **INT4_GROUPS))
     [
         ({"quant_method": "bitsandbytes"}, "quantized with bitsandbytes"),
         ({"group_size": 64, "bits": 4}, "an unnamed scheme"),
-        (gptq_settings(bits=3), "bits 3 is not supported"),
+        (gptq_settings(bits=5), "bits 5 is not supported"),
         (gptq_settings(bits="4"), r"\$.bits"),
         (gptq_settings(group_size=24), "group of 24 columns"),
         (gptq_settings(checkpoint_format="marlin"), "checkpoint_format 'marlin'"),
-        (gptq_settings(dynamic={"+:.*down_proj": {"bits": 2}}), "bits 2 is not supported"),
+        (gptq_settings(dynamic={"+:.*down_proj": {"bits": 1}}), "bits 1 is not supported"),
         (gptq_settings(dynamic={"-:(": {}}), "not a regular expression"),
+        ({"quant_method": "auto-round", "packing_format": "auto_round:mlx"}, "packing_format 'mlx'"),
         (AWQ | {"version": "gemv"}, "version 'gemv'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "weight_block_size"),

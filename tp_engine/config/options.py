@@ -28,6 +28,8 @@ PUBLISHED_QUANTIZATIONS = {
     **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), ("modelopt",)),
     **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4"), ("mxfp4",)),
     **dict.fromkeys(("compressed-tensors", "compressed_tensors"), ("compressed-tensors",)),
+    **dict.fromkeys(("modelopt_mxfp8", "mxfp8"), ("modelopt", "mxfp8")),
+    **dict.fromkeys(("auto-round", "inc"), ("auto-round",)),
     "moe_wna16": ("awq", "gptq"),
     "fbgemm_fp8": ("fbgemm_fp8",),
     "gguf": ("gguf",),

@@ -31,7 +31,7 @@ class Encoding:
     """The packing, type and scale granularity that a quantization_config gives some matrices."""
 
     packing: Packing
-    codes: str  # int4, int8, fp8 or e2m1
+    codes: str  # int2, int3, int4, int8, fp8 or e2m1
     group: int = WHOLE  # Columns that share a scale.
     group_rows: int = 1  # Rows that share a scale.
     has_zeros: bool = False
@@ -44,6 +44,10 @@ class Encoding:
     @property
     def codes_in_word(self) -> int:
         return 32 // self.bits
+
+    def words_for(self, codes: int) -> int:
+        """Return the int32 words that hold so many codes. Codes of 3 bits lie 32 to three words."""
+        return 3 * math.ceil(codes / 32) if self.bits == 3 else math.ceil(codes / self.codes_in_word)
 
     def scales_shape(self, rows: int, columns: int) -> tuple[int, int]:
         """Return the shape of the matrix's scales. The last group along each axis may be partial."""
@@ -73,8 +77,10 @@ def kernel_format(encoding: Encoding, columns: int, scale_type: str) -> WeightFo
         group = max(32, math.gcd(columns, MAX_KERNEL_GROUP))
     else:
         group = math.gcd(encoding.group, MAX_KERNEL_GROUP)
+    # The kernels sort only nibbles and bytes by group, and read int3's high bits 32 columns at a time.
+    is_widened = encoding.bits < 4 and (is_indexed or group % 32)
     return WeightFormat(
-        encoding.codes,
+        "int4" if is_widened else encoding.codes,
         scales="float32" if encoding.codes == "fp8" else scale_type,
         group=group,
         offsets="zeros" if encoding.has_zeros else None,
