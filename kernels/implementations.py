@@ -53,6 +53,11 @@ REFERENCE = Implementation("plain torch", tuple(Operation))
 GEMV = Implementation("Triton GEMV", (Operation.GEMM,), is_special=True)
 SCALED_MM = Implementation("torch._scaled_mm", (Operation.GEMM,), is_special=True)
 FP8_GEMM = Implementation("Triton fp8 GEMM", (Operation.GEMM,), is_special=True)
+BLOCK_SCALED_MM = Implementation("torch._scaled_mm with block scales", (Operation.GEMM,), is_special=True)
+BLOCK_FP8_GEMM = Implementation("Triton block-fp8 GEMM", (Operation.GEMM,), is_special=True)
+NORM_GEMV = Implementation("Triton GEMV with its RMSNorm", (Operation.GEMM,), is_special=True)
+# Without it, a norm or an activation is launched before the quantizer of an fp8 GEMM.
+FUSED_QUANTIZATION = Implementation("Triton fused fp8 quantization", (Operation.GEMM,), is_special=True)
 CUBLAS = Implementation("cuBLAS", (Operation.GEMM,), is_special=True)
 CUBLAS_TO_FLOAT32 = Implementation("cuBLAS with float32 results", (Operation.GEMM,), is_special=True)
 DEQUANTIZED_CUBLAS = Implementation("cuBLAS on dequantized weights", (Operation.GEMM,), is_special=True)
@@ -70,6 +75,10 @@ TRITON = (
     GEMV,
     SCALED_MM,
     FP8_GEMM,
+    BLOCK_SCALED_MM,
+    BLOCK_FP8_GEMM,
+    NORM_GEMV,
+    FUSED_QUANTIZATION,
     CUBLAS,
     CUBLAS_TO_FLOAT32,
     DEQUANTIZED_CUBLAS,

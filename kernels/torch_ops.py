@@ -63,4 +63,6 @@ def with_reference(back_end: Ops, operations: Iterable[Operation], dtype: torch.
     """
     torch_ops = TorchOps(back_end.device, dtype, back_end.enqueue)
     replacements = {name: getattr(torch_ops, name) for operation in operations for name in METHODS[operation]}
+    if {"norm", "linear"} & replacements.keys():  # The fused operations would run the rejected kernels.
+        replacements["fused"] = None
     return cast(Ops, _Mixed(back_end, replacements))

@@ -1,5 +1,6 @@
 """Random matrices in every weight format, and the check cases of the embedding and the dense GEMM."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,10 +9,13 @@ from torch import Tensor
 
 from tp_engine.kernels.cases.case import DISTINCT_TOKENS, TOLERANCE, Case, Inputs, repeated
 from tp_engine.kernels.gemm import reference
+from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.gemm.planes import pack_codes, select_rows
+from tp_engine.kernels.norm.cases import EPS
 from tp_engine.kernels.ops import Matrix, torch_dtype
+from tp_engine.kernels.runtime.gpu.workspace import FP8_GEMM_FORMATS
 from tp_engine.kernels.sizes import MatrixShape
-from tp_engine.quantization.formats import FORMATS, FP8, PUBLISHED_FORMATS, RARE_FORMATS, Plane, WeightFormat
+from tp_engine.quantization.formats import FORMATS, PUBLISHED_FORMATS, RARE_FORMATS, Plane, WeightFormat
 
 INT16_TOLERANCE = 1e-3  # Where the CPU rounds activations to integers.
 INT8_TOLERANCE = 0.01  # The reference rounds them too, but float32 may tip one into the next integer.
@@ -37,8 +41,8 @@ def on_host(matrix: Matrix) -> Matrix:
 
 def as_multiplied(x: Tensor, packed: Matrix, in_fp8: bool = False) -> Tensor:
     """Round inputs [tokens, columns] as the kernel rounds them for this packed matrix."""
-    if in_fp8 and packed.format == FP8:
-        return reference.through_fp8(x)
+    if in_fp8 and packed.format in FP8_GEMM_FORMATS:
+        return reference.through_fp8(x, packed.format.group)
     rounding = packed.int8_rounding
     if rounding is None:
         return x
@@ -55,7 +59,10 @@ class LinearCase(Case):
 
     x: Tensor
     matrix: Matrix
+    product: Tensor  # Where the GEMM writes.
     activation: str | None
+    call: Callable[[], None]  # The operation alone, for the timer.
+    norm: InputNorm | None = None
 
 
 class MatrixCases(Inputs):
@@ -109,7 +116,7 @@ class MatrixCases(Inputs):
         return plain, self.ops.pack(on_host(plain))
 
     def matmul_tolerance(self, format: WeightFormat) -> float:
-        if format == FP8 and self.ops.device.type == "cuda" and self.dtype == "float16":
+        if format in FP8_GEMM_FORMATS and self.ops.device.type == "cuda" and self.dtype == "float16":
             return TOLERANCE["bfloat16"]  # Hopper's fp8 tensor cores keep only about 14 bits of a sum.
         if self.model_dtype == self.dtype or format.codes in ("float32", "fp8"):
             return self.tolerance
@@ -122,8 +129,8 @@ class MatrixCases(Inputs):
         round them. The reference then reads what the kernel does, and the 16-bit tolerance applies.
         """
         distinct = self.random(min(tokens, DISTINCT_TOKENS), columns)
-        if format == FP8:
-            distinct = reference.through_fp8(distinct)
+        if format in FP8_GEMM_FORMATS:
+            distinct = reference.through_fp8(distinct, format.group)
         return self.blank(tokens, columns).copy_(repeated(distinct.to(torch_dtype(self.dtype)), tokens))
 
     def embed(self, format: WeightFormat | str, tokens: int, rows: int, width: int) -> Case:
@@ -174,10 +181,77 @@ class MatrixCases(Inputs):
         def expected() -> Tensor:
             return repeated(distinct(as_multiplied(x[:DISTINCT_TOKENS], packed)).T, out.shape[1]).T
 
-        case = LinearCase(ops, run, out, expected, tolerance, x, packed, activation, repeats_to=tokens)
+        case = LinearCase(
+            ops, run, out, expected, tolerance, x, packed, out, activation, run, repeats_to=tokens
+        )
         if rows < FEW_ROWS:
             return replace(case, min_size=float(reference.weights(plain).square().sum(dim=1).mean().sqrt()))
         return case
+
+    def after_norm(
+        self,
+        shape: MatrixShape,
+        tokens: int,
+        hidden: int,
+        activation: str | None = None,
+        bias: bool = False,
+        logits: bool = False,
+        down: MatrixShape | None = None,
+    ) -> LinearCase:
+        """Build a case of `FusedOps.norm_linear`, or of `FusedOps.mlp` if there is a `down` projection.
+
+        It must give what the back end's separate operations do, which have cases of their own. A float64
+        reference would round some inputs to another fp8 number. A row of `out` holds the result, the normed
+        token and the residual.
+        """
+        is_gated = activation is not None
+        shapes = frozenset(filter(None, (shape, down)))
+        ops = self.start(tokens=tokens, logit_rows=tokens, matrices=shapes, gated_rows=shape.rows * is_gated)
+        fused = ops.fused
+        assert fused is not None
+
+        def matrices() -> tuple[Matrix, Matrix | None]:
+            first = self._repeating_matrix(*shape, bias, is_gated)[1]
+            return first, self._repeating_matrix(*down, bias, False)[1] if down else None
+
+        matrix, second = self.weights_for((shape, down, bias, is_gated), matrices)
+        first_residual = self.random(tokens, hidden)
+        residual = self.blank(tokens, hidden)
+        norm = InputNorm(self.activations(tokens, hidden), self.put(self.random(hidden)), EPS, residual)
+        x = self.blank(tokens, shape.columns)
+        product = self.blank(
+            tokens, shape.rows // 2 if is_gated else shape.rows, "float32" if logits else None
+        )
+        result = self.blank(tokens, down.rows) if down else product
+        call = partial(fused.norm_linear, norm, x, matrix, product, activation)
+        if activation and second:
+            call = partial(fused.mlp, norm, x, matrix, activation, product, second, result)
+
+        def separately() -> None:
+            ops.norm(norm.update, norm.weight, norm.eps, x[:, :hidden], residual)
+            if activation:
+                ops.gated_linear(x, matrix, activation, product)
+            else:
+                ops.linear(x, matrix, product)
+            if second:
+                ops.linear(product, second, result)
+
+        def outputs_of(operations: Callable[[], None]) -> Tensor:
+            residual.copy_(first_residual)
+            x.zero_()[:, :hidden] = torch.nan
+            product.fill_(torch.nan)
+            result.fill_(torch.nan)
+            operations()
+            return torch.cat([it.double() for it in (result, x, residual)], dim=1)
+
+        out = self.blank(tokens, result.shape[1] + shape.columns + hidden, "float32")
+
+        def run() -> None:
+            out.copy_(outputs_of(call))
+
+        tolerance = self.matmul_tolerance(shape.format)
+        expected = partial(outputs_of, separately)
+        return LinearCase(ops, run, out, expected, tolerance, x, matrix, product, activation, call, norm)
 
     def _repeating_matrix(
         self, format: WeightFormat, rows: int, columns: int, bias: bool, is_gated: bool

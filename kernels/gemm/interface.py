@@ -73,8 +73,51 @@ class Matrix:
         return cls(format, rows, items * format.planes[0].columns_per_item, **named)
 
 
+class InputNorm(NamedTuple):
+    """A residual add and RMSNorm that has yet to write a GEMM's input, with the arguments of `Ops.norm`."""
+
+    update: Tensor  # [tokens, hidden]
+    weight: Tensor  # [hidden] float32
+    eps: float
+    residual: Tensor  # [tokens, hidden]
+
+    def of_tokens(self, tokens: slice) -> "InputNorm":
+        return self._replace(update=self.update[tokens], residual=self.residual[tokens])
+
+
+class FusedOps(Protocol):
+    """Runs of operations that a back end can do in fewer launches than it would one by one.
+
+    In both, x is [tokens, matrix.columns]. The norm writes its first `hidden` columns, and any others are 0.
+    """
+
+    def norm_linear(
+        self, norm: InputNorm, x: Tensor, matrix: Matrix, out: Tensor, activation: str | None = None
+    ) -> None:
+        """Apply `norm` into x, and then run `linear`, or `gated_linear` if there is an activation."""
+
+    def mlp(
+        self,
+        norm: InputNorm | None,
+        x: Tensor,
+        gate_up: Matrix,
+        activation: str,
+        gated: Tensor,
+        down: Matrix,
+        out: Tensor,
+    ) -> None:
+        """Apply any `norm` into x, run `gated_linear` into `gated`, and run `linear` from there into `out`.
+
+        What `gated` [tokens, down.columns] holds afterwards is unspecified. `out` may be `norm.update`.
+        """
+
+
 class GemmOps(Protocol):
     """The part of `Ops` that serves GEMMs and the embedding lookup."""
+
+    @property
+    def fused(self) -> FusedOps | None:
+        """The back end's fused operations, if it has any."""
 
     def pack(self, matrix: Matrix) -> Matrix:
         """Move an unpacked matrix from the host to the device, in the layout that the kernels read.

@@ -93,10 +93,14 @@ def gate_times_up(product: Tensor, activation: str, limit: float = 0.0) -> Tenso
     return (up.clamp(-limit, limit) + 1) * gate * torch.sigmoid(1.702 * gate)
 
 
-def through_fp8(x: Tensor) -> Tensor:
-    """Round activations [tokens, columns] as an fp8 GEMM does, with a dynamic scale for each token."""
-    scales = x.double().abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / FP8_MAX
-    return as_stored(x.double(), torch.float8_e4m3fn, scales)
+def through_fp8(x: Tensor, group: int = 0) -> Tensor:
+    """Round activations [tokens, columns] as an fp8 GEMM does.
+
+    There is a dynamic scale for each token, or for each `group` of its columns.
+    """
+    groups = x.double().unflatten(1, (-1, group or x.shape[1]))
+    scales = groups.abs().amax(dim=2, keepdim=True).clamp(min=1e-12) / FP8_MAX
+    return as_stored(groups, torch.float8_e4m3fn, scales).flatten(1)
 
 
 def through_int8(x: Tensor, rounding: Int8Rounding) -> Tensor:
@@ -123,6 +127,8 @@ def as_stored(x: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Te
 
 class TorchGemm(TorchFallback):
     """Applies the reference to the engine's buffers, for when the start-up check rejects the kernels."""
+
+    fused = None
 
     def pack(self, matrix: Matrix) -> Matrix:
         return packing.pack(matrix, self.device, self._dtype)

@@ -15,8 +15,9 @@ from tp_engine.kernels.gemm.planes import of_stack
 from tp_engine.kernels.moe import reference
 from tp_engine.kernels.moe.interface import RELU_SQUARED
 from tp_engine.kernels.ops import Experts, Matrix, Ops, Router, TopK
+from tp_engine.kernels.runtime.gpu.workspace import FP8_GEMM_FORMATS
 from tp_engine.kernels.sizes import MatrixShape, MoEShape
-from tp_engine.quantization.formats import FP8, WeightFormat
+from tp_engine.quantization.formats import WeightFormat
 
 # Two independent roundings to fp8 differ by this much overall. Such errors are as often up as down,
 # so a wrong scale still shows in the average.
@@ -57,7 +58,7 @@ class Mixture:
 class RoundsExperts(Protocol):
     """A back end that may round an MoE's activations to fp8."""
 
-    def rounds_experts_to_fp8(self, x: Tensor, choices: TopK, experts: Experts) -> bool: ...
+    def rounds_experts_to_fp8(self, x: Tensor, experts: Experts) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -99,13 +100,14 @@ class MoECases(MatrixCases):
         _, margins = reference.route_with_margins(drawn, router)
         logits = self.blank(tokens, experts, "float32").copy_(drawn[margins.topk(tokens).indices])
         choices = self.blank_choices(tokens, rule.top_k)
+        sequence_of = self.integers([0] * tokens)
         out = self.blank(tokens, 2 * rule.top_k, "float32")
 
         def side_by_side(choices: TopK) -> Tensor:
             return torch.cat([choices.weights, choices.ids / experts], dim=1)
 
         def run() -> None:
-            ops.route(logits, router, choices)
+            ops.route(logits, router, choices, sequence_of)
             out.copy_(side_by_side(choices))
 
         return Case(ops, run, out, lambda: side_by_side(reference.route(logits, router)), 1e-5)
@@ -134,10 +136,12 @@ class MoECases(MatrixCases):
             ids=self.put(repeated(ranks.argsort()[:, : mixture.top_k].int(), rows)),
             weights=self.put(repeated(self.random(distinct, mixture.top_k).softmax(dim=1), rows)),
         )
+        if isinstance(ops, RoundsExperts):  # On this back end, padding may also have no experts.
+            choices.ids[tokens + 1 :] = -1
         out = self.blank(rows, down.rows)
         before = repeated(self.activations(distinct, down.rows), rows) if accumulate else None
-        is_in_fp8 = _is_in_fp8(ops, x, choices, experts)
-        rounds_gated_values = is_in_fp8 and down.format == FP8
+        is_in_fp8 = _is_in_fp8(ops, x, experts)
+        rounds_gated_values = is_in_fp8 and down.format in FP8_GEMM_FORMATS
 
         def run() -> None:
             if before is not None:
@@ -198,8 +202,8 @@ def _stored_and_multiplied(dtype: torch.dtype, down: Matrix, in_fp8: bool, gated
     return as_multiplied(gated.to(dtype), down, in_fp8)
 
 
-def _is_in_fp8(ops: Ops, x: Tensor, choices: TopK, experts: Experts) -> bool:
-    return isinstance(ops, RoundsExperts) and ops.rounds_experts_to_fp8(x, choices, experts)
+def _is_in_fp8(ops: Ops, x: Tensor, experts: Experts) -> bool:
+    return isinstance(ops, RoundsExperts) and ops.rounds_experts_to_fp8(x, experts)
 
 
 def _shape(format: WeightFormat | str, rows: int, columns: int) -> MatrixShape:

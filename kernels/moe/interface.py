@@ -56,12 +56,14 @@ class Experts:
 class MoEOps(Protocol):
     """The part of `Ops` that serves MoE routing and the fused MoE."""
 
-    def route(self, logits: Tensor, router: Router, out: TopK) -> None:
+    def route(self, logits: Tensor, router: Router, out: TopK, sequence_of: Tensor) -> None:
         """Choose each token's top-k experts from float32 router logits [tokens, experts].
 
         A tie goes to the lowest index.
 
         Whatever the logits hold, each token gets distinct, valid experts. A NaN makes its weights NaN.
+        A back end whose steps are padded gives the id -1, which is no expert, to each padding token.
+        `sequence_of` is that of the step's `Batch`, where those tokens have -1.
         """
 
     def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:

@@ -81,10 +81,10 @@ class TorchMoE(TorchGemm):
     """Applies the reference to the engine's buffers, for when the start-up check rejects the kernels."""
 
     @enqueued
-    def route(self, logits: Tensor, router: Router, out: TopK) -> None:
+    def route(self, logits: Tensor, router: Router, out: TopK, sequence_of: Tensor) -> None:
         for tokens in slices(*logits.shape):
             choices = route(logits[tokens], router)
-            out.ids[tokens] = choices.ids
+            out.ids[tokens] = torch.where(sequence_of[tokens, None] >= 0, choices.ids, -1)
             out.weights[tokens] = choices.weights
 
     @enqueued
@@ -95,7 +95,8 @@ class TorchMoE(TorchGemm):
             total = out[tokens].to(torch.float64, copy=True)
             if not accumulate:
                 total.zero_()
-            local_ids = experts.expert_map[choices.ids[tokens].long()]  # [tokens, top_k]
+            ids = choices.ids[tokens].long()  # [tokens, top_k]
+            local_ids = torch.where(ids >= 0, experts.expert_map[ids], -1)
             for expert in sorted(set(local_ids.flatten().tolist()) - {-1}):
                 routed, choice = torch.nonzero(local_ids == expert, as_tuple=True)
                 product = self._product(x[tokens][routed], of_stack(experts.gate_up, expert))

@@ -4,6 +4,8 @@ An RMSNorm whose columns are sharded across ranks takes two kernels: `square_sum
 their sums, and `norm_by` afterwards.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,28 +16,47 @@ from tp_engine.kernels.runtime.gpu.row_tiles import Rows, locate, parts_of_rows,
 from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS, Target
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def norm_kernel(
-    x: Rows,
-    residual: Rows,
-    out: Rows,
-    weight: tl.tensor,
-    eps: tl.tensor,
-    tokens: tl.tensor,
-    TILE: tl.constexpr,
-) -> None:
-    wait_for_previous_kernel()
-    token, column, mask = locate(x, tokens, TILE)
-    states = tl.load(x.base + token * x.stride + column, mask, other=0.0).to(tl.float32)
-    if residual is not None:
-        residual_pointers = residual.base + token * residual.stride + column
+class NormArguments(NamedTuple):
+    """An RMSNorm of x + residual, as a kernel's argument. The residual may be None."""
+
+    x: Rows
+    weight: tl.tensor
+    eps: tl.tensor
+    residual: Rows
+
+
+def norm_arguments(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> NormArguments:
+    return NormArguments(rows_of(x), weight, float(eps), None if residual is None else rows_of(residual))  # type: ignore[arg-type]
+
+
+@triton.jit
+def add_and_normalize(
+    norm: NormArguments, out: Rows, token: tl.tensor, column: tl.tensor, is_token: tl.tensor
+) -> tl.tensor:
+    """Store whole rows of the norm in `out`, and return them as they were stored, in float32.
+
+    Past the last column they are 0.
+    """
+    mask = is_token & (column < norm.x.width)
+    states = tl.load(norm.x.base + token * norm.x.stride + column, mask, other=0.0).to(tl.float32)
+    if norm.residual is not None:
+        residual_pointers = norm.residual.base + token * norm.residual.stride + column
         states += tl.load(residual_pointers, mask, other=0.0).to(tl.float32)
-        rounded = states.to(residual.base.dtype.element_ty)
+        rounded = states.to(norm.residual.base.dtype.element_ty)
         tl.store(residual_pointers, rounded, mask)
         states = rounded.to(tl.float32)
-    states *= tl.rsqrt(tl.sum(states * states, 1) / x.width + eps)[:, None]
-    states *= tl.load(weight + column, column < x.width)
-    tl.store(out.base + token * out.stride + column, states, mask)
+    states *= tl.rsqrt(tl.sum(states * states, 1) / norm.x.width + norm.eps)[:, None]
+    states *= tl.load(norm.weight + column, column < norm.x.width, other=0.0)
+    normed = states.to(out.base.dtype.element_ty)
+    tl.store(out.base + token * out.stride + column, normed, mask)
+    return normed.to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def norm_kernel(norm: NormArguments, out: Rows, tokens: tl.tensor, TILE: tl.constexpr) -> None:
+    wait_for_previous_kernel()
+    token, column, _ = locate(out, tokens, TILE)
+    add_and_normalize(norm, out, token, column, token < tokens)
 
 
 def norm(target: Target, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None) -> None:
@@ -46,11 +67,8 @@ def norm(target: Target, x: Tensor, weight: Tensor, eps: float, out: Tensor, res
     """
     tile = whole_rows(x)
     norm_kernel[tile.grid(x)](
-        x=rows_of(x),
-        residual=None if residual is None else rows_of(residual),
+        norm=norm_arguments(x, weight, eps, residual),
         out=rows_of(out),
-        weight=weight,
-        eps=float(eps),
         tokens=x.shape[0],
         TILE=tile,
         num_warps=tile.warps,

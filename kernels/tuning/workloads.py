@@ -12,6 +12,7 @@ from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.case import Case
 from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
+from tp_engine.kernels.implementations import BLOCK_SCALED_MM, SCALED_MM, Selection
 from tp_engine.kernels.moe.cases import Mixture
 from tp_engine.kernels.runtime.gpu.backend import TritonOps
 from tp_engine.kernels.runtime.gpu.target import Target
@@ -57,8 +58,11 @@ class Workloads:
     def __init__(self, device: torch.device, target: Target, sizes: Sizes) -> None:
         self.target = target
         self.sizes = sizes
-        # A model's activations have no margins, and only then is torch's fp8 GEMM used.
-        self.cases = Cases(partial(TritonOps, device, target=target), sizes.dtype, margin=0)
+        # torch's fp8 GEMMs would be preferred to the kernels whose tiles are being timed.
+        selection = Selection({it.name: "has no tiles to tune" for it in (SCALED_MM, BLOCK_SCALED_MM)})
+        self.cases = Cases(
+            partial(TritonOps, device, target=target, selection=selection), sizes.dtype, margin=0
+        )
 
     def names(self) -> list[str]:
         """Return the entries' names, the most important first."""
@@ -129,8 +133,8 @@ class Workloads:
         sizes = self.sizes
         linear = self.cases.linear
         format, *others = self._formats_of(kind)
-        if kind == "fp8 inputs":  # Inputs are rounded from 65 tokens on. Small matrices take smaller tiles.
-            tokens = {64: 96, 128: 128, 256: 2048}[tokens]
+        if kind == "fp8 inputs" and tokens == 256:  # A smaller step would take a smaller tile.
+            tokens = 2048
 
         def experts(format: str) -> Callable[[], Case]:
             """Build an MoE step in which an expert's even share of the routed tokens is half a tile."""
@@ -159,7 +163,7 @@ class Workloads:
             "16 bits": [self.sizes.dtype],
             "8 bits": ["int8", "fp8", *(name for name, bits in grouped.items() if bits == 8)],
             "4 bits": ["int4", *(name for name, bits in grouped.items() if bits < 8)],
-            "fp8 inputs": ["fp8"],
+            "fp8 inputs": ["fp8", "fp8-block"],
         }[kind]
 
     def _either_side(self, name: str, tokens: int) -> Callable[[], Case]:
@@ -174,6 +178,5 @@ class Workloads:
                 linear, sizes.dtype, tokens, sizes.vocab, sizes.hidden, logits=True
             ),
             "fused dequantization": partial(linear, "int4", tokens, 2 * sizes.mlp, sizes.hidden, "silu"),
-            "fused fp8": partial(linear, "fp8", tokens, sizes.hidden, sizes.mlp),
         }
         return builders[name]

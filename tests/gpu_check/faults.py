@@ -41,8 +41,9 @@ def fp8_scale_5_percent_off():
     quantize = resolve_name(QUANTIZE)
 
     def with_wrong_scales(*arguments):
-        codes, scales = quantize(*arguments)
-        return codes, scales.mul_(1.05)
+        inputs = quantize(*arguments)
+        inputs.scales.mul_(1.05)
+        return inputs
 
     yield from card_with_fp8()
     yield mock.patch(QUANTIZE, with_wrong_scales)
@@ -70,9 +71,9 @@ def garbage_in_padded_moe_rows():
 def router_skips_an_expert():
     route = resolve_name(f"{CPU_OPS}.route")
 
-    def without_expert_0(ops, logits, router, out):
+    def without_expert_0(ops, logits, *arguments):
         ops.enqueue(lambda: logits[:, 0].fill_(-30))
-        route(ops, logits, router, out)
+        route(ops, logits, *arguments)
 
     yield mock.patch(f"{CPU_OPS}.route", without_expert_0)
 

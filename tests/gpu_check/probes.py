@@ -88,13 +88,13 @@ class Probes:
         }
         self.steps.append((chunks, expert_ids, flags.clone()))
 
-    def _flag_dense(self, quantize, x, *rest):
+    def _flag_dense(self, quantize, target, x, *rest):
         self._flags_on(x.device)[:1].fill_(True)
-        return quantize(x, *rest)
+        return quantize(target, x, *rest)
 
-    def _flag_experts(self, quantize, x, *rest):
+    def _flag_experts(self, quantize, target, x, *rest):
         self._flags_on(x.device)[1:].fill_(True)
-        return quantize(x, *rest)
+        return quantize(target, x, *rest)
 
     def _flags_on(self, device):
         if self.fp8_flags is None:  # The warm-up comes first, so this is never within a capture.

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tests.kernels.model_launches import Model, build_runner, calls_of
+from tests.kernels.model_launches import LAYER_EDGE, Model, build_runner, calls_of
 from tp_engine.declarations.shapes import Shape
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.tuning.launches import Launch, LibraryCall
@@ -26,8 +26,10 @@ MODELS = [
 STEPS = [Shape(1, 1, 1), Shape(32, 32, 1), Shape(256, 256, 1), Shape(4096, 1, 4096)]
 CONTEXT = 4096  # Of each sequence.
 LARGE = 4 << 20  # Bytes of weights or cache. An H100 reads fewer in less than the time of a launch.
-MAX_LAUNCHES = 8  # In a dense layer, besides its all-reduces.
-MAX_INT4_LAUNCHES = 9  # The engine's int4 keeps V in int8, which is then a matmul of its own.
+MAX_LAUNCHES = 6  # In a dense layer that decodes one token, besides its all-reduces.
+# In a small batch the norms are launches of their own, and so is the pass over shared prefixes. The engine's
+# int4 keeps V in int8, which is a GEMM of its own. fp8 quantizes the inputs of the two output projections.
+MAX_BATCH_LAUNCHES = {None: 8, "int4": 9, "fp8": 10}
 SMALL_DECODE = 32  # Sequences.
 FEWEST_TO_EXPAND = 257  # Tokens.
 
@@ -49,7 +51,7 @@ def work_of(launch: Launch, shape: Shape) -> Work | None:
     """None for a launch that is no matmul or attention, or that finds nothing to do in such a step."""
     arguments = launch.arguments
     programs = math.prod(launch.grid)
-    if launch.name in ("gemv_kernel", "matmul_kernel"):
+    if launch.name in ("gemv_kernel", "norm_gemv_kernel", "matmul_kernel"):
         codes = arguments["weights"].codes
         return Work(f"{codes.shape[0]} x {arguments['weights'].columns}", codes.nbytes, programs)
     if launch.name in ("expert_gemv_kernel", "expert_matmul_kernel"):
@@ -78,17 +80,17 @@ def _attention_work(launch: Launch, shape: Shape) -> Work | None:
     return Work("if none share", shape.sequences * one_context, min(launch.grid[1], tiles) * layer.kv_heads)
 
 
-def first_layer(calls: list[Launch | LibraryCall]) -> list[Launch | LibraryCall]:
-    """From a layer's first norm to the norm that follows the layer."""
-    norms = [place for place, call in enumerate(calls) if call.name == "norm_kernel"]
-    return calls[norms[0] : norms[2]]
+def last_layer(calls: list[Launch | LibraryCall]) -> list[Launch | LibraryCall]:
+    """The calls of the last decoder layer, with its norms."""
+    marks = [place for place, call in enumerate(calls) if call == LAYER_EDGE]
+    return calls[marks[-2] + 1 : marks[-1]]
 
 
 def lines_of(model: Model, *, compiles: bool) -> Iterator[Line]:
     runner = build_runner(model, H100)
     for shape in STEPS:
-        calls = calls_of(runner, shape)
-        layer = first_layer(calls)
+        calls = calls_of(runner, shape, marks_layers=True)
+        layer = last_layer(calls)
         yield Line(
             [model, shape.tokens, f"a layer of {len(layer)} launches"], _layer_problems(model, layer, shape)
         )
@@ -126,7 +128,7 @@ def problems_of(model: Model) -> list[str]:
 
 def _layer_problems(model: Model, layer: list[Launch | LibraryCall], shape: Shape) -> list[str]:
     names = [call.name for call in layer]
-    most = MAX_INT4_LAUNCHES if model.format == "int4" else MAX_LAUNCHES
+    most = MAX_LAUNCHES if shape.tokens == 1 else MAX_BATCH_LAUNCHES[model.format]
     problems = []
     if "route_kernel" not in names and shape.tokens <= SMALL_DECODE and len(layer) > most:
         problems.append(f"takes over {most} launches")

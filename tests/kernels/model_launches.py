@@ -26,6 +26,7 @@ from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
 from tp_engine.kernels.ops import Draws, Sampling, torch_dtype
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.tuning.launches import Launch, LibraryCall, Pointer, record_launches
+from tp_engine.model_executor.decoder import ResidualStream
 from tp_engine.models import FAMILIES, read_architecture
 from tp_engine.planner.fit import Fitter
 from tp_engine.planner.footprint import Device
@@ -42,6 +43,7 @@ PUBLISHED_SIZES = {
     | {"topk_method": "group_limited_greedy"},
 }
 META = torch.device("meta")
+LAYER_EDGE = LibraryCall("the edge of a layer")
 AMPLE_MEMORY = Device("cuda", total=2**38, free=2**38)
 
 
@@ -92,9 +94,23 @@ def build_runner(model: Model, target: Target) -> ModelRunner:
         return build_model_runner(_read, shard, plan, Backend(META, triton=True))
 
 
-def calls_of(runner: ModelRunner, shape: Shape) -> list[Launch | LibraryCall]:
-    """Those of a forward, and of sampling as many rows as it could have, in their order."""
-    with record_launches(runner.ops.target) as calls, NoAllocation(calls):
+def calls_of(runner: ModelRunner, shape: Shape, marks_layers: bool = False) -> list[Launch | LibraryCall]:
+    """Those of a forward, and of sampling as many rows as it could have, in their order.
+
+    With `marks_layers`, LAYER_EDGE comes before and after each decoder layer's.
+    """
+    pass_through = ResidualStream.pass_through
+
+    def between_marks(*arguments):
+        calls.extend([LAYER_EDGE] * marks_layers)
+        pass_through(*arguments)
+        calls.extend([LAYER_EDGE] * marks_layers)
+
+    with (
+        record_launches(runner.ops.target) as calls,
+        NoAllocation(calls),
+        mock.patch.object(ResidualStream, "pass_through", between_marks),
+    ):
         _step(runner, shape)
     return calls
 
@@ -133,7 +149,7 @@ def _spec_of(model: Model) -> ModelSpec:
 
 @cache
 def _architecture(name: str) -> Architecture:
-    """Without the later layers, which only repeat launches."""
+    """Without the later layers, which only repeat launches. The first has no update for its norm to add."""
     if name in FAMILIES:
         config = {"model_type": name, **PUBLISHED_SIZES.get(name, {})}
     else:
@@ -141,7 +157,7 @@ def _architecture(name: str) -> Architecture:
     config.pop("quantization_config", None)
     arch = read_architecture(config)
     last_new_layer = max(map(arch.layers.index, arch.layers))
-    return replace(arch, layers=arch.layers[: last_new_layer + 1])
+    return replace(arch, layers=arch.layers[: max(2, last_new_layer + 1)])
 
 
 def _everywhere(format: WeightFormat, shard: Shard) -> dict[str, WeightFormat]:

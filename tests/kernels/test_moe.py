@@ -18,7 +18,7 @@ GROUPED = Routing(top_k=3, scoring="sigmoid", scale=2.5, groups=3, top_groups=2)
 def route(cases, logits, rule):
     ops = cases.start(tokens=len(logits))
     choices = cases.blank_choices(len(logits), rule.top_k)
-    ops.route(cases.put(torch.tensor(logits)), Router(rule), choices)
+    ops.route(cases.put(torch.tensor(logits)), Router(rule), choices, cases.integers([0] * len(logits)))
     return choices
 
 
@@ -110,3 +110,17 @@ def test_a_replay_follows_new_choices(each_back_end):
     replay = case.ops.capture(case.run)
     case.choices.ids.copy_(torch.tensor([2, 4]))
     assert replace(case, run=replay).error() <= case.tolerance
+
+
+@pytest.mark.parametrize("format", ["float16", "act-order"])
+@pytest.mark.parametrize(("real", "padding"), [(0, 1), (2, 5)])
+def test_padding_chooses_no_expert_and_gets_zeros(triton_cases, format, real, padding):
+    case = triton_cases.experts(Mixture(format), real + padding)
+    logits = triton_cases.random(real + padding, 5)
+    sequence_of = triton_cases.integers([0] * real + [-1] * padding)
+    case.ops.route(logits, Router(Routing(top_k=2)), case.choices, sequence_of)
+    assert (case.choices.ids[:real] >= 0).all() and (case.choices.ids[real:] == -1).all()
+    case.x[real:] = torch.nan
+    case.run()
+    assert not case.out[real:].any()
+    torch.testing.assert_close(case.out[:real].double(), case.expected()[:real], atol=0.02, rtol=0)

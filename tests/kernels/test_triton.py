@@ -15,6 +15,7 @@ from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.gemm import reference
 from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
+from tp_engine.kernels.gemm.gpu.quantize import Fp8Inputs
 from tp_engine.kernels.gemm.gpu.vendor import scaled_mm
 from tp_engine.kernels.moe.cases import Mixture
 from tp_engine.kernels.moe.gpu.grouped_gemm import SortedTokens, sort_by_expert
@@ -136,7 +137,7 @@ def test_torchs_fp8_matmul_is_given_each_scale_in_its_place(triton_cases):
     x = triton_cases.random(32, 48).to(torch.float8_e4m3fn)
     scales = triton_cases.random(32).abs()
     out = triton_cases.ops.empty((32, 32), torch.bfloat16)
-    scaled_mm(x, scales, matrix, out)
+    scaled_mm(Fp8Inputs(x, scales[None]), matrix.data, matrix.scales.T, matrix.bias, out)
     expected = reference.linear(x.double() * scales[:, None], matrix)
     assert (out - expected).abs().max() < 0.01 * expected.abs().max()
 

@@ -64,8 +64,9 @@ def fp8_scale_5_percent_off(patch, module):
     quantize = module.quantize
 
     def with_wrong_scales(*arguments):
-        codes, scales = quantize(*arguments)
-        return codes, scales.mul_(1.05)
+        inputs = quantize(*arguments)
+        inputs.scales.mul_(1.05)
+        return inputs
 
     patch(module, "quantize", with_wrong_scales)
 

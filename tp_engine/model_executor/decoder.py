@@ -10,9 +10,11 @@ from tp_engine.declarations.activations import NORMED, RESIDUAL
 from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.declarations.hand_over import borrowed_caches
 from tp_engine.declarations.rope import Rope
+from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.layers.attention.borrowed_kv import BorrowedKV
 from tp_engine.layers.registry import build_block
 from tp_engine.model_executor.context import Block, Context, StepInputs
+from tp_engine.model_executor.input_norm import AppliesInputNorm
 
 
 class BuiltBranch(NamedTuple):
@@ -48,11 +50,25 @@ class ResidualStream:
         """Run one decoder layer."""
         for branch in layer.branches:
             with self.context.ranges.among_kernels(branch.name):
-                self.update = branch.block.forward(self.read(branch.input_norm), step)
+                self.update = self._run(branch, step)
                 if branch.output_norm is not None:
                     self.context.norm(self.update, branch.output_norm, self.update)
         if layer.output_scale is not None:
             self.add_update(then_scale=layer.output_scale)
+
+    def _run(self, branch: BuiltBranch, step: StepInputs) -> Tensor:
+        """Run a block on its normed input. Where the back end fuses them, the block applies the norm."""
+        block, weight = branch.block, branch.input_norm
+        arch = self.context.shard.arch
+        if (
+            self.context.ops.fused is None
+            or not isinstance(block, AppliesInputNorm)
+            or weight is None
+            or self.update is None
+            or arch.residual_scale != 1
+        ):
+            return block.forward(self.read(weight), step)
+        return block.forward(self.padded, step, InputNorm(self.update, weight, arch.norm_eps, self.residual))
 
     def read(self, norm: Tensor | None) -> Tensor:
         """Add any pending update, apply the norm if there is one, and return the next block's input."""

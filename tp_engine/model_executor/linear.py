@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tp_engine.declarations.weights import Weight
+from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.ops import Experts, Matrix, Ops, TopK
 
 
@@ -53,21 +54,40 @@ class Linear:
             for weight, matrix, offset in zip(weights, matrices, offsets, strict=False)
         ]
 
-    def __call__(self, x: Tensor, out: Tensor) -> Tensor:
-        """Multiply x [tokens, padded hidden] into out [tokens, at least `rows`], and return `out`."""
+    def __call__(self, x: Tensor, out: Tensor, norm: InputNorm | None = None) -> Tensor:
+        """Multiply x [tokens, padded hidden] into out [tokens, at least `rows`], and return `out`.
+
+        A `norm` is applied into x first. Only a back end with fused operations is given one.
+        """
         for matrix, columns, outputs in self._pieces:
-            self._ops.linear(x[:, :columns], matrix, out[:, outputs])
+            if norm is None:
+                self._ops.linear(x[:, :columns], matrix, out[:, outputs])
+            else:
+                assert self._ops.fused is not None
+                self._ops.fused.norm_linear(norm, x[:, :columns], matrix, out[:, outputs])
+                norm = None
         for update in self._updates:
             update.add(self._ops, x, out)
         return out
 
-    def gated(self, x: Tensor, activation: str, out: Tensor) -> None:
-        """Compute activation(gate(x)) * up(x) into out [tokens, rows / 2].
+    def mlp(
+        self, x: Tensor, activation: str, down: "Projection", out: Tensor, norm: InputNorm | None = None
+    ) -> Tensor:
+        """Compute down(activation(gate(x)) * up(x)) into `out`, with this as the gate-up projection.
 
         A fused gate-up matrix is always one piece, and never has a LoRA update.
         """
         ((matrix, columns, _),) = self._pieces
-        self._ops.gated_linear(x[:, :columns], matrix, activation, out)
+        fused = self._ops.fused
+        gated = down.input(len(x))
+        if fused is not None and down.plain_matrix is not None:
+            fused.mlp(norm, x[:, :columns], matrix, activation, gated, down.plain_matrix, out)
+            return out
+        if fused is not None and norm is not None:
+            fused.norm_linear(norm, x[:, :columns], matrix, gated, activation)
+        else:
+            self._ops.gated_linear(x[:, :columns], matrix, activation, gated)
+        return down(out)
 
 
 class Projection:
@@ -84,6 +104,8 @@ class Projection:
         self._matrix = matrix
         self._written = buffer[:, weight.used_columns]
         self._read = buffer[:, : len(weight.stored_columns)]
+        # The matrix, if multiplying the block's input by it is all that there is to do.
+        self.plain_matrix = None if updates or self._written.shape != self._read.shape else matrix
 
     def input(self, tokens: int) -> Tensor:
         """Return the view [tokens, this rank's columns] that the block must write the input to."""

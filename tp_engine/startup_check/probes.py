@@ -20,10 +20,11 @@ from tp_engine.declarations.weights import Role, Weight
 from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.case import Case
 from tp_engine.kernels.cases.standard import Cases
-from tp_engine.kernels.implementations import Operation
+from tp_engine.kernels.implementations import FUSED_QUANTIZATION, NORM_GEMV, Implementation, Operation
 from tp_engine.kernels.mla.cases import MLALayer
 from tp_engine.kernels.moe.cases import Mixture
-from tp_engine.kernels.sizes import mla_shape
+from tp_engine.kernels.runtime.gpu.workspace import FP8_GEMM_FORMATS, MIN_FP8_TOKENS
+from tp_engine.kernels.sizes import MatrixShape, mla_shape
 from tp_engine.kv_cache.spec import MAIN_CACHE, CacheId
 from tp_engine.layers.specs import (
     AnyBlockSpec,
@@ -41,6 +42,7 @@ from tp_engine.quantization.formats import ITEM_BYTES, WeightFormat
 RAGGED_EDGE = 256  # A size that is cut down keeps its remainder by this, and so its last tile and group.
 MAX_EMBEDDING_ROWS = 1024
 ROW_TOKENS = (1, 37)  # For the operations that treat each token alone, and so have no crossover.
+FUSED_FP8_TOKENS = (19, 67)  # On each side of the size from which block-fp8 prefers torch's GEMM.
 SHARING_SEQUENCES = 8  # The fewest whose common prefix a GPU attends to in a pass of its own.
 PADDING = 3  # Tokens, and as many sequences.
 
@@ -103,6 +105,8 @@ class Probe(NamedTuple):
     build: Callable[[Cases], Case]
     # Whether its activations are contiguous. Otherwise NaN lies beside them, which shows a stray access.
     is_contiguous: bool = False
+    # The implementation that fuses this call's operations. Without it there is nothing new to check.
+    fusion: Implementation | None = None
 
 
 def probes_of(shard: Shard, limits: Limits, effort: Effort) -> list[Probe]:
@@ -244,6 +248,34 @@ class _Lister:
             yield probe._replace(
                 is_contiguous=tokens.bit_count() == 1 or tokens == self.limits.max_num_tokens
             )
+        if (
+            weight.columns is not None
+            and weight.columns.used == range(self.shard.arch.hidden_size)
+            and not is_head
+        ):
+            yield from self._fusions(weight, MatrixShape(weight.format, rows, columns), options, details)
+
+    def _fusions(
+        self, weight: Weight, shape: MatrixShape, options: dict[str, Any], details: str
+    ) -> Iterator[Probe]:
+        """A matrix that reads the hidden states, with the norm before it and any down projection after it."""
+        most = self.effort.max_width
+        hidden = min(shape.columns, self.shard.arch.hidden_size)
+        name = f"RMSNorm and GEMM of {shape.rows} x {shape.columns} in {_label(weight.format)}{details}"
+        probe = partial(
+            _probe, Operation.GEMM, method=Cases.after_norm, shape=shape, hidden=hidden, **options
+        )
+        yield probe(f"{name}, 1 token", tokens=1)._replace(is_contiguous=True, fusion=NORM_GEMV)
+
+        down = self.weights.get(weight.name.removesuffix("gate_up") + "down") if weight.is_gated else None
+        second = None
+        if down is not None and len(down.stored_columns) == weight.rows // 2:
+            second = MatrixShape(down.format, _shrunk(down.rows, most), shape.rows // 2)
+            name += f" and its down projection in {_label(down.format)}"
+        for size in FUSED_FP8_TOKENS if weight.format in FP8_GEMM_FORMATS else ():
+            if (tokens := min(size, self.limits.max_num_tokens)) >= MIN_FP8_TOKENS:
+                fused = probe(f"{name}, {tokens} tokens", tokens=tokens, down=second)
+                yield fused._replace(is_contiguous=True, fusion=FUSED_QUANTIZATION)
 
     def _has_bias(self, weight: Weight) -> bool:
         """Where ranks add up their outputs, only the first has the bias."""

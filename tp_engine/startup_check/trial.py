@@ -22,6 +22,7 @@ from tp_engine.kernels.cases.verdict import check_kernel, describe
 from tp_engine.kernels.gemm.cases import LinearCase
 from tp_engine.kernels.implementations import (
     FP8_MOE,
+    FUSED_QUANTIZATION,
     PDL,
     REFERENCE,
     Implementation,
@@ -90,7 +91,11 @@ class Trial:
             self._cases.margin = 0 if probe.is_contiguous else MARGIN
             build = partial(probe.build, self._cases)
             is_chosen_by_call = self._job.backend.triton and general is not REFERENCE
-            if is_chosen_by_call and probe.operation is Operation.GEMM:
+            if probe.fusion and (self._ops.fused is None or not self._selection.allows(probe.fusion)):
+                continue
+            if probe.fusion is FUSED_QUANTIZATION:
+                yield from self._try(probe, build, FUSED_QUANTIZATION)
+            elif is_chosen_by_call and probe.operation is Operation.GEMM:
                 yield from self._try_gemm(probe, build)
             elif is_chosen_by_call and probe.operation is Operation.MOE and cast(MoECase, build()).is_in_fp8:
                 yield from self._try(probe, build, FP8_MOE)
@@ -114,7 +119,8 @@ class Trial:
         from tp_engine.kernels.gemm.gpu.epilogue import Activation
 
         case = cast(LinearCase, build())  # On this back end, building a GEMM's case launches no kernel.
-        gemm = Gemm(case.x, case.matrix, case.out, Activation(case.activation) if case.activation else None)
+        activation = Activation(case.activation) if case.activation else None
+        gemm = Gemm(case.x, case.matrix, case.product, activation, case.norm)
         candidates = cast("TritonOps", self._ops).matmuls.candidates(gemm)
         if not self._job.may_time:
             yield from self._try(probe, build, candidates[0])
@@ -127,7 +133,7 @@ class Trial:
             yield from self._try(probe, build, candidate)
             if is_timed:
                 yield Trying(probe.operation, candidate.name, probe.name)
-                times[candidate.name] = microseconds(self._ops.device, case.run)
+                times[candidate.name] = microseconds(self._ops.device, case.call)
         del self._selection.fastest[gemm.description]
         if is_timed:
             fastest = min(times, key=times.__getitem__)

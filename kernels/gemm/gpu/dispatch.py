@@ -13,18 +13,28 @@ from tp_engine.kernels.gemm.gpu.embed import dequantize
 from tp_engine.kernels.gemm.gpu.epilogue import Activation, epilogue
 from tp_engine.kernels.gemm.gpu.formats import suits_fp8_instructions
 from tp_engine.kernels.gemm.gpu.gather_inputs import gather_inputs
-from tp_engine.kernels.gemm.gpu.gemv import gemv
+from tp_engine.kernels.gemm.gpu.gemv import MAX_NORMED_COLUMNS, gemv, norm_gemv
 from tp_engine.kernels.gemm.gpu.matmul import SplitRoom, choose_tile, matmul
-from tp_engine.kernels.gemm.gpu.quantize import quantize
-from tp_engine.kernels.gemm.gpu.vendor import cublas, scaled_mm, suits_scaled_mm
+from tp_engine.kernels.gemm.gpu.quantize import Fp8Inputs, Gating, quantize
+from tp_engine.kernels.gemm.gpu.vendor import cublas, is_plain_output, scaled_mm, suits_scaled_mm
+from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.implementations import Implementation, Selection
+from tp_engine.kernels.norm.gpu import norm
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.gpu.host import next_power_of_2
 from tp_engine.kernels.runtime.gpu.scratch import Scratch
-from tp_engine.kernels.runtime.gpu.target import IS_INTERPRETED, Fusion, Target
-from tp_engine.kernels.runtime.gpu.workspace import ALIGNMENT, SMALL_BATCH
+from tp_engine.kernels.runtime.gpu.target import HOPPER, IS_INTERPRETED, Fusion, Target
+from tp_engine.kernels.runtime.gpu.workspace import (
+    ALIGNMENT,
+    BLOCK_TOKEN_UNIT,
+    MIN_FP8_TOKENS,
+    SMALL_BATCH,
+    fp8_token_bytes,
+)
 
 SLICE_UNIT = 128  # Slices are cut at multiples of this many rows, which keeps each of them aligned.
+TORCH_FP8 = (implementations.SCALED_MM, implementations.BLOCK_SCALED_MM)
+TRITON_FP8 = (implementations.FP8_GEMM, implementations.BLOCK_FP8_GEMM)
 
 
 class Gemm(NamedTuple):
@@ -34,6 +44,8 @@ class Gemm(NamedTuple):
     matrix: Matrix
     out: Tensor
     activation: Activation | None = None
+    # Work that has yet to produce x. It is launched alone, unless the implementation fuses it.
+    prologue: InputNorm | Gating | None = None
 
     @property
     def tokens(self) -> int:
@@ -45,35 +57,91 @@ class Gemm(NamedTuple):
         return self.matrix.data.dtype == self.x.dtype
 
     @property
+    def may_fold_norm(self) -> bool:
+        """Whether the GEMV could apply this call's norm itself."""
+        is_narrow = self.matrix.columns <= MAX_NORMED_COLUMNS
+        return (
+            self.tokens == 1
+            and isinstance(self.prologue, InputNorm)
+            and self.matrix.order is None
+            and is_narrow
+        )
+
+    @property
     def description(self) -> str:
         """The call's key in `Selection.fastest`. Calls with the same key are timed as one."""
         matrix = self.matrix
         kind = (
             "gated" if self.activation else "float32 results" if self.out.dtype != self.x.dtype else "plain"
         )
+        if self.may_fold_norm:
+            kind += " after a norm"
         weights = f"{matrix.format.codes} in groups of {matrix.format.group or matrix.columns}"
         return f"{matrix.rows} x {matrix.columns}, {weights}, {kind}, {next_power_of_2(self.tokens)} tokens"
 
 
 @dataclass(frozen=True)
 class Linear:
-    """Runs the dense GEMMs of one device, in scratch buffers that it shares with other kernels."""
+    """Runs the dense GEMMs of one device, in scratch buffers that it shares with other kernels.
+
+    It is also the Triton back end's `FusedOps`.
+    """
 
     target: Target
     selection: Selection
     scratch: Tensor  # uint8
     counters: Tensor  # Split-K's atomic counters. See runtime/gpu/arrivals.py.
-    gate_up: Tensor  # [tokens, rows]: cuBLAS's product with a gated matrix, before the activation
+    gate_up: Tensor  # [tokens, rows]: a library's product with a gated matrix, before the activation
     gathered: Tensor  # [tokens, columns]: the permuted inputs of an act-order matrix
 
     def multiply(self, gemm: Gemm) -> None:
         """Run a call on the first of its candidates."""
         implementation = self.candidates(gemm)[0]
+        if isinstance(gemm.prologue, InputNorm) and not self._fuses_prologue(implementation):
+            update, weight, eps, residual = gemm.prologue
+            norm(self.target, update, weight, eps, gemm.x[:, : update.shape[1]], residual)
+            gemm = gemm._replace(prologue=None)
         if gemm.matrix.order is not None:
             gathered = self.gathered[: gemm.tokens, : gemm.matrix.columns]
             gather_inputs(self.target, gemm.x, gemm.matrix.order, gathered)
             gemm = gemm._replace(x=gathered)
         RUNNERS[implementation](self, gemm)
+
+    def norm_linear(
+        self, norm: InputNorm, x: Tensor, matrix: Matrix, out: Tensor, activation: str | None = None
+    ) -> None:
+        self.multiply(Gemm(x, matrix, out, Activation(activation) if activation else None, norm))
+
+    def mlp(
+        self,
+        norm: InputNorm | None,
+        x: Tensor,
+        gate_up: Matrix,
+        activation: str,
+        gated: Tensor,
+        down: Matrix,
+        out: Tensor,
+    ) -> None:
+        """Run both GEMMs. If a library runs the first, the second one's quantizer applies the activation."""
+        first = Gemm(x, gate_up, gated, Activation(activation), norm)
+        second = Gemm(gated, down, out)
+        if self.candidates(first)[0] in TORCH_FP8 and self._fuses_prologue(self.candidates(second)[0]):
+            assert first.activation is not None
+            product = self._product(first)
+            self.run_scaled_mm(first._replace(out=product, activation=None))
+            self.multiply(second._replace(prologue=Gating(product, first.activation)))
+        else:
+            self.multiply(first)
+            self.multiply(second)
+
+    def _fuses_prologue(self, implementation: Implementation) -> bool:
+        if implementation in (*TORCH_FP8, *TRITON_FP8):
+            return self.selection.allows(implementations.FUSED_QUANTIZATION)
+        return implementation is implementations.NORM_GEMV
+
+    def _product(self, gemm: Gemm) -> Tensor:
+        """Return the contiguous [tokens, rows] where a library leaves its product with a gated matrix."""
+        return self.gate_up.view(-1)[: gemm.tokens * gemm.matrix.rows].view(gemm.tokens, -1)
 
     def candidates(self, gemm: Gemm) -> list[Implementation]:
         """Return the implementations that support a call and have not been rejected, best first.
@@ -90,14 +158,21 @@ class Linear:
         return found
 
     def _with_fp8_inputs(self, gemm: Gemm) -> list[Implementation]:
-        if gemm.tokens <= SMALL_BATCH or not suits_fp8_instructions(self.target, gemm.matrix, gemm.x.dtype):
+        matrix = gemm.matrix
+        if gemm.tokens < MIN_FP8_TOKENS or not suits_fp8_instructions(self.target, matrix, gemm.x.dtype):
             return []
-        # A gated matrix keeps our kernel, whose fused activation saves a round trip through memory.
-        if gemm.activation or not suits_scaled_mm(gemm.matrix, gemm.out):
-            return [implementations.FP8_GEMM]
-        if self.target.fuses(Fusion.FP8, gemm.tokens):
-            return [implementations.FP8_GEMM, implementations.SCALED_MM]
-        return [implementations.SCALED_MM, implementations.FP8_GEMM]
+        has_blocks = matrix.format.group > 0
+        ours = implementations.BLOCK_FP8_GEMM if has_blocks else implementations.FP8_GEMM
+        is_writable = gemm.activation is not None or is_plain_output(gemm.out)
+        if not is_writable or not suits_scaled_mm(matrix, gemm.out.dtype):
+            return [ours]
+        if not has_blocks:
+            return [implementations.SCALED_MM, ours]
+        if self.target.generation != HOPPER or matrix.bias is not None:
+            return [ours]
+        # torch needs the weights' scales transposed first, which a small step would notice.
+        library = implementations.BLOCK_SCALED_MM
+        return [ours, library] if gemm.tokens <= SMALL_BATCH else [library, ours]
 
     def _with_exact_inputs(self, gemm: Gemm) -> list[Implementation]:
         """List the candidates that leave the inputs unrounded.
@@ -105,6 +180,8 @@ class Linear:
         A single token takes the GEMV. The card's crossovers decide between the Triton GEMM and cuBLAS.
         """
         first = [implementations.GEMV] if gemm.tokens == 1 else []
+        if gemm.may_fold_norm:
+            first.insert(0, implementations.NORM_GEMV)
         ours = implementations.SPLIT_K_GEMM
         library, fusion = self._cublas_for(gemm)
         if library is None:
@@ -130,9 +207,13 @@ class Linear:
     def run_gemv(self, gemm: Gemm) -> None:
         gemv(self.target, gemm.x, gemm.matrix, gemm.activation, gemm.out)
 
+    def run_norm_gemv(self, gemm: Gemm) -> None:
+        assert isinstance(gemm.prologue, InputNorm)
+        norm_gemv(self.target, gemm.prologue, gemm.x, gemm.matrix, gemm.activation, gemm.out, self.counters)
+
     def run_tiles(self, gemm: Gemm, may_split: bool) -> None:
         """Run the Triton GEMM, with split-K if `may_split`."""
-        x, matrix, out, activation = gemm
+        x, matrix, out, activation, _ = gemm
         tile = choose_tile(self.target, gemm.tokens, x.dtype, matrix)
         if not may_split:
             tile = tile._replace(per_sm=0)
@@ -140,33 +221,51 @@ class Linear:
             self.target, x, matrix, activation, out, tile=tile, room=SplitRoom(self.scratch, self.counters)
         )
 
-    def run_in_fp8(self, gemm: Gemm, with_torch: bool) -> None:
-        """Round the activations to fp8, as many tokens at a time as the scratch holds, and multiply."""
-        x, matrix, out, activation = gemm
+    def run_fp8_tiles(self, gemm: Gemm) -> None:
+        """Run the Triton GEMM on fp8 inputs, as many tokens at a time as the scratch holds."""
+        _, matrix, out, activation, _ = gemm
         tile = choose_tile(self.target, gemm.tokens, torch.float8_e4m3fn, matrix)
-        token_bytes = matrix.columns + torch.float32.itemsize
-        for tokens in _slices(gemm.tokens, room=(self.scratch.shape[0] - ALIGNMENT) // token_bytes):
+        token_bytes = fp8_token_bytes(matrix.format, matrix.columns)
+        for tokens in _slices(gemm.tokens, room=(len(self.scratch) - ALIGNMENT) // token_bytes):
             scratch = Scratch(self.scratch)
-            rounded, scales = quantize(self.target, x[tokens], scratch)
-            if with_torch:
-                scaled_mm(rounded, scales, matrix, out[tokens])
+            codes, scales = self._quantize(gemm, tokens, scratch)
+            room = SplitRoom(scratch.rest, self.counters)
+            matmul(self.target, codes, matrix, activation, out[tokens], tile=tile, room=room, x_scales=scales)
+
+    def run_scaled_mm(self, gemm: Gemm) -> None:
+        """Run torch's GEMM on fp8 inputs, as many tokens at a time as the scratch holds."""
+        _, matrix, out, activation, _ = gemm
+        assert matrix.scales is not None
+        product = self._product(gemm) if activation else out
+        scratch = Scratch(self.scratch)
+        scales, unit = matrix.scales.view(1, -1), 1
+        if matrix.format.group:
+            scales = scratch.take((matrix.scales.shape[1], matrix.rows), torch.float32).copy_(matrix.scales.T)
+            unit = BLOCK_TOKEN_UNIT
+        # A ragged step is multiplied with some rows of padding, for which only the scratch has room.
+        is_ragged = gemm.tokens % unit > 0
+        token_bytes = fp8_token_bytes(matrix.format, matrix.columns) + is_ragged * product[0].nbytes
+        room = (len(scratch.rest) - 2 * ALIGNMENT) // token_bytes // unit * unit
+        for tokens in _slices(gemm.tokens, room):
+            rest = Scratch(scratch.rest)
+            x = self._quantize(gemm, tokens, rest, unit)
+            if len(x.codes) == tokens.stop - tokens.start:
+                scaled_mm(x, matrix.data, scales, matrix.bias, product[tokens])
             else:
-                room = SplitRoom(scratch.rest, self.counters)
-                matmul(
-                    self.target,
-                    rounded,
-                    matrix,
-                    activation,
-                    out[tokens],
-                    tile=tile,
-                    room=room,
-                    x_scales=scales,
-                )
+                padded = rest.take((len(x.codes), matrix.rows), product.dtype)
+                scaled_mm(x, matrix.data, scales, matrix.bias, padded)
+                product[tokens].copy_(padded[: tokens.stop - tokens.start])
+        if activation:
+            epilogue(self.target, product, out, bias=None, activation=activation)
+
+    def _quantize(self, gemm: Gemm, tokens: slice, scratch: Scratch, token_unit: int = 1) -> Fp8Inputs:
+        prologue = None if gemm.prologue is None else gemm.prologue.of_tokens(tokens)
+        return quantize(self.target, gemm.x[tokens], scratch, gemm.matrix.format.group, prologue, token_unit)
 
     def run_cublas(self, gemm: Gemm) -> None:
         """Run cuBLAS. Quantized weights are first dequantized into the scratch, in slices of rows."""
-        x, matrix, out, activation = gemm
-        product = self.gate_up[: gemm.tokens, : matrix.rows] if activation else out
+        x, matrix, out, activation, _ = gemm
+        product = self._product(gemm) if activation else out
         # cuBLAS adds a bias only in the type of its operands. Any other is left to the epilogue.
         cublas_adds_bias = matrix.bias is not None and matrix.bias.dtype == x.dtype == product.dtype
         early_bias = matrix.bias if cublas_adds_bias else None
@@ -186,8 +285,9 @@ class Linear:
 
 RUNNERS: dict[Implementation, Callable[[Linear, Gemm], None]] = {
     implementations.GEMV: Linear.run_gemv,
-    implementations.SCALED_MM: partial(Linear.run_in_fp8, with_torch=True),
-    implementations.FP8_GEMM: partial(Linear.run_in_fp8, with_torch=False),
+    implementations.NORM_GEMV: Linear.run_norm_gemv,
+    **dict.fromkeys(TORCH_FP8, Linear.run_scaled_mm),
+    **dict.fromkeys(TRITON_FP8, Linear.run_fp8_tiles),
     implementations.CUBLAS: Linear.run_cublas,
     implementations.CUBLAS_TO_FLOAT32: Linear.run_cublas,
     implementations.DEQUANTIZED_CUBLAS: Linear.run_cublas,

@@ -18,9 +18,10 @@ import triton.language as tl
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.gpu.conversions import widen
 from tp_engine.kernels.runtime.gpu.host import constant
-from tp_engine.kernels.runtime.gpu.pdl import IS_COMPILED, prefetch
-from tp_engine.kernels.runtime.gpu.target import Target
-from tp_engine.quantization.formats import CODE_BITS, CODE_TABLES, FP8, WeightFormat
+from tp_engine.kernels.runtime.gpu.pdl import prefetch
+from tp_engine.kernels.runtime.gpu.target import IS_COMPILED, Target
+from tp_engine.kernels.runtime.gpu.workspace import FP8_GEMM_FORMATS
+from tp_engine.quantization.formats import CODE_BITS, CODE_TABLES, WeightFormat
 
 LOAD_BITS = 128  # The widest load that a thread can make with one instruction.
 PREFETCH_BYTES = tl.constexpr(64)  # The L2 cache fetches at least this much from memory at a time.
@@ -98,16 +99,17 @@ def codes_per_load(matrix: Matrix) -> int:
 
 def suits_fp8_instructions(target: Target, matrix: Matrix, dtype: torch.dtype) -> bool:
     """Whether fp8 tensor cores can use the codes as they are, once the inputs are rounded to fp8."""
-    return target.has_fp8 and matrix.format == FP8 and dtype != torch.float32
+    return target.has_fp8 and matrix.format in FP8_GEMM_FORMATS and dtype != torch.float32
 
 
 @triton.constexpr_function
 def scaled_run(group: int, limit: int) -> int:
     """Return the length of the aligned runs of columns that never straddle two groups.
 
-    It is the largest power of two that divides `group`, up to `limit`, which is a power of two too.
+    It is the largest power of two that divides `group`, up to `limit`, which is a power of two too. A
+    `group` of 0 is the whole row.
     """
-    return min(group & -group, limit)
+    return min(group & -group, limit) if group else limit
 
 
 @triton.jit

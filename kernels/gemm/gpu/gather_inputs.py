@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tp_engine.kernels.moe.gpu.routing import local_expert_of
 from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, locate, parts_of_rows, rows_of
 from tp_engine.kernels.runtime.gpu.target import Target
@@ -28,7 +29,7 @@ def gather_inputs_kernel(
     if places is None:
         order = orders
     else:
-        place = tl.load(places + tl.load(chosen_experts + row, row < rows, other=0))
+        place = local_expert_of(chosen_experts, places, row, row < rows)
         live &= place >= 0
         order = orders + place * out.width
     source = tl.load(order + column, live, other=-1)

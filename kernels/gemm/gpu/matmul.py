@@ -13,12 +13,20 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_engine.kernels.gemm.gpu.epilogue import Activation, Output, finish, output_of, store_tile, tile_rows
-from tp_engine.kernels.gemm.gpu.formats import Weights, load_weights, prefetch_codes, weights_of
+from tp_engine.kernels.gemm.gpu.formats import (
+    Weights,
+    load_codes,
+    load_groups,
+    load_weights,
+    prefetch_codes,
+    weights_of,
+)
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.gpu.arrivals import is_last_to_arrive, load_part
 from tp_engine.kernels.runtime.gpu.conversions import widen
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
+from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.runtime.gpu.tiles import MatmulTile
 from tp_engine.kernels.runtime.gpu.workspace import K_SPLITS
@@ -37,7 +45,10 @@ class SplitRoom(NamedTuple):
 
 @triton.jit
 def multiply_tiles(
-    x_rows: tl.tensor,  # [tokens] the address of each token's inputs
+    x: Rows,
+    x_scales: tl.tensor,  # [groups or 1, scale_stride] if x is fp8, and otherwise None
+    scale_stride: tl.tensor,
+    token: tl.tensor,  # [tokens] the rows of x
     live: tl.tensor,  # [tokens]
     weights: Weights,
     rows: tl.tensor,
@@ -47,25 +58,35 @@ def multiply_tiles(
 ) -> tl.tensor:
     """Run the GEMM's main loop over part `split` of K, and return float32 [tokens, rows].
 
-    The per-row scales are not applied yet.
+    The weights' per-row scales are not applied yet.
     """
+    x_rows = x.base + token[:, None].to(tl.int64) * x.stride
     accumulator = tl.full([TILE.rows, TILE.tokens], 0.0, tl.float32)
     steps = (weights.columns + TILE.depth - 1) // TILE.depth
     for step in range(steps * split // splits, steps * (split + 1) // splits):
         start = step * TILE.depth
         column = start + tl.arange(0, TILE.depth)[None, :]
-        inputs = tl.load(x_rows[:, None] + column, live[:, None] & (column < weights.columns), other=0.0)
-        tile = load_weights(weights, rows, start, TILE.depth)
-        if weights.CODES == "float32":
-            inputs = inputs.to(tl.float32)
-        if tile.dtype == inputs.dtype:
-            accumulator = tl.dot(tile, tl.trans(inputs), accumulator, input_precision="ieee")
+        inputs = tl.load(x_rows + column, live[:, None] & (column < weights.columns), other=0.0)
+        if x_scales is not None and weights.GROUP > 0:
+            # Block-fp8: a step is one group, whose product is scaled as it joins the float32 accumulator.
+            product = tl.dot(load_codes(weights, rows, start, TILE.depth), tl.trans(inputs))
+            row_scales, _ = load_groups(weights, rows, start, TILE.depth, TILE.depth)
+            token_scales = tl.load(x_scales + step * scale_stride + token, live, other=0.0)
+            accumulator += product * row_scales * token_scales[None, :]
         else:
-            accumulator = tl.dot(
-                widen(tile, inputs.dtype), tl.trans(inputs), accumulator, input_precision="ieee"
-            )
-            if TILE.has_wgmma:
-                accumulator = _wait_for(accumulator)
+            tile = load_weights(weights, rows, start, TILE.depth)
+            if weights.CODES == "float32":
+                inputs = inputs.to(tl.float32)
+            if tile.dtype == inputs.dtype:
+                accumulator = tl.dot(tile, tl.trans(inputs), accumulator, input_precision="ieee")
+            else:
+                accumulator = tl.dot(
+                    widen(tile, inputs.dtype), tl.trans(inputs), accumulator, input_precision="ieee"
+                )
+                if TILE.has_wgmma:
+                    accumulator = _wait_for(accumulator)
+    if x_scales is not None and weights.GROUP == 0:
+        accumulator *= tl.load(x_scales + token, live, other=0.0)[None, :]
     return tl.trans(accumulator)
 
 
@@ -83,8 +104,7 @@ def _wait_for(accumulator: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def matmul_kernel(
-    x: tl.tensor,
-    x_stride: tl.tensor,
+    x: Rows,
     x_scales: tl.tensor,
     weights: Weights,
     out: Output,
@@ -98,11 +118,10 @@ def matmul_kernel(
     splits = tl.num_programs(2)
     live = token < tokens
     rows = tile_rows(tile, out, TILE.rows)
-    x_rows = x + token.to(tl.int64) * x_stride
     first_column = tl.cdiv(weights.columns, TILE.depth) * split // splits * TILE.depth
     prefetch_codes(weights, rows, first_column, 2 * TILE.depth)
     wait_for_previous_kernel()
-    sums = multiply_tiles(x_rows, live, weights, rows, split=split, splits=splits, TILE=TILE)
+    sums = multiply_tiles(x, x_scales, tokens, token, live, weights, rows, split, splits, TILE)
 
     if TILE.per_sm > 0 and splits > 1:
         all_rows = out.width if out.ACTIVATION is None else 2 * out.width
@@ -114,8 +133,6 @@ def matmul_kernel(
             return
         sums = _reduce_partials(first_partial, exists, tokens * all_rows, splits, TILE)
 
-    if x_scales is not None:
-        sums *= tl.load(x_scales + token, live, other=0.0)[:, None]
     store_tile(out, finish(sums, rows, weights.row_scales, weights.bias, out), tile, token, live)
 
 
@@ -161,7 +178,7 @@ def matmul(
     room: SplitRoom,
     x_scales: Tensor | None = None,
 ) -> None:
-    """Launch the GEMM, with split-K if the tile allows it. An fp8 `x` comes with `x_scales` [tokens]."""
+    """Launch the GEMM, with split-K if the tile allows it. An fp8 `x` comes with its `x_scales`."""
     tokens = x.shape[0]
     tiles = (cdiv(tokens, tile.tokens), cdiv(matrix.rows, tile.rows))
     room = room._replace(parts=room.parts.view(torch.float32))
@@ -172,8 +189,7 @@ def matmul(
         max_splits = min(K_SPLITS, with_two_steps_each, that_fit)
         splits = target.splits(tiles[0] * tiles[1], max_splits, tile.per_sm)
     matmul_kernel[(*tiles, splits)](
-        x=x,
-        x_stride=x.stride(0),
+        x=rows_of(x),
         x_scales=x_scales,
         weights=weights_of(matrix, target),
         out=output_of(out, activation),

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from tp_engine.kernels.gemm.gpu.quantize import Fp8Inputs
 from tp_engine.kernels.ops import Matrix
 
 FP8_UNIT = 16  # torch's fp8 GEMM takes only multiples of this many rows and columns.
+SCALED_MM_DTYPE = torch.bfloat16  # The only type of result that every build of torch has with row scales.
 
 
 def cublas(x: Tensor, weights: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -18,27 +20,30 @@ def cublas(x: Tensor, weights: Tensor, bias: Tensor | None, out: Tensor) -> None
         torch.mm(x, weights.T, out_dtype=out.dtype, out=out)
 
 
-def suits_scaled_mm(matrix: Matrix, out: Tensor) -> bool:
-    """Whether `scaled_mm` supports a call.
+def suits_scaled_mm(matrix: Matrix, dtype: torch.dtype) -> bool:
+    """Whether `scaled_mm` can multiply by a matrix, with results of this type."""
+    return matrix.rows % FP8_UNIT == 0 and matrix.columns % FP8_UNIT == 0 and dtype == SCALED_MM_DTYPE
 
-    We use only the form that every build of torch has, which writes contiguous, aligned bfloat16.
+
+def is_plain_output(out: Tensor) -> bool:
+    """Whether `scaled_mm` can write to a tensor. It would allocate a copy of one that is not contiguous."""
+    return out.is_contiguous() and int(out.storage_offset()) % FP8_UNIT == 0
+
+
+def scaled_mm(x: Fp8Inputs, weights: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    """Multiply fp8 inputs by fp8 weights [rows, columns], whose contiguous `scales` are [groups or 1, rows].
+
+    torch tells row-wise from 1 x 128 scales by their shapes. The latter need sm_90, a build for CUDA 12.9 or
+    later, a multiple of BLOCK_TOKEN_UNIT tokens, and no bias. We never pass 128 x 128 scales: a shard may cut
+    such a block's rows, and the layout that torch asks of them has changed between its versions.
     """
-    has_whole_units = matrix.rows % FP8_UNIT == 0 and matrix.columns % FP8_UNIT == 0
-    is_aligned = int(out.storage_offset()) % FP8_UNIT == 0
-    is_plain = out.dtype == torch.bfloat16 and out.is_contiguous() and is_aligned
-    return has_whole_units and is_plain and (matrix.bias is None or matrix.bias.dtype == out.dtype)
-
-
-def scaled_mm(x: Tensor, x_scales: Tensor, matrix: Matrix, out: Tensor) -> None:
-    """Multiply fp8 inputs by fp8 weights, with a scale for each token and for each weight row."""
-    assert matrix.scales is not None
     torch._scaled_mm(
-        x,
-        matrix.data.T,
-        scale_a=x_scales.view(-1, 1),
-        scale_b=matrix.scales.view(1, -1),
-        bias=matrix.bias,
+        x.codes,
+        weights.T,
+        scale_a=x.scales.T if len(scales) > 1 else x.scales.view(-1, 1),
+        scale_b=scales,
+        bias=bias,
         out_dtype=out.dtype,
-        use_fast_accum=True,
+        use_fast_accum=len(scales) == 1,  # cuBLAS has no fast accumulation with block scales.
         out=out,
     )

@@ -23,7 +23,7 @@ from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 from tp_engine.kernels.runtime.gpu.scratch import Scratch
 from tp_engine.kernels.runtime.gpu.target import FLOAT32_MATMUL, Target
 from tp_engine.kernels.runtime.gpu.tiles import MatmulTile
-from tp_engine.kernels.runtime.gpu.workspace import SMALL_BATCH, most_pair_tiles
+from tp_engine.kernels.runtime.gpu.workspace import MIN_FP8_TOKENS, most_pair_tiles
 
 # A function of (x, stack, activation, out) that multiplies each routed token by its expert's matrix.
 Multiply = Callable[[Tensor, Matrix, Activation | None, Tensor], None]
@@ -78,17 +78,20 @@ def run_experts(
     weighted_sum(target, results, topk, experts.expert_map, out, accumulate=accumulate)
 
 
-def rounds_to_fp8(target: Target, x: Tensor, topk: TopK, experts: Experts) -> bool:
-    """Return whether a call has fp8 weights, and enough tokens per expert for fp8 tensor cores to pay off."""
+def rounds_to_fp8(target: Target, x: Tensor, experts: Experts) -> bool:
+    """Return whether a call has fp8 weights, and as many tokens as a dense GEMM needs to round to fp8."""
     stacks = (experts.gate_up, experts.down)
-    if x.shape[0] == 1 or not any(suits_fp8_instructions(target, stack, x.dtype) for stack in stacks):
-        return False
-    return _tile_for(target, x, topk, experts, experts.gate_up).tokens > SMALL_BATCH
+    has_fp8_stack = any(suits_fp8_instructions(target, stack, x.dtype) for stack in stacks)
+    return len(x) >= MIN_FP8_TOKENS and has_fp8_stack and not _is_in_float32(x, experts)
+
+
+def _is_in_float32(x: Tensor, experts: Experts) -> bool:
+    return torch.float32 in (x.dtype, experts.gate_up.data.dtype, experts.down.data.dtype)
 
 
 def _tile_for(target: Target, x: Tensor, topk: TopK, experts: Experts, stack: Matrix) -> MatmulTile:
     """Return the GEMM tile for one of a call's two stacks. Both stacks' tiles hold equally many tokens."""
-    if torch.float32 in (x.dtype, experts.gate_up.data.dtype, experts.down.data.dtype):
+    if _is_in_float32(x, experts):
         return FLOAT32_MATMUL
     # A tile holds twice the average number of tokens per expert, so most experts' weights are read once.
     # The token count is rounded up, so a warm-up at powers of two compiles every tile size.
@@ -114,7 +117,7 @@ def _sort(
 
     def multiply(inputs: Tensor, stack: Matrix, activation: Activation | None, out: Tensor) -> None:
         if in_fp8 and suits_fp8_instructions(target, stack, inputs.dtype):
-            rounded, scales = quantize(target, inputs, Scratch(scratch.rest))
+            rounded, scales = quantize(target, inputs, Scratch(scratch.rest), stack.format.group)
             tile = target.matmul_tiles(tile_size, rounded.dtype, stack.format)[0]
             launch(rounded, stack, activation, out, tile=tile, x_scales=scales)
         else:

@@ -10,6 +10,7 @@ from torch import Tensor
 from tp_engine.kernels.gemm.gpu.epilogue import Activation, Output, finish, output_of, store_tile, tile_rows
 from tp_engine.kernels.gemm.gpu.formats import Weights, weights_of
 from tp_engine.kernels.gemm.gpu.gemv import gemv_tile, multiply_rows
+from tp_engine.kernels.moe.gpu.routing import local_expert_of
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.gpu.host import cdiv
 from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
@@ -30,7 +31,7 @@ def expert_gemv_kernel(
     wait_for_previous_kernel()
     tile = tl.program_id(0)
     k = tl.program_id(1)
-    local_expert = tl.load(expert_map + tl.load(topk_ids + k))
+    local_expert = local_expert_of(topk_ids, expert_map, k, k >= 0)
     if local_expert < 0:
         return
 

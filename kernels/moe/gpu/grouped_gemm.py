@@ -21,6 +21,7 @@ from torch import Tensor
 from tp_engine.kernels.gemm.gpu.epilogue import Activation, Output, finish, output_of, store_tile, tile_rows
 from tp_engine.kernels.gemm.gpu.formats import Weights, weights_of
 from tp_engine.kernels.gemm.gpu.matmul import multiply_tiles
+from tp_engine.kernels.moe.gpu.routing import local_expert_of
 from tp_engine.kernels.ops import Matrix, TopK
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
@@ -58,7 +59,8 @@ def sort_by_expert_kernel(
     num_local_experts = tl.num_programs(0)
     counts = tl.full([BINS], 0, tl.int32)
     for start in range(0, num_routed, SORT_BLOCK):
-        local_experts = _local_experts(topk_ids, expert_map, start + tl.arange(0, SORT_BLOCK), num_routed)
+        routed = start + tl.arange(0, SORT_BLOCK)
+        local_experts = local_expert_of(topk_ids, expert_map, routed, routed < num_routed)
         counts += tl.histogram(tl.where(local_experts >= 0, local_experts, BINS - 1), BINS)
     tile_counts = (counts + TILE_SIZE - 1) // TILE_SIZE
     first_tile = tl.sum(tl.where(tl.arange(0, BINS) < local_expert, tile_counts, 0))
@@ -67,7 +69,7 @@ def sort_by_expert_kernel(
     filled = first_tile * TILE_SIZE
     for start in range(0, num_routed, SORT_BLOCK):
         routed = start + tl.arange(0, SORT_BLOCK)
-        is_ours = _local_experts(topk_ids, expert_map, routed, num_routed) == local_expert
+        is_ours = local_expert_of(topk_ids, expert_map, routed, routed < num_routed) == local_expert
         ones = tl.where(is_ours, 1, 0)
         tl.store(out.routed_ids + filled + tl.cumsum(ones, 0) - 1, routed, is_ours)
         filled += tl.sum(ones)
@@ -79,15 +81,6 @@ def sort_by_expert_kernel(
     for start in range(first_tile, last_marked, TILE_SIZE):
         tile = start + tl.arange(0, TILE_SIZE)
         tl.store(out.experts + tile, tl.where(tile < end_tile, local_expert, -1), tile < last_marked)
-
-
-@triton.jit
-def _local_experts(
-    topk_ids: tl.tensor, expert_map: tl.tensor, routed: tl.tensor, num_routed: tl.tensor
-) -> tl.tensor:
-    """Return each routed token's entry of `expert_map`, or -1 for an index past the last routed token."""
-    expert = tl.load(topk_ids + routed, routed < num_routed, other=0)
-    return tl.load(expert_map + expert, routed < num_routed, other=-1)
 
 
 def sort_by_expert(
@@ -108,10 +101,11 @@ def sort_by_expert(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["scale_stride"])
 def expert_matmul_kernel(
     x: Rows,
     x_scales: tl.tensor,
+    scale_stride: tl.tensor,
     stack: Weights,
     expert_rows: tl.tensor,
     sorted_tokens: SortedTokens,
@@ -134,10 +128,8 @@ def expert_matmul_kernel(
     routed = tl.load(sorted_tokens.routed_ids + token_tile * TILE.tokens + tl.arange(0, TILE.tokens))
     live = routed >= 0
     rows = local_expert * expert_rows + tile_rows(row_tile, out, TILE.rows)
-    x_rows = x.base + (routed // ROUTED_PER_INPUT).to(tl.int64) * x.stride
-    sums = multiply_tiles(x_rows, live, stack, rows, split=0, splits=1, TILE=TILE)
-    if x_scales is not None:
-        sums *= tl.load(x_scales + routed // ROUTED_PER_INPUT, live, other=0.0)[:, None]
+    token = routed // ROUTED_PER_INPUT
+    sums = multiply_tiles(x, x_scales, scale_stride, token, live, stack, rows, split=0, splits=1, TILE=TILE)
     store_tile(out, finish(sums, rows, stack.row_scales, stack.bias, out), row_tile, routed, live)
 
 
@@ -154,12 +146,13 @@ def expert_matmul(
 ) -> None:
     """Run the grouped GEMM: each routed token's input times its expert's matrix, into out [routed, width].
 
-    An fp8 `x` comes with `x_scales`, which has one scale for each of its rows.
+    An fp8 `x` comes with its `x_scales`, as `Fp8Inputs` lays them out.
     """
     token_tiles = sorted_tokens.routed_ids.shape[0]
     expert_matmul_kernel[(token_tiles * cdiv(stack.rows, tile.rows),)](
         x=rows_of(x),
         x_scales=x_scales,
+        scale_stride=len(x),
         stack=weights_of(stack, target),
         expert_rows=stack.rows,
         sorted_tokens=sorted_tokens,
@@ -190,8 +183,7 @@ def weighted_sum_kernel(
     total = tl.full([TILE.tokens, TILE.width], 0.0, tl.float32)
     for k in tl.static_range(TOP_K):
         routed = token * TOP_K + k
-        expert = tl.load(topk_ids + routed, token < tokens, other=0)
-        is_local = (token < tokens) & (tl.load(expert_map + expert) >= 0)
+        is_local = local_expert_of(topk_ids, expert_map, routed, token < tokens) >= 0
         weight = tl.load(topk_weights + routed, is_local, other=0.0)
         result = tl.load(results.base + routed * results.stride + column, live & is_local, other=0.0)
         total += weight * result.to(tl.float32)

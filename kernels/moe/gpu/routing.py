@@ -18,9 +18,12 @@ TILE_ELEMENTS = 256  # A tile is sized for one warp, whose reductions need no ba
 INF = tl.constexpr(float("inf"))
 
 
-@triton.jit(do_not_specialize=["choice_bias", "expert_scales", "topk_ids", "topk_weights", "tokens"])
+@triton.jit(
+    do_not_specialize=["sequence_of", "choice_bias", "expert_scales", "topk_ids", "topk_weights", "tokens"]
+)
 def route_kernel(
     logits: Rows,
+    sequence_of: tl.tensor,
     choice_bias: tl.tensor,
     expert_scales: tl.tensor,
     topk_ids: tl.tensor,
@@ -64,6 +67,8 @@ def route_kernel(
         weights *= tl.load(expert_scales + experts)
     # A NaN in any logit, selected or not, makes all of the token's weights NaN.
     weights += tl.sum(tl.where(row != row, row, 0.0), 1)[:, None]
+    # Padding chooses no expert, since each expert that is chosen must be read.
+    experts = tl.where(tl.load(sequence_of + token, token < tokens, other=-1) >= 0, experts, -1)
     in_output = (token < tokens) & (k < TOP_K)
     tl.store(topk_ids + token * TOP_K + k, experts, in_output)
     tl.store(topk_weights + token * TOP_K + k, weights, in_output)
@@ -126,13 +131,26 @@ def _in_best_groups(
     return ~left
 
 
-def route(target: Target, logits: Tensor, router: Router, out: TopK) -> None:
+@triton.jit
+def local_expert_of(
+    topk_ids: tl.tensor, expert_map: tl.tensor, routed: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """Return the index in this rank's stacks of each routed token's expert.
+
+    It is -1 for another rank's expert, for a padding token, and outside the mask.
+    """
+    expert = tl.load(topk_ids + routed, mask, other=-1)
+    return tl.load(expert_map + expert, expert >= 0, other=-1)
+
+
+def route(target: Target, logits: Tensor, router: Router, out: TopK, sequence_of: Tensor) -> None:
     """Write each token's top-k expert ids and weights to `out`."""
     rule = router.rule
     width = next_power_of_2(logits.shape[1])
     tile = RowTile(tokens=max(1, TILE_ELEMENTS // width), width=width)
     route_kernel[tile.grid(logits)](
         logits=rows_of(logits),
+        sequence_of=sequence_of,
         choice_bias=router.choice_bias,
         expert_scales=router.expert_scales,
         topk_ids=out.ids,

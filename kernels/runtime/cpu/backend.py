@@ -54,6 +54,8 @@ class NumbaOps:
 
     device = torch.device("cpu")
 
+    fused = None  # A launch costs almost nothing here.
+
     def __init__(
         self,
         extents: Extents,
@@ -130,7 +132,7 @@ class NumbaOps:
     def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
         self._run(*delta_net(x, batch, net, out))
 
-    def route(self, logits: Tensor, router: Router, out: TopK) -> None:
+    def route(self, logits: Tensor, router: Router, out: TopK, sequence_of: Tensor) -> None:
         self._run(routing.route(logits, router, out))
 
     def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:

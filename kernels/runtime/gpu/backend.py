@@ -15,6 +15,7 @@ from tp_engine.kernels.gemm.gpu import packing
 from tp_engine.kernels.gemm.gpu.dispatch import Gemm, Linear
 from tp_engine.kernels.gemm.gpu.embed import embed
 from tp_engine.kernels.gemm.gpu.epilogue import Activation
+from tp_engine.kernels.gemm.interface import FusedOps
 from tp_engine.kernels.implementations import AS_PREFERRED, FP8_MOE, PDL, SPLIT_KV_ATTENTION, Selection
 from tp_engine.kernels.mla.gpu.dispatch import MLAPasses
 from tp_engine.kernels.mla.gpu.store import store_latents
@@ -103,6 +104,10 @@ class TritonOps:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    @property
+    def fused(self) -> FusedOps:
+        return self.matmuls
+
     def pack(self, matrix: Matrix) -> Matrix:
         return packing.pack(matrix, self.device, self.dtype)
 
@@ -140,19 +145,19 @@ class TritonOps:
         _check_activation(activation, "silu", "gelu_tanh")
         self.matmuls.multiply(Gemm(x, matrix, out, Activation(activation)))
 
-    def route(self, logits: Tensor, router: Router, out: TopK) -> None:
-        route(self.target, logits, router, out)
+    def route(self, logits: Tensor, router: Router, out: TopK, sequence_of: Tensor) -> None:
+        route(self.target, logits, router, out, sequence_of)
 
     def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:
         if experts.activation is not None:
             _check_activation(experts.activation, "silu", "gelu_tanh", "clamped_swiglu", "relu2")
-        in_fp8 = self.rounds_experts_to_fp8(x, choices, experts)
+        in_fp8 = self.rounds_experts_to_fp8(x, experts)
         scratch = Scratch(self.scratch)
         run_experts(self.target, scratch, x, choices, experts, out, accumulate=accumulate, in_fp8=in_fp8)
 
-    def rounds_experts_to_fp8(self, x: Tensor, choices: TopK, experts: Experts) -> bool:
+    def rounds_experts_to_fp8(self, x: Tensor, experts: Experts) -> bool:
         """Whether `experts` would round the inputs of this call's fp8 stacks to fp8."""
-        return self.selection.allows(FP8_MOE) and rounds_to_fp8(self.target, x, choices, experts)
+        return self.selection.allows(FP8_MOE) and rounds_to_fp8(self.target, x, experts)
 
     def rope_and_store(self, qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention) -> None:
         rope_and_store(self.target, Rotation(qkv, cos_sin, batch.positions, batch.slots), attention)

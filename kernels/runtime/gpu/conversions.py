@@ -9,12 +9,15 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
+
+from tp_engine.kernels.runtime.gpu.target import IS_COMPILED
 
 
 def writable(pages: Tensor) -> Tensor:
     """View KV pages in the type that `narrow` gives.
 
-    fp8 is encoded by arithmetic, in the same way on every card, so its pages are written as bytes.
+    Not every card has an fp8 type, so fp8 pages are written as bytes.
     """
     return pages.view(torch.uint8) if pages.dtype == torch.float8_e4m3fn else pages
 
@@ -44,7 +47,12 @@ def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
     What overflows float16 becomes NaN, which fails the request. A soft cap would hide an infinite score.
     """
-    if dtype == tl.uint8:
+    if dtype == tl.uint8 and IS_COMPILED and cuda_capability_geq(8, 9):
+        # Triton's own conversion may round twice on sm_89, by way of float16.
+        stored = tl.inline_asm_elementwise(
+            "cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;", "=h,r,r", [value], tl.uint8, is_pure=True, pack=2
+        )
+    elif dtype == tl.uint8:
         size = tl.minimum(tl.abs(value), 448.0)
         bits = size.to(tl.int32, bitcast=True)
         rounded = (bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20

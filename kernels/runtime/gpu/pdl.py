@@ -12,9 +12,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
-from tp_engine.kernels.runtime.gpu.target import IS_INTERPRETED
-
-IS_COMPILED = tl.constexpr(not IS_INTERPRETED)
+from tp_engine.kernels.runtime.gpu.target import IS_COMPILED
 
 
 @triton.jit

@@ -25,6 +25,7 @@ from tp_engine.quantization.formats import WeightFormat
 
 # Triton's own functions, like ours, are bound to the compiler or the interpreter when they are imported.
 IS_INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
+IS_COMPILED = tl.constexpr(not IS_INTERPRETED)  # For kernels, since the interpreter runs no inline assembly.
 LARGEST_HEAD = 512
 # An ample limit. With none given, ptxas may spill a little to reach a round number.
 ROW_KERNEL_REGISTERS = 128
@@ -32,7 +33,7 @@ HOPPER = 9
 BLACKWELL = 10
 SMALL_BLACKWELL = 12  # The RTX 50 series, which multiplies as Ada does.
 FULL_SHARE = 0.95  # The share of the SMs that counts as full: 128 thread blocks fill a card that has 132.
-FP8_TOKENS = (64, 128, 256)  # The token counts that the tiles for fp8 inputs are named after.
+FP8_TOKENS = (16, 32, 64, 128, 256)  # The token counts that the tiles for fp8 inputs are named after.
 
 # float32 has no exact tensor-core instruction, and is there for parity rather than speed.
 FLOAT32_ATTENTION = AttentionTile(rows=32, span=16, warps=8, stages=1, registers=255, per_sm=2)
@@ -57,7 +58,6 @@ class Fusion(StrEnum):
     GATE = "gate"  # A 16-bit GEMM with its activation, in place of cuBLAS.
     FLOAT32_RESULTS = "float32 results"  # A 16-bit GEMM that writes float32 logits, in place of cuBLAS.
     DEQUANTIZATION = "dequantization"  # A GEMM on quantized weights, in place of dequantizing for cuBLAS.
-    FP8 = "fp8"  # A GEMM of fp8 inputs and weights, in place of torch's.
 
 
 @dataclass(frozen=True)
@@ -139,10 +139,13 @@ class Target:
         has_fp8_inputs = dtype == torch.float8_e4m3fn
         kind = "fp8 inputs" if has_fp8_inputs else _kind_of(format)
         tiles: list[MatmulTile] = []
-        for size in FP8_TOKENS if has_fp8_inputs else PAIR_TILES:
+        # With group scales, each step's product needs an accumulator too, so the largest tile is left out.
+        for size in FP8_TOKENS if has_fp8_inputs and not format.group else PAIR_TILES:
             tiles.insert(0, self.tiles[f"matmul {kind}, {size} tokens"])
             if tokens <= size:
                 break
+        if has_fp8_inputs and format.group:
+            tiles = [tile._replace(depth=format.group) for tile in tiles]
         if self.generation == HOPPER and not IS_INTERPRETED:
             return [tile._replace(has_wgmma=True) for tile in tiles]
         return tiles

@@ -38,7 +38,6 @@ CROSSOVERS = {
     "fused gate": (32, 64, 128, 256),
     "fused float32 results": (16, 32, 64, 128),
     "fused dequantization": (256, 512, 1024),
-    "fused fp8": (128, 256, 512, 1024, 2048),
 }
 
 

@@ -9,7 +9,7 @@ import math
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kernels.mla.gpu.workspace import latent_scratch_bytes
 from tp_engine.kernels.sizes import Extents, MatrixShape, MoEShape
-from tp_engine.quantization.formats import FP8, ITEM_BYTES, WeightFormat
+from tp_engine.quantization.formats import FP8, ITEM_BYTES, PUBLISHED_FORMATS, WeightFormat
 
 SCRATCH_LIMIT = 64 << 20  # The most bytes that are set aside for kernels that can do with less.
 ALIGNMENT = 16  # Bytes.
@@ -19,6 +19,10 @@ KV_PER_SPLIT = 64  # The fewest positions in a split-KV part.
 SPLIT_TOKENS = 256  # However small the batch, the scratch has room to split a prompt of this many tokens.
 COUNTERS = 4096  # The atomic counters of arrivals.py. No launch that is split has this many thread blocks.
 SMALL_BATCH = 64  # Up to this many tokens, a GEMM is bound by reading its weights.
+# These weights run on fp8 tensor cores, with fp8 activations, in any step of at least MIN_FP8_TOKENS.
+FP8_GEMM_FORMATS = (FP8, PUBLISHED_FORMATS["fp8-block"])
+MIN_FP8_TOKENS = 17
+BLOCK_TOKEN_UNIT = 4  # cuBLAS's block-fp8 GEMM takes only multiples of this many tokens.
 K_SPLITS = 8  # The most parts that split-K cuts a GEMM into.
 PAIR_TILES = (16, 32, 64, 128)  # The numbers of routed tokens that a tile of an MoE GEMM may have.
 PAGE_TABLES = 64  # The most block tables that a model may have.
@@ -95,16 +99,24 @@ def _sampling_bytes(extents: Extents) -> int:
 
 def _matmul_bytes(extents: Extents, matrix: MatrixShape) -> int:
     split_sums = K_SPLITS * min(extents.tokens, SMALL_BATCH) * matrix.rows * FLOAT32_BYTES
-    is_plain = matrix.format == WeightFormat(extents.dtype)
-    if is_plain or extents.tokens <= SMALL_BATCH:
-        return split_sums
-    expanded_weights = matrix.rows * matrix.columns * ITEM_BYTES[extents.dtype]
-    return max(expanded_weights, split_sums + _fp8_input_bytes(extents.tokens, matrix))
+    wanted = split_sums + _fp8_input_bytes(round_up(extents.tokens, BLOCK_TOKEN_UNIT), matrix)
+    if matrix.format in FP8_GEMM_FORMATS and matrix.format.group:  # cuBLAS reads a transposed copy of these.
+        wanted += matrix.rows * (matrix.columns // matrix.format.group) * FLOAT32_BYTES
+    if matrix.format == WeightFormat(extents.dtype) or extents.tokens <= SMALL_BATCH:
+        return wanted
+    return max(wanted, matrix.rows * matrix.columns * ITEM_BYTES[extents.dtype])  # The expanded weights.
+
+
+def fp8_token_bytes(format: WeightFormat, columns: int) -> int:
+    """Return the bytes of one token's inputs to a matrix as fp8, with their scales."""
+    return columns + FLOAT32_BYTES * (columns // format.group if format.group else 1)
 
 
 def _fp8_input_bytes(tokens: int, matrix: MatrixShape) -> int:
-    """Return the bytes of a matrix's inputs as fp8, with their scales, or 0 if it is not fp8."""
-    return tokens * (matrix.columns + FLOAT32_BYTES) + 2 * ALIGNMENT if matrix.format == FP8 else 0
+    """Return the bytes of a matrix's inputs as fp8, or 0 if they are never rounded to it."""
+    if matrix.format not in FP8_GEMM_FORMATS:
+        return 0
+    return tokens * fp8_token_bytes(matrix.format, matrix.columns) + 4 * ALIGNMENT
 
 
 def _experts_bytes(extents: Extents, experts: MoEShape) -> int:

@@ -4,9 +4,11 @@ from torch import Tensor
 
 from tp_engine.declarations.activations import QKV, UPDATE
 from tp_engine.declarations.hand_over import lent_buffer
+from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.ops import Attention
 from tp_engine.layers.attention.spec import QK_SQUARE_SUMS, AttentionSpec
 from tp_engine.model_executor.context import Context, StepInputs
+from tp_engine.model_executor.input_norm import AppliesInputNorm
 
 
 def paged_attention(spec: AttentionSpec, context: Context) -> tuple[Attention, int]:
@@ -37,7 +39,7 @@ def paged_attention(spec: AttentionSpec, context: Context) -> tuple[Attention, i
     return attention, table
 
 
-class AttentionBlock:
+class AttentionBlock(AppliesInputNorm):
     """Projects Q, K and V, writes K and V to the paged KV cache, attends, and all-reduces the output."""
 
     def __init__(self, spec: AttentionSpec, context: Context) -> None:
@@ -56,13 +58,13 @@ class AttentionBlock:
         # This is None unless a later pipeline stage reads this layer's KV cache.
         self.lent = context.optional_buffer(lent_buffer(context.layer))
 
-    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
+    def forward(self, x: Tensor, step: StepInputs, norm: InputNorm | None = None) -> Tensor:
         context = self.context
         tokens = len(x)
         batch = step.batches[self.table]
         attended = self.out.input(tokens)  # [tokens, heads * head_dim]
 
-        qkv = self.qkv_proj(x, self.qkv[:tokens])
+        qkv = self.qkv_proj(x, self.qkv[:tokens], norm)
         gates = None
         if self.has_output_gate:
             gates = qkv[:, -attended.shape[1] :]

@@ -3,11 +3,13 @@
 from torch import Tensor
 
 from tp_engine.declarations.activations import GATES, UPDATE
+from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.layers.specs import MlpSpec
 from tp_engine.model_executor.context import Context, StepInputs
+from tp_engine.model_executor.input_norm import AppliesInputNorm
 
 
-class MlpBlock:
+class MlpBlock(AppliesInputNorm):
     """Computes down(activation(gate(x)) * up(x)) or down(relu(up(x)) ** 2), and all-reduces it."""
 
     def __init__(self, spec: MlpSpec, context: Context) -> None:
@@ -21,23 +23,23 @@ class MlpBlock:
         self.gates = context.optional_buffer(GATES)
         self.update = context.buffer(UPDATE)
 
-    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
-        output = self.partial_sums(x, self.update[: len(x)])
+    def forward(self, x: Tensor, step: StepInputs, norm: InputNorm | None = None) -> Tensor:
+        output = self.partial_sums(x, self.update[: len(x)], norm)
         self.context.all_reduce(UPDATE)
         return output
 
-    def partial_sums(self, x: Tensor, out: Tensor) -> Tensor:
+    def partial_sums(self, x: Tensor, out: Tensor, norm: InputNorm | None = None) -> Tensor:
         """Write this rank's part of the output to `out`, and leave the all-reduce to the caller."""
+        if self.is_gated and len(self.linears) == 1:
+            return self.linears[0].mlp(x, self.activation, self.down, out, norm)
         gated = self.down.input(len(x))
         if not self.is_gated:
-            self.linears[0](x, gated)
+            self.linears[0](x, gated, norm)
             self.context.ops.gate(gated, "relu", gated)
-        elif len(self.linears) == 1:
-            self.linears[0].gated(x, self.activation, gated)
         else:
             assert self.gates is not None
             gate, up = self.linears
-            gates = gate(x, self.gates[: len(x), : gate.rows])
+            gates = gate(x, self.gates[: len(x), : gate.rows], norm)
             up(x, gated)
             self.context.ops.gate(gates, self.activation, gated)
         return self.down(out)

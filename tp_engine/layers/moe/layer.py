@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tp_engine.declarations.activations import RESIDUAL, UPDATE
+from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.ops import Experts, Router, TopK
 from tp_engine.layers.mlp.layer import MlpBlock
 from tp_engine.layers.moe.spec import (
@@ -15,9 +16,10 @@ from tp_engine.layers.moe.spec import (
     MoESpec,
 )
 from tp_engine.model_executor.context import Context, StepInputs
+from tp_engine.model_executor.input_norm import AppliesInputNorm
 
 
-class MoEBlock:
+class MoEBlock(AppliesInputNorm):
     """Routes every token to its top-k experts, runs this rank's part of them, and all-reduces the output.
 
     The router is replicated. Ranks with the same arithmetic get identical logits from it, and so pick the
@@ -45,16 +47,16 @@ class MoEBlock:
         self.shared_gate_logits = context.optional_buffer(SHARED_GATE)
         self.update = context.buffer(UPDATE)
 
-    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
-        self.mix(x, self.route(x))
+    def forward(self, x: Tensor, step: StepInputs, norm: InputNorm | None = None) -> Tensor:
+        self.mix(x, self.route(x, step, norm))
         return self.update[: len(x)]
 
-    def route(self, x: Tensor) -> TopK:
+    def route(self, x: Tensor, step: StepInputs, norm: InputNorm | None = None) -> TopK:
         """Run the router, and return each token's top-k expert ids and weights."""
         tokens = len(x)
-        logits = self.router_matrix(x, self.router_logits[:tokens])
+        logits = self.router_matrix(x, self.router_logits[:tokens], norm)
         topk = TopK(self.topk_ids[:tokens], self.topk_weights[:tokens])
-        self.context.ops.route(logits, self.router, topk)
+        self.context.ops.route(logits, self.router, topk, step.batches[0].sequence_of)
         for buffer in self.broadcasts:
             self.context.broadcast(buffer)
         return topk
@@ -148,7 +150,7 @@ class MlpAndMoEBlock:
         context.norm(self.mlp.forward(x, step), self.dense_out_norm, dense_output)
 
         context.norm(residual, self.router_norm, normed)
-        topk = self.experts.route(x)
+        topk = self.experts.route(x, step)
         context.norm(residual, self.experts_norm, normed)
         self.experts.mix(x, topk)
         context.norm(update, self.experts_out_norm, update)

@@ -1,0 +1,16 @@
+"""Lets a block apply its own input norm, so that a GPU can fuse the norm into the block's first GEMM."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from tp_engine.kernels.gemm.interface import InputNorm
+from tp_engine.model_executor.context import StepInputs
+
+
+class AppliesInputNorm(ABC):
+    """A `Block` whose first step is a `Linear` on its input."""
+
+    @abstractmethod
+    def forward(self, x: Tensor, step: StepInputs, norm: InputNorm | None = None) -> Tensor:
+        """Run the block. With a `norm`, x is not written yet, and that `Linear` must be given the norm."""
