@@ -16,9 +16,9 @@ from tp_engine.models.config import MAX_EXPERTS
 RENAMES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
-        # Multimodal wrappers
-        (r"^model\.language_model\.", "model."),
-        (r"^language_model\.", ""),
+        # Multimodal wrappers. Some fine-tuning tools add the prefix again with each save, to every tensor.
+        (r"^(model\.)?(language_model\.)+(model\.)?", "model."),
+        (r"^model\.(?=(lm_head|mtp)\.)", ""),
         # Kimi K2.5, as transformers saves it
         (r"^model\.blocks\.", "model.layers."),
         # Mixtral, MiniMax and Granite

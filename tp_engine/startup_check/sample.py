@@ -27,7 +27,7 @@ WHOLE_MLPS = (FP8, INT4)
 DOWN_PROJECTIONS = (
     INT8,
     GROUPED_FORMATS["awq"],
-    *(PUBLISHED_FORMATS[name] for name in ("fp8-block", "mxfp4", "nvfp4", "q5_k", "q6_k")),
+    *(PUBLISHED_FORMATS[name] for name in ("fp8-block", "mxfp4", "nvfp4", "q3_k", "q5_k", "q6_k", "iq4_xs")),
 )
 
 
