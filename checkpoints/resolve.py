@@ -18,7 +18,7 @@ from tp_engine import declarations, models
 from tp_engine.checkpoints.cache import cached
 from tp_engine.checkpoints.entry import Entry
 from tp_engine.checkpoints.gguf import files as gguf_files
-from tp_engine.checkpoints.hf import published
+from tp_engine.checkpoints.hf import drafters, published
 from tp_engine.checkpoints.hf.generation_config import read_generation_config
 from tp_engine.checkpoints.hf.names import declared_name
 from tp_engine.checkpoints.hub import locate, locate_gguf
@@ -40,6 +40,7 @@ from tp_engine.declarations.architecture import Architecture
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.weights import Precision
 from tp_engine.errors import InputError
+from tp_engine.models.aux_drafters import drafter_method, read_drafter
 
 log = logging.getLogger(__name__)
 # The packages whose code decides what architecture a config stands for.
@@ -109,6 +110,42 @@ def resolve_model(
     return _with_medusa(spec, medusa, weightless, overrides) if medusa else spec
 
 
+def published_drafter_method(name: str, overrides: Overrides = NO_OVERRIDES) -> str | None:
+    """Return the method, such as "eagle3", for which a folder or hub id holds a drafter, if it does."""
+    if locate_gguf(
+        name, download=False, revision=None, download_dir=overrides.download_dir, token=overrides.hf_token
+    ):
+        return None
+    path = locate(name, download_dir=overrides.download_dir, token=overrides.hf_token)
+    config_path = path / "config.json" if path.is_dir() else path
+    if config_path.suffix != ".json" or not config_path.exists():
+        return None
+    return drafter_method(read_json(config_path))
+
+
+def with_drafter(
+    spec: ModelSpec, method: str, name: str, weightless: bool, overrides: Overrides
+) -> ModelSpec:
+    """Add the EAGLE-3 or DFlash drafter in a folder or a hub id to the model that it was made for."""
+    weights = () if weightless else published.MODEL_FILES
+    path = locate(name, weights=weights, download_dir=overrides.download_dir, token=overrides.hf_token)
+    config_path = path / "config.json" if path.is_dir() else path
+    folder = config_path.parent
+    if config_path.suffix != ".json" or not config_path.exists():
+        raise InputError(f"{path} is not a drafter. Give a folder with its config.json and weights.")
+    config = read_json(config_path)
+    has_tensors = not weightless or published.model_files(folder)
+    listed = drafters.list_drafter_tensors(folder) if has_tensors else None
+    if listed and drafters.copies_the_embedding(listed, folder, spec):
+        del listed[drafters.EMBEDDING]
+    with _errors_about(config_path):
+        drafter = read_drafter(method, config, spec.arch, listed, _cached_architecture)
+    arch = spec.arch.with_drafter(drafter)
+    if listed is not None:
+        drafters.checked_drafter_tensors(listed, arch, folder)
+    return replace(spec, arch=arch, drafter_path=folder)
+
+
 def stored_tp_size(model: str) -> int:
     """The tp_size that a checkpoint was converted for or an engine built for, and otherwise 1."""
     path = Path(model).expanduser()
@@ -175,6 +212,11 @@ def _published(
 def _read_config(path: Path, overrides: Overrides) -> tuple[dict[str, Any], Architecture, Scheme | None]:
     """Return a config.json with its text model's settings at the top, its architecture and its scheme."""
     config = override_config(read_json(path), overrides.hf_overrides)
+    if method := drafter_method(config):
+        raise InputError(
+            f"{path.parent} is a drafter for {method!s:.40}, which cannot run alone. "
+            "Give it as --draft_model, beside the model that it was trained for."
+        )
     arch = _architecture(config, path)
     config = (config.get("text_config") or {}) | {key: it for key, it in config.items() if it is not None}
     return config, arch, read_scheme(path.parent, config)
@@ -231,13 +273,17 @@ def _errors_about(path: Path) -> Iterator[None]:
 
 
 def _architecture(config: dict[str, Any], path: Path) -> Architecture:
+    with _errors_about(path):
+        return _cached_architecture(config)
+
+
+def _cached_architecture(config: dict[str, Any]) -> Architecture:
     def read() -> Any:
         return msgspec.to_builtins(models.read_architecture(config))
 
     root = Path(declarations.__file__).parents[1]
     code = sorted(path for package in ARCHITECTURE_PACKAGES for path in (root / package).rglob("*.py"))
-    with _errors_about(path):
-        return msgspec.convert(cached([json.dumps(config).encode()], code, read), Architecture)
+    return msgspec.convert(cached([json.dumps(config).encode()], code, read), Architecture)
 
 
 def _match_tensors(arch: Architecture, tensors: dict[str, Entry], folder: Path) -> Architecture:

@@ -11,9 +11,11 @@ from torch import Tensor
 from tp_engine.checkpoints.gguf.files import is_gguf
 from tp_engine.checkpoints.hf import published
 from tp_engine.checkpoints.hf.adapters import adapter_tensors
+from tp_engine.checkpoints.hf.drafters import checked_drafter_tensors, list_drafter_tensors
 from tp_engine.checkpoints.quantized import codecs
 from tp_engine.checkpoints.quantized.codecs import Block
 from tp_engine.checkpoints.stores import ConvertedStore, PublishedStore, RandomStore, Store
+from tp_engine.declarations.aux_drafter import SOURCE_PREFIX
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.own_drafters import MEDUSA_PREFIX
 from tp_engine.declarations.shard import Shard
@@ -27,10 +29,11 @@ BLOCK_ITEMS = 2**21  # Weights to cast or quantize at a time.
 class Source:
     """Reads a model's weights from its stores, for any rank and in any requested format."""
 
-    def __init__(self, spec: ModelSpec, model: Store, medusa: Store) -> None:
+    def __init__(self, spec: ModelSpec, model: Store, drafter: Store) -> None:
+        """`drafter` holds any Medusa heads, or an EAGLE-3 or a DFlash drafter."""
         self._spec = spec
         self._model = model
-        self._medusa = medusa
+        self._drafter = drafter
         self._adapters = PublishedStore(spec.path, adapter_tensors(spec.adapters, spec.arch))
 
     def read(self, weight: Weight, shard: Shard) -> dict[str, Tensor]:
@@ -48,7 +51,10 @@ class Source:
     def _store_of(self, weight: Weight) -> Store:
         if weight.role is Role.ADAPTER:
             return self._adapters
-        return self._medusa if weight.name.startswith(MEDUSA_PREFIX) else self._model
+        is_drafters = weight.name.startswith(MEDUSA_PREFIX) or weight.parts[0].source.startswith(
+            SOURCE_PREFIX
+        )
+        return self._drafter if is_drafters else self._model
 
     def _blocks(self, store: Store, weight: Weight, part: Part, shard: Shard) -> Iterator[Block]:
         """Yield the shard's rows of one part in chunks, in order, converted to the weight's format."""
@@ -118,6 +124,11 @@ def open_source(spec: ModelSpec) -> Source:
     if spec.kind == "random":
         return Source(spec, RandomStore(), RandomStore())
     model = ConvertedStore(spec) if spec.kind == "converted" else _published_store(spec)
+    if spec.drafter_path:
+        tensors = checked_drafter_tensors(
+            list_drafter_tensors(spec.drafter_path), spec.arch, spec.drafter_path
+        )
+        return Source(spec, model, PublishedStore(spec.drafter_path, tensors))
     if spec.arch.medusa_heads and (spec.medusa_path or spec.kind == "published"):
         folder = spec.medusa_path or spec.path
         heads = published.checked_tensors(

@@ -4,6 +4,7 @@ import pickle
 import re
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -166,12 +167,17 @@ def has_own_head(tensors: dict[str, Entry], folder: Path) -> bool:
     by_name = {declared_name(name): entry for name, entry in tensors.items() if name.endswith(TABLE_ENDINGS)}
     if HEAD not in by_name or EMBEDDING not in by_name:
         return False
+    return tables_differ(by_name[HEAD], by_name[EMBEDDING], [folder])
+
+
+def tables_differ(first: Entry, second: Entry, folders: Sequence[Path]) -> bool:
+    """Whether two large tensors, which lie in the weight files of these folders, have different values."""
 
     def compare() -> dict[str, Any]:
-        return {"differs": not by_name[HEAD].load().float().equal(by_name[EMBEDDING].load().float())}
+        return {"differs": not first.load().float().equal(second.load().float())}
 
     # Comparing imports torch and reads both tables, which is too slow for every start.
-    stats = [(path, path.stat()) for path in weight_files(folder, MODEL_FILES)]
+    stats = [(path, path.stat()) for folder in folders for path in weight_files(folder, MODEL_FILES)]
     identity = [(path, it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for path, it in stats]
     return bool(cached([repr(identity).encode()], [Path(__file__)], compare)["differs"])
 
@@ -187,7 +193,8 @@ def checked_tensors(
 
     Missing or misshapen tensors are refused, and so are the model's left-over ones.
     """
-    expected = {name: shape for name, shape in _shapes(arch).items() if name.startswith(MEDUSA) == medusa}
+    shapes = declared_shapes(replace(arch, encoded_drafter=None))  # Such a drafter has its own folder.
+    expected = {name: shape for name, shape in shapes.items() if name.startswith(MEDUSA) == medusa}
     tensors = {name: it for name, it in renamed(listed, arch).items() if name.startswith(MEDUSA) == medusa}
     try:
         tensors = pack_modules(tensors, expected, encodings)
@@ -196,9 +203,20 @@ def checked_tensors(
     tensors = unfused(tensors, arch)
     if arch.tied and HEAD in tensors:  # A tied table is saved under either name, or both.
         tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
+    # Unused Medusa heads do no harm: they only guess.
+    check_against(expected, tensors, folder, allows_more=medusa)
+    return tensors
 
+
+def check_against(
+    expected: Mapping[str, tuple[int, ...]],
+    tensors: Mapping[str, AnyEntry],
+    folder: Path,
+    allows_more: bool = False,
+) -> None:
+    """Refuse a folder's tensors unless they have the expected names and shapes, and floating-point types."""
     _refuse_any(expected.keys() - tensors.keys(), f"{folder} lacks")
-    if not medusa:  # Unused Medusa heads do no harm: they only guess.
+    if not allows_more:
         _refuse_any(
             {tensors[name].name for name in tensors.keys() - expected.keys()}, f"{folder} has left-over"
         )
@@ -215,7 +233,6 @@ def checked_tensors(
                 f"{subject} in {folder} has shape {list(entry.shape)}, but the config implies "
                 f"{list(shape)}. Check that both belong to the same model."
             )
-    return tensors
 
 
 def _refuse_any(names: set[str], problem: str) -> None:
@@ -228,7 +245,7 @@ def _refuse_any(names: set[str], problem: str) -> None:
     raise InputError(f"{problem} tensors: {listing}. Check its config{hint}.")
 
 
-def _shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
+def declared_shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
     """Return the unsharded shape of every tensor that the model declares, by source name."""
     shapes: dict[str, tuple[int, ...]] = {}
     for weight in Shard(arch, Precision("float32")).weights:

@@ -48,6 +48,7 @@ QUANTIZATIONS: dict[str, tuple[str | None, str]] = {
     **{name: (name, "auto") for name in PUBLISHED_QUANTIZATIONS},
 }
 MAX_DRAFT_TOKENS = 15
+AUX_DRAFTERS = ("eagle3", "dflash")  # The speculative methods that read auxiliary hidden states.
 MAX_REPLICAS = 256
 DEFAULT_MAX_LOGPROBS = 20
 
@@ -240,9 +241,9 @@ class EngineOptions:
     speculative: str | None = option(
         None,
         "how to draft tokens (default: ngram on a CPU)",
-        choices=("none", "ngram", "draft", "medusa", "mtp"),
+        choices=("none", "ngram", "draft", "medusa", "mtp", *AUX_DRAFTERS),
     )
-    draft_model: str | None = option(None, "the draft model, or a folder of Medusa heads")
+    draft_model: str | None = option(None, "the draft model, an EAGLE-3 or DFlash drafter, or Medusa heads")
     num_draft_tokens: int | None = count_option("fix the draft length (default: adapt)", MAX_DRAFT_TOKENS)
 
     step_timeout: float = option(300.0, "seconds after which a step is hung", type=float, range=(0.1, 1e6))
@@ -299,9 +300,9 @@ class EngineOptions:
         self.quantization, self.dtype = resolve_quantization(self.quantization, self.dtype)
         if self.draft_model and self.speculative is None:
             self.speculative = "draft"
-        if self.speculative == "draft" and not self.draft_model:
-            raise InputError("speculative draft needs a draft_model.")
-        if self.draft_model and self.speculative not in ("draft", "medusa"):
+        if self.speculative in ("draft", *AUX_DRAFTERS) and not self.draft_model:
+            raise InputError(f"speculative {self.speculative} needs a draft_model.")
+        if self.draft_model and self.speculative not in ("draft", "medusa", *AUX_DRAFTERS):
             raise InputError(f"speculative {self.speculative} has no use for a draft_model.")
 
     def most_logprobs(self, vocab_size: int) -> int:

@@ -8,8 +8,14 @@ from typing import Any
 from tp_engine.checkpoints.hf.generation_config import with_generation_config
 from tp_engine.checkpoints.native.built_engine import BuiltEngine, is_built_engine
 from tp_engine.checkpoints.overrides import Overrides
-from tp_engine.checkpoints.resolve import resolve_model, stored_tp_size
+from tp_engine.checkpoints.resolve import (
+    published_drafter_method,
+    resolve_model,
+    stored_tp_size,
+    with_drafter,
+)
 from tp_engine.config import QUANTIZATIONS, EngineOptions
+from tp_engine.config.options import AUX_DRAFTERS
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.shard import check_tp_size
 from tp_engine.declarations.stages import WorldShape, check_pp_size
@@ -100,6 +106,8 @@ def resolve(
     """
     shape = WorldShape.of(ranks, options.pp_size)
     check_parser_names(None, options.reasoning_parser)
+    for_drafter = Overrides(download_dir=options.download_dir, hf_token=options.hf_token)
+    options = _with_drafters_method(options, for_drafter)
     spec = resolve_model(
         options.model,
         dtype=options.dtype,
@@ -111,6 +119,10 @@ def resolve(
         overrides=Overrides.of(options),
     )
     spec = with_generation_config(spec, options.generation_config, options.override_generation_config or {})
+    if options.speculative in AUX_DRAFTERS and options.draft_model:
+        weightless = config_only or spec.kind == "random"
+        spec = with_drafter(spec, str(options.speculative), options.draft_model, weightless, for_drafter)
+        _check_aux_drafter(options, spec, shape)
     _check_against_model(options, spec, shape)
     spec = replace(spec, adapters=resolve_adapters(options, spec.arch))
     if options.expert_parallel is not None:
@@ -127,7 +139,7 @@ def resolve(
         options.draft_model,
         random_weights=options.random_weights,
         config_only=config_only,
-        overrides=Overrides(download_dir=options.download_dir, hf_token=options.hf_token),
+        overrides=for_drafter,
     )
     if draft.arch.delta_nets:
         raise InputError(
@@ -139,6 +151,39 @@ def resolve(
     return for_ranks, spec, draft
 
 
+def _with_drafters_method(options: EngineOptions, overrides: Overrides) -> EngineOptions:
+    """Switch from `draft` to the method of the `draft_model`, if that is an EAGLE-3 or a DFlash drafter."""
+    if options.speculative != "draft" or not options.draft_model:
+        return options
+    method = published_drafter_method(options.draft_model, overrides)
+    if method not in (None, *AUX_DRAFTERS):
+        raise InputError(
+            f"{options.draft_model} is a drafter for {method!s:.40}, which is not supported. "
+            f"These are: {', '.join(AUX_DRAFTERS)}."
+        )
+    return replace(options, speculative=method) if method else options
+
+
+def _check_aux_drafter(options: EngineOptions, spec: ModelSpec, shape: WorldShape) -> None:
+    if shape.pp_size > 1:
+        raise InputError(
+            f"--speculative {options.speculative} does not work with pp_size above 1. "
+            "Choose --speculative ngram."
+        )
+    heads = min(attention.heads for attention in spec.arch.draft_attentions)
+    if shape.tp_size > heads:
+        raise InputError(
+            f"tp_size {shape.tp_size} is impossible: the drafter has {heads} query heads "
+            "and each rank needs one."
+        )
+    limit = spec.arch.drafter.draft_limit if spec.arch.drafter else None
+    if limit and (options.num_draft_tokens or 0) > limit:
+        raise InputError(
+            f"num_draft_tokens is {options.num_draft_tokens}, but the blocks of {options.draft_model} hold "
+            f"at most {limit} drafts."
+        )
+
+
 def _check_against_model(options: EngineOptions, spec: ModelSpec, shape: WorldShape) -> None:
     layers = len(spec.arch.layers)
     check_tp_size(spec.arch, shape.tp_size)
@@ -146,8 +191,7 @@ def _check_against_model(options: EngineOptions, spec: ModelSpec, shape: WorldSh
     if options.depths and sum(options.depths) != layers:
         raise InputError(f"pp_partition adds up to {sum(options.depths)} layers, but the model has {layers}.")
     ranks = shape.tp_size * shape.pp_size
-    if spec.arch.draft_layer:
-        layers += 1
+    layers += len(spec.arch.draft_layers)
     for fault in options.faults:
         if fault.rank >= ranks or (fault.layer or 0) >= layers:
             raise InputError(f"inject_fault needs a rank below {ranks} and a layer below {layers}.")

@@ -19,7 +19,14 @@ log = logging.getLogger(__name__)
 Options = dict[str, Any]  # By the names of EngineOptions' fields.
 
 EMPTY_VALUES = ("", "0", "0.0", "auto", "none", "None", "False", "[]", "{}", "()")  # As `str` writes them.
-SPECULATIVE_METHODS = {"ngram": "ngram", "[ngram]": "ngram", "draft_model": "draft", "medusa": "medusa"}
+SPECULATIVE_METHODS = {
+    "ngram": "ngram",
+    "[ngram]": "ngram",
+    "draft_model": "draft",
+    "medusa": "medusa",
+    "eagle3": "eagle3",
+    "dflash": "dflash",
+}
 MTP_METHOD = re.compile(r"(\w+_)?mtp")  # vLLM also takes one name for each family, such as deepseek_mtp.
 # How vLLM finds, places and runs its drafts, which changes no output.
 SPECULATIVE_TUNING = {
@@ -111,7 +118,8 @@ def _speculative_method(method: Any) -> Options:
     speculative = "mtp" if MTP_METHOD.fullmatch(str(method)) else SPECULATIVE_METHODS.get(str(method))
     if speculative is None:
         raise InputError(
-            f"The speculative method {method!r:.60} is not supported. Use ngram, draft_model, medusa or mtp."
+            f"The speculative method {method!r:.60} is not supported. "
+            "Use ngram, draft_model, medusa, mtp, eagle3 or dflash."
         )
     return {"speculative": speculative}
 
@@ -190,7 +198,8 @@ TRANSLATED = (
     VllmOption(
         "speculative_config",
         dict,
-        "Sets `speculative`, `draft_model` and `num_draft_tokens`. Methods: ngram, draft_model, medusa, mtp",
+        "Sets `speculative`, `draft_model` and `num_draft_tokens`. "
+        "Methods: ngram, draft_model, medusa, mtp, eagle3, dflash",
         _speculative_config,
     ),
     VllmOption("spec_method", str, "That key of `speculative_config`", _speculative_method),

@@ -7,6 +7,7 @@ from typing import Any
 
 from tp_engine.checkpoints.native.built_engine import engine_output, write_engine
 from tp_engine.config import EngineOptions, SamplingParams, check_number
+from tp_engine.config.options import AUX_DRAFTERS
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.entrypoints.cli.options import add_engine_options, given_options
 from tp_engine.entrypoints.cli.parser import add_flag, user_path
@@ -88,8 +89,8 @@ def run(args: argparse.Namespace) -> int:
 def _recorded(options: EngineOptions, given: Collection[str], spec: ModelSpec) -> dict[str, Any]:
     """Return the options to store in the engine folder, in a form that any working directory can use."""
     recorded = {name: getattr(options, name) for name in RECORDED if name in given}
-    if options.speculative == "draft":
-        recorded |= {"speculative": "draft", "draft_model": options.draft_model}
+    if options.speculative in ("draft", *AUX_DRAFTERS):
+        recorded |= {"speculative": options.speculative, "draft_model": options.draft_model}
     if spec.tokenizer_path:
         recorded["tokenizer"] = str(spec.tokenizer_path)
     if spec.chat_template:
