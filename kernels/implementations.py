@@ -31,6 +31,7 @@ class Operation(StrEnum):
     ATTENTION = "attention"
     MLA = "MLA"
     DELTA_NET = "Gated DeltaNet"
+    MAMBA2 = "Mamba-2"
     LOGITS = "logit processing"
     SAMPLING = "sampling"
 
@@ -91,6 +92,7 @@ TRITON = (
     Implementation("Triton context FMHA alone", (Operation.ATTENTION,)),
     Implementation("Triton MLA", (Operation.MLA,)),
     Implementation("Triton Gated DeltaNet", (Operation.DELTA_NET,)),
+    Implementation("Triton Mamba-2", (Operation.MAMBA2,)),
     Implementation("Triton logit processing", (Operation.LOGITS,)),
     Implementation("Triton sampler", (Operation.SAMPLING,)),
     PDL,
@@ -109,6 +111,7 @@ NUMBA = (
     Implementation("Numba routing", (Operation.ROUTING,)),
     Implementation("Numba attention", (Operation.ATTENTION,)),
     Implementation("Numba Gated DeltaNet", (Operation.DELTA_NET,)),
+    Implementation("Numba Mamba-2", (Operation.MAMBA2,)),
     Implementation("Numba logit processing", (Operation.LOGITS,)),
     Implementation("Numba sampler", (Operation.SAMPLING,)),
     Implementation("recorded launches", (Operation.REPLAY,)),

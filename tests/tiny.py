@@ -302,7 +302,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "routed_scaling_factor": 4.0,
         **_rope("yarn", factor=32.0, mscale=0.7, mscale_all_dim=0.7, **_ORIGINAL),
     },
-    "mistral4": {"family": "mistral4", **_LATENT, "head_dim": 24, **_QUERY_SCALE},
+    "mistral4": {"family": "mistral3", "model_type": "mistral4", **_LATENT, "head_dim": 24, **_QUERY_SCALE},
     "glm4_moe_lite": {"family": "glm4_moe_lite", **_LATENT},
     "kimi_k25": {"family": "kimi_k25", **_LATENT},
     "deepseek_v3": {
@@ -328,6 +328,37 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_5_text": {"family": "qwen3_5_text", **_QWEN3_5, "linear_num_key_heads": 1, "attention_bias": True},
     "qwen3_5_moe": {"family": "qwen3_5_moe", **_QWEN3_5, **_HYBRID_EXPERTS},
     "qwen3_5_moe_text": {"family": "qwen3_5_moe_text", **_QWEN3_5, **_HYBRID_EXPERTS},
+    "nemotron_h": {
+        "family": "nemotron_h",
+        **_ODD,
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "ME*M-",
+        "mamba_num_heads": 10,
+        "n_groups": 2,  # Three ranks cut one of them.
+        "mamba_head_dim": 12,
+        "ssm_state_size": 8,
+        "n_routed_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 52,
+        "moe_shared_expert_intermediate_size": 70,
+        "moe_latent_size": 36,
+        "routed_scaling_factor": 2.5,
+    },
+    "granitemoehybrid": {
+        "family": "granitemoehybrid",
+        **_GRANITE,
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "position_embedding_type": "nope",
+        "mamba_n_heads": 25,
+        "mamba_n_groups": 5,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+        "intermediate_size": 52,
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "shared_intermediate_size": 70,
+    },
 }
 ONE_PLUS_NORMS = ("gemma2", "gemma3", "gemma3_text")
 RANDOM_BUFFERS = ("e_score_correction_bias", "layer_scalar")
@@ -342,15 +373,6 @@ def tiny_config(family: str = "llama", **config: Any) -> Any:
     return transformers.AutoConfig.for_model(family, **json.loads(json.dumps(keywords)))
 
 
-def auto_class(model_type: str) -> Any:
-    """Return the class of transformers that builds the whole model, with any wrapper."""
-    import transformers
-
-    if model_type in (*WRAPPERS, "mistral4"):  # transformers lists Mistral 4 only among the multimodal ones.
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
-
-
 def tiny_model(
     path: Path, family: str = "llama", *, seed: int = 0, tokenizer: bool = True, **config: Any
 ) -> Path:
@@ -360,7 +382,10 @@ def tiny_model(
 
     transformers.logging.disable_progress_bar()
     settings = tiny_config(family, **config)
-    model = auto_class(family).from_config(settings, dtype=torch.float32)
+    auto = (
+        transformers.AutoModelForImageTextToText if family in WRAPPERS else transformers.AutoModelForCausalLM
+    )
+    model = auto.from_config(settings, dtype=torch.float32)
     buffers = [(name, it) for name, it in model.named_buffers() if name.endswith(RANDOM_BUFFERS)]
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in [*model.named_parameters(), *buffers]:

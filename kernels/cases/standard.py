@@ -8,17 +8,19 @@ from tp_engine.declarations.routing import Routing
 from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.case import Case
 from tp_engine.kernels.gated_delta_net.cases import DeltaNetCases
+from tp_engine.kernels.mamba2.cases import Mamba2Cases
 from tp_engine.kernels.mla.cases import MLACases, MLALayer
 from tp_engine.kernels.moe.cases import Mixture, MoECases
 from tp_engine.kernels.norm.cases import RowCases
 from tp_engine.kernels.sampling.cases import SamplingCases
 from tp_engine.layers.gated_delta_net.spec import DeltaNetShape
+from tp_engine.layers.mamba2.spec import Mamba2Shape
 
 # Between them, these have every kind of code, scale and offset that published files bring.
 PUBLISHED_SAMPLE = ("fp8-block", "mxfp4", "nvfp4", "q5_k", "q6_k", "gptq-8", "act-order")
 
 
-class Cases(MLACases, DeltaNetCases, MoECases, RowCases, SamplingCases):
+class Cases(MLACases, DeltaNetCases, Mamba2Cases, MoECases, RowCases, SamplingCases):
     """Builds any case, for one back end and activation type."""
 
 
@@ -30,6 +32,7 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
     grouped_rule = Routing(top_k=4, scoring="sigmoid", scale=2.5, groups=4, top_groups=2)
     clamped = Mixture("mxfp4", activation="clamped_swiglu", limit=1.0, bias=True)
     state = DeltaNetShape(key_heads=1, value_heads=2, key_dim=32, value_dim=32, conv_kernel_size=4)
+    mamba = Mamba2Shape(groups=1, heads=2, head_dim=32, state_size=32, conv_kernel_size=4)
     # Thousands of draws would take minutes in Triton's interpreter, where each draw is checked instead.
     is_interpreted = getattr(cases.start(), "is_interpreted", False)
     frequencies = {
@@ -76,6 +79,7 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
             cases.latent_attention, MLALayer(), [Span(0, 17), Span(20, 1)]
         ),
         "delta net, prefill and decode": partial(cases.delta_net, state, [Span(5, 1), Span(20, 50)], 1),
+        "Mamba-2, prefill and decode": partial(cases.mamba2, mamba, [Span(5, 1), Span(20, 50)], 1),
         "log normalizer": partial(cases.log_normalizer, 2, 5000),
         "mask logits": partial(cases.mask_logits, 3, 5003),
         "sample, greedy": partial(cases.sample, 2, 5000, 0.0),

@@ -16,6 +16,7 @@ from tp_engine.kernels.mla.cases import MLALayer
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.sizes import MLAShape
 from tp_engine.layers.gated_delta_net.spec import DeltaNetShape
+from tp_engine.layers.mamba2.spec import Mamba2Shape
 
 
 def fused_cases(cases):
@@ -39,6 +40,19 @@ def delta_net_cases(cases):
         "delta net, 64 decoding": partial(cases.delta_net, state, [Span(20, 1)] * 64),
         "delta net, drafts and prompts": partial(
             cases.delta_net, state, [Span(40, 4), Span(0, 700), Span(500, 300), Span(3, 16)], padding=4
+        ),
+    }
+
+
+def mamba2_cases(cases):
+    """At Nemotron 3 Nano's sizes."""
+    mamba = partial(
+        cases.mamba2, Mamba2Shape(groups=8, heads=64, head_dim=64, state_size=128, conv_kernel_size=4)
+    )
+    return {
+        "Mamba-2, 80 decoding": partial(mamba, [Span(20, 1)] * 80),
+        "Mamba-2, drafts and prompts": partial(
+            mamba, [Span(40, 4), Span(0, 700), Span(500, 300), Span(3, 16)], padding=4
         ),
     }
 
@@ -70,7 +84,7 @@ def main(size, which):
             Cases(cases.make_ops, dtype, margin=0), Peers(device, torch_dtype(dtype)), LLAMA_8B
         )
         builders = {job.name: job.build for job in jobs} | fused_cases(cases) | delta_net_cases(cases)
-        builders |= latent_cases(cases)
+        builders |= latent_cases(cases) | mamba2_cases(cases)
     runs = 1 if size == "tiny" else 2  # The interpreter is slow, and cannot race.
     for name, build in builders.items():
         print(check_kernel(name, build, runs), flush=True)

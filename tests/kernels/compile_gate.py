@@ -57,6 +57,7 @@ SUBSET = [
     Job(B200, Model("qwen2_moe"), kernels="context|gate|epilogue"),
     Job(H100, Model("deepseek-v3", tp_size=8), kernels="latent|absorbed|decompressed|head_matmul|prompts"),
     Job(H100, Model("qwen3.5-27b", tp_size=3), kernels="delta"),
+    Job(H100, Model("nemotron_h", tp_size=3), kernels="mamba"),
 ]
 
 
@@ -80,6 +81,7 @@ def every_job() -> Iterator[Job]:
             yield Job(target, Model(name, dtype="float32"))
             yield Job(target, Model(name, "fp8", cache="fp8"))
         yield Job(target, Model("qwen3.5-27b", dtype="float16", tp_size=3), kernels="delta")
+        yield Job(target, Model("nemotron_h", dtype="float16", tp_size=12), kernels="mamba")
         for format in ("int8", "int4", "fp8", *GROUPED_FORMATS):  # This model has dense matrices and experts.
             yield Job(target, Model("qwen3_moe", format))
     yield from (Job(H100, model) for model in launch_report.MODELS)

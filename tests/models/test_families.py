@@ -9,9 +9,10 @@ from tests.checkpoints.reference import load_reference
 from tests.tiny import FAMILIES, RANDOM_BUFFERS, SIZES, tiny_config, tiny_model
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.declarations.parameters import count_parameters
+from tp_engine.declarations.rope import NO_ROPE
 from tp_engine.declarations.shard import Shard
 from tp_engine.errors import InputError
-from tp_engine.layers.specs import DeltaNetSpec, MLASpec
+from tp_engine.layers.specs import AttentionSpec, DeltaNetSpec, Mamba2Spec, MLASpec
 from tp_engine.model_executor.decoder import cos_sin_table
 from tp_engine.models import read_architecture
 from tp_engine.models.registry import FAMILIES as TEXT_MODELS
@@ -38,7 +39,16 @@ def test_the_architecture_is_that_of_the_modules_that_transformers_builds(tmp_pa
         if isinstance(ours, DeltaNetSpec):
             assert ours.value_heads == layer.linear_attn.num_v_heads
             continue
-        theirs = layer.self_attn
+        theirs = layer.mixer if config.model_type == "nemotron_h" else layer.self_attn
+        if isinstance(ours, Mamba2Spec):
+            mamba = theirs or layer.mamba
+            assert (ours.heads, ours.groups, ours.head_dim) == (
+                mamba.num_heads,
+                mamba.n_groups,
+                mamba.head_dim,
+            )
+        if not isinstance(ours, AttentionSpec | MLASpec):
+            continue
         if isinstance(ours, MLASpec):
             assert ours.scale == pytest.approx(theirs.scaling)
             continue
@@ -47,6 +57,9 @@ def test_the_architecture_is_that_of_the_modules_that_transformers_builds(tmp_pa
         ) or (config.layer_types[index] == "full_attention" and not ours.window)
         assert (ours.head_dim, ours.scale) == (theirs.head_dim, theirs.scaling)
         assert ours.softcap == (getattr(theirs, "attn_logit_softcapping", 0) or 0)
+        if getattr(reference, "rotary_emb", None) is None:
+            assert ours.rope == NO_ROPE
+            continue
         kind = [config.layer_types[index]] if "full_attention" in config.rope_parameters else []
         for length in (16, 300) if getattr(theirs, "use_rope", True) else ():
             positions = torch.arange(length)[None]
@@ -125,6 +138,12 @@ def test_yarn_extends_the_context_and_dynamic_stops_at_the_original(scaling, len
         ({"model_type": "mistral3", "text_config": {"model_type": "llama"}}, "'llama' is not supported in"),
         ({"model_type": "mistral4", "rope_parameters": {"partial_rotary_factor": 1}}, "qk_rope_head_dim"),
         ({"model_type": "ministral3", "rope_parameters": {"llama_4_scaling_beta": 0.1}}, "original_max"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M-"}, "no full_attention"),
+        ({"model_type": "nemotron_h", "n_groups": 3}, "not a multiple of n_groups"),
+        ({"model_type": "nemotron_h", "ssm_state_size": 512}, "ssm_state_size must be"),
+        ({"model_type": "nemotron_h", "time_step_limit": [0.0, 100.0]}, "time_step_limit"),
+        ({"model_type": "nemotron_h", "mlp_hidden_act": "silu"}, "mlp_hidden_act 'silu'"),
+        ({"model_type": "granitemoehybrid", "mamba_n_heads": 4, "mamba_d_conv": 1}, "mamba_d_conv must be"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'.*--hf_overrides"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"num_hidden_layers": "two"}, "num_hidden_layers"),

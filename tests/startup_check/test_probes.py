@@ -57,7 +57,7 @@ def test_a_sound_engine_passes_with_any_seed(config_of, seed):
     assert failure_of(job_for(config_of(family), NUMBA, seed, **settings)) is None
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "deepseek_v3", "qwen3_next", "olmo2"])
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "deepseek_v3", "qwen3_next", "olmo2", "nemotron_h"])
 def test_the_reference_passes_in_place_of_every_kernel(config_of, family):
     nothing_else = Selection(dict.fromkeys(implementations.IMPLEMENTATION_NAMES, "rejected"))
     job = job_for(config_of(family), replace(NUMBA, selection=nothing_else), quantization="int4")
@@ -126,7 +126,7 @@ def test_a_fault_on_a_cpu_rejects_only_what_has_it(
     planted.plant(monkeypatch, fault)
     verdict = verdict_on(job_for(config_of("qwen2_moe"), NUMBA, quantization=quantization))
     assert list(verdict.selection.rejected) == rejected
-    assert verdict.passed.keys() == set(Operation) - {Operation.MLA, Operation.DELTA_NET}
+    assert verdict.passed.keys() == set(Operation) - {Operation.MLA, Operation.DELTA_NET, Operation.MAMBA2}
 
 
 @interpreted

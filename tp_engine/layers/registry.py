@@ -7,6 +7,7 @@ from tp_engine.layers import specs
 from tp_engine.layers.attention.layer import AttentionBlock
 from tp_engine.layers.base import BlockSpec
 from tp_engine.layers.gated_delta_net.layer import DeltaNetBlock
+from tp_engine.layers.mamba2.layer import Mamba2Block
 from tp_engine.layers.mla.layer import MLABlock
 from tp_engine.layers.mlp.layer import MlpBlock
 from tp_engine.layers.moe.layer import MlpAndMoEBlock, build_moe
@@ -17,6 +18,7 @@ BLOCKS: dict[type[BlockSpec], Callable[[Any, Context], Block]] = {
     specs.AttentionSpec: AttentionBlock,
     specs.MLASpec: MLABlock,
     specs.DeltaNetSpec: DeltaNetBlock,
+    specs.Mamba2Spec: Mamba2Block,
     specs.MlpSpec: MlpBlock,
     specs.MoESpec: build_moe,
     specs.MlpAndMoESpec: MlpAndMoEBlock,

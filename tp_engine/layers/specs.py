@@ -5,6 +5,7 @@ A block reads the normed hidden states, and returns its complete output on every
 
 from tp_engine.layers.attention.spec import AttentionSpec
 from tp_engine.layers.gated_delta_net.spec import DeltaNetSpec
+from tp_engine.layers.mamba2.spec import Mamba2Spec
 from tp_engine.layers.mla.spec import MLASpec
 from tp_engine.layers.mlp.spec import MlpSpec
 from tp_engine.layers.moe.spec import MlpAndMoESpec, MoESpec
@@ -14,6 +15,7 @@ AnyBlockSpec = (
     AttentionSpec
     | MLASpec
     | DeltaNetSpec
+    | Mamba2Spec
     | MlpSpec
     | MoESpec
     | MlpAndMoESpec
@@ -28,6 +30,7 @@ __all__ = [
     "LayerEmbeddingSpec",
     "LayerInputSpec",
     "MLASpec",
+    "Mamba2Spec",
     "MlpAndMoESpec",
     "MlpSpec",
     "MoESpec",

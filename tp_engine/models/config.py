@@ -3,6 +3,8 @@
 A setting that would change the model's outputs, and that the engine does not implement, is refused by name.
 """
 
+import json
+import math
 import re
 from dataclasses import replace
 
@@ -103,6 +105,7 @@ def _read_text_model(settings: Settings) -> Architecture:
     config_class = CONFIG_MAPPING[settings["model_type"]]
     read = declared_settings(config_class) | set(family.also_known)
     settings = without_unread_settings(settings, read)
+    settings = json.loads(json.dumps(settings), object_hook=_with_infinity)
     scaling = settings.get("rope_scaling")
     if isinstance(scaling, dict) and scaling.get("type") == "su":
         scaling["type"] = "longrope"  # Its first name, which transformers 5.17 mishandles.
@@ -116,6 +119,11 @@ def _read_text_model(settings: Settings) -> Architecture:
     except Exception as error:  # transformers' validators share no narrower base class.
         problem = " ".join(str(error).split()).rstrip(".")
         raise InputError(f"A setting is not valid: {problem}. {HOW_TO_OVERRIDE}") from error
+
+
+def _with_infinity(value: Settings) -> Settings | float:
+    """Decode the object that transformers saves in place of infinity, which JSON lacks."""
+    return math.inf if value == {"__float__": "Infinity"} else value
 
 
 def _check_numbers(settings: Settings) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.declarations.draft_layer import DraftModules
-from tp_engine.models import deepseek, dense, gemma, moe, qwen3_next
+from tp_engine.models import deepseek, dense, gemma, mamba2, moe, qwen3_next
 from tp_engine.models.common import Config
 from tp_engine.models.mtp import deepseek_draft, qwen_draft
 
@@ -113,6 +113,13 @@ FAMILIES = {
     "qwen3_next": _hybrid("Qwen3NextForCausalLM"),
     "qwen3_5_text": _hybrid("Qwen3_5ForCausalLM"),
     "qwen3_5_moe_text": _hybrid("Qwen3_5MoeForCausalLM"),
+    "nemotron_h": Family(
+        "NemotronHForCausalLM",
+        mamba2.nemotron_h,
+        mamba2.nemotron_settings,
+        norm_eps_setting="layer_norm_epsilon",
+    ),
+    "granitemoehybrid": Family("GraniteMoeHybridForCausalLM", mamba2.granite4, mamba2.granite4_settings),
 }
 # Model types that transformers does not know, and that have another family's architecture.
 ALIASES = {"kimi_k2": "deepseek_v3"}

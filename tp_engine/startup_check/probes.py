@@ -32,6 +32,7 @@ from tp_engine.layers.specs import (
     DeltaNetSpec,
     LayerEmbeddingSpec,
     LayerInputSpec,
+    Mamba2Spec,
     MLASpec,
     MlpAndMoESpec,
     MlpSpec,
@@ -178,6 +179,8 @@ class _Lister:
                 yield from self._gates(width, "relu")
             case MlpSpec() if GATES in self.shard.buffers:  # Its gate and its up are two matrices.
                 yield from self._gates(self.shard.buffers[GATES].columns, block.activation)
+            case Mamba2Spec():
+                yield from self._mamba2(block)
             case MoESpec():
                 yield from self._moe(block, layer)
             case MlpAndMoESpec():
@@ -415,6 +418,16 @@ class _Lister:
         shapes = spec.page_shapes(layout.groups[table].page_size)
         item_bytes = ITEM_BYTES[spec.stored_dtype(self.limits.kv_dtype)]
         return regions[0].lane_bytes // item_bytes - math.prod(shapes[0])
+
+    def _mamba2(self, spec: Mamba2Spec) -> Iterator[Probe]:
+        shape = spec.shape(self.shard.tp_size, self.shard.rank)
+        options = {"conv_bias": spec.conv_bias, "norm": not spec.cuts_groups(self.shard.tp_size)}
+        for step, spans, padding in self._steps(max_context=self.effort.max_prompt, can_share=False):
+            name = f"Mamba-2 {tuple(shape)}, {step}"
+            yield _probe(Operation.MAMBA2, name, Cases.mamba2, shape, spans, padding, **options)
+        if not options["norm"]:
+            name = f"RMSNorm of {shape.width} in shards"
+            yield _probe(Operation.NORM, name, Cases.split_norm, ROW_TOKENS[-1], shape.width)
 
     def _steps(self, max_context: int, can_share: bool = True) -> Iterator[tuple[str, list[Span], int]]:
         """Each kind of step that the limits allow: its name, its sequences, and its padding."""

@@ -33,6 +33,7 @@ OPERATIONS = (
     "store_latents",
     "attend_to_latents",
     "delta_net",
+    "mamba2",
 )
 
 

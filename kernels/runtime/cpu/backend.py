@@ -17,6 +17,7 @@ from tp_engine.kernels.gated_delta_net.cpu import delta_net
 from tp_engine.kernels.gemm.cpu import embed, matmul
 from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, NO_DOTS, Dots
 from tp_engine.kernels.gemm.cpu.packing import Packer, pick
+from tp_engine.kernels.mamba2.cpu import mamba2
 from tp_engine.kernels.mla.cpu.attention import MLARunner
 from tp_engine.kernels.mla.cpu.store import store_latents
 from tp_engine.kernels.mla.cpu.workspace import absorbed_floats
@@ -30,6 +31,7 @@ from tp_engine.kernels.ops import (
     DeltaNet,
     Draws,
     Experts,
+    Mamba2,
     Matrix,
     Router,
     Sampling,
@@ -131,6 +133,9 @@ class NumbaOps:
 
     def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
         self._run(*delta_net(x, batch, net, out))
+
+    def mamba2(self, inputs: Tensor, batch: StateBatch, layer: Mamba2, out: Tensor) -> None:
+        self._run(*mamba2(inputs, batch, layer, out))
 
     def route(self, logits: Tensor, router: Router, out: TopK, sequence_of: Tensor) -> None:
         self._run(routing.route(logits, router, out))

@@ -17,6 +17,7 @@ from tp_engine.kernels.gemm.gpu.embed import embed
 from tp_engine.kernels.gemm.gpu.epilogue import Activation
 from tp_engine.kernels.gemm.interface import FusedOps
 from tp_engine.kernels.implementations import AS_PREFERRED, FP8_MOE, PDL, SPLIT_KV_ATTENTION, Selection
+from tp_engine.kernels.mamba2.gpu import mamba2
 from tp_engine.kernels.mla.gpu.dispatch import MLAPasses
 from tp_engine.kernels.mla.gpu.store import store_latents
 from tp_engine.kernels.moe.gpu.dispatch import rounds_to_fp8, run_experts
@@ -29,6 +30,7 @@ from tp_engine.kernels.ops import (
     DeltaNet,
     Draws,
     Experts,
+    Mamba2,
     Matrix,
     Router,
     Sampling,
@@ -185,6 +187,9 @@ class TritonOps:
 
     def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
         delta_net(self.target, x, batch, net, out)
+
+    def mamba2(self, inputs: Tensor, batch: StateBatch, layer: Mamba2, out: Tensor) -> None:
+        mamba2(self.target, inputs, batch, layer, out)
 
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         log_normalizer(self.target, logits, out)

@@ -1,0 +1,1 @@
+"""Mamba-2, the state space layer of Nemotron and Granite 4."""
