@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tp_engine.declarations.activations import NORMED, RESIDUAL
 from tp_engine.declarations.architecture import LayerSpec
+from tp_engine.declarations.aux_drafter import AUX_STATES, AuxDrafterSpec
 from tp_engine.declarations.hand_over import borrowed_caches
 from tp_engine.declarations.rope import Rope
 from tp_engine.kernels.gemm.interface import InputNorm
@@ -84,6 +85,12 @@ class ResidualStream:
             context.norm(self.residual, norm, self.normed)
         return self.padded
 
+    def copy_to(self, out: Tensor) -> None:
+        """Write the hidden states to `out`. An update stays pending, so that the model rounds as usual."""
+        self.context.copy(self.residual, out)
+        if self.update is not None:
+            self.context.ops.add(self.update, out, x_scale=self.context.shard.arch.residual_scale)
+
     def add_update(self, then_scale: float = 1.0) -> None:
         """If an update is pending, add it to the residual, and multiply the sum by `then_scale`."""
         if self.update is not None:
@@ -109,6 +116,7 @@ class Decoder:
         borrowed = borrowed_caches(arch, self.stage.layers)
         self.borrowed = [BorrowedKV(spec, context.in_layer(i)) for i, spec in borrowed.items()]
         self.final_norm = context.optional_vector("final_norm")
+        self.aux_states = _aux_states(context)
 
     def forward(self, step: StepInputs, embeddings: Sequence[tuple[int, Tensor]] = ()) -> None:
         """Run one step, writing its KV cache entries and leaving the final hidden states in `states`.
@@ -123,8 +131,7 @@ class Decoder:
             context.all_reduce(RESIDUAL)
             for first, rows in embeddings:
                 stream.residual[first : first + len(rows)].copy_(rows, non_blocking=True)
-        for table, attention in context.table_layers.items():
-            context.ops.prepare(step.batches[table], attention)
+        context.prepare_attention(step)
         for block in self.input_blocks:
             block.forward(stream.read(None), step)
         for borrowed in self.borrowed:
@@ -132,7 +139,9 @@ class Decoder:
 
         for index in context.weights.staging.in_turn(self.stage.layers):
             with context.ranges.among_kernels(f"layer {index}"):
+                self._keep_aux_states(index, stream)
                 stream.pass_through(self.layers[index], step)
+        self._keep_aux_states(self.stage.layers.stop, stream)
         if self.stage.is_last:
             stream.read(self.final_norm)
         else:
@@ -141,6 +150,22 @@ class Decoder:
     def states(self, tokens: int) -> Tensor:
         """Return the final hidden states of the last forward pass, [tokens, hidden]."""
         return self.context.buffer(NORMED)[:tokens, : self.context.shard.arch.hidden_size]
+
+    def _keep_aux_states(self, layer: int, stream: ResidualStream) -> None:
+        """Copy the hidden states that enter a layer, if the drafter reads them."""
+        for columns in self.aux_states.get(layer, ()):
+            stream.copy_to(columns[: len(stream.residual)])
+
+
+def _aux_states(context: Context) -> dict[int, list[Tensor]]:
+    """Return the columns of `AUX_STATES`, each [tokens, hidden], that each layer's input is copied to."""
+    arch = context.shard.arch
+    by_layer: dict[int, list[Tensor]] = {}
+    if isinstance(arch.drafter, AuxDrafterSpec):
+        parts = context.buffer(AUX_STATES).split(arch.hidden_size, dim=1)
+        for layer, columns in zip(arch.drafter.aux_layers, parts, strict=True):
+            by_layer.setdefault(layer, []).append(columns)
+    return by_layer
 
 
 def build_layer(spec: LayerSpec, context: Context) -> BuiltLayer:

@@ -25,6 +25,7 @@ def paged_attention(spec: AttentionSpec, context: Context) -> tuple[Attention, i
         heads=len(spec.head_share(context.shard.tp_size, context.shard.rank).queries),
         scale=spec.scale,
         window=spec.window,
+        is_causal=spec.is_causal,
         softcap=spec.softcap,
         q_norm=context.vector("q_norm") if norms_each_head else None,
         k_norm=context.optional_vector("k_norm") if norms_each_head else None,
@@ -83,6 +84,11 @@ class AttentionBlock(AppliesInputNorm):
         output = self.out(self.update[:tokens])
         context.all_reduce(UPDATE)
         return output
+
+    def store(self, x: Tensor, step: StepInputs) -> None:
+        """Only write the keys and values of x [tokens, padded hidden] to the KV cache, as DFlash does."""
+        qkv = self.qkv_proj(x, self.qkv[: len(x)])
+        self.context.ops.rope_and_store(qkv, self.cos_sin, step.rope_batch(self.table), self.attention)
 
 
 class WideQKNorm:
