@@ -14,7 +14,7 @@ from typing import Any
 from tp_engine.checkpoints.gguf import files as gguf_files
 from tp_engine.checkpoints.hf.published import INDEX_SUFFIX, listed_files, weight_files
 from tp_engine.checkpoints.quantized.settings import SETTINGS_FILES
-from tp_engine.checkpoints.tokenizers.files import PUBLISHED, has_tokenizer
+from tp_engine.checkpoints.tokenizers.files import PUBLISHED, has_tokenizer, needed_among
 from tp_engine.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -210,7 +210,7 @@ class _HubModel:
 
     def _wanted(self, listing: list[str]) -> list[str]:
         """Return the wanted small files that the repository has: configs, the tokenizer and any index."""
-        names = [*CONFIGS, *PUBLISHED] if self.tokenizer else list(CONFIGS)
+        names = [*CONFIGS, *needed_among(listing)] if self.tokenizer else list(CONFIGS)
         names += [name.removesuffix(INDEX_SUFFIX) + INDEX_SUFFIX for name in self._first_weights(listing)]
         return [name for name in names if name in listing]
 

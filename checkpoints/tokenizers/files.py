@@ -3,6 +3,7 @@
 import codecs
 import json
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,8 @@ from tp_engine.user_files.temporary import temporary_folder
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+TEKKEN = "tekken.json"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", TEKKEN)
 PUBLISHED = (
     *VOCABULARIES,
     "merges.txt",
@@ -48,6 +50,13 @@ QWEN3_5_SPLIT = QWEN_SPLIT % (r"[\p{L}\p{M}]", r"\p{L}\p{M}")
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in VOCABULARIES)
+
+
+def needed_among(names: Collection[str]) -> list[str]:
+    """Return the tokenizer's files among those of a model. The large tekken.json is only a last resort."""
+    present = [name for name in PUBLISHED if name in names]
+    has_another = any(name in VOCABULARIES and name != TEKKEN for name in present)
+    return [name for name in present if name != TEKKEN or not has_another]
 
 
 def tokenizer_files(spec: ModelSpec) -> dict[str, str]:
@@ -102,14 +111,15 @@ def _files_in(folder: Path, family: str) -> dict[str, str]:
             return _read_converted(folder)
         if not has_tokenizer(folder):
             return {}
-        files = {name: (folder / name).read_bytes() for name in PUBLISHED if (folder / name).is_file()}
+        names = needed_among([name for name in PUBLISHED if (folder / name).is_file()])
+        files = {name: (folder / name).read_bytes() for name in names}
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read the tokenizer in {folder}: {error}. Restore its files.") from error
     files["config.json"] = json.dumps(_published_config(folder, family)).encode()
     inputs = [part for name, content in files.items() for part in (name.encode(), content)]
     return cached(
         inputs,
-        [Path(__file__), Path(__file__).with_name("tiktoken.py")],
+        [Path(__file__).with_name(name) for name in ("files.py", "tiktoken.py", "tekken.py", "tekken.jinja")],
         lambda: _convert(files, folder),
     )
 
@@ -142,8 +152,11 @@ def _convert(files: dict[str, bytes], origin: Path) -> dict[str, str]:
             (folder / name).write_bytes(content.removeprefix(codecs.BOM_UTF8))
         try:
             _replace_tiktoken(folder)
+            _replace_tekken(folder)
             spacing = _sentencepiece_spacing(folder)
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **spacing)
+            # transformers would warn of the wrong pattern in Mistral's tokenizer.json, but tekken's is right.
+            quiet = {"fix_mistral_regex": False} if TEKKEN in files else {}
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **spacing, **quiet)
             converted = {"tokenizer.json": tokenizer.backend_tokenizer.to_str()}
         except Exception as error:  # The `tokenizers` library raises plain Exceptions.
             cause = " ".join(str(error).replace(scratch, str(origin)).split())
@@ -174,6 +187,20 @@ def _replace_tiktoken(folder: Path) -> None:
     for name, content in converted_tiktoken(ranks.read_bytes(), config).items():
         (folder / name).write_bytes(content)
     ranks.unlink()
+
+
+def _replace_tekken(folder: Path) -> None:
+    if not (folder / TEKKEN).exists():
+        return
+    from tp_engine.checkpoints.tokenizers.tekken import converted_tekken
+
+    config = folder / "tokenizer_config.json"
+    converted = converted_tekken(
+        (folder / TEKKEN).read_bytes(), config.read_bytes() if config.exists() else b"{}"
+    )
+    for name, content in converted.items():
+        (folder / name).write_bytes(content)
+    (folder / TEKKEN).unlink()
 
 
 def _sentencepiece_spacing(folder: Path) -> dict[str, bool]:

@@ -5,7 +5,7 @@ That code splits text by KIMI_PATTERN, and reserves ids for special tokens after
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -42,11 +42,7 @@ def converted_tiktoken(ranks_file: bytes, config_file: bytes) -> dict[str, bytes
     if min(map(int, named), default=len(ranks)) != len(ranks):
         raise ValueError(f"tiktoken.model has {len(ranks)} ranks, and the special tokens do not follow them")
 
-    tokenizer = Tokenizer(_byte_pairs(ranks))
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    split = pre_tokenizers.Split(Regex(KIMI_PATTERN), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer = tokenizer_of_ranks(ranks, KIMI_PATTERN)
     tokenizer.add_tokens([_reserved(id, named) for id in range(len(ranks), len(ranks) + RESERVED_IDS)])
     config["tokenizer_class"] = "PreTrainedTokenizerFast"
     return {
@@ -55,8 +51,13 @@ def converted_tiktoken(ranks_file: bytes, config_file: bytes) -> dict[str, bytes
     }
 
 
-def _byte_pairs(ranks: Mapping[bytes, int]) -> models.BPE:
-    """Build the equivalent BPE model. tiktoken merges the adjacent pair whose token has the lowest rank."""
+def tokenizer_of_ranks(
+    ranks: Mapping[bytes, int], pattern: str, first_tokens: Sequence[str] = ()
+) -> Tokenizer:
+    """Build the BPE tokenizer that equals tiktoken's, which merges the pair whose token has the lowest rank.
+
+    A token's rank is its id. `first_tokens` take the ids below the lowest rank.
+    """
     letters = bytes_to_unicode()
     vocabulary = {"".join(letters[byte] for byte in token): rank for token, rank in ranks.items()}
     merges = [
@@ -65,7 +66,13 @@ def _byte_pairs(ranks: Mapping[bytes, int]) -> models.BPE:
         for cut in range(1, len(token))
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
-    return models.BPE(vocabulary, merges, ignore_merges=True)
+    vocabulary |= {token: id for id, token in enumerate(first_tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    split = pre_tokenizers.Split(Regex(pattern), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
 
 
 def _reserved(id: int, named: Mapping[str, Any]) -> AddedToken:
