@@ -71,6 +71,12 @@ def test_an_index_that_lists_the_single_file_adds_its_other_files(model, folder,
     assert_same(load(folder), load(model))
 
 
+@pytest.mark.parametrize("prefix", ["model.language_model.language_model.", "language_model.model."])
+def test_a_wrappers_prefix_may_be_repeated(model, folder, tensors, prefix):
+    save(folder, {prefix + name.removeprefix("model."): tensor for name, tensor in tensors.items()})
+    assert_same(load(folder), load(model))
+
+
 def test_a_pickle_may_hold_only_tensors(folder, tensors):
     (folder / "model.safetensors").unlink()
     torch.save(tensors | {"note": Fraction(1, 2)}, folder / "pytorch_model.bin")
