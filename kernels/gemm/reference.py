@@ -87,10 +87,11 @@ def gated_linear(x: Tensor, matrix: Matrix, activation: str, limit: float = 0.0)
 def gate_times_up(product: Tensor, activation: str, limit: float = 0.0) -> Tensor:
     """Apply a gated activation to [tokens, 2 * width], gates first, and return [tokens, width]."""
     gate, up = product.chunk(2, dim=1)
+    if activation.startswith("clamped"):
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     if activation != "clamped_swiglu":
-        return activate(gate, activation) * up
-    gate = gate.clamp(max=limit)
-    return (up.clamp(-limit, limit) + 1) * gate * torch.sigmoid(1.702 * gate)
+        return activate(gate, activation.removeprefix("clamped_")) * up
+    return (up + 1) * gate * torch.sigmoid(1.702 * gate)
 
 
 def through_fp8(x: Tensor, group: int = 0) -> Tensor:

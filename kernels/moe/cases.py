@@ -82,7 +82,13 @@ class MoECases(MatrixCases):
         )
 
     def route(
-        self, tokens: int, experts: int, rule: Routing, choice_bias: bool = False, expert_scales: bool = False
+        self,
+        tokens: int,
+        experts: int,
+        rule: Routing,
+        choice_bias: bool = False,
+        expert_scales: bool = False,
+        hashed: bool = False,
     ) -> Case:
         """Return a routing case.
 
@@ -99,6 +105,11 @@ class MoECases(MatrixCases):
         drawn = self.random(2 * tokens + 8, experts) * 2
         _, margins = reference.route_with_margins(drawn, router)
         logits = self.blank(tokens, experts, "float32").copy_(drawn[margins.topk(tokens).indices])
+        if hashed:  # Some rows of the table name an expert twice.
+            table = (self.random(2 * tokens, rule.top_k).abs() * 997).floor() % experts
+            router = replace(
+                router, token_experts=self.put(table), token_ids=self.integers(range(0, 2 * tokens, 2))
+            )
         choices = self.blank_choices(tokens, rule.top_k)
         sequence_of = self.integers([0] * tokens)
         out = self.blank(tokens, 2 * rule.top_k, "float32")

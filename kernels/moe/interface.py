@@ -18,6 +18,10 @@ class Router:
     rule: Routing
     choice_bias: Tensor | None = None  # [experts] float32: added to the scores, for the choice alone
     expert_scales: Tensor | None = None  # [experts] float32: multiplies each weight, last of all
+    # With hash routing a table chooses, and the scores only weigh: [vocab, top_k] float32 expert ids. An
+    # expert that a row names twice counts double, and the spare choice is another expert, with weight 0.
+    token_experts: Tensor | None = None
+    token_ids: Tensor | None = None  # [tokens] int32: the step's rows of that table
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,8 @@ class Experts:
     gate_up: Matrix  # A gated stack of [2 * width, hidden].
     down: Matrix  # A stack of [hidden, at least width].
     expert_map: Tensor  # [all the layer's experts] int32: each one's index in the stacks, or -1
-    # One of "silu", "gelu_tanh" or "clamped_swiglu". With g = min(gate, limit) and
-    # u = clamp(up, -limit, limit), the last is (u + 1) * g * sigmoid(1.702 * g).
+    # One of "silu", "gelu_tanh", "clamped_silu" or "clamped_swiglu". With g = min(gate, limit) and
+    # u = clamp(up, -limit, limit), the last two are u * silu(g) and (u + 1) * g * sigmoid(1.702 * g).
     # With RELU_SQUARED or None, `gate_up` is an ungated [width, inputs]. LoRA's A and B run with None.
     activation: str | None
     limit: float = 0.0

@@ -4,6 +4,7 @@ It is slow, and meant to be obvious.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,6 +15,12 @@ from tp_engine.kernels.gemm.planes import of_stack
 from tp_engine.kernels.gemm.reference import TorchGemm, gate_times_up, linear
 from tp_engine.kernels.moe.interface import RELU_SQUARED, Experts, Router, TopK
 from tp_engine.kernels.runtime.fallback import enqueued, slices
+
+SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(dim=1),
+    "sigmoid": torch.sigmoid,
+    "sqrt_softplus": lambda logits: functional.softplus(logits).sqrt(),
+}
 
 
 def route(logits: Tensor, router: Router) -> TopK:
@@ -27,8 +34,12 @@ def route_with_margins(logits: Tensor, router: Router) -> tuple[TopK, Tensor]:
     """
     rule = router.rule
     gaps = [torch.ones_like(logits[:, :1], dtype=torch.float64)]
-    scores = logits.double().softmax(dim=1) if rule.scoring == "softmax" else logits.double().sigmoid()
+    scores = SCORINGS[rule.scoring](logits.double())
     ranks = scores if router.choice_bias is None else scores + router.choice_bias
+    if router.token_experts is not None and router.token_ids is not None:
+        named = router.token_experts[router.token_ids.long()].long()
+        ranks = functional.one_hot(named, logits.shape[1]).sum(dim=1).double()
+        scores = scores * ranks
 
     def best(values: Tensor, count: int) -> Tensor:
         ranked, indices = values.sort(dim=1, descending=True, stable=True)
@@ -83,7 +94,8 @@ class TorchMoE(TorchGemm):
     @enqueued
     def route(self, logits: Tensor, router: Router, out: TopK, sequence_of: Tensor) -> None:
         for tokens in slices(*logits.shape):
-            choices = route(logits[tokens], router)
+            token_ids = None if router.token_ids is None else router.token_ids[tokens]
+            choices = route(logits[tokens], replace(router, token_ids=token_ids))
             out.ids[tokens] = torch.where(sequence_of[tokens, None] >= 0, choices.ids, -1)
             out.weights[tokens] = choices.weights
 

@@ -47,12 +47,16 @@ class RowCases(Inputs):
         expected = (out.double() + x.double() * x_scale) * out_scale
         return self.in_place(partial(ops.add, x, out, x_scale, out_scale), out, expected)
 
-    def gate(self, tokens: int, width: int, activation: str, one_gate: bool = False) -> Case:
+    def gate(
+        self, tokens: int, width: int, activation: str, one_gate: bool = False, limit: float = 0.0
+    ) -> Case:
         ops = self.start(tokens=tokens)
         gates = self.activations(tokens, 1 if one_gate else width)
         x = self.activations(tokens, width)
-        expected = x.double() * gemm_reference.activate(gates, activation)
-        return self.in_place(partial(ops.gate, gates, activation, x), x, expected)
+        expected = gemm_reference.gate_times_up(
+            torch.cat([gates.expand_as(x), x], 1).double(), activation, limit
+        )
+        return self.in_place(partial(ops.gate, gates, activation, x, limit), x, expected)
 
     def scale_by_position(self, tokens: int, width: int, beta: float = 0.5, interval: int = 7) -> Case:
         """The positions lie on both sides of multiples of `interval`."""

@@ -153,8 +153,10 @@ def _gate(
             store_upto(row, i, width, gated)
 
 
-def gate(gates: Tensor, activation: str, x: Tensor) -> Launch:
-    coefficients = Activation() if activation in ("sigmoid", "relu") else ACTIVATIONS[activation]
+def gate(gates: Tensor, activation: str, x: Tensor, limit: float = 0.0) -> Launch:
+    coefficients = (
+        Activation() if activation in ("sigmoid", "relu") else ACTIVATIONS[activation]._replace(limit=limit)
+    )
     return _launch(
         _gate,
         x,

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_engine.kernels.gemm.gpu.epilogue import activate
+from tp_engine.kernels.gemm.gpu.epilogue import gate_times_up
 from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, locate, parts_of_rows, rows_of, whole_rows
 from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS, Target
@@ -170,6 +170,7 @@ def gate_kernel(
     x: Rows,
     tokens: tl.tensor,
     ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
     ONE_GATE_PER_ROW: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -182,11 +183,14 @@ def gate_kernel(
     pointers = x.base + token * x.stride + column
     inputs = tl.load(pointers, mask, other=0.0).to(tl.float32)
     gate = gate.to(tl.float32)
-    factors = tl.where(gate < 0, 0.0, gate) if ACTIVATION == "relu" else activate(gate, ACTIVATION)
-    tl.store(pointers, inputs * factors, mask)
+    if ACTIVATION == "relu":
+        gated = inputs * tl.where(gate < 0, 0.0, gate)
+    else:
+        gated = gate_times_up(gate, inputs, ACTIVATION, LIMIT)
+    tl.store(pointers, gated, mask)
 
 
-def gate(target: Target, gates: Tensor, activation: str, x: Tensor) -> None:
+def gate(target: Target, gates: Tensor, activation: str, x: Tensor, limit: float = 0.0) -> None:
     """Gate in place: x *= activation(gates), where `gates` has the shape of x or is [tokens, 1]."""
     tile = parts_of_rows(x)
     gate_kernel[tile.grid(x)](
@@ -194,6 +198,7 @@ def gate(target: Target, gates: Tensor, activation: str, x: Tensor) -> None:
         x=rows_of(x),
         tokens=x.shape[0],
         ACTIVATION=activation,
+        LIMIT=float(limit),
         ONE_GATE_PER_ROW=gates.shape[1] == 1,
         TILE=tile,
         launch_pdl=target.uses_pdl,

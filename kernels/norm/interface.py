@@ -19,10 +19,11 @@ class NormOps(Protocol):
     def add(self, x: Tensor, out: Tensor, x_scale: float = 1.0, out_scale: float = 1.0) -> None:
         """out = (out + x * x_scale) * out_scale."""
 
-    def gate(self, gates: Tensor, activation: str, x: Tensor) -> None:
+    def gate(self, gates: Tensor, activation: str, x: Tensor, limit: float = 0.0) -> None:
         """x *= activation(gates), for "sigmoid", "silu", "gelu_tanh" or "relu".
 
         `gates` has the shape of x, or one column. It may be x itself, which with "relu" gives a squared ReLU.
+        "clamped_silu" first clamps the gates and x at `limit`, as `Experts` does.
         """
 
     def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, interval: int) -> None:

@@ -3,9 +3,10 @@
 It is slow, and meant to be obvious.
 """
 
+import torch
 from torch import Tensor
 
-from tp_engine.kernels.gemm.reference import activate
+from tp_engine.kernels.gemm.reference import gate_times_up
 from tp_engine.kernels.runtime.fallback import TorchFallback, enqueued, slices
 
 
@@ -38,9 +39,10 @@ class TorchNorm(TorchFallback):
             out[tokens] = (out[tokens] + x[tokens].double() * x_scale) * out_scale
 
     @enqueued
-    def gate(self, gates: Tensor, activation: str, x: Tensor) -> None:
+    def gate(self, gates: Tensor, activation: str, x: Tensor, limit: float = 0.0) -> None:
         for tokens in slices(*x.shape):
-            x[tokens] = x[tokens] * activate(gates[tokens], activation)
+            both = torch.cat([gates[tokens].expand_as(x[tokens]), x[tokens]], dim=1)
+            x[tokens] = gate_times_up(both.double(), activation, limit)
 
     @enqueued
     def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, interval: int) -> None:

@@ -30,6 +30,8 @@ def route(cases, logits, rule):
         (130, Routing(top_k=8), {"expert_scales": True}),
         (21, GROUPED, {"choice_bias": True}),
         (20, Routing(top_k=3, normalize=False, groups=5, top_groups=2, group_top_k=1), {}),
+        (37, Routing(top_k=6, scoring="sqrt_softplus", scale=1.5), {"choice_bias": True}),
+        (7, Routing(top_k=3, scoring="sqrt_softplus"), {"hashed": True}),
         (9, Routing(top_k=2, scoring="sigmoid", normalize=False), {"choice_bias": True}),
     ],
 )
@@ -67,6 +69,7 @@ def test_experts_match_the_reference_at_ragged_sizes(each_back_end, format, toke
     [
         {"activation": "gelu_tanh"},
         {"activation": "clamped_swiglu", "limit": 0.7, "bias": True},
+        {"activation": "clamped_silu", "limit": 0.7},
         {"down_format": "int4", "first_column": 27},
         {"activation": "relu2", "down_format": "int4", "first_column": 27},
         {"experts": 2, "top_k": 2},

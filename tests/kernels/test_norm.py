@@ -54,10 +54,10 @@ def test_add_scales_the_branch_and_then_the_sum(cases):
     assert case.error() <= case.tolerance
 
 
-@pytest.mark.parametrize("activation", ["sigmoid", "silu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("activation", ["sigmoid", "silu", "gelu_tanh", "relu", "clamped_silu"])
 @pytest.mark.parametrize("one_gate", [False, True])
 def test_gate_takes_a_gate_for_each_column_or_one_for_the_row(each_back_end, activation, one_gate):
-    case = each_back_end.gate(19, 37, activation, one_gate)
+    case = each_back_end.gate(19, 37, activation, one_gate, limit=0.7 * ("clamped" in activation))
     assert case.error() <= case.tolerance
 
 

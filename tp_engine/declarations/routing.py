@@ -8,14 +8,15 @@ from typing import Literal
 class Routing:
     """A model family's routing rule. All of its arithmetic is float32.
 
-    1. Scores are the softmax of the logits over all experts, or the sigmoid of each.
+    1. Scores are the softmax of the logits over all experts, or the sigmoid of each, or the square root
+       of its softplus.
     2. Experts are ranked by score plus any choice bias. With several groups, each a run of experts, only
        the `top_groups` whose `group_top_k` best rank values sum highest take part.
     3. The weights are the scores of the `top_k` best, divided by their sum if `normalize`, times `scale`.
     """
 
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"
     normalize: bool = True
     scale: float = 1.0
     groups: int = 1

@@ -121,7 +121,9 @@ class Scope:
             format = self._format(run, role)
             self._matrix(piece_name(name, index), run, bias, role=role, columns=columns, format=format)
 
-    def gated_linear(self, name: str, gate: Part, up: Part, bias: bool = False) -> None:
+    def gated_linear(
+        self, name: str, gate: Part, up: Part, bias: bool = False, may_fuse: bool = True
+    ) -> None:
         """Declare a fused gate and up projection.
 
         If they cannot be fused, they become `NAME.gate` and `NAME.up`, and the `GATES` buffer is declared
@@ -130,7 +132,7 @@ class Scope:
         # An adapter's update must be added before the activation.
         sources = {self._declared_name(module.source) for module in (gate, up)}
         is_adapted = any(sources & adapter.matrices.keys() for adapter in self.adapters)
-        if is_adapted or len(self._fusable_runs([gate, up], Role.MATRIX)) > 1:
+        if not may_fuse or is_adapted or len(self._fusable_runs([gate, up], Role.MATRIX)) > 1:
             self.linear(f"{name}.gate", [gate], bias)
             self.linear(f"{name}.up", [up], bias)
             self.buffer(GATES, len(gate.rows))

@@ -32,26 +32,29 @@ class Activation(NamedTuple):
 
     linear: float = 0.0  # 0 for a matrix that is not gated.
     cubic: float = 0.0
-    limit: float = 0.0  # If set, the gate and the up are clamped, and the up is raised by 1.
+    limit: float = 0.0  # If set, the gate and the up are clamped,
+    raises_up: bool = False  # and with this, the up is then raised by 1.
 
 
 ACTIVATIONS = {
     None: Activation(),
     "silu": Activation(linear=1.0),
     "gelu_tanh": Activation(linear=GELU_SLOPE, cubic=0.044715 * GELU_SLOPE),
-    "clamped_swiglu": Activation(linear=1.702),
+    "clamped_silu": Activation(linear=1.0),
+    "clamped_swiglu": Activation(linear=1.702, raises_up=True),
 }
 
 
 def _activate(b: Any, gate: Any, up: Any, activation: Activation) -> Any:
     """Emit the activation, on vectors of any length."""
     floats = gate.type
-    linear, cubic, limit = (spread(b, coefficient, floats.count) for coefficient in activation)
+    linear, cubic, limit = (spread(b, coefficient, floats.count) for coefficient in activation[:3])
+    up_offset = spread(b, b.uitofp(activation.raises_up, ir.FloatType()), floats.count)
     gates = cgutils.alloca_once_value(b, gate)
     ups = cgutils.alloca_once_value(b, up)
     with b.if_then(b.fcmp_ordered("!=", activation.limit, ir.FloatType()(0))):
         b.store(smaller(b, limit, gate), gates)
-        b.store(b.fadd(larger(b, b.fneg(limit), smaller(b, limit, up)), every(floats, 1.0)), ups)
+        b.store(b.fadd(larger(b, b.fneg(limit), smaller(b, limit, up)), up_offset), ups)
     gate = b.load(gates)
     exponent = b.fmul(gate, fused(b, b.fmul(gate, gate), cubic, linear))
     denominator = b.fadd(every(floats, 1.0), capped_exp(b, b.fsub(every(floats, 0.0), exponent)))

@@ -75,13 +75,21 @@ def finish(
         sums += tl.load(bias + rows).to(tl.float32)[None, :]
     if out.ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
-        if out.ACTIVATION == "clamped_swiglu":
-            # Unlike a minimum, a comparison lets a NaN through.
-            gate = tl.where(gate > out.LIMIT, out.LIMIT, gate)
-            up = tl.where(up > out.LIMIT, out.LIMIT, up)
-            up = tl.where(up < -out.LIMIT, -out.LIMIT, up) + 1
-        sums = activate(gate, out.ACTIVATION) * up
+        sums = gate_times_up(gate, up, out.ACTIVATION, out.LIMIT)
     return sums
+
+
+@triton.jit
+def gate_times_up(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    """Apply a gated activation in float32, after any clamps that it has."""
+    if ACTIVATION == "clamped_swiglu" or ACTIVATION == "clamped_silu":
+        # Unlike a minimum, a comparison lets a NaN through.
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, up)
+        up = tl.where(up < -LIMIT, -LIMIT, up)
+    if ACTIVATION == "clamped_swiglu":
+        up += 1
+    return activate(gate, ACTIVATION) * up
 
 
 @triton.jit
@@ -92,7 +100,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     elif ACTIVATION == "clamped_swiglu":
         logit = 1.702 * x
     else:
-        tl.static_assert(ACTIVATION == "silu" or ACTIVATION == "sigmoid")
+        tl.static_assert(ACTIVATION == "silu" or ACTIVATION == "clamped_silu" or ACTIVATION == "sigmoid")
         logit = x
     numerator = tl.where(x != x, x, 1.0) if ACTIVATION == "sigmoid" else x  # The minimum would lose a NaN.
     return numerator / (1 + tl.exp(tl.minimum(-logit, 80.0)))

@@ -267,7 +267,7 @@ class ExpertRunner:
         )
         margins = Margins(experts.first_column, experts.first_column + experts.width, down.columns)
         activation = ACTIVATIONS[experts.activation] if gate_up.is_gated else Activation()
-        if experts.activation == "clamped_swiglu":
+        if experts.activation in ("clamped_silu", "clamped_swiglu"):
             activation = activation._replace(limit=experts.limit)
         tasks = self._threads * min(MAX_TASKS_PER_THREAD, topk.tokens)
 

@@ -1,5 +1,6 @@
 """MoE top-k routing in Numba, from logits [tokens, experts], by the rule in declarations/routing.py."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from tp_engine.kernels.runtime.cpu.launch import Kernel, Launch, rows
 from tp_engine.kernels.runtime.cpu.simd import exp, lane_sum, load, load_logits, splat, store
 
 TOKENS_PER_TASK = 16
+SOFTPLUS_IS_LINEAR = 20  # Above this, in float32.
 
 
 class RouterParams(NamedTuple):
@@ -29,18 +31,29 @@ class RouterParams(NamedTuple):
     experts: int
     top_k: int
     is_softmax: bool
+    is_sqrt_softplus: bool
     normalize: bool
     groups: int
     top_groups: int
     group_top_k: int
     choice_bias: Floats
     expert_scales: Floats
+    token_experts: Floats
+    token_ids: Ints
     scale: float
 
 
 @subroutine
 def _score(logits: Floats, rule: RouterParams, scores: Floats) -> bool:
-    """Write each expert's softmax or sigmoid score, and return whether their sum is positive (so not NaN)."""
+    """Write each expert's score, and return whether their sum is positive (so not NaN)."""
+    if rule.is_sqrt_softplus:
+        total = np.float32(0)
+        for i in range(rule.experts):
+            scores[i] = math.sqrt(
+                logits[i] if logits[i] > SOFTPLUS_IS_LINEAR else math.log1p(math.exp(logits[i]))
+            )
+            total += scores[i]
+        return bool(total > 0)
     largest = largest_of(logits, rule.experts)
     totals = splat(0)
     for i in range(0, rule.experts, LANES):
@@ -90,6 +103,17 @@ def _keep_best_groups(selection_scores: Floats, rule: RouterParams, group_scores
             selection_scores[expert] = -np.inf
 
 
+@subroutine
+def _choose_by_table(token_id: int, rule: RouterParams, scores: Floats, selection_scores: Floats) -> None:
+    """Rank each expert by how often the token's row of the table names it, and multiply its score by that."""
+    for expert in range(rule.experts):
+        selection_scores[expert] = 0
+    for i in range(token_id * rule.top_k, (token_id + 1) * rule.top_k):
+        selection_scores[int(rule.token_experts[i])] += 1
+    for expert in range(rule.experts):
+        scores[expert] *= selection_scores[expert]
+
+
 @Kernel
 def _route(
     task: int,
@@ -111,6 +135,8 @@ def _route(
                 rank += rule.choice_bias[expert]
             # A NaN becomes LOWEST, which still beats the -inf of an expert that is already taken.
             selection_scores[expert] = rank if rank > LOWEST else LOWEST
+        if is_given(rule.token_experts):
+            _choose_by_table(rule.token_ids[token], rule, scores, selection_scores)
         if rule.groups > 1:
             _keep_best_groups(selection_scores, rule, selection_scores + stride)
 
@@ -135,12 +161,15 @@ def route(logits: Tensor, router: Router, out: TopK) -> Launch:
         experts=logits.shape[1],
         top_k=router.rule.top_k,
         is_softmax=router.rule.scoring == "softmax",
+        is_sqrt_softplus=router.rule.scoring == "sqrt_softplus",
         normalize=router.rule.normalize,
         groups=router.rule.groups,
         top_groups=router.rule.top_groups,
         group_top_k=router.rule.group_top_k,
         choice_bias=router.choice_bias,
         expert_scales=router.expert_scales,
+        token_experts=router.token_experts,
+        token_ids=router.token_ids,
         scale=router.rule.scale,
     )
     tasks = ceil_div(len(logits), TOKENS_PER_TASK)

@@ -19,13 +19,24 @@ INF = tl.constexpr(float("inf"))
 
 
 @triton.jit(
-    do_not_specialize=["sequence_of", "choice_bias", "expert_scales", "topk_ids", "topk_weights", "tokens"]
+    do_not_specialize=[
+        "sequence_of",
+        "choice_bias",
+        "expert_scales",
+        "token_experts",
+        "token_ids",
+        "topk_ids",
+        "topk_weights",
+        "tokens",
+    ]
 )
 def route_kernel(
     logits: Rows,
     sequence_of: tl.tensor,
     choice_bias: tl.tensor,
     expert_scales: tl.tensor,
+    token_experts: tl.tensor,
+    token_ids: tl.tensor,
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
     scale: tl.tensor,
@@ -47,6 +58,12 @@ def route_kernel(
     selection_scores = scores
     if choice_bias is not None:
         selection_scores += tl.load(choice_bias + expert, expert < logits.width, other=0.0)
+    if token_experts is not None:  # Each expert is ranked by how often the token's row of the table names it.
+        named = token_experts + tl.load(token_ids + token, token < tokens, other=0) * TOP_K
+        selection_scores = tl.full(row.shape, 0.0, tl.float32)
+        for choice in tl.static_range(TOP_K):
+            selection_scores += tl.where(tl.load(named + choice).to(tl.int32) == expert, 1.0, 0.0)
+        scores *= selection_scores
     if GROUPS > 1:
         group_size = logits.width // GROUPS
         available &= _in_best_groups(selection_scores, expert, group_size, GROUPS, TOP_GROUPS, GROUP_TOP_K)
@@ -79,6 +96,11 @@ def _scores(logits: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
     if SCORING == "softmax":
         powers = tl.exp(logits - tl.max(logits, 1)[:, None])
         scores = powers / tl.sum(powers, 1)[:, None]
+    elif SCORING == "sqrt_softplus":
+        small = tl.exp(-tl.abs(logits))
+        # Adding 1 would lose a tiny number, so there the logarithm is taken by its series.
+        series = small * (1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4 - small / 5))))
+        scores = tl.sqrt(tl.maximum(logits, 0.0) + tl.where(small < 0.05, series, tl.log(1 + small)))
     else:
         tl.static_assert(SCORING == "sigmoid")
         scores = 1 / (1 + tl.exp(-logits))
@@ -153,6 +175,8 @@ def route(target: Target, logits: Tensor, router: Router, out: TopK, sequence_of
         sequence_of=sequence_of,
         choice_bias=router.choice_bias,
         expert_scales=router.expert_scales,
+        token_experts=router.token_experts,
+        token_ids=router.token_ids,
         topk_ids=out.ids,
         topk_weights=out.weights,
         scale=float(rule.scale),

@@ -146,8 +146,8 @@ class NumbaOps:
     def add(self, x: Tensor, out: Tensor, x_scale: float = 1.0, out_scale: float = 1.0) -> None:
         self._run(rowwise.add(x, out, x_scale, out_scale))
 
-    def gate(self, gates: Tensor, activation: str, x: Tensor) -> None:
-        self._run(rowwise.gate(gates, activation, x))
+    def gate(self, gates: Tensor, activation: str, x: Tensor, limit: float = 0.0) -> None:
+        self._run(rowwise.gate(gates, activation, x, limit))
 
     def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, interval: int) -> None:
         self._run(rowwise.scale_by_position(x, positions, beta, interval))

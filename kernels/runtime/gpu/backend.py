@@ -133,9 +133,9 @@ class TritonOps:
     def add(self, x: Tensor, out: Tensor, x_scale: float = 1.0, out_scale: float = 1.0) -> None:
         add(self.target, x, out, x_scale=x_scale, out_scale=out_scale)
 
-    def gate(self, gates: Tensor, activation: str, x: Tensor) -> None:
-        _check_activation(activation, "sigmoid", "silu", "gelu_tanh", "relu")
-        gate(self.target, gates, activation, x)
+    def gate(self, gates: Tensor, activation: str, x: Tensor, limit: float = 0.0) -> None:
+        _check_activation(activation, "sigmoid", "silu", "gelu_tanh", "relu", "clamped_silu")
+        gate(self.target, gates, activation, x, limit)
 
     def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, interval: int) -> None:
         scale_by_position(self.target, x, positions, beta, interval)
@@ -152,7 +152,9 @@ class TritonOps:
 
     def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:
         if experts.activation is not None:
-            _check_activation(experts.activation, "silu", "gelu_tanh", "clamped_swiglu", "relu2")
+            _check_activation(
+                experts.activation, "silu", "gelu_tanh", "clamped_silu", "clamped_swiglu", "relu2"
+            )
         in_fp8 = self.rounds_experts_to_fp8(x, experts)
         scratch = Scratch(self.scratch)
         run_experts(self.target, scratch, x, choices, experts, out, accumulate=accumulate, in_fp8=in_fp8)

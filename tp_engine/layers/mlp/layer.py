@@ -15,7 +15,8 @@ class MlpBlock(AppliesInputNorm):
     def __init__(self, spec: MlpSpec, context: Context) -> None:
         self.context = context
         self.activation = spec.activation
-        # The gate and up projections are fused, unless their formats differ or LoRA adapts them.
+        self.limit = spec.limit
+        # Gate and up are fused, unless their formats differ, LoRA adapts them or they are clamped.
         names = ["gate_up"] if context.has("gate_up") else ["gate_up.gate", "gate_up.up"]
         self.linears = [context.linear(name) for name in (names if spec.is_gated else ["up"])]
         self.is_gated = spec.is_gated
@@ -41,5 +42,5 @@ class MlpBlock(AppliesInputNorm):
             gate, up = self.linears
             gates = gate(x, self.gates[: len(x), : gate.rows], norm)
             up(x, gated)
-            self.context.ops.gate(gates, self.activation, gated)
+            self.context.ops.gate(gates, self.activation, gated, self.limit)
         return self.down(out)

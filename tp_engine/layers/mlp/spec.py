@@ -14,9 +14,10 @@ class MlpSpec(BlockSpec, frozen=True):
     """
 
     width: int
-    activation: str = "silu"  # or gelu_tanh, or relu2
+    activation: str = "silu"  # or gelu_tanh, or relu2, or clamped_silu at `limit`
     bias: bool = False
     module: str = "mlp"  # Its name within the layer, unless it is the shared expert of an MoE.
+    limit: float = 0.0
 
     @property
     def is_gated(self) -> bool:
@@ -34,7 +35,7 @@ class MlpSpec(BlockSpec, frozen=True):
         """Declare the projections without the all-reduce, which a shared expert leaves to its MoE block."""
         up = Part("up_proj", scope.split(self.width), self.width)
         if self.is_gated:
-            scope.gated_linear("gate_up", up.named("gate_proj"), up, self.bias)
+            scope.gated_linear("gate_up", up.named("gate_proj"), up, self.bias, may_fuse=not self.limit)
         else:
             scope.linear("up", [up], self.bias)
         scope.projection("down", "down_proj", Columns(up.rows, self.width), self.bias)

@@ -1,9 +1,12 @@
 """The forward pass of a mixture of experts (MoE), on this rank's experts or its slice of every expert."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from tp_engine.declarations.activations import RESIDUAL, UPDATE
+from tp_engine.errors import InputError
 from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.ops import Experts, Router, TopK
 from tp_engine.layers.mlp.layer import MlpBlock
@@ -33,6 +36,7 @@ class MoEBlock(AppliesInputNorm):
             spec.routing,
             choice_bias=context.optional_vector("choice_bias"),
             expert_scales=context.optional_vector("expert_scales"),
+            token_experts=_token_experts(spec, context) if spec.hashed_tokens else None,
         )
         self.router_logits = context.buffer(ROUTER_LOGITS)[:, : self.router_matrix.rows]
         self.topk_ids, self.topk_weights = map(context.buffer, spec.choice_buffers)
@@ -56,7 +60,10 @@ class MoEBlock(AppliesInputNorm):
         tokens = len(x)
         logits = self.router_matrix(x, self.router_logits[:tokens], norm)
         topk = TopK(self.topk_ids[:tokens], self.topk_weights[:tokens])
-        self.context.ops.route(logits, self.router, topk, step.batches[0].sequence_of)
+        router = self.router
+        if router.token_experts is not None:
+            router = replace(router, token_ids=step.token_ids)
+        self.context.ops.route(logits, router, topk, step.batches[0].sequence_of)
         for buffer in self.broadcasts:
             self.context.broadcast(buffer)
         return topk
@@ -108,6 +115,14 @@ class LatentMoEBlock(MoEBlock):
 
 def build_moe(spec: MoESpec, context: Context) -> MoEBlock:
     return LatentMoEBlock(spec, context) if spec.latent_size else MoEBlock(spec, context)
+
+
+def _token_experts(spec: MoESpec, context: Context) -> Tensor:
+    """Return the table of hash routing, [vocab, top_k], after checking that it names only real experts."""
+    table = context.vector("token_experts").view(spec.hashed_tokens, -1)
+    if table.min() < 0 or table.max() >= spec.count:
+        raise InputError(f"Layer {context.layer}'s tid2eid names an expert outside its {spec.count} experts.")
+    return table
 
 
 def _expert_stack(spec: MoESpec, context: Context, gate_up_name: str) -> tuple[Experts, int]:

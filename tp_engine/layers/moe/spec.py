@@ -40,7 +40,7 @@ class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
     count: int
     width: int
     routing: Routing
-    activation: str = "silu"  # or gelu_tanh, or clamped_swiglu at `limit`, or relu2 with no gate
+    activation: str = "silu"  # or gelu_tanh, or relu2 with no gate, or one that is clamped at `limit`
     limit: float = 0.0
     bias: bool = False  # Whether the router and the experts have biases.
     has_choice_bias: bool = False
@@ -49,6 +49,7 @@ class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
     has_shared_gate: bool = False  # Whether the shared expert's output is multiplied by a sigmoid gate.
     split: ExpertSplit | None = None  # None picks whichever balances the ranks better.
     latent_size: int = 0
+    hashed_tokens: int = 0  # With hash routing, the rows of the table that gives each token id its experts.
 
     @property
     def max_tp_size(self) -> int:
@@ -110,6 +111,9 @@ class MoESpec(BlockSpec, frozen=True, tag="ExpertsSpec"):
             scope.vector("choice_bias", scope.whole("gate.e_score_correction_bias", self.count), Role.BIAS)
         if self.has_expert_scales:
             scope.vector("expert_scales", scope.whole("gate.per_expert_scale", self.count), Role.SCALE)
+        if self.hashed_tokens:
+            table = scope.whole("gate.tid2eid", self.hashed_tokens * self.routing.top_k)
+            scope.vector("token_experts", table, Role.BIAS)
         topk_ids, topk_weights = self.choice_buffers
         scope.buffer(ROUTER_LOGITS, self.count)
         scope.buffer(topk_ids, self.routing.top_k)
