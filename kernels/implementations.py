@@ -30,6 +30,7 @@ class Operation(StrEnum):
     MOE = "MoE"  # LoRA adapters run as experts too.
     ATTENTION = "attention"
     MLA = "MLA"
+    INDEXER = "sparse indexer"
     DELTA_NET = "Gated DeltaNet"
     MAMBA2 = "Mamba-2"
     LOGITS = "logit processing"
@@ -91,6 +92,7 @@ TRITON = (
     SPLIT_KV_ATTENTION,
     Implementation("Triton context FMHA alone", (Operation.ATTENTION,)),
     Implementation("Triton MLA", (Operation.MLA,)),
+    Implementation("Triton sparse indexer", (Operation.INDEXER,)),
     Implementation("Triton Gated DeltaNet", (Operation.DELTA_NET,)),
     Implementation("Triton Mamba-2", (Operation.MAMBA2,)),
     Implementation("Triton logit processing", (Operation.LOGITS,)),
@@ -110,6 +112,7 @@ NUMBA = (
     Implementation("Numba float32 tiles", READERS_OF_WEIGHTS),
     Implementation("Numba routing", (Operation.ROUTING,)),
     Implementation("Numba attention", (Operation.ATTENTION,)),
+    Implementation("Numba sparse indexer", (Operation.INDEXER,)),
     Implementation("Numba Gated DeltaNet", (Operation.DELTA_NET,)),
     Implementation("Numba Mamba-2", (Operation.MAMBA2,)),
     Implementation("Numba logit processing", (Operation.LOGITS,)),
@@ -165,5 +168,6 @@ def reference_workspace_bytes(extents: Extents) -> int:
     Its attention expands the keys and values of one head at a time.
     """
     head_width = max([2 * extents.head_dim, *(it.cached_dim + it.query_dim for it in extents.latents)])
+    head_width = max([head_width, *(it.head_dim for it in extents.indexers)])
     slices = REFERENCE_TEMPORARIES * max(REFERENCE_SLICE, extents.vocab)
     return FLOAT64_BYTES * (slices + 3 * extents.context * head_width)

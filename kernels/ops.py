@@ -16,6 +16,7 @@ from torch import Tensor
 from tp_engine.kernels.attention.interface import Attention, AttentionOps, Batch
 from tp_engine.kernels.gated_delta_net.interface import L2_NORM_EPS, DeltaNet, DeltaNetOps
 from tp_engine.kernels.gemm.interface import GemmOps, Int8Rounding, Matrix
+from tp_engine.kernels.indexer.interface import IndexerOps, IndexKeys, IndexKeyWriter
 from tp_engine.kernels.mamba2.interface import Mamba2, Mamba2Ops
 from tp_engine.kernels.mla.interface import MLA, MLAOps
 from tp_engine.kernels.moe.interface import Experts, MoEOps, Router, TopK
@@ -31,6 +32,8 @@ __all__ = [
     "DeltaNet",
     "Draws",
     "Experts",
+    "IndexKeyWriter",
+    "IndexKeys",
     "Int8Rounding",
     "Mamba2",
     "Matrix",
@@ -61,6 +64,7 @@ class Ops(
     MoEOps,
     AttentionOps,
     MLAOps,
+    IndexerOps,
     DeltaNetOps,
     Mamba2Ops,
     SamplingOps,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
+from tp_engine.layers.indexer.spec import IndexerShape
 from tp_engine.layers.specs import MLASpec
 from tp_engine.quantization.formats import WeightFormat
 
@@ -73,6 +74,8 @@ class Extents:
     gated_rows: int = 0  # The rows of the largest gated matrix among them.
     experts: frozenset[MoEShape] = frozenset()
     latents: frozenset[MLAShape] = frozenset()
+    indexers: frozenset[IndexerShape] = frozenset()
+    is_mla_sparse: bool = False  # Whether every MLA layer attends only to an indexer's picks.
     # Whether the CPU's GEMMs may round their inputs to integers. In a float32 model they may not.
     may_round_inputs: bool = False
 
@@ -125,6 +128,8 @@ def _of_the_model(shard: Shard) -> Extents:
         gated_rows=max((weight.rows for weight in dense if weight.is_gated), default=0),
         experts=experts,
         may_round_inputs=shard.precision.dtype != "float32",
+        indexers=frozenset(filter(None, (block.indexer_shape for block in shard.arch.blocks()))),
+        is_mla_sparse=all(attention.indexer for attention in shard.arch.mla_layers),
         latents=frozenset(mla_shape(attention, shard) for attention in shard.arch.mla_layers),
     )
 

@@ -12,6 +12,7 @@ import torch
 from tp_engine.kernels.attention.reference import TorchAttention
 from tp_engine.kernels.gated_delta_net.reference import TorchDeltaNet
 from tp_engine.kernels.implementations import Operation
+from tp_engine.kernels.indexer.reference import TorchIndexer
 from tp_engine.kernels.mamba2.reference import TorchMamba2
 from tp_engine.kernels.mla.reference import TorchMLA
 from tp_engine.kernels.moe.reference import TorchMoE
@@ -28,6 +29,7 @@ METHODS = {
     Operation.MOE: ("experts",),
     Operation.ATTENTION: ("prepare", "rope_and_store", "attend", "rope_and_attend"),
     Operation.MLA: ("store_latents", "attend_to_latents"),
+    Operation.INDEXER: ("store_index_keys", "select_keys"),
     Operation.DELTA_NET: ("delta_net",),
     Operation.MAMBA2: ("mamba2",),
     Operation.LOGITS: ("log_normalizer", "mask_logits"),
@@ -41,6 +43,7 @@ class TorchOps(
     TorchMoE,
     TorchAttention,
     TorchMLA,
+    TorchIndexer,
     TorchDeltaNet,
     TorchMamba2,
     TorchSampling,

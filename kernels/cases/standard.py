@@ -8,6 +8,7 @@ from tp_engine.declarations.routing import Routing
 from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.case import Case
 from tp_engine.kernels.gated_delta_net.cases import DeltaNetCases
+from tp_engine.kernels.indexer.cases import IndexerCases, IndexerLayer
 from tp_engine.kernels.mamba2.cases import Mamba2Cases
 from tp_engine.kernels.mla.cases import MLACases, MLALayer
 from tp_engine.kernels.moe.cases import Mixture, MoECases
@@ -20,7 +21,7 @@ from tp_engine.layers.mamba2.spec import Mamba2Shape
 PUBLISHED_SAMPLE = ("fp8-block", "mxfp4", "nvfp4", "q5_k", "q6_k", "gptq-8", "act-order")
 
 
-class Cases(MLACases, DeltaNetCases, Mamba2Cases, MoECases, RowCases, SamplingCases):
+class Cases(MLACases, IndexerCases, DeltaNetCases, Mamba2Cases, MoECases, RowCases, SamplingCases):
     """Builds any case, for one back end and activation type."""
 
 
@@ -78,6 +79,8 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
         "latent attention, prompt and decode": partial(
             cases.latent_attention, MLALayer(), [Span(0, 17), Span(20, 1)]
         ),
+        "index keys": partial(cases.store_index_keys, IndexerLayer(), [Span(7, 4)], 10, False),
+        "select keys": partial(cases.select_keys, IndexerLayer(), [Span(7, 4), Span(90, 1)], 1),
         "delta net, prefill and decode": partial(cases.delta_net, state, [Span(5, 1), Span(20, 50)], 1),
         "Mamba-2, prefill and decode": partial(cases.mamba2, mamba, [Span(5, 1), Span(20, 50)], 1),
         "log normalizer": partial(cases.log_normalizer, 2, 5000),

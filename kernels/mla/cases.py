@@ -32,6 +32,7 @@ class MLALayer:
     context: int = 0  # The context length that the back end is sized for, if it exceeds the longest sequence.
     has_kv_scales: bool = False
     scale: float | None = None  # The softmax scale, which is query_dim ** -0.5 unless given.
+    top_k: int = 0  # If set, each token attends to this many random positions.
 
 
 class MLACases(AttentionCases):
@@ -54,6 +55,7 @@ class MLACases(AttentionCases):
             context=max(layer.context, longest),
             matrices=frozenset({key_shape, value_shape}),
             latents=frozenset({shape}),
+            is_mla_sparse=layer.top_k > 0,
         )
         tables, pool_size = page_tables(spans, layer.page_size)
         key_weights = self._head_weights(shape.heads, key_shape)
@@ -95,26 +97,41 @@ class MLACases(AttentionCases):
         batch = self.batch(new, tables, layer.page_size, padding)
         queries = store(batch, new)
         out = self.blank(len(queries), shape.heads * shape.value_dim)
+        if layer.top_k:
+            attention = replace(attention, selected=self._selection(batch, longest, layer.top_k))
 
-        def expected() -> Tensor:
-            results = []
-            for span, history in zip(spans, histories, strict=True):
-                unrotated, latents = history.split_with_sizes(widths, dim=1)
-                rotated, latents = reference.store_latents(
-                    unrotated, latents, cos_sin[: len(history)], attention
-                )
-                own = rotated[span.cached :]
-                results.append(
-                    reference.attend_to_latents(own, latents, key_weights, value_weights, attention.scale)
-                )
-            return torch.cat(results)
+        def expected_of(sequence: int) -> Tensor:
+            history = histories[sequence]
+            unrotated, latents = history.split_with_sizes(widths, dim=1)
+            rotated, latents = reference.store_latents(unrotated, latents, cos_sin[: len(history)], attention)
+            own = rotated[spans[sequence].cached :]
+            picks = None if attention.selected is None else attention.selected[batch.sequence_of == sequence]
+            return reference.attend_to_latents(
+                own, latents, key_weights, value_weights, attention.scale, picks
+            )
 
+        run = partial(ops.attend_to_latents, queries, batch, attention, out)
+        return Case(
+            ops,
+            run,
+            out,
+            lambda: torch.cat(list(map(expected_of, range(len(spans))))),
+            self._tolerance(layer),
+        )
+
+    def _tolerance(self, layer: MLALayer) -> float:
         # A latent on the edge between two 16-bit values may round the other way in float64.
         tolerance = max(self.tolerance, TOLERANCE.get(layer.cache or self.dtype, 0.0) / 4)
         if self.model_dtype != self.dtype:  # The heads' matmuls round their inputs.
-            tolerance = max(tolerance, INT16_TOLERANCE)
-        run = partial(ops.attend_to_latents, queries, batch, attention, out)
-        return Case(ops, run, out, expected, tolerance)
+            return max(tolerance, INT16_TOLERANCE)
+        return tolerance
+
+    def _selection(self, batch: Batch, longest: int, top_k: int) -> Tensor:
+        """Return `top_k` random visible positions for each token, as the indexer would write them."""
+        scores = self.random(len(batch.positions), max(longest, top_k))
+        is_hidden = torch.arange(scores.shape[1], device=scores.device) > batch.positions[:, None]
+        best = scores.masked_fill(is_hidden, -math.inf).topk(top_k).indices.sort().values
+        return self.put(best.masked_fill(best > batch.positions[:, None], -1).int())
 
     def _cache_scales(self, layer: MLALayer) -> Tensor:
         """Return random KV cache scales, in which the two channels of each RoPE pair are equal."""

@@ -30,6 +30,10 @@ class MLA:
     # [kv_lora_rank + qk_rope_head_dim] float32. The cache holds each channel divided by its scale, as in
     # `Attention`. The two channels of a rotary pair have the same scale.
     cache_scales: Tensor | None = None
+    # For sparse attention, contiguous int32 [at least tokens, top_k]. The token at position p attends only to
+    # the first min(p + 1, top_k) positions in its row. A failed pipeline stage may have sent anything here,
+    # so the kernels clamp each to between 0 and p.
+    selected: Tensor | None = None
 
     @cached_property
     def shape(self) -> MLAShape:

@@ -14,6 +14,16 @@ from tp_engine.kernels.norm.reference import norm
 from tp_engine.kernels.runtime.fallback import TorchFallback, enqueued, slices
 
 
+def rotate(x: Tensor, cos_sin: Tensor, rope_interleave: bool) -> Tensor:
+    """Apply RoPE to x [tokens, heads, rotary_dim]. `cos_sin` has a row for each token."""
+    cos, sin = cos_sin.double()[:, None].chunk(2, dim=2)
+    if rope_interleave:
+        even, odd = x[..., 0::2], x[..., 1::2]
+        return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=3).flatten(2)
+    first, second = x.chunk(2, dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+
+
 def store_latents(queries: Tensor, latents: Tensor, cos_sin: Tensor, attention: MLA) -> tuple[Tensor, Tensor]:
     """Return MLA's rotated queries, and the row that the cache holds for each token.
 
@@ -22,30 +32,28 @@ def store_latents(queries: Tensor, latents: Tensor, cos_sin: Tensor, attention: 
     `cos_sin` has a row for each token.
     """
     shape = attention.shape
-    cos, sin = cos_sin.double()[:, None].chunk(2, dim=2)
-
-    def rotate(x: Tensor) -> Tensor:
-        if attention.rope_interleave:
-            even, odd = x[..., 0::2], x[..., 1::2]
-            return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=3).flatten(2)
-        first, second = x.chunk(2, dim=2)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
-
     plain, rotary = (
         queries.double().unflatten(1, (shape.heads, -1)).tensor_split([shape.qk_nope_head_dim], dim=2)
     )
     latent, key = latents.double().tensor_split([shape.kv_lora_rank], dim=1)
-    cached = torch.cat([norm(latent, attention.norm, attention.norm_eps), rotate(key[:, None])[:, 0]], dim=1)
+    key = rotate(key[:, None], cos_sin, attention.rope_interleave)[:, 0]
+    cached = torch.cat([norm(latent, attention.norm, attention.norm_eps), key], dim=1)
     stored = as_stored(cached, attention.pages.dtype, attention.cache_scales)
-    return torch.cat([plain, rotate(rotary)], dim=2), stored
+    return torch.cat([plain, rotate(rotary, cos_sin, attention.rope_interleave)], dim=2), stored
 
 
 def attend_to_latents(
-    queries: Tensor, cached: Tensor, key_weights: Tensor, value_weights: Tensor, scale: float
+    queries: Tensor,
+    cached: Tensor,
+    key_weights: Tensor,
+    value_weights: Tensor,
+    scale: float,
+    selected: Tensor | None = None,
 ) -> Tensor:
     """Return MLA's output [tokens, heads * value_dim] for one sequence's last tokens.
 
     The weights are the unpacked stacks of `MLA`. This is the decompressed form, with no weight absorption.
+    `selected` has these tokens' rows of `MLA.selected`.
     """
     heads, kv_lora_rank, _ = key_weights.shape
     latents, rotary_keys = cached.tensor_split([kv_lora_rank], dim=1)
@@ -55,6 +63,10 @@ def attend_to_latents(
     scores = torch.einsum("thd,phd->htp", queries, keys) * scale
     positions = torch.arange(len(keys), device=keys.device)
     scores = scores.masked_fill(positions[-len(queries) :, None] < positions, -torch.inf)
+    if selected is not None:
+        is_selected = torch.zeros_like(scores[0], dtype=torch.bool)
+        is_selected.scatter_(1, selected.long().clamp(0, len(keys) - 1), True)  # Any -1 follows position 0.
+        scores = scores.masked_fill(~is_selected, -torch.inf)
     return torch.einsum("htp,phd->thd", scores.softmax(dim=-1), values).flatten(1)
 
 
@@ -91,4 +103,5 @@ class TorchMLA(TorchFallback):
                     attention.key_weights.data[head : head + 1].to(self.device),
                     attention.value_weights.data[head : head + 1].to(self.device),
                     attention.scale,
+                    None if attention.selected is None else attention.selected[tokens],
                 )

@@ -126,7 +126,12 @@ def test_a_fault_on_a_cpu_rejects_only_what_has_it(
     planted.plant(monkeypatch, fault)
     verdict = verdict_on(job_for(config_of("qwen2_moe"), NUMBA, quantization=quantization))
     assert list(verdict.selection.rejected) == rejected
-    assert verdict.passed.keys() == set(Operation) - {Operation.MLA, Operation.DELTA_NET, Operation.MAMBA2}
+    assert verdict.passed.keys() == set(Operation) - {
+        Operation.MLA,
+        Operation.INDEXER,
+        Operation.DELTA_NET,
+        Operation.MAMBA2,
+    }
 
 
 @interpreted

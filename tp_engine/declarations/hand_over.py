@@ -1,7 +1,8 @@
 """The intermediate tensors that each rank of a pipeline stage sends to the same TP rank of the next.
 
 Most models send only the residual stream. Gemma 4 also sends its per-layer inputs, and the new keys and
-values of each layer whose KV cache a later stage reads. That stage keeps a copy of the cache.
+values of each layer whose KV cache a later stage reads. That stage keeps a copy of the cache. GLM-5.2 sends
+an indexer's picks if the next stage begins with a layer that shares them.
 """
 
 from tp_engine.declarations.activations import QKV, RESIDUAL, Buffer, BufferSize
@@ -55,6 +56,8 @@ def _crossing(arch: Architecture, cut: int, whole: Declarations) -> dict[Buffer,
     buffers = {RESIDUAL: whole.buffers[RESIDUAL]}
     if any(isinstance(block, LayerEmbeddingSpec) for block in arch.input_blocks):
         buffers[LAYER_INPUTS] = whole.buffers[LAYER_INPUTS]
+    for branch in arch.layers[cut].branches:
+        buffers |= {buffer: whole.buffers[buffer] for buffer in branch.block.carried_buffers}
     for layer in borrowed_caches(arch, range(cut, len(arch.layers))):
         cache = whole.caches[CacheId(layer)]
         assert isinstance(cache, PagedKV)

@@ -6,7 +6,9 @@ from typing import Literal, Self
 
 from msgspec import Struct
 
+from tp_engine.declarations.activations import Buffer
 from tp_engine.declarations.scope import Scope
+from tp_engine.layers.indexer.spec import IndexerShape
 
 ExpertSplit = Literal["tensor", "expert"]
 
@@ -26,6 +28,16 @@ class BlockSpec(Struct, frozen=True, tag=True, omit_defaults=True):
     def max_tp_size(self) -> int:
         """The largest tp_size that this block can be sharded over."""
         return sys.maxsize
+
+    @property
+    def indexer_shape(self) -> IndexerShape | None:
+        """The sizes with which this block calls `Ops.select_keys`, if it does."""
+        return None
+
+    @property
+    def carried_buffers(self) -> tuple[Buffer, ...]:
+        """The buffers that this block reads as the layer before left them, even across pipeline stages."""
+        return ()
 
     def with_expert_split(self, split: ExpertSplit | None, tp_size: int) -> Self:
         """Return the block with its experts sharded by `split`, or by default as suits `tp_size`."""

@@ -21,11 +21,13 @@ from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.case import Case
 from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.implementations import FUSED_QUANTIZATION, NORM_GEMV, Implementation, Operation
+from tp_engine.kernels.indexer.cases import IndexerLayer
 from tp_engine.kernels.mla.cases import MLALayer
 from tp_engine.kernels.moe.cases import Mixture
 from tp_engine.kernels.runtime.gpu.workspace import FP8_GEMM_FORMATS, MIN_FP8_TOKENS
 from tp_engine.kernels.sizes import MatrixShape, mla_shape
 from tp_engine.kv_cache.spec import MAIN_CACHE, CacheId
+from tp_engine.layers.indexer.spec import INDEX_CACHE, IndexerShape
 from tp_engine.layers.specs import (
     AnyBlockSpec,
     AttentionSpec,
@@ -44,6 +46,7 @@ RAGGED_EDGE = 256  # A size that is cut down keeps its remainder by this, and so
 MAX_EMBEDDING_ROWS = 1024
 ROW_TOKENS = (1, 37)  # For the operations that treat each token alone, and so have no crossover.
 FUSED_FP8_TOKENS = (19, 67)  # On each side of the size from which block-fp8 prefers torch's GEMM.
+PROBED_TOP_K = 64  # An indexer's real budget exceeds most probes' contexts, and so would leave no key out.
 SHARING_SEQUENCES = 8  # The fewest whose common prefix a GPU attends to in a pass of its own.
 PADDING = 3  # Tokens, and as many sequences.
 
@@ -150,6 +153,8 @@ class _Lister:
             yield from self._matrix(weight)
         for layer, block in self._blocks():
             yield from self._block(block, layer)
+            if block.indexer_shape:
+                yield from self._key_selection(block.indexer_shape)
         if self.shard.stage.is_last:
             yield from self._logits()
 
@@ -394,6 +399,7 @@ class _Lister:
             page_gap=self._page_gap(number),
             has_kv_scales=self.limits.has_kv_scales,
             scale=spec.scale,
+            top_k=min(spec.indexer.top_k, PROBED_TOP_K) if spec.indexer else 0,
         )
         # The reference expands the keys and values of every head, so its contexts are shorter.
         for step, spans, padding in self._steps(max_context=self.effort.max_context // 2):
@@ -402,6 +408,22 @@ class _Lister:
         yield from self._query_scales(spec.query_scale, layer.shape.heads * layer.shape.query_dim)
         if spec.q_lora_rank:
             yield from self._norms(spec.q_lora_rank)
+        if spec.indexer and not spec.indexer.is_shared:
+            indexer = IndexerLayer(
+                spec.indexer.shape, self.limits.page_size, self._page_gap(number, INDEX_CACHE)
+            )
+            rope = spec.qk_rope_head_dim, spec.indexer.rope_interleave
+            for step, spans, padding in self._steps(self.effort.max_context, can_share=False):
+                name = f"index keys of {tuple(indexer.shape)}, {step}"
+                yield _probe(Operation.INDEXER, name, Cases.store_index_keys, indexer, spans, *rope, padding)
+
+    def _key_selection(self, shape: IndexerShape) -> Iterator[Probe]:
+        for top_k in {shape.top_k, min(shape.top_k, PROBED_TOP_K)}:
+            layer = IndexerLayer(shape._replace(top_k=top_k), self.limits.page_size)
+            for step, spans, padding in self._steps(self.effort.max_context):
+                if top_k <= PROBED_TOP_K or step == "one long context":
+                    name = f"indexer of {tuple(layer.shape)}, {step}"
+                    yield _probe(Operation.INDEXER, name, Cases.select_keys, layer, spans, padding)
 
     def _delta_net(self, spec: DeltaNetSpec) -> Iterator[Probe]:
         shape = spec.shape(self.shard.tp_size, self.shard.rank)

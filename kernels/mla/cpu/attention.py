@@ -8,7 +8,8 @@ Prefill uses this form too. Decompressing the keys would be less work, but would
 token's bits must not depend on whether it is decoded, recomputed or reused.
 
 A task is one token and PANEL heads, which fill a tile's lanes. It walks the context in blocks that begin at
-multiples of LATENT_BLOCK, and converts each block to float32 once, to serve as both keys and values.
+multiples of LATENT_BLOCK, and converts each block to float32 once, to serve as both keys and values. In
+sparse attention it walks the token's list of selected positions in the same way.
 """
 
 from torch import Tensor
@@ -62,13 +63,12 @@ def _apply_cache_scales(absorbed: Floats, heads: int, shape: MLAShape, cache: Pa
 
 
 @subroutine
-def _load_latents(cache: Pages, block_table: Ints, positions: range, cached_dim: int, out: Rows) -> None:
-    """Copy these positions' latents and RoPE keys from the paged cache to `out`, as float32."""
-    for row, position in enumerate(positions):
-        index, in_page = divmod(position, cache.page_size)
-        slot = cache.data + (block_table[index] * cache.page_stride + in_page * cached_dim)
-        for i in range(0, cached_dim, LANES):
-            store(row_of(out, row), i, load(slot, i))
+def _load_latent(cache: Pages, block_table: Ints, position: int, cached_dim: int, out: Floats) -> None:
+    """Copy one position's latent and RoPE key from the paged cache to `out`, as float32."""
+    index, in_page = divmod(position, cache.page_size)
+    slot = cache.data + (block_table[index] * cache.page_stride + in_page * cached_dim)
+    for i in range(0, cached_dim, LANES):
+        store(out, i, load(slot, i))
 
 
 @Kernel
@@ -81,6 +81,8 @@ def _attend_to_latents(
     batch: Tokens,
     shape: MLAShape,
     cache: Pages,
+    selected: Ints,  # [tokens, top_k], or absent
+    top_k: int,
     scratch_stride: int,
     scale: float,
 ) -> None:
@@ -101,10 +103,15 @@ def _attend_to_latents(
     _load_queries(work, own_absorbed, own_queries, heads, shape, scale)
 
     block_table = batch.pages + batch.page_starts[sequence]
-    end = batch.positions[token] + 1
+    last = batch.positions[token]
+    end = min(last + 1, top_k) if is_given(selected) else last + 1
     for first in range(0, end, LATENT_BLOCK):
         count = min(LATENT_BLOCK, end - first)
-        _load_latents(cache, block_table, range(first, first + count), cached_dim, work.latents)
+        for row in range(count):
+            position = first + row
+            if is_given(selected):
+                position = min(max(selected[token * top_k + position], 0), last)
+            _load_latent(cache, block_table, position, cached_dim, row_of(work.latents, row))
         attend_to_block(work, count, heads, cached_dim, shape.kv_lora_rank)
     write_means(work, heads, shape.kv_lora_rank, own_absorbed)
     _apply_cache_scales(own_absorbed, heads, shape, cache)
@@ -120,6 +127,7 @@ class MLARunner:
         """Return three launches for every LATENT_TOKENS tokens: W_UK's GEMM, attention, and W_UV's GEMM."""
         shape = attention.shape
         width = shape.heads * shape.kv_lora_rank
+        selected = attention.selected
         launches = []
         for first in range(0, len(queries), LATENT_TOKENS):
             chunk = slice(first, first + LATENT_TOKENS)
@@ -134,6 +142,8 @@ class MLARunner:
                 ),
                 shape=shape,
                 cache=pages_of(attention),
+                selected=None if selected is None else selected[chunk],
+                top_k=0 if selected is None else selected.shape[1],
                 scratch_stride=shared_kv_stride(shape.cached_dim),
                 scale=attention.scale,
             )

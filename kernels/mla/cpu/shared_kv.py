@@ -90,7 +90,7 @@ def _as_numbers(b: Any, floats: Any) -> Any:
 
 
 @subroutine
-def _as_operand(matrix: Rows, depth: int, width: int, carries: bool) -> Visit:
+def as_operand(matrix: Rows, depth: int, width: int, carries: bool) -> Visit:
     """Describe a matrix as the right operand of a tile multiplication.
 
     The matrix is in the thread's own scratch, so there is nothing to prefetch.
@@ -110,9 +110,9 @@ def _as_operand(matrix: Rows, depth: int, width: int, carries: bool) -> Visit:
 @subroutine
 def attend_to_block(work: TaskScratch, count: int, heads: int, cached_dim: int, value_dim: int) -> None:
     """Add the first `count` rows of `work.latents`. A row's first `value_dim` elements are its value."""
-    multiply_visit(count, work.latents, _as_operand(work.queries, cached_dim, PANEL, False), work.scores)
+    multiply_visit(count, work.latents, as_operand(work.queries, cached_dim, PANEL, False), work.scores)
     _softmax_step(work, count, heads)
-    multiply_visit(heads, work.weights, _as_operand(work.latents, count, value_dim, True), work.sums)
+    multiply_visit(heads, work.weights, as_operand(work.latents, count, value_dim, True), work.sums)
 
 
 @subroutine

@@ -58,7 +58,7 @@ class Step(NamedTuple):
 
 
 @subroutine
-def _rotate(x: Floats, cos_sin: Floats, pairs: int, rope_interleave: bool) -> None:
+def rotate(x: Floats, cos_sin: Floats, pairs: int, rope_interleave: bool) -> None:
     """Apply RoPE to x in place. `cos_sin` holds the position's cosines and then its sines."""
     for pair in range(pairs):
         low = 2 * pair if rope_interleave else pair
@@ -95,12 +95,12 @@ def _store_latents(
         angles = row_of(cos_sin, step.positions[token])
         for head in range(shape.heads):
             q_rope = row_of(queries, token) + (head * query_dim + shape.qk_nope_head_dim)
-            _rotate(q_rope, angles, pairs, rope_interleave)
+            rotate(q_rope, angles, pairs, rope_interleave)
             if is_given(cache.scales):
                 multiply_by_scales(q_rope, cache.scales + shape.kv_lora_rank, shape.qk_rope_head_dim)
         latent = row_of(latents, token)
         normalize(latent, norm, latent, shape.kv_lora_rank, eps)
-        _rotate(latent + shape.kv_lora_rank, angles, pairs, rope_interleave)
+        rotate(latent + shape.kv_lora_rank, angles, pairs, rope_interleave)
         if is_given(cache.scales):
             divide_by_scales(latent, cache.scales, cached_dim)
 

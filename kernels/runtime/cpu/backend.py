@@ -17,6 +17,8 @@ from tp_engine.kernels.gated_delta_net.cpu import delta_net
 from tp_engine.kernels.gemm.cpu import embed, matmul
 from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, NO_DOTS, Dots
 from tp_engine.kernels.gemm.cpu.packing import Packer, pick
+from tp_engine.kernels.indexer.cpu import KeySelector, store_index_keys
+from tp_engine.kernels.indexer.workspace import cpu_scores_shape
 from tp_engine.kernels.mamba2.cpu import mamba2
 from tp_engine.kernels.mla.cpu.attention import MLARunner
 from tp_engine.kernels.mla.cpu.store import store_latents
@@ -31,6 +33,8 @@ from tp_engine.kernels.ops import (
     DeltaNet,
     Draws,
     Experts,
+    IndexKeys,
+    IndexKeyWriter,
     Mamba2,
     Matrix,
     Router,
@@ -76,6 +80,7 @@ class NumbaOps:
         parked = self.empty(parked_shape(extents, threads), torch.float32)
         self._attention = AttentionRunner(self.empty((len(parked),), torch.int64), parked, threads)
         self._latents = MLARunner(self.empty((absorbed_floats(extents),), torch.float32))
+        self._selector = KeySelector(self.empty(cpu_scores_shape(extents), torch.float32), threads)
         integers, floats = expert_buffers(extents)
         self._experts = ExpertRunner(
             self.empty((integers,), torch.int32), self.empty((floats,), torch.float32), threads
@@ -130,6 +135,16 @@ class NumbaOps:
     ) -> None:
         self.rope_and_store(qkv, cos_sin, replace(batch, positions=rope_rows), attention)
         self.attend(qkv[:, : out.shape[1]], batch, attention, out)
+
+    def store_index_keys(
+        self, queries: Tensor, keys: Tensor, cos_sin: Tensor, batch: Batch, writer: IndexKeyWriter
+    ) -> None:
+        self._run(store_index_keys(queries, keys, cos_sin, batch, writer))
+
+    def select_keys(
+        self, queries: Tensor, head_weights: Tensor, batch: Batch, keys: IndexKeys, out: Tensor
+    ) -> None:
+        self._run(*self._selector.launches(queries, head_weights, batch, keys, out))
 
     def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
         self._run(*delta_net(x, batch, net, out))

@@ -6,6 +6,7 @@ The planner reads this module, so it does not import torch.
 import math
 
 from tp_engine.declarations.sharding import round_up
+from tp_engine.kernels.indexer import workspace as indexer
 from tp_engine.kernels.mla.cpu.workspace import absorbed_floats, shared_kv_scratch_floats
 from tp_engine.kernels.sizes import Extents, MatrixShape
 from tp_engine.quantization.formats import SMALLEST_GROUP, WeightFormat
@@ -96,6 +97,7 @@ def scratch_floats(extents: Extents) -> int:
     attention = rows * (SCORE_STRIDE + 3 * _softmax_state_floats(extents)) + 4 * RUN_ROOM
     sampling = extents.vocab + LINE_FLOATS
     needs = [attention, sampling, *(shared_kv_scratch_floats(it.cached_dim) for it in extents.latents)]
+    needs += map(indexer.cpu_scratch_floats, extents.indexers)
     needs += [_matmul_floats(matrix, extents.tokens) for matrix in extents.matrices]
     for shape in extents.experts:
         needs += [_matmul_floats(matrix, extents.tokens) for matrix in (shape.gate_up, shape.down)]
@@ -107,6 +109,7 @@ def workspace_bytes(extents: Extents, threads: int) -> int:
     tasks, parked_floats = parked_shape(extents, threads)
     arrivals = 8 * tasks
     shared_floats = tasks * parked_floats + sum(expert_buffers(extents)) + absorbed_floats(extents)
+    shared_floats += math.prod(indexer.cpu_scores_shape(extents))
     return arrivals + 4 * (threads * scratch_floats(extents) + shared_floats)
 
 

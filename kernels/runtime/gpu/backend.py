@@ -17,6 +17,7 @@ from tp_engine.kernels.gemm.gpu.embed import embed
 from tp_engine.kernels.gemm.gpu.epilogue import Activation
 from tp_engine.kernels.gemm.interface import FusedOps
 from tp_engine.kernels.implementations import AS_PREFERRED, FP8_MOE, PDL, SPLIT_KV_ATTENTION, Selection
+from tp_engine.kernels.indexer.gpu import KeySelector, store_index_keys
 from tp_engine.kernels.mamba2.gpu import mamba2
 from tp_engine.kernels.mla.gpu.dispatch import MLAPasses
 from tp_engine.kernels.mla.gpu.store import store_latents
@@ -30,6 +31,8 @@ from tp_engine.kernels.ops import (
     DeltaNet,
     Draws,
     Experts,
+    IndexKeys,
+    IndexKeyWriter,
     Mamba2,
     Matrix,
     Router,
@@ -101,6 +104,7 @@ class TritonOps:
             split_buffers=self.empty(workspace.splits_shape(extents), torch.int32),
         )
         self.latent_attention = MLAPasses(self.target, extents, self.scratch) if extents.latents else None
+        self.selector = KeySelector(self.target, extents, self.scratch)
         self._graphs = GraphRecorder()
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -186,6 +190,16 @@ class TritonOps:
     def attend_to_latents(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
         assert self.latent_attention is not None
         self.latent_attention.attend(queries, batch, attention, out)
+
+    def store_index_keys(
+        self, queries: Tensor, keys: Tensor, cos_sin: Tensor, batch: Batch, writer: IndexKeyWriter
+    ) -> None:
+        store_index_keys(queries, keys, cos_sin, batch, writer)
+
+    def select_keys(
+        self, queries: Tensor, head_weights: Tensor, batch: Batch, keys: IndexKeys, out: Tensor
+    ) -> None:
+        self.selector.select(queries, head_weights, batch, keys, out)
 
     def delta_net(self, x: Tensor, batch: StateBatch, net: DeltaNet, out: Tensor) -> None:
         delta_net(self.target, x, batch, net, out)

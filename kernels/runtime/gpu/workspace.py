@@ -7,6 +7,7 @@ work to fit it. The MoE and the sampler cannot, so it is as large as they need.
 import math
 
 from tp_engine.declarations.sharding import round_up
+from tp_engine.kernels.indexer.workspace import gpu_scores_shape
 from tp_engine.kernels.mla.gpu.workspace import latent_scratch_bytes
 from tp_engine.kernels.sizes import Extents, MatrixShape, MoEShape
 from tp_engine.quantization.formats import FP8, ITEM_BYTES, PUBLISHED_FORMATS, WeightFormat
@@ -55,6 +56,7 @@ def scratch_bytes(extents: Extents) -> int:
     ]
     needed = [_sampling_bytes(extents), *(_experts_bytes(extents, each) for each in extents.experts)]
     needed += [latent_scratch_bytes(extents, each) for each in extents.latents]
+    needed.append(math.prod(gpu_scores_shape(extents)) * FLOAT32_BYTES)
     return round_up(max([min(SCRATCH_LIMIT, max(wanted)), *needed]), ALIGNMENT)
 
 

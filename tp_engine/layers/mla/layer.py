@@ -4,6 +4,8 @@ from torch import Tensor
 
 from tp_engine.declarations.activations import QKV, UPDATE
 from tp_engine.kernels.ops import MLA
+from tp_engine.layers.indexer.layer import Indexer
+from tp_engine.layers.indexer.spec import SELECTED
 from tp_engine.layers.mla.spec import LATENTS, MLASpec
 from tp_engine.model_executor.context import Context, StepInputs
 
@@ -29,7 +31,11 @@ class MLABlock:
             scale=spec.scale,
             rope_interleave=spec.rope_interleave,
             cache_scales=context.kv_scales(context.layer),
+            selected=context.buffer(SELECTED) if spec.indexer else None,
         )
+        self.indexer = None
+        if spec.indexer and not spec.indexer.is_shared:
+            self.indexer = Indexer(spec.indexer, context, self.cos_sin)
         shape = self.attention.shape
         self.latents = context.buffer(LATENTS)
         self.queries = context.buffer(QKV)[:, : shape.heads * shape.query_dim]
@@ -43,6 +49,8 @@ class MLABlock:
 
         latents = self.latent_proj(x, self.latents[:tokens])
         queries = self.q_proj(x, self.queries[:tokens])
+        if self.indexer:
+            self.indexer.forward(x, step)
         if scale := self.spec.query_scale:
             context.ops.scale_by_position(queries, batch.positions, scale.beta, scale.interval)
         context.ops.store_latents(

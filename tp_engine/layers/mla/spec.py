@@ -7,6 +7,7 @@ from tp_engine.declarations.sharding import scaled, share
 from tp_engine.declarations.weights import Columns, HeadRows, Part
 from tp_engine.kv_cache.spec import PagedLatent
 from tp_engine.layers.base import BlockSpec
+from tp_engine.layers.indexer.spec import SELECTED, IndexerShape, IndexerSpec
 
 LATENTS = Buffer("latents")  # [tokens, kv_lora_rank + qk_rope_head_dim + q_lora_rank]
 
@@ -40,6 +41,15 @@ class MLASpec(BlockSpec, frozen=True, tag="LatentAttentionSpec", rename=STORED_N
     bias: bool = False  # Whether kv_a_proj_with_mqa, q_a_proj and o_proj have biases.
     norm_eps: float = 1e-6  # For q_a_layernorm and kv_a_layernorm, regardless of the model's `norm_eps`.
     query_scale: QueryScale | None = None
+    indexer: IndexerSpec | None = None  # With one, this is DeepSeek Sparse Attention (DSA).
+
+    @property
+    def indexer_shape(self) -> IndexerShape | None:
+        return self.indexer.shape if self.indexer and not self.indexer.is_shared else None
+
+    @property
+    def carried_buffers(self) -> tuple[Buffer, ...]:
+        return (SELECTED,) if self.indexer and self.indexer.is_shared else ()
 
     @property
     def max_tp_size(self) -> int:
@@ -77,6 +87,8 @@ class MLASpec(BlockSpec, frozen=True, tag="LatentAttentionSpec", rename=STORED_N
         scope.head_matrices("expansion", by_head("kv_b_proj", sum(head_rows)), self.kv_lora_rank, head_rows)
         scope.rope(self.rope)
         scope.cache(PagedLatent(self.cached_dim))
+        if self.indexer:
+            self.indexer.declare(scope, self.q_lora_rank)
 
         attended = Columns(scaled(heads, self.value_dim), self.heads * self.value_dim)
         scope.projection("out", "o_proj", attended, self.bias)

@@ -1,0 +1,1 @@
+"""The lightning indexer of DeepSeek Sparse Attention (DSA), which picks the keys that a token reads."""
