@@ -1,6 +1,9 @@
 """Loads a rank's shard of the model, and hashes the files that it came from."""
 
 import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 from mpi4py import MPI
 
@@ -23,7 +26,6 @@ def load(control: Control, start: Start, tell: Tell) -> tuple[startup.Loaded, Re
     host = control.comm.Split_type(MPI.COMM_TYPE_SHARED)
     hosts_ranks = host.allgather(control.rank)
     host.Free()
-    watched = together(control, lambda: _watch_files(start, control.size, hosts_ranks))
 
     where = placement.place(control, start.options, start.avoid, start.may_share, start.seat)
     if min(control.agree(where.share.free)) < start.needs:
@@ -32,19 +34,26 @@ def load(control: Control, start: Start, tell: Tell) -> tuple[startup.Loaded, Re
     host_shares = control.agree(host_free // (len(hosts_ranks) * start.seat.count))
     if start.without_peer_access:
         os.environ[NO_PEER_ACCESS] = "1"
-    loaded = startup.load(control, start, where, tell, Verdicts(start.verdicts))
+    watch_files = partial(_watch_files, control, start, hosts_ranks)
+    loaded = startup.load(control, start, where, tell, Verdicts(start.verdicts), watch_files)
 
-    # Each host hashes its own copies, and its ranks divide the work.
-    share = hosts_ranks.index(control.rank)
-    threads = min(max(1, len(os.sched_getaffinity(0)) // len(hosts_ranks)), MAX_HASHING_THREADS)
-    blocks = together(control, lambda: watched.hash_share(share, len(hosts_ranks), threads))
-    digests = fingerprints.combine(control.agree(blocks))
-    verdicts = {key: it for known in control.agree(loaded.check.verdicts.known) for key, it in known.items()}
+    ready = ready_of(loaded)
+    ready.verdicts = {
+        key: it for known in control.agree(loaded.check.verdicts.known) for key, it in known.items()
+    }
+    if start.options.spare_world:
+        on_cpu = where.device.type == "cpu"
+        ready.plan = with_spare(loaded.plan, start.options, on_cpu, host_shares, start.seat.count)
+        ready.preload = _loaded_by_any_rank(control)
+    return loaded, ready
 
-    if not start.options.spare_world:
-        return loaded, Ready(loaded.plan, loaded.devices, digests, verdicts=verdicts)
-    plan = with_spare(loaded.plan, start.options, where.device.type == "cpu", host_shares, start.seat.count)
-    return loaded, Ready(plan, loaded.devices, digests, _loaded_by_any_rank(control), verdicts)
+
+def ready_of(loaded: startup.Loaded) -> Ready:
+    ready = Ready(loaded.plan, loaded.devices, loaded.digests, has_graphs=loaded.has_graphs)
+    if loaded.memory:
+        ready.is_kept = loaded.memory.is_kept
+        ready.has_old_cache = loaded.memory.has_old_cache
+    return ready
 
 
 def _loaded_by_any_rank(control: Control) -> Preload:
@@ -53,11 +62,25 @@ def _loaded_by_any_rank(control: Control) -> Preload:
     return Preload(modules, kernels=frozenset().union(*(it.kernels for it in loaded)))
 
 
-def _watch_files(start: Start, size: int, hosts_ranks: list[int]) -> fingerprints.WatchedFiles:
+def _watch_files(control: Control, start: Start, hosts_ranks: list[int]) -> Callable[[], startup.Digests]:
+    """Note the state of the model's files, and return a function that hashes them once they are loaded."""
+    watched = together(control, lambda: fingerprints.WatchedFiles(_paths(start, control.size, hosts_ranks)))
+
+    def hash_files() -> startup.Digests:
+        # Each host hashes its own copies, and its ranks divide the work.
+        share = hosts_ranks.index(control.rank)
+        threads = min(max(1, len(os.sched_getaffinity(0)) // len(hosts_ranks)), MAX_HASHING_THREADS)
+        blocks = together(control, lambda: watched.hash_share(share, len(hosts_ranks), threads))
+        return fingerprints.combine(control.agree(blocks))
+
+    return hash_files
+
+
+def _paths(start: Start, size: int, hosts_ranks: list[int]) -> list[Path]:
     # At the tp_size that a checkpoint was converted for, a rank reads only its own shard.
     tp_size = WorldShape.of(size, start.options.pp_size).tp_size
     shards = sorted({rank % tp_size for rank in hosts_ranks})
     paths = fingerprints.files_of(start.spec, shards if tp_size == start.spec.tp_size else None)
     if start.draft and 0 in hosts_ranks:  # Only the leader runs it.
         paths += fingerprints.files_of(start.draft)
-    return fingerprints.WatchedFiles(paths)
+    return paths

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NoReturn
 import psutil
 
 from tp_engine.engine.channel import Channel
-from tp_engine.engine.handshake import Fatal, Ready, Start, Status
+from tp_engine.engine.handshake import Fatal, Ready, Start, Status, TakeOver
 from tp_engine.errors import InputError, TpEngineError
 from tp_engine.launch import preload, rendezvous
 from tp_engine.launch.launcher import GENTLY
@@ -28,7 +28,7 @@ from tp_engine.launch.watchdog import Position, Watchdog
 if TYPE_CHECKING:
     from tp_engine.distributed.control import Control
 
-SPARE_POLL_SECONDS = 0.02
+SPARE_POLL_SECONDS = 0.01
 PR_SET_PDEATHSIG = 1
 
 
@@ -64,6 +64,13 @@ def serve(control: "Control", start: Start, watchdog: Watchdog, channel: Channel
 
     try:
         loaded, ready = loading.load(control, start, tell_front)
+        if start.stands_by:
+            tell_front(ready)
+            take_over = _stand_by(control, channel)
+            start.stats = take_over.stats
+            assert loaded.memory is not None
+            loaded.memory.attach_cache(take_over.cache)
+            ready = loading.ready_of(loaded)
     except TpEngineError as error:
         tell_front(Fatal.of(error))
         return
@@ -125,7 +132,24 @@ def _become_spare(control: "Control", channel: Channel | None) -> None:
     if channel:
         channel.send(Status("asleep"))
         return
-    while not control.comm.iprobe():  # `Control.receive` would look ten times as often.
+    _sleep_until_message(control)
+
+
+def _stand_by(control: "Control", channel: Channel | None) -> TakeOver:
+    """Sleep until the front tells this world to take the place of a lost one."""
+    take_over: TakeOver
+    if channel:
+        take_over = channel.receive_take_over()
+        for follower in range(1, control.size):
+            control.comm.send(take_over, follower)
+    else:
+        _sleep_until_message(control)
+        take_over = control.comm.recv(source=0)
+    return take_over
+
+
+def _sleep_until_message(control: "Control") -> None:
+    while not control.comm.iprobe(source=0):  # `Control.receive` would look five times as often.
         time.sleep(SPARE_POLL_SECONDS)
 
 

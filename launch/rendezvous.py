@@ -7,14 +7,13 @@ A replica's leader on another host comes by TCP, and shows a key that only its m
 import os
 import socket
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from tp_engine.errors import InputError
-from tp_engine.user_files.temporary import temporary_folder
+from tp_engine.user_files.temporary import socket_address, temporary_folder
 
+SOCKET_NAME = "front"
 NETWORK_VARIABLE = "TP_ENGINE_FRONT"  # Unlike a command line, other users cannot read it.
 
 
@@ -30,14 +29,14 @@ def make_folder() -> Path:
 
 
 def listen(folder: Path) -> socket.socket:
-    with _address(folder) as address:
+    with socket_address(folder, SOCKET_NAME) as address:
         return socket.create_server(address, family=socket.AF_UNIX)
 
 
 def connect(folder: Path) -> socket.socket:
     if on_network := os.environ.get(NETWORK_VARIABLE):
         return _connect_by_tcp(*on_network.split())
-    with _address(folder) as address:
+    with socket_address(folder, SOCKET_NAME) as address:
         connection = socket.socket(socket.AF_UNIX)
         connection.connect(address)
     return connection
@@ -51,16 +50,3 @@ def _connect_by_tcp(host: str, port: str, key: str) -> socket.socket:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.sendall(key.encode())
     return connection
-
-
-@contextmanager
-def _address(folder: Path) -> Iterator[str]:
-    """Yield a short path to the socket, through a descriptor of its folder.
-
-    A Unix socket's address can hold only 107 bytes.
-    """
-    descriptor = os.open(folder, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{descriptor}/front"
-    finally:
-        os.close(descriptor)

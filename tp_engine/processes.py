@@ -36,10 +36,10 @@ class Lifeline:
         self._near_end = os.fdopen(near_end, "wb", buffering=0)
         _lifelines.add(self)
 
-    def tie(self, pid: int) -> None:
+    def tie(self, pid: int, with_signal: int = signal.SIGKILL) -> None:
         """A negative `pid` names a process group. This closes our copy of `far_end`."""
         fcntl.fcntl(self.far_end, fcntl.F_SETOWN, pid)
-        fcntl.fcntl(self.far_end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(self.far_end, fcntl.F_SETSIG, with_signal)
         fcntl.fcntl(self.far_end, fcntl.F_SETFL, os.O_ASYNC)
         os.close(self.far_end)
 

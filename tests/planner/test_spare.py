@@ -18,7 +18,7 @@ PLAN = MemoryPlan(
     [
         (True, [12, 12], 1, True),
         (True, [50, 11.9], 1, False),
-        (True, [11.5, 11.5], 2, True),
+        (True, [11.5, 11.5], 2, False),
         (False, [2, 2], 1, True),
         (False, [1.9, 1.9], 1, False),
     ],

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tp_engine.engine.handshake import Fatal, Preload, Ready, Start, Status
+from tp_engine.engine.handshake import Fatal, Preload, Ready, Start, Status, TakeOver
 from tp_engine.messages import (
     SETTINGS,
     Began,
@@ -24,9 +24,9 @@ from tp_engine.messages import (
     Withdrawn,
 )
 
-ToLeader = Preload | Start | list[Command]
+ToLeader = Preload | Start | TakeOver | list[Command]
 Abbreviated = Command | Sibling | SameSettings
-OnWire = Preload | Start | list[Abbreviated]
+OnWire = Preload | Start | TakeOver | list[Abbreviated]
 ToFront = Status | Ready | Fatal | Began | Progress | Withdrawn | ProfilerAnswer
 
 MAX_LINE_BYTES = 2**40  # For the front's `asyncio.StreamReader`, whose own limit is 64 KiB.
@@ -124,6 +124,11 @@ class Channel:
         start = self._receive()
         assert isinstance(start, Start)
         return start
+
+    def receive_take_over(self) -> TakeOver:
+        take_over = self._receive()
+        assert isinstance(take_over, TakeOver)
+        return take_over
 
     def receive_commands(self) -> list[Command]:
         commands = self._receive()

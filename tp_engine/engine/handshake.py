@@ -12,6 +12,10 @@ from tp_engine.messages import Message, Stats, printable
 from tp_engine.planner.plan import MemoryPlan
 from tp_engine.startup_check.verdicts import Verdict
 
+NOT_KEPT = (
+    "the weights and the KV cache will not outlive a rank, so a new world will load and compute them again"
+)
+
 
 class Seat(Struct, frozen=True):
     """A data-parallel replica's share of its host, which runs `count` replicas."""
@@ -26,11 +30,29 @@ class Seat(Struct, frozen=True):
 class Preload(Message):
     """The modules and kernels that a world has loaded, for a spare world to load in advance.
 
-    It is a spare's first message, and `Start` is then the second.
+    It is a spare's first message. `Start` is the second, and a world that stands by then gets `TakeOver`.
     """
 
     modules: frozenset[str] = frozenset()
     kernels: frozenset[tuple[str, str, bytes]] = frozenset()  # (module, name, a variant's pickled type)
+
+
+class Keep(Struct, frozen=True):
+    """Where the keeper is, and which generations of its memory a world is to use.
+
+    The front stops trusting memory by naming a new generation, of which the keeper has nothing yet.
+    """
+
+    folder: Path
+    weights: int
+    cache: int
+
+
+class Settled(Struct, frozen=True):
+    """What the world that made the kept memory has decided, which every world that maps it must follow."""
+
+    plan: MemoryPlan
+    has_graphs: bool  # Whether its graphs passed the start-up check, which needs a cache of its own.
 
 
 class Start(Message):
@@ -47,6 +69,16 @@ class Start(Message):
     without_peer_access: bool = False  # Set after NCCL has failed with GPU peer access (P2P).
     # The start-up check's verdicts from an earlier world.
     verdicts: dict[str, Verdict] = field(default_factory=dict)
+    keep: Keep | None = None  # None if this world's memory is to end with it.
+    settled: Settled | None = None  # None if the weights and the cache are new.
+    stands_by: bool = False  # Whether it is a spare, which loads all but the cache and waits for `TakeOver`.
+
+
+class TakeOver(Message):
+    """Tells a world that stands by to map the cache and serve. It answers with `Ready` again."""
+
+    stats: Stats
+    cache: int  # In place of `Keep.cache`.
 
 
 class Status(Message):
@@ -64,6 +96,9 @@ class Ready(Message):
     digests: dict[Path, str]  # The digests of the files that the weights came from.
     preload: Preload = field(default_factory=Preload)
     verdicts: dict[str, Verdict] = field(default_factory=dict)  # All ranks' start-up check verdicts.
+    has_graphs: bool = True
+    is_kept: bool = False  # Whether the keeper has its weights and its cache.
+    has_old_cache: bool = False  # Whether it has taken over a lost world's cache.
 
 
 class NoRoom(EngineError):

@@ -1,7 +1,11 @@
 """Start-up of one rank. The ranks vote after each phase, so an error on one is raised on all."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from mpi4py import MPI
@@ -14,22 +18,30 @@ from tp_engine.declarations.shard import Shard
 from tp_engine.distributed.control import Control, together
 from tp_engine.engine.connections import Placement, Tell, connect_and_measure
 from tp_engine.engine.handshake import Start, Status
+from tp_engine.engine.kept_memory import KeptMemory
 from tp_engine.engine.warm_up import capture_ladders, warm_up
 from tp_engine.errors import InputError
+from tp_engine.keeper.arenas import CacheArena, WeightArena
 from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kv_cache.scales import own_embedding_peaks
 from tp_engine.messages import Failure
+from tp_engine.model_executor.weights import PackedWeights
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device, draft_limits
 from tp_engine.planner.plan import MemoryPlan
+from tp_engine.planner.spare import with_standby_room
 from tp_engine.startup_check.machine import rounding_signature, tuning_advice
 from tp_engine.startup_check.messages import Subject
 from tp_engine.startup_check.verdicts import Verdicts
 from tp_engine.startup_check.world import StartupCheck
-from tp_engine.worker.build import build_model_runner
+from tp_engine.worker.build import build_model_runner, load_weights
 from tp_engine.worker.graphs import Graphs
 from tp_engine.worker.model_runner import ModelRunner
+
+Digests = dict[Path, str]  # Of the files that the weights came from.
+# Notes the state of the files before they are read, and returns a function that hashes them afterwards.
+WatchFiles = Callable[[], Callable[[], Digests]]
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,17 @@ class Loaded:
     devices: list[str]  # Each rank's `Placement.name`.
     capture_failures: list[Failure]
     check: StartupCheck
+    digests: Digests
+    has_graphs: bool  # False if they could not be captured, or did not pass the start-up check.
+    memory: KeptMemory | None  # None if the rank's memory ends with it.
+
+
+class RankWeights(NamedTuple):
+    """All that one rank takes from the files."""
+
+    model: PackedWeights
+    draft: PackedWeights | None
+    digests: Digests
 
 
 def backend_of(options: EngineOptions, placement: Placement) -> Backend:
@@ -61,63 +84,175 @@ def new_check(control: Control, options: EngineOptions, verdicts: Verdicts, tell
     )
 
 
-def load(control: Control, start: Start, placement: Placement, tell: Tell, verdicts: Verdicts) -> Loaded:
-    """Connect, plan, check the kernels, load the weights, and capture the graphs.
+def load(
+    control: Control,
+    start: Start,
+    placement: Placement,
+    tell: Tell,
+    verdicts: Verdicts,
+    watch_files: WatchFiles = lambda: dict,
+) -> Loaded:
+    """Connect, plan, check the kernels, load or map the weights, and capture the graphs.
 
-    Every rank calls this at once.
+    Every rank calls this at once. In a world that stands by, the cache pools have no real memory yet.
     """
     options = start.options
     backend = backend_of(options, placement)
-    on_gpu = backend.device.type == "cuda"
-    names = control.agree(placement.name)
-    if len({name == "cpu" for name in names}) > 1:
-        raise InputError("Some ranks have a GPU and some do not. Check the hosts, or choose --device cpu.")
+    names = _device_names(control, placement)
     spec = _runnable(start.spec, backend, options)
     draft = _runnable(start.draft, backend, options) if start.draft else None
     dtype = torch_dtype(spec.precision.dtype) if backend.triton else torch.float32
-    if on_gpu:
+    if backend.device.type == "cuda":
         _advise_tuning(control, backend, tell)
 
     with ExitStack() as on_failure:
         connections, share = connect_and_measure(control, options, placement, dtype, tell)
         on_failure.callback(connections.close)
         shares = control.agree(share)
-        plan = _plan_that_fits(spec, draft, options, shares)
-        source = together(control, lambda: open_source(spec))
+        plan = start.settled.plan if start.settled else _plan_that_fits(spec, draft, options, shares)
+        files = Files(control, spec, draft, watch_files)
+        if not start.settled:  # A fault in the files is reported before the kernels' long check.
+            files.open()
 
         check = new_check(control, options, verdicts, tell)
         subjects = _subjects(control.rank, spec, draft, plan, backend)
         backend = check.choose_kernels(subjects, backend, placement.name)
-        if check.uses_reference:  # The reference kernels allocate memory, so no CUDA graph can capture them.
-            shares = [replace(share, uses_reference=True) for share in shares]
-            eager = replace(
-                options, enforce_eager=True, pp_partition=",".join(map(str, plan.depths)), pp_size=None
-            )
-            plan = _plan_that_fits(spec, draft, eager, shares)
+        memory = KeptMemory(control, start.keep, backend.device, tell) if start.keep else None
+        if not start.settled:
+            memory = memory if memory and memory.passes_trial(plan.ranks[control.rank], options) else None
+            plan = _final_plan(plan, Planning(spec, draft, options, shares), check, memory is not None)
 
-        tell(Status("loading weights"))
+        tell(Status("mapping the kept weights" if start.settled else "loading weights"))
         stage_control = control if plan.shape.pp_size == 1 else control.split(plan.shape.tp_size)
         signature = together(control, lambda: rounding_signature(backend))
         shard = subjects[0].shard(shares_routing=len(set(stage_control.agree(signature))) > 1)
-        peaks = _embedding_peaks(control, source, shard) if plan.limits.has_kv_scales else None
+        read = partial(files.read, shard, plan, backend)
+        # Worlds that agree on all this have the same packed weights, since they run one model.
+        layout = (names, plan.depths, plan.offload, plan.limits.kv_dtype, backend.selection)
+        own_plan = plan.ranks[control.rank]
+        weights = (
+            memory.weights(layout, own_plan, read, may_load=not start.stands_by) if memory else read(None)
+        )
+        pools = memory.pools if memory else None
         runner = together(
             control,
             lambda: build_model_runner(
-                source.read, shard, plan, backend, connections.transport, connections.links, peaks
+                weights.model, shard, plan, backend, connections.transport, connections.links, pools=pools
             ),
         )
 
         tell(Status("preparing kernels (the first run compiles them)"))
-        drafter = None
-        if draft is not None:
-            drafter = together(control, lambda: None if control.rank else _load_drafter(draft, plan, backend))
-        warm_up(control, runner, every_variant=on_gpu)
-        capture_failures = capture_ladders(control, runner, drafter)
-        if not check.trusts_graphs(runner, plan.pages):
-            for each in filter(None, (runner, drafter)):
-                each.graphs = Graphs()
+        drafter = together(control, lambda: _build_drafter(draft, weights.draft, plan, backend, pools))
+        has_graphs, capture_failures = _get_ready(control, start, plan, check, memory, runner, drafter)
         on_failure.pop_all()
-    return Loaded(stage_control, runner, drafter, plan, names, capture_failures, check)
+    return Loaded(
+        stage_control,
+        runner,
+        drafter,
+        plan,
+        names,
+        capture_failures,
+        check,
+        weights.digests,
+        has_graphs,
+        memory,
+    )
+
+
+def _get_ready(
+    control: Control,
+    start: Start,
+    plan: MemoryPlan,
+    check: StartupCheck,
+    memory: KeptMemory | None,
+    runner: ModelRunner,
+    drafter: ModelRunner | None,
+) -> tuple[bool, list[Failure]]:
+    """Warm up and capture the graphs. Return whether they are used, and any failures of their capture.
+
+    Dummy steps write to the cache pools. So a cache that may hold an earlier world's pages is mapped only
+    after them, and only a world with a new cache checks its graphs.
+    """
+    settled = start.settled
+    if memory and not settled:
+        memory.attach_cache()
+    warm_up(control, runner, every_variant=runner.ops.device.type == "cuda")
+    failures = capture_ladders(control, runner, drafter) if settled is None or settled.has_graphs else []
+    has_graphs = not failures and (settled.has_graphs if settled else check.trusts_graphs(runner, plan.pages))
+    if not has_graphs:
+        for each in filter(None, (runner, drafter)):
+            each.graphs = Graphs()
+    if memory and settled and not start.stands_by:
+        memory.attach_cache()
+    return has_graphs, failures
+
+
+class Files:
+    """The files of the model and of any draft model. A world that finds its weights kept never opens them."""
+
+    def __init__(self, control: Control, spec: ModelSpec, draft: ModelSpec | None, watch: WatchFiles) -> None:
+        self._control = control
+        self._spec = spec
+        self._draft = draft
+        self._watch = watch
+        self._opened: tuple[Callable[[], Digests], Source] | None = None
+
+    def open(self) -> tuple[Callable[[], Digests], Source]:
+        """Return the function that hashes the files, and the model's source."""
+        if self._opened is None:
+            self._opened = self._watch(), together(self._control, lambda: open_source(self._spec))
+        return self._opened
+
+    def read(
+        self, shard: Shard, plan: MemoryPlan, backend: Backend, arena: WeightArena | None
+    ) -> RankWeights:
+        """Load this rank's weights, and hash the files that they came from."""
+        control = self._control
+        hash_files, source = self.open()
+        peaks = _embedding_peaks(control, source, shard) if plan.limits.has_kv_scales else None
+        model = together(control, lambda: load_weights(source.read, shard, plan, backend, peaks, arena))
+        draft = together(control, lambda: self._read_draft(plan, backend, arena))
+        return RankWeights(model, draft, hash_files())
+
+    def _read_draft(
+        self, plan: MemoryPlan, backend: Backend, arena: WeightArena | None
+    ) -> PackedWeights | None:
+        draft = self._draft
+        if draft is None or self._control.rank != 0:
+            return None
+        shard = Shard(draft.arch, draft.precision)
+        return load_weights(
+            open_source(draft).read, shard, _draft_plan(draft, plan, backend), backend, None, arena
+        )
+
+
+class Planning(NamedTuple):
+    """What a memory plan is made from."""
+
+    spec: ModelSpec
+    draft: ModelSpec | None
+    options: EngineOptions
+    shares: list[Device]
+
+
+def _final_plan(plan: MemoryPlan, given: Planning, check: StartupCheck, keeps_memory: bool) -> MemoryPlan:
+    """Adjust the plan to what the start-up check has found."""
+    if check.uses_reference:  # The reference kernels allocate memory, so no CUDA graph can capture them.
+        eager = replace(
+            given.options, enforce_eager=True, pp_partition=",".join(map(str, plan.depths)), pp_size=None
+        )
+        given = given._replace(
+            options=eager, shares=[replace(it, uses_reference=True) for it in given.shares]
+        )
+        plan = _plan_that_fits(*given)
+    return with_standby_room(plan, *given) if keeps_memory else plan
+
+
+def _device_names(control: Control, placement: Placement) -> list[str]:
+    names: list[str] = control.agree(placement.name)
+    if len({name == "cpu" for name in names}) > 1:
+        raise InputError("Some ranks have a GPU and some do not. Check the hosts, or choose --device cpu.")
+    return names
 
 
 def _advise_tuning(control: Control, backend: Backend, tell: Tell) -> None:
@@ -168,11 +303,22 @@ def _runnable(spec: ModelSpec, backend: Backend, options: EngineOptions) -> Mode
     return replace(spec, precision=replace(spec.precision, dtype="float32"))
 
 
-def _load_drafter(draft: ModelSpec, plan: MemoryPlan, backend: Backend) -> ModelRunner:
-    """Load and warm up the draft model, which runs on the leader alone."""
+def _draft_plan(draft: ModelSpec, plan: MemoryPlan, backend: Backend) -> MemoryPlan:
     limits = draft_limits(plan.limits, draft, backend.triton)
-    own_plan = replace(plan, limits=limits, offload=Offload(), host_pages=0)
+    return replace(plan, limits=limits, offload=Offload(), host_pages=0)
+
+
+def _build_drafter(
+    draft: ModelSpec | None,
+    weights: PackedWeights | None,
+    plan: MemoryPlan,
+    backend: Backend,
+    pools: CacheArena | None,
+) -> ModelRunner | None:
+    """Build and warm up the draft model, on the one rank that has its weights."""
+    if draft is None or weights is None:
+        return None
     shard = Shard(draft.arch, draft.precision)
-    drafter = build_model_runner(open_source(draft).read, shard, own_plan, backend)
+    drafter = build_model_runner(weights, shard, _draft_plan(draft, plan, backend), backend, pools=pools)
     warm_up(Control(MPI.COMM_SELF), drafter, every_variant=backend.device.type == "cuda", is_drafter=True)
     return drafter

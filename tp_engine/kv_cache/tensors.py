@@ -1,6 +1,6 @@
 """One rank's cache tensors: the paged caches, the recurrent states, and their offload to host memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from tp_engine.kv_cache.state_slots import slot_parts
 from tp_engine.messages import PageMove
 from tp_engine.model_executor.pinned import pinned_empty
 
+Empty = Callable[[tuple[int, ...], torch.dtype], Tensor]  # Allocates a tensor.
+
 
 class HostCache:
     """Host memory for `count` pages or state slots that the prefix cache has evicted.
@@ -20,10 +22,16 @@ class HostCache:
     The pages or slots must lie along the first dimension of `pool`.
     """
 
-    def __init__(self, pool: Tensor, count: int) -> None:
+    def __init__(self, pool: Tensor, count: int, on_host: Empty | None = None) -> None:
+        """`on_host` allocates its memory, if that is not to be the process's own."""
         self._pool = pool
         shape = (count, *pool.shape[1:])
-        self._host = pinned_empty(shape, pool.dtype) if pool.is_cuda else torch.empty(shape, dtype=pool.dtype)
+        if on_host is not None:
+            self._host = on_host(shape, pool.dtype)
+        elif pool.is_cuda:
+            self._host = pinned_empty(shape, pool.dtype)
+        else:
+            self._host = torch.empty(shape, dtype=pool.dtype)
 
     def move(self, moves: list[PageMove]) -> None:
         """Enqueue the copies between the device and the host, in order."""
@@ -53,13 +61,16 @@ class KVCache:
         kv_dtype: str,
         pool: Tensor,
         host_pages: int,
+        on_host: Empty | None = None,
     ) -> None:
         self.specs = specs
         self.layout = layout
         self.kv_dtype = kv_dtype
         self.pool = pool  # [pages * layout.page_bytes] uint8
         self.pages = len(pool) // max(1, layout.page_bytes)
-        self._hosts = [HostCache(self._lanes(*slab).movedim(1, 0), host_pages) for slab in layout.slabs()]
+        self._hosts = [
+            HostCache(self._lanes(*slab).movedim(1, 0), host_pages, on_host) for slab in layout.slabs()
+        ]
 
     def of(self, layer: int, name: str = MAIN_CACHE) -> LayerCache:
         """Return the cache that a layer declared under this name."""
@@ -90,11 +101,17 @@ class StatePool:
     The scheduler decides which sequence or cached prefix a slot belongs to.
     """
 
-    def __init__(self, states: Mapping[int, RecurrentState], pool: Tensor, host_slots: int) -> None:
+    def __init__(
+        self,
+        states: Mapping[int, RecurrentState],
+        pool: Tensor,
+        host_slots: int,
+        on_host: Empty | None = None,
+    ) -> None:
         self.pool = pool  # [slots, floats]
         parts = slot_parts(states)
         self._parts = dict(zip(parts, pool.split_with_sizes(list(parts.values()), dim=1), strict=True))
-        self._host = HostCache(pool, host_slots)
+        self._host = HostCache(pool, host_slots, on_host)
 
     def of_layer(self, layer: int) -> Tensor:
         """Return a view of one layer's states, [slots, at least the layer's floats]."""

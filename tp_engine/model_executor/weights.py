@@ -1,13 +1,16 @@
 """Loads one rank's weights, packs them for its back end, and places them as the memory plan says."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from tp_engine.declarations.offload import Offload, Residence
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Weight
+from tp_engine.keeper.arenas import WeightArena
 from tp_engine.kernels.ops import Matrix, Ops
 from tp_engine.model_executor.offload import LayerStaging, to_host
 
@@ -20,39 +23,67 @@ def read_vector(read: Read, weight: Weight, shard: Shard) -> Tensor:
     return (stored + weight.offset) * weight.factor
 
 
-class Weights:
-    """All of a shard's loaded matrices and vectors, by name. A bias is stored with its matrix.
+@dataclass(frozen=True)
+class PackedWeights:
+    """All that a rank takes from a model's files, in the form that its kernels read.
 
-    The tensors are copies and `read` is not kept, so later changes to the files cannot affect them.
+    The tensors are copies, so later changes to the files cannot affect them.
     """
 
-    def __init__(self, shard: Shard, read: Read, ops: Ops, offload: Offload) -> None:
-        self.declared = {weight.name: weight for weight in shard.weights}
-        self.matrices: dict[str, Matrix] = {}
-        reader = _Reader(shard, read, ops, self.declared)
+    matrices: dict[str, Matrix]  # A bias is stored with its matrix.
+    staged: dict[int, dict[str, Matrix]]  # The matrices of each offloaded layer, on the host.
+    vectors: dict[str, Tensor]  # On the host.
+    kv_scales: dict[Any, Tensor] = field(default_factory=dict)  # On the host.
 
-        matrices = [weight for weight in shard.weights if weight.columns]
-        biases = {f"{weight.name}.bias" for weight in matrices}
-        self.vectors = {
-            weight.name: read_vector(read, weight, shard)
-            for weight in shard.weights
-            if not weight.columns and weight.name not in biases
-        }
-        # Offloaded weights are packed first, while the device still has room to pack them.
-        matrices.sort(key=lambda weight: offload.residence(weight) is Residence.DEVICE)
-        staged: dict[int, dict[str, Matrix]] = {}
-        for weight in matrices:
-            residence = offload.residence(weight)
-            packed = reader.head_stacks(weight) if weight.head_rows else {weight.name: reader.packed(weight)}
-            if residence is not Residence.DEVICE:
-                packed = {name: matrix.with_planes(to_host) for name, matrix in packed.items()}
-            if residence is Residence.STAGED:
-                assert weight.layer is not None
-                staged.setdefault(weight.layer, {}).update(packed)
-            else:
-                self.matrices |= packed
-        self.staging = LayerStaging(staged, ops)
-        self.matrices |= self.staging.matrices
+
+def pack_weights(
+    shard: Shard, read: Read, ops: Ops, offload: Offload, arena: WeightArena | None = None
+) -> PackedWeights:
+    """Read and pack a shard's weights. With an `arena`, the matrices lie in memory that outlives the rank."""
+    reader = _Reader(shard, read, ops, {weight.name: weight for weight in shard.weights})
+    matrices = [weight for weight in shard.weights if weight.columns]
+    biases = {f"{weight.name}.bias" for weight in matrices}
+    vectors = {
+        weight.name: read_vector(read, weight, shard)
+        for weight in shard.weights
+        if not weight.columns and weight.name not in biases
+    }
+    weights = PackedWeights({}, {}, vectors)
+    # Offloaded weights are packed first, while the device still has room to pack them.
+    matrices.sort(key=lambda weight: offload.residence(weight) is Residence.DEVICE)
+    for weight in matrices:
+        residence = offload.residence(weight)
+        packed = reader.head_stacks(weight) if weight.head_rows else {weight.name: reader.packed(weight)}
+        packed = {name: _placed(matrix, residence, arena) for name, matrix in packed.items()}
+        if residence is Residence.STAGED:
+            assert weight.layer is not None
+            weights.staged.setdefault(weight.layer, {}).update(packed)
+        else:
+            weights.matrices.update(packed)
+    return weights
+
+
+def _placed(matrix: Matrix, residence: Residence, arena: WeightArena | None) -> Matrix:
+    """Move a packed matrix to where it will stay. Only its planes are ever offloaded."""
+    is_offloaded = residence is not Residence.DEVICE
+    if arena is None:
+        return matrix.with_planes(to_host) if is_offloaded else matrix
+    if is_offloaded:  # The bias and other small tensors are saved with the arena's description.
+        return matrix.with_planes(partial(arena.keep, on_host=True))
+    kept: dict[str, Any] = {
+        name: arena.keep(it) for name, it in vars(matrix).items() if isinstance(it, Tensor)
+    }
+    return replace(matrix, **kept)
+
+
+class Weights:
+    """All of a shard's matrices and vectors, by name, as the blocks look them up."""
+
+    def __init__(self, shard: Shard, packed: PackedWeights, ops: Ops) -> None:
+        self.declared = {weight.name: weight for weight in shard.weights}
+        self.vectors = packed.vectors
+        self.staging = LayerStaging(packed.staged, ops)
+        self.matrices = packed.matrices | self.staging.matrices
 
 
 class _Reader:

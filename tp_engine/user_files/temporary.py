@@ -4,7 +4,8 @@ import errno
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tp_engine.user_files.cache import cache_folder, temporary_folders
@@ -29,3 +30,16 @@ def has_room(folder: Path, needed: int) -> bool:
         os.write(file.fileno(), b"\0")  # A quota does not show in the free space.
         return shutil.disk_usage(folder).free >= needed
     return False
+
+
+@contextmanager
+def socket_address(folder: Path, name: str) -> Iterator[str]:
+    """Yield a short path to a Unix socket, through a descriptor of its folder.
+
+    A Unix socket's address can hold only 107 bytes.
+    """
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{name}"
+    finally:
+        os.close(descriptor)

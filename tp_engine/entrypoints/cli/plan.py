@@ -15,7 +15,7 @@ from tp_engine.launch.host import host_memory
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device
 from tp_engine.planner.layouts import try_layouts
-from tp_engine.planner.spare import with_spare
+from tp_engine.planner.spare import keeps_memory, with_spare, with_standby_room
 
 MAX_GPUS = MAX_REPLICAS
 GPUS_PER_HOST = 8
@@ -39,6 +39,8 @@ def run(args: argparse.Namespace) -> int:
     ranks = size * options.dp_size
     device = _device(options, ranks)
     plan = plan_memory(spec, draft, options, [device] * size)
+    if keeps_memory(options):
+        plan = with_standby_room(plan, spec, draft, options, [device] * size)
     _, host_free = host_memory()
     plan = with_spare(plan, options, device.kind == "cpu", [host_free // ranks] * size, options.dp_size)
     print(json.dumps(plan.to_json(), indent=1) if args.json else plan.table())

@@ -27,14 +27,16 @@ class Dispatcher:
         """Move held requests away from the replicas that cannot run them now.
 
         A request that may have crashed a world stays where it is, so that it cannot take down one replica
-        after another. It moves only if its replica is down, with no new world expected soon.
+        after another. It moves only if its replica is down, with no new world expected soon. Any request
+        stays if a spare is about to take over its KV cache, which another replica would compute again.
         """
         if not any(replica.is_staying for replica in self.replicas):
             return
         has_open_replica = any(replica.takes_requests for replica in self.replicas)
         moving = []
         for replica in self.replicas:
-            if not replica.is_staying or (has_open_replica and not replica.takes_requests):
+            should_wait = replica.takes_requests or replica.resumes_at_once or not has_open_replica
+            if not replica.is_staying or not should_wait:
                 moving += replica.requests.take_held(suspects_too=replica.is_down)
         if moving:
             self.place(moving)

@@ -80,10 +80,9 @@ class OpenRequests:
         self._is_withdrawing = False
 
     def detach(self) -> None:
-        """Forget the world, and the estimate of its prefix cache."""
+        """Forget the world. The estimate of its prefix cache stays, since the next world may inherit it."""
         self._world = None
         self.choices.pop(CANARY, None)
-        self.prefixes.clear()
 
     def clear_cache(self) -> None:
         self._send([ClearCache()])

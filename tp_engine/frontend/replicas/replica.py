@@ -13,7 +13,7 @@ from tp_engine.errors import EngineError, TpEngineError
 from tp_engine.frontend.replicas.open_requests import Bundle, OpenRequests
 from tp_engine.frontend.replicas.router import PrefixIndex
 from tp_engine.frontend.stats_logger import ReplicaStatsLogger
-from tp_engine.frontend.supervisor.restart_policy import RestartPolicy
+from tp_engine.frontend.supervisor.restart_policy import Attempt, RestartPolicy, Trust
 from tp_engine.frontend.supervisor.suspects import Blame, KnownCulprits
 from tp_engine.frontend.supervisor.world import Loss, World, WorldLost
 from tp_engine.frontend.supervisor.world_starter import WeightsChanged, WorldStarter
@@ -91,6 +91,8 @@ class Replica:
         self._leaving: Leaving | None = None
         self._has_left = False
         self._has_failed_to_start = False
+        # Whether a spare is about to go on with the lost world's cache, so that its requests should wait.
+        self.resumes_at_once = False
         self._took_requests = False  # `takes_requests` when the owner was last notified.
         self._profiler_answer: asyncio.Future[str | None] | None = None  # Of the last command.
 
@@ -135,11 +137,14 @@ class Replica:
         options = self.starter.options
         plan = ready.plan
         prefixes = PrefixIndex()
-        if options.dp_size > 1 and options.enable_kv_cache_reuse:
+        if ready.has_old_cache:
+            prefixes = self.requests.prefixes
+        elif options.dp_size > 1 and options.enable_kv_cache_reuse:
             prefixes = PrefixIndex(plan.pages + plan.host_pages, plan.limits.page_size)
         self._world = world
         self._ready = ready
         self._has_failed_to_start = False
+        self.resumes_at_once = False
         self.state = State.READY if world.size == self.starter.size else State.DEGRADED
         world.mark_ready()
         self.stats_logger.begin_world(ready)
@@ -220,6 +225,8 @@ class Replica:
             world.size, time.monotonic() - ready_at, is_stalled=fatal is not None, origin=first_account.origin
         )
         record = self.stats_logger.record_loss(first_account, blame)
+        is_same_size = self._policy.next_attempt == Attempt(self.starter.size)
+        self.resumes_at_once = is_same_size and self._policy.trust is Trust.ALL and self.starter.has_standby
         self._report_change()
         if fatal:
             loss = _known(first_account)
@@ -314,8 +321,11 @@ class Replica:
             avoid = self._avoid if attempt.size <= len(devices) else frozenset()
             if attempt.size < len(devices):
                 avoid |= {devices[rank] for rank in (await asyncio.shield(loss)).ranks}
+                await self.starter.forget_memory()  # A smaller world has other shards, and needs the room.
             try:
-                world, ready = await self.starter.start(attempt.size, self.stats_logger.stats, avoid)
+                world, ready = await self.starter.start(
+                    attempt.size, self.stats_logger.stats, avoid, self._policy.trust
+                )
             except WeightsChanged as error:
                 raise EngineError(f"{(await asyncio.shield(loss)).cause}, and {error}") from None
             except OSError as error:
@@ -330,6 +340,7 @@ class Replica:
                 return
             log.warning("no world of %d ranks: %s", attempt.size, problem)
             self._has_failed_to_start = True
+            self.resumes_at_once = False
             self._report_change()
         cause = (await asyncio.shield(loss)).cause
         raise EngineError(f"{cause}, and no new world would start: {problem}")

@@ -9,6 +9,7 @@ fault and not the machine's, and a run of bad requests must never end the engine
 """
 
 from collections import deque
+from enum import Enum, auto
 from typing import NamedTuple
 
 from tp_engine.engine.recovery import Action
@@ -41,6 +42,19 @@ def start_limit(first_start_seconds: float, step_timeout: float) -> float:
     return max(10 * first_start_seconds, 2 * step_timeout, MIN_START_SECONDS)
 
 
+class Trust(Enum):
+    """What a new world may take over of the memory that a lost one left."""
+
+    ALL = auto()
+    WEIGHTS = auto()
+    NOTHING = auto()
+
+
+# What is trusted after one, two and three losses with no progress between them. The memory is then all new,
+# and a further loss is its first.
+ESCALATION = (Trust.ALL, Trust.WEIGHTS, Trust.NOTHING)
+
+
 class Attempt(NamedTuple):
     """One try at starting a world of `size` ranks."""
 
@@ -55,6 +69,7 @@ class RestartPolicy:
         self.suspects = Suspects()
         self._on_rank_loss = on_rank_loss
         self._fruitless_worlds = 0
+        self._fruitless_uses = 0  # The worlds in a row that had the kept memory, and made no progress.
         self._suspect_has_left = False  # A suspect has failed or been cancelled since the last completion.
         self._attempts: deque[Attempt] = deque()
 
@@ -64,6 +79,11 @@ class RestartPolicy:
         if self._attempts and self._fruitless_worlds < MAX_FRUITLESS_WORLDS:
             return self._attempts[0]
         return None
+
+    @property
+    def trust(self) -> Trust:
+        """What the next world may take over. Memory that may have caused a loss is not trusted twice."""
+        return ESCALATION[(self._fruitless_uses - 1) % len(ESCALATION)]
 
     def stepped(self, ids: list[int]) -> None:
         """Record a committed step. `ids` holds the request id of each token that it produced."""
@@ -92,6 +112,9 @@ class RestartPolicy:
         """
         if not self.suspects.in_world and seconds >= STABLE_SECONDS:  # Being idle for long is no failure.
             self._fruitless_worlds = 0
+        self._fruitless_uses = self._fruitless_uses + 1 if self._fruitless_worlds else 1
+        if is_stalled:  # The leader has tried a new cache already, and only one more world is allowed.
+            self._fruitless_uses = len(ESCALATION)
         self._fruitless_worlds += STALLED_WORLD_COST if is_stalled else 1
         self._attempts = deque(self._attempts_after_loss(size))
         blame = self.suspects.blame(seconds, origin)
@@ -111,6 +134,7 @@ class RestartPolicy:
     def start_failed(self) -> None:
         """Record that the ranks were launched but did not become ready, and move to the next attempt."""
         self._fruitless_worlds += 1
+        self._fruitless_uses += 1
         self._attempts.popleft()
 
     def launch_failed(self) -> None:

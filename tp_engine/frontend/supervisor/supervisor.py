@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tp_engine.config import EngineOptions
-from tp_engine.engine.handshake import Ready, Seat, Start
+from tp_engine.engine.handshake import NOT_KEPT, Ready, Seat, Start
 from tp_engine.errors import EngineError, TpEngineError
 from tp_engine.frontend.choice import Choice
 from tp_engine.frontend.input_processor import Job
@@ -20,12 +20,14 @@ from tp_engine.frontend.replicas.open_requests import Bundle
 from tp_engine.frontend.replicas.replica import Leaving, Replica, State
 from tp_engine.frontend.stats_logger import StatsLogger
 from tp_engine.frontend.supervisor.growth import grow_back
+from tp_engine.frontend.supervisor.keeper import Keeper
 from tp_engine.frontend.supervisor.spare import Spare
 from tp_engine.frontend.supervisor.suspects import KnownCulprits
 from tp_engine.frontend.supervisor.world import World
 from tp_engine.frontend.supervisor.world_starter import WorldStarter
 from tp_engine.launch.launcher import Launcher
 from tp_engine.planner.plan import MemoryPlan
+from tp_engine.planner.spare import keeps_memory
 
 __all__ = ["State", "Supervisor"]
 
@@ -56,16 +58,27 @@ class Supervisor:
         self._size = size
         self._launchers = launchers
         self._has_ended = False
-        self._spares = {launcher: Spare() for launcher in launchers}
+        self._keeper = Keeper()
+        self._spares: dict[Spare, int] = {}  # The number of the first replica that each one serves.
         self._dispatcher = Dispatcher()
         self._tasks = asyncio.TaskGroup()
         self._starters: list[WorldStarter] = []
         digests: dict[Path, str] = {}
+        spares_of_hosts = {launcher: Spare() for launcher in launchers}
         for number, launcher in enumerate(launchers):
             seat = Seat(index=launchers[:number].count(launcher), count=launchers.count(launcher))
-            spare = self._spares[launcher]
+            keeper = self._keeper if self._keeps_memory(launcher) else None
+            spare = Spare() if keeper else spares_of_hosts[launcher]
+            self._spares.setdefault(spare, number)
             starter = WorldStarter(
-                options, size, number=number, seat=seat, launcher=launcher, spare=spare, digests=digests
+                options,
+                size,
+                number=number,
+                seat=seat,
+                launcher=launcher,
+                spare=spare,
+                digests=digests,
+                keeper=keeper,
             )
             self._starters.append(starter)
             self._add_replica(starter)
@@ -99,7 +112,7 @@ class Supervisor:
 
     @property
     def ready_spares(self) -> int:
-        return sum(spare.is_ready for spare in self._spares.values())
+        return sum(spare.is_ready for spare in self._spares)
 
     async def run(self, model: Awaitable[Start], on_ready: Callable[[], None]) -> None:
         """Serve until cancelled, or until the engine fails. `model` is awaited while the ranks start."""
@@ -113,6 +126,7 @@ class Supervisor:
             self._has_ended = True
             self._fail_open_requests()
             await asyncio.gather(*(starter.close() for starter in self._starters))
+            self._keeper.close()
 
     # Calls from the engine client.
 
@@ -172,6 +186,7 @@ class Supervisor:
             worlds = [await starter.launch(self._size) for starter in self._starters]
         except OSError as error:
             raise EngineError(f"The ranks could not start: {error}") from error
+        self._open_keeper()
         start = await model
         loads = [
             self._spawn(starter.load_first(world, start))
@@ -185,12 +200,21 @@ class Supervisor:
             self._spawn(grow_back(replica, self._succeed))
         self.has_started = True
 
-        for launcher, ready in dict(zip(self._launchers, readies, strict=True)).items():
-            if launcher:
-                launcher.warn_if_exposed()
-            if launcher and ready.plan.spare_bytes:
-                spare = self._spares[launcher]
-                self._spawn(spare.keep(self._size, launcher, self.options, ready.preload))
+        for launcher in filter(None, dict.fromkeys(self._launchers)):
+            launcher.warn_if_exposed()
+        for spare, number in self._spares.items():
+            if (its_launcher := self._launchers[number]) and readies[number].plan.spare_bytes:
+                self._spawn(spare.keep(self._size, its_launcher, self.options, readies[number].preload))
+
+    def _keeps_memory(self, launcher: Launcher | None) -> bool:
+        return keeps_memory(self.options) and launcher is not None and not launcher.spans_hosts
+
+    def _open_keeper(self) -> None:
+        if any(map(self._keeps_memory, self._launchers)):
+            self._keeper.open()
+            self._spawn(self._keeper.watch())
+        if keeps_memory(self.options) and any(it.spans_hosts for it in filter(None, self._launchers)):
+            log.warning("%s: a world with ranks on another host has no keeper", NOT_KEPT)
 
     async def _run_replica(self, replica: Replica) -> None:
         try:
@@ -199,6 +223,9 @@ class Supervisor:
             if self.options.on_rank_loss == "exit" or not any(it.is_staying for it in self.replicas):
                 raise
             log.error("replica %d is out of service: %s", replica.starter.number, error)
+            self._dispatcher.move_held_requests()
+            if not replica.is_retiring:
+                await replica.starter.forget_memory()
         self._dispatcher.move_held_requests()
         if replica.is_retiring:
             self._remove_replica(replica)

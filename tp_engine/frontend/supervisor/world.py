@@ -36,6 +36,7 @@ class World(ABC):
         self.size = size
         self.is_ready = False
         self.is_asleep = False  # Whether it is a spare that has done its imports.
+        self.stands_by = False  # Whether it is a spare that has loaded the model too, and awaits `TakeOver`.
         self.owes_progress = False  # Whether it has requests to work on.
         self.is_lost = asyncio.Event()
         self._streams: asyncio.Future[Streams] = asyncio.get_running_loop().create_future()

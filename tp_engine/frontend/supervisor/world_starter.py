@@ -12,15 +12,27 @@ from msgspec.structs import replace
 
 from tp_engine.checkpoints.fingerprints import changed_files
 from tp_engine.config import EngineOptions, Fault
-from tp_engine.engine.handshake import Fatal, PeerAccessError, Ready, Seat, Start, Status
+from tp_engine.engine.handshake import (
+    Fatal,
+    Keep,
+    PeerAccessError,
+    Ready,
+    Seat,
+    Settled,
+    Start,
+    Status,
+    TakeOver,
+)
 from tp_engine.errors import EngineError
 from tp_engine.frontend.supervisor.hang_detector import timeout_in_ticks
+from tp_engine.frontend.supervisor.keeper import Keeper
 from tp_engine.frontend.supervisor.launched_world import LaunchedWorld
-from tp_engine.frontend.supervisor.restart_policy import start_limit
+from tp_engine.frontend.supervisor.restart_policy import Trust, start_limit
 from tp_engine.frontend.supervisor.spare import Spare
 from tp_engine.frontend.supervisor.world import ExternalWorld, Loss, World, WorldLost
 from tp_engine.launch.launcher import Launcher
 from tp_engine.messages import Stats
+from tp_engine.planner.spare import has_standby_room
 
 log = logging.getLogger("tp_engine")
 
@@ -45,10 +57,12 @@ class WorldStarter:
         launcher: Launcher | None,
         spare: Spare,
         digests: dict[Path, str],
+        keeper: Keeper | None = None,
     ) -> None:
         """`digests` holds the hashes of the weight files.
 
-        All replicas share it, and the first one ready fills it.
+        All replicas share it, and the first one ready fills it. Without a `keeper`, a world's memory ends
+        with it.
         """
         self.options = options
         self.size = size  # The number of ranks in a full-size world.
@@ -57,6 +71,8 @@ class WorldStarter:
         self._launcher = launcher
         self._spare = spare
         self._digests = digests
+        self._keeper = keeper
+        self._settled: Settled | None = None  # While the keeper has this replica's memory.
         self._start: Start | None = None  # For every world after the first.
         self._room_needed = 0
         self._start_limit: float | None = None  # Seconds. The first world has none, since the user sees it.
@@ -67,9 +83,14 @@ class WorldStarter:
     def can_restart(self) -> bool:
         return self._launcher is not None
 
+    @property
+    def has_standby(self) -> bool:
+        """Whether a spare world is ready to take over the kept memory."""
+        return self._spare.stands_by
+
     async def launch(self, size: int) -> World:
         """Return the spare world if it is ready and of this size, or else launch new ranks."""
-        world = self._spare.take() if size == self.size else None
+        world = await self._spare.take() if size == self.size else None
         if world is not None:
             self._worlds.add(world)
             return world
@@ -90,7 +111,8 @@ class WorldStarter:
         """
         options = _with_faults(start.options, lambda fault: fault.applies_to(self.number))
         options.spare_world = options.spare_world and self.can_restart
-        start = replace(start, options=options, seat=self._seat)
+        keep = self._new_lease()
+        start = replace(start, options=options, seat=self._seat, keep=keep)
         began_at = time.monotonic()
         try:
             ready = await self._load(world, start)
@@ -105,12 +127,40 @@ class WorldStarter:
         self._start = _for_later_worlds(start, ready)
         # A default pool on a CPU takes half of the memory that is left.
         self._room_needed = max(min(it.budget, it.total + it.terms["KV pool"]) for it in ready.plan.ranks)
+        await self._note_memory(start.keep, ready)
+        if not ready.is_kept:  # This machine cannot do it, and the log has said so.
+            self._keeper = None
         return world, ready
 
-    async def start(self, size: int, stats: Stats, avoid: frozenset[str]) -> tuple[World, Ready]:
-        """Launch and load a world to replace one that has ended, without using the GPUs in `avoid`."""
+    async def start(
+        self, size: int, stats: Stats, avoid: frozenset[str], trust: Trust
+    ) -> tuple[World, Ready]:
+        """Launch and load a world to replace one that has ended, without using the GPUs in `avoid`.
+
+        Only a world of the full size keeps its memory, or takes over what `trust` allows.
+        """
         assert self._start is not None
-        return await self._launch_and_load(size, replace(self._start, stats=stats, avoid=avoid))
+        start = replace(self._start, stats=stats, avoid=avoid)
+        if size != self.size:
+            return await self._launch_and_load(size, start)
+        keep = await self._memory_for(trust)
+        world, ready = await self._launch_and_load(size, replace(start, keep=keep, settled=self._settled))
+        if self._settled is not None:
+            found = (
+                "the weights and the KV cache"
+                if ready.has_old_cache
+                else "the weights, with an empty KV cache"
+            )
+            log.info("the new world has taken over %s", found)
+        await self._note_memory(keep, ready)
+        return world, ready
+
+    async def forget_memory(self) -> None:
+        """Free this replica's kept memory, once no world of its own is using it."""
+        if self._keeper is not None:
+            self._settled = None
+            self._keeper.release(self.number)
+            await self._spare.stand_down()
 
     async def start_beside(self, is_room_shared: bool) -> tuple[World, Ready]:
         """Launch and load a full-size world, while a shrunken one may still be serving.
@@ -122,9 +172,11 @@ class WorldStarter:
         options = _with_faults(self._start.options, lambda fault: fault.step is None)
         start = replace(self._start, options=options, stats=Stats())
         needs = self._room_needed if is_room_shared else 0
-        started = await self._launch_and_load(self.size, replace(start, needs=needs))
+        keep = await self._memory_for(Trust.NOTHING)
+        world, ready = await self._launch_and_load(self.size, replace(start, needs=needs, keep=keep))
         self._start = start
-        return started
+        await self._note_memory(keep, ready)
+        return world, ready
 
     async def end_lost_world(self, world: World, on_cause: Callable[[Loss], None]) -> asyncio.Future[Loss]:
         """End a lost world, and return once it has freed its memory.
@@ -154,6 +206,37 @@ class WorldStarter:
         if self._endings:
             await asyncio.wait(self._endings)
 
+    def _new_lease(self) -> Keep | None:
+        return self._keeper.lease(self.number) if self._keeper else None
+
+    async def _memory_for(self, trust: Trust) -> Keep | None:
+        """Let go of whatever is not trusted, and name the memory for the next world."""
+        keeper = self._keeper
+        if keeper is None or self._settled is None or trust is Trust.NOTHING:
+            if self._settled is not None:
+                log.warning(
+                    "worlds keep failing with the kept weights, so they are loaded from the files again"
+                )
+            await self.forget_memory()
+            return self._new_lease()
+        if trust is Trust.WEIGHTS:
+            log.warning("a second world has failed with the kept KV cache, so it is dropped")
+            return keeper.with_new_cache(self.number)
+        return keeper.lease_of(self.number)
+
+    async def _note_memory(self, keep: Keep | None, ready: Ready) -> None:
+        """Remember what a full-size world has given the keeper, and have the spare map the same weights."""
+        if keep is None or self._keeper is None or keep != self._keeper.lease_of(self.number):
+            return
+        if not ready.is_kept:
+            await self.forget_memory()
+            return
+        assert self._start is not None
+        self._settled = Settled(ready.plan, ready.has_graphs)
+        if has_standby_room(ready.plan, on_cpu="cpu" in ready.devices):
+            start = replace(self._start, keep=keep, settled=self._settled, stands_by=True)
+            self._spare.stand_by(lambda world: self._load(world, start))
+
     def _hand_over(self, world: World, ending: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run a world's `ending` as a task of its own, so that a cancellation leaves no ranks behind."""
         self._worlds.remove(world)
@@ -175,9 +258,13 @@ class WorldStarter:
         try:
             async with timeout_in_ticks(self._start_limit):
                 await world.connected()
-                world.send(start)
+                if world.stands_by:
+                    assert start.keep is not None
+                    world.send(TakeOver(start.stats, start.keep.cache))
+                else:
+                    world.send(start)
                 while isinstance(message := await world.receive(), Status):
-                    usual = logging.DEBUG if self.number else logging.INFO
+                    usual = logging.DEBUG if self.number or start.stands_by else logging.INFO
                     log.log(logging.WARNING if message.is_warning else usual, "%s", message.text)
         except TimeoutError:
             raise EngineError(f"The ranks were not ready after {self._start_limit:.0f} s.") from None
@@ -212,7 +299,9 @@ def _for_later_worlds(first: Start, ready: Ready) -> Start:
     if seat.count > 1:
         seat = replace(seat, gpus=frozenset(gpus), memory=sum(rank.budget for rank in ready.plan.ranks))
     may_share = len(set(gpus)) < len(gpus)
-    return replace(first, options=options, seat=seat, may_share=may_share, verdicts=dict(ready.verdicts))
+    return replace(
+        first, options=options, seat=seat, keep=None, may_share=may_share, verdicts=dict(ready.verdicts)
+    )
 
 
 def _with_faults(options: EngineOptions, keep: Callable[[Fault], bool]) -> EngineOptions:
