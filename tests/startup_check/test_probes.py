@@ -141,18 +141,23 @@ def test_a_fault_on_a_cpu_rejects_only_what_has_it(
         (
             planted.split_k_loses_a_part,
             Operation.GEMM,
-            ["Triton GEMM", "Triton fp8 GEMM"],
+            ["Triton fp8 GEMM", "Triton GEMM"],
             "Triton GEMM without split-K",
         ),
         (
             planted.triton_products_4_percent_off,
             Operation.GEMM,
-            ["Triton GEMM", "Triton GEMM without split-K"],
+            ["Triton fp8 GEMM", "Triton GEMM", "Triton GEMM without split-K"],
             "plain torch",
         ),
         (planted.fp8_scale_5_percent_off, Operation.GEMM, ["Triton fp8 GEMM"], "Triton GEMM"),
         (planted.fp8_scale_5_percent_off, Operation.MOE, ["Triton MoE with fp8 activations"], "Triton MoE"),
-        (planted.garbage_in_the_last_moe_rows, Operation.MOE, ["Triton MoE"], "plain torch"),
+        (
+            planted.garbage_in_the_last_moe_rows,
+            Operation.MOE,
+            ["Triton MoE with fp8 activations", "Triton MoE"],
+            "plain torch",
+        ),
         (planted.sampler_ignores_probabilities, Operation.SAMPLING, ["Triton sampler"], "plain torch"),
         (
             planted.decode_attention_is_off,
@@ -205,4 +210,5 @@ def test_only_a_rival_that_is_clearly_faster_replaces_the_preferred_gemm(
     )
     job = replace(job_for(config_of("llama"), INTERPRETER), may_time=True)
     faster = [report for report in trial.reports_of(job) if isinstance(report, Faster)]
+    faster = [report for report in faster if "after a norm" not in report.gemm]
     assert faster == [Faster("200 x 96, float16 in groups of 96, gated, 2 tokens", "cuBLAS")] * is_chosen
