@@ -25,14 +25,14 @@ WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg\.shared\
 ARRIVAL = re.compile(
     r"bar\.sync(?:(?!st\.global).)*atom\.global\.gpu\.acq_rel(?:(?!ld\.global).)*bar\.sync", re.S
 )
-JOINING_KERNELS = ("matmul_kernel", "decode_attention_kernel")
+JOINING_KERNELS = ("matmul_kernel", "norm_gemv_kernel", "decode_attention_kernel")
 ATTENTION_KERNELS = ("context_attention_kernel", "prefix_attention_kernel", "decode_attention_kernel")
 # These read only tables or scattered elements, so they need no wide load.
 NARROW_KERNELS = {
     "link_kernel",
     "group_kernel",
     "split_kernel",
-    "context_split_kernel",
+    "list_work_kernel",
     "mask_logits_kernel",
     "route_kernel",
     "sort_by_expert_kernel",
@@ -155,7 +155,7 @@ def _matrix_instruction(launch: Launch, target: Target) -> str | None:
     arguments = launch.arguments
     operands: tuple[Any, ...]
     if launch.name in ("matmul_kernel", "expert_matmul_kernel"):
-        x = arguments["x"] if launch.name == "matmul_kernel" else arguments["x"].base
+        x = getattr(arguments["x"], "base", arguments["x"])
         weights = arguments["weights"] if launch.name == "matmul_kernel" else arguments["stack"]
         operands = (x, weights.codes)
         rows = arguments["TILE"].rows

@@ -29,7 +29,7 @@ def decode_counts(spans, **options):
 
 
 def context_counts(spans, **options):
-    return checked_table(spans, **options).context_splits.counts[: len(spans)].tolist()
+    return checked_table(spans, **options).work.counts[: len(spans)].tolist()
 
 
 def test_a_long_context_among_short_ones_gets_most_of_the_programs():
@@ -65,10 +65,15 @@ def test_a_short_turn_on_a_long_context_is_split(options):
     assert counts[0] == counts[2] == 1 < counts[1]
 
 
-def test_several_turns_share_the_pool_by_their_contexts():
+def test_several_turns_are_split_by_their_contexts():
     layer = replace(ONE_HEAD, heads=2, kv_heads=2)
     longer, shorter = context_counts([Span(1000, 17), Span(400, 20)], layer=layer, num_sms=16)
     assert longer > shorter > 1
+
+
+def test_a_program_takes_several_tiles_when_many_sequences_are_long():
+    spans = [Span(0, 17), *[Span(3, 2)] * 40]
+    assert checked_table(spans, num_sms=1).work.starts[len(spans)] == len(spans)
 
 
 def test_a_bidirectional_turn_is_split_too():

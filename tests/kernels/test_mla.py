@@ -1,13 +1,18 @@
 """Latent attention's kernels, in both forms, against the float64 reference."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
+from tests.kernels.conftest import DEVICE
 from tp_engine.kernels.attention.cases import Span
+from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.mla.cases import MLALayer
 from tp_engine.kernels.mla.gpu import workspace as latent_workspace
+from tp_engine.kernels.runtime.gpu.backend import TritonOps
+from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.sizes import MLAShape
 
 ODD = MLALayer()
@@ -64,6 +69,25 @@ def test_triton_decompresses_in_rounds_and_absorbs_the_prompts_that_do_not_fit(t
     ]
     assert case.error() <= case.tolerance
     assert decompressed_sequences(case, 3) == [True, True, False]
+
+
+@pytest.mark.parametrize(("cache", "tiles"), [(None, [1, 2, 1]), ("fp8", [1, 3, 1])])
+def test_on_hopper_heads_and_draft_tokens_share_a_tile(cache, tiles):
+    """Five heads of six tokens are 30 rows, and those of 14 tokens are 70. The long context is split."""
+    cases = Cases(partial(TritonOps, DEVICE, target=Target(90, 8)), "float16")
+    spans = [Span(300, 6), Span(9, 14), Span(20, 1)]
+    case = cases.latent_attention(replace(ODD, cache=cache, has_kv_scales=True), spans, padding=2)
+    assert case.error() <= case.tolerance
+    work = case.ops.latent_attention.work
+    assert work.counts[0] > 1
+    assert (work.starts[:4].diff() // work.counts[:3]).tolist() == tiles
+
+
+def test_triton_splits_a_sequence_whose_tokens_lie_in_two_chunks(triton_cases, monkeypatch):
+    monkeypatch.setattr(latent_workspace, "ABSORBED_TOKENS", 4)
+    case = triton_cases.latent_attention(ODD, [Span(3, 2), Span(200, 4)])
+    assert case.error() <= case.tolerance
+    assert case.ops.latent_attention.work.counts[1] > 1
 
 
 def test_on_the_cpu_a_tokens_bits_do_not_depend_on_its_chunk(numba_cases):

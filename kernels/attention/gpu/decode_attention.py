@@ -29,8 +29,6 @@ from tp_engine.kernels.attention.gpu.arguments import BATCH_TABLES, Cache, pass_
 from tp_engine.kernels.attention.gpu.online_softmax import Queries, attend_range
 from tp_engine.kernels.attention.gpu.rope import ROPE_TABLES, Rope, Rotation, rope_arguments, rotate_heads
 from tp_engine.kernels.attention.gpu.splits import (
-    MERGED_QUERIES,
-    MERGED_SPLITS,
     PartialLayout,
     merge_splits,
     sequence_of_tile,
@@ -53,6 +51,8 @@ MAX_UNSPLIT_LEN = tl.constexpr(192)  # Reading this many positions takes about a
 USUAL_SPLITS = tl.constexpr(KV_SPLITS)
 LONG_SPLIT_LEN = tl.constexpr(512)
 MERGED_AT_ONCE = tl.constexpr(8192)  # Elements of partial results in each iteration of the fused merge.
+MERGED_QUERIES = tl.constexpr(4)  # (token, head) pairs in each program of the merge kernel.
+MERGED_SPLITS = tl.constexpr(8)  # Splits in each iteration of its loop.
 
 
 @dataclass(frozen=True)
@@ -395,8 +395,8 @@ def _merge_group(
 ) -> None:
     """Merge the splits of one token's GQA group into its row of the output."""
     AT_ONCE: tl.constexpr = min(16, max(1, MERGED_AT_ONCE // (layout.count.shape[0] * LAYER.padded_dim)))
-    result = merge_splits(partials, lses, layout, LAYER.head_dim, LAYER.padded_dim, AT_ONCE)
-    dim = tl.arange(0, LAYER.padded_dim)[None, :]
+    dim = tl.arange(0, LAYER.padded_dim)
+    result = merge_splits(partials, lses, layout, dim, LAYER.head_dim, AT_ONCE)
     mask = (layout.count > 0)[:, None] & (dim < LAYER.head_dim)
     tl.store(out_row + layout.in_entry[:, None] * LAYER.head_dim + dim, result, mask)
 
@@ -487,8 +487,8 @@ def merge_attention_kernel(
         entry_size=max_short_len * HEADS,
         in_entry=query % (max_short_len * HEADS),
     )
-    result = merge_splits(partials, lses, layout, HEAD_DIM, PADDED_DIM, MERGED_SPLITS)
     dim = tl.arange(0, PADDED_DIM)
+    result = merge_splits(partials, lses, layout, dim, HEAD_DIM, MERGED_SPLITS)
     head_start = out.base + (first_token + offset).to(tl.int64) * out.stride + query % HEADS * HEAD_DIM
     tl.store(head_start[:, None] + dim, result, mask[:, None] & (dim < HEAD_DIM))
 

@@ -10,13 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tp_engine.kernels.attention.gpu.context_attention import (
-    ContextPlan,
-    ContextSplits,
-    choose_context_splits,
-    context_attention,
-    plan_context,
-)
+from tp_engine.kernels.attention.gpu.context_attention import context_attention
 from tp_engine.kernels.attention.gpu.decode_attention import (
     DecodePlan,
     DecodePlanner,
@@ -26,6 +20,7 @@ from tp_engine.kernels.attention.gpu.decode_attention import (
     merge_attention,
 )
 from tp_engine.kernels.attention.gpu.prefix_attention import Groups, find_groups, prefix_attention
+from tp_engine.kernels.attention.gpu.query_tiles import TilePlan, WorkList, list_work
 from tp_engine.kernels.attention.gpu.rope import Rotation, rope_and_store
 from tp_engine.kernels.ops import Attention, Batch
 from tp_engine.kernels.runtime.gpu.target import AttentionPass
@@ -34,21 +29,21 @@ from tp_engine.kernels.runtime.gpu.target import AttentionPass
 class Plans(NamedTuple):
     """One layer's plans for a step. A pass that can have no sequence has no plan."""
 
-    context: ContextPlan | None
+    context: TilePlan | None
     decode: DecodePlan | None
 
 
 class PreparedTable(NamedTuple):
     """The attention metadata that the device has computed for one block table, under some plans.
 
-    `groups` is filled only if there is a prefix pass, and `context_splits` only if that pass has a pool.
+    `groups` is filled only if there is a prefix pass, and `work` only if there is a context pass.
     """
 
     batch: Batch
     plans: Plans
     groups: Groups
     splits: Splits
-    context_splits: ContextSplits
+    work: WorkList
 
 
 class PagedAttention:
@@ -100,9 +95,7 @@ class PagedAttention:
             rotation = None
 
         if context is not None:
-            context_attention(
-                self.target, queries, batch, attention, out, plan=context, splits=table.context_splits
-            )
+            context_attention(self.target, queries, batch, attention, out, plan=context, work=table.work)
         if plan is None:
             return
         if rotation is not None:
@@ -134,32 +127,37 @@ class PagedAttention:
         max_short_len = decode.max_short_len if decode else 0
         if batch.max_query <= max_short_len:
             return Plans(None, decode)
-        keys = attention.keys
-        context = plan_context(
-            self.target,
-            batch,
-            attention,
-            self.target.attention_tile(AttentionPass.CONTEXT, keys.shape[3], planner.dtype, keys.dtype),
+        _, kv_heads, _, head_dim = attention.keys.shape
+        tile = self.target.attention_tile(
+            AttentionPass.CONTEXT, head_dim, planner.dtype, attention.keys.dtype
+        )
+        context = TilePlan(
+            tokens=range(batch.slots.shape[0]),
+            sequences=batch.context_lens.shape[0],
             max_short_len=max_short_len,
-            max_splits=planner.max_splits if self.may_split else 1,
+            kv_heads=kv_heads,
+            group=attention.heads // kv_heads,
+            value_dim=head_dim,
+            window=attention.window,
+            block_m=tile.rows,
+            num_sms=self.target.num_sms,
             scratch=planner.scratch,
+            max_splits=planner.max_splits if self.may_split else 1,
         )
         return Plans(context, decode)
 
     def _compute_metadata(self, batch: Batch, attention: Attention, plans: Plans, turn: int) -> PreparedTable:
         """Launch the kernels that fill the buffers of this turn."""
         groups = Groups(*self.group_buffers[turn].unbind())
-        tensors = self.split_buffers[turn].unbind()
-        splits = Splits(*tensors[:4])
-        context_splits = ContextSplits(*tensors[4:])
+        sequences = groups.links.shape[0]
+        starts, counts, first_entries, *tables = self.split_buffers[turn].unbind()
+        splits = Splits(starts, counts[:-1], first_entries, share=counts[-1:])
+        work = WorkList(tables[0], tables[1], counts=tables[2][:sequences])
         context, decode = plans
-        if context and context.extra_programs:
-            max_sequences = groups.links.shape[0]
-            choose_context_splits(
-                self.target, batch, plan=context, splits=context_splits, max_sequences=max_sequences
-            )
+        if context:
+            list_work(self.target, batch, context, work, taken=None)
         if decode and decode.prefix_splits:
             find_groups(self.target, batch, attention, decode, groups)
         if decode:
             choose_splits(self.target, batch, plan=decode, shared_lens=groups.shared_lens, splits=splits)
-        return PreparedTable(batch, plans, groups, splits, context_splits)
+        return PreparedTable(batch, plans, groups, splits, work)

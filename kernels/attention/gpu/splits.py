@@ -13,8 +13,6 @@ from tp_engine.kernels.attention.gpu.online_softmax import INITIAL_MAX
 from tp_engine.kernels.runtime.gpu.arrivals import load_part
 
 SCAN_SEQUENCES = tl.constexpr(256)  # How many sequences a kernel reads at a time.
-MERGED_QUERIES = tl.constexpr(4)  # The (token, head) pairs that a merge kernel takes at a time.
-MERGED_SPLITS = tl.constexpr(8)  # The splits in each iteration of its loop.
 
 
 class PartialLayout(NamedTuple):
@@ -57,19 +55,18 @@ def merge_splits(
     partials: tl.tensor,
     lses: tl.tensor,
     layout: PartialLayout,
+    dim: tl.tensor,  # [columns] the indices within a head to merge. Any past HEAD_DIM give zeros.
     HEAD_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> tl.tensor:
-    """Merge some queries' partial results into their outputs [queries, PADDED_DIM].
+    """Merge some queries' partial results into their outputs [queries, columns].
 
     Each partial result is already normalized, so the output is their mean, weighted by exp2(LSE).
     """
     QUERIES: tl.constexpr = layout.count.shape[0]
-    dim = tl.arange(0, PADDED_DIM)
     running_max = tl.full([QUERIES], INITIAL_MAX, tl.float32)
     denominator = tl.full([QUERIES], 0.0, tl.float32)
-    result = tl.full([QUERIES, PADDED_DIM], 0.0, tl.float32)
+    result = tl.full([QUERIES, dim.shape[0]], 0.0, tl.float32)
     for start in range(0, tl.max(layout.count), AT_ONCE):
         split = start + tl.arange(0, AT_ONCE)[None, :]
         shared_split = split - layout.own_count[:, None]

@@ -16,6 +16,8 @@ from tp_engine.kernels.attention.gpu.splits import SCAN_SEQUENCES
 from tp_engine.kernels.mla.gpu.workspace import KEY_TILE
 from tp_engine.kernels.ops import MLA, Batch
 from tp_engine.kernels.runtime.gpu.host import next_power_of_2
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
+from tp_engine.kernels.runtime.gpu.target import Target
 
 MAX_ALWAYS_ABSORBED = 16  # A sequence with at most this many tokens in the step is never decompressed.
 
@@ -118,6 +120,7 @@ def choose_prompts_kernel(
     KEY_TILE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     WEIGHTS: tl.constexpr = LAYER.kv_lora_rank * (LAYER.qk_nope_head_dim + LAYER.value_dim)
     SAVED_PER_PAIR: tl.constexpr = 2 * LAYER.kv_lora_rank - LAYER.qk_nope_head_dim - LAYER.value_dim
     tl.store(prompts.key_tiles, 0)
@@ -162,7 +165,7 @@ def is_absorbed(sequence: tl.tensor, key_tiles: tl.tensor) -> tl.tensor:
 
 
 def choose_prompts(
-    batch: Batch, attention: MLA, prompts: TileStarts, *, max_rows: int, query_tile: int
+    target: Target, batch: Batch, attention: MLA, prompts: TileStarts, *, max_rows: int, query_tile: int
 ) -> None:
     """Choose the sequences that take the decompressed form, and write their tiles' starts to `prompts`.
 
@@ -179,4 +182,5 @@ def choose_prompts(
         MAX_ALWAYS_ABSORBED=MAX_ALWAYS_ABSORBED,
         KEY_TILE=KEY_TILE,
         QUERY_TILE=query_tile,
+        launch_pdl=target.uses_pdl,
     )

@@ -26,6 +26,7 @@ from tp_engine.kernels.mla.gpu.common import (
 from tp_engine.kernels.mla.gpu.workspace import KEY_TILE
 from tp_engine.kernels.ops import MLA, Batch
 from tp_engine.kernels.runtime.gpu.conversions import widen
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
 from tp_engine.kernels.runtime.gpu.target import BLACKWELL, HOPPER, Target
 
@@ -49,6 +50,7 @@ def decompress_latents_kernel(
     BLOCK_K: tl.constexpr,
 ) -> None:
     """Compute one head's keys and values for one tile of KEY_TILE positions."""
+    wait_for_previous_kernel()
     DTYPE: tl.constexpr = decompressed.dtype.element_ty
     tile = tl.program_id(0)
     if tile >= tl.load(key_tiles + sequences):
@@ -118,6 +120,7 @@ def decompress_latents(
         # See `_wait_for` in gemm/gpu/matmul.py.
         num_stages=1 if is_float32 or is_widened else 3,
         maxnreg=255,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -160,6 +163,7 @@ def decompressed_attention_kernel(
     TILE: tl.constexpr,
 ) -> None:
     """Run causal flash attention for one head and one tile of a sequence's queries."""
+    wait_for_previous_kernel()
     KEY_DIM: tl.constexpr = LAYER.qk_nope_head_dim + LAYER.qk_rope_head_dim
     ROW: tl.constexpr = KEY_DIM + LAYER.value_dim
     # A sequence's last tiles attend to the most positions, so they are scheduled first.
@@ -245,4 +249,5 @@ def decompressed_attention(
         num_warps=tile.warps,
         num_stages=tile.stages,
         maxnreg=255,
+        launch_pdl=target.uses_pdl,
     )

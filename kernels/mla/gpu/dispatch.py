@@ -1,10 +1,11 @@
 """Launches MLA on the GPU: the weight-absorbed form for decoding, the decompressed form for most prefills."""
 
-from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from tp_engine.kernels.attention.gpu.query_tiles import WorkList
 from tp_engine.kernels.mla.gpu import workspace
 from tp_engine.kernels.mla.gpu.absorbed import absorbed_attention, head_matmul
 from tp_engine.kernels.mla.gpu.common import MAX_ALWAYS_ABSORBED, TileStarts, choose_prompts
@@ -22,10 +23,10 @@ class MLAPasses:
         self.dtype = extents.dtype
         self.decompressed_rows = workspace.decompressed_rows(extents)
         size = workspace.starts_bytes(extents)
-        self.prompts = TileStarts(
-            scratch[:size].view(torch.int32), scratch[size : 2 * size].view(torch.int32)
-        )
-        self.scratch = scratch[2 * size :]  # uint8
+        tables = scratch[: workspace.TABLES * size].view(torch.int32).view(workspace.TABLES, -1)
+        self.prompts = TileStarts(*tables[:2])
+        self.work = WorkList(*tables[2:4], counts=tables[4, : extents.sequences])
+        self.scratch = scratch[workspace.TABLES * size :]  # uint8
 
     def attend(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
         """Write every token's attention output to `out`. This is `Ops.attend_to_latents`."""
@@ -34,36 +35,50 @@ class MLAPasses:
             key_tiles = self.prompts.key_tiles
             self._attend_decompressed(queries, batch, attention, out)
         for first in range(0, queries.shape[0], workspace.ABSORBED_TOKENS):
-            chunk = slice(first, first + workspace.ABSORBED_TOKENS)
-            tokens = replace(batch, positions=batch.positions[chunk], sequence_of=batch.sequence_of[chunk])
-            self._attend_absorbed(queries[chunk], tokens, attention, out[chunk], key_tiles)
+            tokens = range(first, min(first + workspace.ABSORBED_TOKENS, queries.shape[0]))
+            self._attend_absorbed(queries, batch, attention, out, tokens=tokens, key_tiles=key_tiles)
 
     def _attend_absorbed(
-        self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor, key_tiles: Tensor | None
+        self,
+        queries: Tensor,
+        batch: Batch,
+        attention: MLA,
+        out: Tensor,
+        *,
+        tokens: range,
+        key_tiles: Tensor | None,
     ) -> None:
-        """Run the weight-absorbed form on at most ABSORBED_TOKENS tokens."""
+        """Run the weight-absorbed form on these tokens, which are at most ABSORBED_TOKENS."""
         shape = attention.shape
-        tokens = queries.shape[0]
-        absorbed = self.scratch.view(queries.dtype)[: tokens * shape.heads * shape.kv_lora_rank].view(
-            tokens, -1
+        chunk = slice(tokens.start, tokens.stop)
+        width = shape.heads * shape.kv_lora_rank
+        absorbed = self.scratch.view(queries.dtype)[: len(tokens) * width].view(len(tokens), width)
+        rest = self.scratch[workspace.absorbed_bytes(len(tokens), shape, self.dtype) :]
+        multiply = partial(
+            head_matmul, self.target, sequence_of=batch.sequence_of[chunk], key_tiles=key_tiles
         )
-        rest = self.scratch[workspace.absorbed_bytes(tokens, shape, self.dtype) :]
-        head_matmul(
-            queries, attention.key_weights, absorbed, sequence_of=batch.sequence_of, key_tiles=key_tiles
-        )
+        multiply(queries[chunk], attention.key_weights, absorbed)
         absorbed_attention(
-            self.target, queries, absorbed, batch, attention, key_tiles=key_tiles, scratch=rest
+            self.target,
+            queries[chunk],
+            absorbed,
+            batch,
+            attention,
+            tokens=tokens,
+            key_tiles=key_tiles,
+            work=self.work,
+            scratch=rest.view(torch.float32),
         )
-        head_matmul(
-            absorbed, attention.value_weights, out, sequence_of=batch.sequence_of, key_tiles=key_tiles
-        )
+        multiply(absorbed, attention.value_weights, out[chunk])
 
     def _attend_decompressed(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
         """Choose the sequences to decompress, and attend for as many heads at a time as the scratch holds."""
         shape = attention.shape
         prompts = self.prompts
         query_tile = tile_for(self.target, attention, queries.dtype).tokens
-        choose_prompts(batch, attention, prompts, max_rows=self.decompressed_rows, query_tile=query_tile)
+        choose_prompts(
+            self.target, batch, attention, prompts, max_rows=self.decompressed_rows, query_tile=query_tile
+        )
 
         buffer = self.scratch.view(queries.dtype)
         head_items = self.decompressed_rows * workspace.decompressed_dim(shape)

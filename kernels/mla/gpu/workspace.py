@@ -1,6 +1,6 @@
 """The size of the scratch buffer that MLA needs on the Triton back end.
 
-The buffer begins with the step's `TileStarts`. The decompressed and absorbed forms use the rest in turn. The
+The buffer begins with the step's tables. The decompressed and absorbed forms use the rest in turn. The
 memory planner imports this module, so it must not import torch or Triton.
 """
 
@@ -10,9 +10,12 @@ from tp_engine.quantization.formats import ITEM_BYTES
 
 ALIGNMENT = 256  # Bytes.
 KEY_TILE = 64  # A sequence's decompressed keys and values take a multiple of this many rows.
-ABSORBED_TOKENS = 512  # The absorbed form handles a step's tokens this many at a time.
-MAX_SPLITS = 32  # Split-KV cuts one token's context into at most this many splits.
-SPLIT_QUERIES = 8192  # There is room for this many partial results, one for each (split, token, head).
+ABSORBED_TOKENS = 1024  # The absorbed form handles a step's tokens this many at a time.
+# There is room for this many partial results, one for each (split, token, head). That is three tiles of 64
+# rows for each SM of a large card.
+SPLIT_QUERIES = 3 * 64 * 132
+MIN_SPLIT_LEN = 64  # Split-KV makes no shorter splits than this.
+TABLES = 5  # Those of `TileStarts` and of the absorbed form's `WorkList`.
 # Heads are decompressed in rounds that fit in this, but at least one head at a time.
 MAX_DECOMPRESSED_BYTES = 512 << 20
 
@@ -20,15 +23,15 @@ MAX_DECOMPRESSED_BYTES = 512 << 20
 def latent_scratch_bytes(extents: Extents, shape: MLAShape) -> int:
     """Return the size of MLA's whole scratch buffer for layers of this shape."""
     tokens = min(ABSORBED_TOKENS, extents.tokens)
-    split_queries = min(SPLIT_QUERIES, MAX_SPLITS * tokens * shape.heads)
+    split_queries = min(SPLIT_QUERIES, extents.context // MIN_SPLIT_LEN * max(64, tokens * shape.heads))
     absorbed = absorbed_bytes(tokens, shape, extents.dtype) + split_queries * partial_bytes(shape)
     one_head = decompressed_rows(extents) * decompressed_dim(shape) * ITEM_BYTES[extents.dtype]
     heads_in_a_round = max(1, min(shape.heads, MAX_DECOMPRESSED_BYTES // one_head))
-    return 2 * starts_bytes(extents) + max(absorbed, heads_in_a_round * one_head)
+    return TABLES * starts_bytes(extents) + max(absorbed, heads_in_a_round * one_head)
 
 
 def starts_bytes(extents: Extents) -> int:
-    """Return the size of each of the two arrays of `TileStarts`."""
+    """Return the size of each table, which is [sequences + 1] int32."""
     return round_up((extents.sequences + 1) * ITEM_BYTES["int32"], ALIGNMENT)
 
 
