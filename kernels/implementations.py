@@ -33,6 +33,8 @@ class Operation(StrEnum):
     INDEXER = "sparse indexer"
     DELTA_NET = "Gated DeltaNet"
     MAMBA2 = "Mamba-2"
+    COMPRESSED_ATTENTION = "compressed attention"
+    HYPER_CONNECTIONS = "hyper-connections"
     LOGITS = "logit processing"
     SAMPLING = "sampling"
 
@@ -95,6 +97,8 @@ TRITON = (
     Implementation("Triton sparse indexer", (Operation.INDEXER,)),
     Implementation("Triton Gated DeltaNet", (Operation.DELTA_NET,)),
     Implementation("Triton Mamba-2", (Operation.MAMBA2,)),
+    Implementation("Triton compressed attention", (Operation.COMPRESSED_ATTENTION,)),
+    Implementation("Triton hyper-connections", (Operation.HYPER_CONNECTIONS,)),
     Implementation("Triton logit processing", (Operation.LOGITS,)),
     Implementation("Triton sampler", (Operation.SAMPLING,)),
     PDL,
@@ -115,6 +119,8 @@ NUMBA = (
     Implementation("Numba sparse indexer", (Operation.INDEXER,)),
     Implementation("Numba Gated DeltaNet", (Operation.DELTA_NET,)),
     Implementation("Numba Mamba-2", (Operation.MAMBA2,)),
+    Implementation("Numba compressed attention", (Operation.COMPRESSED_ATTENTION,)),
+    Implementation("Numba hyper-connections", (Operation.HYPER_CONNECTIONS,)),
     Implementation("Numba logit processing", (Operation.LOGITS,)),
     Implementation("Numba sampler", (Operation.SAMPLING,)),
     Implementation("recorded launches", (Operation.REPLAY,)),

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from tp_engine.kernels.attention.interface import Attention, AttentionOps, Batch
+from tp_engine.kernels.compressed_attention.interface import CompressedAttentionOps
 from tp_engine.kernels.gated_delta_net.interface import L2_NORM_EPS, DeltaNet, DeltaNetOps
 from tp_engine.kernels.gemm.interface import GemmOps, Int8Rounding, Matrix
+from tp_engine.kernels.hyper_connections.interface import HyperConnectionOps
 from tp_engine.kernels.indexer.interface import IndexerOps, IndexKeys, IndexKeyWriter
 from tp_engine.kernels.mamba2.interface import Mamba2, Mamba2Ops
 from tp_engine.kernels.mla.interface import MLA, MLAOps
@@ -67,6 +69,8 @@ class Ops(
     IndexerOps,
     DeltaNetOps,
     Mamba2Ops,
+    CompressedAttentionOps,
+    HyperConnectionOps,
     SamplingOps,
     Protocol,
 ):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
+from tp_engine.layers.compressed_attention.spec import CompressedAttentionSpec
 from tp_engine.layers.indexer.spec import IndexerShape
 from tp_engine.layers.specs import MLASpec
 from tp_engine.quantization.formats import WeightFormat
@@ -75,6 +76,7 @@ class Extents:
     experts: frozenset[MoEShape] = frozenset()
     latents: frozenset[MLAShape] = frozenset()
     indexers: frozenset[IndexerShape] = frozenset()
+    shared_kv: frozenset[tuple[int, int]] = frozenset()  # The heads and head_dim of compressed attention.
     is_mla_sparse: bool = False  # Whether every MLA layer attends only to an indexer's picks.
     # Whether the CPU's GEMMs may round their inputs to integers. In a float32 model they may not.
     may_round_inputs: bool = False
@@ -129,6 +131,11 @@ def _of_the_model(shard: Shard) -> Extents:
         experts=experts,
         may_round_inputs=shard.precision.dtype != "float32",
         indexers=frozenset(filter(None, (block.indexer_shape for block in shard.arch.blocks()))),
+        shared_kv=frozenset(
+            (len(block.own_heads(shard.tp_size, shard.rank)), block.head_dim)
+            for block in shard.arch.blocks()
+            if isinstance(block, CompressedAttentionSpec)
+        ),
         is_mla_sparse=all(attention.indexer for attention in shard.arch.mla_layers),
         latents=frozenset(mla_shape(attention, shard) for attention in shard.arch.mla_layers),
     )

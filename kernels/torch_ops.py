@@ -10,7 +10,9 @@ from typing import Any, cast
 import torch
 
 from tp_engine.kernels.attention.reference import TorchAttention
+from tp_engine.kernels.compressed_attention.reference import TorchCompressedAttention
 from tp_engine.kernels.gated_delta_net.reference import TorchDeltaNet
+from tp_engine.kernels.hyper_connections.reference import TorchHyperConnections
 from tp_engine.kernels.implementations import Operation
 from tp_engine.kernels.indexer.reference import TorchIndexer
 from tp_engine.kernels.mamba2.reference import TorchMamba2
@@ -32,6 +34,8 @@ METHODS = {
     Operation.INDEXER: ("store_index_keys", "select_keys"),
     Operation.DELTA_NET: ("delta_net",),
     Operation.MAMBA2: ("mamba2",),
+    Operation.COMPRESSED_ATTENTION: ("rotate_heads", "store_rows", "compress", "attend_to_entries"),
+    Operation.HYPER_CONNECTIONS: ("read_streams", "write_streams"),
     Operation.LOGITS: ("log_normalizer", "mask_logits"),
     Operation.SAMPLING: ("sample",),
     Operation.REPLAY: ("bind", "capture"),
@@ -46,6 +50,8 @@ class TorchOps(
     TorchIndexer,
     TorchDeltaNet,
     TorchMamba2,
+    TorchCompressedAttention,
+    TorchHyperConnections,
     TorchSampling,
 ):
     """`Ops` in plain torch, on any device. Weights, KV pages and recurrent states are in plain layouts."""

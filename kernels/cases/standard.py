@@ -7,7 +7,9 @@ from functools import partial
 from tp_engine.declarations.routing import Routing
 from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.case import Case
+from tp_engine.kernels.compressed_attention.cases import CompressedAttentionCases, CompressedLayer
 from tp_engine.kernels.gated_delta_net.cases import DeltaNetCases
+from tp_engine.kernels.hyper_connections.cases import HyperConnectionCases
 from tp_engine.kernels.indexer.cases import IndexerCases, IndexerLayer
 from tp_engine.kernels.mamba2.cases import Mamba2Cases
 from tp_engine.kernels.mla.cases import MLACases, MLALayer
@@ -15,13 +17,24 @@ from tp_engine.kernels.moe.cases import Mixture, MoECases
 from tp_engine.kernels.norm.cases import RowCases
 from tp_engine.kernels.sampling.cases import SamplingCases
 from tp_engine.layers.gated_delta_net.spec import DeltaNetShape
+from tp_engine.layers.hyper_connections.spec import HyperConnections
 from tp_engine.layers.mamba2.spec import Mamba2Shape
 
 # Between them, these have every kind of code, scale and offset that published files bring.
 PUBLISHED_SAMPLE = ("fp8-block", "mxfp4", "nvfp4", "q5_k", "q6_k", "gptq-8", "act-order")
 
 
-class Cases(MLACases, IndexerCases, DeltaNetCases, Mamba2Cases, MoECases, RowCases, SamplingCases):
+class Cases(
+    MLACases,
+    IndexerCases,
+    CompressedAttentionCases,
+    HyperConnectionCases,
+    DeltaNetCases,
+    Mamba2Cases,
+    MoECases,
+    RowCases,
+    SamplingCases,
+):
     """Builds any case, for one back end and activation type."""
 
 
@@ -83,6 +96,11 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
         "select keys": partial(cases.select_keys, IndexerLayer(), [Span(7, 4), Span(90, 1)], 1),
         "delta net, prefill and decode": partial(cases.delta_net, state, [Span(5, 1), Span(20, 50)], 1),
         "Mamba-2, prefill and decode": partial(cases.mamba2, mamba, [Span(5, 1), Span(20, 50)], 1),
+        "compressed attention": partial(
+            cases.compressed_attention, CompressedLayer(head_dim=64, top_k=3), [Span(40, 1), Span(9, 8)], 1
+        ),
+        "rotate heads": partial(cases.rotate_heads, CompressedLayer(head_dim=64), 5),
+        "hyper-connection": partial(cases.hyper_connection, HyperConnections(4, 20, 1e-6), 5, 192),
         "log normalizer": partial(cases.log_normalizer, 2, 5000),
         "mask logits": partial(cases.mask_logits, 3, 5003),
         "sample, greedy": partial(cases.sample, 2, 5000, 0.0),

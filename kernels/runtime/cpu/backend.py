@@ -13,10 +13,19 @@ from torch import Tensor
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kernels.attention.cpu import rope
 from tp_engine.kernels.attention.cpu.attention import AttentionRunner
+from tp_engine.kernels.compressed_attention import cpu as compressed
+from tp_engine.kernels.compressed_attention.interface import (
+    CompressedAttention,
+    Compressor,
+    HeadRotation,
+    PagedRows,
+)
 from tp_engine.kernels.gated_delta_net.cpu import delta_net
 from tp_engine.kernels.gemm.cpu import embed, matmul
 from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, NO_DOTS, Dots
 from tp_engine.kernels.gemm.cpu.packing import Packer, pick
+from tp_engine.kernels.hyper_connections.cpu import read_streams, write_streams
+from tp_engine.kernels.hyper_connections.interface import HyperConnection
 from tp_engine.kernels.indexer.cpu import KeySelector, store_index_keys
 from tp_engine.kernels.indexer.workspace import cpu_scores_shape
 from tp_engine.kernels.mamba2.cpu import mamba2
@@ -180,6 +189,32 @@ class NumbaOps:
 
     def attend_to_latents(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
         self._run(*self._latents.launches(queries, batch, attention, out))
+
+    def rotate_heads(self, x: Tensor, positions: Tensor, rotation: HeadRotation, out: Tensor) -> None:
+        self._run(compressed.rotate_heads(x, positions, rotation, out))
+
+    def store_rows(self, x: Tensor, cache: PagedRows) -> None:
+        self._run(compressed.store_rows(x, cache))
+
+    def compress(self, inputs: PagedRows, compressor: Compressor, entries: PagedRows) -> None:
+        self._run(compressed.compress(inputs, compressor, entries))
+
+    def attend_to_entries(
+        self,
+        queries: Tensor,
+        attention: CompressedAttention,
+        recent: PagedRows,
+        entries: PagedRows | None,
+        chosen: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        self._run(compressed.attend_to_entries(queries, attention, recent, entries, chosen, out))
+
+    def read_streams(self, streams: Tensor, connection: HyperConnection, mixing: Tensor, out: Tensor) -> None:
+        self._run(read_streams(streams, connection, mixing, out))
+
+    def write_streams(self, update: Tensor, mixing: Tensor, streams: Tensor) -> None:
+        self._run(write_streams(update, mixing, streams))
 
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         self._run(sampling_kernels.log_normalizer(logits, out))

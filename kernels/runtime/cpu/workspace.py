@@ -97,6 +97,7 @@ def scratch_floats(extents: Extents) -> int:
     attention = rows * (SCORE_STRIDE + 3 * _softmax_state_floats(extents)) + 4 * RUN_ROOM
     sampling = extents.vocab + LINE_FLOATS
     needs = [attention, sampling, *(shared_kv_scratch_floats(it.cached_dim) for it in extents.latents)]
+    needs += [shared_kv_scratch_floats(head_dim) for _, head_dim in extents.shared_kv]
     needs += map(indexer.cpu_scratch_floats, extents.indexers)
     needs += [_matmul_floats(matrix, extents.tokens) for matrix in extents.matrices]
     for shape in extents.experts:

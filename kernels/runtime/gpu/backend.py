@@ -10,12 +10,21 @@ from tp_engine.errors import InputError
 from tp_engine.kernels.attention.gpu.decode_attention import DecodePlanner
 from tp_engine.kernels.attention.gpu.dispatch import PagedAttention
 from tp_engine.kernels.attention.gpu.rope import Rotation, rope_and_store
+from tp_engine.kernels.compressed_attention import gpu as compressed
+from tp_engine.kernels.compressed_attention.interface import (
+    CompressedAttention,
+    Compressor,
+    HeadRotation,
+    PagedRows,
+)
 from tp_engine.kernels.gated_delta_net.gpu import delta_net
 from tp_engine.kernels.gemm.gpu import packing
 from tp_engine.kernels.gemm.gpu.dispatch import Gemm, Linear
 from tp_engine.kernels.gemm.gpu.embed import embed
 from tp_engine.kernels.gemm.gpu.epilogue import Activation
 from tp_engine.kernels.gemm.interface import FusedOps
+from tp_engine.kernels.hyper_connections.gpu import read_streams, write_streams
+from tp_engine.kernels.hyper_connections.interface import HyperConnection
 from tp_engine.kernels.implementations import AS_PREFERRED, FP8_MOE, PDL, SPLIT_KV_ATTENTION, Selection
 from tp_engine.kernels.indexer.gpu import KeySelector, store_index_keys
 from tp_engine.kernels.mamba2.gpu import mamba2
@@ -206,6 +215,41 @@ class TritonOps:
 
     def mamba2(self, inputs: Tensor, batch: StateBatch, layer: Mamba2, out: Tensor) -> None:
         mamba2(self.target, inputs, batch, layer, out)
+
+    def rotate_heads(self, x: Tensor, positions: Tensor, rotation: HeadRotation, out: Tensor) -> None:
+        compressed.rotate_heads(x, positions, rotation, out)
+
+    def store_rows(self, x: Tensor, cache: PagedRows) -> None:
+        compressed.store_in_cache(x, cache)
+
+    def compress(self, inputs: PagedRows, compressor: Compressor, entries: PagedRows) -> None:
+        compressed.compress(inputs, compressor, entries)
+
+    def attend_to_entries(
+        self,
+        queries: Tensor,
+        attention: CompressedAttention,
+        recent: PagedRows,
+        entries: PagedRows | None,
+        chosen: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        compressed.attend_to_entries(
+            self.target,
+            queries,
+            attention,
+            recent=recent,
+            entries=entries,
+            chosen=chosen,
+            out=out,
+            scratch=self.scratch,
+        )
+
+    def read_streams(self, streams: Tensor, connection: HyperConnection, mixing: Tensor, out: Tensor) -> None:
+        read_streams(streams, connection, mixing, out)
+
+    def write_streams(self, update: Tensor, mixing: Tensor, streams: Tensor) -> None:
+        write_streams(update, mixing, streams)
 
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         log_normalizer(self.target, logits, out)

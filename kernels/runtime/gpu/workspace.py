@@ -52,6 +52,10 @@ def scratch_bytes(extents: Extents) -> int:
     """Return the size of the shared scratch buffer."""
     wanted = [
         _attention_bytes(extents),
+        *(
+            KV_SPLITS * min(extents.tokens, SHORT_QUERY) * heads * (width + 1) * FLOAT32_BYTES
+            for heads, width in extents.shared_kv
+        ),
         *(_matmul_bytes(extents, each.packed) for each in extents.matrices),
     ]
     needed = [_sampling_bytes(extents), *(_experts_bytes(extents, each) for each in extents.experts)]

@@ -1,0 +1,1 @@
+"""Manifold-constrained hyper-connections (mHC), DeepSeek V4's residual of several streams."""
