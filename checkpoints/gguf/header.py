@@ -75,6 +75,10 @@ class Header:
     def has(self, key: str) -> bool:
         return key in self._values
 
+    def ignore(self, prefix: str) -> None:
+        """Count the keys that begin with `prefix` as read, because they have no effect on this model."""
+        self._asked.update(key for key in self._values if key.startswith(prefix))
+
     def not_asked_for(self) -> dict[str, Any]:
         return {key: value for key, value in self._values.items() if key not in self._asked}
 

@@ -1,4 +1,4 @@
-"""Undoes the changes that llama.cpp's converter makes to the Gated DeltaNet tensors of Qwen3-Next and 3.5."""
+"""Undoes the changes that llama.cpp's converter makes to the tensors of Gated DeltaNet and Mamba-2."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from tp_engine.checkpoints.entry import AnyEntry, Entry, PackedEntry
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.errors import InputError
-from tp_engine.layers.specs import DeltaNetSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,21 +29,38 @@ MODULES = {
         "ssm_conv1d": "conv1d",
         "ssm_norm": "norm",
         "ssm_out": "out_proj",
+        "ssm_a": "A_log",
+        "ssm_dt.bias": "dt_bias",
     }.items()
 }
-TENSORS = {"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias"}
+MAMBA_MODULES = {
+    stored: f"mamba.{declared}"
+    for stored, declared in {
+        "ssm_in": "in_proj",
+        "ssm_conv1d": "conv1d",
+        "ssm_norm": "norm",
+        "ssm_out": "out_proj",
+        "ssm_a": "A_log",
+        "ssm_d": "D",
+        "ssm_dt.bias": "dt_bias",
+    }.items()
+}
+MAMBA_VECTORS = (".mamba.A_log", ".mamba.D", ".mamba.norm.weight")  # GGUF stores these as matrices.
 JOINED = re.compile(r"(?P<stem>.*\.in_proj_)(?P<top>qkv|b)_then_(?P<bottom>z|a)\.weight")
 BY_VALUE_HEAD = re.compile(r".*\.linear_attn\.(in_proj_[vzba]\.weight|conv1d\.v\.\d+|A_log|dt_bias)")
 
 
-def as_published(name: str, entry: AnyEntry, net: DeltaNetSpec) -> Iterator[tuple[str, AnyEntry]]:
+def as_published(name: str, entry: AnyEntry, arch: Architecture) -> Iterator[tuple[str, AnyEntry]]:
     """Yield the Hugging Face tensors for a GGUF tensor. `with_grouped_heads` restores their head order."""
+    if name.endswith(MAMBA_VECTORS) and isinstance(entry, PackedEntry):
+        entry = _reshaped(entry, (entry.shape[0] * entry.shape[1],))
     if match := JOINED.fullmatch(name):
+        net = arch.delta_nets[0]
         bottom_rows = net.value_heads * (net.value_dim if match["bottom"] == "z" else 1)
         yield f"{match['stem']}{match['top']}.weight", entry.rows(slice(-bottom_rows))
         yield f"{match['stem']}{match['bottom']}.weight", entry.rows(slice(-bottom_rows, None))
     elif name.endswith(".conv1d.weight") and isinstance(entry, PackedEntry):
-        yield name, _convolution(entry)
+        yield name, _reshaped(entry, (entry.shape[0], 1, entry.shape[1]))
     elif name.endswith(".A_log") and isinstance(entry, Entry):
         yield name, _recover_a_log(entry)
     else:
@@ -71,14 +87,14 @@ def with_grouped_heads(tensors: dict[str, AnyEntry], arch: Architecture) -> dict
     return grouped
 
 
-def _convolution(entry: PackedEntry) -> Entry:
-    channels, kernel_size = entry.shape
+def _reshaped(entry: PackedEntry, shape: tuple[int, ...]) -> Entry:
+    """Return an unquantized matrix as a tensor of another shape."""
 
     def load() -> "Tensor":
-        (weights,) = entry.read(range(channels), range(kernel_size))
-        return weights[:, None]
+        (weights,) = entry.read(*map(range, entry.shape))
+        return weights.reshape(shape)
 
-    return Entry(entry.name, (channels, 1, kernel_size), entry.format.name, load)
+    return Entry(entry.name, shape, entry.format.name, load)
 
 
 def _recover_a_log(entry: Entry) -> Entry:

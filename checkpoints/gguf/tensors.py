@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tp_engine.checkpoints.entry import AnyEntry, Entry, PackedEntry
-from tp_engine.checkpoints.gguf import hybrids
+from tp_engine.checkpoints.gguf import hybrids, mla
 from tp_engine.checkpoints.gguf.blocks import BLOCK_TYPES
 from tp_engine.checkpoints.gguf.container import GgufModel, StoredTensor
 from tp_engine.checkpoints.gguf.header import positive_floats
@@ -33,6 +33,12 @@ LAYER_MODULES = {
     **{f"attn_{it}": f"self_attn.{it}_proj" for it in ("q", "k", "v", "qkv")},
     **{f"attn_{it}_norm": f"self_attn.{it}_norm" for it in ("q", "k")},
     "attn_output": "self_attn.o_proj",
+    "attn_q_a": "self_attn.q_a_proj",
+    "attn_q_a_norm": "self_attn.q_a_layernorm",
+    "attn_q_b": "self_attn.q_b_proj",
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_kv_a_norm": "self_attn.kv_a_layernorm",
+    "attn_kv_b": "self_attn.kv_b_proj",
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "post_attention_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
@@ -41,6 +47,8 @@ LAYER_MODULES = {
     **{f"ffn_{it}_exps": f"mlp.experts.{EXPERT}.{it}_proj" for it in ("gate", "up", "gate_up", "down")},
     **{f"ffn_{it}_shexp": f"mlp.shared_expert.{it}_proj" for it in ("gate", "up", "down")},
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "ffn_latent_down": "mlp.fc1_latent_proj",
+    "ffn_latent_up": "mlp.fc2_latent_proj",
     "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
     "post_ffw_norm_1": "post_feedforward_layernorm_1",
     "post_ffw_norm_2": "post_feedforward_layernorm_2",
@@ -48,11 +56,14 @@ LAYER_MODULES = {
     "proj": "per_layer_projection",
     "post_norm": "post_per_layer_input_norm",
 }
-# Where a family gives one of those names another meaning.
+# Where a family gives one of those names another meaning, or has modules and tensors of its own.
 FAMILY_MODULES = {
     "phi3": {"ffn_up": "mlp.gate_up_proj"},
     **{it: {"ffn_norm": "pre_feedforward_layernorm"} for it in ("gemma2", "gemma3_text", "gemma4_text")},
     **dict.fromkeys(hybrids.FAMILIES, hybrids.MODULES),
+    "nemotron_h": hybrids.MAMBA_MODULES | {"attn_norm": "norm"},
+    "granitemoehybrid": hybrids.MAMBA_MODULES
+    | {f"ffn_{it}": f"mlp.shared_expert.{it}_proj" for it in ("gate", "up", "down")},
 }
 # Tensors that are no module's weight or bias.
 LAYER_TENSORS = {
@@ -60,12 +71,14 @@ LAYER_TENSORS = {
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
     "ffn_down_exps.scale": "mlp.gate.per_expert_scale",
     "layer_output_scale.weight": "layer_scalar",
-    **hybrids.TENSORS,
 }
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 IN_LAYER = re.compile(r"blk\.(?P<layer>\d+)\.(?P<rest>.*)")
 # llama.cpp's converter permutes these families' Q and K rows for interleaved RoPE.
-INTERLEAVED_ROPE_FAMILIES = ("llama", "mistral", "mixtral", "smollm3", "granite", "granitemoe")
+INTERLEAVED_ROPE_FAMILIES = (
+    *("llama", "mistral", "ministral3", "mixtral", "smollm3"),
+    *("granite", "granitemoe", "granitemoehybrid", "nemotron_h"),
+)
 
 
 def declared_tensors(model: GgufModel, arch: Architecture) -> dict[str, AnyEntry]:
@@ -77,12 +90,16 @@ def declared_tensors(model: GgufModel, arch: Architecture) -> dict[str, AnyEntry
         )
     listed: dict[str, AnyEntry] = {}
     stored, scales = _without_nvfp4_scales(model, arch.family)
+    for name, joined in mla.take_joined(stored).items():
+        listed[_declared_name(name, arch.family)] = joined
     for name, tensor in stored.items():
         if name not in ROPE_TENSORS:
             listed.update(_entries(name, _declared_name(name, arch.family), tensor, scales.get(name)))
-    if arch.delta_nets:
-        return _hybrid_tensors(listed, arch, model)
+    if any(".ssm_" in name for name in stored):
+        listed = _hybrid_tensors(listed, arch)
     tensors = published.checked_tensors(listed, arch, model.path)
+    if arch.delta_nets:
+        return hybrids.with_grouped_heads(tensors, arch)
     if arch.family in INTERLEAVED_ROPE_FAMILIES:
         head_dim = arch.attentions[0].head_dim
         for name, entry in tensors.items():
@@ -114,13 +131,13 @@ def _without_nvfp4_scales(
     return tensors, scales
 
 
-def _hybrid_tensors(listed: dict[str, AnyEntry], arch: Architecture, model: GgufModel) -> dict[str, AnyEntry]:
+def _hybrid_tensors(listed: dict[str, AnyEntry], arch: Architecture) -> dict[str, AnyEntry]:
     draft_layer = f"model.layers.{len(arch.layers)}."
     restored: dict[str, AnyEntry] = {}
     for name, entry in listed.items():
         if not name.startswith(draft_layer):
-            restored.update(hybrids.as_published(name, entry, arch.delta_nets[0]))
-    return hybrids.with_grouped_heads(published.checked_tensors(restored, arch, model.path), arch)
+            restored.update(hybrids.as_published(name, entry, arch))
+    return restored
 
 
 def _declared_name(name: str, family: str) -> str:
@@ -129,8 +146,10 @@ def _declared_name(name: str, family: str) -> str:
     module, _, suffix = (match["rest"] if match else name).rpartition(".")
     if match is None:
         return f"{MODULES.get(module, module)}.{suffix}"
-    module = FAMILY_MODULES.get(family, {}).get(module) or LAYER_MODULES.get(module, module)
-    return f"model.layers.{match['layer']}." + LAYER_TENSORS.get(match["rest"], f"{module}.{suffix}")
+    own_names = FAMILY_MODULES.get(family, {})
+    module = own_names.get(module) or LAYER_MODULES.get(module, module)
+    tensor = own_names.get(match["rest"]) or LAYER_TENSORS.get(match["rest"], f"{module}.{suffix}")
+    return f"model.layers.{match['layer']}.{tensor}"
 
 
 def _entries(

@@ -40,6 +40,10 @@ UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+CJK = "[\u4e00-\u9fa5\u3040-\u30ff]+"
+DEEPSEEK_WORDS = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + SPACES
+)
 
 
 def _by_letters(digits: int, letters: str = r"\p{L}") -> str:
@@ -72,6 +76,8 @@ SPLITTINGS = {
         "qwen35": Splitting((_by_letters(1, r"\p{L}\p{M}"),), composes=True),
         "tekken pixtral": Splitting((_by_case("", 1),), keeps_known_words=True, adds_bos=True),
         "gpt-4o": Splitting((_by_case(f"{CONTRACTION}?", 3),), keeps_known_words=True),
+        "minimax-m2": Splitting((_by_case(f"{CONTRACTION}?", 3),), composes=True),
+        "deepseek-v3": Splitting((r"\p{N}{1,3}", CJK, DEEPSEEK_WORDS)),
     }.items()
     for name in names.split()
 }

@@ -57,6 +57,7 @@ STACK_SUFFIXES = {
     "_blocks": "weight_blocks",
     "_scales": "weight_scale",
     "_scale_inv": "weight_scale_inv",
+    "_activation_scale": "activation_scale",
 }
 STACK = re.compile(
     rf"(?P<experts>.*\.experts)\.(?P<module>gate_up_proj|up_proj|down_proj)({'|'.join(STACK_SUFFIXES)})"
@@ -130,7 +131,7 @@ def _stacks_have_inputs_first(tensors: Mapping[str, AnyEntry], arch: Architectur
 
 def _unstacked(name: str, entry: AnyEntry, inputs_first: bool) -> Iterator[tuple[str, AnyEntry]]:
     match = STACK.fullmatch(name)
-    if match is None or not isinstance(entry, Entry) or len(entry.shape) < 2 or entry.shape[0] > MAX_EXPERTS:
+    if match is None or not isinstance(entry, Entry) or not entry.shape or entry.shape[0] > MAX_EXPERTS:
         yield name, entry
         return
     suffix = STACK_SUFFIXES[match[3]]

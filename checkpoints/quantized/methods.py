@@ -157,7 +157,7 @@ class _Fp8(Struct):
 
 def read_fp8(settings: Settings) -> Scheme:
     fp8 = msgspec.convert(settings, _Fp8)
-    encoding = choose("fmt", fp8.fmt, {"e4m3": FP8_BY_TENSOR})
+    encoding = choose("fmt", fp8.fmt, dict.fromkeys(("e4m3", "float8_e4m3fn"), FP8_BY_TENSOR))
     if fp8.weight_block_size:
         encoding = in_blocks("weight_block_size", encoding, fp8.weight_block_size)
     return Scheme("fp8", encoding, (exclusions(settings),))

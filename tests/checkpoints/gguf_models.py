@@ -17,6 +17,13 @@ Type = gguf.GGMLQuantizationType
 # What llama.cpp's converter wrote for FAMILIES. tests/manual/llama_cpp_files.py records it.
 HEADERS = Path(__file__).parents[1] / "fixtures" / "gguf-headers.json"
 _GEMMA = {"query_pre_attn_scalar": 16, "head_dim": 16, "vocab_size": 276}
+
+
+def _yarn(mscale):
+    rope = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16, "rope_theta": 1000.0}
+    return {"rope_parameters": rope | {"mscale": mscale, "mscale_all_dim": mscale}}
+
+
 # GGUF has no key for some settings, so those take the values that llama.cpp assumes.
 _ASSUMED = {
     "llama-biases-tied": {},
@@ -42,8 +49,20 @@ _ASSUMED = {
     "qwen3_next": {"mlp_only_layers": []},
     "qwen3_5": {},
     "qwen3_5_moe": {},
+    "mistral3": {},
+    "qwen2_5_vl": {"use_sliding_window": False},
+    "qwen3_vl": {},
+    "qwen3_vl_moe": {"mlp_only_layers": []},
+    "minimax_m2": {"rotary_dim": 8},
+    "deepseek_v2": {},
+    "deepseek_v3": _yarn(0.7),
+    "mistral4": _yarn(1.0),
+    "nemotron_h": {"hybrid_override_pattern": "ME*ME", "mamba_head_dim": 32},
+    "nemotron_h dense": {"hybrid_override_pattern": "M-*M-", "mamba_head_dim": 32},
+    "granitemoehybrid": {},
+    "granitemoehybrid dense": {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_groups": 1},
 }
-FAMILIES = {name: tiny.FAMILIES[name] | changes for name, changes in _ASSUMED.items()}
+FAMILIES = {name: tiny.FAMILIES[name.split()[0]] | changes for name, changes in _ASSUMED.items()}
 
 # Whole blocks of 256, which a shard's edge cuts at tp_size 3.
 MIXTRAL = {

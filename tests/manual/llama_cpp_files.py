@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.checkpoints.gguf_models import FAMILIES, HEADERS, assert_same_architecture
+from tests.checkpoints.published_forms import as_published
 from tests.checkpoints.reference import assert_holds
 from tests.tiny import tiny_model
 from tp_engine.checkpoints.gguf.container import open_gguf
@@ -35,9 +36,11 @@ for folder in map(Path, sys.argv[2:]):
     try:
         name = conversion.ModelBase.load_hparams(folder, False)["architectures"][0]
         model_class = conversion.get_model_class(name)
-        model_class.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
         model_class.no_mtp = True  # Nor have they draft layers.
-        model_class(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), eager=True).write()
+        model = model_class(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), eager=True)
+        model = getattr(model, "impl", model)  # Mistral 3's class only chooses another.
+        model.set_vocab = lambda: model.gguf_writer.add_tokenizer_model("none")
+        model.write()
     except Exception:
         traceback.print_exc()
 """
@@ -46,7 +49,7 @@ VOCABULARIES = ("gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "refact", "
 
 def check_families(checkout: Path, scratch: Path) -> dict[str, dict | None]:
     """The header of each file that passed, and None for the others."""
-    folders = [tiny_model(scratch / name, **keywords) for name, keywords in FAMILIES.items()]
+    folders = [as_published(tiny_model(scratch / name, **keywords)) for name, keywords in FAMILIES.items()]
     done = subprocess.run([sys.executable, "-c", CONVERT, checkout, *folders], capture_output=True, text=True)
     headers = dict.fromkeys(FAMILIES)
     for folder in folders:
