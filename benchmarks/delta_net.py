@@ -19,12 +19,11 @@ import transformers
 
 from tp_engine import LLM, SamplingParams
 from tp_engine.benchmarks.compare import machine
-from tp_engine.benchmarks.compare.workloads import Workload
+from tp_engine.benchmarks.compare.workloads import Prompts, Workload
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.kernels.attention.cases import Span
 from tp_engine.kernels.backends import make_ops
 from tp_engine.kernels.cases.standard import Cases
-from tp_engine.layers.gated_delta_net.spec import DeltaNetShape
 
 SHAPES = Path(__file__).parent / "model_shapes"
 PERIOD = 4  # Layers.
@@ -50,16 +49,16 @@ def seconds_of(call: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def generate(llm: LLM, workload: Workload, draw: int) -> float:
+def generate(llm: LLM, workload: Workload, prompts: Prompts) -> float:
     params = SamplingParams(max_tokens=workload.output_len, temperature=0, ignore_eos=True)
-    prompts = workload.prompts(llm.engine.spec, draw)
     return seconds_of(lambda: llm.generate(prompts, params, use_tqdm=False))
 
 
 def stream_rate(llm: LLM, draw: int) -> float:
     """Tokens a second, after the first."""
-    first = generate(llm, replace(STREAM, output_len=1), RUNS + draw)
-    return (STREAM.output_len - 1) / (generate(llm, STREAM, draw) - first)
+    spec = llm.engine.spec
+    first = generate(llm, replace(STREAM, output_len=1), STREAM.prompts(spec, RUNS + draw))
+    return (STREAM.output_len - 1) / (generate(llm, STREAM, STREAM.prompts(spec, draw)) - first)
 
 
 def matmul_seconds(dtype: torch.dtype) -> float:
@@ -81,10 +80,13 @@ def transformers_prompt_rate(config: dict[str, Any], dtype: torch.dtype) -> floa
         return PROMPT.figure(seconds_of(lambda: model(prompt, logits_to_keep=1)))
 
 
-def layer_seconds(state: DeltaNetShape) -> dict[int, tuple[float, float]]:
-    """By position, what a token takes in a prompt and in decoding, as one sequence grows."""
+def layer_seconds(method: Callable[..., Any], shape: object) -> dict[int, tuple[float, float]]:
+    """By position, what a token takes in a prompt and in decoding, as one sequence grows.
+
+    `method` is the one of `Cases` that builds a recurrent layer of this `shape`.
+    """
     cases = Cases(lambda extents: make_ops(torch.device("cpu"), False, extents, machine.cores()), "float32")
-    case: Any = cases.delta_net(state, [Span(1, CHUNK)])
+    case = method(cases, shape, [Span(1, CHUNK)])
     x, batch, net, out = case.run.args
     batch.saves.fill_(-1)
     one_token = replace(batch, query_starts=cases.integers([0, 1]), saves=cases.integers([-1]))
@@ -96,9 +98,7 @@ def layer_seconds(state: DeltaNetShape) -> dict[int, tuple[float, float]]:
         if position in POSITIONS:
             one_token.saves[0] = batch.saves[-1]
             prompt = min(seconds_of(case.run) for _ in range(10)) / CHUNK
-            decode = min(
-                seconds_of(lambda: case.ops.delta_net(x[:1], one_token, net, out)) for _ in range(200)
-            )
+            decode = min(seconds_of(lambda: case.run.func(x[:1], one_token, net, out)) for _ in range(200))
             seconds[position] = prompt, decode
             case.run()
     assert out.isfinite().all()
@@ -112,7 +112,9 @@ def main(shape: str = "qwen3.5-27b") -> None:
         spec = resolve_model(folder, random_weights=True)
         with LLM(folder, random_weights=True, device="cpu", speculative="none", max_seq_len=2048) as llm:
             stream = median(stream_rate(llm, draw) for draw in range(RUNS))
-            prompt = PROMPT.figure(min(generate(llm, PROMPT, draw) for draw in range(2)))
+            prompt = PROMPT.figure(
+                min(generate(llm, PROMPT, PROMPT.prompts(spec, draw)) for draw in range(2))
+            )
     limits = machine.in_own_process(60, machine.measure, "cpu", False)
     most = STREAM.limit(spec, spec.precision.dtype, limits.bandwidth, limits.matmul_rate)
     print(limits)
@@ -124,7 +126,7 @@ def main(shape: str = "qwen3.5-27b") -> None:
     print(f"A prompt: {prompt:.1f} tokens/s, {prompt / theirs:.2f}x transformers in {dtype}", flush=True)
 
     state = spec.arch.delta_nets[0].shape(tp_size=1, rank=0)
-    for position, (in_prompt, decoded) in layer_seconds(state).items():
+    for position, (in_prompt, decoded) in layer_seconds(Cases.delta_net, state).items():
         print(
             f"A delta net without its matmuls, at {position:,} tokens: "
             f"{in_prompt * 1e6:.1f} us a token in a prompt, {decoded * 1e6:.0f} us in decoding"

@@ -14,6 +14,7 @@ from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
 from tp_engine.errors import InputError
+from tp_engine.layers.specs import DeltaNetSpec
 from tp_engine.quantization.formats import ITEM_BYTES, total_bytes
 
 Prompts = list[list[int]]
@@ -139,8 +140,8 @@ class Workload:
         for layer in arch.attentions:
             positions = max(0, self.sequences * _attended(layer.window, decoded) - saved_by_sharing)
             total += positions * 2 * layer.kv_heads * layer.head_dim * ITEM_BYTES[kv_dtype]
-        for net in arch.delta_nets:  # Each step reads a sequence's state, and writes it.
-            state_bytes = net.value_heads * net.key_dim * net.value_dim * ITEM_BYTES["float32"]
+        for recurrent in arch.recurrent_layers:  # Each step reads a sequence's state, and writes it.
+            state_bytes = recurrent.state_elements * ITEM_BYTES["float32"]
             total += 2 * self.sequences * self._decode_steps * state_bytes
         for latent in arch.mla_layers:
             positions = max(0, self.sequences * _attended(0, decoded) - saved_by_sharing)
@@ -154,8 +155,9 @@ class Workload:
         for latent in arch.mla_layers:  # In the expanded form, which takes the fewest.
             key_and_value = latent.qk_nope_head_dim + latent.qk_rope_head_dim + latent.value_dim
             total += 2 * self._pairs(0) * latent.heads * key_and_value
-        for net in arch.delta_nets:  # A key reads the state and corrects it, and a query reads it.
-            total += 6 * self._computed_tokens * net.value_heads * net.key_dim * net.value_dim
+        for recurrent in arch.recurrent_layers:  # A key adds to the state, and a query reads it.
+            products = 3 if isinstance(recurrent, DeltaNetSpec) else 2  # In a delta net the key reads it too.
+            total += 2 * products * self._computed_tokens * recurrent.state_elements
         return total
 
     def _pairs(self, window: int) -> int:

@@ -9,7 +9,7 @@ from tp_engine.declarations.drafters import DrafterSpec, EncodedDrafter
 from tp_engine.declarations.scope import Scope
 from tp_engine.declarations.weights import Part, Role
 from tp_engine.layers.base import ExpertSplit
-from tp_engine.layers.specs import AnyBlockSpec, AttentionSpec, DeltaNetSpec, MLASpec
+from tp_engine.layers.specs import AnyBlockSpec, AttentionSpec, DeltaNetSpec, Mamba2Spec, MLASpec
 
 
 @dataclass(frozen=True)
@@ -133,6 +133,10 @@ class Architecture:
     @property
     def delta_nets(self) -> list[DeltaNetSpec]:
         return [block for block in self.blocks() if isinstance(block, DeltaNetSpec)]
+
+    @property
+    def recurrent_layers(self) -> list[DeltaNetSpec | Mamba2Spec]:
+        return [block for block in self.blocks() if isinstance(block, DeltaNetSpec | Mamba2Spec)]
 
     @property
     def max_tp_size(self) -> int:

@@ -24,10 +24,8 @@ from tp_engine.kv_cache.spec import CacheGroup
 def check_tp_size(arch: Architecture, tp_size: int) -> None:
     if not 1 <= tp_size <= arch.max_tp_size:
         heads = min(attention.heads for attention in arch.all_attentions)
-        value_heads = min((net.value_heads for net in arch.delta_nets), default=heads)
-        fewest = (
-            f"{value_heads} value heads in its delta nets" if value_heads < heads else f"{heads} query heads"
-        )
+        recurrent = min((layer.max_tp_size for layer in arch.recurrent_layers), default=heads)
+        fewest = f"{recurrent} heads in its recurrent layers" if recurrent < heads else f"{heads} query heads"
         raise InputError(
             f"tp_size {tp_size} is impossible: this model has {fewest} "
             f"and each rank needs one. Choose a tp_size from 1 to {arch.max_tp_size}."

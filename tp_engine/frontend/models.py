@@ -141,9 +141,9 @@ def resolve(
         config_only=config_only,
         overrides=for_drafter,
     )
-    if draft.arch.delta_nets:
+    if draft.arch.recurrent_layers:
         raise InputError(
-            f"{draft.name} cannot be a draft model, since it has delta nets. "
+            f"{draft.name} cannot be a draft model, since it has recurrent layers (delta nets or Mamba-2). "
             "Choose another method with --speculative."
         )
     if not config_only and not _same_tokens(spec, draft):

@@ -14,6 +14,7 @@ from tp_engine.kv_cache.spec import FULL, CacheGroup
 from tp_engine.layers.specs import (
     AttentionSpec,
     DeltaNetSpec,
+    Mamba2Spec,
     MLASpec,
     MlpSpec,
     MoESpec,
@@ -45,9 +46,10 @@ def sample_subject(backend: Backend) -> Subject:
         rope=Rope((1.0,) * 32),
     )
     delta_net = DeltaNetSpec(key_heads=16, value_heads=32, key_dim=128, value_dim=128, conv_kernel_size=4)
+    mamba = Mamba2Spec(heads=64, groups=8, head_dim=64, state_size=128, conv_kernel_size=4)
     moe = MoESpec(count=32, width=768, routing=Routing(top_k=4))
     dense = pre_normed(attention, MlpSpec(width=14336))
-    layers = [pre_normed(mla, moe), pre_normed(delta_net, moe), dense]
+    layers = [pre_normed(mla, moe), pre_normed(delta_net, moe), pre_normed(mamba, moe), dense]
 
     projections = ("gate_proj", "up_proj", "down_proj")
     formats = {f"model.layers.1.mlp.experts.{EXPERT}.{name}.weight": FP8 for name in projections}

@@ -68,6 +68,11 @@ class DeltaNetSpec(BlockSpec, frozen=True, rename={"conv_kernel_size": "taps"}):
     def max_tp_size(self) -> int:
         return self.value_heads
 
+    @property
+    def state_elements(self) -> int:
+        """The size of all the heads' state matrices, with no padding."""
+        return self.value_heads * self.key_dim * self.value_dim
+
     def head_share(self, tp_size: int, rank: int) -> HeadShare:
         """Value heads share a key head as attention's query heads share a KV head."""
         return head_share(self.value_heads, self.key_heads, tp_size, rank)

@@ -70,6 +70,11 @@ class Mamba2Spec(BlockSpec, frozen=True):
     def max_tp_size(self) -> int:
         return self.heads
 
+    @property
+    def state_elements(self) -> int:
+        """The size of all the heads' state matrices, with no padding."""
+        return self.heads * self.state_size * self.head_dim
+
     def head_share(self, tp_size: int, rank: int) -> HeadShare:
         return head_share(self.heads, self.groups, tp_size, rank)
 
