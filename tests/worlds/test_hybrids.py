@@ -1,4 +1,4 @@
-"""Models with delta nets on real ranks: their states survive whatever happens around a request."""
+"""Models with recurrent layers on real ranks: their states survive whatever happens around a request."""
 
 from dataclasses import replace
 
@@ -38,7 +38,10 @@ WHOLE_GROUPS |= {"num_attention_heads": 8, "num_key_value_heads": 2, "intermedia
 WHOLE_GROUPS |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "mlp_only_layers": [0, 1, 2]}
 # By family. As published, the small projections to b and a are not quantized.
 QUANTIZED = {"qwen3_next": "awq", "qwen3_5_text": "fp8-by-block"}
-FILES = (*QUANTIZED, "gguf")
+FILES = (*QUANTIZED, "gguf", "nemotron_h")
+# Granite 4's small models have one group, which every rank shares, and no experts.
+SMALL_GRANITE = FAMILIES["granitemoehybrid"] | {"mamba_n_groups": 1, "num_local_experts": 0}
+SMALL_GRANITE |= {"mamba_proj_bias": True, "mamba_conv_bias": False, "position_embedding_type": "rope"}
 
 
 def write_published(folder, family):
@@ -49,6 +52,15 @@ def write_published(folder, family):
 
     original = tiny_model(folder / "original", **FAMILIES[family] | WHOLE_GROUPS)
     return write_quantized(original, folder, Recipe(usual.settings, writer_for))
+
+
+def write_nemotron(folder):
+    """In NVFP4, with groups of 16 that the ranks' edges cut."""
+    usual = RECIPES["modelopt"]
+    sizes = {"hidden_size": 96, "mamba_head_dim": 24, "moe_latent_size": 48, "moe_intermediate_size": 80}
+    sizes |= {"moe_shared_expert_intermediate_size": 80, "intermediate_size": 80}
+    original = tiny_model(folder / "original", **FAMILIES["nemotron_h"] | sizes)
+    return write_quantized(original, folder, usual)
 
 
 def two_turns(model):
@@ -68,8 +80,14 @@ def models(tmp_path_factory):
     modules = ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"]
     config = peft.LoraConfig(r=4, target_modules=modules, init_lora_weights=False)
     peft.get_peft_model(load_reference(folder / "next"), config).save_pretrained(folder / "adapter")
+    nemotron = tiny_model(folder / "nemotron", **FAMILIES["nemotron_h"])
+    convert(resolve_model(str(nemotron)), folder / "converted nemotron", tp_size=2)
+    granite = tiny_model(folder / "granite", **SMALL_GRANITE)
+    config = peft.LoraConfig(r=4, target_modules=["in_proj", "input_linear"], init_lora_weights=False)
+    peft.get_peft_model(load_reference(granite), config).save_pretrained(folder / "granite adapter")
     quantized = {family: write_published(folder / family, family) for family in QUANTIZED}
     quantized["gguf"] = write_qwen35(folder / "gguf")
+    quantized["nemotron_h"] = write_nemotron(folder / "nvfp4")
     return {path.name: path for path in folder.iterdir()} | quantized
 
 
@@ -87,23 +105,32 @@ def world(models):
         "converted": (models["converted"], ON_CPU, [(PROMPT, GREEDY)]),
         "adapter": (model, ON_CPU | {"lora_modules": {"adapter": models["adapter"]}}, adapted),
         "stages": (model, ON_CPU | TROUBLES["drafts"] | {"pp_size": RANKS}, [(PROMPT, GREEDY)] * 6),
+        "Mamba-2 clean": (models["nemotron"], ON_CPU | plain, REQUESTS),
+        "Mamba-2 drafts": (models["nemotron"], ON_CPU | TROUBLES["drafts"], REQUESTS),
+        "Mamba-2 stages": (models["converted nemotron"], ON_CPU | {"pp_size": RANKS}, [(PROMPT, GREEDY)]),
+        "Mamba-2 adapter": (
+            models["granite"],
+            ON_CPU | {"lora_modules": {"adapter": models["granite adapter"]}},
+            adapted,
+        ),
         **{name: (models[name][0], ON_CPU | {"dtype": "float32"}, [(PROMPT, GREEDY)]) for name in FILES},
     }
     return run_jobs(RANKS, jobs)
 
 
-@pytest.mark.parametrize("trouble", TROUBLES)
+@pytest.mark.parametrize("trouble", [*TROUBLES, "Mamba-2 drafts"])
 def test_failing_steps_a_small_pool_and_reuse_change_no_bit_and_leak_nothing(world, trouble):
     outcome = world[trouble]
     assert [output.finish_reason for output in outcome.outputs] == ["length"] * 11
-    assert outcome.bits == world["clean"].bits
+    assert outcome.bits == world["clean" if trouble in TROUBLES else "Mamba-2 clean"].bits
     assert outcome.stats["failed_steps"] >= outcome.stats["steps"] // 20
     assert outcome.stats["cached_tokens"] >= 2 * 28
     assert (outcome.stats["pages_in_use"], outcome.stats["states_in_use"]) == (0, 0)
 
 
-def test_that_run_has_preemptions_and_drafts_that_stand_and_fall(world):
-    stats = world["drafts"].stats
+@pytest.mark.parametrize("run", ["drafts", "Mamba-2 drafts"])
+def test_that_run_has_preemptions_and_drafts_that_stand_and_fall(world, run):
+    stats = world[run].stats
     assert stats["preemptions"] > 0
     assert 0 < stats["accepted_draft_tokens"] < stats["draft_tokens"]
 
@@ -122,10 +149,20 @@ def test_stages_with_only_a_delta_net_or_only_attention_match(world, models):
     assert world["stages"].stats["states_in_use"] == 0
 
 
-def test_an_adapter_of_the_fused_projections_matches_and_shares_no_snapshot(world, models):
-    merged = peft.PeftModel.from_pretrained(load_reference(models["next"]), models["adapter"])
-    outcome = world["adapter"]
-    for model, output in zip((reference_model(models["next"]), merged), outcome.outputs, strict=True):
+def test_a_checkpoint_with_one_branch_in_each_layer_matches_in_stages(world, models):
+    assert_matches(reference_model(models["nemotron"]), world["Mamba-2 stages"], [(PROMPT, GREEDY)])
+
+
+@pytest.mark.parametrize(
+    ("base", "adapter", "run"),
+    [("next", "adapter", "adapter"), ("granite", "granite adapter", "Mamba-2 adapter")],
+)
+def test_an_adapter_of_the_fused_projections_matches_and_shares_no_snapshot(
+    world, models, base, adapter, run
+):
+    merged = peft.PeftModel.from_pretrained(load_reference(models[base]), models[adapter])
+    outcome = world[run]
+    for model, output in zip((reference_model(models[base]), merged), outcome.outputs, strict=True):
         assert_matches(model, replace(outcome, outputs=[output]), [(PROMPT, GREEDY)])
 
 
@@ -139,6 +176,7 @@ def test_a_draft_model_with_attention_alone_may_draft(world, models):
     assert world["drafted"].stats["draft_tokens"] > 0
 
 
-def test_a_draft_model_with_delta_nets_is_refused_by_name(models):
-    with pytest.raises(InputError, match="cannot be a draft model, since it has delta nets"):
-        LLM(models["next"], draft_model=models["next"], device="cpu")
+@pytest.mark.parametrize("name", ["next", "nemotron"])
+def test_a_draft_model_with_recurrent_layers_is_refused_by_name(models, name):
+    with pytest.raises(InputError, match="cannot be a draft model, since it has recurrent layers"):
+        LLM(models[name], draft_model=models[name], device="cpu")
