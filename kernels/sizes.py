@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.shard import Shard
-from tp_engine.declarations.weights import Role, Weight
+from tp_engine.declarations.weights import Weight
 from tp_engine.layers.compressed_attention.spec import CompressedAttentionSpec
 from tp_engine.layers.indexer.spec import IndexerShape
 from tp_engine.layers.specs import MLASpec
@@ -31,13 +31,14 @@ class MatrixShape(NamedTuple):
 
 
 class MoEShape(NamedTuple):
-    """The sizes of one `ops.Experts`."""
+    """The sizes of one `ops.Experts`. A stack that `routed_linear` reads counts as both of its matrices."""
 
     experts: int  # The number of experts in the whole layer.
     held: int  # The number in this rank's stacks.
     top_k: int
     gate_up: MatrixShape
     down: MatrixShape
+    is_head: bool = False  # An adapter of the LM head sees only the rows whose logits are computed.
 
 
 class MLAShape(NamedTuple):
@@ -81,6 +82,10 @@ class Extents:
     # Whether the CPU's GEMMs may round their inputs to integers. In a float32 model they may not.
     may_round_inputs: bool = False
 
+    def tokens_for(self, shape: MoEShape) -> int:
+        """Return the most tokens that go through these experts at once."""
+        return self.logit_rows if shape.is_head else self.tokens
+
     @classmethod
     def of(cls, shard: Shard, limits: Limits) -> "Extents":
         return replace(
@@ -101,18 +106,24 @@ def _of_the_model(shard: Shard) -> Extents:
     """
     attentions = shard.arch.attentions + shard.arch.draft_attentions
     shares = [attention.head_share(shard.tp_size, shard.rank) for attention in attentions]
-    matrices = [weight for weight in shard.weights if weight.columns and weight.role is not Role.LOOKUP]
+    matrices = [weight for weight in shard.weights if weight.columns and not weight.is_only_looked_up]
     dense = [weight for weight in matrices if not weight.experts]
-    stacks = [weight for weight in matrices if weight.experts]  # Each gate_up is followed by its down.
+    # Each gate_up is followed by its down.
+    stacks = [weight for weight in matrices if weight.experts and not weight.is_routed_alone]
+    pairs = [
+        *zip(stacks[::2], stacks[1::2], strict=True),
+        *((it, it) for it in matrices if it.is_routed_alone),
+    ]
     experts = frozenset(
         MoEShape(
             experts=gate_up.sparsity.experts,
             held=gate_up.count,
-            top_k=gate_up.sparsity.top_k,
+            top_k=1 if gate_up.is_routed_alone else gate_up.sparsity.top_k,
             gate_up=_shape_of(gate_up),
             down=_shape_of(down),
+            is_head=gate_up.adapts_head,
         )
-        for gate_up, down in zip(stacks[::2], stacks[1::2], strict=True)
+        for gate_up, down in pairs
     )
     return Extents(
         tokens=1,

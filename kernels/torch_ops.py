@@ -28,7 +28,7 @@ METHODS = {
     Operation.EMBEDDING: ("embed",),
     Operation.GEMM: ("pack", "pack_stack", "linear", "gated_linear"),
     Operation.ROUTING: ("route",),
-    Operation.MOE: ("experts",),
+    Operation.MOE: ("experts", "routed_linear"),
     Operation.ATTENTION: ("prepare", "rope_and_store", "attend", "rope_and_attend"),
     Operation.MLA: ("store_latents", "attend_to_latents"),
     Operation.INDEXER: ("store_index_keys", "select_keys"),

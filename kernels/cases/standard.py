@@ -9,6 +9,7 @@ from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.case import Case
 from tp_engine.kernels.compressed_attention.cases import CompressedAttentionCases, CompressedLayer
 from tp_engine.kernels.gated_delta_net.cases import DeltaNetCases
+from tp_engine.kernels.gemm.cases import format_for
 from tp_engine.kernels.hyper_connections.cases import HyperConnectionCases
 from tp_engine.kernels.indexer.cases import IndexerCases, IndexerLayer
 from tp_engine.kernels.mamba2.cases import Mamba2Cases
@@ -16,6 +17,7 @@ from tp_engine.kernels.mla.cases import MLACases, MLALayer
 from tp_engine.kernels.moe.cases import Mixture, MoECases
 from tp_engine.kernels.norm.cases import RowCases
 from tp_engine.kernels.sampling.cases import SamplingCases
+from tp_engine.kernels.sizes import MatrixShape
 from tp_engine.layers.gated_delta_net.spec import DeltaNetShape
 from tp_engine.layers.hyper_connections.spec import HyperConnections
 from tp_engine.layers.mamba2.spec import Mamba2Shape
@@ -59,6 +61,9 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
         "norm in shards": partial(cases.split_norm, 5, 192),
         "LoRA": partial(
             cases.experts, Mixture(cases.model_dtype, top_k=1, width=5, activation=None), 9, True
+        ),
+        "routed linear": partial(
+            cases.routed_linear, MatrixShape(format_for(cases.model_dtype), 40, 64), 3, 9
         ),
         "add": partial(cases.add, 5, 192),
         "gate": partial(cases.gate, 5, 192, "gelu_tanh"),

@@ -12,6 +12,7 @@ from tp_engine.declarations.routing import Routing
 from tp_engine.kernels.cases.case import DISTINCT_TOKENS, TOLERANCE, Case, repeated
 from tp_engine.kernels.gemm.cases import MatrixCases, as_multiplied, format_for, on_host
 from tp_engine.kernels.gemm.planes import of_stack
+from tp_engine.kernels.gemm.reference import linear
 from tp_engine.kernels.moe import reference
 from tp_engine.kernels.moe.interface import RELU_SQUARED
 from tp_engine.kernels.ops import Experts, Matrix, Ops, Router, TopK
@@ -22,6 +23,7 @@ from tp_engine.quantization.formats import WeightFormat
 # Two independent roundings to fp8 differ by this much overall. Such errors are as often up as down,
 # so a wrong scale still shows in the average.
 TIPPED_FP8_ERROR = 0.04
+HELD_ALONE = 2  # The most matrices in the stack of a `routed_linear` case.
 
 
 @dataclass(frozen=True)
@@ -178,6 +180,39 @@ class MoECases(MatrixCases):
         if rounds_gated_values:  # A sum's last bits can tip a gated value into the next fp8 number.
             return replace(case, tolerance=3 * TOLERANCE["bfloat16"], max_overall_error=TIPPED_FP8_ERROR)
         return case
+
+    def routed_linear(
+        self, shape: MatrixShape, experts: int, tokens: int, bias: bool = False, logits: bool = False
+    ) -> Case:
+        """Return a case of one grouped GEMM. The stack lacks expert 0, whose tokens keep their outputs."""
+        held = min(experts - 1, HELD_ALONE)
+        ops = self.start(tokens=tokens, experts=frozenset({MoEShape(experts, held, 1, shape, shape)}))
+
+        def make_stack() -> tuple[list[Matrix], Matrix]:
+            plain = [self.plain_matrix(*shape, bias=bias) for _ in range(held)]
+            return plain, ops.pack_stack(map(on_host, plain), held)
+
+        plain, stack = self.weights_for((shape, held, bias), make_stack)
+        expert_map = self.integers([expert - 1 if expert <= held else -1 for expert in range(experts)])
+        distinct = min(tokens, DISTINCT_TOKENS)
+        chosen = [(token + 1) % (held + 1) for token in range(distinct)]
+        ids = self.put(repeated(torch.tensor(chosen, dtype=torch.int32)[:, None], tokens))
+        x = self.matmul_inputs(tokens, shape.columns, shape.format)
+        out = self.blank(tokens, shape.rows, "float32" if logits else None)
+        before = repeated(self.activations(distinct, shape.rows), tokens)
+
+        def run() -> None:
+            out.copy_(before)
+            ops.routed_linear(x, ids, stack, expert_map, out)
+
+        def expected() -> Tensor:
+            result = before[:distinct].double()
+            for index, matrix in enumerate(plain):
+                product = linear(as_multiplied(x[:distinct], of_stack(stack, index)), matrix)
+                result = torch.where(ids[:distinct] == index + 1, product, result)
+            return result
+
+        return Case(ops, run, out, expected, self.matmul_tolerance(shape.format), repeats_to=tokens)
 
     def _stacks(
         self, mixture: Mixture, held: tuple[int, ...], shape: MoEShape

@@ -78,3 +78,10 @@ class MoEOps(Protocol):
         x is [tokens, gate_up.columns] and out is [tokens, hidden]. Both matrices add their biases. A token
         with no such choice gets zeros. With `accumulate`, the sum is added to what `out` holds.
         """
+
+    def routed_linear(self, x: Tensor, ids: Tensor, stack: Matrix, expert_map: Tensor, out: Tensor) -> None:
+        """Run one grouped GEMM: multiply each row of x by the matrix of an ungated stack that its id picks.
+
+        `ids` is contiguous int32 [tokens, 1], and `expert_map` is as in `Experts`. A row whose matrix is not
+        in the stack keeps what `out` holds. `out` has the type of x, or is float32.
+        """

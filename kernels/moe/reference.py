@@ -117,3 +117,12 @@ class TorchMoE(TorchGemm):
                 weights = choices.weights[tokens][routed, choice, None]
                 total[routed] += weights * self._product(gated, of_stack(down, expert))
             out[tokens] = total
+
+    @enqueued
+    def routed_linear(self, x: Tensor, ids: Tensor, stack: Matrix, expert_map: Tensor, out: Tensor) -> None:
+        for tokens in slices(len(x), max(stack.rows, stack.columns)):
+            chosen = ids[tokens, 0].long()
+            local_ids = torch.where(chosen >= 0, expert_map[chosen], -1)
+            for expert in sorted(set(local_ids.tolist()) - {-1}):
+                (rows,) = torch.nonzero(local_ids == expert, as_tuple=True)
+                out[tokens][rows] = self._product(x[tokens][rows], of_stack(stack, expert)).to(out.dtype)

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from tp_engine.declarations.routing import Routing
+from tp_engine.kernels.gemm.cases import format_for
 from tp_engine.kernels.moe.cases import Mixture
 from tp_engine.kernels.ops import Router
+from tp_engine.kernels.sizes import MatrixShape
 
 INF = math.inf
 NAN = math.nan
@@ -79,6 +81,13 @@ def test_experts_match_the_reference_at_ragged_sizes(each_back_end, format, toke
 )
 def test_layer_options_match_the_reference(each_back_end, options):
     case = each_back_end.experts(Mixture(each_back_end.model_dtype, **options), 7, accumulate=True)
+    assert case.error() <= case.tolerance
+
+
+@pytest.mark.parametrize(("format", "tokens"), [("int4", 1), ("int4", 40), ("act-order", 7)])
+def test_a_grouped_gemm_alone_leaves_the_tokens_of_other_experts_as_they_are(each_back_end, format, tokens):
+    shape = MatrixShape(format_for(format), 37, 256)
+    case = each_back_end.routed_linear(shape, 5, tokens, bias=True, logits=tokens == 40)
     assert case.error() <= case.tolerance
 
 

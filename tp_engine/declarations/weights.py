@@ -20,7 +20,8 @@ class Role(Enum):
     # MLA's kv_b_proj. It stays unquantized, because its key half is used transposed, which scale groups do
     # not survive.
     BY_HEAD = auto()
-    ADAPTER = auto()  # A stack of LoRA's A or B, in which each adapter is an expert.
+    # What adapters bring: a stack in which each adapter is an expert, their embedding tables or their norms.
+    ADAPTER = auto()
     SCALE = auto()  # A vector that multiplies.
     BIAS = auto()  # A vector that is added.
 
@@ -145,6 +146,8 @@ class Weight:
     is_gated: bool = False  # Whether the parts are a gate projection and an up projection.
     experts: tuple[int, ...] = ()
     sparsity: Sparsity = DENSE
+    is_routed_alone: bool = False  # Whether a stack runs by itself, and not as one of a fused MoE's two.
+    adapts_head: bool = False  # Whether a stack is an adapter's change to the LM head.
     head_rows: HeadRows | None = None
     # A vector is used as (stored + offset) * factor.
     offset: float = 0.0
@@ -153,6 +156,11 @@ class Weight:
     @property
     def rows(self) -> int:
         return sum(len(part.rows) for part in self.parts)
+
+    @property
+    def is_only_looked_up(self) -> bool:
+        """Whether this is an embedding table that no GEMM reads."""
+        return self.role is Role.LOOKUP or (self.role is Role.ADAPTER and not self.experts)
 
     @property
     def count(self) -> int:

@@ -14,6 +14,7 @@ Both GEMMs call the dense kernel, so a token's bits do not depend on what else i
 of an expert with an empty bucket are never read.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -231,8 +232,20 @@ def _weighted_sum(
             store_upto(target, column, width, total)
 
 
+@Kernel
+def _unsort(token: int, _: Floats, buckets: Buckets, products: Rows, out: Rows, width: int) -> None:
+    """Copy a token's one product to its row of `out`, if it has one."""
+    row = buckets.row_of_routed[token]
+    if row >= 0:
+        for column in range(0, width, LANES):
+            store_upto(row_of(out, token), column, width, load_upto(row_of(products, row), column, width))
+
+
 class ExpertRunner:
-    """Builds the launches of `Ops.experts`, using buffers whose sizes `workspace.expert_buffers` gives."""
+    """Builds the launches of `Ops.experts` and `Ops.routed_linear`.
+
+    `workspace.expert_buffers` gives the sizes of its buffers.
+    """
 
     def __init__(self, integers: Tensor, floats: Tensor, threads: int) -> None:
         self._integers = integers
@@ -256,11 +269,8 @@ class ExpertRunner:
     ) -> list[Launch]:
         gate_up = experts.gate_up
         down = experts.down
-        num_local_experts = len(gate_up.data)
         num_routed = topk.tokens * topk.top_k
-        sizes = [num_local_experts + 1, num_routed, num_routed]
-        starts, token_of, row_of_routed = self._integers[: sum(sizes)].split_with_sizes(sizes)
-        buckets = Buckets(starts, token_of, row_of_routed, experts=num_local_experts)
+        buckets = self._buckets(gate_up, num_routed)
         sizes = [num_routed * padded_stride(down.columns), num_routed * padded_stride(down.rows)]
         gated, products = (
             part.view(num_routed, -1) for part in self._floats[: sum(sizes)].split_with_sizes(sizes)
@@ -269,30 +279,7 @@ class ExpertRunner:
         activation = ACTIVATIONS[experts.activation] if gate_up.is_gated else Activation()
         if experts.activation in ("clamped_silu", "clamped_swiglu"):
             activation = activation._replace(limit=experts.limit)
-        tasks = self._threads * min(MAX_TASKS_PER_THREAD, topk.tokens)
-
-        def multiply(
-            x: Tensor, sources: Tensor | None, matrix: Matrix, activation: Activation, out: Tensor
-        ) -> Launch:
-            weights = panels_of(matrix)
-            stack = Stack(
-                data_stride=matrix.data.stride(0) * matrix.data.itemsize,
-                row_scale_stride=matrix.data.shape[1],
-                matmul=kernel_for(matrix).compiled.address,
-                block=block_tokens(weights.input_stride),
-                tasks=tasks,
-            )
-            return _multiply_buckets(
-                tasks,
-                x=rows(x),
-                sources=sources,
-                buckets=buckets,
-                weights=weights,
-                stack=stack,
-                activation=activation,
-                out=rows(out),
-            )
-
+        multiply = partial(self._multiply, buckets, topk.tokens)
         written = gated[:, margins.first : margins.end]
         return [
             _sort(
@@ -303,7 +290,7 @@ class ExpertRunner:
                 gated=rows(gated),
                 margins=margins,
             ),
-            multiply(x, token_of, gate_up, activation, written),
+            multiply(x, buckets.token_of, gate_up, activation, written),
             *([gate(written, "relu", written)] if experts.activation == RELU_SQUARED else []),
             multiply(gated, None, down, Activation(), products),
             _weighted_sum(
@@ -316,3 +303,66 @@ class ExpertRunner:
                 accumulate=accumulate,
             ),
         ]
+
+    def routed_linear(
+        self, x: Tensor, ids: Tensor, stack: Matrix, expert_map: Tensor, out: Tensor
+    ) -> list[Launch]:
+        """Return a sort, a grouped GEMM and a copy for every chunk of EXPERT_TOKENS tokens."""
+        launches = []
+        for first in range(0, len(x), EXPERT_TOKENS):
+            chunk = slice(first, first + EXPERT_TOKENS)
+            tokens = len(ids[chunk])
+            topk = TopKArrays(ids[chunk], weights=None, tokens=tokens, top_k=1)
+            buckets = self._buckets(stack, tokens)
+            products = self._floats[: tokens * padded_stride(stack.rows)].view(tokens, -1)
+            no_margins = Margins(first=0, end=0, columns=0)
+            launches += [
+                _sort(
+                    1,
+                    topk=topk,
+                    expert_map=expert_map,
+                    buckets=buckets,
+                    gated=rows(products),
+                    margins=no_margins,
+                ),
+                self._multiply(buckets, tokens, x[chunk], buckets.token_of, stack, Activation(), products),
+                _unsort(
+                    tokens, buckets=buckets, products=rows(products), out=rows(out[chunk]), width=out.shape[1]
+                ),
+            ]
+        return launches
+
+    def _buckets(self, stack: Matrix, num_routed: int) -> Buckets:
+        num_local_experts = len(stack.data)
+        sizes = [num_local_experts + 1, num_routed, num_routed]
+        starts, token_of, row_of_routed = self._integers[: sum(sizes)].split_with_sizes(sizes)
+        return Buckets(starts, token_of, row_of_routed, experts=num_local_experts)
+
+    def _multiply(
+        self,
+        buckets: Buckets,
+        tokens: int,
+        x: Tensor,
+        sources: Tensor | None,
+        matrix: Matrix,
+        activation: Activation,
+        out: Tensor,
+    ) -> Launch:
+        weights = panels_of(matrix)
+        stack = Stack(
+            data_stride=matrix.data.stride(0) * matrix.data.itemsize,
+            row_scale_stride=matrix.data.shape[1],
+            matmul=kernel_for(matrix).compiled.address,
+            block=block_tokens(weights.input_stride),
+            tasks=self._threads * min(MAX_TASKS_PER_THREAD, tokens),
+        )
+        return _multiply_buckets(
+            stack.tasks,
+            x=rows(x),
+            sources=sources,
+            buckets=buckets,
+            weights=weights,
+            stack=stack,
+            activation=activation,
+            out=rows(out),
+        )

@@ -53,21 +53,8 @@ def run_experts(
     if width < experts.down.columns:
         gated.zero_()
 
-    def in_order_of(stack: Matrix, inputs: Tensor) -> Tensor:
-        """Permute the inputs' columns into each expert's own order, if the stack has one."""
-        if stack.order is None:
-            return inputs
-        gathered = scratch.take((num_routed, stack.columns), x.dtype)
-        gather_inputs(
-            target, inputs, stack.order, gathered, chosen_experts=topk.ids, places=experts.expert_map
-        )
-        return gathered
-
-    multiply: Multiply
-    if x.shape[0] == 1:
-        multiply = partial(expert_gemv, target, topk_ids=topk.ids, expert_map=experts.expert_map)
-    else:
-        multiply = _sort(target, scratch, x, topk, experts, in_fp8)
+    in_order_of = partial(_in_order_of, target, scratch, topk, experts.expert_map)
+    multiply = _grouped_gemm(target, scratch, x, topk, experts, in_fp8)
     written = gated[:, experts.first_column : experts.first_column + width]
     is_gated = experts.gate_up.is_gated
     activation = Activation(experts.activation, experts.limit) if experts.activation and is_gated else None
@@ -76,6 +63,34 @@ def run_experts(
         gate(target, written, "relu", written)
     multiply(in_order_of(experts.down, gated), experts.down, None, results)
     weighted_sum(target, results, topk, experts.expert_map, out, accumulate=accumulate)
+
+
+def run_routed_linear(
+    target: Target, scratch: Scratch, x: Tensor, ids: Tensor, stack: Matrix, expert_map: Tensor, out: Tensor
+) -> None:
+    """Run one of an MoE's two grouped GEMMs alone, with one expert for each token, straight into `out`."""
+    topk = TopK(ids, weights=ids)  # Only the weighted sum reads the weights.
+    multiply = _grouped_gemm(target, scratch, x, topk, Experts(stack, stack, expert_map, None), in_fp8=False)
+    multiply(_in_order_of(target, scratch, topk, expert_map, stack, x), stack, None, out)
+
+
+def _in_order_of(
+    target: Target, scratch: Scratch, topk: TopK, expert_map: Tensor, stack: Matrix, inputs: Tensor
+) -> Tensor:
+    """Permute the inputs' columns into each expert's own order, if the stack has one."""
+    if stack.order is None:
+        return inputs
+    gathered = scratch.take((topk.ids.numel(), stack.columns), inputs.dtype)
+    gather_inputs(target, inputs, stack.order, gathered, chosen_experts=topk.ids, places=expert_map)
+    return gathered
+
+
+def _grouped_gemm(
+    target: Target, scratch: Scratch, x: Tensor, topk: TopK, experts: Experts, in_fp8: bool
+) -> Multiply:
+    if x.shape[0] == 1:
+        return partial(expert_gemv, target, topk_ids=topk.ids, expert_map=experts.expert_map)
+    return _sort(target, scratch, x, topk, experts, in_fp8)
 
 
 def rounds_to_fp8(target: Target, x: Tensor, experts: Experts) -> bool:

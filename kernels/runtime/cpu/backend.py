@@ -167,6 +167,9 @@ class NumbaOps:
     def experts(self, x: Tensor, choices: TopK, experts: Experts, out: Tensor, accumulate: bool) -> None:
         self._run(*self._experts.launches(x, choices, experts, out, accumulate))
 
+    def routed_linear(self, x: Tensor, ids: Tensor, stack: Matrix, expert_map: Tensor, out: Tensor) -> None:
+        self._run(*self._experts.routed_linear(x, ids, stack, expert_map, out))
+
     def add(self, x: Tensor, out: Tensor, x_scale: float = 1.0, out_scale: float = 1.0) -> None:
         self._run(rowwise.add(x, out, x_scale, out_scale))
 

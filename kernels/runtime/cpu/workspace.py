@@ -84,7 +84,7 @@ def expert_buffers(extents: Extents) -> tuple[int, int]:
     integers = 0
     floats = 0
     for shape in extents.experts:
-        pairs = min(EXPERT_TOKENS, extents.tokens) * shape.top_k
+        pairs = min(EXPERT_TOKENS, extents.tokens_for(shape)) * shape.top_k
         down = shape.down.packed
         integers = max(integers, shape.held + 1 + 2 * pairs)
         floats = max(floats, pairs * (padded_stride(down.columns) + padded_stride(down.rows)))

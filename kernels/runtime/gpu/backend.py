@@ -30,7 +30,7 @@ from tp_engine.kernels.indexer.gpu import KeySelector, store_index_keys
 from tp_engine.kernels.mamba2.gpu import mamba2
 from tp_engine.kernels.mla.gpu.dispatch import MLAPasses
 from tp_engine.kernels.mla.gpu.store import store_latents
-from tp_engine.kernels.moe.gpu.dispatch import rounds_to_fp8, run_experts
+from tp_engine.kernels.moe.gpu.dispatch import rounds_to_fp8, run_experts, run_routed_linear
 from tp_engine.kernels.moe.gpu.routing import route
 from tp_engine.kernels.norm.gpu import add, gate, norm, norm_by, scale_by_position, square_sums
 from tp_engine.kernels.ops import (
@@ -171,6 +171,9 @@ class TritonOps:
         in_fp8 = self.rounds_experts_to_fp8(x, experts)
         scratch = Scratch(self.scratch)
         run_experts(self.target, scratch, x, choices, experts, out, accumulate=accumulate, in_fp8=in_fp8)
+
+    def routed_linear(self, x: Tensor, ids: Tensor, stack: Matrix, expert_map: Tensor, out: Tensor) -> None:
+        run_routed_linear(self.target, Scratch(self.scratch), x, ids, stack, expert_map, out)
 
     def rounds_experts_to_fp8(self, x: Tensor, experts: Experts) -> bool:
         """Whether `experts` would round the inputs of this call's fp8 stacks to fp8."""

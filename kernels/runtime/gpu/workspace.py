@@ -126,7 +126,7 @@ def _fp8_input_bytes(tokens: int, matrix: MatrixShape) -> int:
 
 
 def _experts_bytes(extents: Extents, experts: MoEShape) -> int:
-    pairs = extents.tokens * experts.top_k
+    pairs = extents.tokens_for(experts) * experts.top_k
     widths = [
         _gathered_columns(experts.gate_up),
         experts.down.packed.columns,  # The gated values.
