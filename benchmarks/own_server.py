@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tp_engine.errors import EngineError
+from tp_engine.launch.launcher import RANK_MODULE
 from tp_engine.launch.mpirun import RANK_VARIABLE
 
 T = TypeVar("T")
@@ -68,13 +69,18 @@ class OwnServer:
                     yield event["choices"][0]["text"]
 
     def worlds(self) -> list[dict[int, psutil.Process]]:
-        """Each one's processes by rank, oldest first. So a spare that is ready is the last."""
-        launched = sorted(self.process.children(), key=psutil.Process.create_time)
-        worlds = []
-        for child in launched:
-            ranks = [child] if RANK_VARIABLE in child.environ() else child.children()
-            worlds.append({int(rank.environ()[RANK_VARIABLE]): rank for rank in ranks})
-        return worlds
+        return worlds_of(self.process)
+
+
+def worlds_of(front: psutil.Process) -> list[dict[int, psutil.Process]]:
+    """Each living world's processes by rank, oldest first. So the spares that are ready come last."""
+    worlds = []
+    for child in sorted(front.children(), key=lambda it: (it.create_time(), it.pid)):
+        with suppress(psutil.Error):  # It is a lost world that has just ended.
+            if RANK_MODULE in child.cmdline():
+                ranks = [child] if RANK_VARIABLE in child.environ() else child.children()
+                worlds.append({int(rank.environ()[RANK_VARIABLE]): rank for rank in ranks})
+    return [world for world in worlds if world]
 
 
 @contextmanager

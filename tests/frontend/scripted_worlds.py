@@ -168,10 +168,10 @@ async def finish(front, jobs=()):
 
 
 @asynccontextmanager
-async def supervising(world_type, size=1, **given):
+async def supervising(world_type, size=1, launcher=None, **given):
     """A supervisor that is ready, and never pauses. The type's `worlds` are all those that it launches."""
     options = EngineOptions(model="scripted", **given)
-    front = Supervisor(options, size, [Mock()] * options.dp_size, StatsLogger(options.dp_size))
+    front = Supervisor(options, size, [launcher or Mock()] * options.dp_size, StatsLogger(options.dp_size))
     world_type.front = front
     world_type.worlds = []
     world_type.launches = 0

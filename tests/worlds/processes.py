@@ -6,6 +6,7 @@ import time
 
 import psutil
 
+from tp_engine.keeper.process import __file__ as KEEPER_SCRIPT
 from tp_engine.launch.mpirun import RANK_VARIABLE
 
 PATIENCE = 300  # Seconds. It only ends a test that would hang; a first start compiles the kernels.
@@ -19,6 +20,14 @@ def newest_world():
             if "tp_engine.launch.rank" in child.cmdline():
                 worlds.append(child)
     return max(worlds, key=lambda world: (world.create_time(), world.pid))
+
+
+def keeper_of(front):
+    for child in front.children():
+        with contextlib.suppress(psutil.Error):
+            if KEEPER_SCRIPT in child.cmdline():
+                return child
+    raise psutil.NoSuchProcess(0, "the keeper")
 
 
 def ranks_of(ancestor):
