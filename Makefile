@@ -10,7 +10,7 @@ GPU_PROCESSOR ?= x86_64
 # The tests start hundreds of processes, and without bytecode each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: fuzz request-scaling stop-each-process bad-disks setup run test check lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
+.PHONY: fuzz request-scaling stop-each-process families-under-faults bad-disks setup run test check lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
 
 setup: .venv/installed
 
@@ -67,6 +67,9 @@ parity: setup
 
 stop-each-process: setup
 	$(BIN)/python -m tests.manual.stop_each_process $(ARGS)
+
+families-under-faults: setup
+	$(BIN)/python -m tests.manual.families_under_faults $(ARGS)
 
 bad-disks: setup
 	$(BIN)/python -m tests.manual.bad_disks
