@@ -81,6 +81,6 @@ def _paths(start: Start, size: int, hosts_ranks: list[int]) -> list[Path]:
     tp_size = WorldShape.of(size, start.options.pp_size).tp_size
     shards = sorted({rank % tp_size for rank in hosts_ranks})
     paths = fingerprints.files_of(start.spec, shards if tp_size == start.spec.tp_size else None)
-    if start.draft and 0 in hosts_ranks:  # Only the leader runs it.
+    if start.draft and size - tp_size in hosts_ranks:  # Only the last stage's first rank runs it.
         paths += fingerprints.files_of(start.draft)
     return paths

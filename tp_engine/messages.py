@@ -308,6 +308,34 @@ class BlockTables(NamedTuple):
         return cls(np.arange(len(sequences), dtype=np.int32).tobytes(), changes)
 
 
+class CatchUp(Struct):
+    """Tokens that a drafter has not seen yet, and must read before it drafts. All its fields are int32."""
+
+    token_ids: bytes  # [tokens]
+    query_lens: bytes  # [sequences that catch up]
+    context_lens: bytes  # The same.
+    sequences: bytes  # The same: each one's index in the step.
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids) // INT32_BYTES
+
+
+class Drafting(Struct):
+    """Asks for a drafter's passes at the end of a step. Each `bytes` field is an array of int32."""
+
+    length: int  # The drafts to make for each of `sequences`. It is 0 if there are none.
+    sequences: bytes  # The indices of the step's sequences that get drafts, in ascending order.
+    ends: bytes  # For each of those, the first position that the drafter may not write to.
+    # For a drafter that reads the next token: the one after each sequence's last, or -1 if it is sampled.
+    next_ids: bytes = b""
+    catch_up: CatchUp | None = None
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.sequences) // INT32_BYTES
+
+
 class StepPlan(Struct):
     """A step's inputs for every rank, like vLLM's `SchedulerOutput`.
 
@@ -315,14 +343,17 @@ class StepPlan(Struct):
     comment says otherwise.
     """
 
-    token_ids: bytes  # [tokens]. A negative id -1 - r is the token that row r of the step before sampled.
+    # [tokens]. A negative id is carried over from the step before, in which the sequence's first sampling row
+    # was -1 - id. It stands for the last token sampled there, or, among the drafts, for one drafted there.
+    token_ids: bytes
     query_lens: bytes  # [sequences]
-    context_lens: bytes  # [sequences]
+    context_lens: bytes  # [sequences], on the assumption that the step before accepts all its drafts
     tables: BlockTables
     rows: bytes  # [rows]: the logits indices, into `token_ids`.
     carries_tokens: bool = False  # Whether any id is negative.
     samples_later: bool = False  # Whether the step stops after its forward, until it is told to sample.
-    guess: bool = False  # Whether to make drafts too, with the Medusa heads or the MTP pass that follows.
+    draft_counts: bytes = b""  # [sequences]: how many of each one's last tokens are drafts. Empty means none.
+    drafting: Drafting | None = None
     # The step's parts of the requests' spans: an index into `token_ids`, and the embeddings from there on.
     embeddings: list[tuple[int, NDArray[np.float32]]] = field(default_factory=list)
     # [tokens]: each token's row of the RoPE tables. If it is empty, that is the token's position.
@@ -334,8 +365,6 @@ class StepPlan(Struct):
     # For a model with recurrent states. Empty starts every sequence anew, and saves nothing.
     state_sources: bytes = b""  # [sequences]: the slot of each one's initial state, or -1 at its start.
     state_saves: bytes = b""  # [saves, 2]: a place in `token_ids`, and the slot for the state after it.
-    # [tokens], set only for an MTP pass: the index of each token's hidden state in the previous forward.
-    draft_from: bytes = b""
     injection: Injection | None = None
     step: int = 0
 
@@ -391,6 +420,7 @@ class Failure(Struct):
     cause: str
     traceback: str = ""
     tokens: tuple[int, ...] = ()  # For NAN: the indices of the step's tokens whose results were not finite.
+    is_drafters: bool = False  # Whether it was in a drafter's pass, after the model's own had succeeded.
 
     def __post_init__(self) -> None:
         self.cause = printable(self.cause)
@@ -441,8 +471,10 @@ class SamplingBatch(Struct):
 
 
 class StepResult(Struct):
-    """A step's sampled tokens, logprobs and Medusa drafts, like vLLM's `ModelRunnerOutput`."""
+    """A step's sampled tokens, logprobs and new drafts, like vLLM's `ModelRunnerOutput`."""
 
     tokens: list[int]  # [rows]
     logprobs: dict[int, Logprob]  # By row.
-    guesses: list[list[int]]  # [rows, heads]: what the Medusa heads expect to follow each row's token.
+    drafts: list[list[int]]  # [drafting sequences, length]
+    # With speculation: the device's time for the model's pass, and then for any drafter's passes.
+    seconds: list[float] = field(default_factory=list)

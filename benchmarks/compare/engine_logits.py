@@ -19,6 +19,7 @@ from tp_engine.planner.advice import plan_memory
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
 from tp_engine.worker.build import build_model_runner
+from tp_engine.worker.sampler import SamplingHead
 
 SCORE_THE_PROMPT = RequestParams(temperature=0, prompt_logprobs=0)
 
@@ -52,10 +53,10 @@ def engine_logits(options: EngineOptions, texts: Prompts) -> NDArray[np.float32]
         placement.device, triton=placement.device.type == "cuda", threads=placement.share.threads
     )
     runner = build_model_runner(open_source(spec).read, Shard(spec.arch, spec.precision), plan, backend)
-    assert runner.head is not None
-    head = RecordingHead(runner.head.context)
+    assert isinstance(runner.builder.head, SamplingHead)
+    head = RecordingHead(runner.context)
     head.recorded = []
-    runner.head = head
+    runner.builder.head.lm_head = head
 
     scheduler = Scheduler(plan.limits, PagePool(plan.pages), Stats(), reuse=False)
     leader = Leader(scheduler, Ranks(control, runner), lambda _: None)

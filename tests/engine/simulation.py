@@ -7,9 +7,12 @@ output.
 
 from collections import defaultdict, deque
 from copy import copy
+from itertools import accumulate
 from random import Random
+from types import SimpleNamespace
 
 import numpy as np
+from msgspec import structs
 
 from tp_engine.declarations.buffers import Limits
 from tp_engine.engine.leader import Leader
@@ -28,6 +31,7 @@ from tp_engine.messages import (
 )
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence, SharedPrompt
+from tp_engine.scheduler.step import as_int32, count_accepted
 
 EOS = 4
 SPOILED = -7  # What a failed step writes.
@@ -87,6 +91,8 @@ class PagedRanks:
         self.host_states = {}
         self.outcomes = deque()
         self.sampled = []
+        self.drafter = None
+        self.draft_pool = defaultdict(dict)  # A draft model's.
         self.scored_rows = 0
 
     def run(self, command):
@@ -101,17 +107,18 @@ class PagedRanks:
         return []
 
     def launch(self, plan, sampling):
-        fails = self.random.random() < self.failure_rate
+        fails = self.random.random() < self.failure_rate or (plan.carries_tokens and self._before.has_failed)
+        plan = self._settled(plan) if plan.carries_tokens else plan
         places = self._write(plan, fails)
         states = self._recur(plan, fails)
         views = [states[row] + self._read(*places[row]) for row in words(plan.rows)]
-        self._forwarded = views, fails
+        self._forwarded = plan, places, views, fails
         self.outcomes.append(None)
         if not plan.samples_later:
             self.sample(sampling)
 
     def sample(self, sampling):
-        views, fails = self._forwarded
+        plan, places, views, fails = self._forwarded
         seeds = np.frombuffer(sampling.settings, ROW_SETTINGS)["seed"].tolist()
         for row, extras in sampling.extras.items():
             if extras.edits is not None:  # What penalties subtract in all tells how much output they saw.
@@ -120,10 +127,98 @@ class PagedRanks:
         logprobs = {row: Logprob(score(views[row]), []) for row in sampling.extras}
         self.scored_rows += sum(extras.target is not None for extras in sampling.extras.values())
         failure = Failure(self.random.choice([FailureKind.ERROR, FailureKind.OOM]), 1, "injected")
-        self.outcomes[-1] = [failure] if fails else StepResult(self.sampled, logprobs, [])
+        drafts = self._accept_and_draft(plan, places, fails)
+        self.outcomes[-1] = [failure] if fails else StepResult(self.sampled, logprobs, drafts)
 
     def collect(self):
         return self.outcomes.popleft()
+
+    def _settled(self, plan):
+        """The plan as it would have been with the results of the step before in hand."""
+        token_ids = words(plan.token_ids)
+        context_lens = words(plan.context_lens)
+        rope_positions = words(plan.rope_positions)
+        sources = words(plan.state_sources)
+        first = 0
+        for index, length in enumerate(words(plan.query_lens)):
+            if token_ids[first] < 0:
+                chain, rejected, state = self._before.by_row[-1 - token_ids[first]]
+                context_lens[index] -= rejected
+                sources[index : index + 1] = [state] if sources else []
+                for place in range(length):
+                    if token_ids[first + place] < 0:
+                        token_ids[first + place] = chain[place]
+                    if rope_positions:
+                        rope_positions[first + place] -= rejected
+            first += length
+        return structs.replace(
+            plan,
+            token_ids=as_int32(token_ids),
+            context_lens=as_int32(context_lens),
+            rope_positions=as_int32(rope_positions),
+            state_sources=as_int32(sources),
+        )
+
+    def _accept_and_draft(self, plan, places, fails):
+        """Keep what the next step may carry over, and return the drafts, which are random."""
+        token_ids = words(plan.token_ids)
+        rows = words(plan.rows)
+        saves = dict(zip(words(plan.state_saves)[::2], words(plan.state_saves)[1::2], strict=True))
+        counts = words(plan.draft_counts) or [0] * plan.num_sequences
+        ends = list(accumulate(words(plan.query_lens)))
+        drafting = plan.drafting
+        if drafting and drafting.next_ids:
+            next_ids = [*token_ids[1:], None]
+            for end, count, next_id in zip(ends, counts, words(drafting.next_ids), strict=True):
+                for token in range(end - 1 - count, end):
+                    next_ids[token] = self.sampled[rows.index(token)] if next_id < 0 else next_id
+            for (tables, position), next_id in zip(places, next_ids, strict=True):
+                page, offset = self._slot(tables, position)
+                self.pool[page]["next", offset] = SPOILED if fails else next_id
+        if drafting and (catch_up := drafting.catch_up):
+            ids = iter(words(catch_up.token_ids))
+            lens = zip(words(catch_up.query_lens), words(catch_up.context_lens), strict=True)
+            for index, (length, end) in zip(words(catch_up.sequences), lens, strict=True):
+                for position in range(end - length, end) if not fails else ():
+                    page, offset = self._slot(places[ends[index] - 1][0], position)
+                    self.draft_pool[page][offset] = next(ids)
+
+        self._before = SimpleNamespace(has_failed=fails, by_row={})
+        draft_ends = (
+            dict(zip(words(drafting.sequences), words(drafting.ends), strict=True)) if drafting else {}
+        )
+        all_drafts = []
+        for index, (end, count) in enumerate(zip(ends, counts, strict=True)):
+            first = end - 1 - count
+            if first not in rows:
+                continue
+            row = rows.index(first)
+            accepted = count_accepted(token_ids[first + 1 : end], self.sampled[row : row + count])
+            chain = [self.sampled[row + accepted]]
+            if index in draft_ends:
+                all_drafts.append(self.random.choices([0, 1], k=drafting.length))
+                chain += all_drafts[-1]
+                if not fails and not any(isinstance(outcome, list) for outcome in self.outcomes):
+                    self._check_drafter(*places[first + accepted], chain, draft_ends[index])
+            self._before.by_row[row] = chain, count - accepted, saves.get(first + accepted)
+        return all_drafts
+
+    def _check_drafter(self, tables, last, chain, end):
+        """The drafter's KV must match the sequence's tokens, wherever its pages came from."""
+        positions = attended(self.limits.cache_groups[0].window, last + 1)
+        slots = [self._slot(tables, position) for position in positions]
+        tokens = [self.pool[page][offset][2] for page, offset in slots]
+        if self.drafter.reads_next_token:
+            assert [self.pool[page]["next", offset] for page, offset in slots] == [*tokens[1:], chain[0]]
+            return
+        assert [self.draft_pool[page][offset] for page, offset in slots[:-1]] == tokens[:-1]
+        for position, token in zip(range(last, end), [tokens[-1], *chain[:-1]], strict=False):
+            page, offset = self._slot(tables, position)
+            self.draft_pool[page][offset] = token
+
+    def _slot(self, tables, position):
+        entry, offset = divmod(position, self.limits.cache_groups[0].page_size)
+        return tables[0][entry], offset
 
     def _write(self, plan, fails):
         """Store each token in every table, and return its tables and its position."""
@@ -145,8 +240,6 @@ class PagedRanks:
             tables = [self.tables[rows[index], table] for table in range(len(limits.cache_groups))]
             for position in range(length - query_lens[index], length):
                 token = next(token_ids)
-                if token < 0:
-                    token = self.sampled[-1 - token]
                 rope_offset = rope_positions[len(places)] - position if len(rope_positions) else 0
                 assert rope_offset in (0, limits.long_rope_after)
                 for table, pages in enumerate(tables):
@@ -160,7 +253,7 @@ class PagedRanks:
         """Return the state after each token, and save those that the plan asks for."""
         if not self.limits.state_slots:
             return [()] * plan.num_tokens
-        token_ids = (self.sampled[-1 - token] if token < 0 else token for token in words(plan.token_ids))
+        token_ids = iter(words(plan.token_ids))
         sources = words(plan.state_sources)
         states = []
         for source, length in zip(sources, words(plan.query_lens), strict=True):

@@ -21,6 +21,7 @@ from tp_engine.config import EngineOptions
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.offload import Offload
+from tp_engine.declarations.own_drafters import drafters_of
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Precision
@@ -37,6 +38,7 @@ from tp_engine.model_executor.pinned import pinned_empty
 from tp_engine.models.common import pre_normed
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device
+from tp_engine.scheduler.drafting import DraftOrder
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
 from tp_engine.worker import build
@@ -125,10 +127,11 @@ def two_overlapped_steps(plan):
     scheduler = Scheduler(plan.limits, PagePool(plan.pages), Stats())
     scheduler.add(Sequence(Request(0, list(range(20)), 20, 30, PARAMS, 0, score_from=1)))
     scheduler.add(Sequence(Request(1, [5, 6], 2, 30, structs.replace(PARAMS, prompt_logprobs=None), 0)))
-    first = scheduler.plan(32)
-    first.plan.guess = True
+    order = DraftOrder(drafters_of(ARCH)[0], length=2)
+    first = scheduler.plan(32, draft_order=order)
     first.plan.embeddings = [(0, np.zeros((2, HIDDEN), np.float32))]
-    second = scheduler.plan(32, ahead=True)
+    second = scheduler.plan(32, ahead=True, draft_order=order)
+    assert second.plan.draft_counts
     second.sampling.extras[0].allowed = bytes(VOCAB // 8 + 1)
     assert second.plan.carries_tokens
     return first, second

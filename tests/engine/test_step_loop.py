@@ -7,6 +7,7 @@ from random import Random
 import pytest
 
 from tests.engine.simulation import EOS, PagedRanks, limits_of, naive_view, next_token, score
+from tp_engine.declarations.own_drafters import DraftModelSpec, MtpSpec
 from tp_engine.engine.leader import Leader
 from tp_engine.kv_cache.layout import choose_groups
 from tp_engine.kv_cache.page_pool import PagePool
@@ -16,7 +17,6 @@ from tp_engine.messages import Progress, Request, RequestParams, Stats
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence, SharedPrompt
 from tp_engine.spec_decode.policy import Speculator
-from tp_engine.spec_decode.proposers import Ngram
 
 CONTEXT = 40
 
@@ -96,6 +96,11 @@ class Simulation:
         limits = limits_of(random.randint(1, 6), random.randint(6, 20), CONTEXT, random.choice([1, 2, 4]))
         limits = with_caches(limits, kinds, random)
         self.limits = replace(limits, long_rope_after=random.choice([0, 0, random.randint(1, 30)]))
+        drafters = [None, MtpSpec(None, 0) if stages == 1 else None]
+        if kinds in (["full"], ["full", "recurrent"]):  # A draft model needs every page of the first table.
+            drafters.append(DraftModelSpec(vocab_size=5))
+        drafter = random.choice(drafters)
+        self.limits = replace(self.limits, hashes_next_token=bool(drafter and drafter.reads_next_token))
         self.pool = PagePool(
             limits.peak_pages(CONTEXT) + random.choice([0, 3, 40]), random.choice([0, 0, 2, 30])
         )
@@ -110,13 +115,15 @@ class Simulation:
             stages=stages,
             host_state_slots=random.choice([0, 0, 1, 8]),
         )
-        speculator = Speculator(Ngram(), random.randint(1, 4), is_fixed=True)
+        speculator = Speculator(drafter, random.randint(1, 4), is_fixed=True)
+        ranks = PagedRanks(self.limits, random, failure_rate=random.choice([0, 0.1, 0.3]))
+        ranks.drafter = drafter
         self.messages = []
         self.leader = Leader(
             self.scheduler,
-            PagedRanks(self.limits, random, failure_rate=random.choice([0, 0.1, 0.3])),
+            ranks,
             self.messages.append,
-            speculator=speculator if random.random() < 0.4 else None,
+            speculator=speculator if random.random() < 0.6 else None,
             overlap=random.random() < 0.5,
         )
         self.families = random_requests(random)

@@ -35,7 +35,6 @@ from tp_engine.planner.footprint import GRAPH_BYTES_A_LAYER, Device
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
 from tp_engine.spec_decode.policy import Speculator
-from tp_engine.spec_decode.proposers import Ngram
 from tp_engine.worker.build import build_model_runner
 
 H100 = Target(90, 132)
@@ -68,8 +67,9 @@ def recorded_engine(model, quantization=None, **options):
     with record_launches(H100) as launches, without_cublas:
         backend = Backend(torch.device("cpu"), triton=True)
         runner = build_model_runner(zeros, Shard(spec.arch, spec.precision), plan, backend)
-        for buffer in runner.buffers.values():
-            buffer.zero_()
+        for name, buffer in runner.buffers.items():
+            if name != "inputs":
+                buffer.zero_()
         yield SimpleNamespace(runner=runner, plan=plan, launches=launches)
 
 
@@ -78,7 +78,11 @@ def run_mixed_traffic(engine, steps):
     random = Random(0)
     limits = engine.plan.limits
     scheduler = Scheduler(limits, PagePool(engine.plan.pages), Stats())
-    speculator = Speculator(Ngram(), limits.draft_tokens, is_fixed=True) if limits.draft_tokens else None
+    speculator = (
+        Speculator(engine.runner.shard.drafter, limits.draft_tokens, is_fixed=True)
+        if limits.draft_tokens
+        else None
+    )
     leader = Leader(
         scheduler, Ranks(ALONE, engine.runner), lambda _: None, speculator=speculator, overlap=True
     )
@@ -102,7 +106,7 @@ def run_mixed_traffic(engine, steps):
 def assert_traffic_meets_nothing_new(engine, steps=500):
     runner = engine.runner
     warm_up(ALONE, runner, every_variant=True)
-    assert capture_ladders(ALONE, runner, None) == []
+    assert capture_ladders(ALONE, runner) == []
     compiled = {launch.variant for launch in engine.launches}
     engine.launches.clear()
 
@@ -155,7 +159,7 @@ def test_after_a_failed_capture_every_step_runs_eagerly(one_real_layer):
     with recorded_engine(one_real_layer) as engine:
         stale_graph = mock.Mock()
         engine.runner.ops.capture = mock.Mock(side_effect=[stale_graph, RuntimeError("capture invalidated")])
-        (failure,) = capture_ladders(ALONE, engine.runner, None)
+        (failure,) = capture_ladders(ALONE, engine.runner)
         stats = run_mixed_traffic(engine, steps=20)
     assert "capture invalidated" in failure.cause
     assert engine.runner.ops.capture.call_count == 2
@@ -168,7 +172,7 @@ def test_a_failed_capture_that_breaks_the_device_names_the_way_out(one_real_laye
         engine.runner.ops.capture = mock.Mock(side_effect=RuntimeError("capture invalidated"))
         engine.runner.ops.embed = mock.Mock(side_effect=RuntimeError("a sticky error"))
         with pytest.raises(EngineError, match=r"--enforce_eager.*capture invalidated.*a sticky error"):
-            capture_ladders(ALONE, engine.runner, None)
+            capture_ladders(ALONE, engine.runner)
 
 
 @pytest.mark.parametrize(

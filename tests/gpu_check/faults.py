@@ -81,9 +81,9 @@ def router_skips_an_expert():
 def graph_replays_stale_positions():
     """From its second replay on, a graph rotates by the positions of its first."""
 
-    def spoil(runner, shape):
-        graph = runner.graphs.captured[shape]
-        positions = runner.inputs.step(shape).rope_rows
+    def spoil(forward, shape):
+        graph = forward.graphs.captured[shape]
+        positions = forward.inputs.step(shape).rope_rows
         first_positions = []
 
         def replay():
@@ -93,9 +93,9 @@ def graph_replays_stale_positions():
             graph()
             positions.copy_(fresh)
 
-        runner.graphs.captured[shape] = replay
+        forward.graphs.captured[shape] = replay
 
-    yield _after("tp_engine.worker.model_runner.ModelRunner.capture", spoil)
+    yield _after("tp_engine.worker.passes.Forward.capture", spoil)
 
 
 def wrong_all_reduce():

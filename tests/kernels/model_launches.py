@@ -23,7 +23,7 @@ from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
 from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
-from tp_engine.kernels.ops import Draws, Sampling, torch_dtype
+from tp_engine.kernels.ops import Draws, torch_dtype
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.tuning.launches import Launch, LibraryCall, Pointer, record_launches
 from tp_engine.model_executor.decoder import ResidualStream
@@ -188,11 +188,11 @@ def _step(runner: ModelRunner, shape: Shape) -> None:
     rows = min(shape.tokens, runner.limits.logit_rows)
     runner.collectives.begin(runner.shard.collectives, shape.tokens)
     runner.decoder.forward(runner.inputs.step(shape))
-    own_logits = runner.head.logits(buffers["row_indices"][:rows])
+    indices, sampling = runner.inputs.head(rows, range(rows))
+    own_logits = runner.head.logits(indices)
     logits = buffers["logits"][:rows, : runner.shard.arch.vocab_size]
     floats = buffers["normalizers"][:rows]
-    draws = Draws(buffers["sampled"][0, :rows], buffers["checks"][:rows])
-    sampling = Sampling(floats, floats, floats, draws.ids, noise=buffers["row_indices"][:rows])
+    draws = Draws(buffers["sampled"][:rows], buffers["checks"][:rows])
     runner.ops.log_normalizer(logits, floats)
     runner.ops.mask_logits(logits, draws.ids, buffers["logits"][:rows].view(torch.uint8))
     runner.ops.sample(logits, sampling, draws)

@@ -4,8 +4,6 @@ import pytest
 
 from tests.engine.simulation import World, limits_of
 from tp_engine.messages import Failure, FailureKind
-from tp_engine.spec_decode.policy import Speculator
-from tp_engine.spec_decode.proposers import Ngram
 
 
 def watch(world):
@@ -48,21 +46,6 @@ def test_one_prompt_keeps_every_stage_busy():
     world.run()
     assert waits[0] == [8, 8, 8]
     assert all(len(in_flight) == 3 for in_flight in waits[:-2])
-
-
-def test_the_time_of_a_step_that_waits_behind_a_prompt_does_not_steer_drafts():
-    world = World(limits_of(tokens=2048, context=2048), pages=1000, stages=2)
-    world.leader.speculator = Speculator(Ngram(), max_drafts=0, is_fixed=True)
-    timed = []
-    world.leader.speculator.times.record = lambda tokens, seconds: timed.append(tokens)
-    world.submit([1], new=3)
-    world.run(1)
-    waits = watch(world)
-    world.submit([2] * 70)  # Its last few tokens are a chunk of their own.
-    world.run(2)
-    large, small = waits[0]
-    assert large > 60 > small
-    assert timed == [1, large]
 
 
 def test_a_request_that_fails_its_steps_is_found_while_the_other_steps_in_flight_succeed():

@@ -1,14 +1,16 @@
 """The draft length follows acceptance and load. Times here are made up, not measured."""
 
 import math
+from array import array
 from types import SimpleNamespace
 
 import pytest
 
+from tp_engine.declarations.own_drafters import DraftModelSpec
 from tp_engine.messages import Request, RequestParams
 from tp_engine.scheduler.sequence import Sequence
+from tp_engine.spec_decode.ngram import continuation
 from tp_engine.spec_decode.policy import Speculator
-from tp_engine.spec_decode.proposers import Ngram
 
 PARAMS = RequestParams(temperature=0)
 
@@ -21,13 +23,14 @@ def decoding(tokens, id=0):
 
 
 def draft_lengths(sequences, accept):
-    speculator = Speculator(Ngram(), 15, is_fixed=False)
+    speculator = Speculator(None, 15, is_fixed=False)
     for tokens in (1, 2, 4, 8, 16, 32, 64, 128):  # Bound by memory up to about 8 tokens.
         speculator.times.record(tokens, math.hypot(1, tokens / 8))
     running = {id: decoding([1, 2, 3, 4, 5] * 8, id) for id in range(sequences)}
     lengths = []
     for _ in range(30):
-        speculator.draft(SimpleNamespace(running=running, stages=1), 512)
+        speculator._search_credit = 1  # So that no length depends on the clock.
+        speculator.prepare(SimpleNamespace(running=running, stages=1), 512)
         lengths.append(len(running[0].drafts))
         for seq in running.values():
             speculator.note(seq, accepted=len(seq.drafts) * accept, drafted=len(seq.drafts))
@@ -60,6 +63,26 @@ def test_nothing_is_drafted_once_arithmetic_bounds_the_step():
     ],
 )
 def test_ngram_proposes_what_followed_before(tokens, drafts):
-    ngram, seq = Ngram(), decoding(tokens)
-    assert ngram.offer(seq, 15) == len(drafts)
-    assert ngram.ready.get(seq, []) == drafts
+    assert continuation(array("i", tokens), 15) == drafts
+
+
+def test_with_overlap_ngram_drafts_start_after_the_token_that_is_being_sampled():
+    assert continuation(array("i", [1, 2, 3, 4, 5, 9, 1, 2]), 15, unknown=1) == [4, 5]
+
+
+def drafter_lengths(sequences, pass_seconds, steps=1):
+    speculator = Speculator(DraftModelSpec(vocab_size=10), 8, is_fixed=False)
+    for tokens in (1, 2, 4, 8, 16, 32, 64, 128):
+        speculator.times.record(tokens, math.hypot(1, tokens / 8))
+    speculator.pass_seconds = pass_seconds
+    running = {id: decoding([1, 2, 3], id) for id in range(sequences)}
+    return [speculator.prepare(SimpleNamespace(running=running, stages=1), 512).length for _ in range(steps)]
+
+
+def test_a_drafter_drafts_less_as_it_gets_dearer_and_nothing_under_load():
+    assert drafter_lengths(1, 0.01) > drafter_lengths(1, 0.3) > drafter_lengths(1, 2) == [0]
+    assert drafter_lengths(32, 0.01) == [0]
+
+
+def test_a_drafter_that_once_seemed_slow_is_measured_again():
+    assert any(drafter_lengths(1, 2, steps=200))

@@ -112,12 +112,12 @@ def reference_is_wrong_too(patch, module):
 
 def graph_replays_a_stale_input(patch, module):
     """From its second replay on, a graph embeds the tokens of its first."""
-    capture = module.ModelRunner.capture
+    capture = module.Forward.capture
 
-    def spoiled(runner, shape):
-        capture(runner, shape)
-        graph = runner.graphs.captured[shape]
-        token_ids = runner.inputs.step(shape).token_ids
+    def spoiled(forward, shape):
+        capture(forward, shape)
+        graph = forward.graphs.captured[shape]
+        token_ids = forward.inputs.step(shape).token_ids
         seen = []
 
         def replay():
@@ -125,9 +125,9 @@ def graph_replays_a_stale_input(patch, module):
             token_ids.copy_(seen[0])
             graph()
 
-        runner.graphs.captured[shape] = replay
+        forward.graphs.captured[shape] = replay
 
-    patch(module.ModelRunner, "capture", spoiled)
+    patch(module.Forward, "capture", spoiled)
 
 
 def wrong_all_reduce(patch, module):
@@ -173,7 +173,7 @@ MODULES = {
     sampler_ignores_probabilities: [CPU_BACK_END, GPU_BACK_END],
     decode_attention_is_off: ["tp_engine.kernels.attention.gpu.dispatch"],
     reference_is_wrong_too: ["tp_engine.kernels.torch_ops"],
-    graph_replays_a_stale_input: ["tp_engine.worker.model_runner"],
+    graph_replays_a_stale_input: ["tp_engine.worker.passes"],
     wrong_all_reduce: ["tp_engine.distributed.transports"],
     peer_access_hangs: ["tp_engine.engine.connections"],
     router_hangs: [CPU_BACK_END],

@@ -25,6 +25,7 @@ SAMPLED = [(PROMPT, replace(GREEDY, temperature=1.0, seed=3, logprobs=None))]
 REQUESTS = mixed_requests(20, 24)
 SMALL_POOL = SMALL | {"device": "cpu", "max_seq_len": 80, "max_tokens_in_paged_kvcache": 160}
 MTP = {"speculative": "mtp", "num_draft_tokens": 3}
+OVERLAPPED = MTP | {"overlap_steps": True}
 FAULTS = ["kind=error,rank=1,rate=0.1", "kind=oom,rank=0,rate=0.06", "kind=nan,rank=2,rate=0.08"]
 
 
@@ -50,10 +51,11 @@ def world(models, tmp_path_factory):
 
     jobs = {name: job(model.folder, ALONE, **MTP) for name, model in models.items()}
     for name, layer in UNDER_FAULTS.items():
+        jobs[name, "overlapped"] = job(models[name].folder, ALONE, **OVERLAPPED)
         faults = [f"kind=error,rank=0,layer={layer},rate=0.05", *FAULTS]
         jobs[name, "plain"] = job(models[name].folder, ALONE + SAMPLED + REQUESTS)
-        jobs[name, "faulty"] = job(models[name].folder, REQUESTS, inject_fault=faults, **MTP)
-    jobs["sampled"] = job(deepseek, SAMPLED, **MTP)
+        jobs[name, "faulty"] = job(models[name].folder, REQUESTS, inject_fault=faults, **OVERLAPPED)
+    jobs["sampled"] = job(deepseek, SAMPLED, **OVERLAPPED)
     jobs["adaptive"] = job(deepseek, REQUESTS[:4], speculative="mtp", max_batch_size=2)
     jobs["converted"] = job(converted, ALONE, **MTP)
     jobs["converted, plain"] = job(converted, ALONE)
@@ -75,6 +77,14 @@ def test_drafts_are_accepted_exactly_as_often_as_those_of_the_layer_in_transform
 
 
 @pytest.mark.parametrize("name", UNDER_FAULTS)
+def test_overlap_changes_neither_the_output_nor_how_many_drafts_are_accepted(world, name):
+    overlapped = world[name, "overlapped"]
+    assert overlapped.bits == world[name].bits
+    assert overlapped.stats["accepted_draft_tokens"] == world[name].stats["accepted_draft_tokens"]
+    assert overlapped.stats["overlapped_steps"] > overlapped.stats["steps"] / 2
+
+
+@pytest.mark.parametrize("name", UNDER_FAULTS)
 def test_failed_steps_in_a_small_pool_change_no_bit_and_leak_no_page(world, name):
     faulty = world[name, "faulty"]
     assert faulty.bits == world[name, "plain"].bits[2:]
@@ -84,7 +94,7 @@ def test_failed_steps_in_a_small_pool_change_no_bit_and_leak_no_page(world, name
     assert stats["cached_tokens"] > 0
     assert stats["accepted_draft_tokens"] > 20
     assert stats["pages_in_use"] == 0
-    assert any("draft_layer.py" in record["traceback"] for record in stats["failures"])
+    assert any("mtp.py" in record["traceback"] for record in stats["failures"])
 
 
 def test_greedy_sampled_and_adaptive_outputs_are_those_of_plain_decoding(world):
@@ -112,7 +122,7 @@ def test_a_layer_that_gives_nan_is_turned_off_and_costs_no_request(world):
 
 
 def test_a_rank_that_is_killed_in_the_layer_changes_no_bit(world, models):
-    options = SMALL_POOL | MTP | {"inject_fault": "kind=kill,rank=1,layer=2,step=9"}
+    options = SMALL_POOL | OVERLAPPED | {"inject_fault": "kind=kill,rank=1,layer=2,step=9"}
     with LLM(str(models["deepseek_v3"].folder), tp_size=3, **options) as llm:
         outcome = answer(llm, REQUESTS[:8])
     assert outcome.bits == world["deepseek_v3", "plain"].bits[2:10]

@@ -109,10 +109,13 @@ def world(models):
     jobs["nan draft"] = job("draft", REQUESTS[:3], draft_model=models / "nan", num_draft_tokens=3)
     for proposer in PROPOSERS:
         jobs[proposer, "fixed"] = job(proposer, num_draft_tokens=3)
-        jobs[proposer, "alone"] = job(proposer, REQUESTS[:1], num_draft_tokens=3)
-        jobs[proposer, "faulty"] = job(
-            proposer, num_draft_tokens=5, inject_fault=FAULTS, kv_host_cache_bytes=10**5
+        jobs[proposer, "alone"] = job(
+            proposer, REQUESTS[:1], num_draft_tokens=3, overlap_steps=proposer != "ngram"
         )
+        jobs[proposer, "faulty"] = job(
+            proposer, num_draft_tokens=5, inject_fault=FAULTS, kv_host_cache_bytes=10**5, overlap_steps=True
+        )
+        jobs[proposer, "overlapped"] = job(proposer, num_draft_tokens=3, overlap_steps=True)
         jobs[proposer, "adaptive"] = job(proposer, max_batch_size=2)
         jobs[proposer, "int8"] = job(proposer, num_draft_tokens=2, quantization="int8")
         jobs[proposer, "stages"] = job(proposer, REQUESTS[:8], num_draft_tokens=3, pp_size=2)
@@ -128,7 +131,7 @@ def test_drafts_go_down_a_pipeline_and_change_no_bit(world, proposer):
     assert outcome.stats["overlapped_steps"] > 0
 
 
-@pytest.mark.parametrize("setting", ["fixed", "faulty", "adaptive", "int8"])
+@pytest.mark.parametrize("setting", ["fixed", "overlapped", "faulty", "adaptive", "int8"])
 @pytest.mark.parametrize("proposer", PROPOSERS)
 def test_outputs_are_those_of_plain_decoding_bit_for_bit(world, proposer, setting):
     outcome, plain = world[proposer, setting], world["plain int8" if setting == "int8" else "plain"]
@@ -139,6 +142,8 @@ def test_outputs_are_those_of_plain_decoding_bit_for_bit(world, proposer, settin
     if setting != "adaptive":  # How much that drafts depends on the clock.
         assert outcome.stats["accepted_draft_tokens"] > 20
     assert (outcome.stats["failed_steps"] > 0) == (setting == "faulty")
+    if setting == "overlapped":
+        assert outcome.stats["overlapped_steps"] > outcome.stats["steps"] / 3
 
 
 @pytest.mark.parametrize("proposer", PROPOSERS)

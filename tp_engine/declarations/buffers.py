@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tp_engine.config import DEFAULT_MAX_LOGPROBS
 from tp_engine.declarations.activations import NORMED, Buffer
+from tp_engine.declarations.drafters import FIRST_DRAFT, Chain, DrafterSpec
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kv_cache.layout import CacheLayout
@@ -20,13 +21,12 @@ MAX_LOGIT_ROWS = 256
 REDUCE_PIECE = 2**16  # An all-reduce over MPI adds this many elements at a time.
 ONE_SHOT_BYTES = 2**18  # The largest one-shot all-reduce, in which each GPU reads all its peers' inputs.
 TABLE_PIECE = 2**12  # The most changed block table entries that are uploaded with a step's inputs.
+LOOKUP_WORDS = 6  # A lookup is three int64 addresses.
 ALIGNED_WORDS = 4  # Arrays that share a buffer each start on 16 bytes.
 # Floats of padding per row. Rows that are a power of two apart would all map to the same CPU cache sets.
 ROW_GAP = 16
 
 PICKED = Buffer("picked")  # [logit rows, padded hidden]: the hidden states whose logits are wanted
-MEDUSA_STATES = Buffer("medusa_states")  # A Medusa head's copy of `PICKED`.
-DRAFT_STATES = Buffer("draft_states")  # [tokens, padded hidden]: the MTP layer's input states
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Limits:
     cache_groups: tuple[CacheGroup, ...] = ()  # One for each block table. Those with a window come last.
     long_rope_after: int = 0  # Longer sequences use LongRoPE's long factors. 0 means never.
     state_slots: int = 0  # For recurrent states. 0 if the model has none.
-    has_draft_layer: bool = False
+    hashes_next_token: bool = False  # Whether a page's KV depends on the token after the page.
     max_logprobs: int = DEFAULT_MAX_LOGPROBS  # The most top logprobs that a token can report.
 
     @property
@@ -95,11 +95,70 @@ def input_sections(limits: Limits, tokens: int, sequences: int) -> dict[str, int
     return sections
 
 
+def head_sections(rows: int) -> dict[str, int]:
+    """Return the int32 length of each of a head's input arrays, in order."""
+    width = round_up(rows, ALIGNED_WORDS)
+    return {"rows": width, "settings": 4 * width, "noise": 2 * width}
+
+
+def result_sections(limits: Limits) -> dict[str, int]:
+    """Return the int32 length of each array that the device writes and a later pass or step reads."""
+    sequences = limits.max_batch_size if limits.draft_tokens else 0
+    return {
+        "zero_and_one": 2,
+        "sampled": limits.max_num_tokens,  # By logits row.
+        "guessed": limits.max_num_tokens if sequences else 0,  # The same, for a drafter's latest head.
+        "accepted": sequences,  # Each sequence's accepted drafts.
+        "advance": sequences,  # The same, plus those that it had accepted in the step before.
+        "chain": (FIRST_DRAFT + limits.draft_tokens) * sequences,  # [places, drafting sequences]
+    }
+
+
+def section_words(sections: dict[str, int]) -> int:
+    return sum(round_up(words, ALIGNED_WORDS) for words in sections.values())
+
+
+def staging_words(drafter: DrafterSpec | None, limits: Limits) -> tuple[int, int]:
+    """Return upper bounds on two parts of what `worker/staging.py` needs for a step, in int32 words.
+
+    The first is what it uploads beyond the model's own inputs, and the second is its scratch on the device.
+    """
+    batch = limits.max_batch_size
+    drafts = limits.draft_tokens
+    if not drafts:
+        return LOOKUP_WORDS * batch + ALIGNED_WORDS, batch
+    columns = len(limits.cache_groups) + 5  # The slots, position, RoPE row, context length and noise.
+    per_token = columns + 3  # Lookups. A token may also need its id, its logits index and its state.
+    tails = min(limits.max_num_tokens, batch * (1 + drafts))
+    lookups = [per_token * tails + batch, 2 * batch]
+    words = limits.max_num_tokens + 2 * batch * drafts  # The saved states, and the comparisons.
+    ahead = 0
+    if drafter:
+        whole_step = section_words(input_sections(limits, limits.max_num_tokens, batch))
+        words += whole_step  # For a pass that catches up, or for the ids of a pass over the step's tokens.
+        lookups.append(tails)
+        passes = drafter.passes(drafts)
+        ahead = max(drafter.reach(drafts), sum(it.drafts for it in passes))
+        for it in passes:
+            length = it.tokens.length if isinstance(it.tokens, Chain) else 1
+            tokens = min(limits.max_num_tokens, batch * length)
+            # Padding for a graph at most doubles a pass, or brings it to the smallest mixed shape.
+            padded = min(limits.max_num_tokens, 2 * tokens + 32)
+            words += section_words(input_sections(limits, padded, batch) | head_sections(padded))
+            words += batch * (1 + drafts)
+            lookups.append(per_token * tokens)
+    words += columns * batch * (1 + 2 * drafts + ahead)  # The reachable positions.
+    alignment = ALIGNED_WORDS * (3 * len(lookups) + 8)
+    return words + LOOKUP_WORDS * sum(lookups) + alignment, max(lookups) + tails + 2 * batch * drafts
+
+
 def activation_buffers(shard: Shard, limits: Limits) -> Layout:
     """Return the layout of the step's inputs, the buffers that blocks declare, and any KV cache scales."""
     sections = input_sections(limits, limits.max_num_tokens, limits.max_batch_size)
     table_words = limits.max_batch_size * limits.table_entries(limits.max_seq_len)
-    input_words = sum(round_up(words, ALIGNED_WORDS) for words in sections.values()) + 2 * TABLE_PIECE
+    staged_words, scratch_words = staging_words(shard.drafter, limits)
+    fixed = (result_sections(limits), head_sections(limits.max_num_tokens), sections)
+    input_words = sum(map(section_words, fixed)) + staged_words + 2 * TABLE_PIECE
 
     def tensor(buffer: Buffer, rows: int) -> tuple[tuple[int, ...], str]:
         size = shard.buffers[buffer]
@@ -109,12 +168,9 @@ def activation_buffers(shard: Shard, limits: Limits) -> Layout:
 
     layout = {buffer.name: tensor(buffer, limits.max_num_tokens) for buffer in shard.buffers}
     layout["inputs"] = (input_words,), "int32"
+    layout["lookups"] = (scratch_words,), "int32"
     layout["block_tables"] = (table_words,), "int32"
     layout[PICKED.name] = tensor(NORMED, limits.logit_rows)
-    if shard.arch.medusa_heads:
-        layout[MEDUSA_STATES.name] = layout[PICKED.name]
-    if shard.arch.draft_layer:
-        layout[DRAFT_STATES.name] = layout[NORMED.name]
     if limits.has_kv_scales:
         for id, spec in shard.caches.items():
             if spec.scales_shape:
@@ -148,11 +204,8 @@ def sampling_buffers(shard: Shard, limits: Limits) -> Layout:
     return {
         "logits": ((rows, stride), "float32"),
         "spare_logits": ((rows * max(stride, shard.tp_size * logit_stride(shard.widest_vocab)),), "float32"),
-        "row_indices": ((tokens,), "int64"),
-        "row_settings": ((6 * round_up(rows, ALIGNED_WORDS),), "int32"),
-        "sampled": ((1 + shard.arch.medusa_heads, tokens), "int32"),
         "checks": ((2 * tokens,), "float64"),
-        "guess_scores": ((rows,), "float64"),
+        "guess_scores": ((tokens if limits.draft_tokens else 0,), "float64"),
         "normalizers": ((rows,), "float32"),
         "candidates": ((rows, 2), "float64"),  # Room for a score and an id.
         "all_candidates": ((shard.tp_size * rows, 2), "float64"),

@@ -8,6 +8,7 @@ from tp_engine.declarations.weights import Columns
 
 DRAFT_PREFIX = "draft."
 DRAFT_INPUTS = Buffer("draft_inputs")  # [tokens, 2 * hidden]: the normed embedding, then the normed state
+DRAFT_STATES = Buffer("draft_states")  # [tokens, hidden]: the states that a later pass starts from
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class DraftModules:
         scope.all_reduce(RESIDUAL)  # This one sums the vocabulary-parallel embeddings.
         scope.norm("embedding_norm", self.embedding_norm)
         scope.norm("state_norm", self.state_norm)
+        scope.buffer(DRAFT_STATES, hidden)
         scope.buffer(DRAFT_INPUTS, 2 * hidden)
         scope.projection("projection", self.projection, Columns(scope.split(2 * hidden), 2 * hidden))
         scope.all_reduce(RESIDUAL)

@@ -77,6 +77,8 @@ class DrafterSpec(Struct, frozen=True):
     # The forward that fills its KV from token ids alone, if it has one. Such a drafter needs no pass over
     # `StepTokens`: it catches up with a sequence only when that sequence is about to draft.
     catch_up: ClassVar[str | None] = None
+    # If it is not sharded, it is a model of its own, which the last stage's first rank runs alone.
+    is_sharded: ClassVar[bool] = True
 
     @property
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The specs of the drafters that a model's own checkpoint can hold: an MTP layer and Medusa heads."""
+"""The specs of three drafters: a model's own MTP layer, Medusa heads and a draft model."""
 
 from dataclasses import replace
 
@@ -6,6 +6,8 @@ from tp_engine.declarations.architecture import Architecture, DraftLayerSpec, La
 from tp_engine.declarations.collectives import Collective
 from tp_engine.declarations.drafters import (
     FIRST_DRAFT,
+    LAST_ACCEPTED,
+    SAMPLED,
     Chain,
     DrafterSpec,
     DraftPass,
@@ -17,6 +19,7 @@ from tp_engine.declarations.weights import Role
 
 MEDUSA_PREFIX = "medusa."
 MTP_DRAFTS = 3
+DRAFT_MODEL_DRAFTS = 8
 
 
 class MtpSpec(DrafterSpec, frozen=True):
@@ -81,6 +84,32 @@ class MedusaSpec(DrafterSpec, frozen=True):
 
     def passes(self, length: int) -> tuple[DraftPass, ...]:
         return tuple(DraftPass(head=f"head {head}") for head in range(length))
+
+
+class DraftModelSpec(DrafterSpec, frozen=True):
+    """A small model with the same tokenizer. Its weights and buffers are those of a `Shard` of its own.
+
+    Its first pass reads the last accepted token again, since that may be a draft that it has only sampled.
+    """
+
+    implementation = "tp_engine.spec_decode.draft_model:DraftModel"
+    prior = 0.65
+    catch_up = "model"
+    is_sharded = False
+
+    vocab_size: int  # The target model's.
+
+    @property
+    def max_drafts(self) -> int:
+        return DRAFT_MODEL_DRAFTS
+
+    def declare(self, scope: Scope) -> dict[str, list[Collective]]:
+        return {"model": []}
+
+    def passes(self, length: int) -> tuple[DraftPass, ...]:
+        first = Chain(0, (LAST_ACCEPTED, SAMPLED))
+        later = (Chain(place, (place,)) for place in range(FIRST_DRAFT, length + 1))
+        return tuple(DraftPass("model", chain, "head") for chain in (first, *later))[:length]
 
 
 def drafters_of(arch: Architecture) -> list[DrafterSpec]:

@@ -1,11 +1,12 @@
 """The padded batch shapes that CUDA graphs are captured for, and the shapes that warm up the kernels."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
 from tp_engine.declarations.buffers import Limits
+from tp_engine.declarations.drafters import Chain, DrafterSpec
 
 MAX_GRAPH_TOKENS = 512
 DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, MAX_GRAPH_TOKENS)
@@ -25,7 +26,6 @@ class Shape(NamedTuple):
     tokens: int
     sequences: int
     max_query: int  # No sequence has more tokens than this.
-    is_draft: bool = False  # Only the model's draft layer runs.
 
     def holds(self, other: "Shape") -> bool:
         """Whether a step of the `other` shape can be padded to this one."""
@@ -33,7 +33,6 @@ class Shape(NamedTuple):
             self.tokens >= other.tokens
             and self.sequences >= other.sequences
             and self.max_query >= other.max_query
-            and self.is_draft == other.is_draft
         )
 
 
@@ -41,14 +40,49 @@ class Shape(NamedTuple):
 def graph_ladder(limits: Limits) -> tuple[Shape, ...]:
     """Return every shape that gets a CUDA graph, cheapest first. A step uses the first that it fits."""
     kinds = (_decoding_shapes(limits), _verifying_shapes(limits), _mixed_shapes(limits))
-    return tuple(_for_each_forward((shape for shapes in kinds for shape in sorted(shapes)), limits))
+    return tuple(dict.fromkeys(shape for shapes in kinds for shape in sorted(shapes)))
 
 
-def _for_each_forward(shapes: Iterable[Shape], limits: Limits) -> list[Shape]:
-    """List each shape once for the model, and once more for any draft layer."""
-    own = list(dict.fromkeys(shapes))
-    drafts = [shape._replace(is_draft=True) for shape in own] if limits.has_draft_layer else []
-    return own + drafts
+def head_ladder(limits: Limits) -> tuple[Shape, ...]:
+    """Return the shapes at which a head gets a CUDA graph. They have one token for each row of logits."""
+    sizes = sorted({min(size, limits.logit_rows) for size in DECODE_SIZES})
+    return tuple(Shape(size, size, 1) for size in sizes)
+
+
+def draft_ladders(drafter: DrafterSpec, limits: Limits) -> dict[str, tuple[Shape, ...]]:
+    """Return the shapes at which each of a drafter's forwards gets a CUDA graph."""
+
+    def chain_sizes(length: int) -> list[int]:
+        return [size for size in DECODE_SIZES if size * length <= max(MIXED_SIZES)]
+
+    return _draft_shapes(drafter, limits, graph_ladder(limits), chain_sizes)
+
+
+def draft_warm_up_shapes(drafter: DrafterSpec, limits: Limits) -> dict[str, tuple[Shape, ...]]:
+    """Return, for each of a drafter's forwards, shapes that together launch every kernel variant."""
+    return _draft_shapes(drafter, limits, warm_up_shapes(limits), lambda _: doublings(limits.max_batch_size))
+
+
+def _draft_shapes(
+    drafter: DrafterSpec, limits: Limits, of_steps: Sequence[Shape], chain_sizes: Callable[[int], list[int]]
+) -> dict[str, tuple[Shape, ...]]:
+    """Give a forward the shapes `of_steps` if it covers a step's tokens, and those of its chains.
+
+    `chain_sizes` gives the numbers of sequences for chains of some length.
+    """
+    shapes: dict[str, list[Shape]] = {drafter.catch_up: list(of_steps)} if drafter.catch_up else {}
+    for it in {it for length in range(1 + limits.draft_tokens) for it in drafter.passes(length)}:
+        if it.forward is None:
+            continue
+        own = shapes.setdefault(it.forward, [])
+        if isinstance(it.tokens, Chain):
+            length = it.tokens.length
+            most = min(limits.max_batch_size, limits.max_num_tokens // length)
+            counts = {min(size, most) for size in chain_sizes(length)} - {0}
+            own += [Shape(count * length, count, length) for count in counts]
+        else:
+            own += of_steps
+    return {name: tuple(sorted(set(shapes[name]))) for name in sorted(shapes)}
 
 
 def _decoding_shapes(limits: Limits) -> set[Shape]:
@@ -83,7 +117,7 @@ def warm_up_shapes(limits: Limits) -> list[Shape]:
     """
     decoding = [Shape(size, size, 1) for size in doublings(limits.max_batch_size)]
     prompts = [Shape(tokens, 1, tokens) for tokens in doublings(limits.max_num_tokens)]
-    return _for_each_forward([*decoding, *prompts], limits)
+    return list(dict.fromkeys([*decoding, *prompts]))
 
 
 def doublings(most: int) -> list[int]:

@@ -37,7 +37,7 @@ class Collectives:
         self.transport = transport
         self.links = links
         self.entered = 0  # The collectives entered since start-up, which the watchdog reads.
-        self.done = 0  # The collectives of this step that have completed.
+        self.done = 0  # The collectives of this list that have completed.
         # A hook for fault injection, called with each collective's index and tensor before it runs.
         self.before: Callable[[int, Tensor], None] | None = None
         self._tp_size = shard.tp_size
@@ -49,7 +49,7 @@ class Collectives:
         self._next = 0  # The next index in the list. It runs ahead of `done` while a graph is captured.
 
     def begin(self, collectives: Sequence[Collective], tokens: int) -> None:
-        """Start a step that has these collectives and this many tokens, including padding."""
+        """Start a forward or a head that has these collectives and this many tokens, including padding."""
         self._list = collectives
         self._tokens = tokens
         self._next = 0
@@ -64,7 +64,7 @@ class Collectives:
 
     @contextmanager
     def only(self, collectives: Sequence[Collective], tokens: int) -> Iterator[None]:
-        """Temporarily replace the step's list with the part of it that a graph holds."""
+        """Temporarily replace the list with the one that a graph holds."""
         outer = self._list, self._tokens, self._next
         self._list = collectives
         self._tokens = tokens
@@ -87,21 +87,20 @@ class Collectives:
         elif self.transport is not None:
             self._enqueue(self._counted(self._call(self.transport, collective)))
 
-    def replay(self, graph: Callable[[], None], count: int) -> None:
-        """Run a graph that holds the next `count` collectives of the list."""
-        end = self._next + count
+    def replay(self, graph: Callable[[], None]) -> None:
+        """Run a graph that holds all the collectives of the list."""
         graph()
-        self._next = end
-        self.done = end
+        self._next = len(self._list)
+        self.done = self._next
 
-    def drain(self, stop: int | None = None) -> None:
-        """After a failure, run the remaining collectives up to `stop`, since the other ranks wait in them.
+    def drain(self) -> None:
+        """After a failure, run the remaining collectives, since the other ranks wait in them.
 
         The values that they carry no longer matter.
         """
         self.before = None
         self._next = self.done
-        for collective in self._list[self.done : stop]:
+        for collective in self._list[self.done :]:
             self.run(collective.buffer)
 
     def logit_exchange(self, rows: int) -> tuple[Tensor, Tensor]:

@@ -26,7 +26,7 @@ from tp_engine.messages import (
 )
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.step import Step, pack
-from tp_engine.spec_decode.policy import Speculator, mark_held_up
+from tp_engine.spec_decode.policy import Speculator
 from tp_engine.structured_output.masks import Grammars
 
 NAN_ADVICE = " Values may overflow float16: give --dtype bfloat16."
@@ -84,7 +84,7 @@ class Leader:
         self._step_seconds = time.perf_counter() - step.launched_at
         if not isinstance(outcome, StepResult):
             self._recover(step, outcome)
-        elif self._draft_layer_follows(step, outcome):
+        else:
             self.report(self._commit(step, outcome))
             if self.in_flight and self.in_flight[0].plan.samples_later:
                 self._sample_late(self.in_flight[0])
@@ -107,10 +107,12 @@ class Leader:
         only = self.recovery.only
         if only == []:
             return pack([])
-        if only is None:
-            self._draft()
+        budget = self.recovery.budget
+        is_retry = self.recovery.is_retrying
+        # A retry has no drafts, since one of them may be what made the step fail.
+        order = self.speculator.prepare(self.scheduler, budget, not is_retry) if self.speculator else None
         self._update_grammars(may_wait=self.is_pipelined or not ahead)
-        step = self.scheduler.plan(self.recovery.budget, only, ahead, is_retry=self.recovery.is_retrying)
+        step = self.scheduler.plan(budget, only, ahead, is_retry, order)
         if step is None:
             self.recovery.dismiss()
         return step
@@ -118,38 +120,9 @@ class Leader:
     def _may_plan_ahead(self) -> bool:
         """Whether another step may be launched before those in flight are collected.
 
-        A recovery trial must run alone. Speculation rules out overlap, because drafts depend on the tokens
-        that the step in flight is sampling.
+        A recovery trial must run alone.
         """
-        if len(self.in_flight) == self.max_in_flight or self.recovery.only is not None:
-            return False
-        return self.is_pipelined or not self.speculator
-
-    def _draft(self) -> None:
-        if not self.speculator:
-            return
-        failures = self.speculator.draft(self.scheduler, self.recovery.budget)
-        self._note_drafting(failures, "go on without drafts")
-
-    def _draft_layer_follows(self, step: Step, result: StepResult) -> bool:
-        """Run any MTP pass that must follow this step, and return whether the step may commit.
-
-        If the pass fails to write its KV, the step is rolled back. No request is blamed, and repeated
-        failures turn speculation off.
-        """
-        failures = self.speculator.follow(step, result) if self.speculator else []
-        if not failures:
-            return True
-        self._abandon_steps()
-        self.stats.failed_steps += 1
-        self._note_drafting(failures, Action.RETRY)
-        return False
-
-    def _note_drafting(self, failures: list[Failure], action: str) -> None:
-        if self.speculator and self.speculator.is_broken:
-            self.speculator = None
-            action = "turn speculation off, since the draft model fails"
-        self.note(failures, action)
+        return len(self.in_flight) < self.max_in_flight and self.recovery.only is None
 
     def _update_grammars(self, may_wait: bool) -> None:
         if not self.grammars:
@@ -183,10 +156,6 @@ class Leader:
             step.plan.injection = choose_injection(self.faults, step)
         if step.has_new or step.plan.injection:
             self.send(Began(step.plan.step, step.ids))
-        if self.speculator:
-            self.speculator.begin(step)
-            if self.in_flight:
-                mark_held_up([*self.in_flight, step])
         if self.in_flight:
             self.stats.overlapped_steps += 1
         self.in_flight.append(step)
@@ -215,6 +184,13 @@ class Leader:
         self._abandon_steps()
         self.stats.failed_steps += 1
         first = failures[0]
+        if self.speculator and all(failure.is_drafters for failure in failures):
+            # No request is blamed, because none needs a drafter.
+            if self.speculator.gives_up_after(first):
+                self.speculator = None
+            action = Action.RETRY if self.speculator else "turn speculation off, since the drafter fails"
+            self.report(Progress(failure=_record(step.plan.step, failures, action)))
+            return
         suspects = step.owners(first.tokens) if first.tokens else step.ids
         is_out_of_memory = any(failure.kind is FailureKind.OOM for failure in failures)
         decision = self.recovery.failed(suspects, step.plan.num_tokens if is_out_of_memory else 0)

@@ -11,7 +11,7 @@ from tp_engine.engine.handshake import Start
 from tp_engine.engine.leader import Leader
 from tp_engine.engine.pipeline import all_ranks
 from tp_engine.engine.profiling import Profile
-from tp_engine.engine.ranks import Ranks, unknown_command
+from tp_engine.engine.ranks import unknown_command
 from tp_engine.engine.startup import Loaded
 from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.messages import (
@@ -31,9 +31,7 @@ from tp_engine.messages import (
 )
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence, SharedPrompt
-from tp_engine.spec_decode.mtp import DraftLayerSpeculator
 from tp_engine.spec_decode.policy import Speculator
-from tp_engine.spec_decode.proposers import DraftModel, Medusa, Ngram, Proposer
 from tp_engine.structured_output.mask_process import Setup
 from tp_engine.structured_output.masks import Grammars
 
@@ -66,7 +64,7 @@ class Service:
             self.scheduler,
             self.ranks,
             channel.send,
-            speculator=_speculator(start, loaded, self.ranks),
+            speculator=_speculator(start, loaded),
             faults=options.faults,
             overlap=on_gpu if options.overlap_steps is None else options.overlap_steps,
         )
@@ -144,19 +142,8 @@ class Service:
         return prompt
 
 
-def _speculator(start: Start, loaded: Loaded, ranks: Ranks) -> Speculator | None:
-    """Build the speculator that the options ask for, or None if there is no speculation."""
+def _speculator(start: Start, loaded: Loaded) -> Speculator | None:
+    """Build the speculator that the plan has room for, or None if there is no speculation."""
     max_drafts = loaded.plan.limits.draft_tokens
-    if not max_drafts:
-        return None
     is_fixed = start.options.num_draft_tokens is not None
-    if start.options.speculative == "mtp":
-        return DraftLayerSpeculator(ranks, max_drafts, is_fixed)
-    proposer: Proposer
-    if loaded.draft:
-        proposer = DraftModel(loaded.draft, start.spec.arch.vocab_size)
-    elif start.options.speculative == "medusa":
-        proposer = Medusa()
-    else:
-        proposer = Ngram()
-    return Speculator(proposer, max_drafts, is_fixed)
+    return Speculator(loaded.runner.shard.drafter, max_drafts, is_fixed) if max_drafts else None

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from mpi4py import MPI
 
 from tp_engine.checkpoints.sources import Source, open_source
 from tp_engine.config import EngineOptions
@@ -26,6 +25,7 @@ from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kv_cache.scales import own_embedding_peaks
 from tp_engine.messages import Failure
+from tp_engine.model_executor.context import Context
 from tp_engine.model_executor.weights import PackedWeights
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device, draft_limits
@@ -35,8 +35,7 @@ from tp_engine.startup_check.machine import rounding_signature, tuning_advice
 from tp_engine.startup_check.messages import Subject
 from tp_engine.startup_check.verdicts import Verdicts
 from tp_engine.startup_check.world import StartupCheck
-from tp_engine.worker.build import build_model_runner, load_weights
-from tp_engine.worker.graphs import Graphs
+from tp_engine.worker.build import build_context, build_model_runner, load_weights
 from tp_engine.worker.model_runner import ModelRunner
 
 Digests = dict[Path, str]  # Of the files that the weights came from.
@@ -50,7 +49,6 @@ class Loaded:
 
     control: Control  # It spans the rank's pipeline stage.
     runner: ModelRunner
-    draft: ModelRunner | None  # The draft model, which only the leader has.
     plan: MemoryPlan
     devices: list[str]  # Each rank's `Placement.name`.
     capture_failures: list[Failure]
@@ -134,21 +132,27 @@ def load(
             memory.weights(layout, own_plan, read, may_load=not start.stands_by) if memory else read(None)
         )
         pools = memory.pools if memory else None
+        draft_model = together(control, lambda: _draft_context(draft, weights.draft, plan, backend, pools))
         runner = together(
             control,
             lambda: build_model_runner(
-                weights.model, shard, plan, backend, connections.transport, connections.links, pools=pools
+                weights.model,
+                shard,
+                plan,
+                backend,
+                connections.transport,
+                connections.links,
+                pools=pools,
+                draft_model=draft_model,
             ),
         )
 
         tell(Status("preparing kernels (the first run compiles them)"))
-        drafter = together(control, lambda: _build_drafter(draft, weights.draft, plan, backend, pools))
-        has_graphs, capture_failures = _get_ready(control, start, plan, check, memory, runner, drafter)
+        has_graphs, capture_failures = _get_ready(control, start, plan, check, memory, runner)
         on_failure.pop_all()
     return Loaded(
         stage_control,
         runner,
-        drafter,
         plan,
         names,
         capture_failures,
@@ -166,7 +170,6 @@ def _get_ready(
     check: StartupCheck,
     memory: KeptMemory | None,
     runner: ModelRunner,
-    drafter: ModelRunner | None,
 ) -> tuple[bool, list[Failure]]:
     """Warm up and capture the graphs. Return whether they are used, and any failures of their capture.
 
@@ -177,11 +180,10 @@ def _get_ready(
     if memory and not settled:
         memory.attach_cache()
     warm_up(control, runner, every_variant=runner.ops.device.type == "cuda")
-    failures = capture_ladders(control, runner, drafter) if settled is None or settled.has_graphs else []
+    failures = capture_ladders(control, runner) if settled is None or settled.has_graphs else []
     has_graphs = not failures and (settled.has_graphs if settled else check.trusts_graphs(runner, plan.pages))
     if not has_graphs:
-        for each in filter(None, (runner, drafter)):
-            each.graphs = Graphs()
+        runner.drop_graphs()
     if memory and settled and not start.stands_by:
         memory.attach_cache()
     return has_graphs, failures
@@ -218,7 +220,7 @@ class Files:
         self, plan: MemoryPlan, backend: Backend, arena: WeightArena | None
     ) -> PackedWeights | None:
         draft = self._draft
-        if draft is None or self._control.rank != 0:
+        if draft is None or self._control.rank != plan.draft_rank:
             return None
         shard = Shard(draft.arch, draft.precision)
         return load_weights(
@@ -274,12 +276,12 @@ def _plan_that_fits(
 def _subjects(
     rank: int, spec: ModelSpec, draft: ModelSpec | None, plan: MemoryPlan, backend: Backend
 ) -> list[Subject]:
-    """The models whose kernels a rank runs: its shard, and on the leader any draft model."""
+    """The models whose kernels a rank runs: its shard, and on one rank any draft model."""
     tp_size = plan.shape.tp_size
     own = Subject(
         spec.arch, spec.precision, plan.limits, tp_size, rank % tp_size, spec.adapters, plan.stage_of(rank)
     )
-    if draft is None or rank != 0:
+    if draft is None or rank != plan.draft_rank:
         return [own]
     return [own, Subject(draft.arch, draft.precision, draft_limits(plan.limits, draft, backend.triton))]
 
@@ -308,17 +310,15 @@ def _draft_plan(draft: ModelSpec, plan: MemoryPlan, backend: Backend) -> MemoryP
     return replace(plan, limits=limits, offload=Offload(), host_pages=0)
 
 
-def _build_drafter(
+def _draft_context(
     draft: ModelSpec | None,
     weights: PackedWeights | None,
     plan: MemoryPlan,
     backend: Backend,
     pools: CacheArena | None,
-) -> ModelRunner | None:
-    """Build and warm up the draft model, on the one rank that has its weights."""
+) -> Context | None:
+    """Build the draft model's context, on the one rank that has its weights."""
     if draft is None or weights is None:
         return None
     shard = Shard(draft.arch, draft.precision)
-    drafter = build_model_runner(weights, shard, _draft_plan(draft, plan, backend), backend, pools=pools)
-    warm_up(Control(MPI.COMM_SELF), drafter, every_variant=backend.device.type == "cuda", is_drafter=True)
-    return drafter
+    return build_context(weights, shard, _draft_plan(draft, plan, backend), backend, pools=pools)

@@ -3,11 +3,12 @@
 All ranks do this in lockstep.
 """
 
+from collections.abc import Iterator
 from itertools import zip_longest
 
 import numpy as np
 
-from tp_engine.declarations.shapes import Shape, doublings, warm_up_shapes
+from tp_engine.declarations.shapes import Shape, doublings, draft_warm_up_shapes, warm_up_shapes
 from tp_engine.distributed.control import Control
 from tp_engine.errors import EngineError
 from tp_engine.messages import (
@@ -21,19 +22,26 @@ from tp_engine.messages import (
     StepPlan,
 )
 from tp_engine.worker.model_runner import ModelRunner, failure_of
+from tp_engine.worker.passes import Segment
 
 ONE_TOKEN = Shape(tokens=1, sequences=1, max_query=1)
 TRIED_TOKENS = 7  # How many other tokens are tried if token 0 gives an output that is not finite.
 
 
-def warm_up(control: Control, runner: ModelRunner, every_variant: bool, is_drafter: bool = False) -> None:
+def warm_up(control: Control, runner: ModelRunner, every_variant: bool) -> None:
     """Run dummy steps, so that no request waits for a kernel to compile.
 
     `every_variant` runs every shape, which only Triton's compiler needs. Any other back end is ready after
     one step.
     """
-    if not _run_step(control, runner, ONE_TOKEN) and not is_drafter:  # A broken drafter is only turned off.
+    if not _run_step(control, runner, ONE_TOKEN):
         _check_other_tokens(control, runner)
+    failures = [runner.rehearse(segment, shape) for segment, shape in _rehearsals(runner, every_variant)]
+    for failure in _votes_against(control, next(filter(None, failures), None)):
+        raise EngineError(
+            f"rank {failure.rank} failed to run a head or a drafter before the first request: "
+            f"{failure.cause}\n{failure.traceback}"
+        )
     if not every_variant:
         return
     shapes = dict.fromkeys([*warm_up_shapes(runner.limits), *runner.graphs.ladder])
@@ -41,6 +49,22 @@ def warm_up(control: Control, runner: ModelRunner, every_variant: bool, is_draft
         _run_step(control, runner, shape, rows or 1, with_extras=True)
         if rows and runner.shard.tp_size > 1:  # A slice of the logits takes other variants.
             _run_step(control, runner, ONE_TOKEN, rows)
+
+
+def _rehearsals(runner: ModelRunner, every_variant: bool) -> Iterator[tuple[Segment, Shape]]:
+    """Yield the heads and the drafter's forwards, with each shape that the dummy steps would not compile."""
+    limits = runner.limits
+    head_shapes = tuple(Shape(rows, rows, 1) for rows in doublings(limits.logit_rows))
+    segments: list[tuple[Segment, tuple[Shape, ...]]] = []
+    if runner.builder.head:
+        segments.append((runner.builder.head, ()))
+    if drafter := runner.builder.drafter:
+        shapes = draft_warm_up_shapes(drafter.spec, limits)
+        segments += [(forward, shapes[name]) for name, forward in drafter.forwards.items()]
+        segments += [(head, head_shapes) for head in drafter.heads.values()]
+    for segment, own in segments:
+        for shape in dict.fromkeys([*own, *segment.graphs.ladder]) if every_variant else own[:1]:
+            yield segment, shape
 
 
 def _check_other_tokens(control: Control, runner: ModelRunner) -> None:
@@ -58,44 +82,26 @@ def _check_other_tokens(control: Control, runner: ModelRunner) -> None:
     )
 
 
-def capture_ladders(control: Control, runner: ModelRunner, drafter: ModelRunner | None) -> list[Failure]:
-    """Capture the CUDA graphs of the model and of any draft model, and return any failures.
+def capture_ladders(control: Control, runner: ModelRunner) -> list[Failure]:
+    """Capture the CUDA graphs of every forward and head, and return any failures.
 
-    After a failure all graphs are dropped, and every step runs eagerly.
+    Each graph is captured on all ranks together, and the first failure ends it: NCCL may talk to the other
+    ranks during a capture, so none may go on after another has failed. Every step then runs eagerly.
     """
-    failures = _capture_in_lockstep(control, runner)
-    if not failures:
-        failures = _votes_against(control, _capture_alone(drafter) if drafter else None)
-    if failures:
-        # torch does not clean up after a capture that CUDA invalidated, so no graph is safe to use.
-        runner.graphs.captured.clear()
-        if drafter:
-            drafter.graphs.captured.clear()
-        _check_device_survived(control, runner, failures[0])
-    return failures
-
-
-def _capture_in_lockstep(control: Control, runner: ModelRunner) -> list[Failure]:
-    """Capture each shape on all ranks together, and stop at the first failure.
-
-    NCCL may talk to the other ranks during a capture, so none may go on after another has failed.
-    """
-    for shape in runner.graphs.ladder:
-        if failures := _votes_against(control, _capture(runner, shape)):
+    own = [(segment, shape) for segment in runner.builder.segments for shape in segment.graphs.ladder]
+    for index in range(max(control.agree(len(own)))):  # Only the last pipeline stage has heads.
+        failure = _capture(runner, *own[index]) if index < len(own) else None
+        if failures := _votes_against(control, failure):
+            # torch does not clean up after a capture that CUDA invalidated, so no graph is safe to use.
+            runner.drop_graphs()
+            _check_device_survived(control, runner, failures[0])
             return failures
     return []
 
 
-def _capture_alone(drafter: ModelRunner) -> Failure | None:
-    for shape in drafter.graphs.ladder:
-        if failure := _capture(drafter, shape):
-            return failure
-    return None
-
-
-def _capture(runner: ModelRunner, shape: Shape) -> Failure | None:
+def _capture(runner: ModelRunner, segment: Segment, shape: Shape) -> Failure | None:
     try:
-        runner.capture(shape)
+        segment.capture(shape)
     except Exception as error:
         return failure_of(error, runner.rank)
     return None
@@ -134,8 +140,6 @@ def _run_step(
         context_lens=one,
         tables=BlockTables.whole([[[0]] * len(runner.limits.cache_groups)]),
         rows=zero * rows,
-        guess=True,
-        draft_from=zero if shape.is_draft else b"",
     )
     settings = bytes(rows * ROW_SETTINGS.itemsize)
     if runner.shard.tp_size > 1 and not with_extras:

@@ -17,6 +17,7 @@ from tp_engine.checkpoints.resolve import (
 from tp_engine.config import QUANTIZATIONS, EngineOptions
 from tp_engine.config.options import AUX_DRAFTERS
 from tp_engine.declarations.model import ModelSpec
+from tp_engine.declarations.own_drafters import DraftModelSpec
 from tp_engine.declarations.shard import check_tp_size
 from tp_engine.declarations.stages import WorldShape, check_pp_size
 from tp_engine.errors import InputError
@@ -148,6 +149,7 @@ def resolve(
         )
     if not config_only and not _same_tokens(spec, draft):
         raise InputError(f"{draft.name} cannot draft for {spec.name}: they have different tokenizers.")
+    spec = replace(spec, arch=spec.arch.with_drafter(DraftModelSpec(spec.arch.vocab_size)))
     return for_ranks, spec, draft
 
 

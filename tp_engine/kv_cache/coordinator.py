@@ -6,7 +6,7 @@ from itertools import chain, cycle, islice
 from typing import NamedTuple
 
 from tp_engine.declarations.buffers import Limits
-from tp_engine.kv_cache.managers import MANAGERS, CacheManager, CachePolicy
+from tp_engine.kv_cache.managers import MANAGERS, MAX_LOOKAHEAD, CacheManager, CachePolicy
 from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.kv_cache.state_manager import StateManager
 from tp_engine.messages import PageMove
@@ -73,7 +73,7 @@ class CacheCoordinator:
 
     def uncached_hashes(self, seq: Sequence) -> list[bytes]:
         """Return the hashes of the full pages whose tokens a running sequence knows but has not computed."""
-        whole = len(seq.tokens) // self.limits.page_size
+        whole = seq.hashable_pages(self.limits.page_size)
         if not self.policy.reuse or whole == seq.cached_pages:
             return []
         return seq.page_hashes(whole, self.limits.page_size)[seq.cached_pages : whole]
@@ -110,16 +110,32 @@ class CacheCoordinator:
         self._update_capacity(seq)
         return True
 
-    def grow_for_drafts(self, seq: Sequence, max_drafts: int) -> int:
-        """Allocate pages for up to `max_drafts` draft tokens, and return how many fit.
+    def position_limit(self, seq: Sequence) -> int:
+        """Return the first position that a running sequence will never compute with its present caches."""
+        return min(seq.request.max_len - 1, seq.rope_limit)
+
+    def allocate_for_drafts(self, seq: Sequence, tokens: int) -> bool:
+        """Like `allocate`, but never take more pages than were reserved for the sequence."""
+        is_within_promise = tokens - seq.computed <= min(MAX_LOOKAHEAD, self.limits.max_num_tokens)
+        may_allocate = tokens <= seq.capacity or is_within_promise or not self.policy.reserve
+        return may_allocate and self.allocate(seq, tokens)
+
+    def grow_for_drafts(self, chunk: Chunk, max_drafts: int) -> int:
+        """Allocate pages for up to `max_drafts` draft tokens after a chunk, and return how many fit.
 
         The available pages and the sequence's maximum length limit the number.
         """
-        end = min(seq.request.max_len - 1, seq.rope_limit)
-        for count in range(min(max_drafts, end - len(seq.tokens)), 0, -1):
-            if self.allocate(seq, len(seq.tokens) + count):
+        for count in range(min(max_drafts, self.position_limit(chunk.seq) - chunk.end), 0, -1):
+            if self.allocate_for_drafts(chunk.seq, chunk.end + count):
                 return count
         return 0
+
+    def move_back(self, chunk: Chunk, positions: int) -> None:
+        """Move a chunk in flight to earlier positions, because the step before it has rejected drafts."""
+        chunk.start -= positions
+        chunk.end -= positions
+        if self.states:
+            self.states.move_back(chunk, positions)
 
     def assign_states(self, chunks: list[Chunk], waiting: Iterable[Sequence]) -> None:
         """Give each of a step's chunks the state slots that it reads and writes, if the model has any."""

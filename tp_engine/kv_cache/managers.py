@@ -12,12 +12,15 @@ from collections.abc import Collection
 from itertools import chain
 from typing import NamedTuple
 
+from tp_engine.config import MAX_DRAFT_TOKENS
 from tp_engine.declarations.buffers import Limits
 from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.kv_cache.spec import FULL, SLIDING_WINDOW
 from tp_engine.scheduler.sequence import Sequence
 from tp_engine.scheduler.step import Chunk
 
+# The most positions past the committed ones that speculation writes to: two steps in flight, and new drafts.
+MAX_LOOKAHEAD = 3 * (1 + MAX_DRAFT_TOKENS)
 NO_PAGE = 0  # What a block table holds in place of a page that has been released.
 
 
@@ -264,7 +267,7 @@ class SlidingWindowManager(PagedManager):
 
     def _pages_promised(self, seq: Sequence) -> int:
         """Return the most pages that a running sequence will hold at once from now on."""
-        chunk = max(len(seq.tokens) - seq.computed, 1 + self.limits.draft_tokens)
+        chunk = max(len(seq.tokens) - seq.computed, MAX_LOOKAHEAD if self.limits.draft_tokens else 1)
         return self._peak_pages(seq.request.max_len, chunk)
 
 

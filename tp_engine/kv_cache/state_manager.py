@@ -142,6 +142,12 @@ class StateManager(CacheManager):
                 self.slots.release([slots.pop(position)])
         return seq.computed + 1
 
+    def move_back(self, chunk: Chunk, positions: int) -> None:
+        """Give the states that a chunk in flight saves the positions that they turn out to have."""
+        slots = self.states[chunk.seq].slots
+        chunk.state_saves = tuple((it - positions, slots.pop(it)) for it, _ in chunk.state_saves)
+        slots.update(chunk.state_saves)
+
     def roll_back(self, seq: Sequence) -> None:
         slots = self.states[seq].slots
         self.slots.release([slots.pop(position) for position in list(slots) if position > seq.computed])
@@ -202,7 +208,7 @@ class StateManager(CacheManager):
     def _divergence_edge(self, seq: Sequence, other: Sequence, edges: range) -> int | None:
         """The number of pages that `other` could reuse from `seq`, if that is one of `edges`."""
         size = self.limits.page_size
-        count = min(edges.stop, len(seq.tokens) // size, (len(other.tokens) - 1) // size)
+        count = min(edges.stop, seq.hashable_pages(size), (len(other.tokens) - 1) // size)
         own = seq.page_hashes(count, size)
         others = other.page_hashes(count, size)
         shared = bisect_left(range(count), True, key=lambda page: own[page] != others[page])

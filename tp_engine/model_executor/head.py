@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tp_engine.declarations.activations import NORMED, UPDATE
-from tp_engine.declarations.buffers import MEDUSA_STATES, PICKED
-from tp_engine.declarations.own_drafters import MEDUSA_PREFIX
+from tp_engine.declarations.activations import NORMED
+from tp_engine.declarations.buffers import PICKED
+from tp_engine.declarations.sharding import tiled_share
 from tp_engine.model_executor.context import Context
+from tp_engine.model_executor.linear import Linear
 
 
 class BoundHead(NamedTuple):
@@ -22,15 +23,25 @@ class BoundHead(NamedTuple):
 
 
 class LogitsHead:
-    """The model's LM head and any Medusa heads. Logits are float32."""
+    """An LM head, which turns final hidden states into float32 logits."""
 
-    def __init__(self, context: Context) -> None:
-        arch = context.shard.arch
+    def __init__(
+        self, context: Context, linear: Linear | None = None, target_ids: Tensor | None = None
+    ) -> None:
+        """By default it is the model's own head.
+
+        A drafter's head may have a smaller vocabulary. Then `target_ids`, int64 [its vocabulary], gives each
+        of its tokens' ids in the model's.
+        """
+        shard = context.shard
         self.context = context
-        self.head = context.linear("embedding" if arch.tied else "head")
-        medusa = [context.within(f"{MEDUSA_PREFIX}{head}.") for head in range(arch.medusa_heads)]
-        self.medusa_blocks = [[it.linear(str(depth)) for depth in range(arch.medusa_depth)] for it in medusa]
-        self.medusa_heads = [it.linear("head") for it in medusa]
+        self.head = linear or context.linear("embedding" if shard.arch.tied else "head")
+        self.target_ids = target_ids
+        self.vocab_spans = shard.vocab_spans
+        if target_ids is not None:
+            self.vocab_spans = [
+                tiled_share(len(target_ids), shard.tp_size, it) for it in range(shard.tp_size)
+            ]
         self.final_states = context.buffer(NORMED)
         self._bound = cache(self._bind)
 
@@ -39,6 +50,7 @@ class LogitsHead:
         arch = self.context.shard.arch
         picked, logits, multiply = self._bound(indices.shape[0])
         torch.index_select(self.final_states, 0, indices, out=picked)
+        self.transform(picked)
         multiply()
         if arch.logit_divisor != 1:
             logits.div_(arch.logit_divisor)
@@ -46,24 +58,14 @@ class LogitsHead:
             logits.div_(cap).tanh_().mul_(cap)
         return logits
 
-    def medusa_logits(self, head: int, rows: int) -> Tensor:
-        """Return one Medusa head's logits, for the tokens that `logits` was last called with."""
-        context = self.context
-        padded = context.buffer(MEDUSA_STATES)[:rows].copy_(context.buffer(PICKED)[:rows])
-        update = context.buffer(UPDATE)[:rows]
-        states = padded[:, : update.shape[1]]
-        for block in self.medusa_blocks[head]:
-            block(padded, update)
-            states += torch.nn.functional.silu(update, inplace=True)
-        logits = self._bound(rows).logits
-        self.medusa_heads[head](padded, logits)
-        return logits
+    def transform(self, picked: Tensor) -> None:
+        """Change the picked hidden states in place before the GEMM. A plain LM head does nothing."""
 
     def _bind(self, rows: int) -> BoundHead:
         context = self.context
         picked = context.buffer(PICKED)[:rows]
         local_logits, _ = context.collectives.logit_exchange(rows)
-        logits = local_logits[:, : len(context.shard.vocab_spans[context.shard.rank])]
+        logits = local_logits[:, : len(self.vocab_spans[context.shard.rank])]
 
         def multiply() -> None:
             self.head(picked, logits)

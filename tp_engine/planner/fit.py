@@ -9,10 +9,11 @@ from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
-from tp_engine.config import EngineOptions
+from tp_engine.config import MAX_DRAFT_TOKENS, EngineOptions
 from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.offload import Offload, spread
+from tp_engine.declarations.shapes import draft_ladders
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.stages import Stage, WorldShape, check_pp_size
 from tp_engine.errors import InputError
@@ -20,7 +21,7 @@ from tp_engine.kv_cache.layout import choose_groups
 from tp_engine.kv_cache.spec import FULL, CacheGroup
 from tp_engine.kv_cache.state_slots import MIN_SLOTS, slots_for, useful_slots
 from tp_engine.planner.balance import Balancer, Depths
-from tp_engine.planner.footprint import Device, Footprint, draft_limits
+from tp_engine.planner.footprint import GRAPH_BYTES_A_LAYER, Device, Footprint, draft_limits
 from tp_engine.planner.plan import MemoryPlan, RankPlan
 
 
@@ -43,7 +44,6 @@ MIN_CONTEXT = 128
 SMALL_BATCH = 8  # Sequences.
 # The cap on a CPU's default KV pool over all ranks, unless one context needs more.
 CPU_POOL_BYTES = 4 * 2**30
-DRAFT_TOKENS = {"ngram": 15, "draft": 8, "mtp": 3}
 MAX_KV_TOKENS = 2**31 - 1  # The slot mapping is int32.
 
 
@@ -72,9 +72,13 @@ class Fitter:
             stage = Stage(self.depths, number)
             shards += Shard.all_ranks(spec.arch, spec.precision, tp_size, spec.adapters, stage)
         self.ranks = [Footprint(it, device, self.triton) for it, device in zip(shards, devices, strict=True)]
+        self.drafter_spec = shards[0].drafter
+        self.draft_rank = len(devices) - tp_size  # The last stage's first rank runs any draft model.
         self.drafter = None
         if draft is not None:
-            self.drafter = Footprint(Shard(draft.arch, draft.precision), devices[0], self.triton)
+            self.drafter = Footprint(
+                Shard(draft.arch, draft.precision), devices[self.draft_rank], self.triton
+            )
         self._set_limits(options)
 
     def with_limits(self, options: EngineOptions) -> "Fitter":
@@ -226,7 +230,7 @@ class Fitter:
             kv_dtype=self._kv_dtype(dtype),
             cache_groups=self.cache_groups,
             max_logprobs=options.most_logprobs(self.spec.arch.vocab_size),
-            has_draft_layer=self.spec.arch.draft_layer is not None,
+            hashes_next_token=bool(self.drafter_spec and self.drafter_spec.reads_next_token),
             long_rope_after=long_rope_after if long_rope_after < context else 0,
             state_slots=step.state_slots if any(it.shard.states for it in self.ranks) else 0,
         )
@@ -234,23 +238,30 @@ class Fitter:
     def _draft_tokens(self) -> int:
         """The maximum draft length, or 0 without speculation."""
         options = self.options
-        # Speculation rules out overlapped steps, which gain more on a GPU.
-        is_wanted = options.num_draft_tokens or not (self.triton or options.overlap_steps)
-        proposer = options.speculative or ("ngram" if is_wanted else "none")
-        most = {**DRAFT_TOKENS, "medusa": self.spec.arch.medusa_heads}.get(proposer, 0)
-        return (options.num_draft_tokens or most) if most else 0
+        if options.speculative == "none":
+            return 0
+        if (drafter := self.drafter_spec) is None:
+            return options.num_draft_tokens or MAX_DRAFT_TOKENS  # N-gram drafts need no memory of their own.
+        wanted = options.num_draft_tokens or min(drafter.max_drafts, MAX_DRAFT_TOKENS)
+        return min(wanted, drafter.draft_limit or wanted)
 
     def _terms(self, rank: int, limits: Limits, offload: Offload, pages: int = 0) -> dict[str, int]:
         """One rank's memory use in bytes, by the names that the plan shows."""
         footprint = self.ranks[rank]
         is_eager = self.options.enforce_eager
         terms = footprint.tensors(limits, offload) | {"KV pool": pages * footprint.page_bytes(limits)}
-        if self.draft and self.drafter and rank == 0:
+        if self.draft and self.drafter and rank == self.draft_rank:
             own = draft_limits(limits, self.draft, self.triton)
             tensors = sum(self.drafter.tensors(own, Offload()).values())
-            graphs = 0 if is_eager else self.drafter.graph_bytes(own)
+            graphs = 0 if is_eager else self._draft_graph_bytes(self.draft, limits)
             terms["draft model"] = tensors + graphs + pages * self.drafter.page_bytes(own)
         return terms | footprint.reserves(limits, has_graphs=not is_eager and not offload.layers)
+
+    def _draft_graph_bytes(self, draft: ModelSpec, limits: Limits) -> int:
+        if self.kind == "cpu" or self.drafter_spec is None:
+            return 0
+        graphs = sum(map(len, draft_ladders(self.drafter_spec, limits).values()))
+        return graphs * len(draft.arch.layers) * GRAPH_BYTES_A_LAYER
 
     def _peak_rank_bytes(self, limits: Limits, offload: Offload) -> int:
         return max(sum(self._terms(rank, limits, offload).values()) for rank in range(len(self.ranks)))

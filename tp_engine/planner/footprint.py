@@ -8,7 +8,7 @@ from tp_engine.declarations import buffers
 from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.offload import SLOT_ALIGNMENT, STAGING_SLOTS, Offload
-from tp_engine.declarations.shapes import graph_ladder
+from tp_engine.declarations.shapes import draft_ladders, graph_ladder, head_ladder
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
 from tp_engine.kernels.implementations import reference_workspace_bytes
@@ -108,7 +108,13 @@ class Footprint:
         """
         if self.device.kind == "cpu":
             return 0
-        layers = sum(1 if shape.is_draft else len(self.shard.stage.layers) for shape in graph_ladder(limits))
+        layers = len(self.shard.stage.layers) * len(graph_ladder(limits))
+        if self.shard.stage.is_last:
+            heads = 1
+            if drafter := self.shard.drafter:
+                heads += len({it.head for it in drafter.passes(limits.draft_tokens) if it.head})
+                layers += drafter.layer_count * sum(map(len, draft_ladders(drafter, limits).values()))
+            layers += heads * len(head_ladder(limits))  # A head has fewer launches than a layer.
         return layers * GRAPH_BYTES_A_LAYER
 
     def _add_up_buffers(self, limits: Limits) -> dict[str, int]:

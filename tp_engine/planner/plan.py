@@ -63,6 +63,11 @@ class MemoryPlan:
     def shape(self) -> WorldShape:
         return WorldShape(len(self.ranks) // len(self.depths), len(self.depths))
 
+    @property
+    def draft_rank(self) -> int:
+        """The rank that runs any draft model: the first of the last stage, where tokens are sampled."""
+        return len(self.ranks) - self.shape.tp_size
+
     def stage_of(self, rank: int) -> Stage:
         return Stage(self.depths, rank // self.shape.tp_size)
 

@@ -130,4 +130,6 @@ class Queues:
         seq.computed = 0
         seq.planned = 0
         seq.drafted = 0
+        seq.pending = None
         seq.drafts = []
+        seq.later_drafts = []

@@ -12,6 +12,7 @@ from tp_engine.kv_cache.coordinator import CacheCoordinator
 from tp_engine.kv_cache.managers import CachePolicy
 from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.messages import NO_TOKEN_IS_ALLOWED, Finish, FinishReason, Progress, Stats, StepResult
+from tp_engine.scheduler.drafting import DraftOrder, choose_drafting, pack_drafting
 from tp_engine.scheduler.queues import Queues
 from tp_engine.scheduler.sequence import Sequence
 from tp_engine.scheduler.step import CannotPlanAhead, Chunk, Step, count_accepted, pack
@@ -59,13 +60,19 @@ class Scheduler:
 
     def add(self, seq: Sequence) -> None:
         seq.choose_rope(self.limits)
+        seq.hash_overlap = int(self.limits.hashes_next_token)
         self.queues.add(seq)
 
     def remove(self, id: int) -> None:
         self.queues.remove(id)
 
     def plan(
-        self, budget: int, only: Collection[int] | None = None, ahead: bool = False, is_retry: bool = False
+        self,
+        budget: int,
+        only: Collection[int] | None = None,
+        ahead: bool = False,
+        is_retry: bool = False,
+        draft_order: DraftOrder | None = None,
     ) -> Step | None:
         """Schedule the next step, of at most `budget` tokens, or return None if nothing can run now.
 
@@ -90,7 +97,11 @@ class Scheduler:
             self._note_admissions(builder)
         if not builder.chunks:
             return None
+        if draft_order:
+            choose_drafting(builder.chunks, draft_order, self.caches)
         step = pack(builder.chunks)
+        if draft_order:
+            pack_drafting(step, draft_order)
         step.has_new = self._has_new
         self._has_new = False
         return step
@@ -103,13 +114,15 @@ class Scheduler:
         """
         for chunk in step.late_chunks:
             seq = chunk.seq
-            if seq.is_over:
+            if seq.is_over or chunk.is_void:
                 continue
             if seq.has_grammar and not seq.masks:
                 chunk.is_void = True
                 self._roll_back(seq)
-            else:
-                step.sampling.extras[chunk.first_row] = seq.extras([], chunk.end)
+                continue
+            # The grammar may have cut `seq.drafts` short. The rows after that are sampled, and never used.
+            for count in range(1 + len(seq.drafts)):
+                step.sampling.extras[chunk.row + count] = seq.extras(seq.drafts[:count], chunk.end + count)
 
     def commit(self, step: Step, result: StepResult) -> Progress:
         """Apply a successful step's result, like vLLM's `update_from_output`.
@@ -125,15 +138,14 @@ class Scheduler:
             if seq.is_over or chunk.is_void:
                 continue
             seq.computed = chunk.end
-            row = chunk.first_row
             if chunk.start < seq.request.prompt_len:
-                row += self._report_prompt_logprobs(chunk, result, progress)
+                self._report_prompt_logprobs(chunk, result, progress)
             reason = None
-            if chunk.end == len(seq.tokens):
+            if chunk.row >= 0:
                 sampling_steps += 1
-                reason = self._append(seq, row, result, progress)
+                reason = self._append(seq, chunk.row, result, progress)
                 if chunk.drafts:
-                    reason = self._accept_drafts(seq, row, result, progress, reason)
+                    reason = self._accept_drafts(chunk, result, progress, reason)
             if seq.computed >= seq.commit_due:
                 self.caches.commit(chunk)
             if reason:
@@ -143,6 +155,10 @@ class Scheduler:
             elif len(seq.tokens) > seq.rope_limit:
                 self.queues.restart(seq)
                 seq.choose_rope(self.limits)
+            elif seq.pending is chunk and not (chunk.drafts or seq.later_drafts or seq.drafted):
+                seq.pending = None
+            elif chunk.row >= 0 and self.limits.draft_tokens:
+                self._settle(chunk, result)
         self.stats.sampling_steps += sampling_steps
         self.stats.output_tokens += len(progress.tokens)
         return progress
@@ -151,6 +167,7 @@ class Scheduler:
         """Discard every step in flight. The KV that they wrote lies past `computed`, so it is never read."""
         for seq in self.running.values():
             self._roll_back(seq)
+            seq.drafted = 0  # The pass that was to catch up may never have run.
 
     def drop_cache(self) -> None:
         """Reset the prefix cache and preempt every running sequence, because no page can be trusted."""
@@ -161,7 +178,9 @@ class Scheduler:
     def _roll_back(self, seq: Sequence) -> None:
         seq.planned = seq.computed
         seq.drafted = min(seq.drafted, seq.computed)
+        seq.pending = None
         seq.drafts = []
+        seq.later_drafts = []
         self.caches.roll_back(seq)
 
     def _note_admissions(self, builder: StepBuilder) -> None:
@@ -174,15 +193,14 @@ class Scheduler:
                 self.stats.cached_tokens += seq.computed
             seq.is_new = False
 
-    def _report_prompt_logprobs(self, chunk: Chunk, result: StepResult, progress: Progress) -> int:
-        """Add the chunk's prompt logprobs to `progress`, and return how many logits rows they used."""
+    def _report_prompt_logprobs(self, chunk: Chunk, result: StepResult, progress: Progress) -> None:
+        """Add the chunk's prompt logprobs to `progress`."""
         prompt = chunk.seq.prompt
         positions = prompt.scored_by(chunk.start, chunk.end)
         if positions:
             rows = range(chunk.first_row, chunk.first_row + len(positions))
             progress.prompt_logprobs[chunk.seq.id] = [result.logprobs[row] for row in rows]
             prompt.score_from = positions.stop
-        return len(positions)
 
     def _append(self, seq: Sequence, row: int, result: StepResult, progress: Progress) -> FinishReason | None:
         """Append the token that a row sampled, and return the finish reason if the request ends with it."""
@@ -208,22 +226,48 @@ class Scheduler:
         return None
 
     def _accept_drafts(
-        self, seq: Sequence, row: int, result: StepResult, progress: Progress, reason: FinishReason | None
+        self, chunk: Chunk, result: StepResult, progress: Progress, reason: FinishReason | None
     ) -> FinishReason | None:
         """Verify the drafts: accept each that equals the token sampled at its position, and reject the rest.
 
         This takes the place of vLLM's rejection sampler. Every token that is appended was sampled from the
         target model, so drafts cannot change the output. The first mismatch rejects all later drafts.
         """
-        drafts = seq.drafts
-        seq.drafts = []
+        seq = chunk.seq
+        drafts = seq.drafts  # They are the chunk's, unless a grammar has ruled out the last of them.
         self.stats.draft_tokens += len(drafts)
-        accepted = count_accepted(drafts, result.tokens[row : row + len(drafts)])
-        for offset in range(1, accepted + 1):
+        for _ in range(count_accepted(drafts, result.tokens[chunk.row : chunk.row + len(drafts)])):
             if reason:
                 break
-            self.stats.accepted_draft_tokens += 1
+            chunk.accepted += 1
             seq.computed += 1
-            seq.planned = seq.computed
-            reason = self._append(seq, row + offset, result, progress)
+            reason = self._append(seq, chunk.row + chunk.accepted, result, progress)
+        self.stats.accepted_draft_tokens += chunk.accepted
         return reason
+
+    def _settle(self, chunk: Chunk, result: StepResult) -> None:
+        """Take a committed chunk's new drafts, and correct the chunk that was planned ahead of it, if any."""
+        seq = chunk.seq
+        later = seq.pending
+        assert later is not None
+        new_drafts = result.drafts[chunk.draft_index] if chunk.drafting_end else []
+        seq.drafted = seq.computed + len(new_drafts) if new_drafts else min(seq.drafted, seq.computed)
+        if later is chunk:
+            seq.planned = seq.computed
+            seq.pending = None
+            seq.drafts = new_drafts
+            seq.later_drafts = []
+            return
+        if chunk.drafts:
+            sampled = result.tokens[chunk.row : chunk.row + len(chunk.drafts)]
+            if count_accepted(chunk.drafts, sampled) != chunk.accepted:
+                # The device has accepted a draft for which the grammar gave no further mask.
+                later.is_void = True
+                self._roll_back(seq)
+                return
+            self.caches.move_back(later, len(chunk.drafts) - chunk.accepted)
+            later.unsettled = 0
+            seq.planned = later.end
+        if new_drafts:
+            later.drafts = new_drafts[: len(later.drafts)]
+        seq.drafts = later.drafts.copy()

@@ -7,12 +7,16 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from functools import cached_property
 from hashlib import blake2b
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tp_engine.declarations.buffers import Limits
 from tp_engine.messages import Request, RowExtras, Span
 from tp_engine.scheduler.edits import Bias, LogitEditor
+
+if TYPE_CHECKING:
+    from tp_engine.scheduler.step import Chunk
 
 GREEDY_BELOW = 1e-5  # Any temperature up to this means greedy sampling.
 
@@ -75,8 +79,9 @@ class Sequence:
 
         self.computed = 0  # The tokens whose KV is committed: vLLM's `num_computed_tokens`.
         self.planned = 0  # What `computed` will be once the steps in flight commit, not counting drafts.
-        self.pending_row = -1  # The logits row that samples its next token, in a step in flight.
-        self.drafts: list[int] = []
+        self.pending: Chunk | None = None  # Its latest chunk in flight, if that samples a token.
+        self.drafts: list[int] = []  # Guesses at what follows `tokens`.
+        self.later_drafts: list[int] = []  # Guesses at what follows the token that `pending` samples.
         self.drafted = 0  # The tokens whose KV the draft model has computed.
 
         # `CacheCoordinator` and its managers maintain these fields while the sequence runs.
@@ -106,6 +111,9 @@ class Sequence:
         self.needs_history = params.has_penalties or self.has_grammar or bool(request.bad_words)
         self._editor: LogitEditor | None = None
         self._hashes: list[bytes] = []
+        # How many tokens past a page's end its hash covers. A drafter's KV at the page's last position may
+        # depend on the first token of the next page.
+        self.hash_overlap = 0
 
     @property
     def remaining(self) -> int:
@@ -123,6 +131,10 @@ class Sequence:
         self.rope_limit = threshold if threshold and not is_long else sys.maxsize
         self._hashes = []
 
+    def hashable_pages(self, page_size: int) -> int:
+        """Return the number of leading pages for which every token that the hash covers is known."""
+        return (len(self.tokens) - self.hash_overlap) // page_size
+
     def page_hashes(self, count: int, page_size: int) -> list[bytes]:
         """The prefix hashes (vLLM's block hashes) of at least the first `count` pages.
 
@@ -130,7 +142,8 @@ class Sequence:
         """
         if len(self._hashes) < count:
             shared = self.prompt.hashes[self.rope_offset]
-            self._hash_pages(shared, min(count, self.request.prompt_len // page_size), page_size)
+            in_prompt = (self.request.prompt_len - self.hash_overlap) // page_size
+            self._hash_pages(shared, min(count, in_prompt), page_size)
             self._hashes += shared[len(self._hashes) :]
             self._hash_pages(self._hashes, count, page_size)
         return self._hashes
@@ -176,9 +189,10 @@ class Sequence:
             before = hashes[-1] if hashes else self._root_hash()
             start = page * page_size
             digest = blake2b(before, digest_size=20)
-            digest.update(self.tokens[start : start + page_size])
+            end = start + page_size + self.hash_overlap
+            digest.update(self.tokens[start:end])
             if self.prompt.spans:
-                for span in self.prompt.spans_in(start, start + page_size):
+                for span in self.prompt.spans_in(start, end):
                     digest.update(struct.pack("qq", span.offset, span.length) + span.content_hash)
             hashes.append(digest.digest())
 

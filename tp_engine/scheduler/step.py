@@ -24,16 +24,20 @@ class Chunk(Struct, gc=False):
     start: int
     end: int
     drafts: list[int]
+    # The sequence's drafts in the step before, which this chunk's positions assume to be accepted.
+    unsettled: int = 0
     first_row: int = 0  # Its first logits row. Rows for prompt logprobs come before those that sample.
+    row: int = -1  # The logits row that samples the token at `end`, if it has one.
+    accepted: int = 0  # How many of its drafts were accepted, once it has committed.
+    # If a drafter is to draft after it: the first position that the drafter may not write to, the chunk's
+    # index among those that draft, and the positions that the drafter must catch up on.
+    drafting_end: int = 0
+    draft_index: int = -1
+    catch_up: range = range(0)
     # With recurrent states: the slot of its initial state, and (position, slot) for each state that it saves.
     state_source: int = -1
     state_saves: tuple[tuple[int, int], ...] = ()
     is_void: bool = False  # Its grammar mask came too late, so another step computes it again.
-
-    @property
-    def accepted_drafts(self) -> int:
-        """The number of drafts that were accepted. It is valid once the chunk has sampled and committed."""
-        return len(self.seq.tokens) - self.end - 1
 
 
 @dataclass(slots=True)
@@ -47,7 +51,6 @@ class Step:
     late_chunks: list[Chunk]
     has_new: bool = False  # Whether a sequence joins the batch.
     launched_at: float = 0.0  # By `time.perf_counter`.
-    was_held_up: bool = False  # Whether a much larger step in the pipeline delayed it.
 
     @property
     def ids(self) -> list[int]:
@@ -62,7 +65,7 @@ class Step:
 
 
 def pack(chunks: list[Chunk]) -> Step:
-    """Flatten the chunks into a step, and advance each sequence's `planned` and `pending_row`."""
+    """Flatten the chunks into a step, and advance each sequence's `planned` and `pending`."""
     if chunks and chunks[0].seq.tables:  # Sequences with a common prefix become neighbours.
         chunks.sort(key=lambda chunk: chunk.seq.tables[0])
     layout = _Layout()
@@ -79,6 +82,8 @@ def pack(chunks: list[Chunk]) -> Step:
         embeddings=layout.embeddings,
         adapters=[seq.request.adapter for seq in sequences],
     )
+    if layout.has_drafts:
+        plan.draft_counts = as_int32([len(chunk.drafts) for chunk in chunks])
     plan.rope_positions = rope_positions(plan, sequences)
     if chunks and chunks[0].state_saves:
         plan.state_sources = as_int32([chunk.state_source for chunk in chunks])
@@ -95,6 +100,11 @@ def rope_positions(plan: StepPlan, sequences: list[Sequence]) -> bytes:
     ends = np.frombuffer(plan.context_lens, np.int32) + offsets
     positions = np.arange(plan.num_tokens) + (ends - query_lens.cumsum()).repeat(query_lens)
     return bytes(positions.astype(np.int32))
+
+
+def carried_token(chunk: Chunk) -> int:
+    """The placeholder for a token that this chunk samples or drafts, in the step planned after it."""
+    return -1 - chunk.row
 
 
 def count_accepted(drafts: list[int], sampled: list[int]) -> int:
@@ -144,6 +154,7 @@ class _Layout:
         self.settings: list[bytes] = []  # For each row.
         self.extras: dict[int, RowExtras] = {}  # By row.
         self.late_chunks: list[Chunk] = []
+        self.has_drafts = False
 
     def add(self, chunks: list[Chunk]) -> None:
         token_ids = self.token_ids
@@ -156,17 +167,18 @@ class _Layout:
             chunk.first_row = len(rows)
             if start < seq.request.prompt_len:
                 self._add_prompt_rows(chunk)
-            if end > known:  # A placeholder for the token that the step in flight is sampling.
-                token_ids.append(-1 - seq.pending_row)
+            if seq.pending:  # The step in flight is sampling this token.
+                token_ids.append(carried_token(seq.pending))
+                seq.later_drafts = []
             elif end == start + 1:  # Most chunks are one token, and a slice is several times slower.
                 token_ids.append(seq.tokens[start])
             else:
                 token_ids += seq.tokens[start:end]
             seq.planned = end
             if end < known:
-                seq.pending_row = -1
                 continue
-            seq.pending_row = len(rows)
+            chunk.row = len(rows)
+            seq.pending = chunk
             rows.append(len(token_ids) - 1)
             self.settings.append(seq.settings)
             if chunk.drafts or seq.has_extras:
@@ -193,9 +205,11 @@ class _Layout:
             self.rows.append(len(self.token_ids))
             self.settings.append(seq.settings)
             self.token_ids.append(draft)
-        if seq.needs_history and chunk.end > len(seq.tokens):
-            self.extras[seq.pending_row] = RowExtras()
+        self.has_drafts |= bool(chunk.drafts)
+        is_ahead = chunk.end > len(seq.tokens)
+        if (seq.needs_history and is_ahead) or (chunk.unsettled and seq.request.params.min_tokens):
+            self.extras[chunk.row] = RowExtras()
             self.late_chunks.append(chunk)
         elif seq.has_extras:
             for count in range(1 + len(chunk.drafts)):
-                self.extras[seq.pending_row + count] = seq.extras(chunk.drafts[:count], chunk.end + count)
+                self.extras[chunk.row + count] = seq.extras(chunk.drafts[:count], chunk.end + count)

@@ -64,7 +64,7 @@ class StepBuilder:
         """Trim each chunk's drafts to what the remaining budget and the free pages allow."""
         for chunk in self.chunks:
             if chunk.drafts:
-                count = self.caches.grow_for_drafts(chunk.seq, min(self.left, len(chunk.drafts)))
+                count = self.caches.grow_for_drafts(chunk, min(self.left, len(chunk.drafts)))
                 del chunk.drafts[count:]
                 self.left -= count
 
@@ -78,15 +78,18 @@ class StepBuilder:
             if start + 1 < known:
                 prefilling.append(seq)
                 continue
-            if start == known:  # A step in flight is sampling its next token.
-                if seq.has_slow_masks:
-                    continue
-                if known + 1 >= seq.request.max_len or known == seq.rope_limit:
+            drafts = seq.drafts
+            unsettled = 0
+            if seq.pending:  # A step in flight is sampling. Plan as if it will accept all its drafts.
+                drafts = seq.later_drafts
+                unsettled = len(seq.pending.drafts)
+                start += unsettled
+                if seq.has_slow_masks or start + 1 >= seq.request.max_len or start >= seq.rope_limit:
                     continue
             if not self.left or (seq.has_grammar and not seq.masks):
                 continue
             if start < seq.capacity or self._allocate_or_preempt(seq, start + 1):
-                self.chunks.append(Chunk(seq, start, start + 1, seq.drafts))
+                self.chunks.append(Chunk(seq, start, start + 1, drafts, unsettled))
                 self.left -= 1
         return [seq for seq in prefilling if seq.id in running]
 

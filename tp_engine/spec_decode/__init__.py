@@ -1,4 +1,5 @@
-"""Speculative decoding: the proposers (n-gram, Medusa, draft model and MTP), and the choice of draft length.
+"""Speculative decoding: the choice of draft length, and one file for each way of drafting.
 
-Drafts are verified, and accepted or rejected, by `Scheduler._accept_drafts` in `scheduler/scheduler.py`.
+`declarations/drafters.py` defines what a drafter is. Drafts are accepted on the device by `Stager.accept` in
+`worker/staging.py`, and committed by `Scheduler._accept_drafts` in `scheduler/scheduler.py`.
 """

@@ -2,21 +2,36 @@
 
 import math
 import time
-from collections.abc import Collection
+from array import array
 from dataclasses import dataclass
+from itertools import islice
 from weakref import WeakKeyDictionary
 
+from tp_engine.declarations.drafters import DrafterSpec
 from tp_engine.messages import Failure, FailureKind, StepResult
+from tp_engine.scheduler.drafting import DraftOrder
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence
 from tp_engine.scheduler.step import Step
-from tp_engine.spec_decode.proposers import Proposer, smoothed
+from tp_engine.spec_decode import ngram
 
 MIN_SPEEDUP = 1.08  # Drafts are made only if they are predicted to give at least this speed-up.
 ACCEPTANCE_DECAY = 0.9  # The factor by which a sequence's acceptance counts decay at each step.
-HELD_UP_RATIO = 1.5  # A step is held up by one that has over this many times its tokens.
-MAX_FAILURES = 3  # This many proposer failures in a row turn speculation off.
-PRIOR_WEIGHT = 2  # The proposer's prior counts as this many drafts tried.
+PRIOR_WEIGHT = 2  # The drafter's prior counts as this many drafts tried.
+MAX_FAILURES = 5  # This many failures in a row in the drafter's passes turn speculation off.
+# While a drafter seems too slow, its time decays by this at each step, so that it is measured again.
+IDLE_PASS_DECAY = 0.98
+# The n-gram search may take this share of the steps' time, beyond the time that its drafts have saved.
+SEARCH_SHARE = 0.01
+MAX_SEARCH_CREDIT = 0.02  # In seconds.
+
+
+def smoothed(known: float, seconds: float) -> float:
+    """Update a moving average of a time. Noise only adds time, so a faster measurement has more weight."""
+    if not known:
+        return seconds
+    weight = 0.5 if seconds < known else 0.1
+    return known + weight * (min(seconds, 2 * known) - known)
 
 
 class StepTimes:
@@ -54,17 +69,6 @@ class StepTimes:
         return min(estimates, default=1.0)
 
 
-def mark_held_up(in_flight: Collection[Step]) -> None:
-    """Mark the steps that are in flight beside a much larger one, so that their times are not recorded.
-
-    Such a step's time is mostly spent waiting, and recording it would make drafts look free.
-    """
-    largest = max(step.plan.num_tokens for step in in_flight)
-    for step in in_flight:
-        if largest > HELD_UP_RATIO * step.plan.num_tokens:
-            step.was_held_up = True
-
-
 @dataclass
 class Acceptance:
     """A sequence's recent draft counts. They decay, so one whose drafts were rejected is tried again."""
@@ -74,62 +78,68 @@ class Acceptance:
 
 
 class Speculator:
-    """Decides before each step whether to draft, and how many tokens. This affects speed, never output."""
+    """Decides before each step whether to draft, and how many tokens. This affects speed, never output.
 
-    def __init__(self, proposer: Proposer, max_drafts: int, is_fixed: bool) -> None:
-        """`max_drafts` is the maximum draft length.
+    Without a drafter, the drafts come from n-grams, and are verified in the step that is about to be planned.
+    A drafter runs at the end of that step, and its drafts are verified in the next.
+    """
 
-        With `is_fixed` it is always used, whatever the measurements.
-        """
-        self.proposer = proposer
+    def __init__(self, drafter: DrafterSpec | None, max_drafts: int, is_fixed: bool) -> None:
+        """With `is_fixed`, the draft length is always `max_drafts`, whatever the measurements."""
+        self.drafter = drafter
         self.max_drafts = max_drafts
         self.is_fixed = is_fixed
-        self.times = StepTimes()
-        self.is_broken = False  # Whether the proposer has failed in a way that trying again will not mend.
+        self.prior = drafter.prior if drafter else ngram.PRIOR
+        self.times = StepTimes()  # Of the model's own pass.
+        self.pass_seconds = 0.0  # What one of the drafter's passes takes.
+        self._pass_counts = [len(drafter.passes(it)) if drafter else 0 for it in range(1 + max_drafts)]
         self._records: WeakKeyDictionary[Sequence, Acceptance] = WeakKeyDictionary()
-        self._is_wanted = False
+        self._search_credit = MAX_SEARCH_CREDIT
         self._failures = 0
 
-    def draft(self, scheduler: Scheduler, budget: int) -> list[Failure]:
-        """Give drafts to the running sequences, if that is likely to be faster than plain decoding."""
-        count = math.ceil(len(scheduler.running) / scheduler.stages)  # In one step.
-        if not count:
-            self._is_wanted = True
-            return []
+    def prepare(self, scheduler: Scheduler, budget: int, may_draft: bool = True) -> DraftOrder | None:
+        """Give the running sequences their n-gram drafts, or return what the drafter is to do in the step."""
+        count = max(1, math.ceil(len(scheduler.running) / scheduler.stages))  # In one step.
         max_drafts = min(self.max_drafts, budget // count - 1)
-        self._is_wanted = max_drafts > 0 and (self.is_fixed or self._has_slack(count))
-        if not self._is_wanted:
-            return []
-        offers = self._offers(scheduler, max_drafts)
-        length = max_drafts if self.is_fixed else self._best_length(offers, count)
-        if not offers or not length:
-            return []
-        lengths = {seq: min(length, offer) for seq, offer in offers.items()}
-        failures = self.proposer.propose(lengths, scheduler)
-        self._failures = self._failures + 1 if failures else 0
-        gave_nan = any(failure.kind is FailureKind.NAN for failure in failures)
-        self.is_broken = gave_nan or self._failures >= MAX_FAILURES
-        return failures
-
-    def begin(self, step: Step) -> None:
-        """Before a step is launched, tell it whether to make Medusa or MTP drafts for the next."""
-        step.plan.guess = self._is_wanted
-
-    def follow(self, step: Step, result: StepResult) -> list[Failure]:
-        """Do any work that must succeed before a step may commit, and return its failures.
-
-        Only MTP has any.
-        """
-        return []
+        is_wanted = may_draft and max_drafts > 0 and (self.is_fixed or self._has_slack(count))
+        if self.drafter:
+            length = self._drafter_length(scheduler, max_drafts, count) if is_wanted else 0
+            return DraftOrder(self.drafter, length)
+        if is_wanted and (self.is_fixed or self._search_credit > 0):
+            started = time.perf_counter()
+            self._propose_ngrams(scheduler, max_drafts, count)
+            self._search_credit -= time.perf_counter() - started
+        return None
 
     def learn(self, step: Step, result: StepResult) -> None:
-        """Update the step times, the acceptance counts and the proposer from a committed step."""
-        if step.chunks and not step.was_held_up:
-            self.times.record(step.plan.num_tokens, time.perf_counter() - step.launched_at)
-        for chunk in step.chunks:
-            if chunk.drafts:
-                self.note(chunk.seq, accepted=chunk.accepted_drafts, drafted=len(chunk.drafts))
-        self.proposer.learn(step, result)
+        """Update the times and the acceptance counts from a committed step."""
+        self._failures = 0
+        accepted = 0
+        if step.plan.draft_counts:
+            for chunk in step.chunks:
+                if chunk.drafts and not chunk.is_void:
+                    self.note(chunk.seq, accepted=chunk.accepted, drafted=len(chunk.drafts))
+                    accepted += chunk.accepted
+        if not step.chunks or not result.seconds:
+            return
+        seconds, *draft_seconds = result.seconds
+        self.times.record(step.plan.num_tokens, seconds)
+        earned = seconds * (SEARCH_SHARE + accepted / step.plan.num_tokens)
+        self._search_credit = min(self._search_credit + earned, MAX_SEARCH_CREDIT)
+        drafting = step.plan.drafting
+        only_decodes = step.plan.num_rows == step.plan.num_tokens
+        if drafting and drafting.length and only_decodes and not drafting.catch_up:
+            per_pass = sum(draft_seconds) / self._pass_counts[drafting.length]
+            self.pass_seconds = smoothed(self.pass_seconds, per_pass)
+
+    def gives_up_after(self, failure: Failure) -> bool:
+        """Count a step that failed in the drafter's passes, and return whether to turn speculation off.
+
+        An unsharded drafter's NaN cannot have come from another rank, so trying again would only repeat it.
+        """
+        self._failures += 1
+        is_own_nan = failure.kind is FailureKind.NAN and not (self.drafter and self.drafter.is_sharded)
+        return is_own_nan or self._failures >= MAX_FAILURES
 
     def note(self, seq: Sequence, accepted: int, drafted: int) -> None:
         """Count a sequence's accepted and tested drafts.
@@ -146,41 +156,68 @@ class Speculator:
         Once a step is compute-bound, even a draft that is sure to be accepted costs as much as decoding it.
         """
         slowdown = self.times.predict(2 * count) / self.times.predict(count)
-        return slowdown * MIN_SPEEDUP < 1 + self.proposer.prior
+        return slowdown * MIN_SPEEDUP < 1 + self.prior
 
-    def _offers(self, scheduler: Scheduler, max_drafts: int) -> dict[Sequence, int]:
-        """The number of tokens that the proposer could draft for each decoding sequence."""
-        offers = {}
+    def _drafter_length(self, scheduler: Scheduler, max_drafts: int, count: int) -> int:
+        if self.is_fixed:
+            return max_drafts
+        rates = [self._acceptance_rate(seq) for seq in islice(scheduler.running.values(), count)]
+        length = self._best_length([(rate, max_drafts) for rate in rates or [self.prior]], count)
+        if not length:
+            self.pass_seconds *= IDLE_PASS_DECAY
+        return length
+
+    def _propose_ngrams(self, scheduler: Scheduler, max_drafts: int, count: int) -> None:
+        offers: dict[Sequence, list[int]] = {}
         for seq in scheduler.running.values():
-            length = len(seq.tokens)
-            is_decoding = length > seq.request.prompt_len and seq.computed == seq.planned == length - 1
-            room = min(max_drafts, seq.request.max_len - length - 1)
+            known = len(seq.tokens)
+            room = min(max_drafts, seq.request.max_len - known - 1)
+            if room <= 0:
+                continue
+            if seq.pending:
+                if scheduler.stages == 1:
+                    text = seq.tokens + array("i", seq.pending.drafts)
+                    offers[seq] = ngram.continuation(text, room, unknown=1)
             # Grammar masks cover only the drafts that a sequence had when it asked for them.
-            may_draft = is_decoding and room > 0 and not seq.has_asked_for_masks
-            if may_draft and (offer := self.proposer.offer(seq, room)):
-                offers[seq] = offer
-        return offers
+            elif seq.request.prompt_len < known == seq.planned + 1 and not seq.has_asked_for_masks:
+                offers[seq] = ngram.continuation(seq.tokens, room)
+        length = max_drafts
+        if not self.is_fixed:
+            chances = [(self._acceptance_rate(seq), len(it)) for seq, it in offers.items() if it]
+            length = self._best_length(chances, count)
+        for seq, drafts in offers.items():
+            if seq.pending:
+                seq.later_drafts = drafts[:length]
+            else:
+                seq.drafts = drafts[:length]
 
     def _acceptance_rate(self, seq: Sequence) -> float:
         """Decay the sequence's counts, and estimate the probability that its next draft is accepted."""
         record = self._records.setdefault(seq, Acceptance())
         record.accepted *= ACCEPTANCE_DECAY
         record.tried *= ACCEPTANCE_DECAY
-        return (record.accepted + PRIOR_WEIGHT * self.proposer.prior) / (record.tried + PRIOR_WEIGHT)
+        return (record.accepted + PRIOR_WEIGHT * self.prior) / (record.tried + PRIOR_WEIGHT)
 
-    def _best_length(self, offers: dict[Sequence, int], count: int) -> int:
-        """The draft length that gives the most tokens a second, or 0 if none is worthwhile."""
-        chances = [(self._acceptance_rate(seq), offer) for seq, offer in offers.items()]
+    def _best_length(self, chances: list[tuple[float, int]], count: int) -> int:
+        """The draft length that gives the most tokens a second, or 0 if none is worthwhile.
+
+        `chances` has the acceptance rate and the most drafts of each sequence that could have any.
+        """
+        if not chances:
+            return 0
         best_length = 0
-        best_rate = MIN_SPEEDUP * count / self.times.predict(count)
+        best_rate = MIN_SPEEDUP * count / (self.times.predict(count) + self._draft_seconds(0))
         step_tokens = count
         expected_tokens = float(count)
-        for length in range(1, max(offers.values(), default=0) + 1):
+        for length in range(1, max(offer for _, offer in chances) + 1):
             reaching = [chance**length for chance, offer in chances if offer >= length]
             step_tokens += len(reaching)
             expected_tokens += sum(reaching)
-            seconds = self.times.predict(step_tokens) + length * self.proposer.token_seconds
+            seconds = self.times.predict(step_tokens) + self._draft_seconds(length)
             if expected_tokens / seconds > best_rate:
                 best_length = length
                 best_rate = expected_tokens / seconds
         return best_length
+
+    def _draft_seconds(self, length: int) -> float:
+        return self._pass_counts[length] * self.pass_seconds

@@ -116,5 +116,5 @@ def _shapes_to_compare(runner: ModelRunner, is_interpreted: bool) -> list[Shape]
     if isinstance(graphs, ExactGraphs):
         sizes = sorted({min(size, runner.limits.max_num_tokens) for size in CPU_STEP_SIZES})
         return [graphs.shape_for(Shape(size, 1, size)) for size in sizes]
-    shapes = [shape for shape in graphs.ladder if shape in graphs.captured and not shape.is_draft]
+    shapes = [shape for shape in graphs.ladder if shape in graphs.captured]
     return shapes[:2] if is_interpreted else shapes  # In the interpreter, each step takes seconds.

@@ -25,6 +25,7 @@ from tp_engine.kv_cache.scales import find_kv_scales
 from tp_engine.kv_cache.tensors import Empty, KVCache, StatePool
 from tp_engine.model_executor.context import Context
 from tp_engine.model_executor.decoder import cos_sin_table
+from tp_engine.model_executor.drafter import build_drafter
 from tp_engine.model_executor.ranges import Ranges
 from tp_engine.model_executor.weights import PackedWeights, Read, Weights, pack_weights
 from tp_engine.planner.plan import MemoryPlan
@@ -62,8 +63,28 @@ def build_model_runner(
     links: Links | None = None,
     *,
     pools: CacheArena | None = None,
+    draft_model: Context | None = None,
 ) -> ModelRunner:
-    """Allocate a shard's buffers and caches, and return its model runner.
+    """Build a shard's context with `build_context`, and return its model runner.
+
+    `draft_model` is the context of a draft model, on the rank that runs one.
+    """
+    context = build_context(weights, shard, plan, backend, transport, links, pools=pools)
+    graphs = _choose_graphs(plan, backend, transport)
+    return ModelRunner(context, plan.limits, graphs, build_drafter(context, draft_model))
+
+
+def build_context(
+    weights: PackedWeights | Read,
+    shard: Shard,
+    plan: MemoryPlan,
+    backend: Backend,
+    transport: Transport | None = None,
+    links: Links | None = None,
+    *,
+    pools: CacheArena | None = None,
+) -> Context:
+    """Allocate a shard's buffers and caches, and return them with its weights and kernels.
 
     `weights` are those of `load_weights`, or a reader from which to load them. `transport` spans the shard's
     stage, and `links` lead to the other stages. With `pools`, the caches outlive the rank.
@@ -85,7 +106,7 @@ def build_model_runner(
         buffers[ADAPTER_WEIGHTS.name].fill_(1)
     for layer, scales in weights.kv_scales.items():
         buffers[kv_scales_buffer(layer)].copy_(scales)
-    context = Context(
+    return Context(
         shard=shard,
         ops=ops,
         weights=Weights(shard, weights, ops),
@@ -99,7 +120,6 @@ def build_model_runner(
         table_layers={},
         ranges=Ranges(ops.enqueue),
     )
-    return ModelRunner(context, limits, _choose_graphs(plan, backend, transport))
 
 
 def _make_ops(shard: Shard, plan: MemoryPlan, backend: Backend, weight_memory: Empty | None = None) -> Ops:

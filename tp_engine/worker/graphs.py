@@ -14,11 +14,19 @@ Graph = Callable[[], None]
 
 
 class Graphs:
-    """A model runner's captured forwards, by shape. This base class captures none, so every step is eager."""
+    """The graphs of one forward or head, by shape. This base class captures none, so every run is eager."""
 
     def __init__(self) -> None:
         self.captured: dict[Shape, Graph] = {}
         self.ladder: tuple[Shape, ...] = ()  # The capture sizes, which are captured before the first request.
+
+    def with_ladder(self, ladder: tuple[Shape, ...]) -> "Graphs":
+        """Return an empty set of graphs of the same kind, for a segment with these capture sizes."""
+        return Graphs()
+
+    def has(self, shape: Shape) -> bool:
+        """Whether there is a graph for exactly this padded shape."""
+        return shape in self.captured
 
     def shape_for(self, exact: Shape) -> Shape | None:
         """The padded shape at which a step of this size is replayed, or None if it runs eagerly."""
@@ -38,9 +46,14 @@ class LadderGraphs(Graphs):
     On a GPU, a capture is slow and takes memory, while padding costs little.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, ladder: tuple[Shape, ...] | None = None) -> None:
+        """By default, the ladder is that of the model's own forward."""
         super().__init__()
-        self.ladder = graph_ladder(limits)
+        self._limits = limits
+        self.ladder = graph_ladder(limits) if ladder is None else ladder
+
+    def with_ladder(self, ladder: tuple[Shape, ...]) -> Graphs:
+        return LadderGraphs(self._limits, ladder)
 
     def shape_for(self, exact: Shape) -> Shape | None:
         for shape in self.ladder:
@@ -58,11 +71,17 @@ class ExactGraphs(Graphs):
 
     def __init__(self, limits: Limits) -> None:
         super().__init__()
-        self._max_batch_size = limits.max_batch_size
+        self._limits = limits
+
+    def with_ladder(self, ladder: tuple[Shape, ...]) -> Graphs:
+        return ExactGraphs(self._limits)
+
+    def has(self, shape: Shape) -> bool:
+        return True
 
     def shape_for(self, exact: Shape) -> Shape:
         tokens = exact.tokens
-        return Shape(tokens, min(tokens, self._max_batch_size), tokens, exact.is_draft)
+        return Shape(tokens, min(tokens, self._limits.max_batch_size), tokens)
 
     def graph_at(self, shape: Shape, capture: Callable[[Shape], None]) -> Graph:
         if shape not in self.captured:

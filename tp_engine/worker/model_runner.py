@@ -1,4 +1,4 @@
-"""The model runner, which executes a step on one rank: inputs, forward, logits and sampling.
+"""The model runner, which executes a step's passes on one rank.
 
 `launch` enqueues a step, and `collect` waits for its result. A rank that fails part-way drains the step: it
 still joins the remaining collectives, so that no other rank hangs.
@@ -7,33 +7,36 @@ still joins the remaining collectives, so that no other rank hangs.
 import math
 import traceback
 from collections import deque
-from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from tp_engine.declarations.activations import ADAPTER_IDS, UPDATE
 from tp_engine.declarations.adapters import BASE_MODEL
 from tp_engine.declarations.buffers import Limits
-from tp_engine.declarations.collectives import Collective, Exchange
-from tp_engine.declarations.shapes import Shape
+from tp_engine.declarations.collectives import Collective
+from tp_engine.declarations.drafters import Chain
+from tp_engine.declarations.shapes import Shape, draft_ladders, head_ladder
 from tp_engine.messages import Failure, FailureKind, SamplingBatch, StepPlan, StepResult
 from tp_engine.model_executor.context import Context
 from tp_engine.model_executor.decoder import Decoder
-from tp_engine.model_executor.draft_layer import DraftDecoder
+from tp_engine.model_executor.drafter import Drafter
 from tp_engine.model_executor.head import LogitsHead
 from tp_engine.worker.fault_injection import inject_fault, injection_point
-from tp_engine.worker.graphs import Graph, Graphs
+from tp_engine.worker.graphs import Graphs
 from tp_engine.worker.inputs import Inputs, words
+from tp_engine.worker.passes import Call, DraftSegments, Forward, Head, Pass, PassBuilder, Segment, calls_of
 from tp_engine.worker.profiler import Profiler
-from tp_engine.worker.sampler import Sample, Sampler
-from tp_engine.worker.transfer import download, upload, upload_into
+from tp_engine.worker.sampler import Sample, SamplingHead
+from tp_engine.worker.staging import StagedStep, Stager
+from tp_engine.worker.stopwatch import Stopwatch
+from tp_engine.worker.transfer import download, upload_into
 
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
-CARRIED_TOKENS = Collective(Exchange.BROADCAST, "inputs")
 
 
 def failure_of(error: Exception, rank: int) -> Failure:
@@ -44,33 +47,21 @@ def failure_of(error: Exception, rank: int) -> Failure:
     return Failure(kind, rank, cause, "".join(traceback.format_exception(error)))
 
 
-def _exact_shape(plan: StepPlan) -> Shape:
-    """The step's shape before CUDA graph padding. An empty step still runs, on one token of padding."""
-    query_lens = memoryview(plan.query_lens).cast("i")
-    return Shape(
-        tokens=max(1, plan.num_tokens),
-        sequences=max(1, len(query_lens)),
-        max_query=max(query_lens, default=1),
-        is_draft=bool(plan.draft_from),
-    )
-
-
-def _sized(hand_overs: tuple[Collective, ...], plan: StepPlan) -> tuple[Collective, ...]:
-    """Size the transfers between pipeline stages to the unpadded tokens, or to one for an empty step."""
-    return tuple(it._replace(rows=max(1, plan.num_tokens)) for it in hand_overs)
-
-
-@dataclass
+@dataclass(slots=True)
 class Launched:
     """A step from its launch until it is collected."""
 
     plan: StepPlan
-    shape: Shape
-    graph: Graph | None = None
-    failure: Failure | None = None
-    positions: NDArray[Any] | None = None  # [tokens]
+    passes: list[Pass]
+    calls: list[Call]  # Of all its passes.
+    stopwatch: Stopwatch | None  # Only speculation needs a step's time.
+    calls_done: int = 0
+    is_within_call: bool = False  # Whether the next call has been begun.
+    staged: StagedStep | None = None
     sample: Sample | None = None
-    downloads: tuple[Tensor, Tensor] | None = None  # Sampled tokens, and values that must be finite.
+    failure: Failure | None = None
+    # What is being copied to the host: the sampled tokens and the drafts, and values that must be finite.
+    downloads: dict[str, Tensor] = field(default_factory=dict)
     done: torch.Event | None = None
 
 
@@ -80,33 +71,39 @@ class ModelRunner:
     Whatever goes wrong in a step, this rank takes part in all of its collectives, so no peer hangs.
     """
 
-    def __init__(self, context: Context, limits: Limits, graphs: Graphs) -> None:
-        self.shard = context.shard
-        self.rank = context.shard.world_rank
+    def __init__(self, context: Context, limits: Limits, graphs: Graphs, drafter: Drafter | None) -> None:
+        """`drafter` runs the shard's `DrafterSpec`, if it has one and this rank holds any of it."""
+        shard = context.shard
+        self.shard = shard
+        self.rank = shard.world_rank
         self.limits = limits
+        self.context = context
         self.ops = context.ops
         self.buffers = context.buffers
         self.cache = context.cache
         self.states = context.states
         self.collectives = context.collectives
-        self.decoder = Decoder(context)
-        draft_layer = self.shard.arch.draft_layer
-        self.draft_decoder = DraftDecoder(draft_layer, context) if draft_layer else None
-        self.head = LogitsHead(context) if self.shard.stage.is_last else None
-        self.inputs = Inputs(self.buffers["inputs"], self.buffers["block_tables"], limits)
-        self.sampler = Sampler(context)
         self.runtime = torch.get_device_module(self.ops.device)
-        self.graphs = graphs
         self.ranges = context.ranges
-        self.profiler = Profiler(context, graphs)
+        self.inputs = Inputs(self.buffers["inputs"], self.buffers["block_tables"], limits)
+        self.stager = Stager(self.inputs, self.buffers["lookups"])
+        for name in ("sampled", "guessed"):  # The collectives find their tensors by name.
+            self.buffers[name] = self.inputs.result(name)
+
+        self.decoder = Decoder(context)
+        self.drafter = drafter
+        self.head = LogitsHead(context) if shard.stage.is_last else None
+        self.builder = self._pass_builder(graphs)
+        self.profiler = Profiler(context, self._record_again)
 
         self.step: int | None = None  # The latest launched step's number, or None once all are collected.
         self._launched: deque[Launched] = deque()
         self._collected = 0
-        self._loaded_rows = b""  # The logits indices that were last uploaded to `row_indices`.
-        # Views are cached, because on a CPU making one costs as much as a small kernel.
-        self._row_indices = lru_cache(1024)(self._view_row_indices)
-        self._results = lru_cache(1024)(self._view_results)
+
+    @property
+    def graphs(self) -> Graphs:
+        """The graphs of the model's own forward."""
+        return self.builder.forward.graphs
 
     @property
     def collectives_entered(self) -> int:
@@ -127,18 +124,6 @@ class ModelRunner:
         steps = links.sent // len(self.shard.sends) if links and not stage.is_last else self._collected
         return steps * len(stage.depths) + stage.number
 
-    def collectives_of(self, plan: StepPlan) -> tuple[Collective, ...]:
-        """All of a step's collectives, in order. They depend only on the plan, so all ranks agree on them."""
-        if self.shard.sends:
-            return self._forward_collectives(plan) + _sized(self.shard.sends, plan)
-        gathered = "candidates" if plan.plain_settings else "logits"
-        gathers = tuple(
-            Collective(Exchange.ALL_GATHER, gathered, rows=len(rows))
-            for rows in self._logit_slices(plan)
-            for _ in range(1 + self._medusa_heads(plan))
-        )
-        return self._forward_collectives(plan) + gathers
-
     def launch(
         self,
         plan: StepPlan,
@@ -146,16 +131,16 @@ class ModelRunner:
         shape: Shape | None = None,
         replays: bool = False,
     ) -> bool:
-        """Start a step, and return whether it is replayed from a graph.
+        """Start a step, and return whether the model's forward is replayed from a graph.
 
         Only a stage's first rank has `sampling`. If `shape` is given, the step is padded to it, and runs
         eagerly unless `replays` asks for that shape's graph.
         """
         if not self.ranges.markers:
             return self._launch(plan, sampling, shape, replays)
-        kind = "draft pass" if plan.draft_from else "step"
-        name = f"{kind} {plan.step}: {plan.num_tokens} tokens, {plan.num_sequences} sequences"
-        with self.ranges.on_host(name):
+        with self.ranges.on_host(
+            f"step {plan.step}: {plan.num_tokens} tokens, {plan.num_sequences} sequences"
+        ):
             return self._launch(plan, sampling, shape, replays)
 
     def _launch(
@@ -163,45 +148,54 @@ class ModelRunner:
     ) -> bool:
         self.step = plan.step
         self.inputs.tables.apply(plan.tables)
-        replayable = shape if replays else None
-        if shape is None:
-            shape = _exact_shape(plan)
-            if not plan.injection and not plan.embeddings:  # Both change what the forward does.
-                replayable = self.graphs.shape_for(shape)
-        launched = Launched(plan, replayable or shape)
-        self.collectives.begin(self.collectives_of(plan), launched.shape.tokens)
-        try:
-            if replayable:
-                launched.graph = self.graphs.graph_at(replayable, self.capture)
-            with self.ranges.on_host("forward"):
-                self._forward(launched)
-        except Exception as error:
-            launched.failure = failure_of(error, self.rank)
-            self._drain_forward(launched)
+        passes = self.builder.build(plan, sampling, shape, replays)
+        model = passes[0]
+        assert model.forward is not None
+        is_timed = self.limits.draft_tokens and self.shard.stage.is_last
+        launched = Launched(
+            plan, passes, [*calls_of(passes)], Stopwatch(self.ops.device) if is_timed else None
+        )
+        if plan.carries_tokens and self._launched:
+            # After a failure here, the accepted counts are stale, and could send KV to a committed slot.
+            launched.failure = self._launched[-1].failure
+        if launched.failure is None:
+            try:
+                with self.ranges.on_host("forward"):
+                    self._forward(launched, model.forward, sampling)
+            except Exception as error:
+                launched.failure = failure_of(error, self.rank)
+        if launched.failure is not None:
+            self._drain(launched, stop=2 if model.receive else 1)
         self._launched.append(launched)
         if plan.samples_later:
             self._mark_end(launched)
         else:
             self.sample(sampling)
-        return launched.graph is not None
+        return model.forward.replays
 
     def sample(self, sampling: SamplingBatch | None = None) -> None:
-        """Compute the latest step's logits and sample.
+        """Finish the latest step: sample, accept drafts, and run any drafter's passes.
 
         Every stage but the last sends its hidden states instead.
         """
         launched = self._launched[-1]
+        is_drafting = False
         if launched.failure is None:
             try:
-                if self.head is None:
-                    self._send_on()
-                else:
-                    with self.ranges.on_host("logits and sampling"):
-                        self._sample(self.head, launched, sampling)
+                with self.ranges.on_host("logits and sampling"):
+                    self._end_model_pass(launched, sampling)
+                if len(launched.passes) > 1:
+                    is_drafting = True
+                    with self.ranges.on_host("draft passes"):
+                        self._draft(launched)
+                    is_drafting = False
+                if launched.plan.injection:
+                    self._maybe_inject_fault(launched, len(_collectives_of(launched.calls)), 0)
             except Exception as error:
                 launched.failure = failure_of(error, self.rank)
+                launched.failure.is_drafters = is_drafting
         if launched.failure is not None:
-            self.collectives.drain()
+            self._drain(launched, stop=len(launched.calls))
         self._mark_end(launched)
 
     def collect(self) -> StepResult | Failure:
@@ -221,175 +215,233 @@ class ModelRunner:
             torch.cuda.empty_cache()
         return launched.failure
 
-    def capture(self, shape: Shape) -> None:
-        """Capture the forward at this shape as a graph."""
-        self.graphs.captured[shape] = self.ops.capture(partial(self._forward_alone, shape))
+    def rehearse(self, segment: Segment, shape: Shape) -> Failure | None:
+        """Run a segment eagerly on padding alone, which compiles its kernels, and return any failure."""
+        self.collectives.begin(segment.collectives_at(shape), shape.tokens)
+        try:
+            self.inputs.clear(shape)
+            segment.run(shape)
+        except Exception as error:
+            self.collectives.drain()
+            return failure_of(error, self.rank)
+        return None
+
+    def drop_graphs(self) -> None:
+        """Run every step eagerly from now on."""
+        for segment in self.builder.segments:
+            segment.graphs.captured.clear()
+            segment.graphs = Graphs()
 
     def close(self) -> None:
         self.profiler.close()
-        self.graphs.captured.clear()  # NCCL cannot shut down while a graph holds its communicator.
+        self.drop_graphs()  # NCCL cannot shut down while a graph holds its communicator.
         if self.collectives.transport:
             self.collectives.transport.close()
         if self.collectives.links:
             self.collectives.links.close()
 
-    def _forward_collectives(self, plan: StepPlan) -> tuple[Collective, ...]:
-        if self.shard.receives:
-            return _sized(self.shard.receives, plan) + self.shard.collectives
-        carried = (CARRIED_TOKENS,) if plan.carries_tokens else ()
-        return carried + self._decoder_for(bool(plan.draft_from)).collectives
+    # Building
 
-    def _decoder_for(self, is_draft: bool) -> Decoder | DraftDecoder:
-        if not is_draft:
-            return self.decoder
-        assert self.draft_decoder is not None
-        return self.draft_decoder
+    def _pass_builder(self, graphs: Graphs) -> PassBuilder:
+        shard = self.shard
+        forward = Forward(
+            self.decoder.forward, shard.collectives, self.inputs, self.ops, self.collectives, graphs
+        )
+        head = None
+        if self.head:
+            head = SamplingHead(self.context, self.head, self.inputs, self._head_graphs(graphs))
+        return PassBuilder(forward, head, self._draft_segments(graphs), shard.receives, shard.sends)
+
+    def _draft_segments(self, graphs: Graphs) -> DraftSegments | None:
+        spec = self.shard.drafter
+        if spec is None or not self.shard.stage.is_last or not self.limits.draft_tokens:
+            return None
+        drafter = self.drafter
+        forwards = {
+            name: Forward(
+                drafter.forwards[name] if drafter else None,
+                self.shard.draft_collectives[name],
+                self.inputs,
+                drafter.context.ops if drafter else self.ops,
+                self.collectives,
+                graphs.with_ladder(ladder),
+            )
+            for name, ladder in draft_ladders(spec, self.limits).items()
+        }
+        heads: dict[str, Head] = {}
+        for it in spec.passes(self.limits.draft_tokens):
+            if it.head is not None and it.head not in heads:
+                logits = drafter.heads[it.head] if drafter else None
+                heads[it.head] = SamplingHead(
+                    self.context, logits, self.inputs, self._head_graphs(graphs), spec
+                )
+        return DraftSegments(spec, forwards, heads)
+
+    def _head_graphs(self, graphs: Graphs) -> Graphs:
+        """Only a GPU captures heads. On a CPU, a head's few kernels are already recorded one by one."""
+        return graphs.with_ladder(head_ladder(self.limits)) if graphs.ladder else Graphs()
+
+    def _record_again(self) -> None:
+        for segment in self.builder.segments:
+            segment.graphs.record_again()
+
+    # Running
+
+    def _forward(self, launched: Launched, forward: Call, sampling: SamplingBatch | None) -> None:
+        plan = launched.plan
+        if plan.injection:
+            self._maybe_inject_fault(launched, -1, 0)
+        settings = plan.plain_settings or (sampling.settings if sampling else None)
+        launched.staged = self.stager.load(plan, launched.passes, settings, self.shard.stage.is_last)
+        if self.shard.adapters:
+            self._load_adapters(plan)
+        if receive := launched.passes[0].receive:
+            self._run(launched, receive)
+        if launched.stopwatch:
+            launched.stopwatch.mark()
+        if plan.embeddings:
+            embeddings = [(first, torch.tensor(rows)) for first, rows in plan.embeddings]
+            self._run(
+                launched, forward, partial(self.decoder.forward, self.inputs.step(forward.shape), embeddings)
+            )
+        else:
+            self._run(launched, forward)
+
+    def _end_model_pass(self, launched: Launched, sampling: SamplingBatch | None) -> None:
+        assert launched.staged is not None
+        head = launched.passes[0].head
+        if head and isinstance(head.segment, SamplingHead):
+            launched.sample = Sample(sampling.extras if sampling else {}, bool(launched.plan.plain_settings))
+            self._run(launched, head, partial(head.segment.sample, head.shape.tokens, launched.sample))
+        elif head:
+            self._run(launched, head)
+        self.stager.accept(launched.staged)
+        if self.head and self.shard.rank == 0:
+            self._download_tokens(launched)
+        if launched.stopwatch:
+            launched.stopwatch.mark()
+
+    def _draft(self, launched: Launched) -> None:
+        """Run the drafter's passes, which leave each drafting sequence's new drafts in its chain."""
+        staged = launched.staged
+        drafting = launched.plan.drafting
+        assert staged is not None and drafting is not None
+        is_first_rank = self.shard.rank == 0
+        sample = Sample({}, bool(launched.plan.plain_settings))
+        drafts = 0
+        head_rows = 0  # Of the pass before.
+        for it, later in zip(launched.passes[1:], staged.later, strict=True):
+            if self.drafter and head_rows and isinstance(it.tokens, Chain):
+                self.drafter.take_states(self.inputs.head(head_rows, range(drafting.num_sequences)).rows)
+            self.stager.prepare(staged, later)
+            if it.forward:
+                self._run(launched, it.forward)
+                if self.drafter and is_first_rank and "draft check" not in launched.downloads:
+                    # The first forward writes KV that may enter the prefix cache.
+                    states = self.drafter.states(it.token_count(launched.plan))
+                    launched.downloads["draft check"] = download(torch.amax(states))
+            if it.head and isinstance(it.head.segment, SamplingHead):
+                self._run(launched, it.head, partial(it.head.segment.sample, it.head_rows, sample))
+                self.stager.keep_drafts(drafting, drafts, it.drafts)
+                drafts += it.drafts
+            head_rows = it.head_rows
+        if is_first_rank and drafting.length:
+            launched.downloads["drafts"] = download(self.stager.drafts(drafting))
+        if launched.stopwatch:
+            launched.stopwatch.mark()
+
+    def _run(self, launched: Launched, call: Call, eagerly: Callable[[], None] | None = None) -> None:
+        """Run the step's next call. `eagerly` takes the place of the segment's own `run`."""
+        collectives = self.collectives
+        segment = call.segment
+        graph = segment.graphs.graph_at(call.shape, segment.capture) if segment and call.replays else None
+        collectives.begin(call.collectives, call.shape.tokens)
+        launched.is_within_call = True
+        if launched.plan.injection:
+            earlier = len(_collectives_of(launched.calls[: launched.calls_done]))
+            collectives.before = partial(self._maybe_inject_fault, launched, earlier)
+        if graph:
+            collectives.replay(graph)
+        elif eagerly:
+            eagerly()
+        elif segment:
+            segment.run(call.shape)
+        else:
+            for transfer in call.collectives:
+                collectives.run(transfer.buffer)
+        collectives.finish()
+        launched.is_within_call = False
+        launched.calls_done += 1
+
+    def _drain(self, launched: Launched, stop: int) -> None:
+        """After a failure, join the collectives of the calls before `stop`, so that no other rank hangs."""
+        collectives = self.collectives
+        for call in launched.calls[launched.calls_done : stop]:
+            if not launched.is_within_call:
+                collectives.begin(call.collectives, call.shape.tokens)
+            launched.is_within_call = False
+            launched.calls_done += 1
+            graph = call.segment.graphs.captured.get(call.shape) if call.segment and call.replays else None
+            if graph and collectives.transport and call.collectives and not collectives.done:
+                # NCCL needs all ranks to replay a captured collective. Padding writes no KV.
+                self.inputs.clear(call.shape)
+                collectives.replay(graph)
+            else:
+                collectives.drain()
 
     def _mark_end(self, launched: Launched) -> None:
         launched.done = self.runtime.Event()
         launched.done.record()
 
-    def _forward_alone(self, shape: Shape) -> None:
-        """The part of a step that a graph captures: the decoder's forward, with its collectives.
+    def _load_adapters(self, plan: StepPlan) -> None:
+        """Upload each token's LoRA adapter number. Padding keeps an earlier step's, which does no harm."""
+        by_sequence = np.array(plan.adapters or [BASE_MODEL] * plan.num_sequences, np.int32)
+        upload_into(by_sequence.repeat(words(plan.query_lens)), self.context.buffer(ADAPTER_IDS).view(-1))
 
-        Some back ends replay by calling this again, so the step's own list of collectives is set aside.
-        """
-        decoder = self._decoder_for(shape.is_draft)
-        with self.collectives.only(decoder.collectives, shape.tokens):
-            decoder.forward(self.inputs.step(shape))
+    def _maybe_inject_fault(
+        self, launched: Launched, earlier: int, point: int, partial_sums: Tensor | None = None
+    ) -> None:
+        """Inject the plan's fault if it is meant for this rank and the step's point `earlier + point`."""
+        injection = launched.plan.injection
+        if injection is None or injection.fault.rank != self.rank:
+            return
+        if injection_point(injection, _collectives_of(launched.calls)) == earlier + point:
+            inject_fault(injection.fault.kind, partial_sums)
 
-    def _forward(self, launched: Launched) -> None:
-        plan = launched.plan
-        if plan.injection is not None and plan.injection.fault.rank == self.rank:
-            self.collectives.before = partial(self._maybe_inject_fault, plan)
-            self._maybe_inject_fault(plan, -1)
-        launched.positions = self.inputs.load(plan, launched.shape)
-        if self.shard.adapters:
-            self._load_adapters(plan)
-        if plan.carries_tokens:
-            self._carry_tokens(plan, launched.shape)
-        for receive in self.shard.receives:
-            self.collectives.run(receive.buffer)
-        decoder = self._decoder_for(launched.shape.is_draft)
-        if isinstance(decoder, DraftDecoder):
-            self._load_row_indices(plan.draft_from)
-            decoder.take_states(self.buffers["row_indices"][: plan.num_tokens])
-        if launched.graph:
-            self.collectives.replay(launched.graph, len(decoder.collectives))
-        elif plan.embeddings:
-            embeddings = [(first, torch.tensor(rows)) for first, rows in plan.embeddings]
-            self.decoder.forward(self.inputs.step(launched.shape), embeddings)
-        else:
-            decoder.forward(self.inputs.step(launched.shape))
+    # Results
 
-    def _send_on(self) -> None:
-        for send in self.shard.sends:
-            self.collectives.run(send.buffer)
-        self.collectives.finish()
-
-    def _sample(self, heads: LogitsHead, launched: Launched, sampling: SamplingBatch | None) -> None:
-        plan = launched.plan
-        assert launched.positions is not None
-        if plan.plain_settings:
-            sampling = SamplingBatch(plan.plain_settings, {})
-        if sampling is not None:
-            # A draft is sampled with the noise that the target model will use at the next position.
-            positions = launched.positions[words(plan.rows)] + (1 if plan.draft_from else 0)
-            launched.sample = Sample(sampling, positions, is_plain=bool(plan.plain_settings))
-        self._load_row_indices(plan.rows)
-        for rows in self._logit_slices(plan):
-            self._sample_rows(heads, launched, rows)
-        self._maybe_inject_fault(plan, self.collectives.finish())
-        if launched.sample and self.shard.rank == 0:
-            launched.downloads = self._download(plan)
-
-    def _sample_rows(self, heads: LogitsHead, launched: Launched, rows: range) -> None:
-        logits = heads.logits(self._row_indices(rows))
-        self.sampler.sample(logits, launched.sample, rows)
-        for head in range(self._medusa_heads(launched.plan)):
-            logits = heads.medusa_logits(head, len(rows))
-            self.sampler.sample(logits, launched.sample, rows, ahead=1 + head)
-
-    def _download(self, plan: StepPlan) -> tuple[Tensor, Tensor]:
+    def _download_tokens(self, launched: Launched) -> None:
         """Start copying the sampled tokens to the host, with the values that are checked for NaN."""
-        rows = plan.num_rows
-        tokens = plan.num_tokens
-        sampled, checks = self._results(rows, self._medusa_heads(plan))
+        rows = launched.plan.num_rows
+        tokens = launched.plan.num_tokens
+        checks = self.buffers["checks"][: rows if rows >= tokens else rows + tokens]
         if rows < tokens:  # Check tokens without logits too, or a NaN could enter the prefix cache.
-            peaks = self.buffers["update"].view(-1)[:tokens]
+            peaks = self.context.buffer(UPDATE).view(-1)[:tokens]
             torch.amax(self.decoder.states(tokens), 1, out=peaks)
-            checks = self.buffers["checks"][: rows + tokens]
             checks[rows:] = peaks
-        return download(sampled), download(checks)
+        launched.downloads["tokens"] = download(self.buffers["sampled"][:rows])
+        launched.downloads["checks"] = download(checks)
 
     def _result(self, launched: Launched) -> StepResult | Failure:
         """Build a finished step's result, or a NaN failure that names the tokens at fault."""
-        if launched.sample is None or launched.downloads is None:
+        downloads = launched.downloads
+        if not downloads:
             return StepResult([], {}, [])
-        tokens, *guesses = launched.downloads[0].tolist()
-        checks = launched.downloads[1].tolist()
+        checks = downloads["checks"].tolist()
         if not math.isfinite(sum(checks)):
             indices = [*words(launched.plan.rows).tolist(), *range(launched.plan.num_tokens)]
             bad = {index for index, value in zip(indices, checks, strict=False) if not math.isfinite(value)}
             cause = "the model's output is not finite"
             return Failure(FailureKind.NAN, self.rank, cause, tokens=tuple(sorted(bad)))
-        guesses_by_row = [list(row) for row in zip(*guesses, strict=True)]
-        return StepResult(tokens, launched.sample.logprobs(checks), guesses_by_row)
+        if "draft check" in downloads and not math.isfinite(downloads["draft check"].item()):
+            return Failure(FailureKind.NAN, self.rank, "the drafter's output is not finite", is_drafters=True)
+        return StepResult(
+            tokens=downloads["tokens"].tolist(),
+            logprobs=launched.sample.logprobs(checks) if launched.sample else {},
+            drafts=downloads["drafts"].T.tolist() if "drafts" in downloads else [],
+            seconds=launched.stopwatch.intervals() if launched.stopwatch else [],
+        )
 
-    def _view_row_indices(self, rows: range) -> Tensor:
-        return self.buffers["row_indices"][rows.start : rows.stop]
 
-    def _view_results(self, rows: int, medusa_heads: int) -> tuple[Tensor, Tensor]:
-        return self.buffers["sampled"][: 1 + medusa_heads, :rows], self.buffers["checks"][:rows]
-
-    def _load_row_indices(self, indices: bytes) -> None:
-        """Upload the logits indices, unless the buffer already holds them, as in most decode steps."""
-        if indices != self._loaded_rows:
-            self._loaded_rows = b""
-            upload_into(words(indices).astype(np.int64), self.buffers["row_indices"])
-            self._loaded_rows = indices
-
-    def _load_adapters(self, plan: StepPlan) -> None:
-        """Upload each token's LoRA adapter number. Padding keeps an earlier step's, which does no harm."""
-        by_sequence = np.array(plan.adapters or [BASE_MODEL] * plan.num_sequences, np.int32)
-        upload_into(by_sequence.repeat(words(plan.query_lens)), self.buffers["adapters"].view(-1))
-
-    def _carry_tokens(self, plan: StepPlan, shape: Shape) -> None:
-        """Fill in the input tokens that the previous step sampled, which the host has not seen yet."""
-        if self.rank == 0:
-            token_ids = self.inputs.step(shape).token_ids
-            ids = words(plan.token_ids).astype(np.int64)
-            indices = np.flatnonzero(ids < 0)
-            at, rows = upload(np.stack([indices, -1 - ids[indices]]), token_ids.device)
-            token_ids[at] = self.buffers["sampled"][0][rows]
-        self.collectives.run(CARRIED_TOKENS.buffer)
-
-    def _logit_slices(self, plan: StepPlan) -> list[range]:
-        """Split the step's logits rows into slices that fit the logits buffer."""
-        rows = range(plan.num_rows)
-        size = self.limits.logit_rows
-        return [rows[start : start + size] for start in rows[::size]]
-
-    def _medusa_heads(self, plan: StepPlan) -> int:
-        return min(self.shard.arch.medusa_heads, self.limits.draft_tokens) if plan.guess else 0
-
-    def _drain_forward(self, launched: Launched) -> None:
-        """After a failure, join the forward's remaining collectives, so that the other ranks do not hang."""
-        collectives = self.collectives
-        forward_end = len(self._forward_collectives(launched.plan))
-        in_graph = len(self._decoder_for(launched.shape.is_draft).collectives)
-        forward_start = forward_end - in_graph
-        if launched.graph and collectives.transport and collectives.done <= forward_start:
-            # NCCL needs all ranks to replay a captured collective. So replay on padding, which writes no KV.
-            collectives.drain(stop=forward_start)
-            self.inputs.clear(launched.shape)
-            collectives.replay(launched.graph, in_graph)
-        collectives.drain(stop=forward_end)
-
-    def _maybe_inject_fault(self, plan: StepPlan, point: int, partial_sums: Tensor | None = None) -> None:
-        """Inject the plan's fault if it is meant for this rank and this point in the step."""
-        injection = plan.injection
-        if injection is None or injection.fault.rank != self.rank:
-            return
-        if injection_point(injection, self.collectives_of(plan)) == point:
-            inject_fault(injection.fault.kind, partial_sums)
+def _collectives_of(calls: Iterable[Call]) -> list[Collective]:
+    return [collective for call in calls for collective in call.collectives]

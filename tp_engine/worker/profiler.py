@@ -12,7 +12,6 @@ from torch.profiler import ProfilerActivity, record_function
 
 from tp_engine.messages import ProfilerAction, ProfilerCommand, trace_path
 from tp_engine.model_executor.context import Context
-from tp_engine.worker.graphs import Graphs
 
 # On a CPU, torch's profiler cannot see the kernels, so each of these operations gets a range.
 OPERATIONS = (
@@ -40,9 +39,10 @@ OPERATIONS = (
 class Profiler:
     """Carries out the leader's profiler commands, between steps."""
 
-    def __init__(self, context: Context, graphs: Graphs) -> None:
+    def __init__(self, context: Context, record_again: Callable[[], None]) -> None:
+        """`record_again` drops the graphs that contain profiler ranges."""
         self._context = context
-        self._graphs = graphs
+        self._record_again = record_again
         self._profile: torch.profiler.profile | None = None
         self._undo = ExitStack()  # Undoes everything that `_start` has changed.
 
@@ -52,7 +52,7 @@ class Profiler:
             case ProfilerAction.MARK_NVTX:
                 torch.cuda.nvtx.mark("tp-engine")  # A build of torch without NVTX fails here, not in a step.
                 self._context.ranges.markers.append(torch.cuda.nvtx.range)
-                self._graphs.record_again()
+                self._record_again()
             case ProfilerAction.START:
                 self._start(path.parent)
             case ProfilerAction.SAVE:
@@ -78,8 +78,8 @@ class Profiler:
             self._give_range(context.collectives, "run", "collective")
         context.ranges.markers.append(record_function)
         self._undo.callback(context.ranges.markers.remove, record_function)
-        self._graphs.record_again()
-        self._undo.callback(self._graphs.record_again)
+        self._record_again()
+        self._undo.callback(self._record_again)
         self._profile = self._undo.enter_context(torch.profiler.profile(activities=activities))
 
     def _save(self, path: Path) -> None:

@@ -1,8 +1,9 @@
-"""The sampler, which turns each rank's vocabulary shard of the logits into tokens and logprobs on rank 0.
+"""The sampler, which turns each rank's vocabulary shard of the logits into tokens and logprobs.
 
 Nothing here waits for the device.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -14,11 +15,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tp_engine.declarations.buffers import edit_piece, mask_bytes
-from tp_engine.declarations.sharding import round_up
+from tp_engine.declarations.collectives import Collective, Exchange
+from tp_engine.declarations.drafters import DrafterSpec
+from tp_engine.declarations.shapes import Shape
 from tp_engine.kernels.ops import Draws, Sampling
-from tp_engine.messages import ROW_SETTINGS, LogitEdits, Logprob, RowExtras, SamplingBatch
+from tp_engine.messages import LogitEdits, Logprob, RowExtras, SamplingBatch, StepPlan
 from tp_engine.model_executor.context import Context
-from tp_engine.worker.transfer import download, upload, upload_into
+from tp_engine.model_executor.head import LogitsHead
+from tp_engine.worker.graphs import Graphs
+from tp_engine.worker.inputs import Inputs
+from tp_engine.worker.passes import Call, Head
+from tp_engine.worker.transfer import download, upload
 
 LOWEST_LOGPROB = float(np.finfo(np.float32).min)  # JSON has no -inf.
 
@@ -49,15 +56,14 @@ class Scores:
 class Sample:
     """The sampling state of one step."""
 
-    batch: SamplingBatch
-    positions: NDArray[Any]  # [rows]: the position of each row's token.
+    row_extras: dict[int, RowExtras]  # By row. Only rank 0 has any.
     # Whether each rank samples from its own shard, so that only the candidates are gathered.
-    is_plain: bool = False
+    is_plain: bool
     scores: list[Scores] = field(default_factory=list)
 
     def extras(self, rows: range) -> dict[int, RowExtras]:
         """The rows in this slice that have extras, numbered from the slice's start."""
-        extras = self.batch.extras
+        extras = self.row_extras
         if not extras:
             return {}
         return {row - rows.start: extras[row] for row in rows if row in extras}
@@ -81,86 +87,139 @@ class Sample:
         return logprobs
 
 
-class Sampler:
-    """Samples tokens into rank 0's `sampled` buffer, a slice of rows at a time.
+class SamplingHead(Head):
+    """A head that computes logits and samples a token from each row, a slice of rows at a time.
 
-    Every rank makes the same calls. A row's entry in `checks` is finite only if its logits were. When
-    logprobs are wanted, that entry is the row's LSE (log-sum-exp).
+    Every rank makes the same calls, and ends up with the tokens: the model's in the `sampled` buffer, and a
+    drafter's in `guessed`. On rank 0, a row's entry in `checks` is finite only if the model's logits were.
+    When logprobs are wanted, that entry is the row's LSE (log-sum-exp).
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(
+        self,
+        context: Context,
+        lm_head: LogitsHead | None,
+        inputs: Inputs,
+        graphs: Graphs,
+        drafter: DrafterSpec | None = None,
+    ) -> None:
+        """`lm_head` is None if it belongs to an unsharded `drafter`, which another rank runs."""
+        super().__init__(context.ops, context.collectives, graphs)
         self.shard = context.shard
         self.buffers = context.buffers
-        self.ops = context.ops
-        self.collectives = context.collectives
-        self._uploaded = b""  # The settings that `row_settings` holds, if they use no noise.
-        self._sampling = lru_cache(1024)(self._view_settings)
+        self.lm_head = lm_head
+        self.inputs = inputs
+        self.is_sharded = drafter is None or drafter.is_sharded
+        self.target_ids = lm_head.target_ids if lm_head else None
+        # The noise of an id depends on its number, which a slice of a smaller vocabulary does not know.
+        self.may_be_plain = self.is_sharded and self.target_ids is None and self.shard.tp_size > 1
+        self._tokens, self._scores = ("guessed", "guess_scores") if drafter else ("sampled", "checks")
+        self._slices = lru_cache(1024)(self._cut_into_slices)
+        self._collectives = lru_cache(1024)(self._list_collectives)
         self._draws = lru_cache(1024)(self._view_draws)
         self._candidates = lru_cache(1024)(self._view_candidates)
         # Tensors are cached by identity, and the LM head returns the same one for each number of rows.
         self._draw_from_slice = lru_cache(1024)(self._bind_draw_from_slice)
         self._draw_from_whole = lru_cache(1024)(self._bind_draw_from_whole)
 
-    def sample(self, own_logits: Tensor, sample: Sample | None, rows: range, ahead: int = 0) -> None:
-        """Sample these rows from `own_logits`, this rank's shard of the logits.
+    def call(self, plan: StepPlan, sampling: SamplingBatch | None, rows: int, may_replay: bool) -> Call:
+        """Replay a graph if the step needs nothing that a graph cannot hold, and every rank can know that."""
+        is_plain = self.may_be_plain and bool(plan.plain_settings)
+        has_extras = sampling is not None and bool(sampling.extras)
+        is_as_captured = is_plain if self.may_be_plain else not has_extras
+        exact = Shape(rows, rows, 1)
+        padded = self.graphs.shape_for(exact) if may_replay and is_as_captured else None
+        shape = padded or exact
+        return Call(self, shape, self._collectives(shape.tokens, is_plain), replays=padded is not None)
 
-        Only rank 0 has a `sample`, unless it is plain. A Medusa head drafts the token `ahead` positions
-        later, with the noise that the target model will use there.
-        """
-        if sample is not None and sample.is_plain:
-            self._upload_settings(sample, rows, ahead)
-            self._draw_from_slice(own_logits)()
-            self._choose_among_ranks(rows, ahead)
-            return
-        self._gather(len(rows))
-        if sample is None:
-            return
-        self._upload_settings(sample, rows, ahead)
-        if ahead == 0 and sample.extras(rows):
-            self._draw_with_extras(sample, rows)
-        else:
-            self._draw_from_whole(rows, ahead)()
+    def collectives_at(self, shape: Shape) -> tuple[Collective, ...]:
+        return self._collectives(shape.tokens, self.may_be_plain)
 
-    def _bind_draw_from_slice(self, own_logits: Tensor) -> Callable[[], None]:
-        count = len(own_logits)
-        mine, _ = self._candidates(count)
+    def run(self, shape: Shape) -> None:
+        self.sample(shape.tokens, Sample({}, is_plain=True))
+
+    def sample(self, count: int, sample: Sample) -> None:
+        """Sample the `count` rows whose inputs are in place."""
+        is_plain = self.may_be_plain and sample.is_plain
+        for rows in self._slices(count) if self.lm_head else ():
+            assert self.lm_head is not None
+            inputs = self.inputs.head(count, rows)
+            logits = self.lm_head.logits(inputs.rows)
+            if is_plain:
+                self._draw_from_slice(logits, count, rows)()
+                self._choose_among_ranks(rows)
+                continue
+            if self.is_sharded:
+                self.collectives.run("logits")
+            if self.shard.rank != 0:
+                continue
+            self._assemble(logits, self.lm_head.vocab_spans)
+            if sample.extras(rows):
+                self._draw_with_extras(sample, rows, inputs.sampling)
+            else:
+                self._draw_from_whole(logits, count, rows)()
+        if not is_plain and self.shard.tp_size > 1:
+            self.collectives.run(self._tokens)
+
+    def _cut_into_slices(self, count: int) -> list[range]:
+        """Split the rows into slices that fit the logits buffer."""
+        size = self.inputs.limits.logit_rows
+        return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+    def _list_collectives(self, count: int, is_plain: bool) -> tuple[Collective, ...]:
+        gathered = "candidates" if is_plain else "logits"
+        slices = self._slices(count) if self.is_sharded else []
+        collectives = [Collective(Exchange.ALL_GATHER, gathered, rows=len(rows)) for rows in slices]
+        if not is_plain and self.shard.tp_size > 1:
+            collectives.append(Collective(Exchange.BROADCAST, self._tokens, rows=count))
+        return tuple(collectives)
+
+    def _bind_draw_from_slice(self, own_logits: Tensor, count: int, rows: range) -> Callable[[], None]:
+        mine, _ = self._candidates(len(rows))
+        sampling = self.inputs.head(count, rows).sampling
         first_id = self.shard.vocab_spans[self.shard.rank].start
-        return self.ops.bind(partial(self.ops.sample, own_logits, self._sampling(count), mine, first_id))
+        return self.ops.bind(partial(self.ops.sample, own_logits, sampling, mine, first_id))
 
-    def _bind_draw_from_whole(self, rows: range, ahead: int) -> Callable[[], None]:
-        logits = self._whole_logits(len(rows))
-        out = self._draws(rows, ahead)
-        return self.ops.bind(partial(self.ops.sample, logits, self._sampling(len(rows)), out))
+    def _bind_draw_from_whole(self, own_logits: Tensor, count: int, rows: range) -> Callable[[], None]:
+        logits = self._whole_logits(len(rows)) if self.is_sharded else own_logits
+        sampling = self.inputs.head(count, rows).sampling
+        return self.ops.bind(partial(self.ops.sample, logits, sampling, self._draws(rows)))
 
-    def _choose_among_ranks(self, rows: range, ahead: int) -> None:
+    def _choose_among_ranks(self, rows: range) -> None:
         """Gather each rank's candidate, and keep the best.
 
         A tie goes to the lowest rank, and so the lowest id.
         """
         self.collectives.run("candidates")
-        if self.shard.rank == 0:
-            _, all_ranks = self._candidates(len(rows))
-            out = self._draws(rows, ahead)
-            winners = self.buffers["winning_ranks"][: len(rows)]
-            torch.max(all_ranks.scores, 0, out=(out.scores, winners))
-            torch.gather(all_ranks.ids, 0, winners[None], out=out.ids[None])
+        _, all_ranks = self._candidates(len(rows))
+        out = self._draws(rows)
+        winners = self.buffers["winning_ranks"][: len(rows)]
+        torch.max(all_ranks.scores, 0, out=(out.scores, winners))
+        torch.gather(all_ranks.ids, 0, winners[None], out=out.ids[None])
 
-    def _gather(self, count: int) -> None:
-        """Gather the logits' shards into whole rows on rank 0. With one rank, they are already whole."""
-        self.collectives.run("logits")
-        if self.shard.tp_size > 1 and self.shard.rank == 0:
-            logits = self._whole_logits(count)
-            _, gathered = self.collectives.logit_exchange(count)
-            for span, part in zip(self.shard.vocab_spans, gathered, strict=True):
+    def _assemble(self, own_logits: Tensor, vocab_spans: list[range]) -> None:
+        """Join the gathered shards of the logits into whole rows. With one rank, they usually are already."""
+        if not self.is_sharded or (self.shard.tp_size == 1 and self.target_ids is None):
+            return
+        logits = self._whole_logits(len(own_logits))
+        _, gathered = self.collectives.logit_exchange(len(own_logits))
+        if self.target_ids is None:
+            for span, part in zip(vocab_spans, gathered, strict=True):
                 logits[:, span.start : span.stop] = part[:, : len(span)]
+            return
+        if self.shard.tp_size == 1:
+            gathered[0, :, : own_logits.shape[1]] = own_logits
+        logits.fill_(-math.inf)
+        for span, part in zip(vocab_spans, gathered, strict=True):
+            logits.index_copy_(1, self.target_ids[span.start : span.stop], part[:, : len(span)])
 
     def _whole_logits(self, count: int) -> Tensor:
         return self.buffers["logits"][:count, : self.shard.arch.vocab_size]
 
-    def _draw_with_extras(self, sample: Sample, rows: range) -> None:
+    def _draw_with_extras(self, sample: Sample, rows: range, sampling: Sampling) -> None:
         """Sample rows that have logit edits, masks or logprobs."""
         logits = self._whole_logits(len(rows))
-        out = self._draws(rows, 0)
+        out = self._draws(rows)
         normalizers = self.buffers["normalizers"][: len(rows)]
         self.ops.log_normalizer(logits, normalizers)  # Before a mask can hide a NaN.
         extras = sample.extras(rows)
@@ -176,44 +235,14 @@ class Sampler:
             self._apply_edits(edited, edits)
         if masks:
             self._apply_masks(edited, masks)
-        self.ops.sample(edited, self._sampling(len(rows)), out)
+        self.ops.sample(edited, sampling, out)
         out.scores.copy_(normalizers)
         if top_counts:
             sample.scores.append(_score(logits, spare, out.ids, rows, extras, top_count=max(top_counts)))
 
-    def _upload_settings(self, sample: Sample, rows: range, ahead: int) -> None:
-        """Upload the rows' sampling parameters in one copy.
-
-        They are four 32-bit columns, and then the 64-bit noise.
-        """
-        count = len(rows)
-        packed = sample.batch.settings[rows.start * ROW_SETTINGS.itemsize : rows.stop * ROW_SETTINGS.itemsize]
-        if packed == self._uploaded:
-            return
-        self._uploaded = b""
-        settings = np.frombuffer(packed, ROW_SETTINGS)
-        staged = np.zeros((6, round_up(count, 4)), np.int32)
-        staged[:4, :count] = settings.view(np.int32).reshape(count, 6).T[:4]
-        is_greedy = not staged[0].any()  # The temperatures.
-        if not is_greedy:
-            noise = noise_of(settings["seed"], sample.positions[rows.start : rows.stop] + ahead)
-            staged[4:].reshape(-1).view(np.uint64)[:count] = noise
-        upload_into(staged.reshape(-1), self.buffers["row_settings"])
-        if is_greedy:
-            self._uploaded = packed
-
-    def _view_settings(self, count: int) -> Sampling:
-        width = round_up(count, 4)
-        columns = self.buffers["row_settings"][: 6 * width].view(6, width)
-        temperature, top_p, min_p = columns[:3].view(torch.float32)[:, :count]
-        noises = columns[4:].view(-1).view(torch.int64)[:count]
-        return Sampling(temperature, top_p, min_p, columns[3, :count], noises)
-
-    def _view_draws(self, rows: range, ahead: int) -> Draws:
-        ids = self.buffers["sampled"][ahead, rows.start : rows.stop]
-        if ahead == 0:
-            return Draws(ids, self.buffers["checks"][rows.start : rows.stop])
-        return Draws(ids, self.buffers["guess_scores"][: len(rows)])
+    def _view_draws(self, rows: range) -> Draws:
+        part = slice(rows.start, rows.stop)
+        return Draws(self.buffers[self._tokens][part], self.buffers[self._scores][part])
 
     def _view_candidates(self, rows: int) -> tuple[Draws, Draws]:
         """Views of this rank's candidates, [rows], and of every rank's, [ranks, rows]."""

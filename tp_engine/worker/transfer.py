@@ -13,12 +13,13 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
-def upload_into(values: NDArray[Any], buffer: Tensor) -> None:
-    """Copy an array into the start of a flat device buffer."""
+def upload_into(values: NDArray[Any], buffer: Tensor, start: int = 0) -> None:
+    """Copy an array into a flat device buffer, from the index `start` on."""
+    place = slice(start, start + len(values))
     if buffer.is_cuda:
-        buffer[: len(values)].copy_(torch.from_numpy(values).pin_memory(), non_blocking=True)
+        buffer[place].copy_(torch.from_numpy(values).pin_memory(), non_blocking=True)
     else:
-        buffer.numpy()[: len(values)] = values
+        buffer.numpy()[place] = values
 
 
 def download(tensor: Tensor) -> Tensor:
