@@ -65,10 +65,11 @@ def serve(control: "Control", start: Start, watchdog: Watchdog, channel: Channel
     try:
         loaded, ready = loading.load(control, start, tell_front)
         if start.stands_by:
+            assert loaded.memory is not None
+            loaded.memory.prepare_to_take_over()
             tell_front(ready)
             take_over = _stand_by(control, channel)
             start.stats = take_over.stats
-            assert loaded.memory is not None
             loaded.memory.attach_cache(take_over.cache)
             ready = loading.ready_of(loaded)
     except TpEngineError as error:

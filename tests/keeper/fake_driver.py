@@ -1,6 +1,6 @@
 """A stand-in for CUDA's virtual memory calls, on memfds, which holds its caller to their documented rules.
 
-The structures and enums are cuda-bindings' own. As a helper's module, it plays the rank that dies in the trial.
+The structures and enums are cuda-bindings' own. Run as a helper, it plays the trial's dying rank.
 """
 
 import ctypes

@@ -120,6 +120,19 @@ def test_a_spare_on_a_gpu_holds_only_the_planned_stand_in_and_frees_it(gpu):
     assert gpu.mapped_bytes == 2 * 202 * MIB
 
 
+@pytest.mark.parametrize(("is_trusted", "locks"), [(True, 0), (False, 1)])
+def test_a_host_cache_that_was_locked_ahead_is_locked_again_only_if_it_is_replaced(gpu, is_trusted, locks):
+    serving, spare = CacheArena(CUDA), CacheArena(CUDA)
+    (_, served), (_, pool) = pools_of(serving), pools_of(spare)
+    descriptors = serving.attach(None)
+    served.fill_(7)
+    spare.lock_host_pools(descriptors)
+    gpu.runtime.reset_mock()
+    spare.attach(descriptors if is_trusted else None)
+    assert gpu.runtime.cudaHostRegister.call_count == gpu.runtime.cudaHostUnregister.call_count == locks
+    assert (pool == (7 if is_trusted else 0)).all()
+
+
 def test_the_trial_passes_where_memory_outlives_a_process(device):
     assert trial.objection_to_sharing(device, MIB, timeout=100) is None
 

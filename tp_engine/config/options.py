@@ -256,6 +256,9 @@ class EngineOptions:
     spare_world: bool | None = option(
         None, "keep ranks asleep that take over from lost ones (default: in serve)", type=bool
     )
+    keep_memory: bool = option(
+        True, "with a spare world, let the weights and the KV cache outlive a lost rank", type=bool
+    )
     hostfile: str | None = option(None, "passed to mpirun")
     mpirun_args: str = option("", "more arguments for mpirun")
     stats: str | None = option(None, "write statistics to this JSON file at exit")

@@ -134,6 +134,18 @@ class KeptMemory:
                 return
         self._store(generation, name, parcel)
 
+    def prepare_to_take_over(self) -> None:
+        """Do ahead of need the only part of `attach_cache` that takes longer for a larger cache."""
+        parcel = self._fetch(self._keep.cache, f"cache {self._control.rank}")
+
+        def lock_host_pools() -> None:
+            if parcel is not None:
+                if parcel.description == self.pools.sizes:
+                    self.pools.lock_host_pools(parcel.descriptors)
+                parcel.close()
+
+        together(self._control, lock_host_pools)
+
     def _fetch(self, generation: int, name: str) -> Parcel | None:
         def fetch() -> Parcel | None:
             with suppress(OSError):  # Storing the replacement will report it.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tp_engine.declarations.sharding import round_up
 from tp_engine.keeper import CACHE_STAND_IN_BYTES
-from tp_engine.keeper.regions import HUGE_PAGE_BYTES, CudaRegion, HostRegion, Region, new_region
+from tp_engine.keeper.regions import HUGE_PAGE_BYTES, CudaRegion, HostRegion, PinnedRegion, Region, new_region
 
 ALIGNMENT = 256  # Of each tensor, as cudaMalloc gives.
 OVERREAD_BYTES = 256  # A CPU kernel reads whole vectors, also at the end of a tensor.
@@ -163,12 +163,21 @@ class CacheArena:
             descriptors = [region.allocate() for region in self._regions]
         for region, descriptor in zip(self._regions, descriptors, strict=True):
             region.map(descriptor)
+            if self._device.type == "cpu" and isinstance(region, HostRegion):
+                region.merge_pages_when_written(descriptor)
         return descriptors
 
+    def lock_host_pools(self, descriptors: list[int]) -> None:
+        """Map and lock a GPU's host cache ahead of `attach`, which then need not. No step writes to it."""
+        for region, descriptor in zip(self._regions, descriptors, strict=True):
+            if isinstance(region, PinnedRegion):
+                region.map(descriptor)
+
     def unmap(self) -> None:
-        """Let go of the memory behind the pools, which must not be used until the next `attach`."""
+        """Let go of the GPU memory behind the pools, which must not be used until the next `attach`."""
         for region in self._regions:
-            region.unmap()
+            if isinstance(region, CudaRegion):
+                region.unmap()
         if self._stand_in is not None:
             os.close(self._stand_in)
             self._stand_in = None

@@ -5,9 +5,13 @@ system, so it can be reached only through a file descriptor, and is freed when i
 """
 
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
+import threading
+import time
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Protocol
 
@@ -18,6 +22,7 @@ from tp_engine.declarations.sharding import round_up
 from tp_engine.keeper import CACHE_STAND_IN_BYTES
 
 HUGE_PAGE_BYTES = 2 * 2**20
+MERGE_SECONDS = 0.5  # How often a cache pool is searched for newly used memory.
 PORTABLE_AND_MAPPED = 0x01 | 0x02  # The flags of cudaHostRegister.
 # Python has no names for these constants of Linux.
 MAP_FIXED = 0x10
@@ -50,9 +55,6 @@ class Region(Protocol):
 
     def prepare_to_fill(self, end: int) -> None:
         """Announce that the bytes up to `end` are about to be written."""
-
-    def unmap(self) -> None:
-        """Let go of the device's memory, so that it can be allocated again."""
 
 
 def new_memfd(name: str, size: int) -> int:
@@ -106,8 +108,27 @@ class HostRegion:
             _libc.madvise(self._address + start, HUGE_PAGE_BYTES, MADV_COLLAPSE)
             self._prepared = start + HUGE_PAGE_BYTES
 
-    def unmap(self) -> None:
-        """Do nothing, since a memfd takes no memory until it is written."""
+    def merge_pages_when_written(self, descriptor: int) -> None:
+        """Start a thread that turns each part of the mapped memfd into a huge page, once it is in use.
+
+        Private memory gets huge pages as it is touched. This gives a cache pool the same, and still leaves
+        its unused pages free of cost.
+        """
+        threading.Thread(target=self._merge_pages, args=(descriptor,), name="huge pages", daemon=True).start()
+
+    def _merge_pages(self, descriptor: int) -> None:
+        is_merged = bytearray(self.size // HUGE_PAGE_BYTES)
+        while 0 in is_merged:
+            time.sleep(MERGE_SECONDS)
+            page = 0
+            with suppress(OSError):  # There is no more data after the offset.
+                while (page := is_merged.find(0, page)) >= 0:
+                    page = os.lseek(descriptor, page * HUGE_PAGE_BYTES, os.SEEK_DATA) // HUGE_PAGE_BYTES
+                    if not is_merged[page]:
+                        address = self._address + page * HUGE_PAGE_BYTES
+                        has_failed = _libc.madvise(address, HUGE_PAGE_BYTES, MADV_COLLAPSE)
+                        is_merged[page] = not (has_failed and ctypes.get_errno() == errno.EAGAIN)
+                    page += 1
 
     def _map(self, descriptor: int, protection: int) -> None:
         flags = mmap.MAP_SHARED | MAP_FIXED
@@ -119,27 +140,30 @@ class HostRegion:
 class PinnedRegion(HostRegion):
     """A region of page-locked host memory, for a GPU's offloaded weights and its host cache."""
 
-    _is_registered = False
+    _locked: int | None = None  # The descriptor of the memory that is mapped and locked.
 
     def map(self, descriptor: int) -> None:
-        self.unmap()
+        """Locking takes time for each page, so it is skipped if this memory is mapped already."""
+        if self._locked is not None and os.path.sameopenfile(self._locked, descriptor):
+            return
+        self._unlock()
         super().map(descriptor)
         runtime = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(self._address, self.size, PORTABLE_AND_MAPPED))
-        self._is_registered = True
+        self._locked = os.dup(descriptor)
 
     def map_read_only(self, descriptor: int) -> None:
         """Map it for writing too, since not every GPU can lock pages that are read-only."""
-        if not self._is_registered:
-            self.map(descriptor)
+        self.map(descriptor)
 
     def prepare_to_fill(self, end: int) -> None:
         """Do nothing, since locked pages cannot be merged into huge ones."""
 
-    def unmap(self) -> None:
-        if self._is_registered:
+    def _unlock(self) -> None:
+        if self._locked is not None:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self._address))
-            self._is_registered = False
+            os.close(self._locked)
+            self._locked = None
 
 
 class CudaRegion:
@@ -175,6 +199,7 @@ class CudaRegion:
         """Do nothing, since the memory was all allocated at once."""
 
     def unmap(self) -> None:
+        """Let go of the memory, so that it can be allocated again."""
         self._driver.unmap(self._mapped)
         self._mapped = range(0)
 

@@ -23,7 +23,7 @@ KEPT_TERMS = ("weights", "adapters", "KV pool", "recurrent states")
 
 def keeps_memory(options: EngineOptions) -> bool:
     """Whether the weights and the KV cache are to outlive a lost rank."""
-    return bool(options.spare_world) and options.on_rank_loss != "exit"
+    return bool(options.spare_world) and options.keep_memory and options.on_rank_loss != "exit"
 
 
 def standby_bytes(rank: RankPlan) -> int:

@@ -112,6 +112,7 @@ class WorldStarter:
         options = _with_faults(start.options, lambda fault: fault.applies_to(self.number))
         options.spare_world = options.spare_world and self.can_restart
         keep = self._new_lease()
+        options.keep_memory = keep is not None
         start = replace(start, options=options, seat=self._seat, keep=keep)
         began_at = time.monotonic()
         try:
