@@ -268,12 +268,20 @@ def mamba2(target: Target, inputs: Tensor, batch: StateBatch, layer: Mamba2, out
     states = matrices_of(
         layer.states, rows=shape.head_dim, columns=shape.state_size, head_floats=shape.head_floats
     )
-    arguments = scan, states, batch.query_starts, batch.sources, len(batch.sources)
+    arguments = {
+        "scan": scan,
+        "states": states,
+        "query_starts": batch.query_starts,
+        "sources": batch.sources,
+        "sequences": len(batch.sources),
+        "maxnreg": 255,
+        "launch_pdl": target.uses_pdl,
+    }
     grid = recurrent_grid(batch, shape.heads, shape.head_dim, RECURRENT_ROWS.value)
-    mamba_recurrence_kernel[grid](*arguments, num_warps=4, maxnreg=255, launch_pdl=target.uses_pdl)
+    mamba_recurrence_kernel[grid](**arguments, num_warps=4)
     if batch.max_query > MAX_RECURRENT.value:
         grid = chunked_grid(batch, shape.heads, shape.head_dim, CHUNKED_ROWS.value)
-        mamba_chunks_kernel[grid](*arguments, num_warps=8, maxnreg=255, launch_pdl=target.uses_pdl)
+        mamba_chunks_kernel[grid](**arguments, num_warps=8)
 
     if layer.norm is not None:
         group_width = shape.width // shape.groups

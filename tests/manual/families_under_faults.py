@@ -1,10 +1,10 @@
-"""Checks that families keep their bits through prefix reuse, chunking, drafts, failed steps and a killed rank.
+"""Checks that families keep their bits through reuse, chunking, drafts, failed steps and a killed rank.
 
     python -m tests.manual.families_under_faults [FAMILY ...]
 
-The names are those in tests/tiny.py, and the default is all of them. Each tiny model runs on three ranks, once
-undisturbed and once with every trouble. The undisturbed run of a 400-token prompt, which is far past any of
-their windows and original lengths, must also match transformers.
+The names are those in tests/tiny.py, and the default is all of them. Each tiny model runs on three ranks,
+once undisturbed and once with every trouble. The undisturbed run of a 400-token prompt, which is far past any
+of their windows and original lengths, must also match transformers.
 """
 
 import sys
