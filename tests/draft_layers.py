@@ -97,6 +97,8 @@ def with_draft_layer(folder: Path, name: str) -> WithDraftLayer:
     first = {f"model.layers.0.{key}": it for key, it in layer.items()}
     _save(outside | first | {"model.norm.weight": output_norm}, alone)
     kind = {"layer_types": ["full_attention"]} if is_qwen else {"first_k_dense_replace": 0}
+    if "index_topk" in config:
+        kind |= {name: config[name][1:2] for name in ("layer_types", "mlp_layer_types")}
     (alone / "config.json").write_text(json.dumps(config | kind | {"num_hidden_layers": 1}))
     return WithDraftLayer(target, alone, embedding_norm, state_norm, projection)
 

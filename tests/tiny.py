@@ -92,7 +92,8 @@ _LATENT = {
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 20,
 }
-_INDEXER = {"index_n_heads": 3, "index_head_dim": 16, "index_topk": 256}
+# With few heads many scores would be exactly zero, and transformers breaks ties in no fixed way.
+_INDEXER = {"index_n_heads": 11, "index_head_dim": 16, "index_topk": 9}
 _HYBRID = _ODD | {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],

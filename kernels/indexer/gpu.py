@@ -17,6 +17,7 @@ from tp_engine.kernels.indexer.workspace import gpu_scores_shape
 from tp_engine.kernels.mla.gpu.common import load_rows
 from tp_engine.kernels.ops import Batch, IndexKeys, IndexKeyWriter
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
 from tp_engine.kernels.runtime.gpu.scratch import Scratch
 from tp_engine.kernels.runtime.gpu.target import Target
@@ -67,6 +68,7 @@ def index_key_store_kernel(
     ROPE_INTERLEAVE: tl.constexpr,
 ) -> None:
     """Norm, rotate and store one token's key, and rotate its queries."""
+    wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     if slot < 0:
@@ -169,6 +171,7 @@ def index_scores_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Score one split of one token's keys."""
+    wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     visible = _visible(positions, sequence_of, TOKENS_PER_ENTRY)
     low, high = split_range(0, visible, tl.program_id(1), tl.num_programs(1), BLOCK_N)
@@ -194,8 +197,9 @@ def index_scores_kernel(
 
 @triton.jit
 def _load_ranks(row: tl.tensor, entry: tl.tensor, visible: tl.tensor) -> tl.tensor:
-    """Load scores as unsigned integers that order as the floats do."""
-    bits = tl.load(row + entry, entry < visible, other=0.0).to(tl.int32, bitcast=True)
+    """Load scores as unsigned integers that order as the floats do. Those from `visible` on are garbage."""
+    # Rows are padded, and a bound that is a multiple of 16 lets the loads be wide.
+    bits = tl.load(row + entry, entry < tl.cdiv(visible, 16) * 16, other=0.0).to(tl.int32, bitcast=True)
     signed = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
     return (signed ^ -0x80000000).to(tl.uint32, bitcast=True)
 
@@ -239,6 +243,7 @@ def index_top_k_kernel(
     top_k: tl.tensor,
 ) -> None:
     """Write the numbers of one token's best entries, in ascending order."""
+    wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     selected = out.base + token * out.stride
     visible = _visible(positions, sequence_of, TOKENS_PER_ENTRY)
@@ -282,6 +287,7 @@ class KeySelector:
                 "sequence_of": batch.sequence_of[chunk],
                 "TOKENS_PER_ENTRY": keys.tokens_per_entry,
                 "top_k": out.shape[1],
+                "launch_pdl": self.target.uses_pdl,
             }
             splits = max(self.target.splits(tokens, most=max_splits), min(MIN_SPLITS, max_splits))
             index_scores_kernel[tokens, splits](

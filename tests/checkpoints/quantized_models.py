@@ -26,7 +26,7 @@ SIZES = {
     "tokenizer": False,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 192, "mlp_only_layers": [0]}
-PROJECTIONS = ("_proj", "_proj_with_mqa")
+PROJECTIONS = ("_proj", "_proj_with_mqa", "indexer.wq_b", "indexer.wk")
 MODELS = {
     "experts": {"family": "qwen2_moe", **SIZES, **EXPERTS, "shared_expert_intermediate_size": 96},
     "fused": {"family": "phi3", **SIZES, "num_hidden_layers": 1},
@@ -46,6 +46,8 @@ MODELS = {
     },
     "gpt_oss": {"family": "gpt_oss", **SIZES, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
+MODELS["sparse"] = MODELS["latent"] | {"family": "deepseek_v32", "index_head_dim": 128, "index_topk": 9}
+del MODELS["sparse"]["rope_interleave"]
 
 
 def words(fields, bits, order=None):
@@ -171,8 +173,11 @@ class Recipe:
 
 
 def everywhere(settings, writer, model="experts", **keywords):
+    def is_quantized(module):
+        return module.endswith(PROJECTIONS) and not module.endswith("indexer.weights_proj")
+
     return Recipe(
-        settings, lambda module: partial(writer, **keywords) if module.endswith(PROJECTIONS) else None, model
+        settings, lambda module: partial(writer, **keywords) if is_quantized(module) else None, model
     )
 
 
@@ -288,6 +293,7 @@ RECIPES = {
     "fp8-by-tensor": everywhere({"quant_method": "fp8", "activation_scheme": "static"}, fp8),
     "fp8-by-block": everywhere(FP8_BLOCKS, fp8, block=(128, 128), name="weight_scale_inv"),
     "latent-fp8": everywhere(FP8_BLOCKS, fp8, "latent", block=(128, 128), name="weight_scale_inv"),
+    "sparse-fp8": everywhere(FP8_BLOCKS, fp8, "sparse", block=(128, 128), name="weight_scale_inv"),
     "latent-act-order": everywhere(gptq_settings(desc_act=True), gptq, "latent", order_seed=1),
     "fp8-exponents": everywhere(
         FP8_BLOCKS, fp8, "fused", block=(128, 128), name="weight_scale_inv", as_exponents=True

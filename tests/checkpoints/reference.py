@@ -21,7 +21,8 @@ from tp_engine.kernels.ops import torch_dtype
 Tensors = dict[str, Tensor]
 LLAMA_CPPS = {"int8": gguf.GGMLQuantizationType.Q8_0, "int4": gguf.GGMLQuantizationType.Q4_0}
 NEVER_ROUNDED = re.compile(
-    r"bias$|router|\.gate\.|shared_expert_gate|kv_b_proj|vision|projector|conv1d|in_proj_(a|b|ba)\."
+    r"bias$|router|\.gate\.|shared_expert_gate|kv_b_proj|indexer\.wk|weights_proj|"
+    r"vision|projector|conv1d|in_proj_(a|b|ba)\."
 )
 TABLES = re.compile(r"embed_tokens|lm_head")
 

@@ -14,7 +14,14 @@ from typing import NamedTuple
 
 import torch
 
-from tests.gpu_check.oracle import Oracle, expert_ids_of, routing_shortfalls, with_scaled_matrices
+from tests.gpu_check.oracle import (
+    Oracle,
+    expert_ids_of,
+    picking_shortfalls,
+    picks_of,
+    routing_shortfalls,
+    with_scaled_matrices,
+)
 from tp_engine.kernels.cases.verdict import Check
 from tp_engine.kernels.ops import torch_dtype
 
@@ -77,6 +84,7 @@ def check_accuracy(model, dtype, answers, records=None, fp8_cache_scales=None):
     positions = []
     shortfalls = defaultdict(list)  # By MoE layer: of our expert ids, for each token.
     score_errors = defaultdict(list)  # By MoE layer: transformers' worst, in each answer.
+    indexing = defaultdict(list)  # By indexer's layer: (our worst shortfall, transformers' worst error).
     for answer, own_records in zip(answers, records or [None] * len(answers), strict=True):
         reports = _reported_logprobs(answer)
         first = len(answer.tokens) - len(reports)
@@ -98,11 +106,19 @@ def check_accuracy(model, dtype, answers, records=None, fp8_cache_scales=None):
                 scores, expert_ids_of(own_records, layer), *groups
             ).tolist()
             score_errors[layer].append((rounded.router_scores[layer] - scores).abs().max().item())
+        for layer, scores in right.index_scores.items():
+            error = (rounded.index_scores[layer] - scores)[scores.isfinite()].abs().max()
+            indexing[layer].append((picking_shortfalls(scores, picks_of(own_records, layer)).max(), error))
 
     figures = _logprob_figures(positions)
     if shortfalls:
         worst = max(max(shortfalls[layer]) / max(score_errors[layer]) for layer in shortfalls)
         figures.append(Figure("routing", worst, ROUTING_FACTOR))
+    if indexing:
+        by_layer = (torch.tensor(pairs).amax(0) for pairs in indexing.values())
+        figures.append(
+            Figure("indexer", max(float(ours / theirs) for ours, theirs in by_layer), ROUTING_FACTOR)
+        )
     usual = fmean(position.theirs.abs().mean() for position in positions)
     text = f"{', '.join(map(str, figures))}, where transformers' mean error is {usual:.2g}"
     return Check(all(figure.passed for figure in figures), text)

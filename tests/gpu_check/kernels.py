@@ -1,6 +1,7 @@
 """Each kernel of one back end against the reference, twice over."""
 
 import sys
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,10 +13,12 @@ from tp_engine.kernels.attention.cases import Span
 from tp_engine.kernels.backends import make_ops
 from tp_engine.kernels.cases.standard import Cases, standard_cases
 from tp_engine.kernels.cases.verdict import check_kernel
+from tp_engine.kernels.indexer.cases import IndexerLayer
 from tp_engine.kernels.mla.cases import MLALayer
 from tp_engine.kernels.ops import torch_dtype
 from tp_engine.kernels.sizes import MLAShape
 from tp_engine.layers.gated_delta_net.spec import DeltaNetShape
+from tp_engine.layers.indexer.spec import IndexerShape
 from tp_engine.layers.mamba2.spec import Mamba2Shape
 
 
@@ -70,6 +73,21 @@ def latent_cases(cases):
     }
 
 
+def sparse_cases(cases):
+    """DeepSeek V3.2's indexer, and one rank's attention over its picks."""
+    shape = MLAShape(heads=16, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, value_dim=128)
+    attention = partial(cases.latent_attention, MLALayer(shape, page_size=32, top_k=2048))
+    indexer = IndexerLayer(IndexerShape(heads=64, head_dim=128, top_k=2048), page_size=32)
+    mixed = [Span(1900, 300), Span(9000, 1), Span(0, 40)]
+    return {
+        "index keys, prompts among decoding": partial(cases.store_index_keys, indexer, mixed, 64, False),
+        "indexer, 1 x 131072": partial(cases.select_keys, indexer, [Span(131_071, 1)]),
+        "indexer, in rounds": partial(cases.select_keys, replace(indexer, context=2**20), mixed),
+        "sparse latent, 1 x 8192": partial(attention, [Span(8191, 1)]),
+        "sparse latent, prompts among decoding": partial(attention, mixed),
+    }
+
+
 def main(size, which):
     """`size` is "full" for the GPU, "tiny" for Triton's interpreter, or "cpu" for the CPU's own kernels."""
     if size == "tiny":
@@ -84,7 +102,7 @@ def main(size, which):
             Cases(cases.make_ops, dtype, margin=0), Peers(device, torch_dtype(dtype)), LLAMA_8B
         )
         builders = {job.name: job.build for job in jobs} | fused_cases(cases) | delta_net_cases(cases)
-        builders |= latent_cases(cases) | mamba2_cases(cases)
+        builders |= latent_cases(cases) | sparse_cases(cases) | mamba2_cases(cases)
     runs = 1 if size == "tiny" else 2  # The interpreter is slow, and cannot race.
     for name, build in builders.items():
         print(check_kernel(name, build, runs), flush=True)

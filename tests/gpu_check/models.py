@@ -141,8 +141,6 @@ def write_model(folder, name, size):
     """What the engine loads, and what transformers does: a quantized file has a twin of float32 weights."""
     if name in FAMILIES:
         settings = FAMILIES[name] | size.config
-        if "index_topk" in settings:  # It limits a sequence's length, which must hold the long prompt.
-            settings["index_topk"] = max(settings["index_topk"], 2 * size.long_prompt)
         model = tiny_model(folder, tokenizer=False, **settings)
         if size.has_outliers:
             add_outlier_channels(model, settings)

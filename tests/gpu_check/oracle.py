@@ -2,7 +2,8 @@
 
 A rounding error can tip a router between two experts that are nearly tied, after which the two models are no
 longer comparable. So the oracle is given the engine's expert ids, and reports how far each was from its own
-choice. It also rounds its KV cache and its activations to fp8 wherever the engine did.
+choice. The same goes for the keys that a sparse indexer picks. It also rounds its KV cache and its
+activations to fp8 wherever the engine did.
 """
 
 import copy
@@ -28,6 +29,7 @@ class Pass(NamedTuple):
 
     logprobs: torch.Tensor  # [positions, vocab] float32, from the first position asked for
     router_scores: dict  # [tokens, experts] for each MoE layer: what its router ranks the experts by
+    index_scores: dict  # [tokens, tokens] for each layer with an indexer, and -inf for later keys
 
 
 class Oracle:
@@ -52,10 +54,12 @@ class Oracle:
                     hooks.enter_context(
                         module.register_forward_pre_hook(partial(routing.enter, int(match[1])))
                     )
+                if name.endswith(".indexer") and records and records[0].picks:
+                    hooks.enter_context(module.register_forward_hook(routing.force_picks))
                 if hook := _round_inputs(name, module, records):
                     hooks.enter_context(hook)
             logits = self.model(torch.tensor([tokens]), **self._cache()).logits[0, first:]
-        return Pass(logits.float().log_softmax(-1), routing.scores)
+        return Pass(logits.float().log_softmax(-1), routing.scores, routing.index_scores)
 
     def _cache(self):
         """The forward's keyword for a KV cache that rounds to fp8, if one is needed."""
@@ -98,12 +102,21 @@ class ForcedRouting(TorchFunctionMode):
         self.tokens = tokens
         self.layer = None
         self.scores = {}
+        self.index_scores = {}
+        self._last_ranked = None
 
     def enter(self, layer, *_):
         self.layer = layer
 
+    def force_picks(self, indexer, inputs, own_picks):
+        """Replace an indexer's output, and keep the scores that it has just ranked."""
+        self.index_scores[self.layer] = self._last_ranked[0].float()
+        return picks_of(self.records, self.layer)[None].to(own_picks)
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
+        if function is torch.Tensor.topk:
+            self._last_ranked = args[0]
         if function is torch.Tensor.max and args[0].dim() == 3 and len(args[0]) == self.tokens:
             self.scores.setdefault(self.layer, args[0].flatten(1).float())
         if function not in (torch.topk, torch.Tensor.topk) or len(args[0]) != self.tokens:
@@ -120,6 +133,21 @@ class ForcedRouting(TorchFunctionMode):
 def expert_ids_of(records, layer):
     """[tokens, top_k] int64."""
     return torch.stack([record.expert_ids[layer] for record in records]).long()
+
+
+def picks_of(records, layer):
+    """[tokens, index_topk] int64."""
+    return torch.stack([record.picks[layer] for record in records]).long()
+
+
+def picking_shortfalls(scores, picks):
+    """[tokens]: by how much the best key that was passed over beats the worst that was picked, or else 0."""
+    is_picked = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, picks.clamp(min=0), True)
+    gaps = scores.masked_fill(is_picked, -torch.inf).amax(1) - scores.masked_fill(~is_picked, torch.inf).amin(
+        1
+    )
+    has_too_few = is_picked.sum(1) < scores.isfinite().sum(1).clamp(max=picks.shape[1])
+    return gaps.nan_to_num(nan=torch.inf).clamp(min=0).masked_fill(has_too_few, torch.inf)
 
 
 def routing_shortfalls(scores, ids, groups=1, top_groups=1, group_top_k=2):

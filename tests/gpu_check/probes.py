@@ -1,6 +1,6 @@
 """Watches an engine from inside its ranks, for what its answers do not show.
 
-The reference needs each token's experts, and whether its activations were rounded to fp8. Both are copied out
+The reference needs each token's experts and keys, and whether it was rounded to fp8. These are copied out
 by work that is queued among the kernels, so a graph records it too. Each replay of a graph is also compared
 with an eager forward. The probes reach only ranks that run this module, as those under mpirun do.
 """
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 EXPERT_IDS = "probe: expert ids of layer "  # With a layer's number, a key of a runner's buffers.
+PICKS = "probe: picks of layer "  # The same for an indexer.
 FP8_PARTS = ("dense", "experts")
 
 
@@ -19,6 +20,7 @@ class TokenRecord(NamedTuple):
     """What the engine did with one token."""
 
     expert_ids: dict  # [top_k] for each MoE layer
+    picks: dict  # [index_topk] for each layer with an indexer: the positions that it chose, and then -1
     fp8_parts: frozenset  # Those of FP8_PARTS whose inputs were rounded to fp8.
 
 
@@ -30,18 +32,20 @@ class Probes:
         self.reset()
 
     def reset(self):
-        self.steps = []  # (chunks, expert ids, fp8 flags), of each step that the leader launched
+        self.steps = []  # (chunks, expert ids, picks, fp8 flags), of each step that the leader launched
         self.graph_differences = []  # For each replay, whether it differed from the eager forward.
 
     def install(self, triton):
         """Call it on every rank, before any engine starts. Its imports start MPI."""
         from tp_engine.engine.leader import Leader
+        from tp_engine.layers.indexer.layer import Indexer
         from tp_engine.layers.moe.layer import MoEBlock
         from tp_engine.worker.model_runner import ModelRunner
 
         _wrap(MoEBlock, "mix", _keep_expert_ids)
+        _wrap(Indexer, "forward", _keep_picks)
         _wrap(Leader, "_launch", self._record_step)
-        _wrap(ModelRunner, "_forward", self._compare_graph)
+        _wrap(ModelRunner, "_run", self._compare_graph)
         if triton:
             from tp_engine.kernels.gemm.gpu import dispatch as linear
             from tp_engine.kernels.moe.gpu import dispatch as experts
@@ -58,13 +62,19 @@ class Probes:
         if not self.steps:
             return [None] * len(sequences)
         by_prompt = defaultdict(dict)
-        for chunks, expert_ids, flags in self.steps:
+        for chunks, expert_ids, picks, flags in self.steps:
             expert_ids = {layer: ids.cpu() for layer, ids in expert_ids.items()}
+            picks = {layer: positions.cpu() for layer, positions in picks.items()}
             parts = frozenset(part for part, is_set in zip(FP8_PARTS, flags.tolist(), strict=True) if is_set)
-            places = [(prompt, position) for prompt, positions in chunks for position in positions]
+            places = [
+                (prompt, position)
+                for prompt, it in chunks
+                for position in range(it.start, it.end + len(it.drafts))
+            ]
             for row, (prompt, position) in enumerate(places):
                 own_ids = {layer: ids[row] for layer, ids in expert_ids.items()}
-                by_prompt[prompt][position] = TokenRecord(own_ids, parts)
+                own_picks = {layer: positions[row] for layer, positions in picks.items()}
+                by_prompt[prompt][position] = TokenRecord(own_ids, own_picks, parts)
 
         def record_of(prompt, position):
             prefix = prompt[: position + 1]
@@ -78,15 +88,15 @@ class Probes:
         flags = self._flags_on(runner.ops.device).zero_()
         launch(leader, step)
         chunks = [
-            (tuple(chunk.seq.prompt.tokens), range(chunk.start, chunk.end + len(chunk.drafts)))
+            (tuple(chunk.seq.prompt.tokens), chunk)  # The step before may still move its positions back.
             for chunk in step.chunks
         ]
-        expert_ids = {
-            layer: runner.buffers[f"{EXPERT_IDS}{layer}"].clone()
-            for layer in range(len(runner.shard.arch.layers))
-            if f"{EXPERT_IDS}{layer}" in runner.buffers
-        }
-        self.steps.append((chunks, expert_ids, flags.clone()))
+
+        def by_layer(prefix):
+            names = {layer: f"{prefix}{layer}" for layer in range(len(runner.shard.arch.layers))}
+            return {layer: runner.buffers[it].clone() for layer, it in names.items() if it in runner.buffers}
+
+        self.steps.append((chunks, by_layer(EXPERT_IDS), by_layer(PICKS), flags.clone()))
 
     def _flag_dense(self, quantize, target, x, *rest):
         self._flags_on(x.device)[:1].fill_(True)
@@ -101,29 +111,23 @@ class Probes:
             self.fp8_flags = torch.zeros(len(FP8_PARTS), dtype=torch.bool, device=device)
         return self.fp8_flags
 
-    def _compare_graph(self, forward, runner, launched):
-        """Make the step's graph be followed by an eager forward, on the same inputs at the same padded shape.
+    def _compare_graph(self, run, runner, launched, call, *others):
+        """Follow the graph of the model's forward by an eager one, on the same inputs and padded shape.
 
-        A draft layer's pass and a later stage overwrite their inputs, and so cannot run twice. In Triton's
-        interpreter, a graph is the eager forward itself.
+        A later stage overwrites its inputs, and so cannot run twice. In Triton's interpreter, a graph is the
+        eager forward itself.
         """
-        graph = launched.graph
-        is_eager_forward = getattr(graph, "func", None) == runner._forward_alone
-        if graph is None or is_eager_forward or launched.shape.is_draft or runner.shard.receives:
-            return forward(runner, launched)
-
-        def replay_and_compare():
-            outputs = runner.decoder.states(launched.plan.num_tokens)
-            recurrent_states = runner.states.pool.clone()
-            graph()
-            replayed = outputs.clone()
-            runner.states.pool.copy_(recurrent_states)
-            runner._forward_alone(launched.shape)
-            self.graph_differences.append((replayed != outputs).any())
-            outputs.copy_(replayed)  # The logits are the graph's.
-
-        launched.graph = replay_and_compare
-        return forward(runner, launched)
+        run(runner, launched, call, *others)
+        forward = runner.builder.forward
+        if call.segment is not forward or not call.replays or runner.shard.receives:
+            return
+        if getattr(forward.graphs.captured[call.shape], "func", None) == forward._run_alone:
+            return
+        outputs = runner.decoder.states(launched.plan.num_tokens)
+        replayed = outputs.clone()
+        forward._run_alone(call.shape)  # A step reads recurrent states from slots that it does not write.
+        self.graph_differences.append((replayed != outputs).any())
+        outputs.copy_(replayed)  # The logits are the graph's.
 
 
 def _keep_expert_ids(mix, block, x, choices):
@@ -134,6 +138,15 @@ def _keep_expert_ids(mix, block, x, choices):
         context.buffers[name] = torch.zeros_like(block.topk_ids)
     context.copy(choices.ids, context.buffers[name][: len(x)])
     mix(block, x, choices)
+
+
+def _keep_picks(forward, indexer, x, step):
+    forward(indexer, x, step)
+    context = indexer.context
+    name = f"{PICKS}{context.layer}"
+    if name not in context.buffers:
+        context.buffers[name] = torch.zeros_like(indexer.selected)
+    context.copy(indexer.selected[: len(x)], context.buffers[name][: len(x)])
 
 
 @cache  # So that it is done once, however often the probes are installed.

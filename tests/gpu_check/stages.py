@@ -19,6 +19,7 @@ FEATURES = [
     Variant("deepseek_v3", {"speculative": "mtp", "num_draft_tokens": 3}),
     Variant("qwen3_next", {"speculative": "mtp", "num_draft_tokens": 2, "tp_size": 2}),
     Variant("latent-fp8", {"tp_size": 3}),
+    Variant("sparse-fp8", {"tp_size": 3}),
     Variant("llama", {"lora_modules": [ADAPTER]}),
     Variant("qwen2_moe", {"tp_size": 3, "expert_parallel": True}),
     Variant("qwen2_moe", {"tp_size": 3, "expert_parallel": False}),

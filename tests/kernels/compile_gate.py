@@ -56,6 +56,7 @@ SUBSET = [
     Job(A100, Model("olmo2", "act-order", tp_size=2), kernels="square|norm_by|gather|^gemv"),
     Job(B200, Model("qwen2_moe"), kernels="context|gate|epilogue"),
     Job(H100, Model("deepseek-v3", tp_size=8), kernels="latent|absorbed|decompressed|head_matmul|prompts"),
+    Job(H100, Model("glm-5", "fp8", tp_size=8), kernels="index|sparse"),
     Job(H100, Model("qwen3.5-27b", tp_size=3), kernels="delta"),
     Job(H100, Model("nemotron_h", tp_size=3), kernels="mamba"),
 ]

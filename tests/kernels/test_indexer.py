@@ -1,6 +1,7 @@
 """The lightning indexer's kernels, and MLA over its picks, against the float64 reference."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from tp_engine.kernels.attention.cases import Span
 from tp_engine.kernels.indexer import workspace
 from tp_engine.kernels.indexer.cases import IndexerLayer
+from tp_engine.kernels.mla.cases import MLALayer
 from tp_engine.layers.indexer.spec import IndexerShape
 
 POOLED = IndexerLayer(
@@ -49,3 +51,16 @@ def test_keys_are_normed_rotated_and_stored(each_back_end, rope_interleave):
     layer = IndexerLayer(IndexerShape(heads=19, head_dim=22, top_k=9), page_gap=8)
     case = each_back_end.store_index_keys(layer, [Span(6, 3), Span(0, 1)], 10, rope_interleave, padding=1)
     assert case.error() <= case.tolerance
+
+
+@pytest.mark.parametrize(("top_k", "spans"), [(9, [Span(0, 18), Span(30, 1)]), (70, [Span(200, 1)])])
+def test_sparse_mla_attends_only_to_the_picks(each_back_end, top_k, spans):
+    case = each_back_end.latent_attention(MLALayer(top_k=top_k), spans, padding=1)
+    assert case.error() <= case.tolerance
+
+
+def test_sparse_mla_survives_garbage_from_a_failed_stage(each_back_end):
+    case = each_back_end.latent_attention(replace(MLALayer(), top_k=4), [Span(20, 1)])
+    case.run.args[2].selected.copy_(torch.tensor([-(2**31), -1, 21, 2**31 - 1]))
+    case.run()
+    assert case.out.isfinite().all()

@@ -69,8 +69,7 @@ def test_the_architecture_is_that_of_the_modules_that_transformers_builds(tmp_pa
             pairs = len(ours.rope.frequencies)
             expected = torch.cat([cos[0, :, :pairs], sin[0, :, :pairs]], dim=1)
             torch.testing.assert_close(cos_sin_table(ours.rope, length)[-length:], expected)
-    used = [it for name, it in reference.named_parameters() if ".indexer." not in name]
-    tables = {id(it): it.numel() for it in [*used, model.lm_head.weight]}
+    tables = {id(it): it.numel() for it in [*reference.parameters(), model.lm_head.weight]}
     buffers = sum(it.numel() for name, it in reference.named_buffers() if name.endswith(RANDOM_BUFFERS))
     assert count_parameters(Shard(spec.arch, spec.precision)).total == sum(tables.values()) + buffers
 

@@ -191,8 +191,9 @@ def test_deepseek_v3_fits_in_fp8_on_eight_cards_and_caches_576_values_a_token_an
         assert {rank["kv_bytes"] for rank in result["ranks"]} == {result["kv_tokens"] * layers * 576 * 2}
 
 
-def test_a_model_with_a_sparse_indexer_stops_where_plain_attention_is_exact(plan, capsys):
-    flags = "--tp_size 16 --device_memory 141GiB"
-    assert plan("glm-5", flags)["max_seq_len"] == 2048
-    assert main(["plan", "--model", str(SHAPES / "glm-5"), *flags.split(), "--max_seq_len", "2049"]) != 0
-    assert "sparse indexer" in capsys.readouterr().err
+def test_a_sparse_model_gets_its_whole_length_and_its_scores_take_a_bounded_workspace(plan):
+    result = plan("glm-5", "--tp_size 16 --device_memory 141GiB")
+    rank = result["ranks"][0]
+    assert result["max_seq_len"] == 202_752
+    assert rank["kv_bytes"] == result["kv_tokens"] * 78 * (576 + 128) * 2
+    assert rank["terms"]["kernel workspace"] < result["max_num_tokens"] * 202_752 * 4 / 4

@@ -14,7 +14,7 @@ from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
 
 # Between them they have each kind of plane, of piece and of stack. tests/manual runs every recipe.
-NAMES = ("gguf", "mixed", "gptq-own-orders", "mxfp4", "latent-fp8")
+NAMES = ("gguf", "mixed", "gptq-own-orders", "mxfp4", "latent-fp8", "sparse-fp8")
 SCORED = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 REQUESTS = [(list(range(5, 25)), SCORED)]
 OPTIONS = SMALL | {"device": "cpu", "dtype": "float32"}

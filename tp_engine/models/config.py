@@ -163,6 +163,11 @@ def _describe(config: Config, family: Family) -> Architecture:
 
 
 def _last_with_attention(arch: Architecture) -> LayerSpec:
-    """Return the last layer that has attention, whose structure the MTP layer copies."""
+    """Return the last layer that has attention, whose structure the MTP layer copies.
+
+    The MTP layer runs alone, so it takes the last attention that needs nothing from the layer before it.
+    """
     attentions = arch.all_attentions
-    return next(layer for layer in reversed(arch.layers) if layer.branches[0].block in attentions)
+    layers = [layer for layer in reversed(arch.layers) if layer.branches[0].block in attentions]
+    attention = next(it.branches[0] for it in layers if not it.branches[0].block.carried_buffers)
+    return replace(layers[0], branches=(attention, *layers[0].branches[1:]))

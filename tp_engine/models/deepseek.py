@@ -4,10 +4,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
 from tp_engine.config import check_number
 from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.declarations.routing import Routing
 from tp_engine.errors import InputError
+from tp_engine.layers.indexer.spec import IndexerSpec
 from tp_engine.layers.specs import MLASpec
 from tp_engine.models.common import Config, mlp, pre_normed, require
 from tp_engine.models.moe import (
@@ -16,9 +19,11 @@ from tp_engine.models.moe import (
     grouped_sigmoid_experts,
     with_shared_experts,
 )
-from tp_engine.models.rope import max_positions, read_query_scale, read_rope
+from tp_engine.models.rope import read_query_scale, read_rope
 
 LATENT_SIZES = ("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+MAX_INDEXER_SIZE = 256  # Of its heads, and of each. A thread block holds all of a token's queries.
+MAX_INDEX_TOPK = 2**16
 
 
 def mla(config: Config, rope_head_dim: int | None = None) -> MLASpec:
@@ -77,29 +82,52 @@ def mistral4(config: Config, layer: int) -> LayerSpec:
     return pre_normed(mixer, with_shared_experts(config, grouped_routing(config, "softmax")))
 
 
-def deepseek_v3(config: Config, layer: int) -> LayerSpec:
+def deepseek_v3(config: Config, layer: int, indexer: IndexerSpec | None = None) -> LayerSpec:
     # Published configs name the router's rule. transformers has only this one, whatever they say.
     require(config, scoring_func="sigmoid", topk_method="noaux_tc")
     kinds = getattr(config, "mlp_layer_types", None)
     is_sparse = kinds[layer] == "sparse" if kinds else layer >= config.first_k_dense_replace
-    return pre_normed(mla(config), grouped_sigmoid_experts(config) if is_sparse else mlp(config))
+    mixer = structs.replace(mla(config), indexer=indexer)
+    return pre_normed(mixer, grouped_sigmoid_experts(config) if is_sparse else mlp(config))
 
 
-def indexer_settings(config: Config) -> dict[str, Any]:
-    """Return the settings of a model with DeepSeek Sparse Attention (DSA), which runs here as dense MLA.
+def deepseek_v32(config: Config, layer: int) -> LayerSpec:
+    return deepseek_v3(config, layer, _indexer(config, rope_interleave=False))
 
-    Its indexer picks `index_topk` keys per query, so dense attention is exact up to that length, and the
-    context is limited to it.
-    """
-    check_number("index_topk", config.index_topk, 1, whole=True)
-    if not getattr(config, "rope_interleave", True):
-        raise InputError(f"rope_interleave false is not supported for {config.model_type}.")
-    settings = deepseek_settings(config)
-    settings["unused_tensors"] += (r"model\.layers\.\d+\.self_attn\.indexer\..*",)
-    if config.index_topk < max_positions(config):
-        settings["max_positions"] = config.index_topk
-        settings["length_limit_reason"] = (
-            f"Beyond {config.index_topk} tokens (index_topk), {config.model_type} attends only to the keys "
-            "that its sparse indexer picks, which tp-engine does not run."
+
+def glm_moe_dsa(config: Config, layer: int) -> LayerSpec:
+    kinds = config.indexer_types
+    if len(kinds) < config.num_hidden_layers or kinds[0] != "full" or kinds[layer] not in ("full", "shared"):
+        raise InputError(
+            'indexer_types must have "full" or "shared" for each layer, and "full" for the first.'
         )
+    return deepseek_v3(
+        config, layer, _indexer(config, rope_interleave=True, is_shared=kinds[layer] == "shared")
+    )
+
+
+def _indexer(config: Config, rope_interleave: bool, is_shared: bool = False) -> IndexerSpec:
+    """Build the spec of the indexer of DeepSeek Sparse Attention (DSA)."""
+    # transformers fixes both kinds of RoPE for each family, whatever a config says.
+    require(config, rope_interleave=True, indexer_rope_interleave=rope_interleave)
+    if not config.q_lora_rank:
+        raise InputError(
+            f"{config.model_type} needs a q_lora_rank, since its indexer reads the query latent."
+        )
+    check_number("index_n_heads", config.index_n_heads, 1, MAX_INDEXER_SIZE, whole=True)
+    check_number(
+        "index_head_dim", config.index_head_dim, config.qk_rope_head_dim, MAX_INDEXER_SIZE, whole=True
+    )
+    check_number("index_topk", config.index_topk, 1, MAX_INDEX_TOPK, whole=True)
+    return IndexerSpec(
+        config.index_n_heads, config.index_head_dim, config.index_topk, rope_interleave, is_shared
+    )
+
+
+def shared_indexer_settings(config: Config) -> dict[str, Any]:
+    """Return GLM-5's settings. A file may hold indexer weights for layers that do not run one."""
+    settings = deepseek_settings(config)
+    shared = (layer for layer in range(config.num_hidden_layers) if config.indexer_types[layer] == "shared")
+    if layers := "|".join(map(str, shared)):
+        settings["unused_tensors"] += (rf"model\.layers\.({layers})\.self_attn\.indexer\..*",)
     return settings

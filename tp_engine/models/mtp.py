@@ -18,7 +18,7 @@ def deepseek_draft(config: Config) -> DraftModules | None:
         state_norm=f"{layer}hnorm",
         projection=f"{layer}eh_proj",
         output_norm=f"{layer}shared_head.norm",
-        tensors=layer.replace(".", r"\.") + r"(?!embed_tokens|shared_head\.head|self_attn\.indexer).*",
+        tensors=layer.replace(".", r"\.") + r"(?!embed_tokens|shared_head\.head).*",
     )
 
 

@@ -160,7 +160,7 @@ def absorbed_attention_kernel(  # noqa: PLR0915
     q_latent = load_rows(q_latent_rows, every_row, LAYER.kv_lora_rank, LAYER.padded_latent)
     q_rope = load_rows(q_rope_rows, every_row, LAYER.qk_rope_head_dim, LAYER.padded_rope)
     if scales is not None:
-        q_latent = _times_scales(q_latent, scales, LAYER)
+        q_latent = times_scales(q_latent, scales, LAYER)
 
     first_result = tl.where(item.splits > 1, item.entry * BLOCK_M, start * LAYER.heads + first_row)
     block_table = pages + tl.load(page_starts + item.sequence)
@@ -176,10 +176,7 @@ def absorbed_attention_kernel(  # noqa: PLR0915
         position = block_start + tl.arange(0, BLOCK_N)
         live = position < high
         slots = cache_addresses(cache, block_table, position, live, LAYER)
-        latents = widen(load_rows(slots, live, LAYER.kv_lora_rank, LAYER.padded_latent), q_latent.dtype)
-        k_rope = load_rows(slots + LAYER.kv_lora_rank, live, LAYER.qk_rope_head_dim, LAYER.padded_rope)
-        scores = tl.dot(q_rope, tl.trans(widen(k_rope, q_latent.dtype)), input_precision="ieee")
-        scores = tl.dot(q_latent, tl.trans(latents), scores, input_precision="ieee")
+        scores, latents = score_latents(q_latent, q_rope, slots, live, LAYER)
         scores = tl.where(position[None, :] <= last_visible, scores, -float("inf"))
         running_max, denominator, acc = online_softmax_step(
             scores, latents, running_max, denominator, acc, LAYER.scale
@@ -188,7 +185,7 @@ def absorbed_attention_kernel(  # noqa: PLR0915
     divisor = tl.where(denominator == 0, 1.0, denominator)
     acc /= divisor[:, None]
     if scales is not None:
-        acc = _times_scales(acc, scales, LAYER)
+        acc = times_scales(acc, scales, LAYER)
     result = first_result + tl.arange(0, BLOCK_M)
     is_query = tl.arange(0, BLOCK_M) < rows
     if item.splits > 1:
@@ -199,7 +196,18 @@ def absorbed_attention_kernel(  # noqa: PLR0915
 
 
 @triton.jit
-def _times_scales(rows: tl.tensor, scales: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
+def score_latents(
+    q_latent: tl.tensor, q_rope: tl.tensor, slots: tl.tensor, live: tl.tensor, LAYER: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Load the latents at these addresses. Return the unscaled scores [rows, BLOCK_N], and the latents."""
+    latents = widen(load_rows(slots, live, LAYER.kv_lora_rank, LAYER.padded_latent), q_latent.dtype)
+    k_rope = load_rows(slots + LAYER.kv_lora_rank, live, LAYER.qk_rope_head_dim, LAYER.padded_rope)
+    scores = tl.dot(q_rope, tl.trans(widen(k_rope, q_latent.dtype)), input_precision="ieee")
+    return tl.dot(q_latent, tl.trans(latents), scores, input_precision="ieee"), latents
+
+
+@triton.jit
+def times_scales(rows: tl.tensor, scales: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
     """Multiply rows by the KV cache's scales for the latent.
 
     Scaling the queries, and later the results, is cheaper than scaling every cached latent.

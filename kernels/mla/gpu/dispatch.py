@@ -10,6 +10,7 @@ from tp_engine.kernels.mla.gpu import workspace
 from tp_engine.kernels.mla.gpu.absorbed import absorbed_attention, head_matmul
 from tp_engine.kernels.mla.gpu.common import MAX_ALWAYS_ABSORBED, TileStarts, choose_prompts
 from tp_engine.kernels.mla.gpu.decompressed import decompress_latents, decompressed_attention, tile_for
+from tp_engine.kernels.mla.gpu.sparse import sparse_attention
 from tp_engine.kernels.ops import MLA, Batch
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.sizes import Extents
@@ -31,7 +32,7 @@ class MLAPasses:
     def attend(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
         """Write every token's attention output to `out`. This is `Ops.attend_to_latents`."""
         key_tiles = None
-        if batch.max_query > MAX_ALWAYS_ABSORBED:
+        if batch.max_query > MAX_ALWAYS_ABSORBED and attention.selected is None:
             key_tiles = self.prompts.key_tiles
             self._attend_decompressed(queries, batch, attention, out)
         for first in range(0, queries.shape[0], workspace.ABSORBED_TOKENS):
@@ -58,17 +59,11 @@ class MLAPasses:
             head_matmul, self.target, sequence_of=batch.sequence_of[chunk], key_tiles=key_tiles
         )
         multiply(queries[chunk], attention.key_weights, absorbed)
-        absorbed_attention(
-            self.target,
-            queries[chunk],
-            absorbed,
-            batch,
-            attention,
-            tokens=tokens,
-            key_tiles=key_tiles,
-            work=self.work,
-            scratch=rest.view(torch.float32),
-        )
+        attend = sparse_attention
+        if attention.selected is None:
+            attend = partial(absorbed_attention, key_tiles=key_tiles, work=self.work)
+        partials = rest.view(torch.float32)
+        attend(self.target, queries[chunk], absorbed, batch, attention, tokens=tokens, scratch=partials)
         multiply(absorbed, attention.value_weights, out[chunk])
 
     def _attend_decompressed(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:

@@ -25,6 +25,8 @@ def latent_scratch_bytes(extents: Extents, shape: MLAShape) -> int:
     tokens = min(ABSORBED_TOKENS, extents.tokens)
     split_queries = min(SPLIT_QUERIES, extents.context // MIN_SPLIT_LEN * max(64, tokens * shape.heads))
     absorbed = absorbed_bytes(tokens, shape, extents.dtype) + split_queries * partial_bytes(shape)
+    if extents.is_mla_sparse:  # Nothing is decompressed.
+        return TABLES * starts_bytes(extents) + absorbed
     one_head = decompressed_rows(extents) * decompressed_dim(shape) * ITEM_BYTES[extents.dtype]
     heads_in_a_round = max(1, min(shape.heads, MAX_DECOMPRESSED_BYTES // one_head))
     return TABLES * starts_bytes(extents) + max(absorbed, heads_in_a_round * one_head)
