@@ -67,6 +67,8 @@ CUBLAS_TO_FLOAT32 = Implementation("cuBLAS with float32 results", (Operation.GEM
 DEQUANTIZED_CUBLAS = Implementation("cuBLAS on dequantized weights", (Operation.GEMM,), is_special=True)
 SPLIT_K_GEMM = Implementation("Triton GEMM", (Operation.GEMM,), is_special=True)
 UNSPLIT_GEMM = Implementation("Triton GEMM without split-K", (Operation.GEMM,))
+# It has a layout of its own, so it is chosen for a matrix at every step size, before the weights load.
+HUMMING = Implementation("Humming", (Operation.GEMM, Operation.MOE), is_special=True)
 FP8_MOE = Implementation("Triton MoE with fp8 activations", (Operation.MOE,), is_special=True)
 # Without it, the same kernels run, each after the one before has ended.
 PDL = Implementation("programmatic dependent launch", (Operation.REPLAY,), is_special=True)
@@ -83,6 +85,7 @@ TRITON = (
     BLOCK_FP8_GEMM,
     NORM_GEMV,
     FUSED_QUANTIZATION,
+    HUMMING,
     CUBLAS,
     CUBLAS_TO_FLOAT32,
     DEQUANTIZED_CUBLAS,

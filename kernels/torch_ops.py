@@ -77,4 +77,6 @@ def with_reference(back_end: Ops, operations: Iterable[Operation], dtype: torch.
     replacements = {name: getattr(torch_ops, name) for operation in operations for name in METHODS[operation]}
     if {"norm", "linear"} & replacements.keys():  # The fused operations would run the rejected kernels.
         replacements["fused"] = None
+    if {"linear", "experts"} & replacements.keys():  # The reference reads only the plain layout.
+        replacements["repack"] = torch_ops.repack
     return cast(Ops, _Mixed(back_end, replacements))

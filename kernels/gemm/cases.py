@@ -68,6 +68,8 @@ class LinearCase(Case):
 class MatrixCases(Inputs):
     """Builds the embedding and GEMM cases. A format may be given by its name."""
 
+    repacks = False  # Whether the matrices of GEMMs and experts go through `Ops.repack`.
+
     def plain_matrix(
         self, format: WeightFormat | str, rows: int, columns: int, bias: bool = False, is_gated: bool = False
     ) -> Matrix:
@@ -165,7 +167,12 @@ class MatrixCases(Inputs):
             gated_rows=rows if is_gated else 0,
         )
         description = (format, rows, columns, bias, is_gated)
-        plain, packed = self.weights_for(description, partial(self._repeating_matrix, *description))
+
+        def matrices() -> tuple[Matrix, Matrix]:
+            plain, packed = self._repeating_matrix(*description)
+            return plain, ops.repack(packed)[0] if self.repacks else packed
+
+        plain, packed = self.weights_for((description, self.repacks), matrices)
         x = self.matmul_inputs(tokens, columns, format)
         tolerance = self.matmul_tolerance(format)
         if activation is None:

@@ -129,6 +129,13 @@ class GemmOps(Protocol):
     def pack_stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
         """Pack `count` plain matrices of one format and shape into a stack, holding one at a time."""
 
+    def repack(self, *matrices: Matrix) -> tuple[Matrix, ...]:
+        """Give packed matrices the layout of a library, if the start-up check has chosen one for them.
+
+        The arguments are one dense matrix, or the two stacks of an `Experts`, and must not be used again.
+        They stay on the device, and only GEMMs with results in the activations' type read them.
+        """
+
     def embed(self, ids: Tensor, table: Matrix, first_id: int, scale: float, out: Tensor) -> None:
         """out = table[ids - first_id] * scale, or zero for an id that this shard does not hold.
 

@@ -134,6 +134,9 @@ class TorchGemm(TorchFallback):
     def pack(self, matrix: Matrix) -> Matrix:
         return packing.pack(matrix, self.device, self._dtype)
 
+    def repack(self, *matrices: Matrix) -> tuple[Matrix, ...]:
+        return matrices
+
     def pack_stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
         return packing.pack_stack(matrices, count, self.device)
 

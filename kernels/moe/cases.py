@@ -55,6 +55,13 @@ class Mixture:
     def is_gated(self) -> bool:
         return self.activation not in (None, RELU_SQUARED)
 
+    @property
+    def shapes(self) -> tuple[MatrixShape, MatrixShape]:
+        """The shapes of one expert's two matrices."""
+        gate_up = _shape(self.format, 2 * self.width if self.is_gated else self.width, self.hidden)
+        down_format = self.down_format or self.format
+        return gate_up, _shape(down_format, self.outputs or self.hidden, self.first_column + self.width)
+
 
 @runtime_checkable
 class RoundsExperts(Protocol):
@@ -131,14 +138,13 @@ class MoECases(MatrixCases):
         After them come `padding` tokens of NaN, which must not reach any other row.
         """
         held = mixture.held or tuple(range(mixture.experts))
-        gate_up_rows = 2 * mixture.width if mixture.is_gated else mixture.width
-        gate_up = _shape(mixture.format, gate_up_rows, mixture.hidden)
-        down_format = mixture.down_format or mixture.format
-        down = _shape(down_format, mixture.outputs or mixture.hidden, mixture.first_column + mixture.width)
+        gate_up, down = mixture.shapes
         shape = MoEShape(mixture.experts, len(held), mixture.top_k, gate_up, down)
         rows = tokens + padding
         ops = self.start(tokens=rows, experts=frozenset({shape}))
-        plain, experts = self.weights_for(mixture, partial(self._stacks, mixture, held, shape))
+        plain, experts = self.weights_for(
+            (mixture, self.repacks), partial(self._stacks, mixture, held, shape)
+        )
 
         distinct = min(tokens, DISTINCT_TOKENS)
         x = self.matmul_inputs(rows, gate_up.columns, gate_up.format)
@@ -232,9 +238,11 @@ class MoECases(MatrixCases):
             return self.ops.pack_stack(islice(cycle(map(on_host, matrices)), len(held)), len(held))
 
         local_ids = [held.index(expert) if expert in held else -1 for expert in range(mixture.experts)]
+        stacks = [stack_of([matrices[index] for matrices in plain]) for index in range(2)]
+        gate_up, down = self.ops.repack(*stacks) if self.repacks else stacks
         experts = Experts(
-            gate_up=stack_of([gate_up for gate_up, _ in plain]),
-            down=stack_of([down for _, down in plain]),
+            gate_up=gate_up,
+            down=down,
             expert_map=self.integers(local_ids),
             activation=mixture.activation,
             limit=mixture.limit,

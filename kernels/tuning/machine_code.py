@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from tp_engine.kernels.runtime.gpu.target import Target
+from tp_engine.kernels.gemm.gpu.formats import is_in_words
+from tp_engine.kernels.runtime.gpu.target import BLACKWELL, Target
 from tp_engine.kernels.tuning.launches import Launch, gpu_target
 from tp_engine.kernels.tuning.pdl_hazard import find_early_instructions
 from tp_engine.kernels.tuning.wgmma_hazard import find_register_hazards, find_shared_memory_hazards
@@ -25,6 +26,7 @@ WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg\.shared\
 ARRIVAL = re.compile(
     r"bar\.sync(?:(?!st\.global).)*atom\.global\.gpu\.acq_rel(?:(?!ld\.global).)*bar\.sync", re.S
 )
+GEMM_KERNELS = {"matmul_kernel": "weights", "expert_matmul_kernel": "stack"}  # With their weights' argument.
 JOINING_KERNELS = ("matmul_kernel", "norm_gemv_kernel", "decode_attention_kernel")
 ATTENTION_KERNELS = ("context_attention_kernel", "prefix_attention_kernel", "decode_attention_kernel")
 # These read only tables or scattered elements, so they need no wide load.
@@ -102,6 +104,8 @@ def inspect(launch: Launch, target: Target) -> Findings:
         problems.append("has its wgmma serialized by ptxas")
     if launch.name in ATTENTION_KERNELS and not _prefetches(kernel, launch):
         problems.append("does not load K and V ahead")
+    if launch.name in GEMM_KERNELS and instruction:
+        problems += _main_loop_problems(kernel.asm["ttgir"], launch, target)
     if launch.name in JOINING_KERNELS and "atom." in ptx and not ARRIVAL.search(ptx):
         problems.append("counts its arrival outside a pair of barriers")
     return Findings(int(usage[1]), kernel.metadata.shared, problems)
@@ -150,14 +154,30 @@ def _prefetches(kernel: Any, launch: Launch) -> bool:
     return min(map(int, buffers), default=0) >= (3 if reads_in_place else 2)
 
 
+def _main_loop_problems(ttgir: str, launch: Launch, target: Target) -> list[str]:
+    """Check that a GEMM on tensor cores copies its codes ahead, and unpacks small ones in registers."""
+    tile = launch.arguments["TILE"]
+    weights = launch.arguments[GEMM_KERNELS[launch.name]]
+    loop = ttgir[ttgir.index("scf.for") : ttgir.index("scf.yield")]
+    is_packed = is_in_words(weights.CODES.value)
+    codes = f"{tile.rows}x{tile.depth // 8 if is_packed else tile.depth}x"
+    problems = []
+    # An asynchronous copy needs rows that are aligned, which a ragged matrix does not have.
+    if weights.columns % 16 == 0 and not re.search(rf"async_copy_global_to_local.*tensor<{codes}", loop):
+        problems.append("does not copy its weights ahead")
+    # Blackwell's tensor cores take no operand from registers.
+    moved = re.search(rf"(local_alloc|convert_layout).*: \(?tensor<{tile.rows}x{tile.depth}x", loop)
+    if is_packed and moved and target.generation != BLACKWELL:
+        problems.append("passes unpacked weights through shared memory")
+    return problems
+
+
 def _matrix_instruction(launch: Launch, target: Target) -> str | None:
     """Return the tensor-core instruction that a kernel must use, if any."""
     arguments = launch.arguments
     operands: tuple[Any, ...]
-    if launch.name in ("matmul_kernel", "expert_matmul_kernel"):
-        x = getattr(arguments["x"], "base", arguments["x"])
-        weights = arguments["weights"] if launch.name == "matmul_kernel" else arguments["stack"]
-        operands = (x, weights.codes)
+    if launch.name in GEMM_KERNELS:
+        operands = (arguments["x"].base, arguments[GEMM_KERNELS[launch.name]].codes)
         rows = arguments["TILE"].rows
     elif launch.name in ATTENTION_KERNELS:
         operands = (arguments["queries"].base, arguments["cache"].k)

@@ -93,7 +93,11 @@ class DeviceOnlyOps:
     """Stands in for the back end, and checks that whatever it is handed is on the device."""
 
     device = CUDA
+    fused = None
     pack = staticmethod(partial(packing.pack, device=CUDA, dtype=torch.bfloat16))
+
+    def repack(self, *matrices):
+        return matrices
 
     def empty(self, shape, dtype):
         return torch.empty(shape, dtype=dtype, device=CUDA)

@@ -249,7 +249,7 @@ def test_sorting_gives_each_held_pair_one_place_in_a_tile_of_its_expert(triton_c
     places = [2, -1, -1, 0, 3, 1, -1]
     tiles = workspace.most_pair_tiles(len(chosen), held=4, tile_pairs=16)
     stale = 99
-    out = SortedTokens(triton_cases.integers([stale] * tiles), triton_cases.integers([[stale] * 16] * tiles))
+    out = SortedTokens(*map(triton_cases.integers, ([stale] * tiles, [[stale] * 16] * tiles, [stale])))
     sort_by_expert(
         triton_cases.ops.target, triton_cases.integers(chosen), triton_cases.integers(places), 4, out
     )
@@ -258,7 +258,8 @@ def test_sorting_gives_each_held_pair_one_place_in_a_tile_of_its_expert(triton_c
         for place, tile in zip(out.experts.tolist(), out.routed_ids.tolist(), strict=True)
         if place >= 0
     ]
-    found = [(place, pair) for place, tile in used for pair in tile if pair != -1]
+    found = [(place, pair) for place, tile in used for pair in tile if pair != len(chosen)]
+    assert out.used.item() == 16 * len(used)
     assert found == sorted(
         (places[expert], pair) for pair, expert in enumerate(chosen) if places[expert] >= 0
     )

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from torch import Tensor
 
 from tp_engine.declarations.offload import Offload, Residence
 from tp_engine.declarations.shard import Shard
-from tp_engine.declarations.weights import Weight
+from tp_engine.declarations.weights import Role, Weight
 from tp_engine.keeper.arenas import WeightArena
 from tp_engine.kernels.ops import Matrix, Ops
 from tp_engine.model_executor.offload import LayerStaging, to_host
@@ -51,9 +52,15 @@ def pack_weights(
     weights = PackedWeights({}, {}, vectors)
     # Offloaded weights are packed first, while the device still has room to pack them.
     matrices.sort(key=lambda weight: offload.residence(weight) is Residence.DEVICE)
-    for weight in matrices:
-        residence = offload.residence(weight)
-        packed = reader.head_stacks(weight) if weight.head_rows else {weight.name: reader.packed(weight)}
+    for (residence, _), operands in groupby(matrices, key=lambda it: (offload.residence(it), _operation(it))):
+        weight, *others = operands
+        if weight.head_rows:
+            packed = reader.head_stacks(weight)
+        else:
+            packed = {it.name: reader.packed(it) for it in (weight, *others)}
+        is_whole = len(packed) == (2 if weight.experts else 1)
+        if weight.role is Role.MATRIX and residence is Residence.DEVICE and is_whole:
+            packed = dict(zip(packed, ops.repack(*packed.values()), strict=True))
         packed = {name: _placed(matrix, residence, arena) for name, matrix in packed.items()}
         if residence is Residence.STAGED:
             assert weight.layer is not None
@@ -61,6 +68,11 @@ def pack_weights(
         else:
             weights.matrices.update(packed)
     return weights
+
+
+def _operation(weight: Weight) -> str:
+    """Return a name that the two stacks of an MoE share, and no other weights."""
+    return weight.name.removesuffix("gate_up").removesuffix("down") if weight.experts else weight.name
 
 
 def _placed(matrix: Matrix, residence: Residence, arena: WeightArena | None) -> Matrix:

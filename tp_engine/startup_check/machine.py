@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ CODE_VARIABLES = (
     "DISABLE_MMA",
     "DISABLE_LLVM",
     "CUBLAS",
+    "HUMMING",
     "NVIDIA_TF32",
     "NUMBA_OPT",
 )
@@ -72,6 +74,7 @@ def _numba_facts() -> dict[str, str]:
 def _triton_facts(device: torch.device) -> dict[str, str]:
     import triton
 
+    from tp_engine.kernels.gemm.gpu import humming
     from tp_engine.kernels.runtime.gpu.target import Target
 
     target = Target.of(device)
@@ -79,6 +82,8 @@ def _triton_facts(device: torch.device) -> dict[str, str]:
     if device.type == "cpu":
         return facts | {"GPU": f"none: Triton's interpreter, with {torch.backends.cpu.get_cpu_capability()}"}
     card = f"{target.name}, sm_{target.capability}, {target.num_sms} SMs"
+    if humming.is_installed():
+        facts["Humming"] = version("humming-kernels")
     return facts | {"GPU": card, "CUDA": str(torch.version.cuda), "driver": _driver_version()}
 
 

@@ -65,6 +65,14 @@ class Faster(NamedTuple):
     implementation: str
 
 
+class Timed(NamedTuple):
+    """How long an implementation took on a probe. `make gpu-check` ranks the candidates by these."""
+
+    probe: str
+    implementation: str
+    microseconds: float
+
+
 class Failed(NamedTuple):
     """The implementation being tried is wrong. The child ends, since its device may be in any state."""
 
@@ -83,4 +91,4 @@ class Finished(NamedTuple):
     """Every probe has passed."""
 
 
-Report = Trying | Proof | Faster | Failed | OutOfMemory | DeviceIsTaken | Finished
+Report = Trying | Proof | Faster | Timed | Failed | OutOfMemory | DeviceIsTaken | Finished

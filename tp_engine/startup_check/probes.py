@@ -24,7 +24,7 @@ from tp_engine.kernels.implementations import FUSED_QUANTIZATION, NORM_GEMV, Imp
 from tp_engine.kernels.indexer.cases import IndexerLayer
 from tp_engine.kernels.mla.cases import MLALayer
 from tp_engine.kernels.moe.cases import Mixture
-from tp_engine.kernels.runtime.gpu.workspace import FP8_GEMM_FORMATS, MIN_FP8_TOKENS
+from tp_engine.kernels.runtime.gpu.workspace import FP8_GEMM_FORMATS, MIN_FP8_TOKENS, suits_humming
 from tp_engine.kernels.sizes import MatrixShape, mla_shape
 from tp_engine.kv_cache.spec import MAIN_CACHE, CacheId
 from tp_engine.layers.indexer.spec import INDEX_CACHE, IndexerShape
@@ -111,6 +111,9 @@ class Probe(NamedTuple):
     is_contiguous: bool = False
     # The implementation that fuses this call's operations. Without it there is nothing new to check.
     fusion: Implementation | None = None
+    tokens: int = 0  # Of a GEMM or an MoE.
+    # If Humming can take its matrices: a name that all the probes of those matrices share.
+    humming_group: str | None = None
 
 
 def probes_of(shard: Shard, limits: Limits, effort: Effort) -> list[Probe]:
@@ -248,20 +251,25 @@ class _Lister:
             "logits": is_head or weight.name.endswith("router"),
         }
         details = "".join(f", {name if value is True else value}" for name, value in options.items() if value)
+        subject = f"GEMM of {rows} x {columns} in {_label(weight.format)}{details}"
+        shape = MatrixShape(weight.format, rows, columns)
+        humming_group = subject if self._suits_humming(weight, shape) else None
         for tokens in self._step_sizes(self.limits.logit_rows if is_head else self.limits.max_num_tokens):
-            name = f"GEMM of {rows} x {columns} in {_label(weight.format)}{details}, {tokens} tokens"
+            name = f"{subject}, {tokens} tokens"
             probe = _probe(
                 Operation.GEMM, name, Cases.linear, weight.format, tokens, rows, columns, **options
             )
             yield probe._replace(
-                is_contiguous=tokens.bit_count() == 1 or tokens == self.limits.max_num_tokens
+                is_contiguous=tokens.bit_count() == 1 or tokens == self.limits.max_num_tokens,
+                tokens=tokens,
+                humming_group=humming_group,
             )
         if (
             weight.columns is not None
             and weight.columns.used == range(self.shard.arch.hidden_size)
             and not is_head
         ):
-            yield from self._fusions(weight, MatrixShape(weight.format, rows, columns), options, details)
+            yield from self._fusions(weight, shape, options, details)
 
     def _fusions(
         self, weight: Weight, shape: MatrixShape, options: dict[str, Any], details: str
@@ -284,6 +292,9 @@ class _Lister:
             if (tokens := min(size, self.limits.max_num_tokens)) >= MIN_FP8_TOKENS:
                 fused = probe(f"{name}, {tokens} tokens", tokens=tokens, down=second)
                 yield fused._replace(is_contiguous=True, fusion=FUSED_QUANTIZATION)
+
+    def _suits_humming(self, weight: Weight, shape: MatrixShape) -> bool:
+        return weight.role is Role.MATRIX and suits_humming(shape, self.limits.activation_dtype)
 
     def _has_bias(self, weight: Weight) -> bool:
         """Where ranks add up their outputs, only the first has the bias."""
@@ -351,9 +362,12 @@ class _Lister:
         steps = [(tokens, 0) for tokens in sorted({*self._step_sizes(most_tokens), *graph_sizes})]
         if most_tokens > 2 * PADDING:
             steps.append((min(most_tokens, 24) - PADDING, PADDING))
+        suit_humming = map(self._suits_humming, (gate_up, down), mixture.shapes)
+        humming_group = name if all(suit_humming) else None
         for tokens, padding in steps:
             step = f"{name}{', added' * accumulates}, {tokens} tokens and {padding} of padding"
-            yield _probe(Operation.MOE, step, Cases.experts, mixture, tokens, accumulates, padding)
+            probe = _probe(Operation.MOE, step, Cases.experts, mixture, tokens, accumulates, padding)
+            yield probe._replace(tokens=tokens + padding, humming_group=humming_group)
 
     # Attention
 

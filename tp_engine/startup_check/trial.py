@@ -6,10 +6,14 @@ about to run, so that the rank knows which implementation to blame.
 
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator
 from copy import deepcopy
 from functools import cache, partial
+from itertools import groupby
 from multiprocessing.connection import Connection
+from operator import attrgetter
+from statistics import geometric_mean
 from typing import TYPE_CHECKING, NoReturn, cast
 
 import torch
@@ -23,6 +27,7 @@ from tp_engine.kernels.gemm.cases import LinearCase
 from tp_engine.kernels.implementations import (
     FP8_MOE,
     FUSED_QUANTIZATION,
+    HUMMING,
     PDL,
     REFERENCE,
     Implementation,
@@ -30,7 +35,7 @@ from tp_engine.kernels.implementations import (
     implementations_of,
 )
 from tp_engine.kernels.moe.cases import MoECase
-from tp_engine.kernels.ops import Ops
+from tp_engine.kernels.ops import Matrix, Ops
 from tp_engine.kernels.sizes import Extents
 from tp_engine.kernels.tuning.timing import Clock
 from tp_engine.processes import become_expendable
@@ -44,6 +49,7 @@ from tp_engine.startup_check.messages import (
     OutOfMemory,
     Report,
     Subject,
+    Timed,
     Trying,
 )
 from tp_engine.startup_check.probes import Probe
@@ -88,8 +94,7 @@ class Trial:
             yield from self._try(probe, partial(probe.build, self._cases), PDL)
         for probe in self._probes:
             general = self._selection.general(probe.operation, self._implementations)
-            self._cases.margin = 0 if probe.is_contiguous else MARGIN
-            build = partial(probe.build, self._cases)
+            build = partial(self._build, probe)
             is_chosen_by_call = self._job.backend.triton and general is not REFERENCE
             if probe.fusion and (self._ops.fused is None or not self._selection.allows(probe.fusion)):
                 continue
@@ -101,6 +106,8 @@ class Trial:
                 yield from self._try(probe, build, FP8_MOE)
             else:
                 yield from self._try(probe, build, general)
+        if self._job.backend.triton:
+            yield from self._try_humming()
 
     def _try(
         self, probe: Probe, build: Callable[[], Case], implementation: Implementation
@@ -132,13 +139,69 @@ class Trial:
             self._selection.fastest[gemm.description] = candidate.name
             yield from self._try(probe, build, candidate)
             if is_timed:
-                yield Trying(probe.operation, candidate.name, probe.name)
-                times[candidate.name] = microseconds(self._ops.device, case.call)
+                times[candidate.name] = yield from self._time(probe, case.call, candidate)
         del self._selection.fastest[gemm.description]
         if is_timed:
             fastest = min(times, key=times.__getitem__)
             if times[fastest] < (1 - TIMING_MARGIN) * times[candidates[0].name]:
+                self._selection.fastest[gemm.description] = fastest
                 yield Faster(gemm.description, fastest)
+
+    def _time(
+        self, probe: Probe, call: Callable[[], None], implementation: Implementation
+    ) -> Generator[Report, None, float]:
+        yield Trying(probe.operation, implementation.name, probe.name)
+        time = microseconds(self._ops.device, call)
+        yield Timed(probe.name, implementation.name, time)
+        return time
+
+    def _try_humming(self) -> Iterator[Report]:
+        """Check Humming on each matrix or MoE that it can take, and choose it where it is clearly faster.
+
+        Its layout serves every size of step. One token counts for half, and the other sizes share the rest.
+        """
+        from tp_engine.kernels.gemm.gpu import humming
+
+        needed = {Operation.GEMM, Operation.MOE, Operation.REPLAY}
+        if needed & self._selection.on_reference(self._implementations):
+            return
+        if not self._selection.allows(HUMMING) or not humming.is_installed():
+            return
+        for _, group in groupby(
+            (it for it in self._probes if it.humming_group), key=attrgetter("humming_group")
+        ):
+            sharers = list(group)
+            key = humming.layout_key(_operands(self._build(sharers[0])))
+            if not self._job.may_time and self._selection.fastest.get(key) != HUMMING.name:
+                continue
+            timed = [it for it in sharers if it.tokens.bit_count() == 1 and self._job.may_time]
+            ours = {}
+            for probe in timed:
+                general = self._selection.general(probe.operation, self._implementations)
+                ours[probe] = yield from self._time(probe, self._build(probe).run, general)
+
+            self._selection.fastest[key] = HUMMING.name
+            self._cases.repacks = True
+            for probe in sharers:
+                yield from self._try(probe, partial(self._build, probe), HUMMING)
+            ratios: dict[bool, list[float]] = defaultdict(list)
+            for probe in timed:
+                yield Trying(probe.operation, HUMMING.name, probe.name)  # Building the case calls it too.
+                time = yield from self._time(probe, self._build(probe).run, HUMMING)
+                ratios[probe.tokens == 1].append(time / ours[probe])
+            self._cases.repacks = False
+            if ratios and geometric_mean(map(geometric_mean, ratios.values())) < 1 - TIMING_MARGIN:
+                yield Faster(key, HUMMING.name)
+
+    def _build(self, probe: Probe) -> Case:
+        self._cases.margin = 0 if probe.is_contiguous else MARGIN
+        return probe.build(self._cases)
+
+
+def _operands(case: Case) -> tuple[Matrix, ...]:
+    if isinstance(case, MoECase):
+        return case.experts.gate_up, case.experts.down
+    return (cast(LinearCase, case).matrix,)
 
 
 def microseconds(device: torch.device, call: Callable[[], None]) -> float:

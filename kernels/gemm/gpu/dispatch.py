@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tp_engine.kernels import implementations
+from tp_engine.kernels.gemm.gpu import humming
 from tp_engine.kernels.gemm.gpu.embed import dequantize
 from tp_engine.kernels.gemm.gpu.epilogue import Activation, epilogue
 from tp_engine.kernels.gemm.gpu.formats import suits_fp8_instructions
@@ -16,7 +17,7 @@ from tp_engine.kernels.gemm.gpu.gather_inputs import gather_inputs
 from tp_engine.kernels.gemm.gpu.gemv import MAX_NORMED_COLUMNS, gemv, norm_gemv
 from tp_engine.kernels.gemm.gpu.matmul import SplitRoom, choose_tile, matmul
 from tp_engine.kernels.gemm.gpu.quantize import Fp8Inputs, Gating, quantize
-from tp_engine.kernels.gemm.gpu.vendor import cublas, is_plain_output, scaled_mm, suits_scaled_mm
+from tp_engine.kernels.gemm.gpu.vendor import cublas, is_plain, scaled_mm, suits_scaled_mm
 from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.implementations import Implementation, Selection
 from tp_engine.kernels.norm.gpu import norm
@@ -148,6 +149,8 @@ class Linear:
 
         They all round the activations alike. Whether to use fp8 is a policy, and never the timer's choice.
         """
+        if isinstance(gemm.matrix, humming.HummingMatrix):
+            return [implementations.HUMMING]
         allows = self.selection.allows
         found = list(filter(allows, self._with_fp8_inputs(gemm)))
         found = found or list(filter(allows, self._with_exact_inputs(gemm)))
@@ -163,7 +166,7 @@ class Linear:
             return []
         has_blocks = matrix.format.group > 0
         ours = implementations.BLOCK_FP8_GEMM if has_blocks else implementations.FP8_GEMM
-        is_writable = gemm.activation is not None or is_plain_output(gemm.out)
+        is_writable = gemm.activation is not None or is_plain(gemm.out)
         if not is_writable or not suits_scaled_mm(matrix, gemm.out.dtype):
             return [ours]
         if not has_blocks:
@@ -262,6 +265,29 @@ class Linear:
         prologue = None if gemm.prologue is None else gemm.prologue.of_tokens(tokens)
         return quantize(self.target, gemm.x[tokens], scratch, gemm.matrix.format.group, prologue, token_unit)
 
+    def run_humming(self, gemm: Gemm) -> None:
+        """Run Humming. It takes only contiguous tensors, so any others pass through the scratch in slices."""
+        x, matrix, out, activation, _ = gemm
+        assert isinstance(matrix, humming.HummingMatrix)
+        kernel = humming.kernel_for(matrix, gemm.tokens)
+        product = self._product(gemm) if activation else out
+        copies_x = not is_plain(x)
+        copies_out = not is_plain(product) or product.dtype != x.dtype
+        token_bytes = (copies_x * matrix.columns + copies_out * matrix.rows) * x.itemsize
+        for tokens in _slices(gemm.tokens, len(self.scratch) // token_bytes if token_bytes else gemm.tokens):
+            scratch = Scratch(self.scratch)
+            inputs, results = x[tokens], product[tokens]
+            if copies_x:
+                inputs = scratch.take(inputs.shape, x.dtype).copy_(inputs)
+            if copies_out:
+                staged = scratch.take(results.shape, x.dtype)
+                humming.multiply(inputs, matrix, staged, kernel)
+                results.copy_(staged)
+            else:
+                humming.multiply(inputs, matrix, results, kernel)
+        if activation:
+            epilogue(self.target, product, out, bias=None, activation=activation)
+
     def run_cublas(self, gemm: Gemm) -> None:
         """Run cuBLAS. Quantized weights are first dequantized into the scratch, in slices of rows."""
         x, matrix, out, activation, _ = gemm
@@ -288,6 +314,7 @@ RUNNERS: dict[Implementation, Callable[[Linear, Gemm], None]] = {
     implementations.NORM_GEMV: Linear.run_norm_gemv,
     **dict.fromkeys(TORCH_FP8, Linear.run_scaled_mm),
     **dict.fromkeys(TRITON_FP8, Linear.run_fp8_tiles),
+    implementations.HUMMING: Linear.run_humming,
     implementations.CUBLAS: Linear.run_cublas,
     implementations.CUBLAS_TO_FLOAT32: Linear.run_cublas,
     implementations.DEQUANTIZED_CUBLAS: Linear.run_cublas,

@@ -9,11 +9,14 @@ multiply-add that it needs anyway, which saves an instruction for each weight. G
 up in a table that lies in four registers.
 """
 
+import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.gpu.conversions import widen
@@ -40,6 +43,7 @@ class GroupPlanes(NamedTuple):
     block_scales: tl.tensor  # [rows, columns / BLOCK]
     block_mins: tl.tensor
     BLOCK: tl.constexpr
+    ROW_UNIT: tl.constexpr  # A row has a multiple of this many groups.
     ARE_EXPONENTS: tl.constexpr  # The scales are e8m0.
     HAVE_SHIFTS: tl.constexpr
     LOWEST_CODE: tl.constexpr
@@ -53,29 +57,37 @@ class Weights(NamedTuple):
     groups: GroupPlanes
     row_scales: tl.tensor  # [rows]
     bias: tl.tensor  # [rows]
+    pairs: tl.tensor  # `pair_table`, for `load_fragments`
     columns: tl.tensor
     CODES: tl.constexpr  # As in `WeightFormat`.
     GROUP: tl.constexpr  # 0 if `groups` is None. Triton 3.6 cannot test a tuple that holds a None for that.
 
 
-def weights_of(matrix: Matrix, target: Target) -> Weights:
-    """Build the kernel argument for a packed matrix."""
+@cache
+def pair_table(device: torch.device) -> Tensor:
+    """Return the constants that `load_fragments` must load. The back end makes them before any capture."""
+    return torch.tensor([0, 1, 2, 3, 32, 32, 32, 32], dtype=torch.int32, device=device)
+
+
+def weights_of(matrix: Matrix, target: Target, pairs: Tensor | None = None) -> Weights:
+    """Build the kernel argument for a packed matrix. Only the GEMMs need `pairs`."""
     format = matrix.format
     return Weights(
         codes=matrix.data.view(WORD_TYPES[format.low_bits])
         if format.bits < 8
         else target.readable(matrix.data),
         high=None if matrix.high is None else matrix.high.view(WORD_TYPES[format.high_bits]),
-        groups=_groups_of(matrix, target) if format.group else None,  # type: ignore[arg-type]
+        groups=_groups_of(matrix, target, pairs is not None) if format.group else None,  # type: ignore[arg-type]
         row_scales=matrix.row_scales if format.group else matrix.scales,
         bias=matrix.bias,
+        pairs=pairs,
         columns=matrix.columns,
         CODES=constant(format.codes),
         GROUP=constant(format.group),
     )
 
 
-def _groups_of(matrix: Matrix, target: Target) -> GroupPlanes:
+def _groups_of(matrix: Matrix, target: Target, is_for_gemm: bool) -> GroupPlanes:
     format = matrix.format
     assert matrix.scales is not None
     return GroupPlanes(
@@ -85,6 +97,8 @@ def _groups_of(matrix: Matrix, target: Target) -> GroupPlanes:
         block_scales=matrix.block_scales,
         block_mins=matrix.block_mins,
         BLOCK=constant(format.block),
+        # Once it knows their alignment, the compiler copies a GEMM's scales ahead, with its codes.
+        ROW_UNIT=constant(math.gcd(4, matrix.columns // format.group) if is_for_gemm else 1),
         ARE_EXPONENTS=constant(format.scales == "e8m0"),
         HAVE_SHIFTS=constant(format.offsets is not None),
         LOWEST_CODE=constant(-(2 ** (format.bits - 1))),
@@ -132,26 +146,81 @@ def load_weights(weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K: t
 
 
 @triton.jit
+def load_fragments(weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Load a tile as `load_weights` does, for the left operand of a `tl.dot`.
+
+    A tensor-core fragment gives each of four threads one pair of columns from every eight. So each of them
+    reads the whole word of eight codes and unpacks only its own pair, and the unpacked tile never passes
+    through shared memory. Triton lays the work out so only if everything in it comes from a load or a
+    constant. That is why a pair's number is loaded from `weights.pairs`, and is not a `tl.arange`.
+    """
+    if is_in_words(weights.CODES):
+        words, high = _load_words(weights, rows, start, BLOCK_K)
+        pair = tl.load(weights.pairs + tl.arange(0, 4))[None, None, :]
+        thirty_two = tl.load(weights.pairs + 4 + tl.arange(0, 4))[None, None, :]
+        LOW_BITS: tl.constexpr = _low_bits_of(weights.CODES)
+        words = words[:, :, None] >> (pair * (2 * LOW_BITS))
+        if weights.high is not None:
+            high = high[:, :, None] >> (pair * (2 * (_bits_of(weights.CODES) - LOW_BITS)))
+        if is_looked_up(weights.CODES):
+            words = look_up(words, weights.CODES)
+
+        RUN: tl.constexpr = scaled_run(weights.GROUP, BLOCK_K)
+        scales, shifts = load_groups(weights, rows, start, BLOCK_K, RUN)
+        even = _code(words, None if weights.high is None else high, thirty_two, weights.CODES, 0)
+        odd = _code(words, None if weights.high is None else high, thirty_two, weights.CODES, 1)
+        tile = tl.interleave(
+            _scaled(even, scales, shifts, weights, 0), _scaled(odd, scales, shifts, weights, 1)
+        )
+    else:
+        tile = load_weights(weights, rows, start, BLOCK_K)
+    return tile
+
+
+@triton.jit
+def _scaled(
+    codes: tl.tensor, scales: tl.tensor, shifts: tl.tensor, weights: Weights, PARITY: tl.constexpr
+) -> tl.tensor:
+    """Apply each run's scale and shift to the codes of the even or the odd columns, [rows, words, 4]."""
+    ROWS: tl.constexpr = codes.shape[0]
+    COLUMNS: tl.constexpr = 4 * codes.shape[1]
+    runs = tl.reshape(codes, [ROWS, scales.shape[1], COLUMNS // scales.shape[1]]) * scales[:, :, None]
+    if has_biases(weights.CODES):
+        runs += (shifts - _bias_of(weights.CODES, PARITY) * scales)[:, :, None]
+    elif weights.groups.HAVE_SHIFTS:
+        runs += shifts[:, :, None]
+    return tl.reshape(runs, [ROWS, COLUMNS])
+
+
+@triton.jit
+def _load_words(
+    weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Load a tile's words of eight codes and of any upper bits, each as int32 [rows, BLOCK_K / 8]."""
+    word = start // 32 * 4 + tl.arange(0, BLOCK_K // 8)[None, :]
+    row_words = weights.columns // 32 * 4  # Written so, the compiler sees that rows are 16-byte aligned.
+    place = rows[:, None].to(tl.int64) * row_words + word
+    words = tl.load(weights.codes + place, word < row_words, other=0).to(tl.int32)
+    high = words
+    if weights.high is not None:
+        high = tl.load(weights.high + place, word < row_words, other=0).to(tl.int32)
+    return words, high
+
+
+@triton.jit
 def load_codes(weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
     """Load a [rows, BLOCK_K] tile of codes from column `start`, for `widen`.
 
     They still include any `code_biases`. Those past the matrix's last column are finite.
     """
-    rows = rows[:, None].to(tl.int64)
     if is_in_words(weights.CODES):
-        word = start // 32 * 4 + tl.arange(0, BLOCK_K // 8)[None, :]
-        row_words = weights.columns // 32 * 4  # Written so, the compiler sees that rows are 16-byte aligned.
-        place = rows * row_words + word
-        words = tl.load(weights.codes + place, word < row_words, other=0).to(tl.int32)
-        high = (
-            None
-            if weights.high is None
-            else tl.load(weights.high + place, word < row_words, other=0).to(tl.int32)
-        )
-        codes = unpack_words(words, high, thirty_two=tl.minimum(weights.columns, 32), CODES=weights.CODES)
+        words, high = _load_words(weights, rows, start, BLOCK_K)
+        thirty_two = tl.minimum(weights.columns, 32)
+        codes = unpack_words(words, None if weights.high is None else high, thirty_two, weights.CODES)
     else:
         column = start + tl.arange(0, BLOCK_K)[None, :]
-        codes = tl.load(weights.codes + rows * weights.columns + column, column < weights.columns, other=0.0)
+        place = rows[:, None].to(tl.int64) * weights.columns + column
+        codes = tl.load(weights.codes + place, column < weights.columns, other=0.0)
     return codes
 
 
@@ -175,9 +244,9 @@ def load_groups(
     Both are 0 past the matrix's last column.
     """
     rows = rows[:, None].to(tl.int64)
-    run = start // RUN + tl.arange(0, BLOCK_K // RUN)[None, :]
+    run = start // BLOCK_K * (BLOCK_K // RUN) + tl.arange(0, BLOCK_K // RUN)[None, :]
     group = run // (weights.GROUP // RUN)
-    row_groups = weights.columns // weights.GROUP
+    row_groups = weights.columns // (weights.GROUP * weights.groups.ROW_UNIT) * weights.groups.ROW_UNIT
     place = rows * row_groups + group
     exists = group < row_groups
 

@@ -16,8 +16,9 @@ from tp_engine.kernels.gemm.gpu.epilogue import Activation, Output, finish, outp
 from tp_engine.kernels.gemm.gpu.formats import (
     Weights,
     load_codes,
+    load_fragments,
     load_groups,
-    load_weights,
+    pair_table,
     prefetch_codes,
     weights_of,
 )
@@ -74,7 +75,7 @@ def multiply_tiles(
             token_scales = tl.load(x_scales + step * scale_stride + token, live, other=0.0)
             accumulator += product * row_scales * token_scales[None, :]
         else:
-            tile = load_weights(weights, rows, start, TILE.depth)
+            tile = load_fragments(weights, rows, start, TILE.depth)
             if weights.CODES == "float32":
                 inputs = inputs.to(tl.float32)
             if tile.dtype == inputs.dtype:
@@ -191,7 +192,7 @@ def matmul(
     matmul_kernel[(*tiles, splits)](
         x=rows_of(x),
         x_scales=x_scales,
-        weights=weights_of(matrix, target),
+        weights=weights_of(matrix, target, pair_table(x.device)),
         out=output_of(out, activation),
         room=room,
         tokens=tokens,

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tp_engine.kernels.gemm.gpu.quantize import Fp8Inputs
 from tp_engine.kernels.ops import Matrix
+from tp_engine.kernels.runtime.gpu.workspace import ALIGNMENT
 
 FP8_UNIT = 16  # torch's fp8 GEMM takes only multiples of this many rows and columns.
 SCALED_MM_DTYPE = torch.bfloat16  # The only type of result that every build of torch has with row scales.
@@ -25,9 +26,9 @@ def suits_scaled_mm(matrix: Matrix, dtype: torch.dtype) -> bool:
     return matrix.rows % FP8_UNIT == 0 and matrix.columns % FP8_UNIT == 0 and dtype == SCALED_MM_DTYPE
 
 
-def is_plain_output(out: Tensor) -> bool:
-    """Whether `scaled_mm` can write to a tensor. It would allocate a copy of one that is not contiguous."""
-    return out.is_contiguous() and int(out.storage_offset()) % FP8_UNIT == 0
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor is contiguous and aligned. A library would refuse any other, or allocate a copy."""
+    return tensor.is_contiguous() and int(tensor.storage_offset()) * tensor.itemsize % ALIGNMENT == 0
 
 
 def scaled_mm(x: Fp8Inputs, weights: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:

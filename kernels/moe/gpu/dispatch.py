@@ -10,20 +10,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tp_engine.kernels.gemm.gpu.epilogue import Activation
+from tp_engine.kernels.gemm.gpu import humming
+from tp_engine.kernels.gemm.gpu.epilogue import Activation, epilogue
 from tp_engine.kernels.gemm.gpu.formats import suits_fp8_instructions
 from tp_engine.kernels.gemm.gpu.gather_inputs import gather_inputs
 from tp_engine.kernels.gemm.gpu.quantize import quantize
+from tp_engine.kernels.gemm.gpu.vendor import is_plain
 from tp_engine.kernels.moe.gpu.expert_gemv import expert_gemv
 from tp_engine.kernels.moe.gpu.grouped_gemm import SortedTokens, expert_matmul, sort_by_expert, weighted_sum
 from tp_engine.kernels.moe.interface import RELU_SQUARED
 from tp_engine.kernels.norm.gpu import gate
-from tp_engine.kernels.ops import Experts, Matrix, TopK
+from tp_engine.kernels.ops import Experts, Matrix, TopK, format_of
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 from tp_engine.kernels.runtime.gpu.scratch import Scratch
 from tp_engine.kernels.runtime.gpu.target import FLOAT32_MATMUL, Target
 from tp_engine.kernels.runtime.gpu.tiles import MatmulTile
-from tp_engine.kernels.runtime.gpu.workspace import MIN_FP8_TOKENS, most_pair_tiles
+from tp_engine.kernels.runtime.gpu.workspace import MIN_FP8_TOKENS, humming_experts_bytes, most_pair_tiles
+from tp_engine.kernels.sizes import MatrixShape, MoEShape
 
 # A function of (x, stack, activation, out) that multiplies each routed token by its expert's matrix.
 Multiply = Callable[[Tensor, Matrix, Activation | None, Tensor], None]
@@ -45,6 +48,17 @@ def run_experts(
     With `in_fp8`, the inputs of each fp8 stack are quantized to fp8. Set it only for calls that
     `rounds_to_fp8` accepts.
     """
+    is_on_humming = isinstance(experts.gate_up, humming.HummingMatrix)
+    step = _humming_step(scratch, x, topk, experts) if is_on_humming else len(x)
+    if step < len(x):
+        for start in range(0, len(x), step):
+            part = slice(start, start + step)
+            choices = TopK(topk.ids[part], topk.weights[part])
+            rest = Scratch(scratch.rest)
+            run_experts(
+                target, rest, x[part], choices, experts, out[part], accumulate=accumulate, in_fp8=in_fp8
+            )
+        return
     num_routed = topk.ids.numel()
     width = experts.width
     gated = scratch.take((num_routed, experts.down.columns), x.dtype)
@@ -88,6 +102,8 @@ def _in_order_of(
 def _grouped_gemm(
     target: Target, scratch: Scratch, x: Tensor, topk: TopK, experts: Experts, in_fp8: bool
 ) -> Multiply:
+    if isinstance(experts.gate_up, humming.HummingMatrix):
+        return partial(_multiply_on_humming, target, scratch, topk, experts)
     if x.shape[0] == 1:
         return partial(expert_gemv, target, topk_ids=topk.ids, expert_map=experts.expert_map)
     return _sort(target, scratch, x, topk, experts, in_fp8)
@@ -119,15 +135,9 @@ def _sort(
     target: Target, scratch: Scratch, x: Tensor, topk: TopK, experts: Experts, in_fp8: bool
 ) -> Multiply:
     """Sort the routed tokens into tiles by expert, and return the grouped GEMM that reads those tiles."""
-    tokens, top_k = topk.ids.shape
-    num_local_experts = experts.gate_up.data.shape[0]
     tile_for = partial(_tile_for, target, x, topk, experts)
     tile_size = tile_for(experts.gate_up).tokens
-    tiles = most_pair_tiles(tokens * min(top_k, num_local_experts), num_local_experts, tile_size)
-    sorted_tokens = SortedTokens(
-        experts=scratch.take((tiles,), torch.int32), routed_ids=scratch.take((tiles, tile_size), torch.int32)
-    )
-    sort_by_expert(target, topk.ids, experts.expert_map, num_local_experts, sorted_tokens)
+    sorted_tokens = _sorted_tokens(target, scratch, topk, experts, tile_size)
     launch = partial(expert_matmul, target, sorted_tokens=sorted_tokens)
 
     def multiply(inputs: Tensor, stack: Matrix, activation: Activation | None, out: Tensor) -> None:
@@ -139,3 +149,54 @@ def _sort(
             launch(inputs, stack, activation, out, tile=tile_for(stack))
 
     return multiply
+
+
+def _sorted_tokens(
+    target: Target, scratch: Scratch, topk: TopK, experts: Experts, tile_size: int
+) -> SortedTokens:
+    tokens, top_k = topk.ids.shape
+    num_local_experts = len(experts.gate_up.data)
+    tiles = most_pair_tiles(tokens * min(top_k, num_local_experts), num_local_experts, tile_size)
+    shapes = ((tiles,), (tiles, tile_size), (1,))
+    sorted_tokens = SortedTokens(*(scratch.take(shape, torch.int32) for shape in shapes))
+    sort_by_expert(target, topk.ids, experts.expert_map, num_local_experts, sorted_tokens)
+    return sorted_tokens
+
+
+def _humming_step(scratch: Scratch, x: Tensor, topk: TopK, experts: Experts) -> int:
+    """Return the most tokens, as a power of two, that Humming can take at a time.
+
+    It does not fuse the activation, so it needs more scratch than the workspace was sized for.
+    """
+    stacks = (MatrixShape(it.format, it.rows, it.columns) for it in (experts.gate_up, experts.down))
+    shape = MoEShape(len(experts.expert_map), len(experts.gate_up.data), topk.ids.shape[1], *stacks)
+    step = next_power_of_2(len(x))
+    while step > 1 and humming_experts_bytes(step, shape, format_of(x)) > len(scratch.rest):
+        step //= 2
+    return step
+
+
+def _multiply_on_humming(
+    target: Target,
+    scratch: Scratch,
+    topk: TopK,
+    experts: Experts,
+    x: Tensor,
+    stack: Matrix,
+    activation: Activation | None,
+    out: Tensor,
+) -> None:
+    """Run one grouped GEMM on Humming. Each has a sort of its own, since their tiles may differ in size."""
+    assert isinstance(stack, humming.HummingMatrix)
+    scratch = Scratch(scratch.rest)
+    tokens, top_k = topk.ids.shape
+    local_share = cdiv(next_power_of_2(tokens) * top_k * len(stack.data), len(experts.expert_map))
+    kernel = humming.kernel_for(stack, local_share)
+    tiles, routed_ids, used = _sorted_tokens(target, scratch, topk, experts, kernel.block_size)
+    if not is_plain(x):
+        x = scratch.take(x.shape, x.dtype).copy_(x)
+    is_direct = activation is None and is_plain(out)
+    product = out if is_direct else scratch.take((len(out), stack.rows), x.dtype)
+    humming.multiply(x, stack, product, kernel, humming.Routes(routed_ids.view(-1), tiles, used))
+    if not is_direct:
+        epilogue(target, product, out, bias=None, activation=activation)

@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_engine.kernels.gemm.gpu.epilogue import Activation, Output, finish, output_of, store_tile, tile_rows
-from tp_engine.kernels.gemm.gpu.formats import Weights, weights_of
+from tp_engine.kernels.gemm.gpu.formats import Weights, pair_table, weights_of
 from tp_engine.kernels.gemm.gpu.matmul import multiply_tiles
 from tp_engine.kernels.moe.gpu.routing import local_expert_of
 from tp_engine.kernels.ops import Matrix, TopK
@@ -29,24 +29,26 @@ from tp_engine.kernels.runtime.gpu.row_tiles import Rows, locate, parts_of_rows,
 from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS, Target
 from tp_engine.kernels.runtime.gpu.tiles import MatmulTile
 
-SORT_BLOCK = tl.constexpr(1024)  # The sort reads this many routed tokens at a time.
+SORT_BLOCK = tl.constexpr(1024)  # The sort reads this many routed tokens at a time. No tile has more.
 
 
 class SortedTokens(NamedTuple):
-    """The routed tokens, grouped into tiles that each belong to one expert. Both tensors are int32."""
+    """The routed tokens, grouped into tiles that each belong to one expert. All are int32."""
 
     experts: tl.tensor  # [tiles] each tile's local expert (its index in the stacks), or -1 for an unused tile
-    routed_ids: tl.tensor  # [tiles, tile size] the routed tokens. An expert's last tile is padded with -1.
+    # [tiles, tile size] the routed tokens. An expert's last tile is padded with their number.
+    routed_ids: tl.tensor
+    used: tl.tensor  # [1] the entries of `routed_ids` that are in use, with their padding
 
 
-@triton.jit(do_not_specialize=["topk_ids", "expert_map", "num_routed", "tiles"])
+@triton.jit(do_not_specialize=["topk_ids", "expert_map", "num_routed", "tiles", "tile_size"])
 def sort_by_expert_kernel(
     topk_ids: tl.tensor,
     expert_map: tl.tensor,
     out: SortedTokens,
     num_routed: tl.tensor,
     tiles: tl.tensor,
-    TILE_SIZE: tl.constexpr,
+    tile_size: tl.tensor,
     # There are more bins than local experts. The last bin counts the tokens routed to any other expert.
     BINS: tl.constexpr,
 ) -> None:
@@ -62,24 +64,25 @@ def sort_by_expert_kernel(
         routed = start + tl.arange(0, SORT_BLOCK)
         local_experts = local_expert_of(topk_ids, expert_map, routed, routed < num_routed)
         counts += tl.histogram(tl.where(local_experts >= 0, local_experts, BINS - 1), BINS)
-    tile_counts = (counts + TILE_SIZE - 1) // TILE_SIZE
+    tile_counts = (counts + tile_size - 1) // tile_size
     first_tile = tl.sum(tl.where(tl.arange(0, BINS) < local_expert, tile_counts, 0))
     end_tile = tl.sum(tl.where(tl.arange(0, BINS) <= local_expert, tile_counts, 0))
 
-    filled = first_tile * TILE_SIZE
+    filled = first_tile * tile_size
     for start in range(0, num_routed, SORT_BLOCK):
         routed = start + tl.arange(0, SORT_BLOCK)
         is_ours = local_expert_of(topk_ids, expert_map, routed, routed < num_routed) == local_expert
         ones = tl.where(is_ours, 1, 0)
         tl.store(out.routed_ids + filled + tl.cumsum(ones, 0) - 1, routed, is_ours)
         filled += tl.sum(ones)
-    padding = filled + tl.arange(0, TILE_SIZE)
-    tl.store(out.routed_ids + padding, -1, padding < end_tile * TILE_SIZE)
+    padding = filled + tl.arange(0, SORT_BLOCK)
+    tl.store(out.routed_ids + padding, num_routed, padding < end_tile * tile_size)
+    tl.store(out.used, end_tile * tile_size, local_expert == num_local_experts - 1)
 
     # The last program marks the unused tiles too.
     last_marked = tl.where(local_expert == num_local_experts - 1, tiles, end_tile)
-    for start in range(first_tile, last_marked, TILE_SIZE):
-        tile = start + tl.arange(0, TILE_SIZE)
+    for start in range(first_tile, last_marked, SORT_BLOCK):
+        tile = start + tl.arange(0, SORT_BLOCK)
         tl.store(out.experts + tile, tl.where(tile < end_tile, local_expert, -1), tile < last_marked)
 
 
@@ -94,18 +97,18 @@ def sort_by_expert(
         out=out,
         num_routed=topk_ids.numel(),
         tiles=tiles,
-        TILE_SIZE=tile_size,
+        tile_size=tile_size,
         BINS=max(32, next_power_of_2(num_local_experts + 1)),
         num_warps=8,
         launch_pdl=target.uses_pdl,
     )
 
 
-@triton.jit(do_not_specialize=["scale_stride"])
+@triton.jit(do_not_specialize=["x_rows"])
 def expert_matmul_kernel(
     x: Rows,
     x_scales: tl.tensor,
-    scale_stride: tl.tensor,
+    x_rows: tl.tensor,
     stack: Weights,
     expert_rows: tl.tensor,
     sorted_tokens: SortedTokens,
@@ -126,10 +129,10 @@ def expert_matmul_kernel(
         return
 
     routed = tl.load(sorted_tokens.routed_ids + token_tile * TILE.tokens + tl.arange(0, TILE.tokens))
-    live = routed >= 0
+    live = routed < x_rows * ROUTED_PER_INPUT
     rows = local_expert * expert_rows + tile_rows(row_tile, out, TILE.rows)
     token = routed // ROUTED_PER_INPUT
-    sums = multiply_tiles(x, x_scales, scale_stride, token, live, stack, rows, split=0, splits=1, TILE=TILE)
+    sums = multiply_tiles(x, x_scales, x_rows, token, live, stack, rows, split=0, splits=1, TILE=TILE)
     store_tile(out, finish(sums, rows, stack.row_scales, stack.bias, out), row_tile, routed, live)
 
 
@@ -152,8 +155,8 @@ def expert_matmul(
     expert_matmul_kernel[(token_tiles * cdiv(stack.rows, tile.rows),)](
         x=rows_of(x),
         x_scales=x_scales,
-        scale_stride=len(x),
-        stack=weights_of(stack, target),
+        x_rows=len(x),
+        stack=weights_of(stack, target, pair_table(x.device)),
         expert_rows=stack.rows,
         sorted_tokens=sorted_tokens,
         out=output_of(out, activation),

@@ -113,6 +113,9 @@ class NumbaOps:
     def pack(self, matrix: Matrix) -> Matrix:
         return pick(self.pack_stack([matrix], 1), 0)
 
+    def repack(self, *matrices: Matrix) -> tuple[Matrix, ...]:
+        return matrices
+
     def pack_stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
         return Packer(self._weight_memory or self.empty, self._run, self._dots).stack(matrices, count)
 

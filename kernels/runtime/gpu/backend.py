@@ -18,14 +18,22 @@ from tp_engine.kernels.compressed_attention.interface import (
     PagedRows,
 )
 from tp_engine.kernels.gated_delta_net.gpu import delta_net
-from tp_engine.kernels.gemm.gpu import packing
+from tp_engine.kernels.gemm.gpu import humming, packing
 from tp_engine.kernels.gemm.gpu.dispatch import Gemm, Linear
 from tp_engine.kernels.gemm.gpu.embed import embed
 from tp_engine.kernels.gemm.gpu.epilogue import Activation
+from tp_engine.kernels.gemm.gpu.formats import pair_table
 from tp_engine.kernels.gemm.interface import FusedOps
 from tp_engine.kernels.hyper_connections.gpu import read_streams, write_streams
 from tp_engine.kernels.hyper_connections.interface import HyperConnection
-from tp_engine.kernels.implementations import AS_PREFERRED, FP8_MOE, PDL, SPLIT_KV_ATTENTION, Selection
+from tp_engine.kernels.implementations import (
+    AS_PREFERRED,
+    FP8_MOE,
+    HUMMING,
+    PDL,
+    SPLIT_KV_ATTENTION,
+    Selection,
+)
 from tp_engine.kernels.indexer.gpu import KeySelector, store_index_keys
 from tp_engine.kernels.mamba2.gpu import mamba2
 from tp_engine.kernels.mla.gpu.dispatch import MLAPasses
@@ -91,6 +99,7 @@ class TritonOps:
         self.dtype = torch_dtype(extents.dtype)
         self.scratch = self.empty((workspace.scratch_bytes(extents),), torch.uint8)
         self.counters = self.empty((workspace.COUNTERS,), torch.int32).zero_()
+        pair_table(self.scratch.device)
         self.matmuls = Linear(
             target=self.target,
             selection=selection,
@@ -128,6 +137,14 @@ class TritonOps:
 
     def pack_stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
         return packing.pack_stack(matrices, count, self.device)
+
+    def repack(self, *matrices: Matrix) -> tuple[Matrix, ...]:
+        is_chosen = self.selection.fastest.get(humming.layout_key(matrices)) == HUMMING.name
+        if not (is_chosen and self.selection.allows(HUMMING) and humming.may_repack(matrices, self.dtype)):
+            return matrices
+        if not all(map(humming.has_4_bit_zeros, matrices)):
+            return matrices
+        return tuple(humming.repack(matrix, self.dtype) for matrix in matrices)
 
     def embed(self, ids: Tensor, table: Matrix, first_id: int, scale: float, out: Tensor) -> None:
         embed(self.target, ids, table, out, first_id=first_id, scale=scale)

@@ -26,6 +26,8 @@ MIN_FP8_TOKENS = 17
 BLOCK_TOKEN_UNIT = 4  # cuBLAS's block-fp8 GEMM takes only multiples of this many tokens.
 K_SPLITS = 8  # The most parts that split-K cuts a GEMM into.
 PAIR_TILES = (16, 32, 64, 128)  # The numbers of routed tokens that a tile of an MoE GEMM may have.
+MAX_PAIR_TILE = 256  # The most that one of Humming's may have.
+HUMMING_TILE = (256, 128)  # Humming would pad a matrix to multiples of this many rows and columns.
 PAGE_TABLES = 64  # The most block tables that a model may have.
 LOGIT_TILE = 2048  # The logits that one thread block of the sampler scans.
 LOGIT_GROUP = 32  # The sampler keeps the maximum of each group of this many logits.
@@ -88,6 +90,28 @@ def most_pair_tiles(pairs: int, held: int, tile_pairs: int) -> int:
     return experts_in_use + (pairs - experts_in_use) // tile_pairs
 
 
+def suits_humming(matrix: MatrixShape, dtype: str) -> bool:
+    """Whether Humming can multiply by a matrix, in no more memory than it takes in our own layout."""
+    format = matrix.format
+    if dtype == "float32" or matrix.rows % HUMMING_TILE[0] or matrix.columns % HUMMING_TILE[1]:
+        return False
+    if format.codes == "e2m1":  # In float16 it would flush the smaller of MXFP4's scales.
+        return format in (PUBLISHED_FORMATS["mxfp4"], PUBLISHED_FORMATS["nvfp4"]) and dtype == "bfloat16"
+    if format.codes != "int4" or format.scales not in ("float16", "bfloat16") or format.offsets == "mins":
+        return False
+    is_plain = format == WeightFormat("int4", format.scales, format.group, format.offsets)
+    return is_plain and format.group.bit_count() == 1
+
+
+def humming_experts_bytes(tokens: int, experts: MoEShape, dtype: str) -> int:
+    """Return the scratch that an MoE step of this many tokens takes on Humming."""
+    pairs = tokens * experts.top_k
+    # The inputs, the product of gate and up, the gated values, and the results.
+    columns = experts.gate_up.columns + experts.gate_up.rows + experts.down.columns + experts.down.rows
+    sorted_pairs = 2 * pairs + min(pairs, experts.held) * (MAX_PAIR_TILE + 1) + 1
+    return pairs * columns * ITEM_BYTES[dtype] + sorted_pairs * INT32_BYTES + 8 * ALIGNMENT
+
+
 def _gathered_columns(matrix: MatrixShape) -> int:
     packed = matrix.packed
     return packed.columns if packed.format.is_permuted else 0
@@ -105,6 +129,8 @@ def _sampling_bytes(extents: Extents) -> int:
 
 def _matmul_bytes(extents: Extents, matrix: MatrixShape) -> int:
     split_sums = K_SPLITS * min(extents.tokens, SMALL_BATCH) * matrix.rows * FLOAT32_BYTES
+    if suits_humming(matrix, extents.dtype):  # It may need contiguous copies of a token's inputs and results.
+        split_sums = max(split_sums, (matrix.rows + matrix.columns) * ITEM_BYTES[extents.dtype])
     wanted = split_sums + _fp8_input_bytes(round_up(extents.tokens, BLOCK_TOKEN_UNIT), matrix)
     if matrix.format in FP8_GEMM_FORMATS and matrix.format.group:  # cuBLAS reads a transposed copy of these.
         wanted += matrix.rows * (matrix.columns // matrix.format.group) * FLOAT32_BYTES
@@ -136,4 +162,7 @@ def _experts_bytes(extents: Extents, experts: MoEShape) -> int:
     activations = sum(round_up(pairs * width * ITEM_BYTES[extents.dtype], ALIGNMENT) for width in widths)
     sorted_pairs = max(most_pair_tiles(pairs, experts.held, size) * (size + 1) for size in PAIR_TILES)
     rounded = max(_fp8_input_bytes(extents.tokens, experts.gate_up), _fp8_input_bytes(pairs, experts.down))
-    return activations + sorted_pairs * INT32_BYTES + 2 * ALIGNMENT + rounded
+    ours = activations + (sorted_pairs + 1) * INT32_BYTES + 3 * ALIGNMENT + rounded
+    if suits_humming(experts.gate_up, extents.dtype):  # Humming's steps are cut to fit, down to one token.
+        return max(ours, humming_experts_bytes(1, experts, extents.dtype))
+    return ours
