@@ -42,7 +42,7 @@ class Probes:
         from tp_engine.layers.moe.layer import MoEBlock
         from tp_engine.worker.model_runner import ModelRunner
 
-        _wrap(MoEBlock, "mix", _keep_expert_ids)
+        _wrap(MoEBlock, "run_experts", _keep_expert_ids)
         _wrap(Indexer, "forward", _keep_picks)
         _wrap(Leader, "_launch", self._record_step)
         _wrap(ModelRunner, "_run", self._compare_graph)
@@ -130,14 +130,14 @@ class Probes:
         outputs.copy_(replayed)  # The logits are the graph's.
 
 
-def _keep_expert_ids(mix, block, x, choices):
+def _keep_expert_ids(run_experts, block, x, choices, *rest, **options):
     """Every layer writes its choices to the same buffer, so each gets one of its own here."""
     context = block.context
     name = f"{EXPERT_IDS}{context.layer}"
     if name not in context.buffers:
         context.buffers[name] = torch.zeros_like(block.topk_ids)
     context.copy(choices.ids, context.buffers[name][: len(x)])
-    mix(block, x, choices)
+    run_experts(block, x, choices, *rest, **options)
 
 
 def _keep_picks(forward, indexer, x, step):

@@ -41,6 +41,15 @@ PUBLISHED_SIZES = {
     "glm4_moe": {"head_dim": 128},
     "deepseek_v2": {"num_experts_per_tok": 6, "moe_intermediate_size": 1408, "n_group": 8, "topk_group": 3}
     | {"topk_method": "group_limited_greedy"},
+    "nemotron_h": {"n_routed_experts": 512, "num_experts_per_tok": 22, "moe_intermediate_size": 2688}
+    | {"moe_latent_size": 1024, "moe_shared_expert_intermediate_size": 5376, "num_key_value_heads": 2},
+    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"], "mamba_d_state": 128}
+    | {
+        "num_local_experts": 72,
+        "num_experts_per_tok": 10,
+        "intermediate_size": 768,
+        "num_key_value_heads": 8,
+    },
 }
 META = torch.device("meta")
 LAYER_EDGE = LibraryCall("the edge of a layer")
