@@ -5,7 +5,7 @@ For a converted checkpoint, this imports neither torch nor transformers.
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -54,14 +54,15 @@ def resolve_model(
     quantization: str | None = None,
     random_weights: bool = False,
     medusa: str | None = None,
-    draft_layer: bool = False,
+    draft_layer: bool | None = False,
     config_only: bool = False,
     overrides: Overrides = NO_OVERRIDES,
 ) -> ModelSpec:
     """Describe a hub id, Hugging Face folder, GGUF file or checkpoint, or the one behind a built engine.
 
     With `config_only` or `random_weights`, a config.json is enough and no weights are downloaded. A model's
-    own draft layer is left out, unless `draft_layer` asks for any that it has.
+    own draft layer is left out, unless `draft_layer` asks for any that it has. With None, it is kept unless
+    its tensors cannot be read.
     """
     weightless = config_only or random_weights
     path = locate_gguf(
@@ -90,7 +91,8 @@ def resolve_model(
     if gguf_files.is_gguf(path):
         spec = _gguf(model, path, overrides)
     elif not is_checkpoint(path):
-        spec = _published(model, path, dtype, overrides, weightless=weightless, draft_layer=draft_layer)
+        read = partial(_published, model, path, dtype, overrides, weightless=weightless)
+        spec = _with_any_draft_layer(read) if draft_layer is None else read(draft_layer=draft_layer)
     elif overrides.hf_overrides:
         raise InputError(
             f"{model} is converted, so it has no config.json for hf_overrides to change. "
@@ -98,7 +100,7 @@ def resolve_model(
         )
     else:
         spec = _converted(model, path, weightless)
-    if not draft_layer:
+    if draft_layer is False:
         spec = replace(spec, arch=replace(spec.arch, draft_layer=None))
     if not config_only:
         spec = _with_tokenizer(spec, overrides)
@@ -173,6 +175,17 @@ def _converted(name: str, folder: Path, weightless: bool) -> ModelSpec:
         conversion_id=manifest.conversion_id,
         random_weights=manifest.random_weights,
     )
+
+
+def _with_any_draft_layer(read: Callable[..., ModelSpec]) -> ModelSpec:
+    """Read a model with its MTP layer, or without it if only that layer is at fault."""
+    try:
+        return read(draft_layer=True)
+    except InputError as error:
+        problem = str(error)
+    spec = read(draft_layer=False)
+    log.warning("The model's MTP layer cannot be loaded, so drafts come from n-grams. %s", problem)
+    return spec
 
 
 def _published(

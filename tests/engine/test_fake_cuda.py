@@ -18,7 +18,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tp_engine.config import EngineOptions
-from tp_engine.declarations.architecture import Architecture
+from tp_engine.declarations.architecture import Architecture, DraftLayerSpec
+from tp_engine.declarations.draft_layer import DraftModules
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.offload import Offload
 from tp_engine.declarations.own_drafters import drafters_of
@@ -54,6 +55,8 @@ LAYER = pre_normed(AttentionSpec(6, 2, 16, 0.25, Rope((1.0,) * 8), qkv_bias=True
 ARCH = Architecture(
     "llama", VOCAB, HIDDEN, 64, 1e-5, (LAYER,) * 4, logit_softcap=30.0, medusa_heads=2, medusa_depth=1
 )
+MTP_LAYER = DraftLayerSpec(LAYER, DraftModules("mtp.", "enorm", "hnorm", "fc", "norm", tensors=""))
+WITH_MTP = replace(ARCH, medusa_heads=0, draft_layer=MTP_LAYER)
 SPEC = ModelSpec("fake", "random", None, ARCH, Precision("bfloat16"))
 OPTIONS = EngineOptions(
     model="fake",
@@ -72,6 +75,7 @@ class NoWaiting(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.waits = []
+        self.uploads = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -84,6 +88,7 @@ class NoWaiting(TorchDispatchMode):
             is_async = kwargs.get("non_blocking", False)
         else:
             return result
+        self.uploads += result.is_cuda and not source.is_cuda
         if source.device != result.device and not is_async:
             self.waits.append(func.__name__)
         return result
@@ -171,8 +176,8 @@ def run_on_fake_cuda(monkeypatch, cuda_runtime):
     monkeypatch.setattr(build, "make_ops", lambda *_: DeviceOnlyOps())
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
 
-    def run(make_steps, tp_size=1, offload=None, arch=ARCH):
-        plan = plan_memory(replace(SPEC, arch=arch), None, OPTIONS, [CARD] * tp_size)
+    def run(make_steps, tp_size=1, offload=None, arch=ARCH, options=OPTIONS):
+        plan = plan_memory(replace(SPEC, arch=arch), None, options, [CARD] * tp_size)
         plan = replace(plan, offload=offload or Offload(), pages=8)
         steps = make_steps(plan)
         watch = NoWaiting()
@@ -191,12 +196,14 @@ def run_on_fake_cuda(monkeypatch, cuda_runtime):
             with watch:
                 runner.cache.move([PageMove(True, 0, 0), PageMove(False, 1, 0)])
                 for step in steps:
+                    watch.uploads = 0
                     ranks.launch(step.plan, step.sampling)
                     if step.plan.samples_later:
                         ranks.sample(step.sampling)
         return SimpleNamespace(
             failures=[launched.failure for launched in runner._launched if launched.failure],
             waits=watch.waits,
+            last_uploads=watch.uploads,
             gathered_bytes=[call.args[0].nbytes for call in transport.all_gather.call_args_list],
         )
 
@@ -235,6 +242,30 @@ def test_a_decode_step_that_waits_for_the_device_is_caught(run_on_fake_cuda, mon
     outcome = run_on_fake_cuda(plain_decoding)
     assert len(outcome.failures + outcome.waits) == 2
     assert all("TypeError" not in failure.cause for failure in outcome.failures)
+
+
+def speculating(plan, arch):
+    """The last of these verifies drafts that the host has not seen, at positions that it does not know."""
+    scheduler = Scheduler(plan.limits, PagePool(plan.pages), Stats())
+    for id in range(2):
+        scheduler.add(
+            Sequence(Request(id, [5, 6], 2, 30, RequestParams(temperature=0.7, top_p=1 - id / 10), 0))
+        )
+    order = DraftOrder(drafters_of(arch)[-1], length=2)
+    first = scheduler.plan(32, draft_order=order)
+    second = scheduler.plan(32, ahead=True, draft_order=order)
+    scheduler.commit(first, StepResult([6, 7], {}, [[8, 9], [8, 9]]))
+    third = scheduler.plan(32, ahead=True, draft_order=order)
+    assert [(chunk.unsettled, len(chunk.drafts)) for chunk in third.chunks] == [(2, 2)] * 2
+    return first, second, third
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize(("method", "arch"), [("medusa", ARCH), ("mtp", WITH_MTP)], ids=["medusa", "mtp"])
+def test_a_speculative_step_has_one_upload_and_no_wait(run_on_fake_cuda, method, arch, tp_size):
+    options = replace(OPTIONS, speculative=method)
+    outcome = run_on_fake_cuda(partial(speculating, arch=arch), tp_size, arch=arch, options=options)
+    assert (outcome.failures, outcome.waits, outcome.last_uploads) == ([], [], 1)
 
 
 @pytest.mark.parametrize("vocab_size", [VOCAB, 50 * VOCAB])

@@ -60,8 +60,13 @@ def zeros(weight, shard):
 @contextmanager
 def recorded_engine(model, quantization=None, **options):
     """No kernel runs, so every buffer stays zero, and every step samples token 0."""
-    spec = resolve_model(str(model), dtype="float16", quantization=quantization, random_weights=True)
-    options = EngineOptions(model=str(model), max_tokens_in_paged_kvcache=16384, **LIMITS | options)
+    spec = resolve_model(
+        str(model), dtype="float16", quantization=quantization, random_weights=True, draft_layer=True
+    )
+    options = {"speculative": "none"} | LIMITS | options
+    if options["speculative"] != "mtp":
+        spec = replace(spec, arch=replace(spec.arch, draft_layer=None))
+    options = EngineOptions(model=str(model), max_tokens_in_paged_kvcache=16384, **options)
     plan = plan_memory(spec, None, options, [CARD])
     without_cublas = mock.patch.multiple(torch, mm=lambda *_, out: out, addmm=lambda *_, out: out)
     with record_launches(H100) as launches, without_cublas:
@@ -142,6 +147,20 @@ def test_steps_that_verify_drafts_meet_nothing_new(one_real_layer):
     assert stats.accepted_draft_tokens > 100
 
 
+def test_an_mtp_layers_passes_are_all_replayed_and_meet_nothing_new(tmp_path):
+    model = tiny_model(tmp_path, tokenizer=False, **FAMILIES["glm4_moe"])
+    with recorded_engine(model, speculative="mtp", max_batch_size=8) as engine:
+        calls = []
+        run = engine.runner._run
+        engine.runner._run = lambda step, call, *rest: (calls.append(call), run(step, call, *rest))
+        stats = assert_traffic_meets_nothing_new(engine, steps=60)
+    drafter = engine.runner.builder.drafter
+    assert all(call.replays for call in calls if call.segment in drafter.forwards.values())
+    assert all(call.replays for call in calls if call.segment is drafter.heads["head"])
+    assert stats.accepted_draft_tokens > 50
+    assert stats.overlapped_steps > 40
+
+
 def test_experts_and_windows_meet_nothing_new(tmp_path):
     with recorded_engine(tiny_model(tmp_path, tokenizer=False, **FAMILIES["gpt_oss"])) as engine:
         assert_traffic_meets_nothing_new(engine, steps=150)
@@ -205,8 +224,8 @@ def test_the_plan_counts_the_ladder():
         plan = plan_memory(spec, None, EngineOptions(model="any", **options), [CARD])
         return len(graph_ladder(plan.limits)), plan.ranks[0].terms["CUDA graphs"]
 
-    graphs, size = graphs_and_bytes()
-    more_graphs, larger_size = graphs_and_bytes(speculative="ngram")
+    graphs, size = graphs_and_bytes(speculative="none")
+    more_graphs, larger_size = graphs_and_bytes()  # N-gram drafts are on by default.
     assert (graphs, more_graphs) == (38, 56)
     assert larger_size - size == (more_graphs - graphs) * len(spec.arch.layers) * GRAPH_BYTES_A_LAYER
     assert graphs_and_bytes(enforce_eager=True)[1] == 0

@@ -16,6 +16,7 @@ from tp_engine.declarations.drafters import (
 )
 from tp_engine.declarations.scope import Scope
 from tp_engine.declarations.weights import Role
+from tp_engine.layers.specs import AttentionSpec
 
 MEDUSA_PREFIX = "medusa."
 MTP_DRAFTS = 3
@@ -43,14 +44,26 @@ class MtpSpec(DrafterSpec, frozen=True):
     def layers(self) -> dict[int, LayerSpec]:
         return {self.number: self.draft_layer.layer}
 
+    @property
+    def can_only_store(self) -> bool:
+        """Whether a step that wants no drafts may stop once the layer's keys and values are stored.
+
+        That leaves out its attention and its MLP, which are most of its cost.
+        """
+        block = self.draft_layer.layer.branches[0].block
+        return isinstance(block, AttentionSpec) and block.qk_norm != "all heads"
+
     def declare(self, scope: Scope) -> dict[str, list[Collective]]:
         scope = with_own_collectives(scope)
         modules = self.draft_layer.modules
         modules.declare(scope)
+        before_the_layer = scope.declared.collectives.copy()
         self.draft_layer.layer.declare(replace(scope.in_layer(self.number), source_prefix=modules.layer))
-        return dict.fromkeys(("first", "later"), scope.declared.collectives)
+        return dict.fromkeys(("first", "later"), scope.declared.collectives) | {"store": before_the_layer}
 
     def passes(self, length: int) -> tuple[DraftPass, ...]:
+        if not length and self.can_only_store:
+            return (DraftPass("store", StepTokens.NEXT),)
         first = DraftPass("first", StepTokens.NEXT, "head" if length else None)
         later = (DraftPass("later", Chain(1 + it, (FIRST_DRAFT + it,)), "head") for it in range(length - 1))
         return first, *later

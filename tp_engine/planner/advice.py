@@ -34,6 +34,9 @@ def plan_memory(
     fitter = balanced_fitter(spec, draft, options, devices)
     plan = fitter.fit()
     advice = list(_what_was_given_up(plan, spec, options))
+    if plan.fits and spec.arch.draft_layer and not fitter.spec.arch.draft_layer:
+        advice.append("The MTP layer is left out, for lack of room. --speculative mtp loads it all the same.")
+    spec = fitter.spec
     if not plan.fits or plan.offload.has_layers:
         better = [
             _suggestion(change, other)

@@ -356,9 +356,19 @@ class Fitter:
 def balanced_fitter(
     spec: ModelSpec, draft: ModelSpec | None, options: EngineOptions, devices: Sequence[Device]
 ) -> Fitter:
-    """A fitter whose pipeline stages are balanced by time, or by memory if that gives up less."""
+    """A fitter whose pipeline stages are balanced by time, or by memory if that gives up less.
+
+    An MTP layer that the user did not ask for is kept only on one stage, and if it costs no context and
+    causes no offload. `as_planned` gives the model that the plan is then for.
+    """
     tp_size, pp_size = WorldShape.of(len(devices), options.pp_size)
     check_pp_size(len(spec.arch.layers), pp_size)
+    if spec.arch.draft_layer and options.speculative is None:
+        without = balanced_fitter(_without_draft_layer(spec), draft, options, devices)
+        if pp_size > 1:
+            return without
+        fitter = Fitter(spec, draft, options, devices)
+        return fitter if _given_up(fitter.fit()) == _given_up(without.fit()) else without
     if pp_size == 1:
         return Fitter(spec, draft, options, devices)
     if len(options.depths) == pp_size:
@@ -371,6 +381,19 @@ def balanced_fitter(
         return fastest
     roomiest = Fitter(spec, draft, options, devices, depths)
     return min(fastest, roomiest, key=lambda fitter: _given_up(fitter.fit()))
+
+
+def as_planned(spec: ModelSpec, options: EngineOptions, plan: MemoryPlan) -> tuple[ModelSpec, EngineOptions]:
+    """Return the model and the options with the plan's decision on an MTP layer, for later plans to keep."""
+    if spec.arch.draft_layer is None or options.speculative is not None:
+        return spec, options
+    if plan.limits.hashes_next_token:
+        return spec, replace(options, speculative="mtp")
+    return _without_draft_layer(spec), options
+
+
+def _without_draft_layer(spec: ModelSpec) -> ModelSpec:
+    return replace(spec, arch=replace(spec.arch, draft_layer=None))
 
 
 def _pages_within(size: int, page_bytes: int) -> int:

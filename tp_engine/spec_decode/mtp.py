@@ -8,6 +8,7 @@ from torch import Tensor
 from tp_engine.declarations.activations import NORMED, RESIDUAL
 from tp_engine.declarations.draft_layer import DRAFT_INPUTS, DRAFT_PREFIX, DRAFT_STATES
 from tp_engine.declarations.own_drafters import MtpSpec
+from tp_engine.layers.attention.layer import AttentionBlock
 from tp_engine.model_executor.context import Context, StepInputs
 from tp_engine.model_executor.decoder import ResidualStream, build_layer
 from tp_engine.model_executor.drafter import Drafter
@@ -39,6 +40,7 @@ class Mtp(Drafter):
         self.own_inputs = inputs.narrow(1, columns.used.start, len(columns.used))
         self.forwards["first"] = partial(self.forward, self.final_states)
         self.forwards["later"] = partial(self.forward, self.input_states)
+        self.forwards["store"] = self.store
         self.heads["head"] = LogitsHead(context)
 
     def take_states(self, rows: Tensor) -> None:
@@ -47,6 +49,19 @@ class Mtp(Drafter):
         )
 
     def forward(self, input_states: Tensor, step: StepInputs) -> None:
+        stream = self._project(input_states, step)
+        self.context.prepare_attention(step)
+        stream.pass_through(self.layer, step)
+        stream.read(self.output_norm)
+
+    def store(self, step: StepInputs) -> None:
+        """Only write the layer's keys and values for a step's tokens."""
+        branch = self.layer.branches[0]
+        assert isinstance(branch.block, AttentionBlock)
+        branch.block.store(self._project(self.final_states, step).read(branch.input_norm), step)
+
+    def _project(self, input_states: Tensor, step: StepInputs) -> ResidualStream:
+        """Start the layer's residual stream from the normed states and the normed embeddings."""
         context = self.context
         tokens = len(step.token_ids)
         stream = ResidualStream(context, tokens)
@@ -58,8 +73,4 @@ class Mtp(Drafter):
         context.copy(self.own_inputs[:tokens], self.projection.input(tokens))
         self.projection(stream.residual)
         context.all_reduce(RESIDUAL)
-
-        for table, attention in context.table_layers.items():
-            context.ops.prepare(step.batches[table], attention)
-        stream.pass_through(self.layer, step)
-        stream.read(self.output_norm)
+        return stream

@@ -86,8 +86,10 @@ class AttentionBlock(AppliesInputNorm):
         return output
 
     def store(self, x: Tensor, step: StepInputs) -> None:
-        """Only write the keys and values of x [tokens, padded hidden] to the KV cache, as DFlash does."""
+        """Only write the keys and values of x [tokens, padded hidden] to the KV cache, as drafters do."""
         qkv = self.qkv_proj(x, self.qkv[: len(x)])
+        if self.has_output_gate:
+            qkv = qkv[:, : -self.out.input(len(x)).shape[1]]
         self.context.ops.rope_and_store(qkv, self.cos_sin, step.rope_batch(self.table), self.attention)
 
 
