@@ -62,7 +62,7 @@ class Drafter:
             "hidden_size": config.hidden_size,
             "intermediate_size": 200,
             # The drafter's heads are its own, and here neither their count nor their size is the model's.
-            "num_attention_heads": 8,
+            "num_attention_heads": 4,
             "num_key_value_heads": 2,
             "head_dim": 24,
             "rms_norm_eps": 1e-2,
@@ -74,19 +74,6 @@ class Drafter:
         with torch.no_grad():
             states = self.target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
         return torch.cat([states[layer] for layer in layers], dim=-1)
-
-    def count_drafts(self, prompt, output, length):
-        """How many tokens are drafted and accepted, `length` at a time, while this output is decoded."""
-        text = [*prompt, *output]
-        drafted = accepted = 0
-        known = len(prompt) + 1
-        while count := min(length, max(0, len(text) - known - 1)):
-            drafts = self.logits(text[:known], length).argmax(dim=1).tolist()
-            right = next((i for i in range(count) if drafts[i] != text[known + i]), count)
-            drafted += count
-            accepted += right
-            known += right + 1
-        return drafted, accepted
 
 
 class Eagle3(Drafter):
@@ -220,3 +207,20 @@ class DFlash(Drafter):
             cache.set_previous_accepted_tokens(len(tokens) - 1)
             outputs = self.model(block, states, torch.ones(1, len(tokens) + length), cache=cache)
             return self.target.get_output_embeddings()(outputs.last_hidden_state[0, 1:])
+
+
+def mtp_logits(folder, tokens, length):
+    """The logits [length, vocabulary] of the greedy drafts of transformers' `MtpModel`."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    # It knows the tensors by the layer numbers of the published models.
+    model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{model.config.num_hidden_layers}\."]
+    mtp = transformers.modeling_layers.MtpModel.from_pretrained(model)
+    logits = []
+    with torch.no_grad():
+        states = model.model(torch.tensor([tokens[:-1]])).last_hidden_state
+        for _ in range(length):
+            ids = torch.tensor([tokens[1:] + [int(row.argmax()) for row in logits]])
+            output = mtp.forward_layer(0, states, 1 + torch.arange(ids.shape[1])[None], None, input_ids=ids)
+            logits.append(mtp.shared_head(output[0, -1]))
+            states = torch.cat([states, output[:, -1:]], dim=1)
+    return torch.stack(logits)

@@ -18,7 +18,7 @@ from tp_engine.frontend.models import resolve
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("drafters")
-    model = tiny_model(root / "model", num_hidden_layers=6, num_attention_heads=12)
+    model = tiny_model(root / "model", num_hidden_layers=6)
     return {
         "model": model,
         "eagle3": Eagle3(model).save_as_speculators(root / "eagle3"),
@@ -106,7 +106,7 @@ def test_a_drafter_that_cannot_run_is_refused_by_name(folders, tmp_path, method,
     [
         (1, {"speculative": "eagle3"}, "Give --speculative dflash"),
         (2, {"pp_size": 2}, "pp_size above 1"),
-        (9, {}, "the drafter has 8 query heads"),
+        (5, {}, "the drafter has 4 query heads"),
         (1, {"num_draft_tokens": 6}, "at most 5 drafts"),
     ],
 )
