@@ -142,6 +142,9 @@ class Vocabulary(Message):
 class ClearCache(Message):
     """Reset the prefix cache. Running requests keep their pages."""
 
+    # Counts the replica's resets. A new world is sent the last one again, which a lost world may have missed.
+    number: int
+
 
 class StartProfile(Message):
     """Start every rank's profiler, and answer with `ProfilerAnswer`."""

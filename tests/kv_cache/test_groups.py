@@ -75,10 +75,11 @@ def test_a_listener_can_mirror_the_prefix_cache():
         def __bool__(self):
             return True
 
-        def allocated(self, page):
-            assert page not in self
+        def used(self, page):
+            assert page in self
 
-        def cached(self, page, key):
+        def cached(self, page, key, is_copy):
+            assert page not in self
             self[page] = key
 
         def evicted(self, page, key):

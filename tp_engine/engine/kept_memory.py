@@ -25,7 +25,9 @@ from tp_engine.keeper.arenas import CacheArena, WeightArena
 from tp_engine.keeper.client import KeeperClient
 from tp_engine.keeper.regions import new_memfd
 from tp_engine.keeper.trial import objection_to_sharing
-from tp_engine.planner.plan import RankPlan
+from tp_engine.kv_cache.record import record_bytes
+from tp_engine.planner.plan import MemoryPlan, RankPlan
+from tp_engine.planner.spare import WEIGHT_TERMS
 
 # The front has already waited for the lost world's ranks to die, so one that still holds the cache is stuck.
 FENCE_TRIES = 500
@@ -64,6 +66,7 @@ class KeptMemory:
 
     def __init__(self, control: Control, keep: Keep, device: torch.device, tell: Tell) -> None:
         self.pools = CacheArena(device)
+        self.record: memoryview | None = None  # The memory of the leader's `PageRecord`.
         self.is_kept = True  # Whether the keeper has been given all of it.
         self.has_old_cache = False  # Whether the pools hold what an earlier world left in them.
         self._control = control
@@ -90,9 +93,8 @@ class KeptMemory:
         generation = self._keep.weights
         signature = xxhash.xxh3_128_hexdigest(repr(layout).encode())
         name = f"weights {signature} {control.rank}"
-        arena = WeightArena(
-            self._device, plan.terms["weights"] + plan.terms["adapters"], plan.offloaded_bytes
-        )
+        on_device = sum(plan.terms.get(name, 0) for name in WEIGHT_TERMS)
+        arena = WeightArena(self._device, on_device, plan.offloaded_bytes)
         with ExitStack() as turn:
             if control.rank == 0:
                 with suppress(OSError):  # The keeper's folder has gone, which storing will report.
@@ -111,6 +113,12 @@ class KeptMemory:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # Each matrix was packed in torch's own memory, which the pools need.
         return weights
+
+    def add_record(self, plan: MemoryPlan) -> None:
+        """Give the leader's pools the memory of their record, which is attached and dropped with them."""
+        if self._control.rank == 0:
+            size = record_bytes(plan.limits, plan.pages, plan.host_pages, plan.host_state_slots)
+            self.record = self.pools.host_bytes(size)
 
     def attach_cache(self, generation: int | None = None) -> None:
         """Put the kept memory behind the cache pools, or new memory if it is not all there.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from tp_engine.config import Fault
 from tp_engine.engine.fault_injection import choose_injection
 from tp_engine.engine.ranks import Ranks
-from tp_engine.engine.recovery import Action, StepRecovery
+from tp_engine.engine.recovery import Action, Decision, StepRecovery
 from tp_engine.errors import EngineError
 from tp_engine.messages import (
     Began,
@@ -71,6 +71,7 @@ class Leader:
 
     def step(self) -> None:
         """Fill the queue of steps in flight, and then finish the oldest."""
+        self.scheduler.take_over()
         while not self.in_flight or self._may_plan_ahead():
             step = self._plan()
             if not self._move_pages() or step is None:
@@ -86,6 +87,8 @@ class Leader:
             self._recover(step, outcome)
         else:
             self.report(self._commit(step, outcome))
+            if record := self.scheduler.record:
+                record.committed([chunk.seq for chunk in step.chunks], step.plan.step)
             if self.in_flight and self.in_flight[0].plan.samples_later:
                 self._sample_late(self.in_flight[0])
 
@@ -194,6 +197,7 @@ class Leader:
         suspects = step.owners(first.tokens) if first.tokens else step.ids
         is_out_of_memory = any(failure.kind is FailureKind.OOM for failure in failures)
         decision = self.recovery.failed(suspects, step.plan.num_tokens if is_out_of_memory else 0)
+        decision = self._suspect_the_cache(decision)
 
         record = _record(step.plan.step, failures, decision.action)
         record.batch = {"sequences": len(step.chunks), "tokens": step.plan.num_tokens}
@@ -208,6 +212,17 @@ class Leader:
         if decision.action is Action.GIVE_UP:
             count = self.recovery.limits.in_a_row
             raise EngineError(f"{count} steps in a row failed, the last on rank {first.rank}: {first.cause}")
+
+    def _suspect_the_cache(self, decision: Decision) -> Decision:
+        """Before any request is blamed for failed steps, rule out damage to a cache that has been kept."""
+        record = self.scheduler.record
+        if record and record.has_inherited and self.recovery.only is not None:
+            record.has_inherited = False
+            self.scheduler.drop_cache()
+            return Decision(Action.DROP_CACHE)
+        if decision.culprit is not None and self.scheduler.recompute(decision.culprit):
+            return Decision(Action.RECOMPUTE)
+        return decision
 
     def _abandon_steps(self) -> None:
         """Discard all the steps in flight, since each may depend on those before it."""

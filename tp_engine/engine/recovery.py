@@ -29,6 +29,8 @@ class Action(StrEnum):
     RETRY = "retry"
     SHRINK = "shrink"  # Retry with half of the tokens.
     BISECT = "bisect"  # Retry with half of the requests.
+    DROP_CACHE = "drop the kept cache"  # Compute every request again, since a lost world had the cache.
+    RECOMPUTE = "recompute"  # Compute the suspect again without its cached pages.
     FAIL = "fail"  # End the request that is the cause.
     GIVE_UP = "give up"
 

@@ -58,6 +58,7 @@ class Service:
             chunking=options.enable_chunked_context,
             reserve=options.scheduler_policy == "guaranteed_no_evict",
             stages=plan.shape.pp_size,
+            record_memory=loaded.memory.record if loaded.memory else None,
         )
         on_gpu = loaded.runner.ops.device.type == "cuda"
         self.leader = Leader(
@@ -109,8 +110,8 @@ class Service:
                 case Vocabulary(tokenizer_json):
                     setup = Setup(tokenizer_json, self.spec.arch.vocab_size, self.spec.eos_ids)
                     self.leader.grammars = Grammars(setup, self.scheduler)
-                case ClearCache():
-                    self.scheduler.caches.reset_prefix_cache()
+                case ClearCache(number):
+                    self.scheduler.reset_prefix_cache(number)
                 case StartProfile(stem):
                     self._profile = Profile(self.ranks, self.leader.stats, self.options, stem)
                     self.channel.send(ProfilerAnswer(self._profile.error))

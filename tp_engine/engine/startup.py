@@ -177,6 +177,8 @@ def _get_ready(
     after them, and only a world with a new cache checks its graphs.
     """
     settled = start.settled
+    if memory:
+        memory.add_record(plan)
     if memory and not settled:
         memory.attach_cache()
     warm_up(control, runner, every_variant=runner.ops.device.type == "cuda")

@@ -14,6 +14,7 @@ from tp_engine.keeper import CACHE_STAND_IN_BYTES
 from tp_engine.keeper.regions import HUGE_PAGE_BYTES, CudaRegion, HostRegion, PinnedRegion, Region, new_region
 
 ALIGNMENT = 256  # Of each tensor, as cudaMalloc gives.
+PADDING_BYTES = 2**14 * ALIGNMENT  # Room for aligning a model's tensors, which the plan does not count.
 OVERREAD_BYTES = 256  # A CPU kernel reads whole vectors, also at the end of a tensor.
 
 
@@ -48,7 +49,7 @@ class WeightArena:
     def __init__(self, device: torch.device, device_bytes: int = 0, host_bytes: int = 0) -> None:
         """The sizes are those that the plan expects. A further region takes whatever does not fit."""
         self._device = device
-        self._expected = {False: device_bytes, True: host_bytes}
+        self._expected = {False: device_bytes + PADDING_BYTES, True: host_bytes + PADDING_BYTES}
         self._regions: list[_Mapped] = []
         self._next: dict[bool, tuple[int, int]] = {}  # By `on_host`: a region, and its first unused byte.
 

@@ -22,6 +22,14 @@ class Hit(NamedTuple):
     next_hash: bytes | None  # The hash of the first page that missed, if any did.
 
 
+class Holdings(NamedTuple):
+    """What a sequence held in the caches when its leader was lost."""
+
+    computed: int
+    tables: list[list[int]]  # The pages of each block table's `held_entries`.
+    state_slot: int
+
+
 class CacheCoordinator:
     """Drives one manager for each kind of cache, and takes the longest prefix that all of them have.
 
@@ -58,7 +66,7 @@ class CacheCoordinator:
         A token whose logits are needed is never part of a hit. It is always computed, on a page that is not
         shared.
         """
-        if not self.policy.reuse:
+        if not (self.policy.reuse and seq.may_reuse):
             return Hit(0, 0, None)
         first_needed = len(seq.tokens) if seq.prompt.is_scored else seq.prompt.score_from
         max_hit = (first_needed - 1) // self.limits.page_size
@@ -96,6 +104,26 @@ class CacheCoordinator:
         if self.states:
             self.states.admit(seq, hit.pages, shared=hit.paged)
         seq.cached_pages = hit.pages
+        seq.commit_due = 0
+        self._update_capacity(seq)
+
+    def held_entries(self, computed: int) -> list[range]:
+        """Return, for each block table, the entries that a sequence needs to go on from this position."""
+        by_table = {table: it.held_entries(computed) for it in self.paged for table in it.tables}
+        return [by_table[table] for table in range(len(by_table))]
+
+    def resume(self, seq: Sequence, held: Holdings) -> None:
+        """Give a sequence what it held under an earlier leader, and room for the rest as `admit` does."""
+        seq.table_row = self._free_rows.pop()
+        seq.tables = [array("i") for _ in self.limits.cache_groups]
+        length = self.policy.admitted_length(seq)
+        for manager in self.paged:
+            manager.resume(seq, held.tables, held.computed)
+            if not manager.group.window and manager.pages_to_grow(seq, length) <= self.pool.available:
+                manager.allocate(seq, length)
+        if self.states:
+            self.states.resume(seq, held.computed, held.state_slot)
+        seq.cached_pages = held.computed // self.limits.page_size
         seq.commit_due = 0
         self._update_capacity(seq)
 

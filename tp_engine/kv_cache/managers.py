@@ -86,6 +86,15 @@ class PagedManager(CacheManager):
     def hit_keys(self, seq: Sequence, hit: int) -> list[bytes]:
         """Return the prefix cache's keys for the pages that a sequence reuses with this hit."""
 
+    def held_entries(self, computed: int) -> range:
+        """Return the entries whose pages a sequence needs in order to go on from this position."""
+        return range(self.group.pages_for(computed))
+
+    def resume(self, seq: Sequence, held: list[list[int]], computed: int) -> None:
+        """Start a sequence's block tables with each one's `held_entries`, which the pool already counts."""
+        for table in self.tables:
+            self._append(seq, table, [NO_PAGE] * self.held_entries(computed).start + held[table])
+
     def capacity(self, seq: Sequence) -> int:
         """Return the first position that has no page yet."""
         return len(seq.tables[self.tables[0]]) * self.group.page_size
@@ -204,6 +213,14 @@ class SlidingWindowManager(PagedManager):
         for index, table in enumerate(self.tables):
             own = reused[index * len(entries) : (index + 1) * len(entries)]
             self._append(seq, table, [NO_PAGE] * entries.start + own)
+
+    def held_entries(self, computed: int) -> range:
+        return range(self._first_entry(computed), self.group.pages_for(computed))
+
+    def resume(self, seq: Sequence, held: list[list[int]], computed: int) -> None:
+        super().resume(seq, held, computed)
+        self.starts[seq] = self._first_entry(computed)
+        self._ref_counts.update(self._pages(seq, self.starts[seq]))
 
     def allocate(self, seq: Sequence, tokens: int) -> None:
         length = len(seq.tables[self.tables[0]])

@@ -8,21 +8,23 @@ from typing import Protocol
 
 from tp_engine.messages import PageMove
 
+KeyedPages = list[tuple[int, bytes]]  # Pages with their keys, the least recently used first.
+
 
 class PoolListener(Protocol):
-    """Is told of every change to what a pool's device pages hold, so that it can keep a record of them."""
+    """Is told of every change to the prefix cache on the device, or to that on the host."""
 
-    def allocated(self, page: int) -> None:
-        """The page has a new owner, and a later step or copy will overwrite it."""
-
-    def cached(self, page: int, key: bytes) -> None:
+    def cached(self, page: int, key: bytes, is_copy: bool) -> None:
         """The page has entered the prefix cache.
 
-        If it is returning from the host, its contents arrive only with the next of `take_moves`.
+        If it `is_copy`, its contents arrive only with the next of `take_moves`.
         """
 
     def evicted(self, page: int, key: bytes) -> None:
-        """The page has left the prefix cache."""
+        """The page has left the prefix cache, and may be overwritten from now on."""
+
+    def used(self, page: int) -> None:
+        """The page has become the last to be evicted."""
 
 
 class PagePool:
@@ -36,7 +38,9 @@ class PagePool:
 
     def __init__(self, pages: int, host_pages: int = 0) -> None:
         self.size = pages
+        self.host_size = host_pages
         self.listener: PoolListener | None = None
+        self.host_listener: PoolListener | None = None
         self._moves: list[PageMove] = []
         self._ref_counts: Counter[int] = Counter()
         # Pages from this number on have never been used, so on a CPU they take no physical memory yet.
@@ -62,6 +66,10 @@ class PagePool:
         """Whether the next allocation will evict nothing."""
         return bool(self._free) or self._untouched < self.size
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._ref_counts or self._page_of or self._on_host)
+
     def is_cached(self, key: bytes) -> bool:
         return key in self._page_of or key in self._on_host
 
@@ -86,8 +94,6 @@ class PagePool:
             page, _ = self._evictable.popitem(last=False)
             self._evict_to_host(page)
         self._ref_counts[page] = 1
-        if self.listener:
-            self.listener.allocated(page)
         return page
 
     def reuse(self, keys: list[bytes]) -> list[int]:
@@ -99,24 +105,24 @@ class PagePool:
                 self._evictable.pop(self._page_of[key], None)
                 self._ref_counts[self._page_of[key]] += 1
             else:
-                returning[key] = self._on_host.pop(key)
+                returning[key] = self._take_from_host(key)
         for key, host_page in returning.items():
             page = self.allocate()
             self._moves.append(PageMove(to_host=False, page=page, host_page=host_page))
             self._host_free.append(host_page)
-            self.cache(page, key)
+            self.cache(page, key, is_copy=True)
         return [self._page_of[key] for key in keys]
 
-    def cache(self, page: int, key: bytes) -> None:
+    def cache(self, page: int, key: bytes, is_copy: bool = False) -> None:
         """Add a full, committed page to the prefix cache, unless a page with this key is there already."""
         if key in self._page_of:
             return
         self._page_of[key] = page
         self._key_of[page] = key
         if self.listener:
-            self.listener.cached(page, key)
+            self.listener.cached(page, key, is_copy)
         if key in self._on_host:
-            self._host_free.append(self._on_host.pop(key))
+            self._host_free.append(self._take_from_host(key))
 
     def release(self, pages: list[int]) -> None:
         """Drop one reference to each page.
@@ -130,6 +136,8 @@ class PagePool:
             del self._ref_counts[page]
             if page in self._key_of:
                 self._evictable[page] = None
+                if self.listener:
+                    self.listener.used(page)
             else:
                 self._free.append(page)
 
@@ -143,7 +151,7 @@ class PagePool:
     def evict(self, key: bytes) -> None:
         """Remove one page from the prefix cache, if it is still there, without offloading it."""
         if key in self._on_host:
-            self._host_free.append(self._on_host.pop(key))
+            self._host_free.append(self._take_from_host(key))
         elif key in self._page_of:
             page = self._page_of[key]
             self._uncache(page)
@@ -154,11 +162,37 @@ class PagePool:
     def reset_prefix_cache(self) -> None:
         """Empty the prefix cache. Pages that are in use stay allocated."""
         self._free += self._evictable
-        self._host_free += self._on_host.values()
+        self._host_free += [self._take_from_host(key) for key in list(self._on_host)]
         self._evictable.clear()
-        self._on_host.clear()
         for page in list(self._key_of):
             self._uncache(page)
+
+    def evict_pages(self, pages: list[int]) -> None:
+        """Remove whichever of these pages are in the prefix cache."""
+        for page in pages:
+            if page in self._key_of:
+                self.evict(self._key_of[page])
+
+    def restore(self, cached: KeyedPages, on_host: KeyedPages, in_use: list[int]) -> None:
+        """Fill a new pool with what an earlier one held. `in_use` lists a page once for each reference."""
+        self._ref_counts.update(in_use)
+        self._key_of = dict(cached)
+        self._page_of = {key: page for page, key in cached}
+        self._evictable = OrderedDict.fromkeys(page for page in self._key_of if page not in self._ref_counts)
+        taken = self._key_of.keys() | self._ref_counts.keys()
+        self._untouched = max(taken, default=-1) + 1
+        if len(self._page_of) < len(self._key_of) or self._untouched > self.size or min(taken, default=0) < 0:
+            raise ValueError("The record of the kept cache is damaged.")
+        self._free = [page for page in reversed(range(self._untouched)) if page not in taken]
+        self._on_host = OrderedDict((key, page) for page, key in on_host)
+        self._host_free = sorted(set(self._host_free).difference(self._on_host.values()))
+
+    def _take_from_host(self, key: bytes) -> int:
+        """Remove a page from the host's cache, and return its number there."""
+        host_page = self._on_host.pop(key)
+        if self.host_listener:
+            self.host_listener.evicted(host_page, key)
+        return host_page
 
     def _uncache(self, page: int) -> bytes:
         """Remove a page from the device's prefix cache, and return its key."""
@@ -174,8 +208,10 @@ class PagePool:
         if self._host_free:
             host_page = self._host_free.pop()
         elif self._on_host:
-            _, host_page = self._on_host.popitem(last=False)
+            host_page = self._take_from_host(next(iter(self._on_host)))
         else:
             return
         self._on_host[key] = host_page
+        if self.host_listener:
+            self.host_listener.cached(host_page, key, is_copy=True)
         self._moves.append(PageMove(to_host=True, page=page, host_page=host_page))

@@ -110,6 +110,14 @@ class StateManager(CacheManager):
             (states.slots[hit * size],) = self.slots.reuse([page_hash])
             self._pin(page_hash)
 
+    def resume(self, seq: Sequence, computed: int, slot: int) -> None:
+        """Start a sequence from its state after `computed` tokens, whose slot the pool already counts."""
+        snapshots = self._snapshots_in_prompt(seq, computed // self.limits.page_size) if self.reuse else {}
+        self.states[seq] = States({computed: slot}, snapshots)
+
+    def current_slot(self, seq: Sequence) -> int:
+        return self.states[seq].slots[seq.computed]
+
     def assign_slots(self, chunks: list[Chunk], waiting: Iterable[Sequence]) -> None:
         """Give each chunk the slot that it reads and those that it writes.
 

@@ -18,7 +18,8 @@ from tp_engine.planner.plan import MemoryPlan, RankPlan, show_bytes
 IMPORTED_RANK_BYTES = 400 * 2**20
 SPARE_TERM = "spare world"
 # The terms of a plan that a spare maps from the keeper. It has its own of all the others.
-KEPT_TERMS = ("weights", "adapters", "KV pool", "recurrent states")
+WEIGHT_TERMS = ("weights", "adapters", "draft model")
+KEPT_TERMS = (*WEIGHT_TERMS, "KV pool", "draft KV pool", "recurrent states")
 
 
 def keeps_memory(options: EngineOptions) -> bool:

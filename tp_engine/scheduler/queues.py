@@ -10,7 +10,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from tp_engine.kv_cache.coordinator import CacheCoordinator, Hit
+from tp_engine.kv_cache.coordinator import CacheCoordinator, Hit, Holdings
+from tp_engine.kv_cache.record import PageRecord
 from tp_engine.messages import Stats
 from tp_engine.scheduler.sequence import Sequence
 
@@ -21,8 +22,9 @@ GroupQueue = OrderedDict[int, Sequence]  # One group's waiting sequences, by id.
 class Queues:
     """Holds every unfinished sequence. A running one has block tables, and a waiting one has none."""
 
-    def __init__(self, caches: CacheCoordinator, stats: Stats) -> None:
+    def __init__(self, caches: CacheCoordinator, stats: Stats, record: PageRecord | None = None) -> None:
         self.caches = caches
+        self.record = record
         self.stats = stats
         self.running: dict[int, Sequence] = {}  # Oldest first.
         self.waiting: dict[int, Sequence] = {}
@@ -53,12 +55,17 @@ class Queues:
 
     def admit(self, seq: Sequence, hit: Hit) -> None:
         """Move a sequence from waiting to running, reusing its hit in the prefix cache."""
-        self._dequeue(seq)
-        self.running[seq.id] = seq
-        self._running_counts[seq.group] += 1
+        self._start(seq)
         self.caches.admit(seq, hit)
         seq.computed = hit.pages * self.caches.limits.page_size
         seq.planned = seq.computed
+
+    def resume(self, seq: Sequence, held: Holdings) -> None:
+        """Move a sequence from waiting to running, where it was when an earlier leader was lost."""
+        self._start(seq)
+        self.caches.resume(seq, held)
+        seq.computed = held.computed
+        seq.planned = held.computed
 
     def restart(self, seq: Sequence) -> None:
         """Free a running sequence's pages, and put it at the front of the waiting queue.
@@ -121,7 +128,14 @@ class Queues:
         if not queues:
             del self._queues[priority]
 
+    def _start(self, seq: Sequence) -> None:
+        self._dequeue(seq)
+        self.running[seq.id] = seq
+        self._running_counts[seq.group] += 1
+
     def _stop(self, seq: Sequence) -> None:
+        if self.record:
+            self.record.released(seq)
         del self.running[seq.id]
         self._running_counts[seq.group] -= 1
         if not self._running_counts[seq.group]:

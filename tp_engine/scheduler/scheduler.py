@@ -11,6 +11,7 @@ from tp_engine.declarations.buffers import Limits
 from tp_engine.kv_cache.coordinator import CacheCoordinator
 from tp_engine.kv_cache.managers import CachePolicy
 from tp_engine.kv_cache.page_pool import PagePool
+from tp_engine.kv_cache.record import PageRecord
 from tp_engine.messages import NO_TOKEN_IS_ALLOWED, Finish, FinishReason, Progress, Stats, StepResult
 from tp_engine.scheduler.drafting import DraftOrder, choose_drafting, pack_drafting
 from tp_engine.scheduler.queues import Queues
@@ -36,11 +37,13 @@ class Scheduler:
         reserve: bool = False,
         stages: int = 1,
         host_state_slots: int = 0,
+        record_memory: memoryview | None = None,
     ) -> None:
         """`reuse` turns on prefix caching, and `chunking` chunked prefill.
 
         With `reserve`, a request is admitted only when all the pages that it may need are guaranteed, so it
-        is never preempted.
+        is never preempted. With `record_memory`, the caches outlive this leader, and may hold an earlier
+        one's pages.
         """
         self.limits = limits
         self.pool = pool
@@ -48,7 +51,8 @@ class Scheduler:
         self.chunking = chunking
         self.stages = stages  # Pipeline stages. The work is divided into this many micro-batches.
         self.caches = CacheCoordinator(limits, pool, CachePolicy(reuse, reserve), host_state_slots)
-        self.queues = Queues(self.caches, stats)
+        self.record = None if record_memory is None else PageRecord(record_memory, self.caches, stats)
+        self.queues = Queues(self.caches, stats, self.record)
         self.running = self.queues.running
         self.waiting = self.queues.waiting
         # Waiting sequences that the last plan skipped because their grammar masks were not ready.
@@ -65,6 +69,28 @@ class Scheduler:
 
     def remove(self, id: int) -> None:
         self.queues.remove(id)
+
+    def take_over(self) -> None:
+        """Rebuild the prefix cache from the record, and resume the requests that were running.
+
+        It acts once, before the first step. The front has sent all the open requests by then.
+        """
+        if self.record is None or self.record.is_restored:
+            return
+        for seq, held in self.record.restore(self.waiting.values()).items():
+            self.queues.resume(seq, held)
+            self._has_new = True
+            seq.is_new = False
+            if not seq.prompt.is_scored:
+                seq.prompt.scorer = seq.id
+            if seq.has_grammar:
+                self.awaiting_masks.append(seq)
+        self.record.write_rows(self.running.values())
+
+    def reset_prefix_cache(self, number: int) -> None:
+        """Carry out the front's reset of this number, unless an earlier leader has done so."""
+        if self.record is None or self.record.reset(number):
+            self.caches.reset_prefix_cache()
 
     def plan(
         self,
@@ -174,6 +200,20 @@ class Scheduler:
         self.caches.reset_prefix_cache()
         for seq in reversed(list(self.running.values())):
             self.queues.preempt(seq)
+
+    def recompute(self, id: int) -> bool:
+        """Start a request again without its pages, in case they are damaged, and return whether it had any.
+
+        That is done once for a request, and only where other processes have had the pages mapped.
+        """
+        seq = self.running.get(id)
+        if self.record is None or seq is None or not (seq.computed and seq.may_reuse):
+            return False
+        for table, entries in zip(seq.tables, self.caches.held_entries(seq.computed), strict=True):
+            self.pool.evict_pages(table[entries.start : entries.stop].tolist())
+        seq.may_reuse = False
+        self.queues.restart(seq)
+        return True
 
     def _roll_back(self, seq: Sequence) -> None:
         seq.planned = seq.computed

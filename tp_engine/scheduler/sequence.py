@@ -74,6 +74,7 @@ class Sequence:
         self.tokens = self.prompt.tokens + array("i", request.tokens[request.prompt_len :])
         self.is_new = len(self.tokens) == request.prompt_len  # Until it is first admitted.
         self.is_over = False
+        self.may_reuse = True  # False once its cached pages have been suspected of making steps fail.
         self.rope_offset = 0  # What is added to a token's position to give its RoPE position.
         self.rope_limit = sys.maxsize  # With more tokens, it needs another offset and must recompute its KV.
 

@@ -68,6 +68,7 @@ class OpenRequests:
         self._limits: Limits | None = None  # Of the latest world.
         self._world_has_vocabulary = False
         self._is_withdrawing = False
+        self._cache_resets = 0
 
     # The connection to the world.
 
@@ -78,6 +79,8 @@ class OpenRequests:
         self._limits = limits
         self._world_has_vocabulary = False
         self._is_withdrawing = False
+        if self._cache_resets:
+            self._send([ClearCache(self._cache_resets)])
 
     def detach(self) -> None:
         """Forget the world. The estimate of its prefix cache stays, since the next world may inherit it."""
@@ -85,7 +88,8 @@ class OpenRequests:
         self.choices.pop(CANARY, None)
 
     def clear_cache(self) -> None:
-        self._send([ClearCache()])
+        self._cache_resets += 1
+        self._send([ClearCache(self._cache_resets)])
         self.prefixes.clear()
 
     def release(self) -> None:
