@@ -9,6 +9,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tp_engine.kernels.attention.cases import Layer
+from tp_engine.kernels.moe.cases import Mixture
+from tp_engine.kernels.sizes import MLAShape
 from tp_engine.quantization.formats import INT4
 
 Call = Callable[[], object]
@@ -72,6 +74,24 @@ class Peers:
                 return functional.scaled_dot_product_attention(
                     queries, keys, values, is_causal=new == context, enable_gqa=True
                 )
+
+        return call
+
+    def mla(self, shape: MLAShape, sequences: int, new: int, context: int) -> Call:
+        """The weight-absorbed form over contiguous latents. Our time also includes its two projections."""
+        queries = self.random(sequences, new * shape.heads, shape.cached_dim)
+        latents = self.random(sequences, context, shape.cached_dim)
+        return lambda: (queries @ latents.mT).softmax(dim=2) @ latents[:, :, : shape.kv_lora_rank]
+
+    def experts(self, mixture: Mixture, tokens: int) -> Call:
+        """In 16 bits, on tokens that are already sorted and evenly routed. Our time includes the sort."""
+        x = self.random(mixture.experts, -(-tokens * mixture.top_k // mixture.experts), mixture.hidden)
+        gate_up = self.random(mixture.experts, 2 * mixture.width, mixture.hidden)
+        down = self.random(mixture.experts, mixture.hidden, mixture.width)
+
+        def call() -> Tensor:
+            gate, up = (x @ gate_up.mT).chunk(2, dim=2)
+            return (functional.silu(gate) * up) @ down.mT
 
         return call
 

@@ -13,7 +13,6 @@ from tp_engine.benchmarks.compare.results import OURS, Results, Row
 from tp_engine.benchmarks.compare.workloads import UNITS, Prompts, Workload
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.model import ModelSpec
-from tp_engine.quantization.formats import FORMATS
 
 log = logging.getLogger("tp_engine")
 MEASURE_TIMEOUT = 180.0  # Seconds.
@@ -90,7 +89,7 @@ class Track:
         row = Row(
             str(workload),
             UNITS[workload.kind],
-            lower_is_better=workload.kind == "launch",
+            lower_is_better=workload.kind in ("turn", "launch"),
             target=workload.target,
         )
         return self.results.add(row)
@@ -135,11 +134,11 @@ class Track:
 
     def _limit(self, workload: Workload, spec: ModelSpec, options: EngineOptions, machine: Machine) -> float:
         cards = (options.tp_size or 1) if self.device == "cuda" else 1
-        rate = machine.matmul_rate
-        if spec.precision.quantization:  # A device may multiply the format's own codes faster.
-            rate = machine.other_rates.get(FORMATS[spec.precision.quantization].codes, rate)
+        fp8_rate = cards * machine.other_rates.get("fp8", 0.0)
         kv_dtype = spec.precision.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
-        return workload.limit(spec, kv_dtype, cards * machine.bandwidth, cards * rate)
+        return workload.limit(
+            spec, kv_dtype, cards * machine.bandwidth, cards * machine.matmul_rate, fp8_rate
+        )
 
     def _wait_until_idle(self, waiting: list[Contender]) -> None:
         """A loaded engine that spins would slow the one whose turn it is."""

@@ -18,7 +18,14 @@ from tp_engine.layers.specs import DeltaNetSpec
 from tp_engine.quantization.formats import ITEM_BYTES, total_bytes
 
 Prompts = list[list[int]]
-UNITS = {"output": "tokens/s", "decode": "tokens/s", "prefill": "prompt tokens/s", "launch": "seconds"}
+UNITS = {
+    "output": "tokens/s",
+    "total": "input and output tokens/s",
+    "decode": "tokens/s",
+    "prefill": "prompt tokens/s",
+    "turn": "milliseconds",
+    "launch": "seconds",
+}
 MAX_SEQUENCES = 4096
 COUNT = r"([1-9][0-9]{0,6})"
 SIZES = re.compile(rf"{COUNT}x(?:{COUNT}\+)?{COUNT}/{COUNT}")
@@ -29,8 +36,10 @@ class Workload:
     """Its kind says what is timed.
 
     output   output tokens a second, the prompts' time included
+    total    input and output tokens a second, as some published figures count them
     prefill  prompt tokens a second
     decode   output tokens a second, with the prompts already in the prefix cache
+    turn     milliseconds for the request, with its prefix already in the prefix cache
     launch   seconds from starting Python to the first token
     """
 
@@ -40,7 +49,7 @@ class Workload:
     output_len: int
     target: str = ""
     prefix_len: int = 0
-    kind: Literal["output", "prefill", "decode", "launch"] = "output"
+    kind: Literal["output", "total", "prefill", "decode", "turn", "launch"] = "output"
 
     def __str__(self) -> str:
         common = f"{self.prefix_len} common + " if self.prefix_len else ""
@@ -81,24 +90,43 @@ class Workload:
     def figure(self, seconds: float) -> float:
         if self.kind == "launch":
             return seconds
-        counted = self.input_len if self.kind == "prefill" else self.output_len
-        return self.sequences * counted / seconds
+        if self.kind == "turn":
+            return 1e3 * seconds
+        counted = {"prefill": self.input_len, "total": self.input_len + self.output_len}
+        return self.sequences * counted.get(self.kind, self.output_len) / seconds
 
-    def limit(self, spec: ModelSpec, kv_dtype: str, bandwidth: float, matmul_rate: float) -> float:
-        """The figure if reading and arithmetic overlapped fully, and a common prefix were handled once."""
+    def limit(
+        self,
+        spec: ModelSpec,
+        kv_dtype: str,
+        bandwidth: float,
+        matmul_rate: float,
+        fp8_rate: float | None = None,
+    ) -> float:
+        """The figure if reading and arithmetic overlapped fully, and a common prefix were handled once.
+
+        With an `fp8_rate`, each fp8 matrix is multiplied at that rate, and so is an fp8 KV cache.
+        """
+
+        def seconds(flops: float, codes: str) -> float:
+            return flops / (fp8_rate if fp8_rate and codes == "fp8" else matmul_rate)
+
         read_bytes = self._weight_bytes(_multiplied(spec)) + self._kv_bytes(spec.arch, kv_dtype)
-        flops = self.matmul_flops(spec) + self._attention_flops(spec.arch)
-        return self.figure(max(flops / matmul_rate, read_bytes / bandwidth))
+        arithmetic = sum(seconds(self._flops_of(weight), weight.format.codes) for weight in _multiplied(spec))
+        arithmetic += seconds(self._attention_flops(spec.arch), kv_dtype)
+        return self.figure(max(arithmetic, read_bytes / bandwidth))
 
     def matmul_flops(self, spec: ModelSpec) -> float:
         """Of the products with weights. Attention is not among them."""
-        active_layer_weights = sum(
-            weight.count * weight.rows * len(weight.stored_columns) * weight.sparsity.share_read(tokens=1)
-            for weight in _multiplied(spec)
-            if weight.layer is not None
-        )
-        logits = self.sequences * self.output_len * spec.arch.vocab_size
-        return 2 * (self._computed_tokens * active_layer_weights + logits * spec.arch.hidden_size)
+        return sum(self._flops_of(weight) for weight in _multiplied(spec))
+
+    def _flops_of(self, weight: Weight) -> float:
+        """The head multiplies only the tokens that are sampled from, and an expert only its own."""
+        if weight.layer is None and weight.role is not Role.HEAD:
+            return 0.0
+        tokens = self.sequences * self.output_len if weight.layer is None else self._computed_tokens
+        active = weight.count * weight.sparsity.share_read(tokens=1)
+        return 2 * tokens * active * weight.rows * len(weight.stored_columns)
 
     @property
     def _prompt_len(self) -> int:
@@ -111,7 +139,7 @@ class Workload:
     @property
     def _common_positions(self) -> range:
         """Those that are computed once for all the sequences."""
-        return range(0 if self.kind == "decode" else self.prefix_len)
+        return range(0 if self.kind in ("decode", "turn") else self.prefix_len)
 
     @property
     def _own_positions(self) -> range:
@@ -134,7 +162,8 @@ class Workload:
         return total
 
     def _kv_bytes(self, arch: Architecture, kv_dtype: str) -> int:
-        decoded = range(self._prompt_len, self._own_positions.stop)
+        # A turn must also read its cached context once, as if its last token were decoded.
+        decoded = range(self._prompt_len - (self.kind == "turn"), self._own_positions.stop)
         saved_by_sharing = (self.sequences - 1) * self._decode_steps * self.prefix_len
         total = 0
         for layer in arch.attentions:

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.tiny import FAMILIES, tiny_model
 from tp_engine.benchmarks import leader
-from tp_engine.benchmarks.compare import quality, race
+from tp_engine.benchmarks.compare import gpu_suite, quality, race
 from tp_engine.benchmarks.compare.chart import to_svg
 from tp_engine.benchmarks.compare.machine import Machine, measure
 from tp_engine.benchmarks.compare.peers.llama_cpp import IK_LLAMA_CPP, LLAMA_CPP, GgufFiles, LlamaCpp
@@ -28,6 +28,8 @@ from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.config import EngineOptions
 from tp_engine.entrypoints.cli.main import main
 from tp_engine.errors import EngineError
+from tp_engine.planner.advice import plan_memory
+from tp_engine.planner.footprint import Device
 
 SHAPE = "benchmarks/model_shapes/llama-3.1-8b"
 STREAM = Workload("single", 1, 16, 100)
@@ -136,6 +138,35 @@ def test_the_limit_counts_a_common_prefix_once() -> None:
     shared = Workload("shared", 32, 16, 64, prefix_len=1024)
     flops = 2 * (layers * (1024 + 32 * (16 + 63)) + head * 32 * 64)
     assert shared.limit(spec, "bfloat16", 1e18, 1e12) == pytest.approx(32 * 64 * 1e12 / flops, rel=0.05)
+
+
+def test_only_fp8_matrices_and_an_fp8_cache_are_held_to_the_fp8_rate() -> None:
+    """The block-fp8 file has its head in bfloat16. An expert multiplies only the tokens that choose it."""
+    spec = resolve_model("benchmarks/model_shapes/qwen3-30b-a3b-fp8", config_only=True)
+    prompt = Workload("prompt", 1, 1000, 1, kind="total")
+    in_fp8 = 2 * 1000 * 48 * 2048 * (2 * 4096 + 2 * 512 + 8 * 3 * 768)
+    in_16_bits = 2 * 2048 * (151936 + 1000 * 48 * 128)  # The head and the routers.
+    attention = 4 * 48 * 4096 * 1000 * 1001 / 2
+    for kv_dtype, attention_rate in (("bfloat16", 1e12), ("fp8", 2e12)):
+        seconds = in_fp8 / 2e12 + in_16_bits / 1e12 + attention / attention_rate
+        assert prompt.limit(spec, kv_dtype, 1e18, 1e12, 2e12) == pytest.approx(1001 / seconds, rel=1e-3)
+
+
+def test_a_turn_reads_the_weights_and_its_cached_context_once() -> None:
+    read = 2 * (6.98e9 + 0.525e9) + 32800 * 131072
+    limit = gpu_suite.TURN.limit(resolve_model(SHAPE, config_only=True), "bfloat16", 3e12, 8e14)
+    assert limit == pytest.approx(1e3 * read / 3e12, rel=0.01)
+
+
+@pytest.mark.parametrize("race", [*gpu_suite.HEADLINES, gpu_suite.OTHERS[0]], ids=str)
+def test_an_h100_holds_each_headline_rows_whole_batch(race: gpu_suite.Race) -> None:
+    options = EngineOptions(model=str(gpu_suite.SHAPES / race.model), **race.options)
+    spec = resolve_model(options.model, quantization=race.quantization, random_weights=True)
+    plan = plan_memory(spec, None, options, [Device("cuda", 80 * 2**30, 78 * 2**30)])
+    assert plan.fits and not plan.offload
+    for workload in race.targets:
+        tokens = workload.prefix_len + workload.input_len + workload.output_len
+        assert workload.sequences * tokens <= plan.kv_tokens
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ MAX_NAME_LENGTH = 70  # A cuBLAS kernel's name runs to hundreds of characters.
 # Changes to the model's config, and the engine's options.
 SIZES = {
     "tiny": (gpu_suite.TINY_SHAPE, gpu_suite.TINY_LIMITS | {"device": "cpu"}),
-    "full": ({"num_hidden_layers": LAYERS}, gpu_suite.LIMITS | {"max_tokens_in_paged_kvcache": 2**18}),
+    "full": ({"num_hidden_layers": LAYERS}, {"max_tokens_in_paged_kvcache": 2**18}),
 }
 
 
@@ -58,20 +58,19 @@ def profile_workload(llm, workload):
 
 def main(size):
     overrides, options = SIZES[size]
-    options = options | {"random_weights": True, "dtype": "bfloat16", "speculative": "none"}
-    for race in gpu_suite.HEADLINES[: 1 if size == "tiny" else None]:
+    options = options | {"speculative": "none"}
+    for race in gpu_suite.LLAMA_HEADLINES[: 1 if size == "tiny" else None]:
         with (
             tempfile.TemporaryDirectory() as folder,
             LLM(
                 str(gpu_suite.SHAPES / race.model),
                 hf_overrides=overrides,
-                quantization=race.quantization,
                 profiler_dir=folder,
                 startup_check=False,  # The stage `doctor` has run it.
-                **options,
+                **race.options | options,
             ) as llm,
         ):
-            for workload in race.targets:
+            for workload in (workload for workload in race.targets if workload.kind != "turn"):
                 times = profile_workload(llm, workload.shrunk() if size == "tiny" else workload)
                 assert times, "the trace holds no kernel"
                 print_table(f"{race.label}, {workload.name}", times)

@@ -61,6 +61,8 @@ class Process:
             self._warm.add(workload)
         if workload.kind == "decode":
             self._time(prompts, 1)
+        if workload.kind == "turn":
+            self._time([prompts[0][: workload.prefix_len]], 1)
         return self._time(prompts, workload.output_len)
 
     def cpu_seconds(self) -> float:

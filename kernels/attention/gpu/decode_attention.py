@@ -46,7 +46,7 @@ from tp_engine.kernels.runtime.gpu.workspace import KV_PER_SPLIT, KV_SPLITS, SHO
 MIN_CASCADE_SEQUENCES = 8  # With fewer, the prefix pass's launch costs more than it can save.
 MAX_FUSED_GQA_GROUP = 16  # One program would take too long to merge more query heads than this.
 MAX_UNSPLIT_LEN = tl.constexpr(192)  # Reading this many positions takes about as long as a merge.
-# A merge's time grows with the splits. So a sequence gets more than USUAL_SPLITS only where each of them
+# A merge's time grows with the splits. So a sequence gets under twice USUAL_SPLITS, unless each of them
 # still has LONG_SPLIT_LEN positions.
 USUAL_SPLITS = tl.constexpr(KV_SPLITS)
 LONG_SPLIT_LEN = tl.constexpr(512)
@@ -192,7 +192,7 @@ def split_kernel(
 
     # Starting and finishing a sequence costs about as much as one more tile.
     costs = tl.where(is_short, tl.where(split_entries > 0, tiles + 1, 1), 0)
-    least_share = tl.minimum(tl.cdiv(tl.max(tiles), USUAL_SPLITS), LONG_SPLIT_LEN // BLOCK_N)
+    least_share = tl.minimum(tl.max(tiles) // USUAL_SPLITS, LONG_SPLIT_LEN // BLOCK_N)
     share = tl.maximum(tl.maximum(tl.cdiv(tl.sum(costs), programs), least_share), 1)
     share = tl.where(split_entries > 0, share, 1)
     starts = tl.cumsum(costs, 0) - costs

@@ -28,7 +28,7 @@ from tp_engine.kernels.ops import Batch
 from tp_engine.kernels.runtime.gpu.host import next_power_of_2
 from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
-from tp_engine.kernels.runtime.gpu.target import Target
+from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS, Target
 from tp_engine.kernels.runtime.gpu.workspace import KV_PER_SPLIT
 
 # Splitting makes at most this many items for each SM. With five, some choice keeps the last wave from
@@ -289,5 +289,6 @@ def merge_tiles(target: Target, batch: Batch, plan: TilePlan, work: WorkList, ou
         GROUP=plan.group,
         VALUE_DIM=plan.value_dim,
         COLUMNS=min(MAX_MERGED_COLUMNS, next_power_of_2(plan.value_dim)),
+        maxnreg=ROW_KERNEL_REGISTERS,
         launch_pdl=target.uses_pdl,
     )
