@@ -40,6 +40,7 @@ NARROW_KERNELS = {
     "sort_by_expert_kernel",
     "gather_inputs_kernel",
     "choose_prompts_kernel",
+    "index_key_store_kernel",
 }
 
 # Those of latent attention that multiply, and an argument of each that has the activations' type.

@@ -59,7 +59,9 @@ def work_of(launch: Launch, shape: Shape) -> Work | None:
         experts, rows, _ = codes.shape
         pairs = arguments["out"].base.shape[0]
         if launch.name == "expert_matmul_kernel":
-            programs = math.ceil(pairs / arguments["TILE"].tokens) * math.ceil(rows / arguments["TILE"].rows)
+            # At the fewest, every token chooses the same experts.
+            token_tiles = pairs // shape.tokens * math.ceil(shape.tokens / arguments["TILE"].tokens)
+            programs = token_tiles * math.ceil(rows / arguments["TILE"].rows)
         subject = f"{experts} x {rows} x {arguments['stack'].columns}"
         return Work(subject, codes.nbytes * min(pairs, experts) // experts, programs)
     return _attention_work(launch, shape) if launch.name in ATTENTION_KERNELS else None

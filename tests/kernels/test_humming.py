@@ -26,6 +26,7 @@ from tp_engine.kernels.runtime.gpu.backend import TritonOps
 from tp_engine.kernels.sizes import Extents, MatrixShape
 from tp_engine.model_executor.weights import pack_weights
 from tp_engine.startup_check import judge, probes, trial
+from tp_engine.startup_check.world import could_use_humming
 
 pytestmark = pytest.mark.skipif(
     DEVICE.type == "cuda" or not humming.is_installed(), reason="plays Humming's kernels on a CPU"
@@ -213,6 +214,8 @@ def test_the_start_up_check_takes_humming_only_if_it_is_right_and_faster(
     monkeypatch.setattr(humming, "multiply", spoiled)
     monkeypatch.setattr(humming, "is_installed", lambda: outcome != "missing")
     job = replace(job_for(tmp_path, INTERPRETER, quantization="int4"), may_time=True)
+    assert could_use_humming(job.subjects) == (outcome == "missing")
+    assert not could_use_humming(job_for(tmp_path, INTERPRETER).subjects)
     selection = judge.judge(job, timeout=60).selection
     assert list(selection.rejected) == [HUMMING.name] * (outcome in ("wrong", "raises"))
 

@@ -10,6 +10,8 @@ from tp_engine.distributed.control import Control, together
 from tp_engine.distributed.transports import TorchTransport
 from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.implementations import AS_PREFERRED, Operation, Selection, implementations_of
+from tp_engine.kernels.runtime.gpu.workspace import suits_humming
+from tp_engine.kernels.sizes import Extents
 from tp_engine.startup_check.graphs import objection_to_graphs
 from tp_engine.startup_check.judge import agree_on_selection, key_of_job
 from tp_engine.startup_check.messages import Job, Subject
@@ -17,6 +19,10 @@ from tp_engine.startup_check.verdicts import Verdict, Verdicts, key_of, read_sel
 from tp_engine.worker.graphs import ExactGraphs
 from tp_engine.worker.model_runner import ModelRunner
 
+HUMMING_ADVICE = (
+    "this model has 4-bit weights, which may run faster in batches after "
+    "`pip install 'tp-engine[fast-kernels]'`. The start-up check then times Humming's kernels against ours"
+)
 SWITCH_VARIABLE = "TP_ENGINE_STARTUP_CHECK"
 CPU_STEP_SIZES = (1, 8)  # A CPU records each size as it comes, always in the same way.
 
@@ -57,6 +63,8 @@ class StartupCheck:
                 control, job, place, self.verdicts, options.startup_check_timeout, self._status
             )
             self._job = replace(job, backend=replace(backend, selection=self.selection))
+        if is_on and backend.device.type == "cuda" and any(control.agree(could_use_humming(subjects))):
+            self._status(HUMMING_ADVICE)
         if self.selection.rejected:
             self._report_rejections(subjects, backend.triton)
         return replace(backend, selection=self.selection)
@@ -108,6 +116,20 @@ class StartupCheck:
         if slow:
             self._warn(f"start-up check: plain torch runs {', '.join(sorted(slow))}, which is far slower")
         self._status("`tp-engine doctor`, given the same model and options, checks again and prints a report")
+
+
+def could_use_humming(subjects: Sequence[Subject]) -> bool:
+    """Whether Humming is missing, although it could take some of these models' matrices."""
+    from tp_engine.kernels.gemm.gpu import humming  # It imports Triton, which a CPU does not need.
+
+    if humming.is_installed():
+        return False
+    for subject in subjects:
+        extents = Extents.of(subject.shard(), subject.limits)
+        operands = [*([it] for it in extents.matrices), *([it.gate_up, it.down] for it in extents.experts)]
+        if any(all(suits_humming(it, extents.dtype) for it in matrices) for matrices in operands):
+            return True
+    return False
 
 
 def _shapes_to_compare(runner: ModelRunner, is_interpreted: bool) -> list[Shape]:
