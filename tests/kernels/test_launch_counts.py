@@ -18,7 +18,7 @@ MODELS = [
     *DENSE,
     Model("qwen3-30b-a3b", "fp8-block"),
     Model("qwen3.5-35b-a3b", "fp8-block"),
-    Model("deepseek-v3", "fp8-block", tp_size=8),
+    Model("deepseek-v3", "fp8-block"),
 ]
 DECODES = [Shape(tokens, tokens, 1) for tokens in (1, 2, 8, 16, 17, 32, 48, 64, 128, 192, 256)]
 PROMPTS = [Shape(tokens, 1, tokens) for tokens in (32, 512, 1001, 2048)]
@@ -61,6 +61,7 @@ def test_every_fp8_gemm_of_a_large_step_runs_on_fp8_tensor_cores(model):
         ours = [it for it in layer if it.name in GEMM_KERNELS]
         in_fp8 = [it for it in ours if it.arguments[GEMM_KERNELS[it.name]].codes.dtype == torch.float8_e4m3fn]
         assert all(it.arguments["x"].base.dtype == torch.float8_e4m3fn for it in in_fp8)
+        assert all(it in in_fp8 for it in ours if it.name == "expert_matmul_kernel")
         assert len(in_fp8) + sum(it.name == "_scaled_mm" for it in layer) >= 4
 
 

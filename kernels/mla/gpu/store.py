@@ -11,7 +11,9 @@ from torch import Tensor
 from tp_engine.kernels.mla.gpu.common import constants_of
 from tp_engine.kernels.ops import MLA, Batch
 from tp_engine.kernels.runtime.gpu.conversions import narrow, writable
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
+from tp_engine.kernels.runtime.gpu.target import Target
 
 HEADS_AT_ONCE = tl.constexpr(16)
 
@@ -30,6 +32,7 @@ def latent_store_kernel(
     LAYER: tl.constexpr,
     ROPE_INTERLEAVE: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     PAIRS: tl.constexpr = LAYER.qk_rope_head_dim // 2
     STORED: tl.constexpr = cache.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
@@ -83,7 +86,9 @@ def _rotated(
     return first * cos - second * sin, second * cos + first * sin
 
 
-def store_latents(queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: MLA) -> None:
+def store_latents(
+    target: Target, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: MLA
+) -> None:
     """Write each token's normalized latent and rotated RoPE key to the cache, and rotate `queries` in place.
 
     If the cache has scales, the stored values are divided by them, and the queries' RoPE part is multiplied
@@ -101,4 +106,5 @@ def store_latents(queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batc
         slots=batch.slots,
         LAYER=constants_of(attention),
         ROPE_INTERLEAVE=attention.rope_interleave,
+        launch_pdl=target.uses_pdl,
     )

@@ -214,7 +214,7 @@ class TritonOps:
     def store_latents(
         self, queries: Tensor, latents: Tensor, cos_sin: Tensor, batch: Batch, attention: MLA
     ) -> None:
-        store_latents(queries, latents, cos_sin, batch, attention)
+        store_latents(self.target, queries, latents, cos_sin, batch, attention)
 
     def attend_to_latents(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:
         assert self.latent_attention is not None

@@ -3,13 +3,15 @@
 from torch import Tensor
 
 from tp_engine.declarations.activations import QKV, UPDATE
+from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.ops import DeltaNet
 from tp_engine.layers.gated_delta_net.spec import WORK, DeltaNetSpec
 from tp_engine.layers.recurrent import CONVOLVED
 from tp_engine.model_executor.context import Context, StepInputs
+from tp_engine.model_executor.input_norm import AppliesInputNorm
 
 
-class DeltaNetBlock:
+class DeltaNetBlock(AppliesInputNorm):
     """Projects the inputs, advances each sequence's recurrent state, and all-reduces the output."""
 
     def __init__(self, spec: DeltaNetSpec, context: Context) -> None:
@@ -31,12 +33,12 @@ class DeltaNetBlock:
             work=context.buffer(WORK),
         )
 
-    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
+    def forward(self, x: Tensor, step: StepInputs, norm: InputNorm | None = None) -> Tensor:
         assert step.states is not None
         context = self.context
         tokens = len(x)
 
-        inputs = self.in_proj(x, self.inputs[:tokens])
+        inputs = self.in_proj(x, self.inputs[:tokens], norm)
         context.ops.delta_net(inputs, step.states, self.net, self.out.input(tokens))
         output = self.out(self.update[:tokens])
         context.all_reduce(UPDATE)

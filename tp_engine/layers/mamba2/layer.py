@@ -3,13 +3,15 @@
 from torch import Tensor
 
 from tp_engine.declarations.activations import QKV, UPDATE
+from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.mamba2.interface import Mamba2
 from tp_engine.layers.mamba2.spec import SQUARE_SUMS, Mamba2Spec
 from tp_engine.layers.recurrent import CONVOLVED
 from tp_engine.model_executor.context import Context, StepInputs
+from tp_engine.model_executor.input_norm import AppliesInputNorm
 
 
-class Mamba2Block:
+class Mamba2Block(AppliesInputNorm):
     """Projects the inputs, advances each sequence's recurrent state, and all-reduces the output."""
 
     def __init__(self, spec: Mamba2Spec, context: Context) -> None:
@@ -34,12 +36,12 @@ class Mamba2Block:
             convolved=context.buffer(CONVOLVED),
         )
 
-    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
+    def forward(self, x: Tensor, step: StepInputs, norm: InputNorm | None = None) -> Tensor:
         assert step.states is not None
         tokens = len(x)
         scanned = self.out.input(tokens)  # [tokens, heads * head_dim]
 
-        inputs = self.in_proj(x, self.inputs[:tokens])
+        inputs = self.in_proj(x, self.inputs[:tokens], norm)
         self.context.ops.mamba2(inputs, step.states, self.mamba, scanned)
         if self.cut_norm:
             self.cut_norm(scanned)

@@ -3,14 +3,16 @@
 from torch import Tensor
 
 from tp_engine.declarations.activations import QKV, UPDATE
+from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.ops import MLA
 from tp_engine.layers.indexer.layer import Indexer
 from tp_engine.layers.indexer.spec import SELECTED
 from tp_engine.layers.mla.spec import LATENTS, MLASpec
 from tp_engine.model_executor.context import Context, StepInputs
+from tp_engine.model_executor.input_norm import AppliesInputNorm
 
 
-class MLABlock:
+class MLABlock(AppliesInputNorm):
     """Caches each token's latent and RoPE key, attends, and all-reduces the output projection."""
 
     def __init__(self, spec: MLASpec, context: Context) -> None:
@@ -41,13 +43,13 @@ class MLABlock:
         self.queries = context.buffer(QKV)[:, : shape.heads * shape.query_dim]
         self.update = context.buffer(UPDATE)
 
-    def forward(self, x: Tensor, step: StepInputs) -> Tensor:
+    def forward(self, x: Tensor, step: StepInputs, norm: InputNorm | None = None) -> Tensor:
         context = self.context
         attention = self.attention
         tokens = len(x)
         batch = step.batches[self.table]
 
-        latents = self.latent_proj(x, self.latents[:tokens])
+        latents = self.latent_proj(x, self.latents[:tokens], norm)
         queries = self.q_proj(x, self.queries[:tokens])
         if self.indexer:
             self.indexer.forward(x, step)
