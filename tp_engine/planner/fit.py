@@ -252,9 +252,11 @@ class Fitter:
         terms = footprint.tensors(limits, offload) | {"KV pool": pages * footprint.page_bytes(limits)}
         if self.draft and self.drafter and rank == self.draft_rank:
             own = draft_limits(limits, self.draft, self.triton)
-            tensors = sum(self.drafter.tensors(own, Offload()).values())
+            tensors = self.drafter.tensors(own, Offload())
             graphs = 0 if is_eager else self._draft_graph_bytes(self.draft, limits)
-            terms["draft model"] = tensors + graphs + pages * self.drafter.page_bytes(own)
+            terms["draft model"] = tensors.pop("weights")
+            terms["draft KV pool"] = pages * self.drafter.page_bytes(own)
+            terms["draft buffers"] = sum(tensors.values()) + graphs
         return terms | footprint.reserves(limits, has_graphs=not is_eager and not offload.layers)
 
     def _draft_graph_bytes(self, draft: ModelSpec, limits: Limits) -> int:
