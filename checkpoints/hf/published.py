@@ -38,6 +38,7 @@ HEAD = "lm_head.weight"
 TABLE_ENDINGS = ("embed_tokens.weight", HEAD)
 PACKED_HEADS = ("lm_head.qweight", "lm_head.weight_packed")
 NAMES_SHOWN = 4
+COMPARED_ROWS = 4096
 # safetensors' names, and ours.
 TYPE_NAMES = {
     "F32": "float32",
@@ -164,22 +165,32 @@ def has_own_head(tensors: dict[str, Entry], folder: Path) -> bool:
     """Whether the files hold both a head and an embedding, and the two differ."""
     if any(name.endswith(PACKED_HEADS) for name in tensors):
         return True
-    by_name = {declared_name(name): entry for name, entry in tensors.items() if name.endswith(TABLE_ENDINGS)}
-    if HEAD not in by_name or EMBEDDING not in by_name:
+    tables = tables_among(tensors)
+    if HEAD not in tables or EMBEDDING not in tables:
         return False
-    return tables_differ(by_name[HEAD], by_name[EMBEDDING], [folder])
+    return differ(tables[HEAD], tables[EMBEDDING], weight_files(folder, MODEL_FILES))
 
 
-def tables_differ(first: Entry, second: Entry, folders: Sequence[Path]) -> bool:
-    """Whether two large tensors, which lie in the weight files of these folders, have different values."""
+def tables_among(tensors: dict[str, Entry]) -> dict[str, Entry]:
+    """Return the embedding and the head by their declared names, as far as the files have them."""
+    return {declared_name(name): entry for name, entry in tensors.items() if name.endswith(TABLE_ENDINGS)}
+
+
+def differ(first: Entry, second: Entry, files: list[Path]) -> bool:
+    """Whether two tables in these files hold different numbers."""
 
     def compare() -> dict[str, Any]:
-        return {"differs": not first.load().float().equal(second.load().float())}
+        pairs = zip(first.load().split(COMPARED_ROWS), second.load().split(COMPARED_ROWS), strict=True)
+        return {"differs": not all(one.float().equal(other.float()) for one, other in pairs)}
 
+    if first.shape != second.shape:
+        return True
     # Comparing imports torch and reads both tables, which is too slow for every start.
-    stats = [(path, path.stat()) for folder in folders for path in weight_files(folder, MODEL_FILES)]
+    stats = [(path, path.stat()) for path in files]
     identity = [(path, it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for path, it in stats]
-    return bool(cached([repr(identity).encode()], [Path(__file__)], compare)["differs"])
+    return bool(
+        cached([repr((first.name, second.name, identity)).encode()], [Path(__file__)], compare)["differs"]
+    )
 
 
 def checked_tensors(

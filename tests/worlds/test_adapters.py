@@ -1,5 +1,6 @@
-"""LoRA adapters that PEFT wrote, on real ranks, against its merge_and_unload."""
+"""LoRA adapters that PEFT wrote, on real ranks, against PEFT."""
 
+import copy
 import json
 import shutil
 from dataclasses import replace
@@ -14,7 +15,7 @@ from tests.checkpoints.reference import assert_matches, edit_json, load_referenc
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import SMALL, Outcome, answer, run_jobs
 from tp_engine import LLM, InputError, LoRARequest, SamplingParams
-from tp_engine.checkpoints.hf.adapters import ALLOWED_VALUES
+from tp_engine.checkpoints.hf.adapters import ALLOWED_VALUES, WEIGHT_FILES, adapter_tensors
 from tp_engine.checkpoints.native.convert import convert
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.config import EngineOptions
@@ -24,6 +25,9 @@ from tp_engine.frontend.models import resolve
 ON_CPU = SMALL | {"device": "cpu"}
 GREEDY = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=0)
 PROMPT = list(range(5, 35))
+NORMS = ["norm", "input_layernorm", "post_attention_layernorm"]
+SAVED = ["embed_tokens", "lm_head", "gate_proj", "down_proj", *NORMS]
+STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 # By name: the family, and PEFT's settings.
 ADAPTERS = {
     "all": ("llama", {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}),
@@ -38,6 +42,19 @@ ADAPTERS = {
         },
     ),
     "one layer": ("llama", {"r": 3, "target_modules": ["up_proj", "o_proj"], "layers_to_transform": [1]}),
+    "tables": ("llama", {"r": 5, "target_modules": ["embed_tokens", "lm_head"]}),
+    "saved": ("llama", {"r": 2, "target_modules": ["q_proj"], "modules_to_save": SAVED}),
+    "tied": ("gemma3", {"r": 3, "target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "untied": (
+        "gemma3",
+        {"r": 2, "target_modules": ["embed_tokens"], "modules_to_save": ["lm_head", *NORMS]},
+    ),
+    "trained table": ("gemma3", {"r": 2, "target_modules": ["lm_head"]}),
+    "experts": ("qwen2_moe", {"r": 3, "target_modules": ["v_proj"], "target_parameters": STACKS}),
+    "one stack": ("qwen2_moe", {"r": 5, "target_modules": [], "target_parameters": STACKS[1:]}),
+    "all experts": ("mixtral", {"r": 2, "target_modules": "all-linear"}),
+    "clamped": ("gpt_oss", {"r": 2, "target_modules": [], "target_parameters": STACKS}),
+    "saved biases": ("gpt_oss", {"target_modules": ["q_proj"], "modules_to_save": ["v_proj", "o_proj"]}),
     "fused": ("phi3", {"r": 5, "target_modules": "all-linear"}),
     "beside experts": ("qwen2_moe", {"r": 4, "target_modules": ["q_proj", "o_proj", "shared_expert_gate"]}),
     "latent": ("deepseek_v3", {"r": 3, "target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"]}),
@@ -61,8 +78,14 @@ def folder(tmp_path_factory):
         tiny_model(folder / family, **FAMILIES[family])
     for name, (family, settings) in ADAPTERS.items():
         torch.manual_seed(len(name))
-        config = peft.LoraConfig(init_lora_weights=False, **settings)
-        peft.get_peft_model(load_reference(folder / family), config).save_pretrained(folder / name)
+        config = peft.LoraConfig(init_lora_weights=False, **copy.deepcopy(settings))
+        model = peft.get_peft_model(load_reference(folder / family), config)
+        for key, parameter in model.named_parameters():
+            if "modules_to_save" in key or (name == "trained table" and "embed_tokens" in key):
+                parameter.data += 0.03 * torch.randn_like(parameter)
+            elif "lora_embedding" in key:
+                parameter.data *= 0.2
+        model.save_pretrained(folder / name)
     convert(resolve_model(str(folder / "llama"), quantization="int4"), folder / "int4", tp_size=2)
     return folder
 
@@ -82,9 +105,10 @@ def world(folder):
         jobs["int4"] = job("llama", "int4")
         jobs["troubled"] = job("llama", num_draft_tokens=2, inject_fault="kind=error,rank=0,rate=0.2")
         jobs["alone"] = job("llama", max_batch_size=1, overlap_steps=True)
-        if ranks == 1:
-            brief = mixed_batch("llama", replace(GREEDY, max_tokens=2), PROMPT[:3])[:4]
-            jobs["triton"] = *job("llama", kernels="triton")[:2], brief
+        jobs["whole experts"] = job("qwen2_moe", expert_parallel=True, max_num_tokens=21)
+        for family in ("llama", "mixtral") if ranks == 1 else ():
+            brief = mixed_batch(family, replace(GREEDY, max_tokens=2), PROMPT[:3])
+            jobs["triton", family] = *job(family, kernels="triton")[:2], brief[: len(brief) // 2]
         return {key: (outcome, jobs[key][2]) for key, outcome in run_jobs(ranks, jobs).items()}
 
     return run
@@ -95,13 +119,13 @@ def assert_each_matches(folder, family, outcome, requests, int4=False):
     for request, output in zip(requests, outcome.outputs, strict=True):
         model = load_rounded(folder / family, "int4" if int4 else None)
         if name := request[1].lora:
-            model = peft.PeftModel.from_pretrained(model, folder / name).merge_and_unload()
+            model = peft.PeftModel.from_pretrained(model, folder / name).get_base_model()
         assert_matches(model, Outcome([output]), [request])
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("family", sorted({family for family, _ in ADAPTERS.values()}))
-def test_a_batch_that_mixes_adapters_matches_each_merged_model(world, folder, family, ranks):
+def test_a_batch_that_mixes_adapters_matches_peft(world, folder, family, ranks):
     outcome, requests = world(ranks)[family]
     assert_each_matches(folder, family, outcome, requests)
     each_once = outcome.outputs[: len(requests) // 2]
@@ -117,8 +141,14 @@ def test_adapters_work_on_a_quantized_checkpoint(world, folder, ranks):
     assert_each_matches(folder, "llama", *world(ranks)["int4"], int4=True)
 
 
-def test_adapters_match_through_the_triton_kernels(world, folder):
-    assert_each_matches(folder, "llama", *world(1)["triton"])
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_adapters_match_through_the_triton_kernels(world, folder, family):
+    assert_each_matches(folder, family, *world(1)["triton", family])
+
+
+def test_adapted_experts_keep_their_bits_in_any_chunks_and_may_be_split_by_expert(world, folder):
+    assert world(1)["whole experts"][0].bits == world(1)["qwen2_moe"][0].bits
+    assert_each_matches(folder, "qwen2_moe", *world(3)["whole experts"])
 
 
 @pytest.mark.parametrize("job", ["troubled", "alone"])
@@ -150,7 +180,36 @@ def test_the_plan_counts_adapters(folder, capsys):
 
 
 def check(model, adapter):
-    resolve(EngineOptions(model=str(model), lora_modules=[f"mine={adapter}"]), ranks=1)
+    _, spec, _ = resolve(EngineOptions(model=str(model), lora_modules=[f"mine={adapter}"]), ranks=1)
+    return spec
+
+
+def test_an_unchanged_copy_of_the_embeddings_takes_no_memory(folder):
+    assert "base_model.model.lm_head.base_layer.weight" in load_file(folder / "tables" / WEIGHT_FILES[0])
+    assert check(folder / "llama", folder / "tables").adapters[0].replaced == ()
+    assert check(folder / "gemma3", folder / "tied").adapters[0].replaced == ()
+
+
+def test_experts_may_each_have_factors_of_their_own_as_before_transformers_5(folder, tmp_path):
+    stacked = load_file(folder / "one stack" / WEIGHT_FILES[0])
+    count = load_reference(folder / "qwen2_moe").config.num_experts
+    by_expert = {}
+    for name, tensor in stacked.items():
+        each = (
+            tensor.unflatten(0, (count, -1))
+            if "lora_A" in name
+            else tensor.unflatten(1, (-1, count)).movedim(2, 0)
+        )
+        for expert in range(count):
+            by_expert[name.replace("experts.", f"experts.{expert}.down_proj.")] = (
+                each[expert].contiguous().clone()
+            )
+    save_file(by_expert, tmp_path / WEIGHT_FILES[0])
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 5, "target_modules": ["down_proj"]}))
+    specs = [check(folder / "qwen2_moe", adapter) for adapter in (tmp_path, folder / "one stack")]
+    ours, theirs = (adapter_tensors(spec.adapters, spec.arch) for spec in specs)
+    assert ours.keys() == theirs.keys()
+    assert all(ours[name].load().equal(theirs[name].load()) for name in ours)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +218,7 @@ def check(model, adapter):
         {"use_dora": True},
         {"bias": "all"},
         {"peft_type": "IA3"},
-        {"modules_to_save": ["lm_head"]},
+        {"trainable_token_indices": [3]},
         {"init_lora_weights": "pissa"},
         {"init_lora_weights": "astra"},
         {"init_lora_weights": "OLoRA"},
@@ -207,7 +266,12 @@ def test_an_adapter_for_another_model_is_refused(folder, tmp_path, sizes):
 
 @pytest.mark.parametrize(
     ("tensor", "named"),
-    [("model.embed_tokens.lora_embedding_A", "lora_embedding_A"), ("lm_head.lora_A.weight", "pair")],
+    [
+        ("model.embed_tokens.lora_embedding_A", "lora_embedding_A"),
+        ("lm_head.lora_A.weight", "pair"),
+        ("lm_head.weight", "adds tokens to the vocabulary"),
+        ("score.weight", "score.weight is not supported"),
+    ],
 )
 def test_tensors_that_we_would_leave_out_are_refused(folder, tmp_path, tensor, named):
     adapter = shutil.copytree(folder / "all", tmp_path / "adapter")

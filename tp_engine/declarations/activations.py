@@ -37,3 +37,14 @@ QKV = Buffer("qkv")  # The fused input projection of an attention or another tok
 GATES = Buffer("gates")  # An MLP's gate projection, when it cannot be fused with the up projection.
 ADAPTER_IDS = Buffer("adapters", "int32")  # [tokens, 1]: each token's LoRA adapter
 ADAPTER_WEIGHTS = Buffer("adapter_weights", "float32")  # [tokens, 1]: all ones
+# These are declared only if an adapter changes the embedding, the LM head, a norm or routed experts.
+ADAPTER_ROWS = Buffer("adapter_rows", "int32")  # [tokens, 1]: each token's row in an adapted embedding table
+LOW_RANK = Buffer("low_rank")  # [tokens, rank]: the embeddings in LoRA's A
+HEAD_ADAPTER_IDS = Buffer("head_adapters", "int32")  # [logit rows, 1]: each row's adapter
+NORM_WEIGHTS = Buffer("norm_weights", "float32")  # [tokens, hidden]: the weight of each token's norm
+ROUTED_INPUT = Buffer("routed_input")  # [routed tokens, padded hidden]
+ROUTED_ADAPTER_IDS = Buffer(
+    "routed_adapters", "int32"
+)  # [routed tokens, 1]: the id of an adapter and an expert
+ROUTED_GATES = Buffer("routed_gates")  # [routed tokens, 2 * width]: the gate and up projections
+ROUTED_OUTPUT = Buffer("routed_output")  # [routed tokens, hidden]

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from tp_engine.declarations import activations
+from tp_engine.declarations import adapters as lora
 from tp_engine.declarations.activations import ADAPTER_IDS, ADAPTER_WEIGHTS, GATES, UPDATE, Buffer, BufferSize
-from tp_engine.declarations.adapters import Adapter, factor_source, update_name
+from tp_engine.declarations.adapters import Adapter, update_name
 from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.sharding import tiled_share
@@ -103,7 +105,10 @@ class Scope:
         """Declare an RMSNorm's weight. By default it has the hidden size, and the rank holds all its rows."""
         size = size or self.hidden_size
         part = Part(f"{module}.weight", rows or range(size), size)
-        self._add(name, [part], role=Role.SCALE, offset=self.norm_offset)
+        weight = self._add(name, [part], role=Role.SCALE, offset=self.norm_offset)
+        for replacements in lora.norm_updates(self.adapters, weight):
+            self.declared.weights.append(replacements)
+            self.buffer(activations.NORM_WEIGHTS, size)
 
     def table(self, name: str, module: str, shape: tuple[int, int], role: Role) -> None:
         """Declare a vocabulary-parallel embedding table or LM head."""
@@ -130,8 +135,7 @@ class Scope:
         too.
         """
         # An adapter's update must be added before the activation.
-        sources = {self._declared_name(module.source) for module in (gate, up)}
-        is_adapted = any(sources & adapter.matrices.keys() for adapter in self.adapters)
+        is_adapted = self._is_adapted([gate, up])
         if not may_fuse or is_adapted or len(self._fusable_runs([gate, up], Role.MATRIX)) > 1:
             self.linear(f"{name}.gate", [gate], bias)
             self.linear(f"{name}.up", [up], bias)
@@ -187,21 +191,43 @@ class Scope:
             insort(by_formats.setdefault(formats, []), expert)
 
         hidden = Columns.whole(self.hidden_size)
+        is_adapted = self._is_adapted([*gate_up, *down])  # Then the layer cannot use the fused MoE.
         for index, ((gated_format, down_format), experts) in enumerate(by_formats.items()):
             piece = piece_name(name, index)
             common = {"role": Role.MATRIX, "experts": tuple(experts), "sparsity": held.sparsity}
-            self._matrix(
+            common["is_routed_alone"] = is_adapted
+            first = self._matrix(
                 f"{piece}.gate_up",
                 gate_up,
                 bias,
                 columns=hidden,
                 format=gated_format,
-                is_gated=is_gated,
+                is_gated=is_gated and not is_adapted,
                 **common,
             )
-            self._matrix(f"{piece}.down", down, bias, columns=width, format=down_format, **common)
+            second = self._matrix(f"{piece}.down", down, bias, columns=width, format=down_format, **common)
+            if is_adapted:
+                self._routed_buffers(first, second)
         padded = (len(format.stored_columns(hidden.used)) for format, _ in by_formats)
         return max(padded, default=self.hidden_size)
+
+    def adapted_embedding(self, vocab_size: int) -> None:
+        """Declare what adapters add to the embedding, or put in its place."""
+        tokens = Part(lora.EMBEDDING, self.split(vocab_size), vocab_size)
+        format = FORMATS[self.precision.dtype]
+        for weight in lora.embedding_updates(self.adapters, format, tokens, self.hidden_size):
+            self.declared.weights.append(weight)
+            self.buffer(activations.ADAPTER_ROWS, 1)
+            if weight.experts:
+                rank = len(weight.stored_columns)
+                self.matmul_input(activations.LOW_RANK, rank, rank)
+
+    def adapted_head(self, vocab_size: int) -> None:
+        """Declare what adapters add to the LM head, or put in its place."""
+        part = Part(lora.HEAD, self.split(vocab_size), vocab_size)
+        head = Weight("head", (part,), Role.HEAD, Columns.whole(self.hidden_size), adapts_head=True)
+        if self._adapt(lora.HEAD_UPDATE, head, part, bias=False):
+            self._add_buffer(activations.HEAD_ADAPTER_IDS, BufferSize(1, has_padding=True))
 
     # Buffers, collectives and the cache
 
@@ -263,36 +289,29 @@ class Scope:
             stack = {"experts": weight.experts, "sparsity": weight.sparsity}
             self._add(f"{name}.bias", _tensors(modules, "bias"), role=Role.BIAS, **stack)
         for index, part in enumerate(weight.parts):
-            self._low_rank_update(update_name(weight.name, index), weight, part)
+            self._adapt(update_name(weight.name, index), weight, part, bias)
         return weight
 
-    def _low_rank_update(self, name: str, weight: Weight, part: Part) -> None:
-        """Declare the LoRA stacks for one part of a matrix.
+    def _is_adapted(self, modules: Sequence[Part]) -> bool:
+        names = [self._declared_name(module.source) for module in modules]
+        return any(adapter.changes(name) for adapter in self.adapters for name in names)
 
-        A is sharded like the matrix's columns and B like its rows, so any all-reduce that follows also sums
-        the LoRA term.
-        """
-        ranks = {
-            number: adapter.matrices[part.source].rank
-            for number, adapter in enumerate(self.adapters, start=1)
-            if part.source in adapter.matrices
-        }
-        if not ranks:
-            return
-        rank = max(ranks.values())
-        a = Part(factor_source(EXPERT, "a", part.source), range(rank), rank)
-        b = part.named(factor_source(EXPERT, "b", part.source))
-        common = replace(
-            weight,
-            role=Role.ADAPTER,
-            format=FORMATS[self.precision.dtype],
-            experts=tuple(ranks),
-            sparsity=Sparsity(top_k=1, experts=1 + len(self.adapters)),
-        )
-        self.declared.weights.append(replace(common, name=f"{name}.a", parts=(a,)))
-        self.declared.weights.append(
-            replace(common, name=f"{name}.b", parts=(b,), columns=Columns.whole(rank))
-        )
+    def _adapt(self, name: str, weight: Weight, part: Part, bias: bool) -> bool:
+        """Declare the adapters' stacks for one part of a matrix, and return whether there are any."""
+        if not any(adapter.changes(part.source) for adapter in self.adapters):
+            return False
+        format = FORMATS[self.precision.dtype]
+        self.declared.weights += lora.matrix_updates(self.adapters, format, name, weight, part, bias)
+        return True
+
+    def _routed_buffers(self, gate_up: Weight, down: Weight) -> None:
+        """Declare the buffers in which adapted experts run. They have a row for each routed token."""
+        self.matmul_input(activations.ROUTED_INPUT, len(gate_up.stored_columns), len(gate_up.stored_columns))
+        self.buffer(activations.ROUTED_ADAPTER_IDS, 1)
+        self.buffer(activations.ROUTED_GATES, gate_up.rows)
+        assert down.columns is not None
+        self.matmul_input(input_buffer(down), len(down.columns.used), len(down.stored_columns))
+        self.buffer(activations.ROUTED_OUTPUT, down.rows)
 
     def _add(self, name: str, parts: Sequence[Part], **fields: Any) -> Weight:
         published = tuple(part.named(self.source_prefix + part.source) for part in parts)

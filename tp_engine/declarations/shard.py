@@ -144,6 +144,7 @@ def _declare_stage(arch: Architecture, stage: Stage, scope: Scope) -> None:
         role = Role.HEAD if arch.tied else Role.LOOKUP
         scope.table("embedding", "model.embed_tokens", (arch.vocab_size, arch.hidden_size), role)
     if stage.is_first:
+        scope.adapted_embedding(arch.vocab_size)
         scope.all_reduce(RESIDUAL)
         for block in arch.input_blocks:
             block.declare(scope)
@@ -158,3 +159,4 @@ def _declare_heads(arch: Architecture, scope: Scope) -> None:
     scope.norm("final_norm", "model.norm")
     if not arch.tied:
         scope.table("head", "lm_head", table_shape, Role.HEAD)
+    scope.adapted_head(arch.vocab_size)

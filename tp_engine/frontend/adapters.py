@@ -5,11 +5,11 @@ from pathlib import Path
 
 import msgspec
 
-from tp_engine.checkpoints.hf.adapters import CONFIG, WEIGHT_FILES, read_adapter
+from tp_engine.checkpoints.hf.adapters import CONFIG, WEIGHT_FILES, check_expert_factors, read_adapter
 from tp_engine.checkpoints.hub import locate_files
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.adapters import Adapter
-from tp_engine.declarations.architecture import Architecture
+from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import InputError
 from tp_engine.lora.request import LoRARequest
 
@@ -23,8 +23,8 @@ class Module(msgspec.Struct):
     path: str
 
 
-def resolve_adapters(options: EngineOptions, arch: Architecture) -> tuple[Adapter, ...]:
-    """Locate each adapter in `options.lora_modules`, and read its description for this architecture."""
+def resolve_adapters(options: EngineOptions, spec: ModelSpec) -> tuple[Adapter, ...]:
+    """Locate each adapter in `options.lora_modules`, and read its description for this model."""
     if len(options.lora_modules) > MAX_ADAPTERS:
         raise InputError(f"lora_modules may name at most {MAX_ADAPTERS} adapters.")
     adapters: dict[str, Adapter] = {}
@@ -32,7 +32,8 @@ def resolve_adapters(options: EngineOptions, arch: Architecture) -> tuple[Adapte
         if module.name in adapters:
             raise InputError(f"lora_modules names two adapters {module.name}.")
         folder = locate_files(module.path, [CONFIG, *WEIGHT_FILES], options.download_dir, options.hf_token)
-        adapters[module.name] = read_adapter(module.name, folder, arch)
+        adapters[module.name] = read_adapter(module.name, folder, spec)
+    check_expert_factors(list(adapters.values()), spec.arch)
     return tuple(adapters.values())
 
 

@@ -125,7 +125,7 @@ def resolve(
         spec = with_drafter(spec, str(options.speculative), options.draft_model, weightless, for_drafter)
         _check_aux_drafter(options, spec, shape)
     _check_against_model(options, spec, shape)
-    spec = replace(spec, adapters=resolve_adapters(options, spec.arch))
+    spec = replace(spec, adapters=resolve_adapters(options, spec))
     if options.expert_parallel is not None:
         split: ExpertSplit = "expert" if options.expert_parallel else "tensor"
         spec = replace(spec, arch=spec.arch.with_expert_split(split, shape.tp_size))

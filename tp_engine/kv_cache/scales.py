@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from tp_engine.checkpoints.quantized import codecs
-from tp_engine.declarations.adapters import update_name
+from tp_engine.declarations.adapters import EMBEDDING_UPDATE, WHOLE, update_name
 from tp_engine.declarations.architecture import Branch
 from tp_engine.declarations.aux_drafter import PREFIX
 from tp_engine.declarations.shard import Shard
@@ -63,9 +63,19 @@ def own_embedding_peaks(read: Read, shard: Shard) -> Tensor:
     """
     peaks = torch.zeros(shard.arch.hidden_size)
     if shard.stage.is_first and shard.arch.attends_without_a_norm:
-        table = next(weight for weight in shard.weights if weight.name == "embedding")
-        for rows in _decoded(read, shard, table):
-            peaks = torch.maximum(peaks, rows.abs().amax(dim=0))
+        weights = {weight.name: weight for weight in shard.weights}
+
+        def peaks_of(name: str) -> Tensor:
+            return torch.stack(
+                [rows.abs().amax(dim=0) for rows in _decoded(read, shard, weights[name])]
+            ).amax(dim=0)
+
+        for name in weights.keys() & {"embedding", f"{EMBEDDING_UPDATE}.{WHOLE}"}:
+            peaks = torch.maximum(peaks, peaks_of(name))
+        if stack := weights.get(f"{EMBEDDING_UPDATE}.b"):
+            a_peaks = peaks_of(f"{EMBEDDING_UPDATE}.a")
+            terms = [torch.cat(list(_decoded(read, shard, b))).abs() @ a_peaks for b in stack.each()]
+            peaks += torch.stack(terms).amax(dim=0)
     return peaks
 
 
@@ -169,12 +179,23 @@ class _Bounds:
             lengths: Tensor = torch.linalg.vector_norm(rows * gains, dim=1, dtype=torch.float64)
             return lengths * math.sqrt(len(gains))
 
-        matrix = replace(weight, parts=(weight.parts[index],))
-        bounds = torch.cat([of_rows(rows) for rows in _decoded(self._read, self._shard, matrix, first_row)])
-        if bias := self._weights.get(f"{weight.name}.bias"):
-            own = replace(bias, parts=(bias.parts[index],))
-            bounds += read_vector(self._read, own, self._shard)[first_row:].abs()
-        updates = [of_rows(b[first_row:] @ a) for a, b in self._lora_factors(update_name(weight.name, index))]
+        def of_matrix(matrix: Weight, bias: Weight | None) -> Tensor:
+            bounds = torch.cat(
+                [of_rows(rows) for rows in _decoded(self._read, self._shard, matrix, first_row)]
+            )
+            return bounds + read_vector(self._read, bias, self._shard)[first_row:].abs() if bias else bounds
+
+        bias = self._weights.get(f"{weight.name}.bias")
+        bounds = of_matrix(
+            replace(weight, parts=(weight.parts[index],)), bias and replace(bias, parts=(bias.parts[index],))
+        )
+        name = update_name(weight.name, index)
+        if stack := self._weights.get(f"{name}.{WHOLE}"):
+            biases = self._weights.get(f"{stack.name}.bias")
+            for adapter in stack.experts:
+                replaced = of_matrix(stack.of_expert(adapter), biases and biases.of_expert(adapter))
+                bounds = torch.maximum(bounds, replaced)
+        updates = [of_rows(b[first_row:] @ a) for a, b in self._lora_factors(name)]
         return bounds + torch.stack(updates).amax(dim=0) if updates else bounds
 
     def _lora_factors(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
@@ -203,4 +224,9 @@ class _Bounds:
         return (torch.stack(terms).double().square().sum(dim=0) * len(terms)).sqrt().float()
 
     def _vector(self, name: str) -> Tensor:
-        return read_vector(self._read, self._weights[name], self._shard)
+        """Return a norm's weight. If adapters replace it, each element is the largest magnitude of all."""
+        vector = read_vector(self._read, self._weights[name], self._shard)
+        if replacements := self._weights.get(f"{name}.{WHOLE}"):
+            others = read_vector(self._read, replacements, self._shard).view(-1, len(vector))
+            return torch.maximum(vector.abs(), others.abs().amax(dim=0))
+        return vector

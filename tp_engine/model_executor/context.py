@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tp_engine.declarations.activations import ADAPTER_IDS, ADAPTER_WEIGHTS, Buffer
-from tp_engine.declarations.adapters import update_name
+from tp_engine.declarations.activations import ADAPTER_IDS, ADAPTER_WEIGHTS, NORM_WEIGHTS, Buffer
+from tp_engine.declarations.adapters import WHOLE, replacing, update_name
 from tp_engine.declarations.buffers import kv_scales_buffer
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.scope import input_buffer, piece_name
@@ -18,7 +18,7 @@ from tp_engine.declarations.weights import Weight
 from tp_engine.distributed.collectives import Collectives
 from tp_engine.kernels.ops import Attention, Batch, Experts, Ops, StateBatch, TopK
 from tp_engine.kv_cache.tensors import KVCache, StatePool
-from tp_engine.model_executor.linear import Linear, LowRankUpdate, Projection
+from tp_engine.model_executor.linear import Linear, LowRankUpdate, Projection, Replacement, Update
 from tp_engine.model_executor.ranges import Ranges
 from tp_engine.model_executor.weights import Weights
 
@@ -91,8 +91,21 @@ class Context:
         return self.prefix + name in self.weights.declared
 
     def vector(self, name: str) -> Tensor:
-        """Return a one-dimensional weight, such as a norm's, on the device."""
-        return self.weights.vectors[self.prefix + name].to(self.ops.device)
+        """Return a one-dimensional weight, such as a norm's, on the device.
+
+        If adapters replace a norm, the result has a row for each adapter id and then a row of ones. Only
+        `norm` can apply such a weight.
+        """
+        vector = self.weights.vectors[self.prefix + name]
+        if self.has(f"{name}.{WHOLE}"):
+            (part,) = self.weights.declared[self.prefix + name].parts
+            table = torch.cat(
+                [vector.expand(1 + len(self.shard.adapters), -1), torch.ones_like(vector)[None]]
+            )
+            replacements = self.weights.vectors[f"{self.prefix}{name}.{WHOLE}"].view(-1, len(vector))
+            table[list(replacing(self.shard.adapters, part.source))] = replacements
+            vector = table
+        return vector.to(self.ops.device)
 
     def optional_vector(self, name: str) -> Tensor | None:
         return self.vector(name) if self.has(name) else None
@@ -126,19 +139,28 @@ class Context:
         local_ids |= {expert: index for index, expert in enumerate(stack.experts)}
         return torch.tensor(list(local_ids.values()), dtype=torch.int32).to(self.ops.device)
 
-    def _lora_updates(self, pieces: Sequence[Weight]) -> list[LowRankUpdate]:
-        """Return a LoRA update for each part of a fused matrix that any adapter changes."""
+    def updates(self, name: str, inputs: slice, outputs: slice, ids: Buffer = ADAPTER_IDS) -> list[Update]:
+        """Return what adapters do to one part of a matrix: some replace it, and then some add to it."""
+        declared, matrices = self.weights.declared, self.weights.matrices
+        updates: list[Update] = []
+        if whole := declared.get(f"{name}.{WHOLE}"):
+            updates.append(
+                Replacement(matrices[whole.name], self.expert_map(whole), self.buffer(ids), inputs, outputs)
+            )
+        if a := declared.get(f"{name}.a"):
+            factors = Experts(matrices[a.name], matrices[f"{name}.b"], self.expert_map(a), activation=None)
+            choices = TopK(self.buffer(ids), self.buffer(ADAPTER_WEIGHTS))
+            updates.append(LowRankUpdate(factors, choices, inputs, outputs))
+        return updates
+
+    def _lora_updates(self, pieces: Sequence[Weight]) -> list[Update]:
+        """Return the updates for each part of a fused matrix that any adapter changes."""
         updates = []
         first_row = 0
         for weight in pieces:
             for index, part in enumerate(weight.parts):
-                name = update_name(weight.name, index)
-                if a := self.weights.declared.get(f"{name}.a"):
-                    stacks = self.weights.matrices[f"{name}.a"], self.weights.matrices[f"{name}.b"]
-                    factors = Experts(*stacks, expert_map=self.expert_map(a), activation=None)
-                    choices = TopK(self.buffer(ADAPTER_IDS), self.buffer(ADAPTER_WEIGHTS))
-                    outputs = slice(first_row, first_row + len(part.rows))
-                    updates.append(LowRankUpdate(factors, choices, weight.used_columns, outputs))
+                outputs = slice(first_row, first_row + len(part.rows))
+                updates += self.updates(update_name(weight.name, index), weight.used_columns, outputs)
                 first_row += len(part.rows)
         return updates
 
@@ -165,7 +187,17 @@ class Context:
 
     def norm(self, x: Tensor, weight: Tensor, out: Tensor, residual: Tensor | None = None) -> None:
         """Apply RMSNorm with the model's epsilon. If `residual` is given, x is first added to it."""
-        self.ops.norm(x, weight, self.shard.arch.norm_eps, out, residual)
+        if weight.ndim == 1:
+            self.ops.norm(x, weight, self.shard.arch.norm_eps, out, residual)
+            return
+        self.ops.norm(x, weight[-1], self.shard.arch.norm_eps, out, residual)
+        adapter_ids = self.buffer(ADAPTER_IDS)[: len(x), 0]
+        by_token = self.buffer(NORM_WEIGHTS)[: len(x)]
+
+        def apply_each_tokens_weight() -> None:
+            out.mul_(torch.index_select(weight, 0, adapter_ids, out=by_token))
+
+        self.ops.enqueue(apply_each_tokens_weight)
 
     def copy(self, x: Tensor, out: Tensor) -> None:
         """Copy x to `out` through the back end's `enqueue`, so that a recorded forward replays the copy."""

@@ -1,6 +1,7 @@
 """The decoder's forward pass on one rank. Every model family runs through this one class."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from tp_engine.declarations.rope import Rope
 from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.layers.attention.borrowed_kv import BorrowedKV
 from tp_engine.layers.registry import build_block
+from tp_engine.model_executor.adapters import adapted_embedding
 from tp_engine.model_executor.context import Block, Context, StepInputs
 from tp_engine.model_executor.input_norm import AppliesInputNorm
 
@@ -65,6 +67,7 @@ class ResidualStream:
             self.context.ops.fused is None
             or not isinstance(block, AppliesInputNorm)
             or weight is None
+            or weight.ndim > 1  # An adapter replaces it.
             or self.update is None
             or arch.residual_scale != 1
         ):
@@ -111,6 +114,8 @@ class Decoder:
         self.stage = context.shard.stage
         self.collectives = context.shard.collectives
         input_blocks = arch.input_blocks if self.stage.is_first else ()
+        adapted = adapted_embedding(context)
+        self.embed = adapted.forward if adapted else partial(context.embed, "embedding")
         self.input_blocks = [build_block(block, context) for block in input_blocks]
         self.layers = {i: build_layer(arch.layers[i], context.in_layer(i)) for i in self.stage.layers}
         borrowed = borrowed_caches(arch, self.stage.layers)
@@ -127,7 +132,7 @@ class Decoder:
         context = self.context
         stream = ResidualStream(context, len(step.token_ids))
         if self.stage.is_first:
-            context.embed("embedding", step, context.shard.arch.embedding_scale, stream.residual)
+            self.embed(step, context.shard.arch.embedding_scale, stream.residual)
             context.all_reduce(RESIDUAL)
             for first, rows in embeddings:
                 stream.residual[first : first + len(rows)].copy_(rows, non_blocking=True)

@@ -25,10 +25,28 @@ class LowRankUpdate(NamedTuple):
     inputs: slice
     outputs: slice
 
-    def add(self, ops: Ops, x: Tensor, out: Tensor) -> None:
+    def apply(self, ops: Ops, x: Tensor, out: Tensor) -> None:
         tokens = len(x)
         choices = TopK(self.choices.ids[:tokens], self.choices.weights[:tokens])
         ops.experts(x[:, self.inputs], choices, self.factors, out[:, self.outputs], accumulate=True)
+
+
+class Replacement(NamedTuple):
+    """Overwrites some of a GEMM's outputs, for the tokens whose adapter has a whole matrix of its own."""
+
+    stack: Matrix
+    expert_map: Tensor
+    ids: Tensor  # [max_num_tokens, 1]: each token's adapter
+    inputs: slice
+    outputs: slice
+
+    def apply(self, ops: Ops, x: Tensor, out: Tensor) -> None:
+        ops.routed_linear(
+            x[:, self.inputs], self.ids[: len(x)], self.stack, self.expert_map, out[:, self.outputs]
+        )
+
+
+Update = Replacement | LowRankUpdate
 
 
 class Linear:
@@ -43,7 +61,7 @@ class Linear:
         ops: Ops,
         weights: Sequence[Weight],
         matrices: Sequence[Matrix],
-        updates: Sequence[LowRankUpdate],
+        updates: Sequence[Update],
     ) -> None:
         self._ops = ops
         self._updates = updates
@@ -67,7 +85,7 @@ class Linear:
                 self._ops.fused.norm_linear(norm, x[:, :columns], matrix, out[:, outputs])
                 norm = None
         for update in self._updates:
-            update.add(self._ops, x, out)
+            update.apply(self._ops, x, out)
         return out
 
     def mlp(
@@ -97,7 +115,7 @@ class Projection:
     """
 
     def __init__(
-        self, ops: Ops, weight: Weight, matrix: Matrix, buffer: Tensor, updates: Sequence[LowRankUpdate]
+        self, ops: Ops, weight: Weight, matrix: Matrix, buffer: Tensor, updates: Sequence[Update]
     ) -> None:
         self._ops = ops
         self._updates = updates
@@ -116,5 +134,5 @@ class Projection:
         x = self._read[: len(out)]
         self._ops.linear(x, self._matrix, out)
         for update in self._updates:
-            update.add(self._ops, x, out)
+            update.apply(self._ops, x, out)
         return out

@@ -33,7 +33,7 @@ class Subject:
         """What a verdict depends on. Sizes that follow the free memory would make every start a first one."""
         limits = self.limits
         steady = replace(limits, max_seq_len=limits.max_seq_len.bit_length(), state_slots=0)
-        adapters = [adapter.matrices for adapter in self.adapters]
+        adapters = [(adapter.matrices, adapter.replaced) for adapter in self.adapters]
         return self.arch, self.precision, steady, self.tp_size, self.rank, adapters, self.stage
 
 

@@ -232,12 +232,14 @@ class _Lister:
             return
         if weight.role is Role.ADAPTER and weight.name.endswith(".a"):
             yield from self._experts(weight, self.weights[weight.name.removesuffix("a") + "b"], spec=None)
-        if weight.role is Role.LOOKUP or weight.name == "embedding":
+        if weight.is_routed_alone:
+            yield from self._routed_linear(weight)
+        if weight.is_only_looked_up or weight.name == "embedding":
             width = _shrunk(weight.columns.width, self.effort.max_width)
             rows = min(weight.rows, MAX_EMBEDDING_ROWS)
             name = f"embedding of {width} in {_label(weight.format)}"
             yield _probe(Operation.EMBEDDING, name, Cases.embed, weight.format, ROW_TOKENS[-1], rows, width)
-        if weight.role is not Role.LOOKUP and not weight.experts:
+        if not weight.is_only_looked_up and not weight.experts:
             yield from self._gemms(weight)
 
     def _gemms(self, weight: Weight) -> Iterator[Probe]:
@@ -324,10 +326,31 @@ class _Lister:
                 and gate_up.experts
                 and gate_up.name.endswith("gate_up")
                 and gate_up.role is Role.MATRIX
+                and not gate_up.is_routed_alone
             ):
                 yield from self._experts(
                     gate_up, self.weights[gate_up.name.removesuffix("gate_up") + "down"], spec
                 )
+
+    def _routed_linear(self, stack: Weight) -> Iterator[Probe]:
+        most = self.effort.max_expert_width
+        shape = MatrixShape(stack.format, _shrunk(stack.rows, most), _shrunk(len(stack.stored_columns), most))
+        options = {"bias": self._has_bias(stack), "logits": stack.adapts_head or ".router" in stack.name}
+        experts = max(2, stack.sparsity.experts)
+        name = f"grouped GEMM of {shape.rows} x {shape.columns} in {_label(stack.format)}"
+        name += f" among {experts}, {options}"
+        for tokens in self._step_sizes(
+            self.limits.logit_rows if stack.adapts_head else self.limits.max_num_tokens
+        ):
+            yield _probe(
+                Operation.MOE,
+                f"{name}, {tokens} tokens",
+                Cases.routed_linear,
+                shape,
+                experts,
+                tokens,
+                **options,
+            )
 
     def _experts(self, gate_up: Weight, down: Weight, spec: MoESpec | None) -> Iterator[Probe]:
         """Without a `spec`, the two stacks are LoRA's A and B."""
@@ -357,7 +380,7 @@ class _Lister:
         # An MoE adds to its shared expert's output, or to that of its other stacks. LoRA always adds.
         adds_to_shared = spec is not None and spec.shared is not None and not spec.latent_size
         accumulates = spec is None or adds_to_shared or ".piece" in gate_up.name
-        most_tokens = self.limits.max_num_tokens
+        most_tokens = self.limits.logit_rows if gate_up.adapts_head else self.limits.max_num_tokens
         graph_sizes = [size for size in DECODE_SIZES if size <= most_tokens and not effort.step_sizes]
         steps = [(tokens, 0) for tokens in sorted({*self._step_sizes(most_tokens), *graph_sizes})]
         if most_tokens > 2 * PADDING:

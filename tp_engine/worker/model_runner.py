@@ -22,10 +22,10 @@ from tp_engine.declarations.collectives import Collective
 from tp_engine.declarations.drafters import Chain
 from tp_engine.declarations.shapes import Shape, draft_ladders, head_ladder
 from tp_engine.messages import Failure, FailureKind, SamplingBatch, StepPlan, StepResult
+from tp_engine.model_executor.adapters import model_head
 from tp_engine.model_executor.context import Context
 from tp_engine.model_executor.decoder import Decoder
 from tp_engine.model_executor.drafter import Drafter
-from tp_engine.model_executor.head import LogitsHead
 from tp_engine.worker.fault_injection import inject_fault, injection_point
 from tp_engine.worker.graphs import Graphs
 from tp_engine.worker.inputs import Inputs, words
@@ -92,7 +92,7 @@ class ModelRunner:
 
         self.decoder = Decoder(context)
         self.drafter = drafter
-        self.head = LogitsHead(context) if shard.stage.is_last else None
+        self.head = model_head(context) if shard.stage.is_last else None
         self.builder = self._pass_builder(graphs)
         self.profiler = Profiler(context, self._record_again)
 

@@ -10,6 +10,7 @@ from tp_engine.errors import InputError
 from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.ops import Experts, Router, TopK
 from tp_engine.layers.mlp.layer import MlpBlock
+from tp_engine.layers.moe.adapted import AdaptedExperts
 from tp_engine.layers.moe.spec import (
     DENSE_OUTPUT,
     LATENT_INPUT,
@@ -45,7 +46,10 @@ class MoEBlock(AppliesInputNorm):
         if self.broadcasts:
             self.topk_ids.copy_(torch.arange(spec.routing.top_k))
         # There is one stack of experts per weight format, and none if this rank has no experts.
-        self.stacks = [_expert_stack(spec, context, name) for name in context.pieces("experts", ".gate_up")]
+        names = list(context.pieces("experts", ".gate_up"))
+        is_adapted = any(context.weights.declared[name].is_routed_alone for name in names)
+        self.adapted = AdaptedExperts(spec, context, names) if is_adapted else None
+        self.stacks = [] if is_adapted else [_expert_stack(spec, context, name) for name in names]
         self.shared = MlpBlock(spec.shared, context.within("shared.")) if spec.shared else None
         self.shared_gate = context.linear("shared_gate") if spec.has_shared_gate else None
         self.shared_gate_logits = context.optional_buffer(SHARED_GATE)
@@ -85,6 +89,9 @@ class MoEBlock(AppliesInputNorm):
 
     def run_experts(self, x: Tensor, topk: TopK, out: Tensor, accumulate: bool) -> None:
         """Write this rank's part of the routed experts' sum to `out`, or add it if `accumulate` is set."""
+        if self.adapted:
+            self.adapted(x, topk, out, accumulate)
+            return
         for experts, columns in self.stacks:
             self.context.ops.experts(x[:, :columns], topk, experts, out, accumulate=accumulate)
             accumulate = True
