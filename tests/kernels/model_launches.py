@@ -172,7 +172,7 @@ def _architecture(name: str) -> Architecture:
 def _everywhere(format: WeightFormat, shard: Shard) -> dict[str, WeightFormat]:
     """`format` for each matrix but the routers, by its published name."""
     formats = {}
-    for weight in shard.stored_weights():
+    for weight in shard.weights:
         if weight.columns and weight.role is not Role.ROUTER:
             groups = math.ceil(weight.columns.width / format.group) if format.indexed_groups else 0
             formats |= {part.source: replace(format, indexed_groups=groups) for part in weight.parts}
