@@ -33,7 +33,7 @@ def draft_lengths(sequences, accept):
         speculator.prepare(SimpleNamespace(running=running, stages=1), 512)
         lengths.append(len(running[0].drafts))
         for seq in running.values():
-            speculator.note(seq, accepted=len(seq.drafts) * accept, drafted=len(seq.drafts))
+            speculator.note(seq, seq.drafts, accepted=len(seq.drafts) * accept)
             seq.drafts = []
     return lengths
 
@@ -63,11 +63,11 @@ def test_nothing_is_drafted_once_arithmetic_bounds_the_step():
     ],
 )
 def test_ngram_proposes_what_followed_before(tokens, drafts):
-    assert continuation(array("i", tokens), 15) == drafts
+    assert continuation(array("i", tokens)) == drafts
 
 
 def test_with_overlap_ngram_drafts_start_after_the_token_that_is_being_sampled():
-    assert continuation(array("i", [1, 2, 3, 4, 5, 9, 1, 2]), 15, unknown=1) == [4, 5]
+    assert continuation(array("i", [1, 2, 3, 4, 5, 9, 1, 2]), unknown=1) == [4, 5]
 
 
 def drafter_lengths(sequences, pass_seconds, steps=1):

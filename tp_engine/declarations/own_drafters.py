@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tp_engine.config import MAX_DRAFT_TOKENS
 from tp_engine.declarations.architecture import Architecture, DraftLayerSpec, LayerSpec
 from tp_engine.declarations.collectives import Collective
 from tp_engine.declarations.drafters import (
@@ -20,7 +21,6 @@ from tp_engine.layers.specs import AttentionSpec
 
 MEDUSA_PREFIX = "medusa."
 MTP_DRAFTS = 3
-DRAFT_MODEL_DRAFTS = 8
 
 
 class MtpSpec(DrafterSpec, frozen=True):
@@ -114,7 +114,7 @@ class DraftModelSpec(DrafterSpec, frozen=True):
 
     @property
     def max_drafts(self) -> int:
-        return DRAFT_MODEL_DRAFTS
+        return MAX_DRAFT_TOKENS
 
     def declare(self, scope: Scope) -> dict[str, list[Collective]]:
         return {"model": []}

@@ -8,13 +8,16 @@ from array import array
 from tp_engine.config import MAX_DRAFT_TOKENS
 from tp_engine.messages import INT32_BYTES
 
-PRIOR = 0.6  # The chance that a draft is accepted, before any has been tried.
 # The most drafts for each length of match. A short match is weak evidence of a long quotation.
 DRAFTS_BY_MATCH = {2: 2, 3: 4, 4: 8, 8: MAX_DRAFT_TOKENS}
+LONG_MATCH_DRAFTS = DRAFTS_BY_MATCH[4]  # A match that gives this many drafts counts as long.
+# The chance that a draft is accepted, before any has been tried.
+SHORT_MATCH_PRIOR = 0.5
+LONG_MATCH_PRIOR = 0.75
 
 
-def continuation(tokens: "array[int]", max_drafts: int, unknown: int = 0) -> list[int]:
-    """Guess up to `max_drafts` tokens that follow `tokens` and then `unknown` others.
+def continuation(tokens: "array[int]", unknown: int = 0) -> list[int]:
+    """Guess the tokens that follow `tokens` and then `unknown` others.
 
     With overlap, the token that the step in flight is sampling is unknown. It is taken to continue the match
     too, so the next drafts can be chosen without waiting for it.
@@ -27,7 +30,7 @@ def continuation(tokens: "array[int]", max_drafts: int, unknown: int = 0) -> lis
         if position is None:
             break
         start = position + matched
-        length = unknown + min(max_drafts, match_limit)
+        length = unknown + match_limit
     following = tokens[start : start + length].tolist()
     # A match near the end means that the text is looping, so the drafts repeat the loop.
     return (following * length)[unknown:length]
