@@ -21,7 +21,7 @@ MAX_LOGIT_ROWS = 256
 REDUCE_PIECE = 2**16  # An all-reduce over MPI adds this many elements at a time.
 ONE_SHOT_BYTES = 2**18  # The largest one-shot all-reduce, in which each GPU reads all its peers' inputs.
 TABLE_PIECE = 2**12  # The most changed block table entries that are uploaded with a step's inputs.
-LOOKUP_WORDS = 6  # A lookup is three int64 addresses.
+LOOKUP_WORDS = 4  # A lookup is three addresses, of which one is int64.
 ALIGNED_WORDS = 4  # Arrays that share a buffer each start on 16 bytes.
 # Floats of padding per row. Rows that are a power of two apart would all map to the same CPU cache sets.
 ROW_GAP = 16
@@ -157,6 +157,8 @@ def activation_buffers(shard: Shard, limits: Limits) -> Layout:
     sections = input_sections(limits, limits.max_num_tokens, limits.max_batch_size)
     table_words = limits.max_batch_size * limits.table_entries(limits.max_seq_len)
     staged_words, scratch_words = staging_words(shard.drafter, limits)
+    if shard.adapters:
+        staged_words += round_up(limits.max_num_tokens, ALIGNED_WORDS)
     fixed = (result_sections(limits), head_sections(limits.max_num_tokens), sections)
     input_words = sum(map(section_words, fixed)) + staged_words + 2 * TABLE_PIECE
 

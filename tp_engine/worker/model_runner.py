@@ -11,12 +11,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tp_engine.declarations.activations import ADAPTER_IDS, UPDATE
-from tp_engine.declarations.adapters import BASE_MODEL
 from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.collectives import Collective
 from tp_engine.declarations.drafters import Chain
@@ -34,7 +32,7 @@ from tp_engine.worker.profiler import Profiler
 from tp_engine.worker.sampler import Sample, SamplingHead
 from tp_engine.worker.staging import StagedStep, Stager
 from tp_engine.worker.stopwatch import Stopwatch
-from tp_engine.worker.transfer import download, upload_into
+from tp_engine.worker.transfer import download
 
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
@@ -86,7 +84,7 @@ class ModelRunner:
         self.runtime = torch.get_device_module(self.ops.device)
         self.ranges = context.ranges
         self.inputs = Inputs(self.buffers["inputs"], self.buffers["block_tables"], limits)
-        self.stager = Stager(self.inputs, self.buffers["lookups"])
+        self.stager = Stager(self.inputs, self.buffers["lookups"], context.optional_buffer(ADAPTER_IDS))
         for name in ("sampled", "guessed"):  # The collectives find their tensors by name.
             self.buffers[name] = self.inputs.result(name)
 
@@ -293,8 +291,6 @@ class ModelRunner:
             self._maybe_inject_fault(launched, -1, 0)
         settings = plan.plain_settings or (sampling.settings if sampling else None)
         launched.staged = self.stager.load(plan, launched.passes, settings, self.shard.stage.is_last)
-        if self.shard.adapters:
-            self._load_adapters(plan)
         if receive := launched.passes[0].receive:
             self._run(launched, receive)
         if launched.stopwatch:
@@ -392,11 +388,6 @@ class ModelRunner:
     def _mark_end(self, launched: Launched) -> None:
         launched.done = self.runtime.Event()
         launched.done.record()
-
-    def _load_adapters(self, plan: StepPlan) -> None:
-        """Upload each token's LoRA adapter number. Padding keeps an earlier step's, which does no harm."""
-        by_sequence = np.array(plan.adapters or [BASE_MODEL] * plan.num_sequences, np.int32)
-        upload_into(by_sequence.repeat(words(plan.query_lens)), self.context.buffer(ADAPTER_IDS).view(-1))
 
     def _maybe_inject_fault(
         self, launched: Launched, earlier: int, point: int, partial_sums: Tensor | None = None

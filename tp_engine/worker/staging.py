@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tp_engine.declarations.adapters import BASE_MODEL
+from tp_engine.declarations.buffers import LOOKUP_WORDS
 from tp_engine.declarations.drafters import FIRST_DRAFT, LAST_ACCEPTED, SAMPLED, Chain, StepTokens
 from tp_engine.declarations.shapes import Shape
 from tp_engine.messages import ROW_SETTINGS, CatchUp, Drafting, StepPlan
@@ -32,14 +34,18 @@ class Lookups:
 
     def add(self, targets: Indices, sources: Indices, offsets: Indices | int) -> None:
         """Add a lookup for each of `targets`. The other two arrays are broadcast to its shape."""
-        part = np.empty((3, *targets.shape), np.int64)
+        part = np.empty((3, *targets.shape), np.int32)
         part[0] = targets
         part[1] = sources
         part[2] = offsets
         self.parts.append(part.reshape(3, -1))
 
     def stage(self, inputs: Inputs) -> slice | None:
-        return inputs.append(np.concatenate(self.parts, axis=1)) if self.parts else None
+        """Stage the targets as int64, which torch needs to write by index, and then the rest as int32."""
+        if not self.parts:
+            return None
+        targets, sources, offsets = np.concatenate(self.parts, axis=1)
+        return inputs.append(np.concatenate([targets.astype(np.int64).view(np.int32), sources, offsets]))
 
 
 class Tails(NamedTuple):
@@ -143,8 +149,9 @@ class StagedStep:
 class Stager:
     """Stages and uploads each of a rank's steps, and runs their lookups and their acceptance of drafts."""
 
-    def __init__(self, inputs: Inputs, scratch: Tensor) -> None:
+    def __init__(self, inputs: Inputs, scratch: Tensor, adapter_ids: Tensor | None) -> None:
         self.inputs = inputs
+        self.adapter_ids = adapter_ids  # [tokens, 1], if the model has LoRA adapters
         self.scratch = scratch  # int32
         self.address: dict[str, int] = {name: section.start for name, section in inputs.results.items()}
         self.zero = self.address["zero_and_one"]
@@ -194,7 +201,10 @@ class Stager:
             if by_row is not None and has_noise:
                 inputs.stage_noise(model.head_rows, noise_of(by_row["seed"], positions[rows]))
         staged_lookups = lookups.stage(inputs)
+        adapters = None if self.adapter_ids is None else inputs.append(_adapter_ids(plan))
         inputs.upload(model.head_rows)
+        if adapters and self.adapter_ids is not None:  # Padding keeps an earlier step's, which does no harm.
+            self.adapter_ids.view(-1)[: plan.num_tokens].copy_(inputs.buffer[adapters])
         self._look_up(step, staged_lookups)
         return step
 
@@ -236,11 +246,17 @@ class Stager:
         if lookups is None:
             return
         buffer = self.inputs.buffer
-        targets, sources, offsets = buffer[lookups].view(torch.int64).view(3, -1)
-        values = self.scratch[: len(targets)]
+        count = (lookups.stop - lookups.start) // LOOKUP_WORDS
+        targets, sources, offsets = buffer[lookups].split([2 * count, count, count])
+        values = self.scratch[:count]
         torch.index_select(buffer, 0, offsets, out=values)
         torch.index_select(buffer, 0, sources.add_(values), out=values)
-        buffer[: step.end_of_inputs].index_copy_(0, targets, values)
+        buffer[: step.end_of_inputs].index_copy_(0, targets.view(torch.int64), values)
+
+
+def _adapter_ids(plan: StepPlan) -> Indices:
+    by_sequence = np.array(plan.adapters or [BASE_MODEL] * plan.num_sequences, np.int32)
+    return by_sequence.repeat(words(plan.query_lens))
 
 
 class _Speculation:
