@@ -5,10 +5,9 @@ from typing import Any, Literal
 from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.declarations.routing import Routing
 from tp_engine.errors import InputError
+from tp_engine.layers.moe.spec import SWIGLU_ALPHA
 from tp_engine.layers.specs import MlpSpec, MoESpec
 from tp_engine.models.common import Config, activation, attention, mlp, pre_normed, require
-
-SWIGLU_ALPHA = 1.702
 
 
 def experts(config: Config, count: int, width: int, routing: Routing, **differences: Any) -> MoESpec:

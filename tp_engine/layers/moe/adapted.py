@@ -22,9 +22,8 @@ from tp_engine.declarations.scope import input_buffer
 from tp_engine.errors import InputError
 from tp_engine.kernels.moe.interface import RELU_SQUARED
 from tp_engine.kernels.ops import TopK
-from tp_engine.layers.moe.spec import MoESpec
+from tp_engine.layers.moe.spec import SWIGLU_ALPHA, MoESpec
 from tp_engine.model_executor.context import Context
-from tp_engine.models.moe import SWIGLU_ALPHA
 
 
 class AdaptedStack:

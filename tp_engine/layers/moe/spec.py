@@ -19,6 +19,7 @@ from tp_engine.layers.mlp.spec import UNGATED_ACTIVATIONS, MlpSpec
 # The load imbalance assumed for expert parallelism: in a small step, the busiest rank gets more than its
 # share of the routed tokens.
 UNEVEN_ROUTING = 1.25
+SWIGLU_ALPHA = 1.702  # In clamped_swiglu, the gate is multiplied by this inside the sigmoid.
 
 ROUTER_LOGITS = Buffer("router_logits", "float32")  # [tokens, experts]
 SHARED_GATE = Buffer("shared_gate")  # [tokens, 1]: the logit of the shared expert's gate
