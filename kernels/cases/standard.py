@@ -97,6 +97,7 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
         "latent attention, prompt and decode": partial(
             cases.latent_attention, MLALayer(), [Span(0, 17), Span(20, 1)]
         ),
+        "latent attention, sparse": partial(cases.latent_attention, MLALayer(top_k=9), [Span(7, 4)]),
         "index keys": partial(cases.store_index_keys, IndexerLayer(), [Span(7, 4)], 10, False),
         "select keys": partial(cases.select_keys, IndexerLayer(), [Span(7, 4), Span(90, 1)], 1),
         "delta net, prefill and decode": partial(cases.delta_net, state, [Span(5, 1), Span(20, 50)], 1),

@@ -57,7 +57,7 @@ class IndexerCases(AttentionCases):
             distinct = self._whole_numbers(1 + len(entries) // 3, shape.head_dim, largest=3)
             pages[places[-1]] = distinct[entries % len(distinct)].to(pages.dtype)
         queries = self.blank(tokens, shape.heads * shape.head_dim)
-        queries.copy_(self._whole_numbers(*queries.shape, largest=3))
+        queries.copy_(self._whole_numbers(tokens, queries.shape[1], largest=3))
         head_weights = self.blank(tokens, shape.heads).copy_(self._whole_numbers(tokens, shape.heads, 100))
         new = [range(span.cached, span.length) for span in spans]
         batch = self.batch(new, tables, layer.page_size, padding)

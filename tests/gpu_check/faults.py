@@ -30,6 +30,16 @@ def matmuls_4_percent_off():
     yield _after(f"{CPU_OPS}.linear", lambda ops, x, matrix, out: ops.enqueue(lambda: out.mul_(1.04)))
 
 
+def indexer_ignores_a_head():
+    select = resolve_name(f"{CPU_OPS}.select_keys")
+
+    def without_a_head(ops, queries, head_weights, *rest):
+        ops.enqueue(lambda: head_weights[:, 0].zero_())
+        select(ops, queries, head_weights, *rest)
+
+    yield mock.patch(f"{CPU_OPS}.select_keys", without_a_head)
+
+
 def card_with_fp8():
     """No fault. The interpreter plays an Ada card, which rounds a prompt's activations to fp8."""
     from tp_engine.kernels.runtime.gpu.target import Target

@@ -26,6 +26,7 @@ FAULTS = {
     "mean in prompt": Variant("llama", {}, fault="matmuls_4_percent_off"),
     "matmul scale": Variant("llama", FP8, "one prompt", "fp8_scale_5_percent_off"),
     "worst token": Variant("mixtral", {}, "cpu batch", "garbage_in_padded_moe_rows"),
+    "indexer": Variant("deepseek_v32", {}, fault="indexer_ignores_a_head"),
     "routing": Variant("deepseek_v3", {}, fault="router_skips_an_expert"),
 }
 STALE_GRAPH = Variant("llama", {}, fault="graph_replays_stale_positions")

@@ -137,7 +137,6 @@ def test_yarn_extends_the_context_and_dynamic_stops_at_the_original(scaling, len
         ({"model_type": "mistral3", "text_config": {"model_type": "llama"}}, "'llama' is not supported in"),
         ({"model_type": "mistral4", "rope_parameters": {"partial_rotary_factor": 1}}, "qk_rope_head_dim"),
         ({"model_type": "ministral3", "rope_parameters": {"llama_4_scaling_beta": 0.1}}, "original_max"),
-        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M-"}, "no full_attention"),
         ({"model_type": "nemotron_h", "n_groups": 3}, "not a multiple of n_groups"),
         ({"model_type": "nemotron_h", "ssm_state_size": 512}, "ssm_state_size must be"),
         ({"model_type": "nemotron_h", "time_step_limit": [0.0, 100.0]}, "time_step_limit"),

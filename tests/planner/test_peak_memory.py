@@ -74,6 +74,11 @@ def test_so_it_is_with_recurrent_states(tmp_path, tp_size):
     assert_peak_is_as_planned(model, tp_size, quantization=None, speculative="ngram")
 
 
+def test_so_it_is_with_a_sparse_indexer(tmp_path):
+    model = tiny_model(tmp_path, tokenizer=False, **FAMILIES["glm_moe_dsa"])
+    assert_peak_is_as_planned(model, tp_size=1, quantization=None, speculative="none")
+
+
 @pytest.mark.parametrize(("tp_size", "quantization", "speculative"), [(1, None, "none"), (3, "int8", "mtp")])
 def test_so_it_is_with_latents_and_a_draft_layer(tmp_path, tp_size, quantization, speculative):
     model = with_draft_layer(tmp_path, "deepseek_v3").folder
@@ -95,7 +100,12 @@ def assert_peak_is_as_planned(model, tp_size, quantization, speculative):
         scheduler.add(Sequence(Request(id, list(range(id, id + 16)), 16, 20, WORST, id, score_from=1)))
     step = scheduler.plan(256)
     assert step.plan.num_tokens == 256
-    silent = SimpleNamespace(capturable=True, all_reduce=lambda x: int, all_gather=lambda x, out: out.zero_)
+    silent = SimpleNamespace(
+        capturable=True,
+        all_reduce=lambda x: int,
+        all_gather=lambda x, out: out.zero_,
+        broadcast=lambda x: int,
+    )
 
     before = live_tensors()
     shard = Shard(spec.arch, spec.precision, tp_size)
@@ -115,7 +125,8 @@ def test_a_bfloat16_models_cache_is_float16_only_on_a_cpu(model, kind, kv_dtype)
 
 
 def test_a_real_allocation_failure_counts_as_out_of_memory_and_the_step_runs_again(model, monkeypatch):
-    options, spec = EngineOptions(model=str(model), max_tokens_in_paged_kvcache=64), resolve_model(str(model))
+    options = EngineOptions(model=str(model), max_tokens_in_paged_kvcache=64, speculative="none")
+    spec = resolve_model(str(model))
     plan = plan_memory(spec, None, options, [Device(DEVICE.type, 2**34, 2**34)])
     runner = build_model_runner(open_source(spec).read, Shard(spec.arch, spec.precision), plan, BACKEND)
     scheduler = Scheduler(plan.limits, PagePool(plan.pages), Stats())

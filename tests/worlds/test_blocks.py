@@ -91,6 +91,7 @@ def models(tmp_path_factory):
     published = tiny_model(folder / "qwen", **FAMILIES["qwen2_moe"])
     convert(replace(resolve_model(str(published)), precision=MIXED), folder / "mixed qwen", tp_size=2)
     tiny_model(folder / "gpt_oss", **FAMILIES["gpt_oss"])
+    tiny_model(folder / "no pages", **FAMILIES["qwen3_next"] | {"layer_types": ["linear_attention"] * 3})
     return {path.name: path for path in folder.iterdir()}
 
 
@@ -114,6 +115,11 @@ def world(models):
                 inject_fault=["kind=nan,rank=1,rate=0.05", "kind=oom,rank=2,rate=0.05"],
             ),
             "overlapped": job(REQUESTS, overlap_steps=True, inject_fault="kind=error,rank=1,rate=0.1"),
+            "no pages": (
+                models["no pages"],
+                ON_CPU | {"inject_fault": "kind=error,rank=1,rate=0.2"},
+                GREEDY * 2,
+            ),
             "mixed qwen": (models["mixed qwen"], ON_CPU, GREEDY),
         }
         return run_jobs(RANKS, jobs)
@@ -151,6 +157,14 @@ def test_a_model_that_mixes_formats_matches_transformers(world, models):
     experts.down_proj.data[1] = rounded(experts.down_proj.data[1], "int4")
     experts.down_proj.data[0] = rounded(experts.down_proj.data[0], "int8 by row")
     assert_matches(model, world["mixed qwen"], GREEDY)
+
+
+def test_a_model_with_only_recurrent_states_needs_no_pages_and_reuses_prefixes(world, models):
+    outcome = world["no pages"]
+    model = load_reference(models["no pages"])
+    model.config.use_cache = False
+    assert_matches(model, outcome, GREEDY * 2)
+    assert (outcome.stats["pages"], outcome.outputs[1].cached_tokens) == (0, 32)
 
 
 def test_a_killed_rank_among_failing_steps_changes_no_bit_and_leaks_nothing(world, models):

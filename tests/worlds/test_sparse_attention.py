@@ -1,20 +1,26 @@
 """DeepSeek V3.2 and GLM-5 far past `index_topk`, on real ranks. test_parity.py has their short prompts."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
 
-from tests.checkpoints.reference import assert_matches, reference_model
+from tests.checkpoints.reference import assert_matches, load_reference, reference_model, rounded
 from tests.draft_layers import with_draft_layer
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import SMALL, answer, mixed_requests, run_jobs
 from tp_engine import LLM, SamplingParams
+from tp_engine.checkpoints.native.convert import convert
+from tp_engine.checkpoints.resolve import resolve_model
+from tp_engine.declarations.weights import Precision
+from tp_engine.quantization.formats import FORMATS
 
 ON_CPU = SMALL | {"device": "cpu", "speculative": "none"}
 REQUESTS = mixed_requests(4, 24) * 2  # The second half finds its prompts in the prefix cache.
 SCORED = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 LONG = [(Random(0).choices(range(3, 290), k=200), SCORED)]
 FAULTS = ["kind=error,rank=1,rate=0.1", "kind=nan,rank=0,rate=0.05"]
+INDEX_QUERIES = "layers.2.self_attn.indexer.wq_b.weight"
 VARIANTS = {
     "one at a time": {"max_batch_size": 1, "max_num_tokens": 5, "enable_kv_cache_reuse": False},
     "drafts, failures and a small pool": {
@@ -31,9 +37,14 @@ VARIANTS = {
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sparse")
     glm = FAMILIES["glm_moe_dsa"] | {"num_hidden_layers": 4, "indexer_types": ["full", "shared"] * 2}
+    tiny_model(folder / "glm", **glm)
+    # Only the indexer's query projection pads its input, so it cannot share MLA's buffer.
+    mixed = Precision("float32", formats={f"model.{INDEX_QUERIES}": FORMATS["int4"]})
+    convert(replace(resolve_model(str(folder / "glm")), precision=mixed), folder / "converted", tp_size=2)
     return {
+        "converted": folder / "converted",
         "deepseek_v32": tiny_model(folder / "deepseek_v32", **FAMILIES["deepseek_v32"]),
-        "glm": tiny_model(folder / "glm", **glm),
+        "glm": folder / "glm",
         "with MTP": with_draft_layer(folder, "deepseek_v32"),
     }
 
@@ -41,7 +52,7 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def world(models):
     glm = models["glm"]
-    jobs = {name: (models[name], ON_CPU, LONG) for name in ("deepseek_v32", "glm")}
+    jobs = {name: (models[name], ON_CPU, LONG) for name in ("deepseek_v32", "glm", "converted")}
     jobs |= {name: (glm, ON_CPU | options, REQUESTS) for name, options in (VARIANTS | {"clean": {}}).items()}
     # The middle stage both receives picks and sends its own.
     jobs["stages"] = glm, ON_CPU | {"pp_partition": "1,2,1", "inject_fault": FAULTS}, LONG
@@ -53,6 +64,13 @@ def world(models):
 @pytest.mark.parametrize("name", ["deepseek_v32", "glm"])
 def test_a_long_prompt_matches_transformers(world, models, name):
     assert_matches(reference_model(models[name]), *world[name])
+
+
+def test_a_checkpoint_whose_indexer_has_a_format_of_its_own_matches_transformers(world, models):
+    model = load_reference(models["glm"])
+    weight = model.model.get_parameter(INDEX_QUERIES)
+    weight.data = rounded(weight.data, "int4")
+    assert_matches(model, *world["converted"])
 
 
 def test_shared_picks_cross_pipeline_stages(world, models):

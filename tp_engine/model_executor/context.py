@@ -27,7 +27,8 @@ class StepInputs(NamedTuple):
     """One step's token ids and attention metadata, in the form that the kernels read."""
 
     token_ids: Tensor  # [tokens] int32
-    batches: tuple[Batch, ...]  # One for each block table.
+    sequence_of: Tensor  # [tokens] int32: each token's sequence, or -1 for padding
+    batches: tuple[Batch, ...]  # One for each block table. A model with no paged cache has none.
     rope_rows: Tensor  # [tokens] int32: each token's row in the RoPE cos/sin tables
     states: StateBatch | None = None  # If the model has recurrent states.
 

@@ -67,12 +67,6 @@ def require(config: Config, **supported: Any) -> None:
             raise InputError(f"{key} {given!r:.60} is not supported. It must be {value!r}.")
 
 
-def require_attention(config: Config) -> None:
-    """Refuse a hybrid model whose layers are all recurrent, because the scheduler needs a paged KV cache."""
-    if "full_attention" not in config.layer_types:
-        raise InputError("A model with no full_attention in its layer_types is not supported.")
-
-
 def mlp(config: Config, width: int | None = None) -> MlpSpec:
     return MlpSpec(width or config.intermediate_size, activation(config), getattr(config, "mlp_bias", False))
 

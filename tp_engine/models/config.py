@@ -158,7 +158,7 @@ def _describe(config: Config, family: Family) -> Architecture:
         tied=getattr(config, "tie_word_embeddings", False),
     )
     arch = replace(arch, **family.settings(config))
-    modules = family.draft(config)
+    modules = family.draft(config) if arch.all_attentions else None
     return replace(arch, draft_layer=DraftLayerSpec(_last_with_attention(arch), modules)) if modules else arch
 
 

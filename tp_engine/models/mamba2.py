@@ -12,7 +12,7 @@ from tp_engine.declarations.routing import Routing
 from tp_engine.errors import InputError
 from tp_engine.layers.recurrent import MAX_CONV_KERNEL_SIZE, MAX_STATE_ROWS
 from tp_engine.layers.specs import AnyBlockSpec, Mamba2Spec, MlpSpec, MoESpec
-from tp_engine.models.common import Config, attention, mlp, pre_normed, require, require_attention
+from tp_engine.models.common import Config, attention, mlp, pre_normed, require
 from tp_engine.models.dense import granite_settings
 from tp_engine.models.moe import experts, grouped_routing
 
@@ -94,7 +94,6 @@ def _nemotron_experts(config: Config) -> MoESpec:
 
 
 def nemotron_settings(config: Config) -> dict[str, Any]:
-    require_attention(config)
     return {"unused_tensors": (r"mtp\..*",)}
 
 
@@ -118,5 +117,4 @@ def granite4(config: Config, layer: int) -> LayerSpec:
 
 
 def granite4_settings(config: Config) -> dict[str, Any]:
-    require_attention(config)
     return granite_settings(config)

@@ -8,7 +8,7 @@ from tp_engine.declarations.routing import Routing
 from tp_engine.errors import InputError
 from tp_engine.layers.recurrent import MAX_CONV_KERNEL_SIZE, MAX_STATE_ROWS
 from tp_engine.layers.specs import AttentionSpec, DeltaNetSpec, MlpSpec, MoESpec
-from tp_engine.models.common import Config, activation, attention, mlp, pre_normed, require_attention
+from tp_engine.models.common import Config, activation, attention, mlp, pre_normed
 from tp_engine.models.moe import experts, qwen_feed_forward
 
 
@@ -19,7 +19,6 @@ def hybrid(config: Config, layer: int) -> LayerSpec:
 
 
 def hybrid_settings(config: Config) -> dict[str, Any]:
-    require_attention(config)
     if not getattr(config, "attn_output_gate", True):
         raise InputError("attn_output_gate = false is not supported.")
     return {"norm_offset": 1.0, "unused_tensors": (r"mtp\..*",)}

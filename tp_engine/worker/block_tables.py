@@ -45,7 +45,8 @@ class RankTables:
 
     def starts(self, table: int, rows: NDArray[Any]) -> NDArray[Any]:
         """Return the index of this table's first entry in each of these rows."""
-        return rows * self._row_width + self._offsets[table]
+        starts: NDArray[Any] = rows * self._row_width + self._offsets[table]
+        return starts
 
     def slots(self, table: int, starts: NDArray[Any], positions: NDArray[Any]) -> NDArray[Any]:
         """Return the slot mapping of some tokens, given the start of each one's table and its position."""

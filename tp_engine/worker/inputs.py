@@ -259,7 +259,8 @@ class Inputs:
                 saves=arrays["state_saves"],
                 max_query=shape.max_query,
             )
-        return StepInputs(arrays["token_ids"], batches, arrays.get("rope_rows", arrays["positions"]), states)
+        rope_rows = arrays.get("rope_rows", arrays["positions"])
+        return StepInputs(arrays["token_ids"], arrays["sequence_of"], batches, rope_rows, states)
 
 
 def _lay_out(sizes: dict[str, int], start: int) -> dict[str, slice]:

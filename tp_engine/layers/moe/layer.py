@@ -67,7 +67,7 @@ class MoEBlock(AppliesInputNorm):
         router = self.router
         if router.token_experts is not None:
             router = replace(router, token_ids=step.token_ids)
-        self.context.ops.route(logits, router, topk, step.batches[0].sequence_of)
+        self.context.ops.route(logits, router, topk, step.sequence_of)
         for buffer in self.broadcasts:
             self.context.broadcast(buffer)
         return topk
