@@ -24,7 +24,7 @@ NEVER_ROUNDED = re.compile(
     r"bias$|router|\.gate\.|shared_expert_gate|kv_b_proj|indexer\.wk|weights_proj|"
     r"vision|projector|conv1d|in_proj_(a|b|ba)\."
 )
-TABLES = re.compile(r"embed_tokens|lm_head")
+TABLES = re.compile(r"embed_tokens|model\.embeddings\.|lm_head")
 
 
 def load(model: Path, tp_size: int = 1, rank: int = 0, **options: Any) -> Tensors:
