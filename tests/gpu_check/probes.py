@@ -153,7 +153,9 @@ def _keep_picks(forward, indexer, x, step):
 def _wrap(owner, name, wrapper):
     """Replace a function by `wrapper`, which is given the original as its first argument."""
     original = getattr(owner, name)
-    setattr(owner, name, wraps(original)(lambda *arguments: wrapper(original, *arguments)))
+    setattr(
+        owner, name, wraps(original)(lambda *arguments, **options: wrapper(original, *arguments, **options))
+    )
 
 
 PROBES = Probes()

@@ -106,5 +106,7 @@ def store_latents(
         slots=batch.slots,
         LAYER=constants_of(attention),
         ROPE_INTERLEAVE=attention.rope_interleave,
+        # Each thread takes at least four elements of the latent, so that its loads are wide.
+        num_warps=4 if attention.shape.kv_lora_rank > 256 else 2,
         launch_pdl=target.uses_pdl,
     )
