@@ -62,8 +62,10 @@ def main(model: str, flags: list[str]) -> None:
     with own_server(model, ["--speculative", "none", *flags]) as server:
         replicas = int(server.metric("replicas"))
 
+        spares = 1 if "--no_keep_memory" in flags else replicas
+
         def settled_worlds() -> list[dict[int, psutil.Process]]:
-            server.wait_for(lambda: server.metric("spare_worlds"), poll_seconds=0.2)
+            server.wait_for(lambda: server.metric("spare_worlds") >= spares, poll_seconds=0.2)
             return server.worlds()
 
         def report(name: str, kill: Callable[[], None]) -> None:
@@ -91,7 +93,7 @@ def main(model: str, flags: list[str]) -> None:
 
         def kill_twice() -> None:
             serving[0].kill()
-            time.sleep(0.2)  # The spare has taken over, and is loading.
+            time.sleep(0.2)  # The spare is taking over.
             spare[0].kill()
 
         report("a second rank killed at once", kill_twice)

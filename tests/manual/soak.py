@@ -21,7 +21,7 @@ import psutil
 import torch
 
 from tests.tiny import FAMILIES, tiny_model
-from tests.worlds.processes import is_gone, wait_until
+from tests.worlds.processes import is_gone, keeper_of, shared_files, wait_until
 from tp_engine.benchmarks.adapters import write_random_adapter
 from tp_engine.benchmarks.own_server import own_server
 from tp_engine.benchmarks.recovery import idle_share
@@ -108,15 +108,18 @@ class Soak:
             time.sleep(max(0, min((now - began) * (1 / BUSY_SHARE - 1), end - now)))
 
     def choose_kill(self):
-        *serving, spare = self.server.worlds()
+        worlds = self.server.worlds()
+        serving = [world for world in worlds if shared_files(world[0], "cache")]
+        spare = self.random.choice([world for world in worlds if world not in serving])
         rank = self.random.choice(list(self.random.choice(serving).values()))
         victims = {
             "a rank": [rank],
             "a rank of each replica": [world[0] for world in serving],
             "a rank, and then the spare": [rank, spare[max(spare)]],
+            "the keeper, and then a rank": [keeper_of(self.server.process), rank],
             "mpirun": [rank.parent()],
         }
-        (name,) = self.random.choices(list(victims), weights=[5, 1, 1, 1])
+        (name,) = self.random.choices(list(victims), weights=[5, 1, 1, 1, 1])
         self.counts[f"killed {name}"] += 1
 
         def kill():
@@ -131,7 +134,11 @@ class Soak:
 
         def is_at_rest():
             busy = server.metric("open_sequences") + server.metric("pages_in_use")
-            return not busy and server.metric("spare_worlds") and server.state() == "ready"
+            return (
+                not busy
+                and server.metric("spare_worlds") == server.metric("replicas")
+                and server.state() == "ready"
+            )
 
         server.wait_for(is_at_rest, poll_seconds=0.2)
         time.sleep(1)

@@ -22,7 +22,7 @@ import psutil
 
 from tests.server.running import serving
 from tests.tiny import tiny_model
-from tests.worlds.processes import is_gone, ranks_of, wait_until
+from tests.worlds.processes import is_gone, keeper_of, ranks_of, shared_files, wait_until
 from tp_engine.launch.launcher import RANK_MODULE
 
 MAX_SECONDS = 15
@@ -55,7 +55,7 @@ class Drill:
 
     def wait_until_whole(self):
         self.server.logged("serving tiny")
-        wait_until(lambda: self.health() == "ready" and self.server.metrics()["spare_worlds"] == 1)
+        wait_until(lambda: self.health() == "ready" and self.server.metrics()["spare_worlds"] == 2)
 
     def health(self):
         return self.server.fetch("/health")[1]["status"]
@@ -69,8 +69,11 @@ class Drill:
         return sorted(children, key=lambda child: (child.create_time(), child.pid))
 
     def processes(self):
-        """Every process under the front, by its role. The spare is the newest world."""
-        *replicas, spare = self.children_running(RANK_MODULE)
+        """Every process under the front, by its role. A spare is a world that has no cache mapped."""
+        worlds = self.children_running(RANK_MODULE)
+        replicas = [world for world in worlds if shared_files(ranks_of(world)[0], "cache")]
+        cores = ranks_of(replicas[0])[0].cpu_affinity()
+        spare = next(it for it in worlds if it not in replicas and ranks_of(it)[0].cpu_affinity() == cores)
         roles = {}
         for name, world in [("a replica", replicas[0]), ("the spare", spare)]:
             ranks = ranks_of(world)
@@ -81,6 +84,7 @@ class Drill:
         leaders = [ranks_of(world)[0] for world in replicas]
         roles["a grammar process"] = next(child for leader in leaders for child in leader.children())
         roles["a worker of the front"] = self.children_running("tp_engine.frontend.workers")[0]
+        roles["the keeper"] = keeper_of(self.front)
         return roles
 
     def under_load(self, name, act, max_seconds=MAX_SECONDS):
@@ -127,7 +131,7 @@ class Drill:
         roles = self.processes()
         known = set(self.children_running(RANK_MODULE))
         roles["the spare's rank 0"].kill()
-        wait_until(lambda: self.server.metrics()["spare_worlds"] == 0)
+        wait_until(lambda: self.server.metrics()["spare_worlds"] == 1)
         roles["a replica's rank 0"].kill()
         new = wait_until(lambda: set(self.children_running(RANK_MODULE)) - known).pop()
         wait_until(lambda: ranks_of(new).get(0)).suspend()

@@ -2,7 +2,9 @@
 
 import contextlib
 import ipaddress
+import re
 import time
+from pathlib import Path
 
 import psutil
 
@@ -23,11 +25,18 @@ def newest_world():
 
 
 def keeper_of(front):
+    """The keeper process, or None while it is being replaced."""
     for child in front.children():
         with contextlib.suppress(psutil.Error):
             if KEEPER_SCRIPT in child.cmdline():
                 return child
-    raise psutil.NoSuchProcess(0, "the keeper")
+    return None
+
+
+def shared_files(process, name):
+    """The inodes of the memfds that a process has mapped."""
+    maps = Path(f"/proc/{process.pid}/maps").read_text()
+    return set(re.findall(rf" (\d+) +/memfd:tp-engine {name}", maps))
 
 
 def ranks_of(ancestor):

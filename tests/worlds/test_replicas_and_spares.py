@@ -7,7 +7,7 @@ from queue import SimpleQueue
 import psutil
 
 from tests.worlds.jobs import SMALL, answer, mixed_requests
-from tests.worlds.processes import PATIENCE, is_gone, wait_until
+from tests.worlds.processes import PATIENCE, is_gone, shared_files, wait_until
 from tp_engine import LLM
 from tp_engine.benchmarks.adapters import write_random_adapter
 from tp_engine.checkpoints.resolve import resolve_model
@@ -28,9 +28,12 @@ def test_replicas_share_out_cores_and_requests_and_a_spare_replaces_the_one_that
     with LLM(tiny, dp_size=2, lora_modules={"tuned": adapter}, **OPTIONS) as llm:
         clean = answer(llm, requests).outputs
         assert all(replica["output_tokens"] for replica in llm.stats()["replicas"])
-        wait_until(lambda: llm.engine.ready_spares)
+        wait_until(lambda: llm.engine.ready_spares == 2)
         worlds = [it for it in psutil.Process().children() if "tp_engine.launch.rank" in it.cmdline()]
-        first, second, spare = sorted(worlds, key=lambda it: (it.create_time(), it.pid))[-3:]
+        first, second, *spares = worlds = sorted(worlds, key=lambda it: (it.create_time(), it.pid))[-4:]
+        (weights,) = {frozenset(shared_files(it, "weights")) for it in worlds}
+        cache = shared_files(first, "cache")
+        assert weights and cache.isdisjoint(shared_files(second, "cache"))
         cores = first.cpu_affinity()
         assert set(cores).isdisjoint(second.cpu_affinity()) or psutil.cpu_count(logical=False) == 1
 
@@ -42,8 +45,9 @@ def test_replicas_share_out_cores_and_requests_and_a_spare_replaces_the_one_that
             finished.get(timeout=PATIENCE)
         assert bits(job.choices[0].output for job in jobs) == bits(clean)
         wait_until(lambda: llm.stats()["ranks_lost"] and llm.engine.state == "ready")
+        (spare,) = [it for it in spares if shared_files(it, "cache") == cache]
         assert spare.cpu_affinity() == cores
         assert {os.getpriority(os.PRIO_PROCESS, it.id) for it in spare.threads()} == {os.nice(0)}
     (record,) = llm.stats()["failures"]
     assert (record["replica"], record["cause"]) == (0, "rank 0 died on signal 9 (Killed)")
-    assert all(map(is_gone, worlds[-3:]))
+    assert all(map(is_gone, worlds))
