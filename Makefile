@@ -71,6 +71,9 @@ stop-each-process: setup
 families-under-faults: setup
 	$(BIN)/python -m tests.manual.families_under_faults $(ARGS)
 
+kill-ranks: setup
+	$(BIN)/python -m tests.manual.kill_ranks $(ARGS)
+
 bad-disks: setup
 	$(BIN)/python -m tests.manual.bad_disks
 

@@ -15,6 +15,7 @@ TIME_LIMIT = 570  # Seconds.
 TINY_TIME_LIMIT = 3600  # The interpreter is slow, and nothing is timed there.
 SIDE_BY_SIDE_SHARE = 0.6  # Of the time limit, at most, if speed is to follow.
 WHOLE_CARD_SECONDS = 60
+RECOVERY_SECONDS = 150
 PROFILE_SECONDS = 90
 SPEED_MARGIN = 20  # Seconds for the suite's imports and its report.
 FIND_GPU = "import torch; print(torch.cuda.get_device_name(), 'with torch', torch.__version__)"
@@ -55,6 +56,8 @@ def main():
 
     if "memory" in args.stages and not args.tiny:
         run_job(stages.whole_card(), report, min(deadline, time.monotonic() + WHOLE_CARD_SECONDS))
+    if "recovery" in args.stages and not args.tiny:
+        run_job(stages.recovery(), report, min(deadline, time.monotonic() + RECOVERY_SECONDS))
     if "profile" in args.stages:
         run_job(
             stages.kernel_times(args.tiny),

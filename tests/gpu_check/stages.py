@@ -147,6 +147,11 @@ def whole_card():
     return Job("memory, whole card", mpirun.command(1, ["tests.gpu_check.memory", "whole", "none"]))
 
 
+def recovery():
+    """The pause after a killed rank, which needs the card to itself."""
+    return Job("recovery", _python("tests.gpu_check.recovery", "full"))
+
+
 def kernel_times(tiny):
     """Each kernel's time in the steps of the headline rows, which also needs the card to itself."""
     return Job(
@@ -171,4 +176,4 @@ SIDE_BY_SIDE = {
     "memory": memory,
     "cpu": cpu,
 }
-NAMES = [*SIDE_BY_SIDE, "profile", "speed"]
+NAMES = [*SIDE_BY_SIDE, "recovery", "profile", "speed"]

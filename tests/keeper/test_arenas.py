@@ -42,7 +42,7 @@ def device(request):
 @pytest.mark.parametrize("expected_bytes", [0, 8 * MIB])
 def test_restored_weights_have_the_same_values_and_strides(device, expected_bytes):
     plain = {
-        "wide": torch.randn(600, 1000),
+        "wide": torch.randn(1400, 1000),
         "transposed": torch.randn(700, 900).bfloat16().T,
         "fp8": torch.randn(3, 5).to(torch.float8_e4m3fn),
     }
@@ -81,7 +81,7 @@ def test_a_gpu_maps_weights_once_and_read_only_and_locks_the_offloaded_ones(gpu)
     tensors = [arena.keep(torch.ones(10), on_host) for on_host in (False, True)]
     on_device, on_host = WeightArena(CUDA).restore(arena.save(tensors), arena.descriptors)
     assert gpu.access[tensors[0].data_ptr()] == gpu.access[on_device.data_ptr()] == mmap.PROT_READ
-    assert gpu.mapped_bytes == 4 * MIB
+    assert gpu.mapped_bytes == 8 * MIB
     locked = [call.args[0] for call in gpu.runtime.cudaHostRegister.call_args_list]
     assert locked == [tensors[1].data_ptr(), on_host.data_ptr()]
 
