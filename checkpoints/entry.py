@@ -43,6 +43,16 @@ class Entry:
     def reshaped(self, shape: tuple[int, ...]) -> "Entry":
         return self._view(shape, lambda tensor: tensor.reshape(shape))
 
+    def as_unsigned(self) -> "Entry":
+        """Return a view of an int8 tensor's bytes as uint8."""
+
+        def load() -> "Tensor":
+            import torch
+
+            return self.load().view(torch.uint8)
+
+        return Entry(self.name, self.shape, "uint8", load)
+
     def _view(self, shape: tuple[int, ...], of_tensor: Callable[["Tensor"], "Tensor"]) -> "Entry":
         return Entry(self.name, shape, self.dtype, lambda: of_tensor(self.load()))
 

@@ -322,6 +322,30 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "attention_bias": True,
     },
     "deepseek_v32": {"family": "deepseek_v32", **_LATENT, **_INDEXER, "attention_bias": True},
+    "deepseek_v4": {
+        "family": "deepseek_v4",
+        "num_hidden_layers": 3,
+        "hidden_size": 80,
+        "num_attention_heads": 25,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "q_lora_rank": 40,
+        "o_groups": 5,
+        "o_lora_rank": 14,
+        "n_routed_experts": 7,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 52,
+        "sliding_window": 7,
+        "swiglu_limit": 1.5,
+        "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4},
+        "mlp_layer_types": ["hash_moe", "moe", "moe"],
+        "index_n_heads": 23,
+        "index_head_dim": 16,
+        "index_topk": 3,
+        "rope_parameters": {"rope_type": "yarn", "factor": 32.0, **_ORIGINAL},
+    },
     "glm_moe_dsa": {"family": "glm_moe_dsa", **_LATENT, **_INDEXER, "indexer_types": ["full", "shared"]},
     "qwen3_next": {"family": "qwen3_next", **_HYBRID, **_HYBRID_EXPERTS, "mlp_only_layers": [2]},
     "qwen3_5": {"family": "qwen3_5", **_QWEN3_5},
@@ -400,6 +424,9 @@ def tiny_model(
             tensor.data.copy_(2 * noise - 3)
         else:
             tensor.data.copy_(0.3 * noise)
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):
+            table.random_(settings.n_routed_experts, generator=generator)
     model.save_pretrained(path)
     if tokenizer:
         save_tokenizer(Path(path))

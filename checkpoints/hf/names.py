@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from tp_engine.checkpoints.entry import AnyEntry, Entry
-from tp_engine.checkpoints.hf import hybrid_names
+from tp_engine.checkpoints.hf import deepseek_v4_names, hybrid_names
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.models.config import MAX_EXPERTS
 
@@ -88,7 +88,7 @@ def published_names(module: str) -> set[str]:
 
 def first_part(name: str) -> str:
     """Return the name of a fused tensor's first part. Any other name is returned unchanged."""
-    name = hybrid_names.first_part(name)
+    name = deepseek_v4_names.first_part(hybrid_names.first_part(name))
     return name.replace(".qkv_proj.", ".q_proj.").replace(".gate_up_proj.", ".gate_proj.")
 
 
@@ -99,7 +99,9 @@ def renamed(tensors: Mapping[str, AnyEntry], arch: Architecture) -> dict[str, An
     inputs_first = _stacks_have_inputs_first(tensors, arch)
     result: dict[str, AnyEntry] = {}
     for published, entry in tensors.items():
-        name = declared_name(published)
+        name = declared_name(
+            deepseek_v4_names.standard_name(published) if arch.family == "deepseek_v4" else published
+        )
         if drafts.fullmatch(name) or not unused.fullmatch(name):
             result.update(_unstacked(name, entry, inputs_first))
     return result
@@ -109,7 +111,8 @@ def unfused(tensors: Mapping[str, AnyEntry], arch: Architecture) -> dict[str, An
     """Split fused tensors, such as qkv_proj and gate_up_proj, into a view for each part."""
     result: dict[str, AnyEntry] = {}
     for name, entry in tensors.items():
-        result |= hybrid_names.parts(name, entry, arch) or _parts(name, entry, arch)
+        family_parts = deepseek_v4_names.parts if arch.family == "deepseek_v4" else hybrid_names.parts
+        result |= family_parts(name, entry, arch) or _parts(name, entry, arch)
     return result
 
 

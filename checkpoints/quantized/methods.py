@@ -153,6 +153,13 @@ def _auto_round_encoding(it: _AutoRound) -> Encoding | None:
 class _Fp8(Struct):
     fmt: str = "e4m3"
     weight_block_size: tuple[int, int] | None = None
+    # DeepSeek V4's experts are 4-bit, by its own setting or by that of NVIDIA's conversion.
+    expert_dtype: str | None = None
+    moe_quant_algo: str | None = None
+
+
+# The matrices that DeepSeek V4 leaves unquantized, though its config does not list them.
+V4_UNQUANTIZED = Modules(["compressor", "indexer.kv_proj", "indexer.gate_proj", "indexer.weights_proj"])
 
 
 def read_fp8(settings: Settings) -> Scheme:
@@ -160,7 +167,11 @@ def read_fp8(settings: Settings) -> Scheme:
     encoding = choose("fmt", fp8.fmt, dict.fromkeys(("e4m3", "float8_e4m3fn"), FP8_BY_TENSOR))
     if fp8.weight_block_size:
         encoding = in_blocks("weight_block_size", encoding, fp8.weight_block_size)
-    return Scheme("fp8", encoding, (exclusions(settings),))
+    if fp8.moe_quant_algo:  # Its exclusions are those of that conversion, and the rest is still FP8.
+        experts = choose("moe_quant_algo", fp8.moe_quant_algo, {"NVFP4": NVFP4})
+        return Scheme("fp8", encoding, (Rule(EXPERTS, experts), Rule(V4_UNQUANTIZED, None)))
+    experts = choose("expert_dtype", fp8.expert_dtype or "fp8", {"fp8": encoding, "fp4": MXFP4})
+    return Scheme("fp8", encoding, (exclusions(settings), Rule(EXPERTS, experts), Rule(V4_UNQUANTIZED, None)))
 
 
 def read_fbgemm_fp8(settings: Settings) -> Scheme:

@@ -131,6 +131,8 @@ def _checked_codes(codes: Entry, columns: int, encoding: Encoding) -> tuple[Entr
         case Packing.BYTES:
             return _checked(codes, (height, columns), (encoding.codes,), encoding), height
         case Packing.NIBBLES:
+            if codes.dtype == "int8":  # DeepSeek V4 stores the same bytes as signed.
+                codes = codes.as_unsigned()
             return _checked(codes, (height, math.ceil(columns / 2)), ("uint8",), encoding), height
         case Packing.AWQ:
             return _checked(codes, (height, columns), ("int32",), encoding), height * encoding.codes_in_word

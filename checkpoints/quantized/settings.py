@@ -51,6 +51,7 @@ def read_scheme(folder: Path, config: Settings) -> Scheme | None:
     if settings is None:
         return None
 
+    settings = {"expert_dtype": config.get("expert_dtype")} | settings
     method = str(settings.get("quant_method", "an unnamed scheme"))
     reader = READERS.get(OTHER_NAMES.get(method.lower(), method.lower()))
     if reader is None:

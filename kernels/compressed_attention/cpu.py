@@ -175,7 +175,7 @@ def _compress(
 ) -> None:
     """Pool a group with an online softmax for each channel, if this token is the group's last."""
     ratio = entries.ratio
-    end = np.int64(tokens.positions[token]) + 1
+    end = int(tokens.positions[token]) + 1
     if slots[token] < 0 or end % ratio:
         return
     width = rotation.head_dim
@@ -269,7 +269,7 @@ def _attend_to_entries(
         work.largest[head] = max(LOWEST, layer.sinks[first_head + head])
         work.denominators[head] = 1
 
-    end = np.int64(tokens.positions[token]) + 1
+    end = int(tokens.positions[token]) + 1
     in_window = min(end, layer.window)
     compressed = end // entries.ratio if is_given(entries.data) else 0
     total = in_window + (min(compressed, top_k) if is_given(chosen) else compressed)

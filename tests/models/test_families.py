@@ -126,7 +126,7 @@ def test_yarn_extends_the_context_and_dynamic_stops_at_the_original(scaling, len
         ({"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 3}, "3 of 2 experts"),
         ({"model_type": "mixtral", "num_local_experts": 10**9}, "num_local_experts"),
         ({"model_type": "glm4_moe", "n_routed_experts": 7, "n_group": 2}, "n_group 2"),
-        ({"model_type": "deepseek_v4"}, "'deepseek_v4' is not supported"),
+        ({"model_type": "deepseek_v41"}, "'deepseek_v41'. is not supported"),
         ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func 'softmax'"),
         ({"model_type": "deepseek_v3", "moe_layer_freq": 2}, "moe_layer_freq"),
         ({"model_type": "deepseek_v3", "qk_rope_head_dim": 7}, "qk_rope_head_dim"),

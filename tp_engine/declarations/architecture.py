@@ -9,6 +9,8 @@ from tp_engine.declarations.drafters import DrafterSpec, EncodedDrafter
 from tp_engine.declarations.scope import Scope
 from tp_engine.declarations.weights import Part, Role
 from tp_engine.layers.base import ExpertSplit
+from tp_engine.layers.compressed_attention.spec import CompressedAttentionSpec
+from tp_engine.layers.hyper_connections.spec import HyperConnections
 from tp_engine.layers.specs import AnyBlockSpec, AttentionSpec, DeltaNetSpec, Mamba2Spec, MLASpec
 
 
@@ -78,6 +80,7 @@ class Architecture:
     encoded_drafter: EncodedDrafter | None = None
     # Regular expressions for checkpoint tensors that are ignored, such as a vision tower's.
     unused_tensors: tuple[str, ...] = ()
+    hyper_connections: HyperConnections | None = None  # If set, they replace the residual adds.
     length_limit_reason: str = ""  # Why `max_positions` is less than the model was trained for, if it is.
 
     def with_drafter(self, drafter: DrafterSpec) -> "Architecture":
@@ -127,8 +130,9 @@ class Architecture:
         return [block for block in self.blocks() if isinstance(block, MLASpec)]
 
     @property
-    def all_attentions(self) -> list[AttentionSpec | MLASpec]:
-        return [*self.attentions, *self.mla_layers]
+    def all_attentions(self) -> list[AttentionSpec | MLASpec | CompressedAttentionSpec]:
+        compressed = [block for block in self.blocks() if isinstance(block, CompressedAttentionSpec)]
+        return [*self.attentions, *self.mla_layers, *compressed]
 
     @property
     def delta_nets(self) -> list[DeltaNetSpec]:

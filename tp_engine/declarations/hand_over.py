@@ -11,6 +11,7 @@ from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.scope import Declarations
 from tp_engine.declarations.stages import Stage
 from tp_engine.kv_cache.spec import CacheId, PagedKV
+from tp_engine.layers.hyper_connections.spec import STREAMS
 from tp_engine.layers.per_layer_embedding.spec import LAYER_INPUTS
 from tp_engine.layers.specs import AttentionSpec, LayerEmbeddingSpec
 
@@ -53,7 +54,8 @@ def declare_hand_over(
 
 def _crossing(arch: Architecture, cut: int, whole: Declarations) -> dict[Buffer, BufferSize]:
     """Return the buffers that are written before layer `cut` and read from that layer on."""
-    buffers = {RESIDUAL: whole.buffers[RESIDUAL]}
+    hidden_states = STREAMS if arch.hyper_connections else RESIDUAL
+    buffers = {hidden_states: whole.buffers[hidden_states]}
     if any(isinstance(block, LayerEmbeddingSpec) for block in arch.input_blocks):
         buffers[LAYER_INPUTS] = whole.buffers[LAYER_INPUTS]
     for branch in arch.layers[cut].branches:

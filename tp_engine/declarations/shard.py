@@ -19,6 +19,7 @@ from tp_engine.declarations.weights import Columns, Precision, Role, Weight
 from tp_engine.errors import InputError
 from tp_engine.kv_cache.layout import CacheLayout
 from tp_engine.kv_cache.spec import CacheGroup
+from tp_engine.layers.hyper_connections.spec import HEAD_CONNECTION
 
 
 def check_tp_size(arch: Architecture, tp_size: int) -> None:
@@ -150,12 +151,17 @@ def _declare_stage(arch: Architecture, stage: Stage, scope: Scope) -> None:
             block.declare(scope)
     for index in stage.layers:
         arch.layers[index].declare(scope.in_layer(index))
+        if arch.hyper_connections:
+            for branch in arch.layers[index].branches:
+                arch.hyper_connections.declare(scope.in_layer(index), branch.name)
     if stage.is_last:
         _declare_heads(arch, scope)
 
 
 def _declare_heads(arch: Architecture, scope: Scope) -> None:
     table_shape = arch.vocab_size, arch.hidden_size
+    if arch.hyper_connections:
+        arch.hyper_connections.declare(scope.within(source="model."), HEAD_CONNECTION)
     scope.norm("final_norm", "model.norm")
     if not arch.tied:
         scope.table("head", "lm_head", table_shape, Role.HEAD)

@@ -6,6 +6,7 @@ from typing import Any
 from tp_engine.layers import specs
 from tp_engine.layers.attention.layer import AttentionBlock
 from tp_engine.layers.base import BlockSpec
+from tp_engine.layers.compressed_attention.layer import CompressedAttentionBlock
 from tp_engine.layers.gated_delta_net.layer import DeltaNetBlock
 from tp_engine.layers.mamba2.layer import Mamba2Block
 from tp_engine.layers.mla.layer import MLABlock
@@ -18,6 +19,7 @@ BLOCKS: dict[type[BlockSpec], Callable[[Any, Context], Block]] = {
     specs.AttentionSpec: AttentionBlock,
     specs.MLASpec: MLABlock,
     specs.DeltaNetSpec: DeltaNetBlock,
+    specs.CompressedAttentionSpec: CompressedAttentionBlock,
     specs.Mamba2Spec: Mamba2Block,
     specs.MlpSpec: MlpBlock,
     specs.MoESpec: build_moe,

@@ -4,6 +4,7 @@ A block reads the normed hidden states, and returns its complete output on every
 """
 
 from tp_engine.layers.attention.spec import AttentionSpec
+from tp_engine.layers.compressed_attention.spec import CompressedAttentionSpec
 from tp_engine.layers.gated_delta_net.spec import DeltaNetSpec
 from tp_engine.layers.mamba2.spec import Mamba2Spec
 from tp_engine.layers.mla.spec import MLASpec
@@ -15,6 +16,7 @@ AnyBlockSpec = (
     AttentionSpec
     | MLASpec
     | DeltaNetSpec
+    | CompressedAttentionSpec
     | Mamba2Spec
     | MlpSpec
     | MoESpec
@@ -26,6 +28,7 @@ AnyBlockSpec = (
 __all__ = [
     "AnyBlockSpec",
     "AttentionSpec",
+    "CompressedAttentionSpec",
     "DeltaNetSpec",
     "LayerEmbeddingSpec",
     "LayerInputSpec",

@@ -13,7 +13,10 @@ from tp_engine.declarations.aux_drafter import AUX_STATES, AuxDrafterSpec
 from tp_engine.declarations.hand_over import borrowed_caches
 from tp_engine.declarations.rope import Rope
 from tp_engine.kernels.gemm.interface import InputNorm
+from tp_engine.kernels.hyper_connections.interface import HyperConnection
 from tp_engine.layers.attention.borrowed_kv import BorrowedKV
+from tp_engine.layers.hyper_connections.layer import build_connection
+from tp_engine.layers.hyper_connections.spec import HEAD_CONNECTION, MIXING, STREAMS
 from tp_engine.layers.registry import build_block
 from tp_engine.model_executor.adapters import adapted_embedding
 from tp_engine.model_executor.context import Block, Context, StepInputs
@@ -27,6 +30,7 @@ class BuiltBranch(NamedTuple):
     input_norm: Tensor | None
     block: Block
     output_norm: Tensor | None
+    connection: HyperConnection | None = None
 
 
 class BuiltLayer(NamedTuple):
@@ -48,6 +52,9 @@ class ResidualStream:
         self.padded = context.buffer(NORMED)[:tokens]  # [tokens, hidden], padded with zero columns
         self.normed = self.padded[:, : self.residual.shape[1]]
         self.update: Tensor | None = None  # [tokens, hidden]: an output that has not been added yet
+
+    def start(self) -> None:
+        """Begin from the embeddings, which are in `residual`."""
 
     def pass_through(self, layer: BuiltLayer, step: StepInputs) -> None:
         """Run one decoder layer."""
@@ -102,6 +109,35 @@ class ResidualStream:
             self.update = None
 
 
+class HyperConnectedStreams(ResidualStream):
+    """A step's hidden states as several streams (mHC). `residual` holds their last weighted sum."""
+
+    def __init__(self, context: Context, tokens: int, head_connection: HyperConnection | None) -> None:
+        super().__init__(context, tokens)
+        self.streams = context.buffer(STREAMS)[:tokens]  # [tokens, streams * hidden]
+        self.mixing = context.buffer(MIXING)[:tokens]
+        self.head_connection = head_connection
+
+    def start(self) -> None:
+        """Begin every stream as a copy of the embeddings."""
+        self.context.copy(self.residual[:, None], self.streams.unflatten(1, (-1, self.residual.shape[1])))
+
+    def pass_through(self, layer: BuiltLayer, step: StepInputs) -> None:
+        for branch in layer.branches:
+            with self.context.ranges.among_kernels(branch.name):
+                output = branch.block.forward(self._collapse(branch.connection, branch.input_norm), step)
+                self.context.ops.write_streams(output, self.mixing, self.streams)
+
+    def read(self, norm: Tensor | None) -> Tensor:
+        """Return the final hidden states."""
+        return self._collapse(self.head_connection, norm)
+
+    def _collapse(self, connection: HyperConnection | None, norm: Tensor | None) -> Tensor:
+        assert connection is not None
+        self.context.ops.read_streams(self.streams, connection, self.mixing, self.residual)
+        return super().read(norm)
+
+
 class Decoder:
     """Runs the layers of one pipeline stage.
 
@@ -121,21 +157,27 @@ class Decoder:
         borrowed = borrowed_caches(arch, self.stage.layers)
         self.borrowed = [BorrowedKV(spec, context.in_layer(i)) for i, spec in borrowed.items()]
         self.final_norm = context.optional_vector("final_norm")
+        self.head_connection = build_connection(context, HEAD_CONNECTION)
         self.aux_states = _aux_states(context)
 
     def forward(self, step: StepInputs, embeddings: Sequence[tuple[int, Tensor]] = ()) -> None:
         """Run one step, writing its KV cache entries and leaving the final hidden states in `states`.
 
         `embeddings` holds prompt embeddings as (first token, rows), which replace those of the token ids.
-        Between pipeline stages, the hidden states are in the `RESIDUAL` buffer.
+        Between pipeline stages, the hidden states are in the `RESIDUAL` buffer, or in `STREAMS`.
         """
         context = self.context
-        stream = ResidualStream(context, len(step.token_ids))
+        tokens = len(step.token_ids)
+        if context.shard.arch.hyper_connections:
+            stream: ResidualStream = HyperConnectedStreams(context, tokens, self.head_connection)
+        else:
+            stream = ResidualStream(context, tokens)
         if self.stage.is_first:
             self.embed(step, context.shard.arch.embedding_scale, stream.residual)
             context.all_reduce(RESIDUAL)
             for first, rows in embeddings:
                 stream.residual[first : first + len(rows)].copy_(rows, non_blocking=True)
+            stream.start()
         context.prepare_attention(step)
         for block in self.input_blocks:
             block.forward(stream.read(None), step)
@@ -180,6 +222,7 @@ def build_layer(spec: LayerSpec, context: Context) -> BuiltLayer:
             input_norm=context.optional_vector(f"{branch.name}_norm"),
             block=build_block(branch.block, context),
             output_norm=context.optional_vector(f"{branch.name}_out_norm"),
+            connection=build_connection(context, branch.name),
         )
         for branch in spec.branches
     ]

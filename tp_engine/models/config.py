@@ -12,7 +12,7 @@ from tp_engine.config import check_number
 from tp_engine.declarations.architecture import Architecture, DraftLayerSpec, LayerSpec
 from tp_engine.errors import InputError
 from tp_engine.models.common import Config
-from tp_engine.models.registry import ALIASES, FAMILIES, NEW_DESIGNS, TOWERS, WRAPPERS, Family, Wrapper
+from tp_engine.models.registry import ALIASES, FAMILIES, TOWERS, WRAPPERS, Family, Wrapper
 from tp_engine.models.rope import check_partial_rotary, check_rope_numbers, max_positions
 from tp_engine.models.unread_settings import Settings, declared_settings, without_unread_settings
 
@@ -84,8 +84,6 @@ def _check_supported(settings: Settings, text_type: str) -> None:
     Fine-tuning tools mix the names of a multimodal wrapper and of its text model, so either class will do.
     """
     model_type = settings.get("model_type")
-    if reason := NEW_DESIGNS.get(str(model_type)):
-        raise InputError(f"The model_type {model_type!r} is not supported: {reason}.")
     model_class = _model_class(settings)
     if family := FAMILIES.get(text_type):
         accepted = "|".join(("", "medusa.*", family.model_class, *_wrapper_classes(text_type)))

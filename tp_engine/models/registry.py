@@ -6,7 +6,7 @@ from typing import Any
 
 from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.declarations.draft_layer import DraftModules
-from tp_engine.models import deepseek, dense, gemma, mamba2, moe, qwen3_next
+from tp_engine.models import deepseek, deepseek_v4, dense, gemma, mamba2, moe, qwen3_next
 from tp_engine.models.common import Config
 from tp_engine.models.mtp import deepseek_draft, qwen_draft
 
@@ -103,6 +103,9 @@ FAMILIES = {
         also_known=("rope_interleave",),
         draft=deepseek_draft,
     ),
+    "deepseek_v4": Family(
+        "DeepseekV4ForCausalLM", deepseek_v4.deepseek_v4, deepseek_v4.settings, partial_rotary=True
+    ),
     "glm_moe_dsa": Family(
         "GlmMoeDsaForCausalLM",
         deepseek.glm_moe_dsa,
@@ -123,7 +126,6 @@ FAMILIES = {
 }
 # Model types that transformers does not know, and that have another family's architecture.
 ALIASES = {"kimi_k2": "deepseek_v3"}
-NEW_DESIGNS = {"deepseek_v4": "its pooled attention and its mixed residual streams have no kernels here"}
 WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text"),
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text"),

@@ -136,7 +136,7 @@ def max_positions(config: Any) -> int:
         # Beyond its original length such a model needs dual chunk attention, which we lack.
         return min(declared, int(dual_chunks["original_max_position_embeddings"]))
     parameters = _parameters(config)
-    settings = parameters.get("full_attention", parameters)
+    settings = parameters.get("full_attention") or parameters.get("compress") or parameters
     # These two are often switched on without raising max_position_embeddings.
     if settings["rope_type"] == "yarn" and settings.get("factor"):
         return max(declared, int(settings["original_max_position_embeddings"] * settings["factor"]))

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 from tp_engine.declarations.activations import GATES
@@ -20,6 +21,7 @@ from tp_engine.declarations.weights import Role, Weight
 from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.case import Case
 from tp_engine.kernels.cases.standard import Cases
+from tp_engine.kernels.compressed_attention.cases import CompressedLayer
 from tp_engine.kernels.implementations import FUSED_QUANTIZATION, NORM_GEMV, Implementation, Operation
 from tp_engine.kernels.indexer.cases import IndexerLayer
 from tp_engine.kernels.mla.cases import MLALayer
@@ -31,6 +33,7 @@ from tp_engine.layers.indexer.spec import INDEX_CACHE, IndexerShape
 from tp_engine.layers.specs import (
     AnyBlockSpec,
     AttentionSpec,
+    CompressedAttentionSpec,
     DeltaNetSpec,
     LayerEmbeddingSpec,
     LayerInputSpec,
@@ -158,6 +161,18 @@ class _Lister:
             yield from self._block(block, layer)
             if block.indexer_shape:
                 yield from self._key_selection(block.indexer_shape)
+        if connections := self.shard.arch.hyper_connections:
+            for tokens, is_head in product(ROW_TOKENS, (False, True)):
+                name = f"hyper-connection{' of the head' * is_head}, {tokens} tokens"
+                yield _probe(
+                    Operation.HYPER_CONNECTIONS,
+                    name,
+                    Cases.hyper_connection,
+                    connections,
+                    tokens,
+                    hidden,
+                    is_head,
+                )
         if self.shard.stage.is_last:
             yield from self._logits()
 
@@ -186,7 +201,9 @@ class _Lister:
                 width = len(tiled_share(block.width, self.shard.tp_size, self.shard.rank))
                 yield from self._gates(width, "relu")
             case MlpSpec() if GATES in self.shard.buffers:  # Its gate and its up are two matrices.
-                yield from self._gates(self.shard.buffers[GATES].columns, block.activation)
+                yield from self._gates(self.shard.buffers[GATES].columns, block.activation, limit=block.limit)
+            case CompressedAttentionSpec():
+                yield from self._compressed_attention(block)
             case Mamba2Spec():
                 yield from self._mamba2(block)
             case MoESpec():
@@ -211,10 +228,14 @@ class _Lister:
                 name = f"RMSNorm of {width}{' with a residual' * residual}, {tokens} tokens"
                 yield _probe(Operation.NORM, name, Cases.norm, tokens, width, residual)
 
-    def _gates(self, width: int, activation: str, one_gate: bool = False) -> Iterator[Probe]:
+    def _gates(
+        self, width: int, activation: str, one_gate: bool = False, limit: float = 0.0
+    ) -> Iterator[Probe]:
         for tokens in ROW_TOKENS:
             name = f"{'one ' * one_gate}{activation} gate on {width}, {tokens} tokens"
-            probe = _probe(Operation.ELEMENTWISE, name, Cases.gate, tokens, width, activation, one_gate)
+            probe = _probe(
+                Operation.ELEMENTWISE, name, Cases.gate, tokens, width, activation, one_gate, limit
+            )
             yield probe._replace(is_contiguous=one_gate)  # A model's single column of gates is.
 
     def _query_scales(self, scale: QueryScale | None, width: int) -> Iterator[Probe]:
@@ -312,7 +333,7 @@ class _Lister:
         raise ValueError(f"Layer {layer} has a gated matrix, but no MLP.")
 
     def _moe(self, spec: MoESpec, layer: int | None) -> Iterator[Probe]:
-        extras = (spec.has_choice_bias, spec.has_expert_scales)
+        extras = (spec.has_choice_bias, spec.has_expert_scales, spec.hashed_tokens > 0)
         for tokens in ROW_TOKENS:
             name = f"routing among {spec.count} by {spec.routing} with {extras}, {tokens} tokens"
             yield _probe(Operation.ROUTING, name, Cases.route, tokens, spec.count, spec.routing, *extras)
@@ -453,6 +474,28 @@ class _Lister:
             for step, spans, padding in self._steps(self.effort.max_context, can_share=False):
                 name = f"index keys of {tuple(indexer.shape)}, {step}"
                 yield _probe(Operation.INDEXER, name, Cases.store_index_keys, indexer, spans, *rope, padding)
+
+    def _compressed_attention(self, spec: CompressedAttentionSpec) -> Iterator[Probe]:
+        probe = partial(_probe, Operation.COMPRESSED_ATTENTION)
+        layer = CompressedLayer(
+            heads=len(spec.own_heads(self.shard.tp_size, self.shard.rank)),
+            head_dim=spec.head_dim,
+            rotary_dim=2 * len(spec.rope.frequencies),
+            window=spec.window,
+            ratio=spec.compressor.ratio if spec.compressor else 0,
+            overlaps=bool(spec.compressor and spec.compressor.overlaps),
+            top_k=min(spec.indexer.top_k, PROBED_TOP_K) if spec.indexer else 0,
+            page_size=self.limits.page_size,
+            cache=self.shard.precision.dtype,
+        )
+        # The indexer's keys come from the same compressor, at another width.
+        for each in [layer, layer._replace(head_dim=spec.indexer.keys.head_dim)] if spec.indexer else [layer]:
+            for is_inverse in (False, True):
+                name = f"RoPE{' backwards' * is_inverse} on {each.heads} heads of {each.head_dim}"
+                yield probe(name, Cases.rotate_heads, each, ROW_TOKENS[-1], is_inverse)
+            for step, spans, padding in self._steps(self.effort.max_context // 2):
+                name = f"compressed attention of {tuple(each)}, {step}"
+                yield probe(name, Cases.compressed_attention, each, spans, padding)
 
     def _key_selection(self, shape: IndexerShape) -> Iterator[Probe]:
         for top_k in {shape.top_k, min(shape.top_k, PROBED_TOP_K)}:

@@ -10,7 +10,7 @@ STREAMS = Buffer("streams")  # [tokens, streams * hidden]: the residual streams,
 MIXING = Buffer("stream_mixing", "float32")  # The current branch's `post` and `comb`.
 PARTIAL_LOGITS = Buffer("stream_logits", "float32")  # Scratch for the projection's split-K sums.
 PROJECTION_SPLITS = 32  # The most splits of that projection.
-HEAD = "head"  # The name of the connection before the final norm.
+HEAD_CONNECTION = "head"  # The name of the connection before the final norm.
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class HyperConnections:
         return PROJECTION_SPLITS * (self.logits + 1)
 
     def declare(self, scope: Scope, branch: str) -> None:
-        """Declare the connection of the branch with this name, or that of the HEAD, which only reads."""
-        logits, scales = (self.streams, 1) if branch == HEAD else (self.logits, 3)
+        """Declare the connection of the branch with this name, or the HEAD_CONNECTION, which only reads."""
+        logits, scales = (self.streams, 1) if branch == HEAD_CONNECTION else (self.logits, 3)
         width = self.streams * scope.hidden_size
         scope.buffer(STREAMS, width)
         scope.buffer(MIXING, self.logits - self.streams)
