@@ -10,7 +10,7 @@ GPU_PROCESSOR ?= x86_64
 # The tests start hundreds of processes, and without bytecode each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: fuzz request-scaling stop-each-process families-under-faults bad-disks setup run test check lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
+.PHONY: fuzz request-scaling stop-each-process families-under-faults kill-ranks bad-disks setup run test check lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
 
 setup: .venv/installed
 
