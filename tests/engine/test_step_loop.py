@@ -7,18 +7,21 @@ from random import Random
 import pytest
 
 from tests.engine.simulation import EOS, PagedRanks, limits_of, naive_view, next_token, score
+from tp_engine.declarations.architecture import Branch, DraftLayerSpec, LayerSpec
 from tp_engine.declarations.own_drafters import DraftModelSpec, MtpSpec
 from tp_engine.engine.leader import Leader
 from tp_engine.kv_cache.layout import choose_groups
 from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.kv_cache.spec import PagedEntries, PagedKV, PagedLatent
 from tp_engine.kv_cache.state_slots import MIN_SLOTS
+from tp_engine.layers.specs import MlpSpec
 from tp_engine.messages import Progress, Request, RequestParams, Stats
 from tp_engine.scheduler.scheduler import Scheduler
 from tp_engine.scheduler.sequence import Sequence, SharedPrompt
 from tp_engine.spec_decode.policy import Speculator
 
 CONTEXT = 40
+MTP = MtpSpec(DraftLayerSpec(LayerSpec((Branch("mlp", MlpSpec(1)),)), modules=None), number=0)
 
 
 def is_long(tokens, limits):
@@ -96,7 +99,7 @@ class Simulation:
         limits = limits_of(random.randint(1, 6), random.randint(6, 20), CONTEXT, random.choice([1, 2, 4]))
         limits = with_caches(limits, kinds, random)
         self.limits = replace(limits, long_rope_after=random.choice([0, 0, random.randint(1, 30)]))
-        drafters = [None, MtpSpec(None, 0) if stages == 1 else None]
+        drafters = [None, MTP if stages == 1 else None]
         if kinds in (["full"], ["full", "recurrent"]):  # A draft model needs every page of the first table.
             drafters.append(DraftModelSpec(vocab_size=5))
         drafter = random.choice(drafters)
