@@ -199,7 +199,7 @@ def test_a_failed_capture_that_breaks_the_device_names_the_way_out(one_real_laye
 )
 def test_a_small_ladder_holds_every_step_that_decodes_or_verifies(batch, tokens, drafts):
     ladder = graph_ladder(replace(limits_of(batch, tokens), draft_tokens=drafts))
-    assert len(ladder) <= 58
+    assert len(ladder) <= 72
     assert all(Shape(tokens, batch, tokens).holds(shape) for shape in ladder)
     for sequences, query in product(range(1, batch + 1), range(1, drafts + 2)):
         for total in (sequences - 1 + query, sequences * query):
@@ -226,6 +226,6 @@ def test_the_plan_counts_the_ladder():
 
     graphs, size = graphs_and_bytes(speculative="none")
     more_graphs, larger_size = graphs_and_bytes()  # N-gram drafts are on by default.
-    assert (graphs, more_graphs) == (38, 56)
+    assert (graphs, more_graphs) == (52, 72)
     assert larger_size - size == (more_graphs - graphs) * len(spec.arch.layers) * GRAPH_BYTES_A_LAYER
     assert graphs_and_bytes(enforce_eager=True)[1] == 0

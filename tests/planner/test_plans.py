@@ -20,6 +20,13 @@ def test_gemma_2_9b_fits_below_its_weights_by_offloading(plan):
     assert rank["weights_bytes"] + rank["offloaded_bytes"] == pytest.approx(5468 * MIB, rel=0.005)
 
 
+@pytest.mark.parametrize(("memory", "batch"), [("48GiB", 256), ("80GiB", 1024)])
+def test_a_large_card_gets_a_batch_of_1024_unless_the_user_chooses(plan, memory, batch):
+    flags = f"--device cuda --device_memory {memory}"
+    assert plan("llama-3.1-8b", flags)["max_batch_size"] == batch
+    assert plan("llama-3.1-8b", f"{flags} --max_batch_size 300")["max_batch_size"] == 300
+
+
 def test_a_large_vocabulary_needs_no_large_buffer(plan):
     result = plan("qwen1.5-1.8b", "--quantization int4 --device_memory 16739180544 --max_num_tokens 4096")
     assert (result["fits"], result["max_num_tokens"]) == (True, 4096)

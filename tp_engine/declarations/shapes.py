@@ -8,14 +8,14 @@ from typing import NamedTuple
 from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.drafters import Chain, DrafterSpec
 
-MAX_GRAPH_TOKENS = 512
-DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, MAX_GRAPH_TOKENS)
+MAX_GRAPH_TOKENS = 1024
+DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 896, MAX_GRAPH_TOKENS)
 # Token counts for steps that include prefill. In a larger step the GPU takes longer than Python needs to
 # launch the kernels, so a graph would not help.
 MIXED_SIZES = (32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
-# Sequence counts for those steps. Attention launches thread blocks for padding sequences too, so small
-# batches get their own shape.
-MIXED_SEQUENCES = (32, 256)
+# Sequence counts for those steps. Some kernels launch thread blocks for padding sequences too, so smaller
+# batches get their own shapes.
+MIXED_SEQUENCES = (32, 256, 1024)
 # The tokens per sequence that are assumed for steps in which most sequences verify drafts.
 TYPICAL_VERIFY_TOKENS = 4
 

@@ -35,9 +35,12 @@ class StepSize(NamedTuple):
 
 # The step sizes to try, best first. A CPU gains nothing from steps of more than 512 tokens.
 STEP_SIZES = {
-    "cuda": ((8192, 256), (4096, 256), (2048, 128), (1024, 64), (512, 16), (256, 8)),
+    "cuda": ((8192, 1024), (8192, 256), (4096, 256), (2048, 128), (1024, 64), (512, 16), (256, 8)),
     "cpu": ((512, 256), (256, 64), (128, 16), (64, 8)),
 }
+# A smaller card seldom has the KV pool for more sequences than these, so their graphs would be wasted.
+LARGE_CARD_BYTES = 70 * 2**30
+SMALL_CARD_SEQUENCES = 256
 PAGE_SIZE = 32
 USEFUL_CONTEXT = 2048  # Weights are offloaded if the context would otherwise be shorter than this.
 MIN_CONTEXT = 128
@@ -126,6 +129,8 @@ class Fitter:
     def fit(self) -> MemoryPlan:
         """The best plan that fits, or else the smallest plan."""
         steps = [StepSize(*sizes) for sizes in STEP_SIZES[self.kind]]
+        if min(device.total for device in self.devices) < LARGE_CARD_BYTES:
+            steps = [step for step in steps if step.sequences <= SMALL_CARD_SEQUENCES]
         smallest = steps[-1]
         wanted = self.wanted_context
         useful = wanted if self.options.max_seq_len else min(wanted, USEFUL_CONTEXT)
