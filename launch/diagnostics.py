@@ -74,7 +74,9 @@ class Doctor:
         if start is None:
             subject = sample_subject(backend)
             dtype = torch_dtype(subject.limits.activation_dtype)
-            connections, _ = connect_and_measure(control, options, placement, dtype, self.tell)
+            connections, _ = connect_and_measure(
+                control, options, placement, dtype, subject.arch.hidden_size, self.tell
+            )
             self._time_all_reduces(connections.transport, placement.device)
             connections.close()
             check = startup.new_check(control, options, verdicts, self.tell)
@@ -109,7 +111,7 @@ class Doctor:
         if transport is None:
             return
         for size in ALL_REDUCE_SIZES:
-            x = torch.zeros(size, device=device)
+            x = torch.zeros(size, device=device).view(-1, min(size, 4096))  # Rows, like activations.
             all_reduce = transport.all_reduce(x)
             all_reduce()
             started = time.perf_counter()

@@ -303,7 +303,9 @@ def test_the_plan_counts_what_the_communicator_and_the_one_shot_buffer_took(monk
     told = []
     with FakeTensorMode():
         placement = connections.Placement(CUDA, "a", CARD)
-        _, share = connections.connect_and_measure(control, OPTIONS, placement, torch.bfloat16, told.append)
+        _, share = connections.connect_and_measure(
+            control, OPTIONS, placement, torch.bfloat16, 4096, told.append
+        )
     assert [status.text for status in told] == [transport.try_one_shot.return_value]
     assert plan_memory(SPEC, None, OPTIONS, [share, share]).ranks[0].terms["collectives"] == 906 * MIB
 

@@ -14,16 +14,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from unittest import mock
 
+import torch
 import triton
 
 from tests.kernels import launch_report
-from tests.kernels.model_launches import SHAPES, Model, build_runner, launches_of
+from tests.kernels.model_launches import META, SHAPES, Model, build_runner, launches_of
 from tp_engine.declarations.shapes import Shape, warm_up_shapes
+from tp_engine.kernels.all_reduce.gpu import OneShot
 from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
+from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.runtime.gpu.tiles import Crossover, MatmulTile
 from tp_engine.kernels.runtime.gpu.workspace import SMALL_BATCH
-from tp_engine.kernels.tuning.launches import Launch
+from tp_engine.kernels.tuning.launches import Launch, record_launches
 from tp_engine.kernels.tuning.machine_code import inspect
 from tp_engine.models import FAMILIES
 
@@ -132,6 +135,16 @@ class Gate:
         missed = [kind for kind in kinds if not any(kind in problem for problem in problems)]
         self._report("wasteful launches are caught", missed)
 
+    def compile_the_all_reduce(self, target: Target) -> None:
+        """The runners here have no peers, so they never launch it. These are Llama-3.1-70B's on 8 cards."""
+        x = torch.empty(4, 8192, dtype=torch.bfloat16, device=META)
+        with record_launches(target) as launches:
+            one_shot = OneShot([0] * 8, rank=1, device=META)
+            one_shot.all_reduce(x)
+            one_shot.all_reduce_and_norm(InputNorm(x, x[0].float(), 1e-5, x), x)
+        for launch in launches:
+            self._check(Job(target, Model("llama-3.1-70b", tp_size=8)), launch)
+
     def try_a_hazardous_kernel(self) -> None:
         """Without its wait, the int4 matmul has the race. A check that does not see it is worth nothing."""
         if tuple(map(int, triton.knobs.nvidia.ptxas.version.split("."))) >= PTXAS_WITHOUT_THE_HAZARD:
@@ -174,6 +187,8 @@ def main() -> int:
     gate = Gate(every_variant=args.all and not args.quick)
     gate.try_a_hazardous_kernel()
     gate.count_launches()
+    for target in dict.fromkeys(job.target for job in jobs):
+        gate.compile_the_all_reduce(target)
     for job in jobs:
         gate.run(job)
     print(f"Triton {triton.__version__}: {len(gate.compiled)} kernels, {gate.failures} failures")

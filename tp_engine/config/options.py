@@ -168,7 +168,7 @@ class EngineOptions:
         choices=("auto", "mpi", "torch"),
     )
     disable_custom_all_reduce: bool = option(
-        False, "keep small all-reduces on NCCL, and try no one-shot kernel", type=bool
+        False, "keep all-reduces on NCCL, and try no custom kernel", type=bool
     )
     dtype: str = option("auto", "the weights' type; auto keeps the checkpoint's", choices=("auto", *DTYPES))
     kv_cache_dtype: str = option(

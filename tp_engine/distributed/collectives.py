@@ -6,6 +6,7 @@ that the other ranks do not hang.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from tp_engine.declarations.buffers import logit_stride
 from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.shard import Shard
 from tp_engine.distributed.links import Links
-from tp_engine.distributed.transports import Call, Transport
+from tp_engine.distributed.transports import Call, TorchTransport, Transport
+from tp_engine.kernels.gemm.interface import InputNorm
 
 BETWEEN_STAGES = (Exchange.SEND, Exchange.RECEIVE)
 
@@ -41,6 +43,9 @@ class Collectives:
         # A hook for fault injection, called with each collective's index and tensor before it runs.
         self.before: Callable[[int, Tensor], None] | None = None
         self._tp_size = shard.tp_size
+        custom = transport.custom if isinstance(transport, TorchTransport) else None
+        self._one_shot = custom.one_shot if custom else None
+        self._left_to_caller: str | None = None  # The buffer whose exchange `run` passes over.
         self._logit_stride = logit_stride(shard.widest_vocab)
         self._buffers = buffers
         self._enqueue = enqueue
@@ -76,16 +81,35 @@ class Collectives:
 
     def run(self, buffer: str) -> None:
         """Perform the next collective of the list, which must be of this buffer."""
-        collective = self._list[self._next]
-        if collective.buffer != buffer:
-            raise RuntimeError(f"A block exchanges {buffer} where it declared {collective.buffer}.")
-        if self.before:
-            self.before(self._next, self._tensor(collective))
-        self._next += 1
+        if buffer == self._left_to_caller:
+            return
+        collective = self._advance(buffer)
         if collective.kind in BETWEEN_STAGES:
             self._hand_over(collective)
         elif self.transport is not None:
             self._enqueue(self._counted(self._call(self.transport, collective)))
+
+    def fuses_norm(self, x: Tensor) -> bool:
+        """Whether one kernel can all-reduce this tensor, add it to the residual, and apply an RMSNorm."""
+        return self._one_shot is not None and self._one_shot.takes(x)
+
+    @contextmanager
+    def leaving(self, buffer: str) -> Iterator[None]:
+        """Within the block, `run` passes over this buffer's all-reduce. The caller must run it afterwards."""
+        self._left_to_caller = buffer
+        try:
+            yield
+        finally:
+            self._left_to_caller = None
+
+    def run_with_norm(self, buffer: str, norm: InputNorm, out: Tensor) -> None:
+        """Perform the next collective, an all-reduce of the norm's update, and write the norm to `out`.
+
+        A peer may meet it with a plain `run`, as one does that drains.
+        """
+        assert self._one_shot is not None
+        self._advance(buffer)
+        self._enqueue(self._counted(partial(self._one_shot.all_reduce_and_norm, norm, out)))
 
     def replay(self, graph: Callable[[], None]) -> None:
         """Run a graph that holds all the collectives of the list."""
@@ -118,6 +142,16 @@ class Collectives:
         mine = self._buffers["candidates"][:rows].view(-1)
         gathered = self._buffers["all_candidates"][: self._tp_size * rows].view(self._tp_size, -1)
         return mine.view(torch.int32), gathered.view(torch.int32)
+
+    def _advance(self, buffer: str) -> Collective:
+        """Take the next collective of the list, which must be of this buffer."""
+        collective = self._list[self._next]
+        if collective.buffer != buffer:
+            raise RuntimeError(f"A block exchanges {buffer} where it declared {collective.buffer}.")
+        if self.before:
+            self.before(self._next, self._tensor(collective))
+        self._next += 1
+        return collective
 
     def _hand_over(self, collective: Collective) -> None:
         """Send hidden states to the next pipeline stage, or receive them from the previous one.

@@ -20,7 +20,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from tp_engine.declarations.buffers import REDUCE_PIECE
 from tp_engine.distributed.control import Control
-from tp_engine.distributed.one_shot import OneShot, describe_choice, objection_to
+from tp_engine.distributed.custom_all_reduce import CustomAllReduce
 
 Call = Callable[[], object]
 LOOPBACK = "127.0.0.1"
@@ -157,7 +157,7 @@ class TorchTransport:
         # With a `device_id`, torch warns that sends and receives run one after another. That is intended.
         os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
         self.group: dist.ProcessGroup | None = None  # The world.
-        self._one_shot: OneShot | None = None
+        self.custom: CustomAllReduce | None = None
         on_gpu = device.type == "cuda"
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
@@ -167,20 +167,21 @@ class TorchTransport:
             device_id=device if on_gpu else None,
         )
 
-    def try_one_shot(self, control: Control, device: torch.device) -> str:
-        """Turn on the one-shot all-reduce if it works on every rank of `control`.
+    def try_one_shot(
+        self, control: Control, device: torch.device, dtype: torch.dtype, hidden_size: int
+    ) -> str:
+        """Turn on the one-shot all-reduce, and torch's for larger tensors, where they work on every rank.
 
-        Return a line for the log.
+        They are tried on activations of this `dtype` and `hidden_size`. Return a line for the log.
         """
-        one_shot = OneShot(device, self.group)
-        objection = objection_to(one_shot, control, plain=self.all_reduce)
-        if objection is None:
-            self._one_shot = one_shot
-        return describe_choice(objection)
+        custom = CustomAllReduce(device, self.group)
+        line = custom.choose(control, self.all_reduce, dtype, hidden_size)
+        self.custom = custom
+        return line
 
     def all_reduce(self, x: Tensor) -> Call:
-        if self._one_shot is not None and self._one_shot.takes(x):
-            return self._one_shot.all_reduce(x)
+        if self.custom is not None and (call := self.custom.all_reduce(x)):
+            return call
         return partial(dist.all_reduce, x, group=self.group)
 
     def all_gather(self, x: Tensor, out: Tensor) -> Call:

@@ -46,12 +46,17 @@ class Connections(NamedTuple):
 
 
 def connect_and_measure(
-    control: Control, options: EngineOptions, placement: Placement, dtype: torch.dtype, tell: Tell
+    control: Control,
+    options: EngineOptions,
+    placement: Placement,
+    dtype: torch.dtype,
+    hidden_size: int,
+    tell: Tell,
 ) -> tuple[Connections, Device]:
     """Connect the ranks, test the collectives, and measure the GPU memory that they take.
 
     It returns the connections, and this rank's share with that memory recorded. Every rank must call this at
-    once. `dtype` is that of the activations.
+    once. `dtype` and `hidden_size` are those of the activations.
     """
     if control.size == 1:
         return Connections(), placement.share
@@ -64,7 +69,7 @@ def connect_and_measure(
     connections = _first_that_works(control, options, names, torch.empty(0, dtype=dtype, device=device), tell)
     wants_one_shot = options.collectives == "auto" and not options.disable_custom_all_reduce
     if wants_one_shot and _may_use_peer_access() and isinstance(connections.transport, TorchTransport):
-        tell(Status(connections.transport.try_one_shot(control, device)))
+        tell(Status(connections.transport.try_one_shot(control, device, dtype, hidden_size)))
     taken = max(0, free_before - _free_bytes(control, device))
     return connections, replace(placement.share, collectives=taken // names.count(placement.name))
 

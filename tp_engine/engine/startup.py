@@ -104,7 +104,9 @@ def load(
         _advise_tuning(control, backend, tell)
 
     with ExitStack() as on_failure:
-        connections, share = connect_and_measure(control, options, placement, dtype, tell)
+        connections, share = connect_and_measure(
+            control, options, placement, dtype, spec.arch.hidden_size, tell
+        )
         on_failure.callback(connections.close)
         shares = control.agree(share)
         plan = start.settled.plan if start.settled else _plan_that_fits(spec, draft, options, shares)

@@ -21,8 +21,8 @@ MIB = 2**20
 # Allowances for what is not a tensor on a GPU.
 CUDA_RESERVE = 640 * MIB  # The context, loaded kernels, cuBLAS's workspace and the allocator's rounding.
 NCCL_ESTIMATE = 672 * MIB  # For a plan that is made with no communicator to measure.
-# Likewise for the one-shot all-reduce's buffer, at the smallest size that the driver shares between GPUs.
-ONE_SHOT_ESTIMATE = 2 * MIB
+# Likewise for the custom all-reduces' buffer, rounded up to the pages that the driver shares between GPUs.
+ONE_SHOT_ESTIMATE = 10 * MIB
 CAPTURE_RESERVE = 64 * MIB  # Graphs are captured on a stream of their own, which cuBLAS needs workspaces for.
 GRAPH_BYTES_A_LAYER = MIB // 8  # The driver's record of a layer's launches, in one graph.
 
