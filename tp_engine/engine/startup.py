@@ -28,6 +28,7 @@ from tp_engine.messages import Failure
 from tp_engine.model_executor.context import Context
 from tp_engine.model_executor.weights import PackedWeights
 from tp_engine.planner.advice import plan_memory
+from tp_engine.planner.fit import as_planned
 from tp_engine.planner.footprint import Device, draft_limits
 from tp_engine.planner.plan import MemoryPlan
 from tp_engine.planner.spare import with_standby_room
@@ -110,6 +111,7 @@ def load(
         on_failure.callback(connections.close)
         shares = control.agree(share)
         plan = start.settled.plan if start.settled else _plan_that_fits(spec, draft, options, shares)
+        spec, options = as_planned(spec, options, plan)
         files = Files(control, spec, draft, watch_files)
         if not start.settled:  # A fault in the files is reported before the kernels' long check.
             files.open()
@@ -128,7 +130,14 @@ def load(
         shard = subjects[0].shard(shares_routing=len(set(stage_control.agree(signature))) > 1)
         read = partial(files.read, shard, plan, backend)
         # Worlds that agree on all this have the same packed weights, since they run one model.
-        layout = (names, plan.depths, plan.offload, plan.limits.kv_dtype, backend.selection)
+        layout = (
+            names,
+            plan.depths,
+            plan.offload,
+            plan.limits.kv_dtype,
+            backend.selection,
+            plan.limits.hashes_next_token,
+        )
         own_plan = plan.ranks[control.rank]
         weights = (
             memory.weights(layout, own_plan, read, may_load=not start.stands_by) if memory else read(None)

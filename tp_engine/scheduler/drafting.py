@@ -67,7 +67,7 @@ def _missing_positions(chunk: Chunk) -> range | None:
 
 def pack_drafting(step: Step, order: DraftOrder) -> None:
     """Add the drafter's passes to a packed step's plan, if it has any to run."""
-    drafting = []
+    drafting: list[int] = []
     catching_up = []
     for index, chunk in enumerate(step.chunks):
         if chunk.catch_up:
