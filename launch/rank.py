@@ -77,6 +77,7 @@ def serve(control: "Control", start: Start, watchdog: Watchdog, channel: Channel
         return
     runner = loaded.runner
     watchdog.position = lambda: Position(runner.step, runner.collectives_entered, runner.stages_passed)
+    gc.freeze()  # A collection would walk all of torch, while streams may be waiting for this world.
     gc.enable()
     if channel:
         tell_front(ready)
@@ -87,7 +88,6 @@ def serve(control: "Control", start: Start, watchdog: Watchdog, channel: Channel
             tell_front(Fatal.of(error))
         leader.ranks.stop()
     else:
-        gc.freeze()
         pipeline.take_commands(loaded.control, runner)
     watchdog.position = Position
     runner.close()
