@@ -16,8 +16,9 @@ from statistics import median
 from typing import Any
 
 from tp_engine.benchmarks.speculation import Call, time_call
+from tp_engine.checkpoints.overrides import Overrides
 from tp_engine.checkpoints.resolve import resolve_model
-from tp_engine.config import SamplingParams
+from tp_engine.config import EngineOptions, SamplingParams
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.entrypoints.llm import LLM
 from tp_engine.layers.specs import MlpSpec
@@ -77,7 +78,8 @@ def main() -> None:
     parser.add_argument("--options", type=json.loads, default={}, help="more engine options, as JSON")
     args = parser.parse_args()
 
-    arch = resolve_model(args.model, config_only=True).arch
+    overrides = Overrides.of(EngineOptions(model=args.model, **args.options))
+    arch = resolve_model(args.model, config_only=True, overrides=overrides).arch
     prompt = Random(0).choices(range(arch.vocab_size), k=PROMPT_TOKENS)
     call = Call([prompt], SamplingParams(temperature=0, max_tokens=1 + args.steps, ignore_eos=True))
     length = PROMPT_TOKENS + 1 + args.steps

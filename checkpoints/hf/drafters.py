@@ -7,7 +7,6 @@ import numpy as np
 
 from tp_engine.checkpoints.entry import AnyEntry, Entry
 from tp_engine.checkpoints.hf import published
-from tp_engine.checkpoints.hf.names import declared_name
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.declarations.aux_drafter import SOURCE_PREFIX
 from tp_engine.declarations.model import ModelSpec
@@ -20,11 +19,14 @@ RENAMED = {
     "encoder.output_norm_enc.": "hidden_norm.",
 }
 EMBEDDING = "embed_tokens.weight"
+MASK_EMBEDDING = "mask_embedding.pt"
 UNUSED = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight")  # Only training reads these.
 
 
 def list_drafter_tensors(folder: Path) -> dict[str, Entry]:
     """List a drafter's tensors, under the names that the `speculators` library gives them."""
+    if (folder / MASK_EMBEDDING).exists():
+        raise InputError(f"{folder} has its own {MASK_EMBEDDING}, which is not supported.")
     tensors = {}
     for name, entry in published.list_tensors(folder).items():
         name = name.removeprefix("model.")
@@ -40,11 +42,9 @@ def copies_the_embedding(listed: dict[str, Entry], folder: Path, model: ModelSpe
     is_comparable = model.kind == "published" and model.path.is_dir() and model.arch.embedding_scale == 1
     if EMBEDDING not in listed or not is_comparable or not published.model_files(model.path):
         return False
-    tensors = published.list_tensors(model.path)
-    table = next((it for name, it in tensors.items() if declared_name(name) == published.EMBEDDING), None)
-    if table is None or table.shape != listed[EMBEDDING].shape:
-        return False
-    return not published.tables_differ(table, listed[EMBEDDING], [model.path, folder])
+    table = published.tables_among(published.list_tensors(model.path)).get(published.EMBEDDING)
+    files = published.model_files(model.path) + published.model_files(folder)
+    return table is not None and not published.differ(table, listed[EMBEDDING], files)
 
 
 def checked_drafter_tensors(

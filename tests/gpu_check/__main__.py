@@ -17,6 +17,7 @@ SIDE_BY_SIDE_SHARE = 0.6  # Of the time limit, at most, if speed is to follow.
 WHOLE_CARD_SECONDS = 60
 RECOVERY_SECONDS = 150
 PROFILE_SECONDS = 90
+SPECULATION_SECONDS = 120
 SPEED_MARGIN = 20  # Seconds for the suite's imports and its report.
 FIND_GPU = "import torch; print(torch.cuda.get_device_name(), 'with torch', torch.__version__)"
 
@@ -64,6 +65,8 @@ def main():
             report,
             deadline if args.tiny else min(deadline, time.monotonic() + PROFILE_SECONDS),
         )
+    if "speculation" in args.stages and not args.tiny:
+        run_job(stages.speculation(), report, min(deadline, time.monotonic() + SPECULATION_SECONDS))
     if "speed" in args.stages:
         seconds = deadline - time.monotonic() - SPEED_MARGIN
         run_job(stages.speed(args.tiny, seconds, args.output_dir), report, deadline)

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from tests.gpu_check.jobs import Job
 from tests.gpu_check.variants import ADAPTER, PUBLISHED, QUANTIZATIONS, Variant, to_arguments
 from tests.tiny import FAMILIES
+from tp_engine.benchmarks.compare import gpu_suite
 from tp_engine.launch import mpirun
 
 MODEL_JOBS = 12  # Compiling takes most of the time, and each process compiles on one core.
@@ -159,6 +160,14 @@ def kernel_times(tiny):
     )
 
 
+def speculation():
+    """A step that verifies 3 of EAGLE-3's drafts and makes 3 more. The target is 1.25x a plain step."""
+    model = str(gpu_suite.SHAPES / "llama-3.1-8b")
+    flags = ["--steps", "128", "--apart", "--options", '{"startup_check": false}']  # `doctor` has run that.
+    command = _python("tp_engine.benchmarks.drafter_cost", model, *flags)
+    return Job("EAGLE-3 for Llama-3.1-8B", command, shows_output=True)
+
+
 def speed(tiny, seconds, folder):
     flags = ["--suite", "gpu", "--time_limit", f"{max(1, seconds):.0f}", "--output_dir", str(folder)]
     if tiny:
@@ -176,4 +185,4 @@ SIDE_BY_SIDE = {
     "memory": memory,
     "cpu": cpu,
 }
-NAMES = [*SIDE_BY_SIDE, "recovery", "profile", "speed"]
+NAMES = [*SIDE_BY_SIDE, "recovery", "profile", "speculation", "speed"]

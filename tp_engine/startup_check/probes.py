@@ -181,8 +181,8 @@ class _Lister:
         arch = self.shard.arch
         stage = self.shard.stage
         layers = {number: arch.layers[number] for number in stage.layers}
-        if arch.draft_layer:
-            layers[len(arch.layers)] = arch.draft_layer.layer
+        if stage.is_last:
+            layers |= arch.draft_layers
         if stage.is_first:
             yield from ((None, block) for block in arch.input_blocks)
         for number, layer in layers.items():
@@ -426,6 +426,7 @@ class _Lister:
             cache=limits.kv_dtype,
             rotary_dim=2 * len(spec.rope.frequencies),
             window=spec.window,
+            is_causal=spec.is_causal,
             softcap=spec.softcap,
             qk_norm=spec.qk_norm == "each head",
             normalizes_values=spec.normalizes_values,

@@ -54,7 +54,7 @@ def page_keys(request: Request, tokens: list[int], page_size: int) -> list[int]:
     span_hashes: defaultdict[int, list[bytes]] = defaultdict(list)  # By the page in which each begins.
     for span in request.spans:
         span_hashes[span.offset // page_size].append(span.content_hash)
-    keys = []
+    keys: list[int] = []
     key = hash(request.cache_salt)
     for end in range(page_size, len(tokens) + 1, page_size):
         key = hash((key, *tokens[end - page_size : end]))
