@@ -386,7 +386,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 ONE_PLUS_NORMS = ("gemma2", "gemma3", "gemma3_text")
-RANDOM_BUFFERS = ("e_score_correction_bias", "layer_scalar")
+RANDOM_BUFFERS = ("e_score_correction_bias", "layer_scalar", "tid2eid")
 
 
 def tiny_config(family: str = "llama", **config: Any) -> Any:
@@ -415,7 +415,9 @@ def tiny_model(
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in [*model.named_parameters(), *buffers]:
         noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.dim() >= 2 and not name.endswith("bias"):
+        if name.endswith("tid2eid"):
+            tensor.random_(settings.n_routed_experts, generator=generator)
+        elif tensor.dim() >= 2 and not name.endswith("bias"):
             gain = 1.0 if "embed_tokens" in name else 1.5
             tensor.data.copy_(noise * gain * tensor.shape[-1] ** -0.5)
         elif name.endswith(("scale", "scalar")) or ("norm" in name and family not in ONE_PLUS_NORMS):
@@ -424,9 +426,6 @@ def tiny_model(
             tensor.data.copy_(2 * noise - 3)
         else:
             tensor.data.copy_(0.3 * noise)
-    for name, table in model.named_buffers():
-        if name.endswith("tid2eid"):
-            table.random_(settings.n_routed_experts, generator=generator)
     model.save_pretrained(path)
     if tokenizer:
         save_tokenizer(Path(path))

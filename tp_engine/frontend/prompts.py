@@ -16,6 +16,7 @@ from tp_engine.frontend.rendering import render_within
 from tp_engine.frontend.text import Tokenizer
 from tp_engine.frontend.workers import WorkerFailure, WorkerPool
 from tp_engine.inputs import PromptType
+from tp_engine.layers.specs import MoESpec
 
 Prompt = PromptType
 FORMS = {"prompt", "prompt_token_ids", "prompt_embeds", "messages"}
@@ -216,6 +217,11 @@ class PromptReader:
             raise InputError(
                 f"{self.spec.name} has per-layer embeddings, which need token ids, so it cannot take "
                 "prompt_embeds.",
+                "prompt_embeds",
+            )
+        if any(isinstance(block, MoESpec) and block.hashed_tokens for block in self.spec.arch.blocks()):
+            raise InputError(
+                f"{self.spec.name} chooses experts by token id, so it cannot take prompt_embeds.",
                 "prompt_embeds",
             )
         return PromptEmbeddings.read(value, self.spec.arch.hidden_size)

@@ -153,6 +153,10 @@ def _decoder_settings(settings: Settings, has_qk_norm: bool) -> Settings:
 
 
 def _check_sizes(arch: Architecture, own: DrafterConfig, target: Architecture) -> None:
+    if target.hyper_connections:
+        raise InputError(
+            f"EAGLE-3 and DFlash cannot read {target.family}'s residual streams. Use --speculative ngram."
+        )
     advice = "Choose the drafter that was trained for this model."
     if arch.hidden_size != target.hidden_size and own.target_hidden_size == target.hidden_size:
         raise InputError("A drafter whose hidden_size differs from its target_hidden_size is not supported.")

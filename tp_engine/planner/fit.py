@@ -100,9 +100,19 @@ class Fitter:
         self.options = options
         utilization = options.gpu_memory_utilization or 1
         self.budgets = [min(device.free, int(device.total * utilization)) for device in self.devices]
+        self._check_kv_dtype()
         self.page_size = self._page_size()
         self.cache_groups = self._cache_groups()
         self.wanted_context = self._within_pool_bytes(self._wanted_context())
+
+    def _check_kv_dtype(self) -> None:
+        asked = self.options.kv_cache_dtype
+        stored = {spec.stored_dtype(asked) for spec in self.ranks[0].shard.caches_of_all_stages.values()}
+        if asked != "auto" and stored and asked not in stored:
+            raise InputError(
+                f"{self.spec.name} keeps its caches in {', '.join(sorted(stored))}, so it cannot take "
+                f"--kv_cache_dtype {asked}. Leave the option out."
+            )
 
     def _page_size(self) -> int:
         """The tokens in a page, which must hold at least one entry of every cache."""

@@ -477,6 +477,7 @@ class _Lister:
                 yield _probe(Operation.INDEXER, name, Cases.store_index_keys, indexer, spans, *rope, padding)
 
     def _compressed_attention(self, spec: CompressedAttentionSpec) -> Iterator[Probe]:
+        yield from self._norms(spec.q_lora_rank)
         probe = partial(_probe, Operation.COMPRESSED_ATTENTION)
         layer = CompressedLayer(
             heads=len(spec.own_heads(self.shard.tp_size, self.shard.rank)),
