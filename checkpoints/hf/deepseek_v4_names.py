@@ -6,7 +6,9 @@ from math import prod
 
 from tp_engine.checkpoints.entry import AnyEntry, Entry
 from tp_engine.declarations.architecture import Architecture
+from tp_engine.errors import InputError
 from tp_engine.layers.compressed_attention.spec import CompressedAttentionSpec
+from tp_engine.layers.specs import MoESpec
 
 # Each is applied once, in this order.
 RENAMES = [
@@ -53,11 +55,20 @@ def first_part(name: str) -> str:
     return name.replace(".o_a_proj.weight", ".o_a_proj.0.weight")
 
 
+def _check_expert_ids(table: Entry, arch: Architecture) -> None:
+    """Refuse a table of hash routing that names an expert which does not exist."""
+    count = next(block.count for block in arch.blocks() if isinstance(block, MoESpec))
+    if table.peek is None or not 0 <= table.peek().min(initial=0) <= table.peek().max(initial=0) < count:
+        raise InputError(f"{table.name} must hold int32 or int64 expert ids from 0 to {count - 1}.")
+
+
 def parts(name: str, entry: AnyEntry, arch: Architecture) -> dict[str, AnyEntry] | None:
     """Split o_a_proj into its groups, or flatten a table. Return None for any other tensor."""
     attention = arch.layers[0].branches[0].block
     if not isinstance(attention, CompressedAttentionSpec) or len(entry.shape) != 2:
         return None
+    if name.endswith(".tid2eid") and isinstance(entry, Entry):
+        _check_expert_ids(entry, arch)
     if name.endswith(FLATTENED) and isinstance(entry, Entry):
         flat = entry.reshaped((prod(entry.shape),))
         return {name: replace(flat, dtype="float32", load=lambda: flat.load().float())}

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from tp_engine.declarations.activations import RESIDUAL, UPDATE
-from tp_engine.errors import InputError
 from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.ops import Experts, Router, TopK
 from tp_engine.layers.mlp.layer import MlpBlock
@@ -33,11 +32,12 @@ class MoEBlock(AppliesInputNorm):
     def __init__(self, spec: MoESpec, context: Context) -> None:
         self.context = context
         self.router_matrix = context.linear("router")
+        table = context.optional_vector("token_experts")
         self.router = Router(
             spec.routing,
             choice_bias=context.optional_vector("choice_bias"),
             expert_scales=context.optional_vector("expert_scales"),
-            token_experts=_token_experts(spec, context) if spec.hashed_tokens else None,
+            token_experts=None if table is None else table.view(spec.hashed_tokens, -1),
         )
         self.router_logits = context.buffer(ROUTER_LOGITS)[:, : self.router_matrix.rows]
         self.topk_ids, self.topk_weights = map(context.buffer, spec.choice_buffers)
@@ -122,14 +122,6 @@ class LatentMoEBlock(MoEBlock):
 
 def build_moe(spec: MoESpec, context: Context) -> MoEBlock:
     return LatentMoEBlock(spec, context) if spec.latent_size else MoEBlock(spec, context)
-
-
-def _token_experts(spec: MoESpec, context: Context) -> Tensor:
-    """Return the table of hash routing, [vocab, top_k], after checking that it names only real experts."""
-    table = context.vector("token_experts").view(spec.hashed_tokens, -1)
-    if table.min() < 0 or table.max() >= spec.count:
-        raise InputError(f"Layer {context.layer}'s tid2eid names an expert outside its {spec.count} experts.")
-    return table
 
 
 def _expert_stack(spec: MoESpec, context: Context, gate_up_name: str) -> tuple[Experts, int]:
