@@ -1,6 +1,7 @@
 """Speculation beside plain decoding: python -m tp_engine.benchmarks.speculation MODEL [DRAFT_MODEL]
 
-The engines take turns on each prompt. The texts to edit are from Python's documentation.
+It compares the default method, and any draft model, with no speculation. The engines take turns on each
+prompt, after one untimed call each. The texts to edit are from Python's documentation.
 """
 
 import sys
@@ -33,6 +34,9 @@ LISTS = (
     "List 30 animals, each on a line that starts with 'The animal is'.",
 )
 NEW_TOKENS = 128
+BATCH = 16  # Sequences of random tokens, which leave a CPU no time to spare for drafts.
+WARM_UP = "Say hello in three languages."
+OPTIONS: dict[str, Any] = {"max_seq_len": 1024, "max_tokens_in_paged_kvcache": 8192}
 
 
 class Call(NamedTuple):
@@ -50,9 +54,9 @@ class Timing(NamedTuple):
     token_ids: list[list[int]]
 
 
-def ask(text: str, temperature: float = 0) -> Call:
+def ask(text: str, temperature: float = 0, max_tokens: int = NEW_TOKENS) -> Call:
     prompt = {"messages": [{"role": "user", "content": text}]}
-    return Call([prompt], SamplingParams(temperature=temperature, seed=0, max_tokens=NEW_TOKENS))
+    return Call([prompt], SamplingParams(temperature=temperature, seed=0, max_tokens=max_tokens))
 
 
 def workloads(llm: LLM) -> dict[str, list[Call]]:
@@ -63,7 +67,7 @@ def workloads(llm: LLM) -> dict[str, list[Call]]:
         "editing": [ask(f"{order}\n\n{texts[topic]}") for topic, order in EDITS.items()],
         "chat": [ask(question) for question in QUESTIONS],
         "lists": [ask(order, temperature=1) for order in LISTS],
-        "batch": [Call(batch.prompts(llm.engine.spec, draw=0), fixed_length)],
+        "batch": [Call(batch.prompts(llm.engine.spec, draw=0)[:BATCH], fixed_length)],
     }
 
 
@@ -92,9 +96,12 @@ def report(label: str, plain: list[Timing], speculating: list[Timing]) -> None:
 
 def main(model: str, draft: str | None = None) -> None:
     with ExitStack() as stack:
-        llms = {method: stack.enter_context(LLM(model, speculative=method)) for method in ("none", "ngram")}
+        methods: dict[str, dict[str, Any]] = {"none": {"speculative": "none"}, "default": {}}
         if draft:
-            llms["draft"] = stack.enter_context(LLM(model, draft_model=draft))
+            methods["draft"] = {"draft_model": draft}
+        llms = {method: stack.enter_context(LLM(model, **OPTIONS, **it)) for method, it in methods.items()}
+        for llm in llms.values():
+            time_call(llm, ask(WARM_UP, max_tokens=16))
         for workload, calls in workloads(llms["none"]).items():
             timings: dict[str, list[Timing]] = {method: [] for method in llms}
             for call in calls:

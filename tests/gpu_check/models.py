@@ -158,7 +158,7 @@ def check_model(folder, variant, size, capture_fails):
         model, twin = write_model(folder, variant.model, size)
     quantization = variant.options.get("quantization")
     reference = reference_model(twin, quantization)
-    options = size.options | variant.options
+    options = {"speculative": "none"} | size.options | variant.options  # A drill counts on its steps.
     if options.get("speculative") == "draft":
         options["draft_model"] = str(model)
     lora = ADAPTER if "lora_modules" in options else None

@@ -176,7 +176,7 @@ def main(size_name, variants):
     for variant in variants:
         with tempfile.TemporaryDirectory() as folder:
             model = tiny_model(Path(folder), **FAMILIES[variant.model] | size.config)
-            switches = {"overlap_steps": True, "enable_kv_cache_reuse": False}
+            switches = {"overlap_steps": True, "enable_kv_cache_reuse": False, "speculative": "none"}
             with planted(variant.fault), LLM(model, **size.options | switches | variant.options) as llm:
                 steps = Steps(llm, reference_model(model), size)
                 for name in (name for name in vars(Steps) if not name.startswith("_")):

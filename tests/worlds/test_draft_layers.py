@@ -1,6 +1,7 @@
 """--speculative mtp on real ranks. It may change the number of steps, and nothing else."""
 
 import shutil
+from bisect import bisect_left
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,9 @@ from tp_engine.config import EngineOptions
 from tp_engine.entrypoints.cli.main import main
 from tp_engine.errors import InputError
 from tp_engine.frontend.models import resolve
+from tp_engine.planner.advice import plan_memory
+from tp_engine.planner.fit import as_planned
+from tp_engine.planner.footprint import Device
 
 NAMES = ("deepseek_v3", "glm4_moe", "qwen3_next", "qwen3_5_text")
 UNDER_FAULTS = {"deepseek_v3": 2, "qwen3_next": 3}  # With the draft layer's number.
@@ -56,7 +60,8 @@ def world(models, tmp_path_factory):
         jobs[name, "plain"] = job(models[name].folder, ALONE + SAMPLED + REQUESTS)
         jobs[name, "faulty"] = job(models[name].folder, REQUESTS, inject_fault=faults, **OVERLAPPED)
     jobs["sampled"] = job(deepseek, SAMPLED, **OVERLAPPED)
-    jobs["adaptive"] = job(deepseek, REQUESTS[:4], speculative="mtp", max_batch_size=2)
+    jobs["adaptive"] = job(deepseek, REQUESTS[:4], speculative=None, max_batch_size=2)
+    jobs["default"] = job(deepseek, ALONE, speculative=None, num_draft_tokens=3)
     jobs["converted"] = job(converted, ALONE, **MTP)
     jobs["converted, plain"] = job(converted, ALONE)
     jobs["overflowing"] = job(overflowing, ALONE, **MTP)
@@ -127,6 +132,41 @@ def test_a_rank_that_is_killed_in_the_layer_changes_no_bit(world, models):
         outcome = answer(llm, REQUESTS[:8])
     assert outcome.bits == world["deepseek_v3", "plain"].bits[2:10]
     assert (outcome.stats["ranks_lost"], outcome.stats["pages_in_use"]) == (1, 0)
+
+
+def test_the_layer_drafts_by_default(world):
+    assert draft_counts(world["default"]) == draft_counts(world["deepseek_v3"])
+
+
+def test_by_default_the_layer_is_left_out_if_it_would_cost_context(models):
+    options, spec, _ = resolve(EngineOptions(model=str(models["glm4_moe"].folder), max_num_tokens=16), 1)
+
+    def plan_within(size, **changes):
+        return plan_memory(spec, None, replace(options, **changes), [Device("cpu", size, size)])
+
+    roomy = plan_within(2**32)
+    assert as_planned(spec, options, roomy) == (spec, replace(options, speculative="mtp"))
+
+    def has_whole_context(size):
+        plan = plan_within(size, speculative="mtp")
+        return plan.fits and plan.limits.max_seq_len == roomy.limits.max_seq_len
+
+    size = bisect_left(range(2**32), True, key=has_whole_context) - 1
+    tight = plan_within(size)
+    assert (tight.limits.max_seq_len, tight.limits.draft_tokens) == (roomy.limits.max_seq_len, 15)
+    assert as_planned(spec, options, tight)[0].arch.draft_layer is None
+    assert "The MTP layer is left out" in " ".join(tight.advice)
+
+
+def test_a_damaged_layer_is_left_out_by_default_and_refused_if_asked_for(models, tmp_path, caplog):
+    folder = shutil.copytree(models["deepseek_v3"].folder, tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["model.layers.2.hnorm.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    assert resolve(EngineOptions(model=str(folder)), 1)[1].arch.draft_layer is None
+    assert "hnorm" in caplog.text
+    with pytest.raises(InputError, match="hnorm"):
+        resolve(EngineOptions(model=str(folder), speculative="mtp"), 1)
 
 
 def test_a_model_with_no_draft_layer_and_a_pipeline_are_refused(models, tiny, tmp_path):

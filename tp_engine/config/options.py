@@ -240,7 +240,7 @@ class EngineOptions:
 
     speculative: str | None = option(
         None,
-        "how to draft tokens (default: ngram on a CPU)",
+        "how to draft tokens (default: mtp if the model has the layer and it fits, or else ngram)",
         choices=("none", "ngram", "draft", "medusa", "mtp", *AUX_DRAFTERS),
     )
     draft_model: str | None = option(None, "the draft model, an EAGLE-3 or DFlash drafter, or Medusa heads")

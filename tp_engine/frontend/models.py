@@ -8,6 +8,7 @@ from typing import Any
 from tp_engine.checkpoints.hf.generation_config import with_generation_config
 from tp_engine.checkpoints.native.built_engine import BuiltEngine, is_built_engine
 from tp_engine.checkpoints.overrides import Overrides
+from tp_engine.checkpoints.quantized.precision import with_quantization
 from tp_engine.checkpoints.resolve import (
     published_drafter_method,
     resolve_model,
@@ -109,13 +110,14 @@ def resolve(
     check_parser_names(None, options.reasoning_parser)
     for_drafter = Overrides(download_dir=options.download_dir, hf_token=options.hf_token)
     options = _with_drafters_method(options, for_drafter)
+    mtp_is_optional = options.speculative is None and shape.pp_size == 1  # The planner may leave it out.
     spec = resolve_model(
         options.model,
         dtype=options.dtype,
         quantization=options.quantization,
         random_weights=options.random_weights,
         medusa=options.draft_model if options.speculative == "medusa" else None,
-        draft_layer=options.speculative == "mtp",
+        draft_layer=None if mtp_is_optional else options.speculative == "mtp",
         config_only=config_only,
         overrides=Overrides.of(options),
     )
@@ -149,6 +151,9 @@ def resolve(
         )
     if not config_only and not _same_tokens(spec, draft):
         raise InputError(f"{draft.name} cannot draft for {spec.name}: they have different tokenizers.")
+    if not (draft.precision.quantization or draft.precision.published or draft.kind == "converted"):
+        # A draft costs the reading of these weights, and in int8 it is accepted as often.
+        draft = with_quantization(draft, "int8")
     spec = replace(spec, arch=spec.arch.with_drafter(DraftModelSpec(spec.arch.vocab_size)))
     return for_ranks, spec, draft
 

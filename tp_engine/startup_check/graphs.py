@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tp_engine.declarations.shapes import Shape
+from tp_engine.declarations.shapes import Shape, head_ladder
 from tp_engine.distributed.control import Control
 from tp_engine.errors import EngineError
 from tp_engine.messages import ROW_SETTINGS, BlockTables, Failure, FailureKind, SamplingBatch, StepPlan
@@ -32,8 +32,8 @@ def objection_to_graphs(
     """
     for shape in shapes:
         plans = list(_two_steps(runner, shape, pages))
-        replayed = [_states_after(control, runner, plan, shape, replays=True) for plan in plans]
-        eager = [_states_after(control, runner, plan, shape, replays=False) for plan in plans]
+        replayed = [it for plan in plans for it in _outputs(control, runner, plan, shape, replays=True)]
+        eager = [it for plan in plans for it in _outputs(control, runner, plan, shape, replays=False)]
         own = None
         if not all(_agree(*pair, has_exact_sums) for pair in zip(replayed, eager, strict=True)):
             own = f"a replayed step of {shape.tokens} tokens differs from the eager one on rank {runner.rank}"
@@ -57,6 +57,9 @@ def _two_steps(runner: ModelRunner, shape: Shape, pages: int) -> Iterator[StepPl
         for _ in range(sequences)
     ]
     last_tokens = np.arange(1, sequences + 1) * query - 1
+    # A head is compared at a size of its own graphs, since an eager head is not padded.
+    has_head_graph = runner.graphs.ladder and Shape(shape.tokens, shape.tokens, 1) in head_ladder(limits)
+    rows = shape.tokens if has_head_graph else 1
     generator = np.random.default_rng(shape.tokens)
     for step in range(min(2, room)):
         plan = StepPlan(
@@ -64,7 +67,7 @@ def _two_steps(runner: ModelRunner, shape: Shape, pages: int) -> Iterator[StepPl
             query_lens=_words([query] * sequences),
             context_lens=_words([(step + 1) * query] * sequences),
             tables=BlockTables.whole(tables),
-            rows=_words(last_tokens[-1:]),
+            rows=_words(np.sort(np.arange(rows) % (sequences * query))),
         )
         if limits.state_slots and step == 0:
             plan.state_sources = _words([-1] * sequences)
@@ -78,11 +81,19 @@ def _words(values: object) -> bytes:
     return np.asarray(values, np.int32).tobytes()
 
 
-def _states_after(
+def _outputs(
     control: Control, runner: ModelRunner, plan: StepPlan, shape: Shape, replays: bool
-) -> Tensor:
-    """Run a step, and copy what this rank's forward made of its tokens to the host: [tokens, hidden]."""
-    sampling = SamplingBatch(bytes(ROW_SETTINGS.itemsize), {}) if runner.shard.rank == 0 else None
+) -> list[Tensor]:
+    """Run a step, and copy this rank's results to the host.
+
+    They are the forward's hidden states, [tokens, hidden], and any head's tokens and scores, [rows, 2].
+    """
+    settings = np.zeros(plan.num_rows, ROW_SETTINGS)
+    settings["temperature"] = settings["top_p"] = 1
+    settings["seed"] = np.arange(plan.num_rows)
+    if runner.shard.tp_size > 1:
+        plan.plain_settings = settings.tobytes()
+    sampling = SamplingBatch(settings.tobytes(), {}) if runner.shard.rank == 0 else None
     runner.launch(plan, sampling, shape, replays)
     outcome = runner.collect()
     is_error = isinstance(outcome, Failure) and outcome.kind is not FailureKind.NAN
@@ -94,7 +105,11 @@ def _states_after(
         )
     buffer = "normed" if runner.shard.stage.is_last else "residual"
     states = runner.buffers[buffer][: plan.num_tokens, : runner.shard.arch.hidden_size]
-    return states.to("cpu", copy=True).float().nan_to_num(0, 0, 0)  # A token may overflow either way.
+    outputs = [states.to("cpu", copy=True).float()]
+    if runner.shard.stage.is_last:
+        columns = [runner.buffers[name][: plan.num_rows].cpu().double() for name in ("sampled", "checks")]
+        outputs.append(torch.stack(columns, dim=1))
+    return [it.nan_to_num(0, 0, 0) for it in outputs]  # A token may overflow either way.
 
 
 def _agree(replayed: Tensor, eager: Tensor, has_exact_sums: bool) -> bool:
