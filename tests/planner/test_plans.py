@@ -186,8 +186,8 @@ def test_a_quantized_model_is_advised_only_formats_that_are_smaller(plan):
 
 
 def test_deepseek_v3_fits_in_fp8_on_eight_cards_and_caches_576_values_a_token_and_layer(plan):
-    plain = plan("deepseek-v3", "--tp_size 8 --device_memory 141GiB")
-    drafting = plan("deepseek-v3", "--tp_size 8 --device_memory 141GiB --speculative mtp")
+    plain = plan("deepseek-v3", "--tp_size 8 --device_memory 141GiB --speculative ngram")
+    drafting = plan("deepseek-v3", "--tp_size 8 --device_memory 141GiB")
     assert plain["total_parameters"] == pytest.approx(671.0e9, rel=0.001)
     for result, layers in ((plain, 61), (drafting, 62)):
         assert (result["fits"], result["max_seq_len"], result["offloaded_expert_layers"]) == (
@@ -199,7 +199,7 @@ def test_deepseek_v3_fits_in_fp8_on_eight_cards_and_caches_576_values_a_token_an
 
 
 def test_a_sparse_model_gets_its_whole_length_and_its_scores_take_a_bounded_workspace(plan):
-    result = plan("glm-5", "--tp_size 16 --device_memory 141GiB")
+    result = plan("glm-5", "--tp_size 16 --device_memory 141GiB --speculative none")
     rank = result["ranks"][0]
     assert result["max_seq_len"] == 202_752
     assert rank["kv_bytes"] == result["kv_tokens"] * 78 * (576 + 128) * 2

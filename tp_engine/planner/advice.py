@@ -34,9 +34,8 @@ def plan_memory(
     fitter = balanced_fitter(spec, draft, options, devices)
     plan = fitter.fit()
     advice = list(_what_was_given_up(plan, spec, options))
-    if plan.fits and spec.arch.draft_layer and not fitter.spec.arch.draft_layer:
+    if plan.fits and plan.shape.pp_size == 1 and spec.arch.draft_layer and not fitter.spec.arch.draft_layer:
         advice.append("The MTP layer is left out, for lack of room. --speculative mtp loads it all the same.")
-    spec = fitter.spec
     if not plan.fits or plan.offload.has_layers:
         better = [
             _suggestion(change, other)
@@ -48,7 +47,8 @@ def plan_memory(
             advice.append(
                 "No tp_size or quantization fits in this memory: it needs more, or a smaller model."
             )
-    return replace(plan, advice=tuple(advice), parameters=count_parameters(Shard(spec.arch, spec.precision)))
+    own = Shard(replace(spec.arch, draft_layer=None), spec.precision)  # As a model's size is published.
+    return replace(plan, advice=tuple(advice), parameters=count_parameters(own))
 
 
 def _what_was_given_up(plan: MemoryPlan, spec: ModelSpec, options: EngineOptions) -> Iterator[str]:
