@@ -11,7 +11,7 @@ from tp_engine.layers.gated_delta_net.layer import DeltaNetBlock
 from tp_engine.layers.mamba2.layer import Mamba2Block
 from tp_engine.layers.mla.layer import MLABlock
 from tp_engine.layers.mlp.layer import MlpBlock
-from tp_engine.layers.moe.layer import MlpAndMoEBlock, build_moe
+from tp_engine.layers.moe.layer import LatentMoEBlock, MlpAndMoEBlock, MoEBlock, build_moe
 from tp_engine.layers.per_layer_embedding.layer import LayerEmbeddingBlock, LayerInputBlock
 from tp_engine.model_executor.context import Block, Context
 
@@ -27,6 +27,11 @@ BLOCKS: dict[type[BlockSpec], Callable[[Any, Context], Block]] = {
     specs.LayerEmbeddingSpec: LayerEmbeddingBlock,
     specs.LayerInputSpec: LayerInputBlock,
 }
+# The blocks whose last step is to all-reduce their output in `UPDATE`. The residual stream may take that step
+# over, and fuse it with the next norm. A subclass is not among them unless it is listed.
+END_WITH_ALL_REDUCE = frozenset(
+    [AttentionBlock, MLABlock, DeltaNetBlock, Mamba2Block, MlpBlock, MoEBlock, LatentMoEBlock]
+)
 
 
 def build_block(spec: BlockSpec, context: Context) -> Block:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tp_engine.declarations.activations import NORMED, RESIDUAL
+from tp_engine.declarations.activations import NORMED, RESIDUAL, UPDATE
 from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.declarations.aux_drafter import AUX_STATES, AuxDrafterSpec
 from tp_engine.declarations.hand_over import borrowed_caches
@@ -17,7 +17,7 @@ from tp_engine.kernels.hyper_connections.interface import HyperConnection
 from tp_engine.layers.attention.borrowed_kv import BorrowedKV
 from tp_engine.layers.hyper_connections.layer import build_connection
 from tp_engine.layers.hyper_connections.spec import HEAD_CONNECTION, MIXING, STREAMS
-from tp_engine.layers.registry import build_block
+from tp_engine.layers.registry import END_WITH_ALL_REDUCE, build_block
 from tp_engine.model_executor.adapters import adapted_embedding
 from tp_engine.model_executor.context import Block, Context, StepInputs
 from tp_engine.model_executor.input_norm import AppliesInputNorm
@@ -43,7 +43,8 @@ class BuiltLayer(NamedTuple):
 class ResidualStream:
     """A step's hidden states as they pass through the layers.
 
-    A block's output waits in `update`, so that the residual add can be fused with the next RMSNorm.
+    A block's output waits in `update`, so that the residual add can be fused with the next RMSNorm. Where
+    one kernel can do the block's all-reduce too, that waits as well.
     """
 
     def __init__(self, context: Context, tokens: int) -> None:
@@ -52,6 +53,8 @@ class ResidualStream:
         self.padded = context.buffer(NORMED)[:tokens]  # [tokens, hidden], padded with zero columns
         self.normed = self.padded[:, : self.residual.shape[1]]
         self.update: Tensor | None = None  # [tokens, hidden]: an output that has not been added yet
+        self.is_partial = False  # Whether `update` is still only this rank's part.
+        self.fuses_all_reduce = context.collectives.fuses_norm(self.residual)
 
     def start(self) -> None:
         """Begin from the embeddings, which are in `residual`."""
@@ -60,11 +63,32 @@ class ResidualStream:
         """Run one decoder layer."""
         for branch in layer.branches:
             with self.context.ranges.among_kernels(branch.name):
-                self.update = self._run(branch, step)
+                if self.is_partial or (self.fuses_all_reduce and branch.output_norm is None):
+                    self._run_until_all_reduce(branch, step)
+                else:
+                    self.update = self._run(branch, step)
                 if branch.output_norm is not None:
+                    assert self.update is not None
+                    self._finish_update()
                     self.context.norm(self.update, branch.output_norm, self.update)
         if layer.output_scale is not None:
             self.add_update(then_scale=layer.output_scale)
+
+    def _run_until_all_reduce(self, branch: BuiltBranch, step: StepInputs) -> None:
+        """Run a block on its normed input, and leave its last all-reduce pending if it allows that."""
+        x = self.read(branch.input_norm)
+        if type(branch.block) not in END_WITH_ALL_REDUCE:
+            self.update = branch.block.forward(x, step)
+            return
+        with self.context.collectives.leaving(UPDATE.name):
+            self.update = branch.block.forward(x, step)
+        self.is_partial = True
+
+    def _finish_update(self) -> None:
+        """Run the update's all-reduce by itself, if it is pending."""
+        if self.is_partial:
+            self.is_partial = False
+            self.context.all_reduce(UPDATE)
 
     def _run(self, branch: BuiltBranch, step: StepInputs) -> Tensor:
         """Run a block on its normed input. Where the back end fuses them, the block applies the norm."""
@@ -85,7 +109,13 @@ class ResidualStream:
         """Add any pending update, apply the norm if there is one, and return the next block's input."""
         context = self.context
         if norm is not None and self.update is not None and context.shard.arch.residual_scale == 1:
-            context.norm(self.update, norm, self.normed, self.residual)
+            if self.is_partial and norm.ndim == 1:  # Otherwise an adapter replaces the weight.
+                self.is_partial = False
+                fused = InputNorm(self.update, norm, context.shard.arch.norm_eps, self.residual)
+                context.collectives.run_with_norm(UPDATE.name, fused, self.normed)
+            else:
+                self._finish_update()
+                context.norm(self.update, norm, self.normed, self.residual)
             self.update = None
             return self.padded
         self.add_update()
@@ -99,11 +129,13 @@ class ResidualStream:
         """Write the hidden states to `out`. An update stays pending, so that the model rounds as usual."""
         self.context.copy(self.residual, out)
         if self.update is not None:
+            self._finish_update()
             self.context.ops.add(self.update, out, x_scale=self.context.shard.arch.residual_scale)
 
     def add_update(self, then_scale: float = 1.0) -> None:
         """If an update is pending, add it to the residual, and multiply the sum by `then_scale`."""
         if self.update is not None:
+            self._finish_update()
             scale = self.context.shard.arch.residual_scale
             self.context.ops.add(self.update, self.residual, x_scale=scale, out_scale=then_scale)
             self.update = None
