@@ -98,7 +98,7 @@ class KeptMemory:
         with ExitStack() as turn:
             if control.rank == 0:
                 with suppress(OSError):  # The keeper's folder has gone, which storing will report.
-                    turn.enter_context(self._keeper.lock(signature))
+                    turn.enter_context(self._keeper.lock(f"{generation}-{signature}"))
             control.agree(None)
             parcel = self._whole_set(self._fetch(generation, name))
             if parcel is not None:

@@ -10,6 +10,7 @@ input which generations are still wanted, and the keeper exits when the front ha
 
 import json
 import os
+import resource
 import select
 import shutil
 import signal
@@ -17,7 +18,6 @@ import socket
 import struct
 import sys
 from contextlib import suppress
-from typing import Any
 
 SOCKET_NAME = "keeper"
 MAX_MESSAGE_BYTES = 2**16
@@ -40,20 +40,27 @@ class Keeper:
     def run(self) -> None:
         """Serve until the front has gone."""
         while True:
-            watched: list[Any] = [self._lifeline, self._front, self._listener, *self._ranks]
-            ready, _, _ = select.select(watched, [], [])
+            ready = self._wait()
             if self._lifeline in ready:
                 return
             # The front comes first, so that memory is free before a new world hears any answer.
-            if self._front in ready:
+            if self._front.fileno() in ready:
                 message = self._front.recv(MAX_MESSAGE_BYTES)
                 if not message:
                     return
                 self._keep_only(set(json.loads(message)))
-            elif self._listener in ready:
+            elif self._listener.fileno() in ready:
                 self._accept()
             else:
-                self._answer(ready[0])
+                self._answer(next(rank for rank in self._ranks if rank.fileno() in ready))
+
+    def _wait(self) -> set[int]:
+        """Return the descriptors that can be read or have been closed, once there are any."""
+        poll = select.poll()
+        poll.register(self._lifeline, select.POLLIN)
+        for connection in (self._front, self._listener, *self._ranks):
+            poll.register(connection, select.POLLIN)
+        return {descriptor for descriptor, _ in poll.poll()}
 
     def _keep_only(self, generations: set[int]) -> None:
         self._wanted = generations
@@ -99,6 +106,8 @@ def main(folder: str, listener: int, lifeline: int) -> None:
     # systemd signals every process of a service, and the ranks may still need the memory during the drain.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     Keeper(socket.socket(fileno=sys.stdin.fileno()), socket.socket(fileno=listener), lifeline).run()
     shutil.rmtree(folder, ignore_errors=True)
 
