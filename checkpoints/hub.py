@@ -164,12 +164,13 @@ class _HubModel:
 
     def _check_architecture(self, name: str) -> None:
         """Refuse a GGUF file of an unknown architecture from its first bytes, before it is downloaded."""
-        from huggingface_hub import get_session, hf_hub_url, utils
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         from tp_engine.checkpoints.gguf.config import architecture_in, check_architecture
 
         url = hf_hub_url(self.name, name, revision=self.revision)
-        headers = utils.build_hf_headers(token=self.token) | {"Range": f"bytes=0-{HEADER_BYTES - 1}"}
+        headers = build_hf_headers(token=self.token) | {"Range": f"bytes=0-{HEADER_BYTES - 1}"}
         with get_session().stream("GET", url, headers=headers, timeout=REACH_TIMEOUT) as response:
             if not response.is_success:
                 return  # The download meets the same refusal, and explains it.

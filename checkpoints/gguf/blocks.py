@@ -191,7 +191,7 @@ def _lattice_codes(type_name: str, indices: Array, signs: Array) -> Array:
 
 def _odd(scales: Array) -> Array:
     """Return the factor that each of a lattice type's small scales stands for."""
-    return (2 * scales + 1).astype(np.int8)
+    return np.asarray(2 * scales + 1, np.int8)
 
 
 def _joined_indices(low: Array, high: Array) -> Array:

@@ -34,7 +34,7 @@ class Factors(NamedTuple):
 class ExpertSizes(NamedTuple):
     """The sizes of a layer's routed experts, by which their stacked factors are taken apart."""
 
-    count: int
+    experts: int
     inputs: int
     width: int
     is_gated: bool
@@ -99,18 +99,18 @@ def _factors(
         return
     sizes = experts[stack["experts"]]
     parameter = _stacked_parameter(pair, sizes)
-    rank, remainder = divmod(pair.a.shape[0], sizes.count)
+    rank, remainder = divmod(pair.a.shape[0], sizes.experts)
     if remainder or pair.b.shape[1] != pair.a.shape[0]:
-        raise InputError(f"it is for another model: its {module} is not for {sizes.count} experts.")
+        raise InputError(f"it is for another model: its {module} is not for {sizes.experts} experts.")
     # A has the experts one after another, and B has them side by side within each column of the rank.
     label = f"{module}.{parameter}" if stack["parameter"] == "weight" else module
-    for expert in range(sizes.count):
+    for expert in range(sizes.experts):
         a = pair.a.rows(slice(expert * rank, (expert + 1) * rank))
-        b = pair.b.transposed().rows(slice(expert, None, sizes.count)).transposed()
+        b = pair.b.transposed().rows(slice(expert, None, sizes.experts)).transposed()
         name = expert_name(f"{stack['experts']}.{EXPERT}.{parameter}.weight", expert)
-        for matrix, rows in names.unfused({name: b}, arch).items():
-            assert isinstance(rows, Entry)
-            yield matrix, Factors(label, a, rows)
+        for matrix, part in names.unfused({name: b}, arch).items():
+            assert isinstance(part, Entry)
+            yield matrix, Factors(label, a, part)
 
 
 def _stacked_parameter(pair: Factors, sizes: ExpertSizes) -> str:

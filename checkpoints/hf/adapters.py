@@ -95,7 +95,7 @@ class Modules:
     def expert_count(self, matrix: str) -> int:
         """Return the number of routed experts that share this declared name, or 0 if it is not theirs."""
         module, is_routed, _ = matrix.partition(f".{EXPERT}.")
-        return self.experts[module].count if is_routed else 0
+        return self.experts[module].experts if is_routed else 0
 
 
 def _expert_sizes(gate_up: Weight) -> tuple[str, ExpertSizes]:

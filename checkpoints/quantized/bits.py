@@ -24,7 +24,7 @@ def _fields(words: Tensor, bits: int) -> Tensor:
     """
     runs = words.clone(memory_format=torch.contiguous_format).view(torch.uint8).unflatten(1, (-1, bits)).int()
     joined = (runs << torch.arange(0, 8 * bits, 8, dtype=torch.int32)).sum(2, keepdim=True, dtype=torch.int32)
-    fields = (joined >> torch.arange(0, 8 * bits, bits, dtype=torch.int32)) & (2**bits - 1)
+    fields: Tensor = (joined >> torch.arange(0, 8 * bits, bits, dtype=torch.int32)) & (2**bits - 1)
     return fields.to(torch.uint8).flatten(1)
 
 

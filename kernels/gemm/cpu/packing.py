@@ -217,7 +217,7 @@ class Packer:
         if name == "data" and format.bits == 4 and packing.has_multipliers:
             # Byte j of a word gets columns j and j + 4, so that its low nibbles are four neighbours.
             first, second = unpack_bits(plane, 4).unflatten(1, (-1, 2, 4)).unbind(2)
-            return (first | (second << 4)).flatten(1)
+            return torch.flatten(first | (second << 4), 1)
         if name == "data" and format.codes == "int4" and not packing.is_integer:
             # With its top nibble in two's complement, a float tile need not mask a word to read that code.
             return plane.view(torch.int32) ^ -(2**31)
