@@ -89,15 +89,15 @@ MIXTRAL_KEYS = {
 }
 # The rest is F32.
 MIXTRAL_TYPES = {
-    "token_embd": Type.Q4_K,
+    "token_embd": Type.IQ4_XS,
     "output": Type.Q6_K,
     "blk.0.attn_q": Type.Q4_K,
     "blk.0.attn_k": Type.Q4_K,
-    "blk.0.attn_v": Type.Q6_K,
+    "blk.0.attn_v": Type.IQ4_NL,
     "blk.0.attn_output": Type.Q5_K,
-    "blk.0.ffn_gate_exps": Type.Q4_K,
-    "blk.0.ffn_up_exps": Type.Q4_K,
-    "blk.0.ffn_down_exps": Type.Q6_K,
+    "blk.0.ffn_gate_exps": Type.Q2_K,
+    "blk.0.ffn_up_exps": Type.Q2_K,
+    "blk.0.ffn_down_exps": Type.Q3_K,
     "blk.1.attn_q": Type.Q5_0,
     "blk.1.attn_k": Type.BF16,
     "blk.1.attn_v": Type.Q5_1,
@@ -108,7 +108,15 @@ MIXTRAL_TYPES = {
     "blk.1.ffn_down_exps": Type.MXFP4,
 }
 # The package cannot round to these, so they get random bytes, and these float16 scales at these offsets.
-K_SCALES = {Type.Q4_K: {0: 2e-4, 2: 1.5e-3}, Type.Q5_K: {0: 1e-4, 2: 1.5e-3}, Type.Q6_K: {208: 5e-5}}
+K_SCALES = {
+    Type.IQ4_XS: {0: 5e-5},
+    Type.IQ4_NL: {0: 1e-3},
+    Type.Q2_K: {80: 4e-3, 82: 6e-3},
+    Type.Q3_K: {108: 1.5e-3},
+    Type.Q4_K: {0: 2e-4, 2: 1.5e-3},
+    Type.Q5_K: {0: 1e-4, 2: 1.5e-3},
+    Type.Q6_K: {208: 5e-5},
+}
 
 
 def write_gguf(path, architecture, keys, tensors, general=(), **writer_options):

@@ -55,6 +55,7 @@ class Job:
 SUBSET = [
     Job(H100, Model("gpt_oss", "mxfp4")),
     Job(H100, Model("llama-3.2-1b", "fp8"), kernels="^matmul|quantize|norm_gemv"),
+    Job(H100, Model("qwen3_moe", "iq4_xs"), kernels="^gemv"),
     Job(A100, Model("gemma4_text", cache="fp8"), kernels="rope|context|add"),
     Job(A100, Model("olmo2", "act-order", tp_size=2), kernels="square|norm_by|gather|^gemv"),
     Job(B200, Model("qwen2_moe"), kernels="context|gate|epilogue"),

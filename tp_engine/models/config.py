@@ -89,6 +89,12 @@ def _check_supported(settings: Settings, text_type: str) -> None:
         accepted = "|".join(("", "medusa.*", family.model_class, *_wrapper_classes(text_type)))
         if re.fullmatch(accepted, model_class, re.IGNORECASE):
             return
+    usual_type = next((name for name, it in FAMILIES.items() if it.model_class == model_class), None)
+    if usual_type and text_type not in FAMILIES:
+        raise InputError(
+            f"The model_type {model_type!r} is not supported. Its class {model_class} is that of "
+            f"{usual_type}, but its defaults may differ. To run it as one, set model_type in --hf_overrides."
+        )
     supported = dict.fromkeys(it.model_class for table in (FAMILIES, WRAPPERS) for it in table.values())
     raise InputError(
         f"The architecture {model_class or 'of this model'} (model_type {model_type!r}) is not "
