@@ -95,8 +95,8 @@ def inspect(launch: Launch, target: Target) -> Findings:
         problems.append(f"has no {instruction}")
     if "tf32" in ptx:
         problems.append("uses tf32")
-    # A thread of the embedding lookup takes 32 codes, which at 2 bits are only 8 bytes.
-    is_narrow = launch.name == "embed_kernel" and launch.arguments["table"].CODES in ("int2", "int3")
+    # A thread loads 32 codes at a time, which with fields of 2 bits are only 8 bytes.
+    is_narrow = any(getattr(it, "CODES", None) in ("int2", "int3") for it in launch.arguments.values())
     if launch.name not in NARROW_KERNELS and not is_narrow and not WIDE_LOAD.search(ptx):
         problems.append("has no 16-byte load")
     if kernel.metadata.launch_pdl and (early := find_early_instructions(_dump(kernel, "-sass"))):

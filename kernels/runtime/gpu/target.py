@@ -21,7 +21,7 @@ from tp_engine.kernels.runtime.gpu.tiles import (
     parse_tiles,
 )
 from tp_engine.kernels.runtime.gpu.workspace import PAIR_TILES
-from tp_engine.quantization.formats import WeightFormat
+from tp_engine.quantization.formats import SMALLEST_GROUP, WeightFormat
 
 # Triton's own functions, like ours, are bound to the compiler or the interpreter when they are imported.
 IS_INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
@@ -146,6 +146,8 @@ class Target:
                 break
         if has_fp8_inputs and format.group:
             tiles = [tile._replace(depth=format.group) for tile in tiles]
+        if format.offsets == "mins" and format.group == SMALLEST_GROUP:  # Q2_K's scales would spill.
+            tiles = [tile._replace(registers=None) for tile in tiles]
         if self.generation == HOPPER and not IS_INTERPRETED:
             return [tile._replace(has_wgmma=True) for tile in tiles]
         return tiles
