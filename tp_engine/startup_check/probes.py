@@ -301,10 +301,9 @@ class _Lister:
         most = self.effort.max_width
         hidden = min(shape.columns, self.shard.arch.hidden_size)
         name = f"RMSNorm and GEMM of {shape.rows} x {shape.columns} in {_label(weight.format)}{details}"
-        probe = partial(
-            _probe, Operation.GEMM, method=Cases.after_norm, shape=shape, hidden=hidden, **options
-        )
-        yield probe(f"{name}, 1 token", tokens=1)._replace(is_contiguous=True, fusion=NORM_GEMV)
+        arguments = {"shape": shape, "hidden": hidden, **options}
+        probe = _probe(Operation.GEMM, f"{name}, 1 token", Cases.after_norm, tokens=1, **arguments)
+        yield probe._replace(is_contiguous=True, fusion=NORM_GEMV)
 
         down = self.weights.get(weight.name.removesuffix("gate_up") + "down") if weight.is_gated else None
         second = None
@@ -313,8 +312,11 @@ class _Lister:
             name += f" and its down projection in {_label(down.format)}"
         for size in FUSED_FP8_TOKENS if weight.format in FP8_GEMM_FORMATS else ():
             if (tokens := min(size, self.limits.max_num_tokens)) >= MIN_FP8_TOKENS:
-                fused = probe(f"{name}, {tokens} tokens", tokens=tokens, down=second)
-                yield fused._replace(is_contiguous=True, fusion=FUSED_QUANTIZATION)
+                step = f"{name}, {tokens} tokens"
+                probe = _probe(
+                    Operation.GEMM, step, Cases.after_norm, tokens=tokens, down=second, **arguments
+                )
+                yield probe._replace(is_contiguous=True, fusion=FUSED_QUANTIZATION)
 
     def _suits_humming(self, weight: Weight, shape: MatrixShape) -> bool:
         return weight.role is Role.MATRIX and suits_humming(shape, self.limits.activation_dtype)
