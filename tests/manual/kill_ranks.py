@@ -17,22 +17,21 @@ from random import Random
 
 import psutil
 
+from tests.draft_layers import with_draft_layer
 from tests.tiny import FAMILIES, tiny_model
 from tests.worlds.jobs import SMALL, Outcome, answer, mixed_requests
 from tests.worlds.processes import PATIENCE, keeper_of, wait_until
 from tp_engine import LLM
 from tp_engine.benchmarks.own_server import worlds_of
 
-OPTIONS = SMALL | {"device": "cpu", "spare_world": True, "max_tokens_in_paged_kvcache": 256}
+OPTIONS = SMALL | {"device": "cpu", "tp_size": 1, "spare_world": True, "max_tokens_in_paged_kvcache": 256}
 # The model's family, and the engine's options. The kills are shared out evenly.
 SETUPS = {
     "overlap": ("llama", {"tp_size": 2, "overlap_steps": True, "kv_host_cache_bytes": 2**17}),
-    "windows": ("gemma2", {"tp_size": 1, "speculative": "ngram", "num_draft_tokens": 3}),
-    "states": (
-        "qwen3_next",
-        {"tp_size": 1, "speculative": "mtp", "num_draft_tokens": 2, "overlap_steps": True},
-    ),
-    "stages": ("llama", {"tp_size": 1, "pp_size": 2}),
+    "windows": ("gemma2", {"speculative": "ngram", "num_draft_tokens": 3, "max_tokens_in_paged_kvcache": 96}),
+    "states": ("qwen3_next", {"speculative": "mtp", "num_draft_tokens": 2, "overlap_steps": True}),
+    "drafter": ("deepseek_v3", {"speculative": "draft", "num_draft_tokens": 2}),  # It drafts for itself.
+    "stages": ("llama", {"pp_size": 2}),
 }
 KEEPER_SHARE = 0.1  # Of the rounds.
 
@@ -73,7 +72,13 @@ def run_setup(name, kills, random):
     requests = mixed_requests(24, 40, seed=random.randrange(1000))
     changed = 0
     with tempfile.TemporaryDirectory() as folder:
-        model = tiny_model(Path(folder), **FAMILIES[family])
+        model = Path(folder)
+        if options.get("speculative") == "mtp":
+            with_draft_layer(model, family)
+        else:
+            tiny_model(model, **FAMILIES[family])
+        if options.get("speculative") == "draft":
+            options = options | {"draft_model": folder}
         with LLM(model, **OPTIONS | options) as llm:
             clean = answer(llm, requests)
             tokens = sum(len(output.token_ids) for output in clean.outputs)

@@ -113,16 +113,18 @@ def load(
         plan = start.settled.plan if start.settled else _plan_that_fits(spec, draft, options, shares)
         spec, options = as_planned(spec, options, plan)
         files = Files(control, spec, draft, watch_files)
-        if not start.settled:  # A fault in the files is reported before the kernels' long check.
-            files.open()
+        memory = KeptMemory(control, start.keep, backend.device, tell) if start.keep else None
+        given = Planning(spec, draft, options, shares)
+        if not start.settled:
+            files.open()  # A fault in the files is reported before the kernels' long check.
+            memory = memory if memory and memory.passes_trial(plan.ranks[control.rank], options) else None
+            plan = with_standby_room(plan, *given) if memory else plan
 
         check = new_check(control, options, verdicts, tell)
         subjects = _subjects(control.rank, spec, draft, plan, backend)
         backend = check.choose_kernels(subjects, backend, placement.name)
-        memory = KeptMemory(control, start.keep, backend.device, tell) if start.keep else None
-        if not start.settled:
-            memory = memory if memory and memory.passes_trial(plan.ranks[control.rank], options) else None
-            plan = _final_plan(plan, Planning(spec, draft, options, shares), check, memory is not None)
+        if check.uses_reference and not start.settled:
+            plan = _plan_for_reference(plan, given, keeps_memory=memory is not None)
 
         tell(Status("mapping the kept weights" if start.settled else "loading weights"))
         stage_control = control if plan.shape.pp_size == 1 else control.split(plan.shape.tp_size)
@@ -250,16 +252,13 @@ class Planning(NamedTuple):
     shares: list[Device]
 
 
-def _final_plan(plan: MemoryPlan, given: Planning, check: StartupCheck, keeps_memory: bool) -> MemoryPlan:
-    """Adjust the plan to what the start-up check has found."""
-    if check.uses_reference:  # The reference kernels allocate memory, so no CUDA graph can capture them.
-        eager = replace(
-            given.options, enforce_eager=True, pp_partition=",".join(map(str, plan.depths)), pp_size=None
-        )
-        given = given._replace(
-            options=eager, shares=[replace(it, uses_reference=True) for it in given.shares]
-        )
-        plan = _plan_that_fits(*given)
+def _plan_for_reference(plan: MemoryPlan, given: Planning, keeps_memory: bool) -> MemoryPlan:
+    """Plan again for the reference kernels. They allocate memory, so no CUDA graph can capture them."""
+    eager = replace(
+        given.options, enforce_eager=True, pp_partition=",".join(map(str, plan.depths)), pp_size=None
+    )
+    given = given._replace(options=eager, shares=[replace(it, uses_reference=True) for it in given.shares])
+    plan = _plan_that_fits(*given)
     return with_standby_room(plan, *given) if keeps_memory else plan
 
 
