@@ -74,7 +74,7 @@ def run_setup(name, kills, random):
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder)
         if options.get("speculative") == "mtp":
-            with_draft_layer(model, family)
+            model = with_draft_layer(model, family).folder
         else:
             tiny_model(model, **FAMILIES[family])
         if options.get("speculative") == "draft":

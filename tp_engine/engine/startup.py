@@ -140,9 +140,10 @@ def load(
             backend.selection,
             plan.limits.hashes_next_token,
         )
-        own_plan = plan.ranks[control.rank]
         weights = (
-            memory.weights(layout, own_plan, read, may_load=not start.stands_by) if memory else read(None)
+            memory.weights(layout, plan.ranks[control.rank], read, may_load=not start.stands_by)
+            if memory
+            else read(None)
         )
         pools = memory.pools if memory else None
         draft_model = together(control, lambda: _draft_context(draft, weights.draft, plan, backend, pools))
