@@ -20,8 +20,9 @@ from tp_engine.distributed.control import Control, together
 from tp_engine.distributed.transports import Transport
 from tp_engine.engine import startup
 from tp_engine.engine.connections import Placement, connect_and_measure
-from tp_engine.engine.handshake import Fatal, Start, Status
+from tp_engine.engine.handshake import NOT_KEPT, Fatal, Start, Status
 from tp_engine.errors import TpEngineError
+from tp_engine.keeper.trial import objection_to_sharing
 from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.cases.verdict import Check
 from tp_engine.kernels.ops import torch_dtype
@@ -70,6 +71,7 @@ class Doctor:
         backend = startup.backend_of(options, placement)
         self._show_by_rank(together(control, lambda: list(_machine_lines(placement, backend))))
 
+        self._try_keeping_memory(placement.device, options.startup_check_timeout)
         verdicts = Verdicts({}, reads_cache=False)
         if start is None:
             subject = sample_subject(backend)
@@ -95,6 +97,13 @@ class Doctor:
             )
         self.show(Check(True, f"the kernels' check took {max(control.agree(check.verdict.seconds)):.1f} s"))
         return check
+
+    def _try_keeping_memory(self, device: torch.device, timeout: float) -> None:
+        """Report whether memory can outlive a rank. The engine works without that, so it is no failure."""
+        objection = together(self.control, lambda: objection_to_sharing(device, 0, timeout))
+        self._show_by_rank(
+            [f"{NOT_KEPT}: {objection}" if objection else "weights and the KV cache can outlive a rank"]
+        )
 
     def _show_by_rank(self, own: list[str]) -> None:
         """Gather every rank's lines and show them. A line that all ranks have is shown once."""

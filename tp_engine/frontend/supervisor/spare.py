@@ -113,6 +113,7 @@ class Spare:
     async def _live(self, world: World, preload: Preload) -> bool:
         """Run one spare until it is taken or has ended, and return whether it was ever ready."""
         was_ready = False
+        self._has_weights = False
         try:
             await _put_to_sleep(world, preload)
             while self._load is None and not self._was_taken.is_set():
@@ -137,7 +138,6 @@ class Spare:
             self._asleep = None
             if not self._was_taken.is_set():
                 await asyncio.shield(world.end())
-            self._has_weights = False
         return was_ready
 
     async def _load_ahead(self, world: World, load: Load) -> None:

@@ -253,6 +253,8 @@ class WorldStarter:
                 return world, await self._load(world, start)
             except Exception:
                 await self.end(world)  # The next try needs its memory.
+                if start.keep and not start.settled:  # It may have given the keeper some.
+                    await self.forget_memory()
                 raise
 
     async def _load(self, world: World, start: Start) -> Ready:
