@@ -59,6 +59,7 @@ class Weights(NamedTuple):
     bias: tl.tensor  # [rows]
     pairs: tl.tensor  # `pair_table`, for `load_fragments`
     columns: tl.tensor
+    COLUMN_UNIT: tl.constexpr  # The columns are a multiple of this, so a tile that divides it needs no mask.
     CODES: tl.constexpr  # As in `WeightFormat`.
     GROUP: tl.constexpr  # 0 if `groups` is None. Triton 3.6 cannot test a tuple that holds a None for that.
 
@@ -82,6 +83,7 @@ def weights_of(matrix: Matrix, target: Target, pairs: Tensor | None = None) -> W
         bias=matrix.bias,
         pairs=pairs,
         columns=matrix.columns,
+        COLUMN_UNIT=constant(128 if pairs is not None and matrix.columns % 128 == 0 else 1),
         CODES=constant(format.codes),
         GROUP=constant(format.group),
     )
@@ -127,6 +129,12 @@ def scaled_run(group: int, limit: int) -> int:
 
 
 @triton.jit
+def within(index: tl.tensor, end: tl.tensor, weights: Weights, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Return the mask index < end along a row. The compiler drops it where no tile passes the row's end."""
+    return (index < end) | (weights.COLUMN_UNIT % BLOCK_K == 0)
+
+
+@triton.jit
 def load_weights(weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
     """Load a [rows, BLOCK_K] tile of weights from column `start`, and apply the group-wise scales.
 
@@ -159,7 +167,12 @@ def load_fragments(weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K:
         pair = tl.load(weights.pairs + tl.arange(0, 4))[None, None, :]
         thirty_two = tl.load(weights.pairs + 4 + tl.arange(0, 4))[None, None, :]
         LOW_BITS: tl.constexpr = _low_bits_of(weights.CODES)
-        words = words[:, :, None] >> (pair * (2 * LOW_BITS))
+        # One rotation brings both of a pair's integer codes to their places in the mantissa.
+        MOVED: tl.constexpr = _place_of(weights.CODES, 0) if has_biases(weights.CODES) else 0
+        if MOVED > 0:
+            words = _rotated(words[:, :, None], (MOVED - pair * (2 * LOW_BITS)) & 31)
+        else:
+            words = words[:, :, None] >> (pair * (2 * LOW_BITS))
         if weights.high is not None:
             high = high[:, :, None] >> (pair * (2 * (_bits_of(weights.CODES) - LOW_BITS)))
         if is_looked_up(weights.CODES):
@@ -167,8 +180,8 @@ def load_fragments(weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K:
 
         RUN: tl.constexpr = scaled_run(weights.GROUP, BLOCK_K)
         scales, shifts = load_groups(weights, rows, start, BLOCK_K, RUN)
-        even = _code(words, None if weights.high is None else high, thirty_two, weights.CODES, 0)
-        odd = _code(words, None if weights.high is None else high, thirty_two, weights.CODES, 1)
+        even = _code(words, None if weights.high is None else high, thirty_two, weights.CODES, 0, MOVED)
+        odd = _code(words, None if weights.high is None else high, thirty_two, weights.CODES, 1, MOVED)
         tile = tl.interleave(
             _scaled(even, scales, shifts, weights, 0), _scaled(odd, scales, shifts, weights, 1)
         )
@@ -200,10 +213,11 @@ def _load_words(
     word = start // 32 * 4 + tl.arange(0, BLOCK_K // 8)[None, :]
     row_words = weights.columns // 32 * 4  # Written so, the compiler sees that rows are 16-byte aligned.
     place = rows[:, None].to(tl.int64) * row_words + word
-    words = tl.load(weights.codes + place, word < row_words, other=0).to(tl.int32)
+    exists = within(word, row_words, weights, BLOCK_K)
+    words = tl.load(weights.codes + place, exists, other=0).to(tl.int32)
     high = words
     if weights.high is not None:
-        high = tl.load(weights.high + place, word < row_words, other=0).to(tl.int32)
+        high = tl.load(weights.high + place, exists, other=0).to(tl.int32)
     return words, high
 
 
@@ -220,7 +234,7 @@ def load_codes(weights: Weights, rows: tl.tensor, start: tl.tensor, BLOCK_K: tl.
     else:
         column = start + tl.arange(0, BLOCK_K)[None, :]
         place = rows[:, None].to(tl.int64) * weights.columns + column
-        codes = tl.load(weights.codes + place, column < weights.columns, other=0.0)
+        codes = tl.load(weights.codes + place, within(column, weights.columns, weights, BLOCK_K), other=0.0)
     return codes
 
 
@@ -248,7 +262,7 @@ def load_groups(
     group = run // (weights.GROUP // RUN)
     row_groups = weights.columns // (weights.GROUP * weights.groups.ROW_UNIT) * weights.groups.ROW_UNIT
     place = rows * row_groups + group
-    exists = group < row_groups
+    exists = within(group, row_groups, weights, BLOCK_K)
 
     stored = tl.load(weights.groups.scales + place, exists, other=0.0)
     if weights.groups.ARE_EXPONENTS:
@@ -296,9 +310,17 @@ def unpack_words(words: tl.tensor, high: tl.tensor, thirty_two: tl.tensor, CODES
 
 @triton.jit
 def _code(
-    words: tl.tensor, high: tl.tensor, thirty_two: tl.tensor, CODES: tl.constexpr, INDEX: tl.constexpr
+    words: tl.tensor,
+    high: tl.tensor,
+    thirty_two: tl.tensor,
+    CODES: tl.constexpr,
+    INDEX: tl.constexpr,
+    MOVED: tl.constexpr = 0,
 ) -> tl.tensor:
-    """Return the number that code INDEX of each word stands for, plus its bias."""
+    """Return the number that code INDEX of each word stands for, plus its bias.
+
+    Words of integer codes may have been rotated left by MOVED bits already.
+    """
     if CODES == "e2m1":
         # The sign goes to a float's sign, and the other three bits to where its exponent meets its mantissa.
         bits = (words << (28 - 4 * INDEX) >> 6) & -0x7E400000  # 0x81C00000
@@ -315,7 +337,7 @@ def _code(
         HIGH_BITS: tl.constexpr = _bits_of(CODES) - LOW_BITS
         PLACE: tl.constexpr = _place_of(CODES, INDEX)
         exponent = ((150 - PLACE) << 18) * thirty_two
-        bits = (_moved(words, PLACE - LOW_BITS * INDEX) & (((1 << LOW_BITS) - 1) << PLACE)) | exponent
+        bits = (_moved(words, PLACE - LOW_BITS * INDEX - MOVED) & (((1 << LOW_BITS) - 1) << PLACE)) | exponent
         if high is not None:
             HIGH_PLACE: tl.constexpr = PLACE + LOW_BITS
             bits |= _moved(high, HIGH_PLACE - INDEX * HIGH_BITS) & (((1 << HIGH_BITS) - 1) << HIGH_PLACE)
@@ -351,6 +373,18 @@ def permute_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.t
             source = tl.where((selector & 4) == 0, low, high)
             picked |= ((source >> (8 * (selector & 3))) & 0xFF) << (8 * place)
     return picked
+
+
+@triton.jit
+def _rotated(bits: tl.tensor, left: tl.tensor) -> tl.tensor:
+    """Rotate int32 left by 1 to 31 bits. The compiler would take three instructions for it."""
+    if IS_COMPILED:
+        rotated = tl.inline_asm_elementwise(
+            "shf.l.wrap.b32 $0, $1, $1, $2;", "=r,r,r", [bits, left], tl.int32, is_pure=True, pack=1
+        )
+    else:
+        rotated = (bits << left) | ((bits >> (32 - left)) & ((1 << left) - 1))
+    return rotated
 
 
 @triton.jit

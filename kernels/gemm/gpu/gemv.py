@@ -33,11 +33,11 @@ from tp_engine.kernels.runtime.gpu.conversions import widen
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
-from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS, Target
+from tp_engine.kernels.runtime.gpu.target import Target
 
 MAX_NORMED_COLUMNS = 16384  # The widest token that `norm_gemv` can hold in registers.
 COLUMNS_PER_WARP = 1024  # In `norm_gemv`, where they take 32 registers of each thread.
-WARPS_PER_SM = 16  # This many fit an SM, at ROW_KERNEL_REGISTERS.
+REGISTERS_PER_SM = 1 << 16
 
 
 class GemvTile(NamedTuple):
@@ -176,11 +176,14 @@ def norm_gemv(
     """Apply `norm` into x and multiply, in one launch. `counter` is one of those of arrivals.py."""
     run = codes_per_load(matrix)
     width = max(run, next_power_of_2(matrix.columns))
-    rows = 4 if matrix.format.bits < 8 else 2
-    tile = GemvTile(rows=rows, lanes=width // run, run=run, warps=max(1, width // COLUMNS_PER_WARP))
+    warps = max(1, width // COLUMNS_PER_WARP)
+    registers = 168 if warps <= 4 else 128  # A wide block would otherwise have an SM to itself.
+    rows = 4 if matrix.format.bits < 8 and warps <= 4 else 2
+    tile = GemvTile(rows=rows, lanes=width // run, run=run, warps=warps)
+    blocks_per_sm = REGISTERS_PER_SM // (32 * warps * registers)
     tiles = cdiv(matrix.rows, tile.rows)
     # All the blocks fit the card at once, and each takes about as many tiles as any other.
-    tiles_per_block = cdiv(tiles, target.num_sms * WARPS_PER_SM // tile.warps)
+    tiles_per_block = cdiv(tiles, target.num_sms * blocks_per_sm)
     norm_gemv_kernel[(cdiv(tiles, tiles_per_block),)](
         norm=norm_arguments(*norm),
         x=rows_of(x),
@@ -190,6 +193,6 @@ def norm_gemv(
         tiles=tiles,
         TILE=tile,
         num_warps=tile.warps,
-        maxnreg=ROW_KERNEL_REGISTERS,
+        maxnreg=registers,
         launch_pdl=target.uses_pdl,
     )

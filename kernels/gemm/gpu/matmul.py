@@ -17,10 +17,10 @@ from tp_engine.kernels.gemm.gpu.formats import (
     Weights,
     load_codes,
     load_fragments,
-    load_groups,
     pair_table,
     prefetch_codes,
     weights_of,
+    within,
 )
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.gpu.arrivals import is_last_to_arrive, load_part
@@ -64,16 +64,20 @@ def multiply_tiles(
     x_rows = x.base + token[:, None].to(tl.int64) * x.stride
     accumulator = tl.full([TILE.rows, TILE.tokens], 0.0, tl.float32)
     steps = (weights.columns + TILE.depth - 1) // TILE.depth
-    for step in range(steps * split // splits, steps * (split + 1) // splits):
+    IS_BLOCK_FP8: tl.constexpr = x_scales is not None and weights.GROUP > 0
+    # Unless the loop names its stages, only the loads that a dot reads are copied ahead.
+    STAGES: tl.constexpr = TILE.stages if IS_BLOCK_FP8 else None
+    for step in tl.range(steps * split // splits, steps * (split + 1) // splits, num_stages=STAGES):
         start = step * TILE.depth
         column = start + tl.arange(0, TILE.depth)[None, :]
-        inputs = tl.load(x_rows + column, live[:, None] & (column < weights.columns), other=0.0)
-        if x_scales is not None and weights.GROUP > 0:
-            # Block-fp8: a step is one group, whose product is scaled as it joins the float32 accumulator.
+        exists = live[:, None] & within(column, weights.columns, weights, TILE.depth)
+        inputs = tl.load(x_rows + column, exists, other=0.0)
+        if IS_BLOCK_FP8:
+            # A step is one group, whose product is scaled as it joins the float32 accumulator.
+            row_scales = tl.load(weights.groups.scales + rows * steps + step)
+            token_scales = tl.load(x_scales + step * scale_stride + tl.where(live, token, 0))
             product = tl.dot(load_codes(weights, rows, start, TILE.depth), tl.trans(inputs))
-            row_scales, _ = load_groups(weights, rows, start, TILE.depth, TILE.depth)
-            token_scales = tl.load(x_scales + step * scale_stride + token, live, other=0.0)
-            accumulator += product * row_scales * token_scales[None, :]
+            accumulator += product * row_scales[:, None] * token_scales[None, :]
         else:
             tile = load_fragments(weights, rows, start, TILE.depth)
             if weights.CODES == "float32":

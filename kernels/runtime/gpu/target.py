@@ -145,7 +145,8 @@ class Target:
             if tokens <= size:
                 break
         if has_fp8_inputs and format.group:
-            tiles = [tile._replace(depth=format.group) for tile in tiles]
+            max_rows = 64 if self.generation == BLACKWELL else 128  # With more, registers spill.
+            tiles = [tile._replace(depth=format.group, rows=min(tile.rows, max_rows)) for tile in tiles]
         if format.offsets == "mins" and format.group == SMALLEST_GROUP:  # Q2_K's scales would spill.
             tiles = [tile._replace(registers=None) for tile in tiles]
         if self.generation == HOPPER and not IS_INTERPRETED:
