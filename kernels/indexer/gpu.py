@@ -125,7 +125,7 @@ def _normed(
 
 
 def store_index_keys(
-    queries: Tensor, keys: Tensor, cos_sin: Tensor, batch: Batch, writer: IndexKeyWriter
+    target: Target, queries: Tensor, keys: Tensor, cos_sin: Tensor, batch: Batch, writer: IndexKeyWriter
 ) -> None:
     """Launch `Ops.store_index_keys`."""
     pairs = cos_sin.shape[1] // 2
@@ -143,6 +143,7 @@ def store_index_keys(
         PAIRS=pairs,
         PADDED_PAIRS=next_power_of_2(pairs),
         ROPE_INTERLEAVE=writer.rope_interleave,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -302,4 +303,4 @@ class KeySelector:
                 num_stages=1 if queries.dtype == torch.float32 else 3,
                 **shared,
             )
-            index_top_k_kernel[(tokens,)](out=rows_of(out[chunk]), num_warps=16, **shared)
+            index_top_k_kernel[(tokens,)](out=rows_of(out[chunk]), num_warps=16, maxnreg=128, **shared)

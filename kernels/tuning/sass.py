@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeVar
 
-INSTRUCTION = re.compile(r"/\*(?P<address>[0-9a-f]{4,})\*/\s+(?P<guard>@!?U?P\w+\s+)?(?P<text>[^;]+);")
+# Some versions of cuobjdump follow the operands with scheduling notes, which begin with & or ?.
+INSTRUCTION = re.compile(r"/\*(?P<address>[0-9a-f]{4,})\*/\s+(?P<guard>@!?U?P\w+\s+)?(?P<text>[^;&?]+)[^;]*;")
 
 State = TypeVar("State", bound=Hashable)
 

@@ -171,10 +171,13 @@ class CacheCoordinator:
             self.states.assign_slots(chunks, waiting)
 
     def commit(self, chunk: Chunk) -> None:
-        """Commit a chunk to every cache. The call may be left out while `computed` is below `commit_due`."""
+        """Commit a chunk to every cache, after its sequence's `computed` has advanced."""
         seq = chunk.seq
-        seq.commit_due = min([it.commit(chunk) for it in self.managers], default=self.limits.max_seq_len)
-        seq.cached_pages = seq.computed // self.limits.page_size
+        if self.states:
+            self.states.commit(chunk)
+        if seq.computed >= seq.commit_due:  # Most decode steps neither fill a page nor leave one behind.
+            seq.commit_due = min([it.commit(chunk) for it in self.paged], default=seq.computed + 1)
+            seq.cached_pages = seq.computed // self.limits.page_size
 
     def roll_back(self, seq: Sequence) -> None:
         """Undo the allocations for a sequence's chunks in flight.

@@ -172,8 +172,7 @@ class Scheduler:
                 reason = self._append(seq, chunk.row, result, progress)
                 if chunk.drafts:
                     reason = self._accept_drafts(chunk, result, progress, reason)
-            if seq.computed >= seq.commit_due:
-                self.caches.commit(chunk)
+            self.caches.commit(chunk)
             if reason:
                 error = NO_TOKEN_IS_ALLOWED if reason is FinishReason.ERROR else None
                 progress.finished.append(Finish(seq.id, reason, error))

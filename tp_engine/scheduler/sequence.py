@@ -90,7 +90,7 @@ class Sequence:
         self.table_row = -1  # Where the ranks keep their copies of those.
         self.table_changes: list[tuple[int, int, int]] = []  # (table, start, stop): entries not yet sent.
         self.capacity = 0  # Positions below this have the pages that they need in every table.
-        self.commit_due = 0  # The caches need not hear of a commit until `computed` has reached this.
+        self.commit_due = 0  # The paged caches have nothing to commit until `computed` has reached this.
         self.cached_pages = 0  # The number of leading pages that have been added to the prefix cache.
 
         # With a grammar: the bitmasks for the next token and after each draft. Another process makes them.

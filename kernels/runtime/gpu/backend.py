@@ -223,7 +223,7 @@ class TritonOps:
     def store_index_keys(
         self, queries: Tensor, keys: Tensor, cos_sin: Tensor, batch: Batch, writer: IndexKeyWriter
     ) -> None:
-        store_index_keys(queries, keys, cos_sin, batch, writer)
+        store_index_keys(self.target, queries, keys, cos_sin, batch, writer)
 
     def select_keys(
         self, queries: Tensor, head_weights: Tensor, batch: Batch, keys: IndexKeys, out: Tensor
