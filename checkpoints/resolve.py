@@ -41,6 +41,7 @@ from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.weights import Precision
 from tp_engine.errors import InputError
 from tp_engine.models.aux_drafters import drafter_method, read_drafter
+from tp_engine.quantization.policy import with_drafters_formats
 
 log = logging.getLogger(__name__)
 # The packages whose code decides what architecture a config stands for.
@@ -145,7 +146,8 @@ def with_drafter(
     arch = spec.arch.with_drafter(drafter)
     if listed is not None:
         drafters.checked_drafter_tensors(listed, arch, folder)
-    return replace(spec, arch=arch, drafter_path=folder)
+    precision = with_drafters_formats(arch, spec.precision)
+    return replace(spec, arch=arch, precision=precision, drafter_path=folder)
 
 
 def stored_tp_size(model: str) -> int:

@@ -11,8 +11,12 @@ from tests.aux_drafters import DFlash, Eagle3
 from tests.tiny import tiny_model
 from tp_engine.checkpoints.fingerprints import files_of
 from tp_engine.config import EngineOptions
+from tp_engine.declarations.offload import Offload
+from tp_engine.declarations.shard import Shard
 from tp_engine.errors import InputError
 from tp_engine.frontend.models import resolve
+from tp_engine.planner.fit import Fitter
+from tp_engine.planner.footprint import Device
 
 
 @pytest.fixture(scope="module")
@@ -120,3 +124,29 @@ def test_a_drafter_needs_a_model_and_the_method_a_drafter(folders):
         resolve(EngineOptions(model=str(folders["eagle3"])), 1)
     with pytest.raises(InputError, match="speculative dflash needs a draft_model"):
         EngineOptions(model=str(folders["model"]), speculative="dflash")
+
+
+def test_a_16_bit_models_drafter_is_rounded_to_int8_apart_from_fc(folders):
+    _, spec, _ = resolved(folders, folders["eagle3"], dtype="bfloat16")
+    bits = {it.name: it.format.bits for it in Shard(spec.arch, spec.precision).weights}
+    assert [bits[name] for name in ("layers.5.qkv", "head", "draft.fc")] == [16, 16, 16]
+    assert [bits[name] for name in ("layers.6.qkv", "layers.6.down", "draft.head")] == [8, 8, 8]
+
+
+@pytest.mark.parametrize(("method", "layers"), [("eagle3", 1), ("dflash", 2)])
+def test_the_plan_counts_a_drafters_weights_and_keys(folders, method, layers):
+    def footprint(options, spec, _):
+        fitter = Fitter(spec, None, options, [Device("cpu", 2**30, 2**30)])
+        limits = fitter.fit().limits
+        return fitter.ranks[0].tensors(limits, Offload())["weights"], fitter.ranks[0].page_bytes(
+            limits
+        ) / limits.page_size
+
+    weights, token_bytes = footprint(*resolved(folders, folders[method]))
+    plain_weights, plain_token_bytes = footprint(*resolve(EngineOptions(model=str(folders["model"])), 1))
+    tensors = load_file(folders[method] / "model.safetensors")
+    stored = sum(
+        4 * it.numel() for name, it in tensors.items() if not name.startswith(("verifier", "embed", "t2d"))
+    )
+    assert stored <= weights - plain_weights <= 1.2 * stored  # The CPU pads its matrices to whole panels.
+    assert token_bytes - plain_token_bytes == layers * 2 * 2 * 24 * 4

@@ -111,7 +111,7 @@ def test_vllms_flags_set_our_options(flags, expected):
         ("--kv-cache-dtype fp8_e5m2", "must be one of"),
         ("--load-format tensorizer", "safetensors"),
         ("--runner pooling", "only generates text"),
-        ("--speculative-config.method eagle3", "'eagle3' is not supported"),
+        ("--speculative-config.method eagle", "'eagle' is not supported"),
         ("--speculative-config.method ngram --speculative none", "disagree"),
         ("--hf-overrides [1]", "must be a JSON object"),
         ("--max-model-len many", "must be an integer"),

@@ -4,6 +4,7 @@ The traffic passes through each regime of the matmuls: a long prompt, one token,
 """
 
 import copy
+import json
 import sys
 import tempfile
 import traceback
@@ -12,6 +13,7 @@ from random import Random
 from typing import NamedTuple
 
 import torch
+from safetensors.torch import save_file
 
 from tests.checkpoints.gguf_models import write_mixtral
 from tests.checkpoints.quantized_models import MODELS, RECIPES, write_quantized
@@ -26,7 +28,13 @@ from tests.gpu_check.variants import ADAPTER, GGUF, from_arguments
 from tests.interpreter import use_interpreter
 from tests.tiny import FAMILIES, tiny_model
 from tp_engine import LLM, SamplingParams
+from tp_engine.benchmarks.drafter_cost import usual_config
+from tp_engine.checkpoints.hf.published import declared_shapes
+from tp_engine.checkpoints.overrides import NO_OVERRIDES
+from tp_engine.checkpoints.resolve import resolve_model, with_drafter
 from tp_engine.checkpoints.sources import open_source
+from tp_engine.config.options import AUX_DRAFTERS
+from tp_engine.declarations.aux_drafter import SOURCE_PREFIX
 from tp_engine.declarations.shard import Shard
 from tp_engine.kernels.cases.verdict import Check, describe
 from tp_engine.kernels.runtime.gpu.workspace import SMALL_BATCH
@@ -151,6 +159,27 @@ def write_model(folder, name, size):
     return write_quantized(tiny_model(folder / "original", **MODELS[recipe.model]), folder, recipe)
 
 
+def write_drafter(folder, model, method):
+    """A drafter of the usual shape with random weights. The model's output must not depend on it."""
+    spec = resolve_model(str(model))
+    config = usual_config(method, spec.arch)
+    if method == "eagle3":
+        config["draft_vocab_size"] = spec.arch.vocab_size // 2
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes = declared_shapes(with_drafter(spec, method, str(folder), True, NO_OVERRIDES).arch)
+    generator = torch.Generator().manual_seed(0)
+    tensors = {
+        name.removeprefix(SOURCE_PREFIX): torch.randn(shape, generator=generator) * shape[-1] ** -0.5
+        for name, shape in shapes.items()
+        if name.startswith(SOURCE_PREFIX)
+    }
+    if "d2t" in tensors:
+        tensors["d2t"] = torch.arange(len(tensors["d2t"]))
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
 def check_model(folder, variant, size, capture_fails):
     if variant.options.get("speculative") == "mtp":
         model = twin = with_draft_layer(folder, variant.model).folder
@@ -161,6 +190,8 @@ def check_model(folder, variant, size, capture_fails):
     options = {"speculative": "none"} | size.options | variant.options  # A drill counts on its steps.
     if options.get("speculative") == "draft":
         options["draft_model"] = str(model)
+    if options.get("speculative") in AUX_DRAFTERS:
+        options["draft_model"] = str(write_drafter(folder / "drafter", model, options["speculative"]))
     lora = ADAPTER if "lora_modules" in options else None
     if lora:
         reference = copy.deepcopy(reference)

@@ -19,6 +19,8 @@ FEATURES = [
     Variant("qwen3_next", {"speculative": "ngram", "num_draft_tokens": 3, "tp_size": 3}),
     Variant("deepseek_v3", {"speculative": "mtp", "num_draft_tokens": 3}),
     Variant("qwen3_next", {"speculative": "mtp", "num_draft_tokens": 2, "tp_size": 2}),
+    Variant("llama", {"speculative": "eagle3", "num_draft_tokens": 3, "tp_size": 2}),
+    Variant("llama", {"speculative": "dflash", "num_draft_tokens": 7}),
     Variant("latent-fp8", {"tp_size": 3}),
     Variant("sparse-fp8", {"tp_size": 3}),
     Variant("llama", {"lora_modules": [ADAPTER]}),

@@ -21,7 +21,7 @@ REQUESTS = [
     (prompt, replace(params, temperature=4.0) if index % 4 else params)
     for index, (prompt, params) in enumerate(mixed_requests(12, 24))
 ]
-SMALL_POOL = SMALL | {"device": "cpu", "max_seq_len": 80, "max_tokens_in_paged_kvcache": 112}
+SMALL_POOL = SMALL | {"device": "cpu", "max_seq_len": 80, "max_tokens_in_paged_kvcache": 84}
 DRAFTS = 3
 # By name: the model, the reference for a drafter of that model, and the layout that it is saved in.
 DRAFTERS = {
@@ -142,7 +142,9 @@ def test_overlap_prefix_reuse_preemption_and_failed_steps_change_no_bit(world, d
 def test_a_rank_that_is_killed_in_the_drafter_changes_no_bit(world, drafters, name):
     reference, options = drafters[name]
     fault = f"kind=kill,rank=1,layer={len(reference.target.model.layers)},step=9"
-    with LLM(str(reference.target_folder), tp_size=3, inject_fault=fault, **options) as llm:
+    as_in_vllm = {"method": name[:6], "model": options["draft_model"], "num_speculative_tokens": DRAFTS}
+    model = str(reference.target_folder)
+    with LLM(model, tp_size=3, inject_fault=fault, speculative_config=as_in_vllm, **SMALL_POOL) as llm:
         outcome = answer(llm, REQUESTS[:6])
     assert outcome.bits == world(3)[reference.target_folder].bits[:6]
     assert (outcome.stats["ranks_lost"], outcome.stats["pages_in_use"]) == (1, 0)

@@ -43,8 +43,7 @@ class AuxDrafter(Drafter):
 
     def embed(self, step: StepInputs, out: Tensor) -> None:
         """Look up the pass's tokens in this rank's vocabulary shard. The caller all-reduces `out`."""
-        owner = self.embedding_owner
-        owner.embed("embedding", step, owner.shard.arch.embedding_scale, out)
+        self.embedding_owner.embed("embedding", step, self.context.shard.arch.embedding_scale, out)
 
     def _own_head(self, spec: AuxDrafterSpec, model: Context) -> LogitsHead:
         target_ids = None

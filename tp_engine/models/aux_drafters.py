@@ -109,10 +109,16 @@ def read_drafter(
             f"Its LM head has {draft_vocab_size} rows, but the model has {target.vocab_size} ids."
         )
     layers = [_adapted_layer(layer, index, method, own, target) for index, layer in enumerate(arch.layers)]
+    has_embedding = "embed_tokens.weight" in (tensors or ())
+    # A drafter that calls the model's embedding module gets Gemma's scale. `speculators` copies the table.
+    is_scaled = (
+        target.family.startswith("gemma") and not has_embedding and "speculators_model_type" not in config
+    )
+    embedding_scale = target.embedding_scale if is_scaled else 1.0
     common: Settings = {
-        "arch": replace(arch, layers=tuple(layers)),
+        "arch": replace(arch, layers=tuple(layers), embedding_scale=embedding_scale),
         "first_layer": len(target.layers),
-        "has_embedding": "embed_tokens.weight" in (tensors or ()),
+        "has_embedding": has_embedding,
         "draft_vocab_size": draft_vocab_size if has_head else 0,
         "has_vocab_map": is_reduced or (has_head and "d2t" in (tensors or ())),
     }

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tp_engine.config import EngineOptions
+from tp_engine.declarations.aux_drafter import SOURCE_PREFIX
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.parameters import count_parameters
 from tp_engine.declarations.shard import Shard
@@ -90,7 +91,8 @@ def _suggestion(change: str, plan: MemoryPlan) -> str:
 
 def _fewest_bits(precision: Precision) -> int:
     """The bits of the model's smallest format, which holds most of the weights if formats are mixed."""
-    formats = (FORMATS[precision.quantization or precision.dtype], *precision.formats.values())
+    own = (format for source, format in precision.formats.items() if not source.startswith(SOURCE_PREFIX))
+    formats = (FORMATS[precision.quantization or precision.dtype], *own)
     return min(format.bits for format in formats)
 
 

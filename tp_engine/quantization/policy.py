@@ -1,8 +1,11 @@
 """Which format each matrix gets when the engine itself quantizes a model."""
 
+from dataclasses import replace
+
 from tp_engine.declarations.architecture import Architecture
+from tp_engine.declarations.aux_drafter import SOURCE_PREFIX
 from tp_engine.declarations.shard import Shard
-from tp_engine.declarations.weights import Precision
+from tp_engine.declarations.weights import Precision, Role
 from tp_engine.quantization.formats import FORMATS, GROUPED_INT8, INT8, WeightFormat
 
 
@@ -20,6 +23,21 @@ def rounded_precision(arch: Architecture, dtype: str, quantization: str | None) 
     if quantization and arch.delta_nets:
         formats |= _delta_net_gates(arch, dtype)
     return Precision(dtype, quantization, formats=formats)
+
+
+def with_drafters_formats(arch: Architecture, precision: Precision) -> Precision:
+    """Choose the formats of an EAGLE-3 or a DFlash drafter's matrices.
+
+    A draft costs the reading of these weights and cannot change the output, so a 16-bit model's drafter is
+    rounded to int8. `fc` is never rounded, because it reads residual streams that have huge outliers.
+    """
+    formats: dict[str, WeightFormat] = {}
+    if precision.dtype != "float32" and precision.quantization in (None, "int8"):
+        weights = Shard(arch, Precision(precision.dtype)).weights
+        sources = (part.source for it in weights if it.role in (Role.MATRIX, Role.HEAD) for part in it.parts)
+        formats = {source: GROUPED_INT8 for source in sources if source.startswith(SOURCE_PREFIX)}
+    formats[f"{SOURCE_PREFIX}fc.weight"] = FORMATS[precision.dtype]
+    return replace(precision, formats=precision.formats | formats)
 
 
 def _in_groups(arch: Architecture, dtype: str) -> dict[str, WeightFormat]:

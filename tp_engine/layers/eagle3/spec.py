@@ -34,6 +34,8 @@ class Eagle3Spec(AuxDrafterSpec, frozen=True):
         return 3
 
     def passes(self, length: int) -> tuple[DraftPass, ...]:
+        if not length and len(self.layers) == 1:
+            return (DraftPass("store", StepTokens.NEXT),)
         first = DraftPass("first", StepTokens.NEXT, head="head" if length else None)
         later = [DraftPass("later", Chain(1 + it, (FIRST_DRAFT + it,)), "head") for it in range(length - 1)]
         return first, *later
@@ -50,12 +52,13 @@ class Eagle3Spec(AuxDrafterSpec, frozen=True):
 
         decoding = with_own_collectives(scope)
         decoding.all_reduce(UPDATE)  # This one sums the vocabulary-parallel embeddings.
+        store = mixing.declared.collectives + decoding.declared.collectives
         self._declare_first_layer(self.layer_scope(decoding, self.first_layer))
         for number, layer in list(self.layers.items())[1:]:
             layer.declare(self.layer_scope(decoding, number))
         self.declare_tables(scope)
         later = decoding.declared.collectives
-        return {"first": mixing.declared.collectives + later, "later": later}
+        return {"first": mixing.declared.collectives + later, "later": later, "store": store}
 
     def _declare_first_layer(self, scope: Scope) -> None:
         """Declare the layer whose QKV projection reads twice the hidden size, through two norms."""
