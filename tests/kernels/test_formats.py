@@ -27,10 +27,12 @@ def test_so_do_they_in_a_float32_model_on_a_cpu(numba_cases, name):
     check_every_use(numba_cases, name)
 
 
-@pytest.mark.parametrize("name", ["iq2_xs", "ternary"])
-def test_the_rare_formats_match_the_reference(each_back_end, name):
-    """One has a table with a unit and groups of 16, and the other the widest groups."""
-    case = each_back_end.linear(name, 3, 37, 512)
+@pytest.mark.parametrize(
+    "format", ["iq2_xs", "ternary", WeightFormat("int3", "float16", 128, "zeros")], ids=str
+)
+def test_the_rare_formats_match_the_reference(each_back_end, format):
+    """They have a table with a unit and groups of 16, the widest groups, and GPTQ's three bits."""
+    case = each_back_end.linear(format, 3, 37, 512)
     assert case.error() <= case.tolerance
 
 

@@ -147,8 +147,8 @@ class Target:
         if has_fp8_inputs and format.group:
             max_rows = 64 if self.generation == BLACKWELL else 128  # With more, registers spill.
             tiles = [tile._replace(depth=format.group, rows=min(tile.rows, max_rows)) for tile in tiles]
-        if format.offsets == "mins" and format.group == SMALLEST_GROUP:  # Q2_K's scales would spill.
-            tiles = [tile._replace(registers=None) for tile in tiles]
+        if _decodes_in_many_registers(format):
+            tiles = [tile._replace(depth=max(32, tile.depth // 2)) for tile in tiles]
         if self.generation == HOPPER and not IS_INTERPRETED:
             return [tile._replace(has_wgmma=True) for tile in tiles]
         return tiles
@@ -165,6 +165,12 @@ class Target:
         """
         as_bytes = tensor.dtype == torch.float8_e4m3fn and not self.has_fp8
         return tensor.view(torch.uint8) if as_bytes else tensor
+
+
+def _decodes_in_many_registers(format: WeightFormat) -> bool:
+    """Whether a GEMM would spill with a tile as deep as int4's, for its lookups or its many scales."""
+    is_looked_up = format.table is not None and format.codes != "e2m1"
+    return is_looked_up or (format.block > 0 and format.group == SMALLEST_GROUP)
 
 
 def _kind_of(format: WeightFormat) -> str:
