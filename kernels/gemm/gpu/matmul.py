@@ -75,7 +75,10 @@ def multiply_tiles(
         if IS_BLOCK_FP8:
             # A step is one group, whose product is scaled as it joins the float32 accumulator.
             row_scales = tl.load(weights.groups.scales + rows * steps + step)
-            token_scales = tl.load(x_scales + step * scale_stride + tl.where(live, token, 0))
+            # Triton 3.6 shares a load out among the threads only if it has an element for each. Otherwise
+            # every thread copies all the scales that it will need, and spills. So each is loaded twice.
+            twice = tl.where(live, token, 0)[:, None] + tl.zeros([1, 2], tl.int32)
+            token_scales, _ = tl.split(tl.load(x_scales + step * scale_stride + twice))
             product = tl.dot(load_codes(weights, rows, start, TILE.depth), tl.trans(inputs))
             accumulator += product * row_scales[:, None] * token_scales[None, :]
         else:
