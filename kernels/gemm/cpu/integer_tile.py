@@ -36,6 +36,7 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
 )
 from tp_engine.kernels.runtime.cpu.workspace import INT16_TURN
 
+LIGHT_ROWS = 4
 WORKING_REGISTERS = 4  # Two of codes, one of inputs and one of products.
 
 
@@ -51,6 +52,14 @@ class IntegerTile(Tile):
     def _turn_columns(self) -> int:
         """The columns in one unrolled iteration, or turn, of the loop along K."""
         return INT16_TURN if self._packing.operands is Operands.INT16 else self._packing.span
+
+    def _prefetches_panels(self, rows: int) -> bool:
+        """With AVX-512, a few rows of 16-bit weights are also left to the hardware's prefetcher.
+
+        Such a tile verifies drafts, and on Zen 5 it takes about a sixth less time that way.
+        """
+        is_light = LANES == 16 and self._packing.operands is Operands.INT16 and rows <= LIGHT_ROWS
+        return super()._prefetches_panels(rows) and not is_light
 
     def emit(self, rows: int, panels: int) -> None:
         b = self.b
