@@ -192,15 +192,14 @@ class Leader:
             if self.speculator.gives_up_after(first):
                 self.speculator = None
             action = Action.RETRY if self.speculator else "turn speculation off, since the drafter fails"
-            self.report(Progress(failure=_record(step.plan.step, failures, action)))
+            self.report(Progress(failure=_record_of_step(step, failures, action)))
             return
         suspects = step.owners(first.tokens) if first.tokens else step.ids
         is_out_of_memory = any(failure.kind is FailureKind.OOM for failure in failures)
         decision = self.recovery.failed(suspects, step.plan.num_tokens if is_out_of_memory else 0)
         decision = self._suspect_the_cache(decision)
 
-        record = _record(step.plan.step, failures, decision.action)
-        record.batch = {"sequences": len(step.chunks), "tokens": step.plan.num_tokens}
+        record = _record_of_step(step, failures, decision.action)
         record.requests = suspects
         progress = Progress(failure=record)
         if decision.culprit is not None:
@@ -235,6 +234,12 @@ class Leader:
         """Report a failure outside a step, which costs speed but no tokens."""
         if failures:
             self.report(Progress(failure=_record(self.stats.steps, failures, action)))
+
+
+def _record_of_step(step: Step, failures: list[Failure], action: str) -> FailureRecord:
+    record = _record(step.plan.step, failures, action)
+    record.batch = {"sequences": len(step.chunks), "tokens": step.plan.num_tokens}
+    return record
 
 
 def _record(step: int, failures: list[Failure], action: str) -> FailureRecord:

@@ -151,7 +151,8 @@ def resolve(
         )
     if not config_only and not _same_tokens(spec, draft):
         raise InputError(f"{draft.name} cannot draft for {spec.name}: they have different tokenizers.")
-    if not (draft.precision.quantization or draft.precision.published or draft.kind == "converted"):
+    is_quantized = draft.precision.quantization or draft.precision.published
+    if draft.precision.dtype != "float32" and not is_quantized and draft.kind != "converted":
         # A draft costs the reading of these weights, and in int8 it is accepted as often.
         draft = with_quantization(draft, "int8")
     spec = replace(spec, arch=spec.arch.with_drafter(DraftModelSpec(spec.arch.vocab_size)))
