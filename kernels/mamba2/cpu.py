@@ -37,7 +37,7 @@ from tp_engine.kernels.runtime.cpu.simd import exp, fma, load_upto, splat, store
 TOKENS_PER_TASK = 16
 CHANNELS_PER_TASK = 1024
 # A smaller decay counts as zero. Multiplying by it would make denormal numbers, which are slow on some CPUs.
-MIN_DECAY = 1e-20
+MIN_LOG_DECAY = math.log(1e-20)
 
 
 @subroutine
@@ -137,8 +137,8 @@ def _scan(
         for token in tokens:
             row = row_of(convolved, token)
             step = softplus(row_of(dt, token)[head] + layer.dt_bias[head])
-            decay = math.exp(rate * step)
-            decay = np.float32(0 if decay < MIN_DECAY else decay)
+            log_decay = rate * step
+            decay: Any = np.float32(0 if log_decay < MIN_LOG_DECAY else math.exp(log_decay))
             save = slots.saves[token]
             target = unsaved if save < 0 else row_of(states, save) + in_slot
             y = _advance(strip, decay, _scaled_row(row + column, width, step), row + b, row + c, size, target)
