@@ -52,7 +52,7 @@ def test_a_sound_engine_passes_with_any_seed(config_of, seed):
     settings = {
         "quantization": (None, "int8", "int4", None)[seed % 4],
         "kv_cache_dtype": ("auto", "auto", "fp8")[seed % 3],
-        "tp_size": 1 if seed < len(FAMILIES) else 3,
+        "tp_size": 3 if seed % 5 in (1, 3) else 1,
     }
     assert failure_of(job_for(config_of(family), NUMBA, seed, **settings)) is None
 
