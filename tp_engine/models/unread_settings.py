@@ -26,8 +26,6 @@ KNOWN_TO_MATTER: dict[str, Any] = {
     "rope_interleaved": False,
     "rope_ratio": 1,
     "rotary_pct": 1,
-    "use_dynamic_ntk": False,
-    "use_logn_attn": False,
     # What attention sees
     "attention_chunk_size": None,
     "clip_qkv": None,
