@@ -184,7 +184,7 @@ def _round_inputs(name, module, records):
         return None
 
     def replace_rows(module, args, kwargs, output):
-        with Fp8Inputs():
+        with Fp8Inputs(in_blocks=any("in blocks" in record.fp8_parts for record in records)):
             with_rounding = module.forward(*args, **kwargs)
         return torch.where(rounds[:, None], with_rounding, output)
 
@@ -192,9 +192,15 @@ def _round_inputs(name, module, records):
 
 
 class Fp8Inputs(TorchFunctionMode):
-    """Rounds the left operand of each matmul to fp8, with a scale for each token."""
+    """Rounds the left operand of each matmul to fp8, with a scale for each token or for each block of one."""
+
+    def __init__(self, in_blocks):
+        super().__init__()
+        self.in_blocks = in_blocks
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function in (torch.nn.functional.linear, torch.Tensor.matmul, torch.Tensor.__matmul__):
-            args = (rounded(args[0].float(), "fp8").to(args[0]), *args[1:])
+            x = args[0]
+            blocks = x.float().split(128 if self.in_blocks else x.shape[-1], dim=-1)
+            args = (torch.cat([rounded(block, "fp8") for block in blocks], dim=-1).to(x), *args[1:])
         return function(*args, **kwargs or {})

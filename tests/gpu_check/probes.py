@@ -13,7 +13,7 @@ import torch
 
 EXPERT_IDS = "probe: expert ids of layer "  # With a layer's number, a key of a runner's buffers.
 PICKS = "probe: picks of layer "  # The same for an indexer.
-FP8_PARTS = ("dense", "experts")
+FP8_PARTS = ("dense", "experts", "in blocks")  # The last says that each 128 columns had a scale.
 
 
 class TokenRecord(NamedTuple):
@@ -98,13 +98,16 @@ class Probes:
 
         self.steps.append((chunks, by_layer(EXPERT_IDS), by_layer(PICKS), flags.clone()))
 
-    def _flag_dense(self, quantize, target, x, *rest):
-        self._flags_on(x.device)[:1].fill_(True)
-        return quantize(target, x, *rest)
+    def _flag(self, part, quantize, target, x, scratch, group, *rest):
+        for index in (FP8_PARTS.index(it) for it in ([part, "in blocks"] if group else [part])):
+            self._flags_on(x.device)[index : index + 1].fill_(True)
+        return quantize(target, x, scratch, group, *rest)
 
-    def _flag_experts(self, quantize, target, x, *rest):
-        self._flags_on(x.device)[1:].fill_(True)
-        return quantize(target, x, *rest)
+    def _flag_dense(self, *arguments):
+        return self._flag("dense", *arguments)
+
+    def _flag_experts(self, *arguments):
+        return self._flag("experts", *arguments)
 
     def _flags_on(self, device):
         if self.fp8_flags is None:  # The warm-up comes first, so this is never within a capture.

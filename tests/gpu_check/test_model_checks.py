@@ -18,6 +18,7 @@ FAMILY_VARIANTS = {family: Variant(family, {}) for family in FAMILIES}
 SOUND = {
     "an fp8 KV cache": Variant("qwen2", {"kv_cache_dtype": "fp8"}),
     "fp8 activations": Variant("llama", FP8, "one prompt", "card_with_fp8"),
+    "block-fp8 activations": Variant("fp8-by-block", {}, "one prompt", "card_with_fp8"),
     "a padded MoE batch": Variant("mixtral", {}, "cpu batch", "padded_steps"),
     "drafts in an MoE": Variant("deepseek_v3", {"speculative": "mtp", "num_draft_tokens": 3}),
 }

@@ -168,8 +168,8 @@ def _humming_step(scratch: Scratch, x: Tensor, topk: TopK, experts: Experts) -> 
 
     It does not fuse the activation, so it needs more scratch than the workspace was sized for.
     """
-    stacks = (MatrixShape(it.format, it.rows, it.columns) for it in (experts.gate_up, experts.down))
-    shape = MoEShape(len(experts.expert_map), len(experts.gate_up.data), topk.ids.shape[1], *stacks)
+    gate_up, down = (MatrixShape(it.format, it.rows, it.columns) for it in (experts.gate_up, experts.down))
+    shape = MoEShape(len(experts.expert_map), len(experts.gate_up.data), topk.ids.shape[1], gate_up, down)
     step = next_power_of_2(len(x))
     while step > 1 and humming_experts_bytes(step, shape, format_of(x)) > len(scratch.rest):
         step //= 2
