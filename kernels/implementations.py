@@ -72,6 +72,8 @@ HUMMING = Implementation("Humming", (Operation.GEMM, Operation.MOE), is_special=
 FP8_MOE = Implementation("Triton MoE with fp8 activations", (Operation.MOE,), is_special=True)
 # Without it, the same kernels run, each after the one before has ended.
 PDL = Implementation("programmatic dependent launch", (Operation.REPLAY,), is_special=True)
+# It takes the long prompts of a step, and only where it has been timed as faster.
+CUDNN_ATTENTION = Implementation("cuDNN paged attention", (Operation.ATTENTION,), is_special=True)
 SPLIT_KV_ATTENTION = Implementation("Triton attention with split-KV decoding", (Operation.ATTENTION,))
 
 TRITON = (
@@ -94,6 +96,7 @@ TRITON = (
     Implementation("Triton routing", (Operation.ROUTING,)),
     FP8_MOE,
     Implementation("Triton MoE", (Operation.MOE,)),
+    CUDNN_ATTENTION,
     SPLIT_KV_ATTENTION,
     Implementation("Triton context FMHA alone", (Operation.ATTENTION,)),
     Implementation("Triton MLA", (Operation.MLA,)),

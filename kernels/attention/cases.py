@@ -79,12 +79,18 @@ class AttentionCases(Inputs):
     """Builds attention cases: paged KV caches, and the batches that read them."""
 
     def attention(
-        self, layer: Layer, spans: Sequence[Span], padding: int = 0, with_rope: bool = False
+        self,
+        layer: Layer,
+        spans: Sequence[Span],
+        padding: int = 0,
+        with_rope: bool = False,
+        max_query: int = 0,
     ) -> AttentionCase:
         """Build a case that attends over a cache of shuffled pages, whose unwritten slots hold NaN.
 
         The cached tokens are written first, and then the step's. The batch gets `padding` padding tokens and
         as many padding sequences. With `with_rope`, the step's RoPE and KV write are part of the case's run.
+        A `max_query` overstates the longest query, as a padded step does.
         """
         longest = max(span.length for span in spans)
         ops = self.start(
@@ -119,7 +125,7 @@ class AttentionCases(Inputs):
             store(cached)
         _free_pages_behind_the_window(layer, spans, tables)
         new = [range(span.cached, span.length) for span in spans]
-        batch = self.batch(new, tables, layer.page_size, padding)
+        batch = self.batch(new, tables, layer.page_size, padding, max_query)
         if not layer.writes_cache:
             store(new)
             attention = replace(attention, writes_cache=False)
@@ -142,7 +148,14 @@ class AttentionCases(Inputs):
         expected = partial(_expected, spans, histories, cos_sin, attention)
         return AttentionCase(ops, run, out, expected, tolerance, batch, attention, queries)
 
-    def batch(self, ranges: list[range], tables: list[list[int]], page_size: int, padding: int = 0) -> Batch:
+    def batch(
+        self,
+        ranges: list[range],
+        tables: list[list[int]],
+        page_size: int,
+        padding: int = 0,
+        max_query: int = 0,
+    ) -> Batch:
         """Build the batch in which each sequence computes the positions in its range."""
         tokens = [(sequence, position) for sequence, part in enumerate(ranges) for position in part]
         slots = [tables[sequence][at // page_size] * page_size + at % page_size for sequence, at in tokens]
@@ -155,7 +168,7 @@ class AttentionCases(Inputs):
             context_lens=self.integers([part.stop for part in ranges] + [0] * padding),
             page_starts=self.integers([0, *accumulate(map(len, tables[:-1]))] + [0] * padding),
             pages=self.integers([page for table in tables for page in table]),
-            max_query=max(map(len, ranges)),
+            max_query=max(max_query, *map(len, ranges)),
         )
 
     def empty_layer(self, layer: Layer, pages: int) -> Attention:

@@ -89,6 +89,7 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
         "experts, mxfp4, clamped": partial(cases.experts, clamped, 5),
         "experts, squared ReLU": partial(cases.experts, Mixture(cases.model_dtype, activation="relu2"), 5),
         "attention, prefill and decode": partial(cases.attention, layer, [Span(20, 40), Span(150, 1)], 1),
+        "attention, a short turn on a long context": partial(cases.attention, layer, [Span(400, 20)]),
         "attention, shared prefix": partial(cases.attention, layer, sharing),
         "attention, decode with RoPE": partial(cases.attention, layer, [Span(300, 1)], with_rope=True),
         "attention, shared prefix with RoPE": partial(cases.attention, layer, sharing, with_rope=True),

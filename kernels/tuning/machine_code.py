@@ -35,6 +35,7 @@ NARROW_KERNELS = {
     "group_kernel",
     "split_kernel",
     "list_work_kernel",
+    "describe_prompts_kernel",
     "mask_logits_kernel",
     "route_kernel",
     "sort_by_expert_kernel",

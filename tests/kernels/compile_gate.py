@@ -21,6 +21,7 @@ from tests.kernels import launch_report
 from tests.kernels.model_launches import META, SHAPES, Model, build_runner, launches_of
 from tp_engine.declarations.shapes import Shape, warm_up_shapes
 from tp_engine.kernels.all_reduce.gpu import OneShot
+from tp_engine.kernels.attention.gpu.cudnn_attention import CudnnPrefill
 from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
 from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.runtime.gpu.target import Target
@@ -146,6 +147,18 @@ class Gate:
         for launch in launches:
             self._check(Job(target, Model("llama-3.1-70b", tp_size=8)), launch)
 
+    def compile_for_cudnn(self, target: Target) -> None:
+        """Our kernels around cuDNN run only where the start-up check has chosen it."""
+        job = Job(target, Model("llama-3.1-8b"))
+        with (
+            mock.patch.object(CudnnPrefill, "is_chosen", return_value=True),
+            mock.patch.object(CudnnPrefill, "_build", return_value=mock.Mock()),
+        ):
+            launches = launches_of(build_runner(job.model, target), [Shape(2048, 1, 2048)])
+        for launch in launches:
+            if "taken" in launch.arguments:
+                self._check(job, launch)
+
     def try_a_hazardous_kernel(self) -> None:
         """Without its wait, the int4 matmul has the race. A check that does not see it is worth nothing."""
         if tuple(map(int, triton.knobs.nvidia.ptxas.version.split("."))) >= PTXAS_WITHOUT_THE_HAZARD:
@@ -190,6 +203,7 @@ def main() -> int:
     gate.count_launches()
     for target in dict.fromkeys(job.target for job in jobs):
         gate.compile_the_all_reduce(target)
+    gate.compile_for_cudnn(H100)
     for job in jobs:
         gate.run(job)
     print(f"Triton {triton.__version__}: {len(gate.compiled)} kernels, {gate.failures} failures")

@@ -115,7 +115,7 @@ class CustomAllReduce:
             except Exception as error:
                 first_line, _, _ = str(error).partition("\n")
                 own = f"{first_line or type(error).__name__} (rank {control.rank})"
-            votes = control.agree((own, self._ends_in_time()))
+            votes: list[tuple[str | None, bool]] = control.agree((own, self._ends_in_time()))
             if not all(has_ended for _, has_ended in votes):
                 raise EngineError(
                     f"A trial of a custom all-reduce did not end in {TRIAL_SECONDS} s. "

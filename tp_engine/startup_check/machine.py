@@ -19,6 +19,7 @@ CODE_VARIABLES = (
     "DISABLE_MMA",
     "DISABLE_LLVM",
     "CUBLAS",
+    "CUDNN",
     "HUMMING",
     "NVIDIA_TF32",
     "NUMBA_OPT",
@@ -74,6 +75,7 @@ def _numba_facts() -> dict[str, str]:
 def _triton_facts(device: torch.device) -> dict[str, str]:
     import triton
 
+    from tp_engine.kernels.attention.gpu import cudnn_attention
     from tp_engine.kernels.gemm.gpu import humming
     from tp_engine.kernels.runtime.gpu.target import Target
 
@@ -84,6 +86,8 @@ def _triton_facts(device: torch.device) -> dict[str, str]:
     card = f"{target.name}, sm_{target.capability}, {target.num_sms} SMs"
     if humming.is_installed():
         facts["Humming"] = version("humming-kernels")
+    if cudnn_attention.is_installed():
+        facts["cuDNN"] = f"{torch.backends.cudnn.version()}, front end {version(cudnn_attention.PACKAGE)}"
     return facts | {"GPU": card, "CUDA": str(torch.version.cuda), "driver": _driver_version()}
 
 

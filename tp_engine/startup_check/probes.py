@@ -51,6 +51,7 @@ ROW_TOKENS = (1, 37)  # For the operations that treat each token alone, and so h
 FUSED_FP8_TOKENS = (19, 67)  # On each side of the size from which block-fp8 prefers torch's GEMM.
 PROBED_TOP_K = 64  # An indexer's real budget exceeds most probes' contexts, and so would leave no key out.
 SHARING_SEQUENCES = 8  # The fewest whose common prefix a GPU attends to in a pass of its own.
+SHORT_TURN = 20  # Tokens. They are too many for a GPU's decode pass, so its context pass splits them.
 PADDING = 3  # Tokens, and as many sequences.
 
 
@@ -125,6 +126,16 @@ def probes_of(shard: Shard, limits: Limits, effort: Effort) -> list[Probe]:
     distinct = {probe.name: probe for probe in lister.all()}
     order = list(Operation)
     return sorted(distinct.values(), key=lambda probe: order.index(probe.operation))
+
+
+def long_prompt_probes(
+    shard: Shard, limits: Limits, effort: Effort, min_tokens: int
+) -> Iterator[tuple[Probe, Probe]]:
+    """The steps that cuDNN may take, for each kind of attention layer and each power of two of tokens.
+
+    Each pair has a step with long prompts, and one of that shape that has none, as in the warm-up.
+    """
+    return _Lister(shard, limits, effort).long_prompts(min_tokens)
 
 
 def _probe(operation: Operation, name: str, method: Callable[..., Case], *args: Any, **options: Any) -> Probe:
@@ -417,10 +428,10 @@ class _Lister:
 
     # Attention
 
-    def _attention(self, spec: AttentionSpec, number: int | None) -> Iterator[Probe]:
+    def _attention_layer(self, spec: AttentionSpec, number: int | None) -> Layer:
         limits = self.limits
         share = spec.head_share(self.shard.tp_size, self.shard.rank)
-        layer = Layer(
+        return Layer(
             heads=len(share.queries),
             kv_heads=len(share.kv),
             head_dim=spec.head_dim,
@@ -439,6 +450,30 @@ class _Lister:
             has_kv_scales=limits.has_kv_scales,
             scale=spec.scale,
         )
+
+    def long_prompts(self, min_tokens: int) -> Iterator[tuple[Probe, Probe]]:
+        limits = self.limits
+        blocks = [(number, it) for number, it in self._blocks() if isinstance(it, AttentionSpec)]
+        layers = dict.fromkeys(self._attention_layer(block, number) for number, block in blocks)
+        sizes = [
+            size for size in doublings(min(limits.max_num_tokens, limits.max_seq_len)) if size >= min_tokens
+        ]
+        for layer, size in product(layers, sizes):
+            # The first prompt continues a cached one. No length is a multiple of a page.
+            new = max(size - 37, 2 ** ((size - 1).bit_length() - 1) + 1)
+            spans = [Span(min(size // 2 + 5, limits.max_seq_len - new), new)]
+            for span in (Span(size // 3, 1), Span(size // 9, SHORT_TURN), *[Span(0, new)] * 3):
+                if sum(it.new for it in (*spans, span)) <= limits.max_num_tokens:
+                    spans.append(span)
+            name = f"attention of {_differences(layer, Layer(0, 0, 0))}, up to {size} tokens"
+            attention = partial(
+                _probe, Operation.ATTENTION, method=Cases.attention, layer=layer, max_query=size
+            )
+            full = attention(name, spans=spans[: limits.max_batch_size])
+            yield full._replace(is_contiguous=True), attention(f"{name}, with only one", spans=[Span(0, 1)])
+
+    def _attention(self, spec: AttentionSpec, number: int | None) -> Iterator[Probe]:
+        layer = self._attention_layer(spec, number)
         for step, spans, padding in self._steps(self.effort.max_context):
             name = f"attention of {_differences(layer, Layer(0, 0, 0))}, {step}"
             yield _probe(Operation.ATTENTION, name, Cases.attention, layer, spans, padding, with_rope=True)
@@ -557,6 +592,7 @@ class _Lister:
             steps["a shared prefix"] = [span(prefix, 1), *others]
         for new in self._step_sizes(self.effort.max_prompt)[1:]:
             steps[f"{new} new tokens"] = [span(130, new)]
+        steps["a short turn on a long context"] = [span(context, SHORT_TURN)]
         steps["prompts beside decoding"] = [span(0, self.effort.max_prompt), span(600, 1), span(70, 3)]
 
         for name, spans in steps.items():

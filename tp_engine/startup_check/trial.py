@@ -19,12 +19,14 @@ from typing import TYPE_CHECKING, NoReturn, cast
 import torch
 
 from tp_engine.errors import TpEngineError
+from tp_engine.kernels.attention.cases import AttentionCase
 from tp_engine.kernels.backends import make_ops
 from tp_engine.kernels.cases.case import MARGIN, Case
 from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.cases.verdict import check_kernel, describe
 from tp_engine.kernels.gemm.cases import LinearCase
 from tp_engine.kernels.implementations import (
+    CUDNN_ATTENTION,
     FP8_MOE,
     FUSED_QUANTIZATION,
     HUMMING,
@@ -79,6 +81,7 @@ class Trial:
         self._job = job
         self._effort = _effort_for(job)
         self._probes = probes.probes_of(shard, subject.limits, self._effort)
+        self._long_prompts = partial(probes.long_prompt_probes, shard, subject.limits, self._effort)
         self._implementations = implementations_of(backend.triton, extents.may_round_inputs)
         # The back end reads this copy at each call, so a GEMM can be steered to each of its candidates.
         self._selection = deepcopy(backend.selection)
@@ -108,6 +111,7 @@ class Trial:
                 yield from self._try(probe, build, general)
         if self._job.backend.triton:
             yield from self._try_humming()
+            yield from self._try_cudnn()
 
     def _try(
         self, probe: Probe, build: Callable[[], Case], implementation: Implementation
@@ -192,6 +196,37 @@ class Trial:
             self._cases.repacks = False
             if ratios and geometric_mean(map(geometric_mean, ratios.values())) < 1 - TIMING_MARGIN:
                 yield Faster(key, HUMMING.name)
+
+    def _try_cudnn(self) -> Iterator[Report]:
+        """Check cuDNN on each size of long prompt, and choose it where it is clearly faster."""
+        from tp_engine.kernels.attention.gpu import cudnn_attention
+
+        if {Operation.ATTENTION, Operation.REPLAY} & self._selection.on_reference(self._implementations):
+            return
+        if not self._selection.allows(CUDNN_ATTENTION) or not cudnn_attention.is_installed():
+            return
+        prefill = cast("TritonOps", self._ops).attention.cudnn
+        general = self._selection.general(Operation.ATTENTION, self._implementations)
+        for probe, without_prompts in self._long_prompts(cudnn_attention.MIN_LONGEST_QUERY):
+            yield Trying(probe.operation, general.name, probe.name)  # Building the case launches kernels.
+            case = cast(AttentionCase, self._build(probe))
+            key = prefill.description(case.queries, case.batch, case.attention, case.out)
+            was_chosen = key is not None and self._selection.fastest.pop(key, None) == CUDNN_ATTENTION.name
+            if key is None or not (self._job.may_time or was_chosen):
+                continue
+            ours = (yield from self._time(probe, case.run, general)) if self._job.may_time else 0.0
+
+            self._selection.fastest[key] = CUDNN_ATTENTION.name
+            for each in (without_prompts, probe):
+                yield from self._try(each, partial(self._build, each), CUDNN_ATTENTION)
+            if self._job.may_time:
+                case.ops.prepare(case.batch, case.attention)
+                time = yield from self._time(probe, case.run, CUDNN_ATTENTION)
+                if time < (1 - TIMING_MARGIN) * ours:
+                    yield Faster(key, CUDNN_ATTENTION.name)
+            if prefill.build_error:
+                raise WrongResult(prefill.build_error)
+            del self._selection.fastest[key]
 
     def _build(self, probe: Probe) -> Case:
         self._cases.margin = 0 if probe.is_contiguous else MARGIN

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tp_engine.config import EngineOptions
+from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.shapes import Shape
 from tp_engine.distributed.control import Control, together
 from tp_engine.distributed.transports import TorchTransport
@@ -12,6 +13,7 @@ from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.implementations import AS_PREFERRED, Operation, Selection, implementations_of
 from tp_engine.kernels.runtime.gpu.workspace import suits_humming
 from tp_engine.kernels.sizes import Extents
+from tp_engine.layers.specs import AttentionSpec
 from tp_engine.startup_check.graphs import objection_to_graphs
 from tp_engine.startup_check.judge import agree_on_selection, key_of_job
 from tp_engine.startup_check.messages import Job, Subject
@@ -22,6 +24,10 @@ from tp_engine.worker.model_runner import ModelRunner
 HUMMING_ADVICE = (
     "this model has 4-bit weights, which may run faster in batches after "
     "`pip install 'tp-engine[fast-kernels]'`. The start-up check then times Humming's kernels against ours"
+)
+CUDNN_ADVICE = (
+    "long prompts may run faster after `pip install 'tp-engine[fast-kernels]'`. "
+    "The start-up check then times cuDNN's attention against ours"
 )
 SWITCH_VARIABLE = "TP_ENGINE_STARTUP_CHECK"
 CPU_STEP_SIZES = (1, 8)  # A CPU records each size as it comes, always in the same way.
@@ -65,6 +71,8 @@ class StartupCheck:
             self._job = replace(job, backend=replace(backend, selection=self.selection))
         if is_on and backend.device.type == "cuda" and any(control.agree(could_use_humming(subjects))):
             self._status(HUMMING_ADVICE)
+        if is_on and backend.device.type == "cuda" and any(control.agree(could_use_cudnn(subjects, backend))):
+            self._status(CUDNN_ADVICE)
         if self.selection.rejected:
             self._report_rejections(subjects, backend.triton)
         return replace(backend, selection=self.selection)
@@ -130,6 +138,23 @@ def could_use_humming(subjects: Sequence[Subject]) -> bool:
         if any(all(suits_humming(it, extents.dtype) for it in matrices) for matrices in operands):
             return True
     return False
+
+
+def could_use_cudnn(subjects: Sequence[Subject], backend: Backend) -> bool:
+    """Whether cuDNN's front end is missing, although it could take these models' long prompts."""
+    from tp_engine.kernels.attention.gpu import cudnn_attention
+    from tp_engine.kernels.runtime.gpu.target import Target
+
+    target = Target.of(backend.device)
+
+    def suits(layer: AttentionSpec, limits: Limits) -> bool:
+        is_long = min(limits.max_num_tokens, limits.max_seq_len) >= cudnn_attention.MIN_LONGEST_QUERY
+        is_plain = not (layer.window or layer.softcap or layer.has_sinks)
+        kind = layer.head_dim, limits.page_size, limits.activation_dtype, limits.kv_dtype
+        return is_long and is_plain and cudnn_attention.suits(target, *kind)
+
+    is_wanted = any(suits(layer, it.limits) for it in subjects for layer in it.arch.attentions)
+    return is_wanted and not cudnn_attention.is_installed()
 
 
 def _shapes_to_compare(runner: ModelRunner, is_interpreted: bool) -> list[Shape]:

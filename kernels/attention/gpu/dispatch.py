@@ -1,7 +1,8 @@
 """Chooses and launches the attention passes of a step.
 
-Long sequences (prefill) take the context pass. Short ones (decode, or verifying drafts) take the prefix pass
-if they share a prefix, then the split-KV decode pass, and then the merge.
+Long sequences (prefill) take the context pass, or cuDNN where that has been chosen. Short ones (decode, or
+verifying drafts) take the prefix pass if they share a prefix, then the split-KV decode pass, and then the
+merge.
 """
 
 from collections import deque
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tp_engine.kernels.attention.gpu.context_attention import context_attention
+from tp_engine.kernels.attention.gpu.cudnn_attention import CudnnPrefill
 from tp_engine.kernels.attention.gpu.decode_attention import (
     DecodePlan,
     DecodePlanner,
@@ -50,12 +52,19 @@ class PagedAttention:
     """Paged attention on one GPU. It keeps the metadata of the batches that were prepared last."""
 
     def __init__(
-        self, planner: DecodePlanner, may_split: bool, group_buffers: Tensor, split_buffers: Tensor
+        self,
+        planner: DecodePlanner,
+        cudnn: CudnnPrefill,
+        *,
+        may_split: bool,
+        group_buffers: Tensor,
+        split_buffers: Tensor,
     ) -> None:
         """Without `may_split`, the context pass takes every sequence, however short, and splits none."""
         self.may_split = may_split
         self.target = planner.target
         self.planner = planner
+        self.cudnn = cudnn
         # Block tables take these in turn. The last is for a layer that cannot use its table's metadata.
         self.group_buffers = group_buffers  # [block tables + 1, 3, sequences]
         self.split_buffers = split_buffers  # [block tables + 1, 6, sequences + 1]
@@ -95,7 +104,13 @@ class PagedAttention:
             rotation = None
 
         if context is not None:
-            context_attention(self.target, queries, batch, attention, out, plan=context, work=table.work)
+            work = table.work
+            if self.cudnn.is_chosen(queries, batch, attention, out):
+                work = self._work_list(turn=-1)
+                list_work(
+                    self.target, batch, context, work, self.cudnn.attend(queries, batch, attention, out)
+                )
+            context_attention(self.target, queries, batch, attention, out, plan=context, work=work)
         if plan is None:
             return
         if rotation is not None:
@@ -149,10 +164,9 @@ class PagedAttention:
     def _compute_metadata(self, batch: Batch, attention: Attention, plans: Plans, turn: int) -> PreparedTable:
         """Launch the kernels that fill the buffers of this turn."""
         groups = Groups(*self.group_buffers[turn].unbind())
-        sequences = groups.links.shape[0]
-        starts, counts, first_entries, *tables = self.split_buffers[turn].unbind()
+        starts, counts, first_entries = self.split_buffers[turn, :3].unbind()
         splits = Splits(starts, counts[:-1], first_entries, share=counts[-1:])
-        work = WorkList(tables[0], tables[1], counts=tables[2][:sequences])
+        work = self._work_list(turn)
         context, decode = plans
         if context:
             list_work(self.target, batch, context, work, taken=None)
@@ -161,3 +175,7 @@ class PagedAttention:
         if decode:
             choose_splits(self.target, batch, plan=decode, shared_lens=groups.shared_lens, splits=splits)
         return PreparedTable(batch, plans, groups, splits, work)
+
+    def _work_list(self, turn: int) -> WorkList:
+        starts, entry_starts, counts = self.split_buffers[turn, 3:].unbind()
+        return WorkList(starts, entry_starts, counts[: self.group_buffers.shape[2]])

@@ -26,7 +26,7 @@ class MLAPasses:
         size = workspace.starts_bytes(extents)
         tables = scratch[: workspace.TABLES * size].view(torch.int32).view(workspace.TABLES, -1)
         self.prompts = TileStarts(*tables[:2])
-        self.work = WorkList(*tables[2:4], counts=tables[4, : extents.sequences])
+        self.work = WorkList(tables[2], tables[3], counts=tables[4, : extents.sequences])
         self.scratch = scratch[workspace.TABLES * size :]  # uint8
 
     def attend(self, queries: Tensor, batch: Batch, attention: MLA, out: Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tp_engine.errors import InputError
+from tp_engine.kernels.attention.gpu.cudnn_attention import CudnnPrefill
 from tp_engine.kernels.attention.gpu.decode_attention import DecodePlanner
 from tp_engine.kernels.attention.gpu.dispatch import PagedAttention
 from tp_engine.kernels.attention.gpu.rope import Rotation, rope_and_store
@@ -117,6 +118,7 @@ class TritonOps:
         )
         self.attention = PagedAttention(
             planner,
+            CudnnPrefill(self.target, extents, selection, self.scratch),
             may_split=selection.allows(SPLIT_KV_ATTENTION),
             group_buffers=self.empty(workspace.groups_shape(extents), torch.int32),
             split_buffers=self.empty(workspace.splits_shape(extents), torch.int32),
