@@ -262,7 +262,7 @@ class _Lister:
     def _matrix(self, weight: Weight) -> Iterator[Probe]:
         if weight.columns is None or weight.head_rows:  # MLA's own cases have its heads' matrices.
             return
-        if weight.role is Role.ADAPTER and weight.name.endswith(".a"):
+        if weight.role is Role.ADAPTER and weight.experts and weight.name.endswith(".a"):
             yield from self._experts(weight, self.weights[weight.name.removesuffix("a") + "b"], spec=None)
         if weight.is_routed_alone:
             yield from self._routed_linear(weight)
