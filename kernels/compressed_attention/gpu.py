@@ -201,6 +201,7 @@ def compress(inputs: PagedRows, compressor: Compressor, entries: PagedRows) -> N
         OVERLAPS=int(compressor.overlaps),
         BLOCK_N=POOLED_TOKENS,
         num_warps=8,
+        maxnreg=255,
     )
 
 
@@ -218,7 +219,7 @@ class Layer(NamedTuple):
 @triton.jit
 def _attend_to_range(
     queries: tl.tensor,
-    state: tuple[tl.tensor, tl.tensor, tl.tensor],  # The online softmax's max, denominator and accumulator.
+    state: tl.tuple,  # The online softmax's max, denominator and accumulator.
     cache: Cache,
     sequence: tl.tensor,
     chosen: tl.tensor,
