@@ -1,45 +1,108 @@
-"""The front's processor time for a token: python -m tp_engine.benchmarks.front_cost MODEL [FLAGS]
+"""The front's processor time for a chat token: python -m tp_engine.benchmarks.front_cost [API_PROCESSES ...]
 
-The model matters only for its tokenizer. Two runs differ only in their lengths, which tells a token's cost
-from a request's.
+The model is one tiny random layer, so its ranks answer almost at once. It has a real tokenizer, and its
+replies pass through the reasoning and tool parsers. Two runs differ only in their lengths, which tells a
+token's cost from a request's.
 """
 
+import asyncio
+import json
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from random import Random
+import tempfile
+from pathlib import Path
+from statistics import median
+from urllib.parse import urlsplit
+
+import psutil
 
 from tp_engine.benchmarks.own_server import OwnServer, own_server
 
-STREAMS = 64
-SHORT = 4
-LONG = 100
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_attention_heads": 1,
+    "num_hidden_layers": 1,
+    "max_position_embeddings": 1024,
+}
+FLAGS = [
+    *(
+        "--random_weights",
+        "--tokenizer",
+        TOKENIZER,
+        "--speculative",
+        "none",
+        "--no_spare_world",
+        "--threads",
+        "1",
+    ),
+    *("--max_batch_size", "256", "--reasoning_parser", "qwen3", "--tool_call_parser", "hermes"),
+]
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+STREAMS = 256
+SHORT = 8
+LONG = 208
+ROUNDS = 3
 
 
-def front_seconds(server: OwnServer, tokens: int, is_streamed: bool) -> float:
-    """For each request."""
-
-    def run(index: int) -> None:
-        prompt = Random(index).choices(range(100, 250), k=8)
-        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 1, "seed": index}
-        if is_streamed:
-            list(server.stream(**body))
-        else:
-            server.complete(**body)
-
-    before = sum(server.process.cpu_times()[:2])
-    with ThreadPoolExecutor(STREAMS) as pool:
-        list(pool.map(run, range(STREAMS)))
-    return (sum(server.process.cpu_times()[:2]) - before) / STREAMS
+async def chat(url: str, body: dict[str, object]) -> None:
+    """Send one request and read its reply as bytes, so that the client takes little of the machine."""
+    address = urlsplit(url)
+    reader, writer = await asyncio.open_connection(address.hostname, address.port)
+    data = json.dumps(body).encode()
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+    writer.write(
+        f"{head}Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+    )
+    reply = await reader.read()
+    writer.close()
+    if b'"finish_reason": "length"' not in reply:
+        raise RuntimeError(f"A request failed: {reply[-500:]!r}")
 
 
-def main(model: str, flags: list[str]) -> None:
-    with own_server(model, ["--speculative", "none", "--no_spare_world", *flags]) as server:
-        for name, is_streamed in (("streamed", True), ("whole", False)):
-            front_seconds(server, SHORT, is_streamed)
-            short = front_seconds(server, SHORT, is_streamed)
-            token = (front_seconds(server, LONG, is_streamed) - short) / (LONG - SHORT)
-            print(f"{name}: {1e6 * token:.0f} µs a token, {1e3 * (short - SHORT * token):.1f} ms a request")
+def seconds_for_each_request(
+    server: OwnServer, front: list[psutil.Process], tokens: int, stream: bool
+) -> list[float]:
+    """Return the processor time of each of the front's processes."""
+    body = {"tools": TOOLS, "max_tokens": tokens, "temperature": 1, "ignore_eos": True, "stream": stream}
+    bodies = [
+        body | {"messages": [{"role": "user", "content": f"{seed}"}], "seed": seed} for seed in range(STREAMS)
+    ]
+
+    async def run() -> None:
+        await asyncio.gather(*(chat(server.url, body) for body in bodies))
+
+    before = [sum(process.cpu_times()[:2]) for process in front]
+    asyncio.run(run())
+    return [(sum(it.cpu_times()[:2]) - start) / STREAMS for it, start in zip(front, before, strict=True)]
+
+
+def measure(server: OwnServer, stream: bool) -> str:
+    helpers = [
+        it for it in server.process.children() if any("api_processes" in word for word in it.cmdline())
+    ]
+    front = [server.process, *helpers]
+    seconds_for_each_request(server, front, SHORT, stream)
+    rounds = []
+    for _ in range(ROUNDS):
+        short, long = (seconds_for_each_request(server, front, tokens, stream) for tokens in (SHORT, LONG))
+        for_a_token = [(more - less) / (LONG - SHORT) for more, less in zip(long, short, strict=True)]
+        rounds.append((sum(for_a_token), for_a_token[0], sum(short) - SHORT * sum(for_a_token)))
+    token, supervisor, request = map(median, zip(*rounds, strict=True))
+    share = f", of which {1e6 * supervisor:.1f} in the supervisor" if helpers else ""
+    return f"{1e6 * token:.1f} µs a token{share}; {1e3 * request:.1f} ms a request"
+
+
+def main(counts: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as model:
+        Path(model, "config.json").write_text(json.dumps(CONFIG))
+        for count in counts:
+            with own_server(model, [*FLAGS, "--api_server_count", count]) as server:
+                for name, stream in (("streamed", True), ("whole", False)):
+                    print(f"--api_server_count {count}, {name}: {measure(server, stream)}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2:])
+    main(sys.argv[1:] or ["1", "2"])

@@ -254,6 +254,7 @@ class Progress(Message):
     # By the id of the choice that computed them, which does so for its siblings too.
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     cached_tokens: dict[int, int] = field(default_factory=dict)  # By request id.
+    preempted: list[int] = field(default_factory=list)  # The requests preempted since the last step.
     finished: list[Finish] = field(default_factory=list)
     failure: FailureRecord | None = None
     stats: Stats = field(default_factory=Stats)

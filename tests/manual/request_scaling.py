@@ -111,7 +111,7 @@ def cases() -> Iterator[Case]:
 class OneTokenLLM(ScriptedLLM):
     """Every choice ends after one token, with any logprobs that were asked for."""
 
-    async def stream_batches(self, jobs):
+    async def stream_batches(self, jobs, shortcut=None):
         score = Logprob(-1.0, [(5, -1.0), (6, -2.0)])
         for job in jobs:
             job.choices[0].add_prompt_scores([score] * (len(job.prompt_token_ids) - 1))

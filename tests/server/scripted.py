@@ -28,6 +28,7 @@ from tp_engine.entrypoints.server.access import Access
 from tp_engine.entrypoints.server.app import Service
 from tp_engine.entrypoints.server.settings import ServerSettings
 from tp_engine.frontend.input_processor import InputProcessor
+from tp_engine.frontend.stats_logger import EngineCounts
 from tp_engine.messages import Stats
 
 KEY = "key"
@@ -50,9 +51,7 @@ class ScriptedLLM:
         self.engine = self
         self.state = "ready"
         self.plan = SimpleNamespace(limits=LIMITS)
-        self.stats_logger = SimpleNamespace(stats=Stats(), stats_by_replica=[Stats()])
-        self.serving_replicas = 1
-        self.ready_spares = 0
+        self.counts = lambda: EngineCounts(Stats(), [Stats()], serving_replicas=1)
         self.spec = model_spec(self.tokenizer.vocab_size)
         self._processor = InputProcessor(self.spec, self.tokenizer, EngineOptions(model="scripted"))
         self.check_params = self._processor.check_params
@@ -61,7 +60,7 @@ class ScriptedLLM:
     def prepare(self, prompt, params, cache_salt="", budget=None):
         return self._processor.prepare(prompt, params, LIMITS, cache_salt, budget)
 
-    async def stream_batches(self, jobs):
+    async def stream_batches(self, jobs, shortcut=None):
         for job in jobs:
             self.prompts.append(self.tokenizer.decode(job.prompt_token_ids, skip_special_tokens=False))
             for choice in job.choices:

@@ -30,6 +30,7 @@ from tp_engine.frontend.client import EngineClient
 from tp_engine.frontend.input_processor import Job, Prompt
 from tp_engine.frontend.models import make_options
 from tp_engine.frontend.outputs import CompletionOutput, RequestOutput
+from tp_engine.frontend.streaming import Shortcut, stream_batches
 from tp_engine.lora.request import LoRARequest
 from tp_engine.user_files.temporary import temporary_folder
 
@@ -336,23 +337,11 @@ class AsyncLLM(EngineOwner):
                 for delta in batch:
                     yield delta
 
-    async def stream_batches(self, jobs: Sequence[Job]) -> AsyncGenerator[list[CompletionOutput], None]:
-        """Run the jobs on one replica, and yield all the deltas that have arrived since the last yield.
-
-        Deltas queue up meanwhile, so a slow reader never stalls the engine.
-        """
-        deltas: asyncio.Queue[CompletionOutput] = asyncio.Queue()
-        self.engine.submit(jobs, on_delta=self._forwarder(deltas.put_nowait), on_one_replica=True)
-        unfinished = sum(len(job.choices) for job in jobs)
-        try:
-            while unfinished:
-                batch = [await deltas.get()]
-                while not deltas.empty():
-                    batch.append(deltas.get_nowait())
-                unfinished -= len([delta for delta in batch if delta.finished()])
-                yield batch
-        finally:
-            self.engine.cancel(jobs)
+    def stream_batches(
+        self, jobs: Sequence[Job], shortcut: Shortcut | None = None
+    ) -> AsyncGenerator[list[CompletionOutput], None]:
+        """Run the jobs on one replica, and yield all the deltas that have arrived since the last yield."""
+        return stream_batches(self.engine, jobs, shortcut, self._forwarder)
 
     async def start_profile(self, profile_prefix: str | None = None) -> None:
         """As `LLM.start_profile`."""

@@ -5,6 +5,7 @@ This is all that a new world needs to resume the sequence after the ranks were l
 
 import time
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -13,6 +14,16 @@ from tp_engine.frontend.outputs import CompletionOutput
 from tp_engine.frontend.text import Detokenizer
 from tp_engine.logprobs import Logprob, PositionLogprobs
 from tp_engine.messages import Request
+
+
+@dataclass(slots=True)
+class History:
+    """What happened to a choice on its way, for the log and the metrics. Times are from time.monotonic."""
+
+    submitted_at: float = 0.0
+    scheduled_at: float = 0.0  # When it first joined a batch, or 0 if it has not.
+    preemptions: int = 0
+    recoveries: int = 0  # The failed steps and lost worlds that held it up.
 
 
 class Choice:
@@ -36,6 +47,7 @@ class Choice:
         self.on_finish: Callable[[Choice], None] | None = None
         self.first_token_at = 0.0  # Both times are from time.monotonic.
         self.finished_at = 0.0
+        self.history = History()
         self._detokenizer = detokenizer
         self._eos_ids = eos_ids
         self._pieces: list[str] = []
@@ -114,15 +126,15 @@ class Choice:
     def _delta(self, text: str, tokens: list[int], logprobs: list[PositionLogprobs]) -> CompletionOutput:
         output = self.output
         is_first = len(output.token_ids) == len(tokens)
-        return CompletionOutput(
-            index=output.index,
-            text=text,
-            token_ids=tokens,
-            logprobs=None if output.logprobs is None else logprobs,
-            finish_reason=output.finish_reason,
-            error=output.error,
-            cached_tokens=output.cached_tokens,
-            prompt_logprobs=output.prompt_logprobs if is_first else None,
-            stop_reason=output.stop_reason,
-            cumulative_logprob=output.cumulative_logprob,
+        return CompletionOutput(  # This runs for every token, and keywords would double its cost.
+            output.index,
+            text,
+            tokens,
+            None if output.logprobs is None else logprobs,
+            output.finish_reason,
+            output.error,
+            output.cached_tokens,
+            output.prompt_logprobs if is_first else None,
+            output.stop_reason,
+            output.cumulative_logprob,
         )

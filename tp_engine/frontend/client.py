@@ -5,6 +5,7 @@ import atexit
 import json
 import logging
 import os
+import socket
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -16,13 +17,14 @@ from weakref import WeakSet
 from tp_engine.config import EngineOptions, SamplingParams
 from tp_engine.engine.handshake import Start
 from tp_engine.errors import EngineError, InputError
+from tp_engine.frontend.api_processes.relay import Relay
 from tp_engine.frontend.budget import RequestBudget
 from tp_engine.frontend.choice import Choice
 from tp_engine.frontend.input_processor import CheckedParams, InputProcessor, Job, Prompt
 from tp_engine.frontend.models import check_files, resolve, stats_output, world_size
 from tp_engine.frontend.outputs import CompletionOutput
 from tp_engine.frontend.profiles import Profiles
-from tp_engine.frontend.stats_logger import StatsLogger
+from tp_engine.frontend.stats_logger import EngineCounts, StatsLogger
 from tp_engine.frontend.supervisor.supervisor import State, Supervisor
 from tp_engine.frontend.text import load_tokenizer
 from tp_engine.frontend.workers import WorkerPool
@@ -68,6 +70,7 @@ class EngineClient:
         self._has_started = threading.Event()  # Also set if start-up fails.
         self._supervisor = Supervisor(options, size, launchers, self.stats_logger)
         self._workers = WorkerPool()
+        self._relay: Relay | None = None  # Only a server with several API processes has one.
         self._profiles = Profiles(options)
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._supervise())
@@ -114,6 +117,16 @@ class EngineClient:
         """The memory plan. Reading it blocks until the engine is ready."""
         self.wait_until_ready()
         return self._supervisor.plan
+
+    def counts(self) -> EngineCounts:
+        logger = self.stats_logger
+        return EngineCounts(logger.stats, logger.stats_by_replica, self.serving_replicas, self.ready_spares)
+
+    def relay_to(self, link: socket.socket) -> Future[None]:
+        """Run the requests of the API process at the other end of `link`. The future ends when that does."""
+        with self._lock:
+            self._relay = self._relay or Relay(self, self._supervisor, self._task)
+            return asyncio.run_coroutine_threadsafe(self._relay.serve(link), self._loop)
 
     def wait_until_ready(self) -> None:
         """Block until the model is loaded, or raise the error that prevented it."""

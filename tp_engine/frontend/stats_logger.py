@@ -27,6 +27,15 @@ ACTIONS_AFTER_LOSS = {
 SIZES = ("tp_size", "pp_size")  # The fields of Stats that do not add up over replicas.
 
 
+class EngineCounts(NamedTuple):
+    """The engine's statistics at one moment, as /metrics shows them."""
+
+    stats: Stats
+    by_replica: list[Stats]
+    serving_replicas: int = 0
+    spare_worlds: int = 0
+
+
 class Outage(NamedTuple):
     """A failure from which the engine has not recovered yet. It ends with the next token."""
 

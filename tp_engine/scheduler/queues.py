@@ -28,6 +28,7 @@ class Queues:
         self.stats = stats
         self.running: dict[int, Sequence] = {}  # Oldest first.
         self.waiting: dict[int, Sequence] = {}
+        self.preempted: list[int] = []  # The ids that the front has yet to hear of.
         self._running_counts: Counter[Group] = Counter()  # Each group's number of running sequences.
         # By priority, and then in order of arrival.
         self._queues: dict[int, OrderedDict[Group, GroupQueue]] = {}
@@ -79,6 +80,7 @@ class Queues:
         """Preempt a sequence by recomputation, and count the preemption."""
         self.restart(seq)
         self.stats.preemptions += 1
+        self.preempted.append(seq.id)
 
     def preemption_victim(self) -> Sequence:
         """The sequence to preempt next: of the largest group, then the least urgent, then the newest."""

@@ -156,8 +156,9 @@ class Scheduler:
         It appends the sampled tokens, verifies drafts, adds full pages to the prefix cache, and finishes the
         sequences that have stopped.
         """
-        progress = Progress(cached_tokens=self._first_hits)
+        progress = Progress(cached_tokens=self._first_hits, preempted=self.queues.preempted)
         self._first_hits = {}
+        self.queues.preempted = []
         sampling_steps = 0
         for chunk in step.chunks:
             seq = chunk.seq

@@ -388,7 +388,7 @@ ACCEPTED = (
     ),
     *_accepted(
         "they act in the commands that have a use for them",
-        values="log_level shutdown_timeout max_num_queued_reqs",
+        values="log_level shutdown_timeout max_num_queued_reqs otlp_traces_endpoint",
         lists="served_model_name",
     ),
 )
@@ -428,7 +428,7 @@ REFUSED = (
         switches="enable_return_routed_experts return_sampling_mask enable_trace_replay",
         values="aux_output_config per_request_spec_decode_metrics",
     ),
-    *_refused("The engine sends no traces", values="otlp_traces_endpoint", lists="collect_detailed_traces"),
+    *_refused("A request's span always has the same attributes", lists="collect_detailed_traces"),
     *_refused("The engine does not watermark text", values="watermark_config"),
     *_refused("Use each request's `allowed_token_ids` or `logit_bias`", lists="masked_token_ids"),
     *_refused(
@@ -479,9 +479,8 @@ SERVER_TABLE = (
         "replies always have these", switches="enable_prompt_tokens_details enable_request_id_headers"
     ),
     *_accepted(
-        "there is one front process, and it has no pages of docs",
+        "the server has no pages of docs, and is one process unless `api_server_count` asks for more",
         switches="disable_fastapi_docs enable_offline_docs disable_frontend_multiprocessing",
-        values="api_server_count",
     ),
     *_accepted(
         "they tune what the server does not have",

@@ -25,7 +25,7 @@ Only the model is needed. The limits are fitted to the memory, and the formats o
 tool calls and reasoning are found from the chat template."""
 MAIN_FLAGS = ("tp_size", "max_seq_len", "quantization", "host", "port", "api_key", "served_model_name")
 # vLLM counts these among its engine's options. Here they are the server's.
-OWN_FLAGS = ("served_model_name", "max_num_queued_reqs", "shutdown_timeout")
+OWN_FLAGS = ("served_model_name", "max_num_queued_reqs", "shutdown_timeout", "otlp_traces_endpoint")
 
 
 def add_arguments(parser: Parser) -> None:
@@ -75,6 +75,15 @@ def _add_service_flags(group: argparse._ArgumentGroup) -> None:
     add_flag(
         group, ["access_log", "enable_uvicorn_access_log"], bool, "a line for each request (default: true)"
     )
+    add_flag(
+        group,
+        ["api_server_count"],
+        int,
+        "processes that parse, tokenize and stream, on one port (default: 1)",
+    )
+    add_flag(
+        group, ["otlp_traces_endpoint"], str, "send a span for each request to this collector", metavar="URL"
+    )
     add_flag(group, ["log_format"], str, "(default: text)", choices=LOG_FORMATS)
     add_flag(group, ["uvicorn_log_level"], str, "(default: error)", choices=UVICORN_LOG_LEVELS)
 
@@ -82,18 +91,20 @@ def _add_service_flags(group: argparse._ArgumentGroup) -> None:
 def run(args: argparse.Namespace) -> int:
     require("serve", "fastapi", "prometheus_client", "pydantic", "uvicorn")
     from tp_engine.entrypoints.server.access import Access
-    from tp_engine.entrypoints.server.app import Service
     from tp_engine.entrypoints.server.lifecycle import serve
     from tp_engine.entrypoints.server.logs import configure_logging
+    from tp_engine.entrypoints.server.traces import checked_protocol
 
     options = make_options(given_options(args), defaults={"spare_world": True})
     settings = server_settings(args, options)
     check_number("port", args.port, 0, 65535, whole=True)
     check_files(options, reads=[args.config, *(getattr(args, name) for name in TLS_FILES)])
     access = Access(api_keys(args), bool(args.allow_no_api_key))
+    if settings.otlp_traces_endpoint:
+        checked_protocol()
     configure_logging(settings)
     with access.listen(args.host, args.port) as listener:
-        return serve(Service(settings, access, may_profile=bool(options.profiler_dir)), listener, options)
+        return serve(settings, access, listener, options)
 
 
 def api_keys(args: argparse.Namespace) -> list[str]:

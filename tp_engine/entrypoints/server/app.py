@@ -1,6 +1,6 @@
 """The HTTP server's routes, and its admission control."""
 
-import threading
+import asyncio
 import time
 from functools import partial
 
@@ -12,14 +12,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tp_engine import __version__
-from tp_engine.entrypoints.llm import AsyncLLM
 from tp_engine.entrypoints.server.access import Access, read_body
 from tp_engine.entrypoints.server.bodies import GenerationBody
-from tp_engine.entrypoints.server.delivery import CLIENT_LEFT, Delivery
-from tp_engine.entrypoints.server.errors import ApiError, json_response
-from tp_engine.entrypoints.server.generation import Generation, refusals_in_terms_of
+from tp_engine.entrypoints.server.delivery import Delivery
+from tp_engine.entrypoints.server.errors import CLIENT_LEFT, ApiError, json_response
+from tp_engine.entrypoints.server.generation import Generation, ServedLLM, refusals_in_terms_of
 from tp_engine.entrypoints.server.logs import IGNORED_HEADER, AccessLog, RequestRecord
-from tp_engine.entrypoints.server.metrics import Metrics, Snapshot
+from tp_engine.entrypoints.server.metrics import Metrics
 from tp_engine.entrypoints.server.preparation import Preparer
 from tp_engine.entrypoints.server.profiling import add_profile_routes
 from tp_engine.entrypoints.server.protocols.chat import ChatBody
@@ -37,8 +36,11 @@ from tp_engine.entrypoints.server.protocols.tokens import (
 from tp_engine.entrypoints.server.reply import Json, Reply, ReplyContext
 from tp_engine.entrypoints.server.reply_size import json_within
 from tp_engine.entrypoints.server.settings import ServerSettings
+from tp_engine.entrypoints.server.shared_counts import IS_DRAINING, SharedCounts
+from tp_engine.entrypoints.server.traces import Tracer
 from tp_engine.errors import InputError
 from tp_engine.frontend.budget import RequestBudget
+from tp_engine.frontend.stats_logger import EngineCounts
 from tp_engine.messages import Stats
 
 ENDED_STATES = ("failed", "closed")
@@ -58,24 +60,31 @@ TOKEN_ROUTES: dict[str, type[TokensBody]] = {
 class Service:
     """The HTTP application: its route handlers, and the count of admitted sequences.
 
-    The handlers run on one event loop. The main thread sets `llm` and `is_draining`.
+    The handlers run on one event loop. With several API processes, each has a Service, and they share
+    `counts`. The main thread sets `llm`.
     """
 
-    def __init__(self, settings: ServerSettings, access: Access, may_profile: bool = False) -> None:
+    def __init__(
+        self,
+        settings: ServerSettings,
+        access: Access,
+        may_profile: bool = False,
+        counts: SharedCounts | None = None,
+        supervisor_pid: int | None = None,
+    ) -> None:
         self.settings = settings
-        self.llm: AsyncLLM | None = None  # None until the model is loaded.
-        self.is_draining = False
-        self.open_sequences = 0  # From admission until the reply has been sent.
-        self._queue_lock = threading.Lock()  # Requests are admitted on their own threads.
+        self.llm: ServedLLM | None = None  # None until the model is loaded.
+        self.counts = counts or SharedCounts()
         self._access = access
         self._may_profile = may_profile
         self._preparer = Preparer(settings)
         self._created = int(time.time())
-        self._metrics = Metrics(settings.model_name, self._snapshot)
+        self._metrics = Metrics(settings.model_name, self.counts, self._snapshot, supervisor_pid)
+        self._tracer = Tracer(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
 
     @property
     def state(self) -> str:
-        if self.is_draining:
+        if self.counts.total(IS_DRAINING):
             return "draining"
         return self.llm.engine.state if self.llm else "starting"
 
@@ -114,7 +123,7 @@ class Service:
                 allow_credentials=settings.allow_credentials,
                 expose_headers=["x-request-id", IGNORED_HEADER],
             )
-        return AccessLog(app, is_on=settings.access_log)
+        return AccessLog(app, is_on=settings.access_log, trace=self._tracer)
 
     async def _health(self, request: Request) -> Response:
         state = self.state
@@ -130,7 +139,9 @@ class Service:
 
     async def _scrape(self, request: Request) -> Response:
         self._access.tenant(request)
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            await asyncio.to_thread(generate_latest, self._metrics.registry), media_type=CONTENT_TYPE_LATEST
+        )
 
     async def _models(self, request: Request) -> Response:
         self._access.tenant(request)
@@ -166,12 +177,15 @@ class Service:
         prepare = partial(self._prepare, schema, raw, tenant, record)
         llm, reply = await self._preparer.run(request, len(raw), prepare)
 
-        def on_end(status: int) -> None:
-            self._leave_queue(len(reply.choices))
-            self._metrics.count_request(status)
+        def on_end(error: ApiError | None) -> None:
+            self.counts.release(len(reply.choices))
+            self._metrics.count_request(error.status if error else 200)
             self._metrics.record(reply.context.jobs, arrived_at)
             usage = reply.usage()
-            record.status = status
+            record.note_choices(reply.choices, arrived_at)
+            if error:
+                record.note_refusal(error)
+            record.cached_tokens = usage.cached
             record.prompt_tokens = usage.prompt
             record.output_tokens = usage.output
 
@@ -184,7 +198,7 @@ class Service:
         tenant: str,
         record: RequestRecord,
         budget: RequestBudget,
-    ) -> tuple[AsyncLLM, Reply]:
+    ) -> tuple[ServedLLM, Reply]:
         """Turn a body into jobs that have their places in the queue. This runs on the request's thread."""
         body = schema.parse(raw)
         record.request_id = body.request_id or record.request_id
@@ -193,13 +207,14 @@ class Service:
         llm = self._serving()
         with refusals_in_terms_of(body.parameters()):
             generation = body.generation().for_model(body.model, llm.engine)
+            record.model = generation.params.lora or self.settings.model_name
             self._admit(generation)
             try:
                 jobs, size = generation.prepare(llm.engine, self.settings, tenant, budget)
                 context = ReplyContext(
                     jobs=jobs,
                     size=size,
-                    model=generation.params.lora or self.settings.model_name,
+                    model=record.model,
                     request_id=record.request_id,
                     tokenizer=llm.engine.tokenizer,
                     is_streamed=body.stream,
@@ -207,7 +222,7 @@ class Service:
                 )
                 return llm, body.reply(context)
             except BaseException:
-                self._leave_queue(generation.sequences)
+                self.counts.release(generation.sequences)
                 raise
 
     def _model_card(self, name: str) -> Json:
@@ -220,18 +235,8 @@ class Service:
             "max_model_len": self._serving().engine.plan.limits.max_seq_len,
         }
 
-    def _snapshot(self) -> Snapshot:
-        if self.llm is None:
-            return Snapshot(self.state, self.open_sequences, Stats(), by_replica=[Stats()])
-        engine = self.llm.engine
-        return Snapshot(
-            self.state,
-            self.open_sequences,
-            engine.stats_logger.stats,
-            by_replica=engine.stats_logger.stats_by_replica,
-            serving_replicas=engine.serving_replicas,
-            spare_worlds=engine.ready_spares,
-        )
+    def _snapshot(self) -> tuple[str, EngineCounts]:
+        return self.state, self.llm.engine.counts() if self.llm else EngineCounts(Stats(), [Stats()])
 
     def _model_names(self) -> list[str]:
         return [*self.settings.served_model_name, *self.settings.adapter_names]
@@ -242,7 +247,7 @@ class Service:
             names = ", ".join(map(repr, served))
             raise ApiError(404, f"This server has {names}, not {name!r:.200}.", "model", "model_not_found")
 
-    def _serving(self) -> AsyncLLM:
+    def _serving(self) -> ServedLLM:
         """Return the engine, or raise a 503 if it is loading, draining or stopped."""
         if not self.llm or self.state in ("draining", *ENDED_STATES):
             raise ApiError(503, f"The server takes no requests now: its state is {self.state}.")
@@ -258,15 +263,9 @@ class Service:
                 f"The request has {sequences} sequences (prompts times n), but --max_queue is {limit}.",
                 "n" if generation.params.n > 1 else "prompt",
             )
-        with self._queue_lock:
-            if self.open_sequences + sequences > limit:
-                message = f"The queue is full: --max_queue is {limit}. Try again soon."
-                raise ApiError(429, message, code="rate_limit_exceeded")
-            self.open_sequences += sequences
-
-    def _leave_queue(self, sequences: int) -> None:
-        with self._queue_lock:
-            self.open_sequences -= sequences
+        if not self.counts.admit(sequences, limit):
+            message = f"The queue is full: --max_queue is {limit}. Try again soon."
+            raise ApiError(429, message, code="rate_limit_exceeded")
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
         """Turn any exception into an error response, in the shape of the API that was called."""
@@ -284,4 +283,5 @@ class Service:
             case _:  # Starlette raises it again, and uvicorn logs the traceback.
                 refusal = ApiError(500, "The server met an error of its own. Its log has the details.")
         self._metrics.count_request(refusal.status)
+        request.state.record.note_refusal(refusal)
         return refusal.response(request["path"])

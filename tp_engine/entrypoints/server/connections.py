@@ -14,6 +14,7 @@ import sys
 import termios
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +22,7 @@ import psutil
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tp_engine.entrypoints.server.errors import ApiError
+from tp_engine.entrypoints.server.shared_counts import CONNECTIONS, IS_ACCEPTING, SharedCounts
 from tp_engine.errors import InputError
 
 log = logging.getLogger("tp_engine")
@@ -34,6 +36,9 @@ IDLE_SECONDS = 75  # Longer than clients keep an idle connection, so that they c
 CROWDED_IDLE_SECONDS = 1  # Longer than a client takes to begin its request.
 SWEEP_SECONDS = 0.25  # The interval between scans for idle connections while the server is full.
 TIDY_SECONDS = 5  # The same interval while it has room.
+MAX_TURN_SECONDS = 0.1  # `accept` is called again within this time while a connection waits.
+SHARING_SECONDS = 0.01  # How long an API process leaves new connections to one that has fewer.
+CONNECTION = "tp_engine.connection"  # The key of a request's `Connection` in its ASGI scope.
 
 
 def claim_descriptors(replicas: int) -> int:
@@ -54,7 +59,7 @@ class Listener(socket.socket):
     asyncio accepts a whole backlog before any protocol hears of it, so the count is kept in `accept`.
     """
 
-    def __init__(self, listening: socket.socket, capacity: int) -> None:
+    def __init__(self, listening: socket.socket, capacity: int, counts: SharedCounts) -> None:
         super().__init__(listening.family, listening.type, listening.proto, listening.detach())
         self.capacity = capacity
         self.clients: dict[int, ClientSocket] = {}  # By descriptor.
@@ -62,11 +67,18 @@ class Listener(socket.socket):
         self._lingering: deque[socket.socket] = deque()  # Refused, and given time to read why.
         self._swept_at = 0.0
         self._has_warned = False
+        self._counts = counts
+        self._asked_at = 0.0
+        self._yielding_since = 0.0
+        self._end_of_turn: list[Callable[[], None]] = []
+        counts.own[IS_ACCEPTING] = 1
 
     def accept(self) -> tuple[socket.socket, Any]:
+        if self._leaves_it_to_another():
+            raise BlockingIOError
         if len(self.clients) < self.capacity:
             accepted, address = super().accept()
-            return ClientSocket(accepted, self.clients), address
+            return ClientSocket(accepted, self), address
         if time.monotonic() > self._swept_at + SWEEP_SECONDS:
             self._close_idle(CROWDED_IDLE_SECONDS)
         if all(client.is_closed for client in self._closing):
@@ -74,6 +86,29 @@ class Listener(socket.socket):
                 accepted, _ = super().accept()
                 self._refuse(accepted)
         raise BlockingIOError  # asyncio calls again on its next turn.
+
+    def count_clients(self) -> None:
+        self._counts.own[CONNECTIONS] = len(self.clients)
+
+    def at_end_of_turn(self, call: Callable[[], None]) -> None:
+        """Like `loop.call_soon`, but all the calls of one turn of the event loop share a callback."""
+        if not self._end_of_turn:
+            asyncio.get_running_loop().call_soon(self._end_turn)
+        self._end_of_turn.append(call)
+
+    def _end_turn(self) -> None:
+        calls, self._end_of_turn = self._end_of_turn, []
+        for call in calls:
+            call()
+
+    def _leaves_it_to_another(self) -> bool:
+        """Whether to give an API process with fewer connections a moment to take this one."""
+        now = time.monotonic()
+        is_busier = self._counts.has_more_than_its_share()
+        if not is_busier or now - self._asked_at > MAX_TURN_SECONDS:
+            self._yielding_since = now
+        self._asked_at = now
+        return is_busier and now - self._yielding_since < SHARING_SECONDS
 
     async def tidy(self) -> None:
         """Periodically close idle and refused connections, for as long as the server runs."""
@@ -121,15 +156,16 @@ class Listener(socket.socket):
 
 
 class ClientSocket(socket.socket):
-    """An accepted socket, which is in `registry` until it closes."""
+    """An accepted socket, which is among its listener's clients until it closes."""
 
-    def __init__(self, accepted: socket.socket, registry: dict[int, "ClientSocket"]) -> None:
+    def __init__(self, accepted: socket.socket, listener: Listener) -> None:
         super().__init__(accepted.family, accepted.type, accepted.proto, accepted.detach())
         self.connection: Connection | None = None  # None until any TLS handshake is over.
         self.active_at = time.monotonic()
         self._queued_bytes = 0
-        self._registry = registry
-        registry[self.fileno()] = self
+        self._listener = listener
+        listener.clients[self.fileno()] = self
+        listener.count_clients()
 
     @property
     def is_closed(self) -> bool:
@@ -151,7 +187,8 @@ class ClientSocket(socket.socket):
 
     def close(self) -> None:
         self.connection = None
-        self._registry.pop(self.fileno(), None)
+        self._listener.clients.pop(self.fileno(), None)
+        self._listener.count_clients()
         super().close()
 
     def _count(self, queue: int) -> int:
@@ -160,14 +197,27 @@ class ClientSocket(socket.socket):
 
 
 class Connection(H11Protocol):
-    """uvicorn's HTTP protocol, extended to record when its connection was last active.
+    """uvicorn's HTTP protocol, extended to record when its connection was last active, and to write chunks.
 
-    uvicorn's own keep-alive timer starts only at the end of a reply.
+    uvicorn's own keep-alive timer starts only at the end of a reply. Its path from an ASGI message to the
+    socket costs more than making a token's event, so a stream that has begun may write its chunks directly.
     """
 
     def __init__(self, *arguments: Any, listener: Listener, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self._listener = listener
+        self.at_end_of_turn = listener.at_end_of_turn
+        app = self.app
+        self.app = lambda scope, receive, send: app({**scope, CONNECTION: self}, receive, send)
+
+    def takes_chunks(self) -> bool:
+        """Whether the reply has chunked encoding, and the client reads as fast as it is written."""
+        return not self.flow.write_paused and self.scope["http_version"] == "1.1"
+
+    def write_chunk(self, data: bytes) -> None:
+        """Add to the body of a streamed reply that has begun. `data` must not be empty."""
+        if not self.transport.is_closing():
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     @property
     def is_answering(self) -> bool:

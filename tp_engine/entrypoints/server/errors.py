@@ -16,6 +16,19 @@ ANTHROPIC_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+CLIENT_LEFT = 499  # Not sent, only counted.
+# The log's word for a refusal that has no code of its own.
+REASONS = {
+    400: "invalid_request",
+    403: "forbidden",
+    404: "not_found",
+    405: "method_not_allowed",
+    413: "request_too_large",
+    415: "not_json",
+    CLIENT_LEFT: "client_left",
+    500: "engine_error",
+    503: "not_serving",
+}
 
 
 class ApiError(Exception):
@@ -26,6 +39,11 @@ class ApiError(Exception):
         self.status = status
         self.param = param
         self.code = code
+
+    @property
+    def reason(self) -> str:
+        """A word for the cause, which holds nothing of the request."""
+        return self.code or REASONS.get(self.status, "refused")
 
     def body(self) -> dict[str, Any]:
         """Return the error in OpenAI's format."""

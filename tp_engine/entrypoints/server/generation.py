@@ -5,13 +5,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tp_engine.config import SamplingParams
+from tp_engine.entrypoints.llm import AsyncLLM
 from tp_engine.entrypoints.server.errors import ApiError
 from tp_engine.entrypoints.server.reply_size import ReplySize
 from tp_engine.entrypoints.server.settings import ServerSettings
 from tp_engine.errors import InputError
+from tp_engine.frontend.api_processes.remote import RemoteEngine
 from tp_engine.frontend.budget import RequestBudget
 from tp_engine.frontend.client import EngineClient
 from tp_engine.frontend.input_processor import Job, Prompt, TooLong
+
+# What the server runs its requests on, in the supervisor's process or in an API process.
+ServedLLM = AsyncLLM | RemoteEngine
+ServedEngine = EngineClient | RemoteEngine
 
 
 @dataclass(frozen=True)
@@ -26,14 +32,14 @@ class Generation:
     def sequences(self) -> int:
         return len(self.prompts) * self.params.n
 
-    def for_model(self, name: str | None, engine: EngineClient) -> "Generation":
+    def for_model(self, name: str | None, engine: ServedEngine) -> "Generation":
         """Select the LoRA adapter that the request names as its model, if it names one."""
         if all(adapter.name != name for adapter in engine.spec.adapters):
             return self
         return replace(self, params=replace(self.params, lora=name))
 
     def prepare(
-        self, engine: EngineClient, settings: ServerSettings, tenant: str, budget: RequestBudget
+        self, engine: ServedEngine, settings: ServerSettings, tenant: str, budget: RequestBudget
     ) -> tuple[list[Job], ReplySize]:
         """Tokenize and check every prompt. Nothing starts, so one bad prompt refuses the whole request."""
         salt = f"{tenant} {self.cache_salt}"
@@ -48,7 +54,7 @@ class Generation:
         return jobs, ReplySize.checked(jobs, self.params, budget.reply_bytes)
 
 
-def _start_of_document(engine: EngineClient) -> list[int]:
+def _start_of_document(engine: ServedEngine) -> list[int]:
     """Return the prompt for a request that has none: the BOS token, or else EOS.
 
     A model with no BOS token was trained on documents that each follow the EOS of another.

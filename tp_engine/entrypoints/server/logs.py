@@ -5,6 +5,7 @@ import logging
 import re
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -14,7 +15,9 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tp_engine.config.request_fields import IgnoredFields
+from tp_engine.entrypoints.server.errors import ApiError
 from tp_engine.entrypoints.server.settings import ServerSettings
+from tp_engine.frontend.choice import Choice
 
 log = logging.getLogger("tp_engine.access")
 
@@ -34,9 +37,36 @@ class RequestRecord:
     path: str
     status: int = 500  # For a stream this is the final outcome, not the 200 in its header.
     seconds: float = 0
+    model: str | None = None
     prompt_tokens: int | None = None
+    cached_tokens: int | None = None
     output_tokens: int | None = None
+    # Of a request with several choices, these two are the longest, and the next two the most.
+    queue_seconds: float | None = None
+    first_token_seconds: float | None = None  # From the request's arrival, so it includes the queue.
+    preemptions: int | None = None
+    recoveries: int | None = None
+    reason: str | None = None  # Why it was refused or failed. The error's message might quote the prompt.
+    param: str | None = None
     ignored_fields: IgnoredFields | None = None
+
+    def note_choices(self, choices: list[Choice], arrived_at: float) -> None:
+        """Record how the request's choices fared. One that was never scheduled has waited until now."""
+        histories = [choice.history for choice in choices]
+        now = time.monotonic()
+        waits = ((it.scheduled_at or now) - (it.submitted_at or arrived_at) for it in histories)
+        self.queue_seconds = round(max(waits), 3)
+        if first_token_at := max(choice.first_token_at for choice in choices):
+            self.first_token_seconds = round(first_token_at - arrived_at, 3)
+        self.preemptions = max(it.preemptions for it in histories)
+        self.recoveries = max(it.recoveries for it in histories)
+
+    def note_refusal(self, error: ApiError) -> None:
+        self.status = error.status
+        self.reason = error.reason
+        self.param = (
+            quote(error.param[:MAX_LOGGED_PATH], safe="[]", errors="replace") if error.param else None
+        )
 
 
 class AccessLog:
@@ -45,9 +75,12 @@ class AccessLog:
     The response's headers get the id, and the names of the request's fields that were ignored.
     """
 
-    def __init__(self, app: ASGIApp, is_on: bool) -> None:
+    def __init__(
+        self, app: ASGIApp, is_on: bool, trace: Callable[[RequestRecord, Headers], None] | None = None
+    ) -> None:
         self._app = app
         self._is_on = is_on
+        self._trace = trace
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began_at = time.monotonic()
@@ -77,6 +110,8 @@ class AccessLog:
             record.seconds = round(time.monotonic() - began_at, 3)
             if self._is_on:
                 _write(record)
+            if self._trace and not record.path.endswith(PROBES):
+                self._trace(record, Headers(scope=scope))
 
 
 def _write(record: RequestRecord) -> None:

@@ -6,15 +6,15 @@ from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 
-from tp_engine.entrypoints.llm import AsyncLLM
 from tp_engine.entrypoints.server.access import Access
 from tp_engine.entrypoints.server.errors import ApiError, json_response
+from tp_engine.entrypoints.server.generation import ServedLLM
 from tp_engine.errors import EngineError
 
 T = TypeVar("T")
 
 
-def add_profile_routes(routes: FastAPI, access: Access, serving: Callable[[], AsyncLLM]) -> None:
+def add_profile_routes(routes: FastAPI, access: Access, serving: Callable[[], ServedLLM]) -> None:
     """Add the two routes. `serving` returns the engine, or raises if it takes no requests."""
 
     async def start_profile(request: Request) -> Response:

@@ -10,6 +10,7 @@ from tp_engine.errors import InputError
 from tp_engine.frontend.budget import MAX_REPLY_BYTES
 from tp_engine.frontend.chat.request import check_parser_names, check_template_kwargs
 
+MAX_API_PROCESSES = 64
 LOG_FORMATS = ("text", "json")
 UVICORN_LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 
@@ -42,6 +43,8 @@ class ServerSettings:
     ssl_ca_certs: str | None = None
     ssl_cert_reqs: int = ssl.CERT_NONE  # A client's certificate is 0 ignored, 1 optional or 2 required.
 
+    api_server_count: int = 1
+    otlp_traces_endpoint: str | None = None
     access_log: bool = True
     log_format: str = "text"
     uvicorn_log_level: str = "error"
@@ -52,6 +55,7 @@ class ServerSettings:
         check_number("max_body_size", self.max_body_size, 1, whole=True)
         check_number("max_reply_size", self.max_reply_size, 1, whole=True)
         check_number("max_queue", self.max_queue, 1, whole=True)
+        check_number("api_server_count", self.api_server_count, 1, MAX_API_PROCESSES, whole=True)
         check_number("drain_timeout", self.drain_timeout, 0)
         if clashes := set(self.served_model_name) & set(self.adapter_names):
             raise InputError(f"{min(clashes)} names both the model and an adapter.")

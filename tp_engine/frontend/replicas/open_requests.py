@@ -1,6 +1,7 @@
 """One replica's unfinished requests: it sends them to the leader, and applies the tokens that come back."""
 
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -86,6 +87,8 @@ class OpenRequests:
         """Forget the world. The estimate of its prefix cache stays, since the next world may inherit it."""
         self._world = None
         self.choices.pop(CANARY, None)
+        for choice in self.choices.values():
+            choice.history.recoveries += 1
 
     def clear_cache(self) -> None:
         self._cache_resets += 1
@@ -103,6 +106,13 @@ class OpenRequests:
         self._send(commands)
         self._world.owes_progress = bool(self._suspects.in_world)
 
+    def began(self, ids: list[int]) -> None:
+        """Record that a step has begun with these requests, some of which are new to the batch."""
+        self._suspects.began(ids)
+        now = time.monotonic()
+        for choice in self._open(ids):
+            choice.history.scheduled_at = choice.history.scheduled_at or now
+
     def apply(self, progress: Progress) -> None:
         """Give each choice its output from a committed step, and cancel those that hit a stop string."""
         self._policy.stepped(progress.ids)
@@ -112,6 +122,10 @@ class OpenRequests:
         for id, scores in progress.prompt_logprobs.items():
             if choice := self.choices.get(id):
                 choice.add_prompt_scores(scores)
+        for choice in self._open(progress.preempted):
+            choice.history.preemptions += 1
+        for choice in self._open(progress.failure.requests if progress.failure else ()):
+            choice.history.recoveries += 1
         stopped = []
         for place, (id, token) in enumerate(zip(progress.ids, progress.tokens, strict=True)):
             choice = self.choices.get(id)
@@ -128,6 +142,7 @@ class OpenRequests:
         """Hold a bundle's choices until the next `release`."""
         for choice in bundle.open_choices:
             self.choices[choice.id] = choice
+            choice.history.submitted_at = choice.history.submitted_at or time.monotonic()
             self._bundles[choice.id] = bundle
             self._suspects.add(choice.id, bundle.score)
 
@@ -168,6 +183,9 @@ class OpenRequests:
         for bundle in self._bundles_of(ids):
             for choice in bundle.open_choices:
                 self._finish(choice.id, "error", error)
+
+    def _open(self, ids: Iterable[int]) -> Iterator[Choice]:
+        return filter(None, map(self.choices.get, ids))
 
     def _bundles_of(self, ids: Iterable[int]) -> list[Bundle]:
         """Return the distinct bundles of these choices, oldest first."""

@@ -265,7 +265,7 @@ class Replica:
                         self.apply(progress)
                     case Began(step, ids):
                         self.stats_logger.stats.steps = step
-                        self._policy.suspects.began(ids)
+                        self.requests.began(ids)
                     case Withdrawn(ids):
                         self._owner.on_withdrawn(self.requests.take_withdrawn(ids))
                         self.after_requests_changed()

@@ -1,7 +1,7 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -129,6 +129,14 @@ class ChatReply(ChoicesReply):
         if output.finish_reason == "stop" and transcript.has_whole_calls:
             return choice | {"finish_reason": "tool_calls"}
         return choice
+
+    def only_text(self, output: CompletionOutput, deltas: list[Delta]) -> tuple[Hashable, str] | None:
+        if not deltas:
+            return None, ""
+        part, text, opens_part = deltas[0]
+        if len(deltas) > 1 or opens_part or part.name in self._custom_tools:
+            return None
+        return id(part), text  # The transcript keeps every part alive.
 
     def _message(self, transcript: Transcript) -> Json:
         message: Json = {"content": transcript.content}

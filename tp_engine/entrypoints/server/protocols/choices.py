@@ -1,8 +1,11 @@
 """What OpenAI's completions and chat completions share: their parameters, and a reply made of choices."""
 
 import json
+import secrets
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
 from tp_engine.config import SamplingParams
@@ -77,11 +80,33 @@ class ChoicesReply(Reply):
             "model": context.model,
         }
         self._chunk_start = data_event(self._head).removesuffix("}\n\n") + ', "choices": ['
+        has_logprobs = self.choices[0].output.logprobs is not None
+        self._has_only_text = not (has_logprobs or self._includes_ids or self._options.continuous_usage_stats)
+        self._frames: dict[tuple[int, Hashable], list[str]] = {}  # By choice and kind of chunk.
+        self._mark = secrets.token_hex()  # It stands for the text, and no request can guess it.
 
     def opening(self) -> str:
         return ""
 
     def events(self, output: CompletionOutput, deltas: list[Delta]) -> str:
+        """Most chunks differ only in their text, so the JSON around that is rendered once for each kind."""
+        is_usual = self._has_only_text and output.finish_reason is None and output.index in self._begun
+        if not is_usual or output.prompt_logprobs or (found := self.only_text(output, deltas)) is None:
+            return self._chunk(output, deltas)
+        kind, text = found
+        frame = self._frames.get((output.index, kind))
+        if frame is None:
+            marked = self._chunk(
+                replace(output, text=self._mark), [it._replace(text=self._mark) for it in deltas]
+            )
+            frame = self._frames[output.index, kind] = marked.split(to_json(self._mark))
+        return encode_basestring_ascii(text).join(frame)
+
+    @abstractmethod
+    def only_text(self, output: CompletionOutput, deltas: list[Delta]) -> tuple[Hashable, str] | None:
+        """Return the kind of a chunk and its text, if chunks of that kind differ in nothing else."""
+
+    def _chunk(self, output: CompletionOutput, deltas: list[Delta]) -> str:
         usage = ""
         prompt = "" if self._begun or not self.prompt_fields else f", {to_json(self.prompt_fields)[1:-1]}"
         if self._options.continuous_usage_stats:

@@ -1,6 +1,6 @@
 """OpenAI's /v1/completions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from tp_engine.entrypoints.server.generation import Generation
@@ -73,6 +73,9 @@ class CompletionReply(ChoicesReply):
         self._echo = body.echo
         self._adds_special_tokens = body.add_special_tokens
         self._offsets: dict[int, _Offsets] = {}  # By choice.
+
+    def only_text(self, output: CompletionOutput, deltas: list[Delta]) -> tuple[Hashable, str]:
+        return None, output.text
 
     def choice(self, output: CompletionOutput, deltas: list[Delta], job: Job, is_first: bool) -> Json:
         text = self._prompt_text(job) + output.text if self._echo and is_first else output.text

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from tp_engine.config.request_fields import KnownKeys
 from tp_engine.config.values import replace_surrogates
 from tp_engine.entrypoints.server.bodies import Body
+from tp_engine.entrypoints.server.generation import ServedEngine
 from tp_engine.entrypoints.server.protocols.chat import ChatFields
 from tp_engine.entrypoints.server.protocols.messages import ConversationBody
 from tp_engine.entrypoints.server.reply import Json
@@ -15,13 +16,12 @@ from tp_engine.entrypoints.server.settings import ServerSettings
 from tp_engine.errors import InputError
 from tp_engine.frontend.budget import RequestBudget
 from tp_engine.frontend.chat.known_keys import CONVERSATION_KEYS
-from tp_engine.frontend.client import EngineClient
 
 
 class PromptTokenizer:
     """Tokenizes a text or a conversation exactly as the generation routes would."""
 
-    def __init__(self, engine: EngineClient, settings: ServerSettings, budget: RequestBudget) -> None:
+    def __init__(self, engine: ServedEngine, settings: ServerSettings, budget: RequestBudget) -> None:
         if engine.tokenizer is None:
             raise InputError(f"{settings.model_name} has no tokenizer files.")
         self.tokenizer = engine.tokenizer
