@@ -10,7 +10,7 @@ GPU_PROCESSOR ?= x86_64
 # The tests start hundreds of processes, and without bytecode each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: fuzz request-scaling stop-each-process families-under-faults kill-ranks bad-disks setup run test check lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
+.PHONY: fuzz request-scaling stop-each-process families-under-faults overlapped-speculation kill-ranks bad-disks setup run test check lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
 
 setup: .venv/installed
 
@@ -70,6 +70,9 @@ stop-each-process: setup
 
 families-under-faults: setup
 	$(BIN)/python -m tests.manual.families_under_faults $(ARGS)
+
+overlapped-speculation: setup
+	$(BIN)/python -m tests.manual.overlapped_speculation
 
 kill-ranks: setup
 	$(BIN)/python -m tests.manual.kill_ranks $(ARGS)
