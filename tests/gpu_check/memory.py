@@ -81,7 +81,9 @@ def main(size, format):
     free_before = torch.cuda.mem_get_info()[0] if size == "whole" else None
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        with LLM(folder, random_weights=True, quantization=quantization, **options) as llm:
+        with LLM(
+            folder, random_weights=True, quantization=quantization, startup_check=False, **options
+        ) as llm:
             run_largest_steps(llm)
             plan = llm.engine.plan.ranks[0]
             print(check_tensors(plan, on_gpu=size != "tiny"), flush=True)

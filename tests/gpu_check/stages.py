@@ -8,6 +8,9 @@ from tests.tiny import FAMILIES
 from tp_engine.benchmarks.compare import gpu_suite
 from tp_engine.launch import mpirun
 
+# The operations whose candidates take longest to compile are checked in jobs of their own.
+CANDIDATE_PARTS = ("GEMM", "MoE", "the rest")
+SELECTION_FILE = "selection.json"
 MODEL_JOBS = 12  # Compiling takes most of the time, and each process compiles on one core.
 QUANTIZED_FAMILIES = ("llama-biases-tied", "qwen2_moe")
 DRILLS = ["kind=error,rank=1,step=2", "kind=kill,rank=1,step=6"]
@@ -49,6 +52,24 @@ def kernels(tiny):
         Job(f"kernels, {cases}", _python("tests.gpu_check.kernels", _size(tiny), cases))
         for cases in (["standard"] if tiny else ["standard", "large"])
     ]
+
+
+def candidates(tiny, folder):
+    """Every implementation that the start-up check could choose for the models of the headline rows."""
+    jobs = []
+    for index, race in enumerate(gpu_suite.HEADLINES[: 1 if tiny else None]):
+        for part in CANDIDATE_PARTS[: 1 if tiny else None]:
+            if part != "MoE" or race.model in (gpu_suite.MOE, gpu_suite.MLA):
+                arguments = ["check", _size(tiny), str(folder), str(index), part]
+                command = _python("tests.gpu_check.candidates", *arguments)
+                jobs.append(Job(f"candidates, {race.label}, {part}", command))
+    return jobs
+
+
+def ranking(tiny, folder):
+    """The times of those candidates, which need the card to themselves."""
+    command = _python("tests.gpu_check.candidates", "rank", _size(tiny), str(folder))
+    return Job("ranking", command, shows_output=True)
 
 
 def doctor(tiny):
@@ -172,6 +193,8 @@ def speculation():
 
 def speed(tiny, seconds, folder):
     flags = ["--suite", "gpu", "--time_limit", f"{max(1, seconds):.0f}", "--output_dir", str(folder)]
+    if (folder / SELECTION_FILE).exists():  # The stage `candidates` has done the start-up check's work.
+        flags += ["--kernel_selection", str(folder / SELECTION_FILE), "--no_startup_check"]
     if tiny:
         flags += ["--tiny", "--device", "cpu"]
     return Job("speed", _python("tp_engine.entrypoints.cli", "compare", *flags), shows_output=True)
@@ -187,4 +210,4 @@ SIDE_BY_SIDE = {
     "memory": memory,
     "cpu": cpu,
 }
-NAMES = [*SIDE_BY_SIDE, "recovery", "profile", "speculation", "speed"]
+NAMES = ["candidates", *SIDE_BY_SIDE, "speed", "recovery", "speculation", "profile"]

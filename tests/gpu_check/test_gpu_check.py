@@ -1,6 +1,7 @@
 """`make gpu-check` at tiny sizes."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -35,6 +36,9 @@ def test_the_tiny_form_passes_every_stage_without_the_servers_packages(tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     for stage in ("kernels, standard", "models 1", "two ranks over torch", "memory, none", "speed"):
         assert f"s  {stage}: " in report
+    assert "s  candidates, llama-3.1-8b bf16, GEMM: GEMM: Triton GEMV" in report
+    assert re.search(r"\| GEMM of .* 1 tokens \| .+ [\d.]+; .+ [\d.]+ \|", report)
+    assert json.loads((tmp_path / "selection.json").read_text())["rejected"] == {}
     assert "bf16, one stream\n\n| Kernel | Launches" in report and "| gated_linear | " in report
 
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
