@@ -1,6 +1,7 @@
 """The probes pass on sound kernels, cover what a model calls, and find each planted fault."""
 
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,7 +11,9 @@ from tests.startup_check import planted
 from tests.startup_check.subjects import INTERPRETER, NUMBA, failure_of, job_for, planned
 from tests.tiny import FAMILIES, tiny_config
 from tp_engine.checkpoints.sources import open_source
+from tp_engine.declarations.adapters import EMBEDDING, HEAD, Adapter, LowRank
 from tp_engine.declarations.shapes import Shape
+from tp_engine.declarations.weights import EXPERT
 from tp_engine.engine import warm_up
 from tp_engine.errors import EngineError
 from tp_engine.kernels import implementations
@@ -62,6 +65,14 @@ def test_the_reference_passes_in_place_of_every_kernel(config_of, family):
     nothing_else = Selection(dict.fromkeys(implementations.IMPLEMENTATION_NAMES, "rejected"))
     job = job_for(config_of(family), replace(NUMBA, selection=nothing_else), quantization="int4")
     assert failure_of(job) is None
+
+
+def test_a_sound_engine_passes_with_every_kind_of_adapter(config_of):
+    job = job_for(config_of("mixtral"), NUMBA, tp_size=3)
+    adapted = [EMBEDDING, HEAD, f"model.layers.0.mlp.experts.{EXPERT}.up_proj.weight"]
+    replaced = (EMBEDDING, HEAD, "model.layers.1.mlp.gate.weight", "model.norm.weight")
+    adapter = Adapter("mine", Path(), dict.fromkeys(adapted, LowRank(3, 1.0)), replaced)
+    assert failure_of(replace(job, subjects=(replace(job.subjects[0], adapters=(adapter,)),))) is None
 
 
 def signature(method, arguments):
