@@ -35,6 +35,7 @@ class Operation(StrEnum):
     MAMBA2 = "Mamba-2"
     COMPRESSED_ATTENTION = "compressed attention"
     HYPER_CONNECTIONS = "hyper-connections"
+    ENCODER = "encoder"
     LOGITS = "logit processing"
     SAMPLING = "sampling"
 
@@ -105,6 +106,7 @@ TRITON = (
     Implementation("Triton Mamba-2", (Operation.MAMBA2,)),
     Implementation("Triton compressed attention", (Operation.COMPRESSED_ATTENTION,)),
     Implementation("Triton hyper-connections", (Operation.HYPER_CONNECTIONS,)),
+    Implementation("Triton encoder", (Operation.ENCODER,)),
     Implementation("Triton logit processing", (Operation.LOGITS,)),
     Implementation("Triton sampler", (Operation.SAMPLING,)),
     PDL,
@@ -127,6 +129,7 @@ NUMBA = (
     Implementation("Numba Mamba-2", (Operation.MAMBA2,)),
     Implementation("Numba compressed attention", (Operation.COMPRESSED_ATTENTION,)),
     Implementation("Numba hyper-connections", (Operation.HYPER_CONNECTIONS,)),
+    Implementation("Numba encoder", (Operation.ENCODER,)),
     Implementation("Numba logit processing", (Operation.LOGITS,)),
     Implementation("Numba sampler", (Operation.SAMPLING,)),
     Implementation("recorded launches", (Operation.REPLAY,)),

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tp_engine.kernels.attention.interface import Attention, AttentionOps, Batch
 from tp_engine.kernels.compressed_attention.interface import CompressedAttentionOps
+from tp_engine.kernels.encoder.interface import EncoderAttention, EncoderOps
 from tp_engine.kernels.gated_delta_net.interface import L2_NORM_EPS, DeltaNet, DeltaNetOps
 from tp_engine.kernels.gemm.interface import GemmOps, Int8Rounding, Matrix
 from tp_engine.kernels.hyper_connections.interface import HyperConnectionOps
@@ -33,6 +34,7 @@ __all__ = [
     "Batch",
     "DeltaNet",
     "Draws",
+    "EncoderAttention",
     "Experts",
     "IndexKeyWriter",
     "IndexKeys",
@@ -71,6 +73,7 @@ class Ops(
     Mamba2Ops,
     CompressedAttentionOps,
     HyperConnectionOps,
+    EncoderOps,
     SamplingOps,
     Protocol,
 ):

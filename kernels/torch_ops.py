@@ -11,6 +11,7 @@ import torch
 
 from tp_engine.kernels.attention.reference import TorchAttention
 from tp_engine.kernels.compressed_attention.reference import TorchCompressedAttention
+from tp_engine.kernels.encoder.reference import TorchEncoder
 from tp_engine.kernels.gated_delta_net.reference import TorchDeltaNet
 from tp_engine.kernels.hyper_connections.reference import TorchHyperConnections
 from tp_engine.kernels.implementations import Operation
@@ -36,6 +37,7 @@ METHODS = {
     Operation.MAMBA2: ("mamba2",),
     Operation.COMPRESSED_ATTENTION: ("rotate_heads", "store_rows", "compress", "attend_to_entries"),
     Operation.HYPER_CONNECTIONS: ("read_streams", "write_streams"),
+    Operation.ENCODER: ("layer_norm", "activate", "rope", "encoder_attention", "pool"),
     Operation.LOGITS: ("log_normalizer", "mask_logits"),
     Operation.SAMPLING: ("sample",),
     Operation.REPLAY: ("bind", "capture"),
@@ -52,6 +54,7 @@ class TorchOps(
     TorchMamba2,
     TorchCompressedAttention,
     TorchHyperConnections,
+    TorchEncoder,
     TorchSampling,
 ):
     """`Ops` in plain torch, on any device. Weights, KV pages and recurrent states are in plain layouts."""

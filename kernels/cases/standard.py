@@ -8,6 +8,7 @@ from tp_engine.declarations.routing import Routing
 from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.case import Case
 from tp_engine.kernels.compressed_attention.cases import CompressedAttentionCases, CompressedLayer
+from tp_engine.kernels.encoder.cases import EncoderCases
 from tp_engine.kernels.gated_delta_net.cases import DeltaNetCases
 from tp_engine.kernels.gemm.cases import format_for
 from tp_engine.kernels.hyper_connections.cases import HyperConnectionCases
@@ -33,6 +34,7 @@ class Cases(
     HyperConnectionCases,
     DeltaNetCases,
     Mamba2Cases,
+    EncoderCases,
     MoECases,
     RowCases,
     SamplingCases,
@@ -108,6 +110,11 @@ def standard_cases(cases: Cases) -> dict[str, Callable[[], Case]]:
         ),
         "rotate heads": partial(cases.rotate_heads, CompressedLayer(head_dim=64), 5),
         "hyper-connection": partial(cases.hyper_connection, HyperConnections(4, 20, 1e-6), 5, 192),
+        "LayerNorm": partial(cases.layer_norm, 5, 192),
+        "exact GELU": partial(cases.activate, 5, 192, "gelu"),
+        "encoder RoPE": partial(cases.rope, 5, 2, 64),
+        "encoder attention": partial(cases.encoder_attention, [3, 70], 2, 64, window=20, padding=1),
+        "pooling": partial(cases.pool, [3, 40], 192),
         "log normalizer": partial(cases.log_normalizer, 2, 5000),
         "mask logits": partial(cases.mask_logits, 3, 5003),
         "sample, greedy": partial(cases.sample, 2, 5000, 0.0),

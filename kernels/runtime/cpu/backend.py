@@ -20,6 +20,8 @@ from tp_engine.kernels.compressed_attention.interface import (
     HeadRotation,
     PagedRows,
 )
+from tp_engine.kernels.encoder.cpu import rows as encoder_rows
+from tp_engine.kernels.encoder.cpu.attention import encoder_attention
 from tp_engine.kernels.gated_delta_net.cpu import delta_net
 from tp_engine.kernels.gemm.cpu import embed, matmul
 from tp_engine.kernels.gemm.cpu.dots import HOST_DOTS, NO_DOTS, Dots
@@ -41,6 +43,7 @@ from tp_engine.kernels.ops import (
     Batch,
     DeltaNet,
     Draws,
+    EncoderAttention,
     Experts,
     IndexKeys,
     IndexKeyWriter,
@@ -221,6 +224,37 @@ class NumbaOps:
 
     def write_streams(self, update: Tensor, mixing: Tensor, streams: Tensor) -> None:
         self._run(write_streams(update, mixing, streams))
+
+    def layer_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        out: Tensor,
+        residual: Tensor | None = None,
+    ) -> None:
+        self._run(encoder_rows.layer_norm(x, weight, bias, eps, out, residual))
+
+    def activate(self, x: Tensor, activation: str, out: Tensor, up: Tensor | None = None) -> None:
+        self._run(encoder_rows.activate(x, activation, out, up))
+
+    def rope(self, x: Tensor, head_dim: int, cos_sin: Tensor, positions: Tensor) -> None:
+        self._run(encoder_rows.rope(x, head_dim, cos_sin, positions))
+
+    def encoder_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        bounds: Tensor,
+        attention: EncoderAttention,
+        out: Tensor,
+    ) -> None:
+        self._run(encoder_attention(queries, keys, values, bounds, attention, out))
+
+    def pool(self, x: Tensor, ranges: Tensor, out: Tensor, use_max: bool = False) -> None:
+        self._run(encoder_rows.pool(x, ranges, out, use_max))
 
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         self._run(sampling_kernels.log_normalizer(logits, out))

@@ -18,6 +18,8 @@ from tp_engine.kernels.compressed_attention.interface import (
     HeadRotation,
     PagedRows,
 )
+from tp_engine.kernels.encoder import gpu as encoder
+from tp_engine.kernels.encoder.interface import ACTIVATIONS
 from tp_engine.kernels.gated_delta_net.gpu import delta_net
 from tp_engine.kernels.gemm.gpu import humming, packing
 from tp_engine.kernels.gemm.gpu.dispatch import Gemm, Linear
@@ -48,6 +50,7 @@ from tp_engine.kernels.ops import (
     Batch,
     DeltaNet,
     Draws,
+    EncoderAttention,
     Experts,
     IndexKeys,
     IndexKeyWriter,
@@ -272,6 +275,38 @@ class TritonOps:
 
     def write_streams(self, update: Tensor, mixing: Tensor, streams: Tensor) -> None:
         write_streams(update, mixing, streams)
+
+    def layer_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        out: Tensor,
+        residual: Tensor | None = None,
+    ) -> None:
+        encoder.layer_norm(x, weight, bias, eps, out, residual)
+
+    def activate(self, x: Tensor, activation: str, out: Tensor, up: Tensor | None = None) -> None:
+        _check_activation(activation, *ACTIVATIONS)
+        encoder.activate(x, activation, out, up)
+
+    def rope(self, x: Tensor, head_dim: int, cos_sin: Tensor, positions: Tensor) -> None:
+        encoder.rope(x, head_dim, cos_sin, positions)
+
+    def encoder_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        bounds: Tensor,
+        attention: EncoderAttention,
+        out: Tensor,
+    ) -> None:
+        encoder.encoder_attention(queries, keys, values, bounds, attention, out)
+
+    def pool(self, x: Tensor, ranges: Tensor, out: Tensor, use_max: bool = False) -> None:
+        encoder.pool(x, ranges, out, use_max)
 
     def log_normalizer(self, logits: Tensor, out: Tensor) -> None:
         log_normalizer(self.target, logits, out)

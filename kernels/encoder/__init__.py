@@ -1,0 +1,1 @@
+"""The kernels of encoders, such as BERT and vision towers."""
