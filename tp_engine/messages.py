@@ -7,6 +7,7 @@ other ranks. A world is one set of ranks, which is replaced if a rank is lost.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,6 +62,24 @@ class RequestParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
+class Pixels(Struct, frozen=True, array_like=True):
+    """One input of a vision tower: an image or a tile, already resized.
+
+    The tower reads `value * scale + shift`, with one scale and one shift for each colour.
+    """
+
+    height: int
+    width: int
+    values: bytes  # uint8 [height, width, 3]
+    scale: tuple[float, ...]
+    shift: tuple[float, ...]
+
+    @classmethod
+    def of(cls, values: NDArray[np.uint8], scale: Sequence[float], shift: Sequence[float]) -> "Pixels":
+        height, width, _ = values.shape
+        return cls(height, width, values.tobytes(), tuple(map(float, scale)), tuple(map(float, shift)))
+
+
 class Span(Struct, frozen=True, array_like=True):
     """A run of a prompt's positions whose inputs are not looked up by token id.
 
@@ -70,7 +89,14 @@ class Span(Struct, frozen=True, array_like=True):
     offset: int
     length: int
     content_hash: bytes  # Stands for the payload in the prefix hash of each page that the span overlaps.
-    payload: bytes  # float32 [length, hidden]: the input embeddings
+    payload: bytes  # float32 [length, hidden]: the input embeddings. It is empty for an image.
+    image: Pixels | None = None  # If set, the vision tower computes the embeddings from it.
+
+    @classmethod
+    def of_image(cls, offset: int, length: int, image: Pixels) -> "Span":
+        digest = sha256(repr((image.height, image.width, image.scale, image.shift)).encode())
+        digest.update(image.values)
+        return cls(offset, length, digest.digest(), b"", image)
 
     @property
     def end(self) -> int:

@@ -7,6 +7,7 @@ from functools import cached_property
 from tp_engine.declarations.draft_layer import DraftModules
 from tp_engine.declarations.drafters import DrafterSpec, EncodedDrafter
 from tp_engine.declarations.scope import Scope
+from tp_engine.declarations.vision import VisionSpec
 from tp_engine.declarations.weights import Part, Role
 from tp_engine.layers.base import ExpertSplit
 from tp_engine.layers.compressed_attention.spec import CompressedAttentionSpec
@@ -82,6 +83,7 @@ class Architecture:
     unused_tensors: tuple[str, ...] = ()
     hyper_connections: HyperConnections | None = None  # If set, they replace the residual adds.
     length_limit_reason: str = ""  # Why `max_positions` is less than the model was trained for, if it is.
+    vision: VisionSpec | None = None  # The vision tower, if the model takes images.
 
     def with_drafter(self, drafter: DrafterSpec) -> "Architecture":
         """Return the model with a drafter that is not part of its checkpoint."""
