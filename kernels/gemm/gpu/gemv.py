@@ -147,14 +147,17 @@ def norm_gemv_kernel(
     first = tl.arange(0, TILE.lanes) * TILE.run
     states = _load_runs(norm.x.base, first, norm.x.width, TILE.run)
     states += _load_runs(norm.residual.base, first, norm.x.width, TILE.run)
-    states = states.to(dtype).to(tl.float32)
-    states *= tl.rsqrt(tl.sum(tl.sum(states * states, 2), 1) / norm.x.width + norm.eps)[:, None, None]
-    inputs = (states * _load_runs(norm.weight, first, norm.x.width, TILE.run)).to(dtype).to(tl.float32)
+    total = states.to(dtype)
+    states = total.to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(tl.sum(states * states, 2), 1) / norm.x.width + norm.eps)[:, None, None]
 
     # The sum replaces the residual in place, so only the last block to have read the residual may store it.
     if is_last_to_arrive(counter, blocks):
         only_token = tl.full([1, 1], 0, tl.int32)
         add_and_normalize(norm, x, only_token, tl.arange(0, BLOCK_K)[None, :], only_token == 0)
+
+    inputs = total.to(tl.float32) * inverse_rms * _load_runs(norm.weight, first, norm.x.width, TILE.run)
+    inputs = inputs.to(dtype).to(tl.float32)
 
     token = tl.arange(0, 1)
     for tile in range(tl.program_id(0), tiles, blocks):
