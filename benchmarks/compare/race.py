@@ -128,7 +128,7 @@ class Track:
             return
         readings = self._readings.get(row.name, [self.machine])
         row.limit = median(self._limit(workload, spec, options, machine) for machine in readings)
-        if OURS in row.values and "float32" in self.machine.other_rates:
+        if OURS in row.values and "float32" in self.machine.other_rates and not row.lower_is_better:
             rate = median(machine.other_rates["float32"] for machine in readings)
             row.against_float32 = row.values[OURS] / workload.figure(workload.matmul_flops(spec) / rate)
 

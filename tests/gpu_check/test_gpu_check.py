@@ -47,7 +47,14 @@ def test_the_tiny_form_passes_every_stage_without_the_servers_packages(tmp_path)
         "torch",
         "transformers bfloat16, compiled",
     }
-    for wanted in ("prefill", "int4, one stream", "fp8, offline 128/128", "decode, shared", "launch"):
+    for wanted in (
+        "prefill",
+        "int4, one stream",
+        "fp8 KV cache, offline 128/128",
+        "turn",
+        "decode, shared",
+        "launch",
+    ):
         assert any(wanted in row["name"] for row in rows)
 
 
