@@ -119,9 +119,10 @@ class Visit(NamedTuple):
 def _last_seen(tokens: Tokens, token: int, scoring: Scoring) -> int:
     """The last position that a token attends to: its own, unless the attention is bidirectional."""
     sequence = tokens.sequence_of[token]
+    last: int = tokens.positions[token]
     if is_given(scoring.context_lens) and sequence >= 0:
-        return scoring.context_lens[sequence] - 1
-    return tokens.positions[token]
+        last = scoring.context_lens[sequence] - 1
+    return last
 
 
 @subroutine
