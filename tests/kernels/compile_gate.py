@@ -160,10 +160,10 @@ class Gate:
                 self._check(job, launch)
 
     def try_a_hazardous_kernel(self) -> None:
-        """Without its wait, the int4 matmul has the race. A check that does not see it is worth nothing."""
+        """Without its wait, the int8 matmul has the race. A check that does not see it is worth nothing."""
         if tuple(map(int, triton.knobs.nvidia.ptxas.version.split("."))) >= PTXAS_WITHOUT_THE_HAZARD:
             return
-        runner = build_runner(Model("llama-3.2-1b", "int4"), H100)
+        runner = build_runner(Model("llama-3.2-1b", "int8"), H100)
         launch = next(each for each in launches_of(runner, [Shape(4, 4, 1)]) if each.name == "matmul_kernel")
         without_wait = launch.arguments | {"TILE": launch.arguments["TILE"]._replace(has_wgmma=False)}
         problems = inspect(launch._replace(arguments=without_wait), H100).problems

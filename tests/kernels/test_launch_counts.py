@@ -18,6 +18,8 @@ MODELS = [
     *DENSE,
     Model("qwen3-30b-a3b", "fp8-block"),
     Model("qwen3.5-35b-a3b", "fp8-block"),
+    Model("qwen3.5-9b"),
+    Model("deepseek-v2-lite"),
     Model("deepseek-v3", "fp8-block"),
 ]
 DECODES = [Shape(tokens, tokens, 1) for tokens in (1, 2, 8, 16, 17, 32, 48, 64, 128, 192, 256)]
