@@ -45,7 +45,8 @@ def files_of(spec: ModelSpec, shards: Iterable[int] | None = None) -> list[Path]
         ranks = range(spec.tp_size) if shards is None else shards
         files = [spec.path / MANIFEST, *(spec.path / shard_name(rank) for rank in ranks)]
     else:
-        files = published.model_files(spec.path)
+        folders = [spec.path, *published.dense_folders(spec.path, spec.arch)]
+        files = [file for folder in folders for file in published.model_files(folder)]
     if spec.medusa_path:
         files += published.weight_files(spec.medusa_path, published.MEDUSA_FILES)
     if spec.drafter_path:

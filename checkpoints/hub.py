@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tp_engine.checkpoints.gguf import files as gguf_files
+from tp_engine.checkpoints.hf import sentence_transformers
 from tp_engine.checkpoints.hf.published import INDEX_SUFFIX, listed_files, weight_files
 from tp_engine.checkpoints.quantized.settings import SETTINGS_FILES
 from tp_engine.checkpoints.tokenizers.files import PUBLISHED, has_tokenizer, needed_among
@@ -213,6 +214,7 @@ class _HubModel:
         """Return the wanted small files that the repository has: configs, the tokenizer and any index."""
         names = [*CONFIGS, *needed_among(listing)] if self.tokenizer else list(CONFIGS)
         names += [name.removesuffix(INDEX_SUFFIX) + INDEX_SUFFIX for name in self._first_weights(listing)]
+        names += sentence_transformers.files_among(listing)
         return [name for name in names if name in listing]
 
     def _first_weights(self, listing: list[str]) -> list[str]:

@@ -40,6 +40,7 @@ def architecture_digest(spec: ModelSpec) -> str:
     fields = msgspec.to_builtins(arch)
     for name in ("draft_layer", "encoded_drafter", "length_limit_reason"):  # None changes a result.
         del fields[name]
+    fields = {name: it for name, it in fields.items() if it or name not in ("encoder", "pooler")}
     text = msgspec.json.encode(fields)
     return digest(json.loads(text, parse_float=lambda number: f"{float(number):.{SIGNIFICANT_DIGITS}g}"))
 

@@ -21,6 +21,7 @@ from tp_engine.checkpoints.gguf import files as gguf_files
 from tp_engine.checkpoints.hf import drafters, published
 from tp_engine.checkpoints.hf.generation_config import read_generation_config
 from tp_engine.checkpoints.hf.names import declared_name
+from tp_engine.checkpoints.hf.sentence_transformers import with_pooling_files
 from tp_engine.checkpoints.hub import locate, locate_gguf
 from tp_engine.checkpoints.json_files import read_json
 from tp_engine.checkpoints.native.built_engine import BuiltEngine, is_built_engine
@@ -232,7 +233,7 @@ def _read_config(path: Path, overrides: Overrides) -> tuple[dict[str, Any], Arch
             f"{path.parent} is a drafter for {method!s:.40}, which cannot run alone. "
             "Give it as --draft_model, beside the model that it was trained for."
         )
-    arch = _architecture(config, path)
+    arch = with_pooling_files(_architecture(config, path), path.parent, config)
     config = (config.get("text_config") or {}) | {key: it for key, it in config.items() if it is not None}
     return config, arch, read_scheme(path.parent, config)
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tp_engine.config import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from tp_engine.config.compat.vllm_python import MISSING_NAMES
+from tp_engine.config.pooling import PoolingParams
 from tp_engine.errors import EngineError, InputError
 from tp_engine.inputs import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 from tp_engine.lora.request import LoRARequest
@@ -18,7 +19,11 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EmbedsPrompt",
     "EngineArgs",
     "EngineError",
@@ -26,10 +31,14 @@ __all__ = [
     "InputError",
     "LLMEngine",
     "LoRARequest",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "PromptType",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
@@ -43,6 +52,13 @@ _MODULE_OF = {
     "LLMEngine": "entrypoints.vllm_engines",
     "CompletionOutput": "frontend.outputs",
     "RequestOutput": "frontend.outputs",
+    "ClassificationOutput": "frontend.pooling.outputs",
+    "ClassificationRequestOutput": "frontend.pooling.outputs",
+    "EmbeddingOutput": "frontend.pooling.outputs",
+    "EmbeddingRequestOutput": "frontend.pooling.outputs",
+    "PoolingRequestOutput": "frontend.pooling.outputs",
+    "ScoringOutput": "frontend.pooling.outputs",
+    "ScoringRequestOutput": "frontend.pooling.outputs",
     "AsyncEngineArgs": "entrypoints.cli.engine_args",
     "EngineArgs": "entrypoints.cli.engine_args",
     "FlexibleArgumentParser": "entrypoints.cli.engine_args",

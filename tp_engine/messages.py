@@ -126,6 +126,9 @@ class Request(Message):
     prompt_id: int | None = None
     # The sequences of one group get one fair share of the batch between them. None is a group of one.
     group: int | None = None
+    # For a pooling model, whose requests have no output tokens:
+    pool_from: int = 0  # The first position that is pooled.
+    second_segment: int = 0  # The first position of token type 1, or 0 if there is none.
 
 
 class Sibling(Message):
@@ -266,6 +269,7 @@ class Finish(Struct):
     id: int
     reason: FinishReason
     error: str | None = None
+    pooled: bytes | None = None  # float32 [width]: a pooling model's result
 
 
 class Progress(Message):
@@ -395,6 +399,11 @@ class StepPlan(Struct):
     # For a model with recurrent states. Empty starts every sequence anew, and saves nothing.
     state_sources: bytes = b""  # [sequences]: the slot of each one's initial state, or -1 at its start.
     state_saves: bytes = b""  # [saves, 2]: a place in `token_ids`, and the slot for the state after it.
+    # For a pooling model, each of whose `rows` is a sequence's last token.
+    pool_starts: bytes = (
+        b""  # [rows]: the index of the first token that is pooled. Empty means the row's own.
+    )
+    second_segments: bytes = b""  # [sequences]: as in `Request`. Empty means that all tokens have type 0.
     injection: Injection | None = None
     step: int = 0
 
@@ -508,3 +517,4 @@ class StepResult(Struct):
     drafts: list[list[int]]  # [drafting sequences, length]
     # With speculation: the device's time for the model's pass, and then for any drafter's passes.
     seconds: list[float] = field(default_factory=list)
+    pooled: NDArray[np.float32] | None = None  # [rows, width], in place of the tokens

@@ -151,7 +151,10 @@ def _parts(name: str, entry: AnyEntry, arch: Architecture) -> dict[str, AnyEntry
     match = FUSED.fullmatch(name)
     if match is None or not entry.shape:
         return {name: entry}
-    if match["module"] == "qkv_proj":
+    if match["module"] == "qkv_proj" and arch.encoder:
+        third = entry.shape[0] // 3
+        cuts = {"q_proj": slice(third), "k_proj": slice(third, 2 * third), "v_proj": slice(2 * third, None)}
+    elif match["module"] == "qkv_proj":
         attention = arch.attentions[0]
         keys = attention.heads * attention.head_dim
         values = keys + attention.kv_heads * attention.head_dim

@@ -15,6 +15,7 @@ from tp_engine.checkpoints.cache import cached
 from tp_engine.checkpoints.entry import AnyEntry, Entry
 from tp_engine.checkpoints.gguf.files import is_gguf, split_paths
 from tp_engine.checkpoints.hf.names import declared_name, renamed, unfused
+from tp_engine.checkpoints.hf.pooling_names import standard_tensors
 from tp_engine.checkpoints.json_files import read_json
 from tp_engine.checkpoints.quantized.modules import FLOATS, pack_modules
 from tp_engine.declarations.architecture import Architecture
@@ -57,6 +58,11 @@ NUMPY_TYPES = ("float32", "float16", "int64", "int32")
 def model_files(path: Path) -> list[Path]:
     """Return the weight files of a Hugging Face folder or a GGUF model."""
     return split_paths(path) if is_gguf(path) else weight_files(path, MODEL_FILES)
+
+
+def dense_folders(folder: Path, arch: Architecture) -> list[Path]:
+    """Return the subfolders that hold the weights of a sentence-transformers model's Dense modules."""
+    return [folder / it.folder for it in arch.pooler.dense if it.folder] if arch.pooler else []
 
 
 def weight_files(folder: Path, candidates: Sequence[str]) -> list[Path]:
@@ -206,6 +212,10 @@ def checked_tensors(
     """
     shapes = declared_shapes(replace(arch, encoded_drafter=None))  # Such a drafter has its own folder.
     expected = {name: shape for name, shape in shapes.items() if name.startswith(MEDUSA) == medusa}
+    if arch.pooler:
+        listed = standard_tensors(listed, arch)
+        for path in dense_folders(folder, arch):
+            listed |= {f"{path.name}.{name}": entry for name, entry in list_tensors(path).items()}
     tensors = {name: it for name, it in renamed(listed, arch).items() if name.startswith(MEDUSA) == medusa}
     try:
         tensors = pack_modules(tensors, expected, encodings)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 TEKKEN = "tekken.json"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", TEKKEN)
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model", TEKKEN)
 PUBLISHED = (
     *VOCABULARIES,
     "merges.txt",

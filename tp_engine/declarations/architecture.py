@@ -6,6 +6,7 @@ from functools import cached_property
 
 from tp_engine.declarations.draft_layer import DraftModules
 from tp_engine.declarations.drafters import DrafterSpec, EncodedDrafter
+from tp_engine.declarations.pooling import EncoderSpec, Pooler
 from tp_engine.declarations.scope import Scope
 from tp_engine.declarations.vision import VisionSpec
 from tp_engine.declarations.weights import Part, Role
@@ -84,6 +85,19 @@ class Architecture:
     hyper_connections: HyperConnections | None = None  # If set, they replace the residual adds.
     length_limit_reason: str = ""  # Why `max_positions` is less than the model was trained for, if it is.
     vision: VisionSpec | None = None  # The vision tower, if the model takes images.
+    encoder: EncoderSpec | None = None  # If set, the model attends both ways, and has no cache.
+    pooler: Pooler | None = (
+        None  # If set, it takes the place of the LM head, and the model generates nothing.
+    )
+
+    def with_pooler(self, pooler: Pooler) -> "Architecture":
+        """Return the model with a pooler in place of its LM head and of whatever drafts for that."""
+        return replace(self, pooler=pooler, tied=False, draft_layer=None)
+
+    @property
+    def needs_whole_prompts(self) -> bool:
+        """Whether a prompt must be computed in one step, with no chunks and no reused prefix."""
+        return self.encoder is not None or (self.pooler is not None and self.pooler.mode != "last")
 
     def with_drafter(self, drafter: DrafterSpec) -> "Architecture":
         """Return the model with a drafter that is not part of its checkpoint."""

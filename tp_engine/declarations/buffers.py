@@ -45,6 +45,9 @@ class Limits:
     state_slots: int = 0  # For recurrent states. 0 if the model has none.
     hashes_next_token: bool = False  # Whether a page's KV depends on the token after the page.
     max_logprobs: int = DEFAULT_MAX_LOGPROBS  # The most top logprobs that a token can report.
+    is_pooling: bool = False  # Whether a request ends with its prompt, in a pooled vector.
+    is_encoder: bool = False
+    needs_whole_prompts: bool = False  # As in `Architecture`.
 
     @property
     def logit_rows(self) -> int:
@@ -89,6 +92,9 @@ def input_sections(limits: Limits, tokens: int, sequences: int) -> dict[str, int
         sections[f"page_starts.{table}"] = sequences
     if limits.has_rope_positions:
         sections["rope_rows"] = tokens
+    if limits.is_encoder:
+        sections["bounds"] = 2 * tokens
+        sections["token_types"] = tokens
     if limits.state_slots:
         sections["state_sources"] = sequences
         sections["state_saves"] = tokens
@@ -198,7 +204,7 @@ def logit_stride(columns: int) -> int:
 
 def sampling_buffers(shard: Shard, limits: Limits) -> Layout:
     """Return the layout of the sampler's buffers, which only the last pipeline stage has."""
-    if not shard.stage.is_last:
+    if not shard.stage.is_last or limits.is_pooling:
         return {}
     tokens = limits.max_num_tokens
     rows = limits.logit_rows
@@ -230,7 +236,7 @@ def mask_bytes(vocab_size: int) -> int:
 
 def temporary_bytes(shard: Shard, limits: Limits) -> int:
     """Return an upper bound on a step's temporary memory: logit edits, grammar bitmasks and top logprobs."""
-    if not shard.stage.is_last:
+    if not shard.stage.is_last or limits.is_pooling:
         return 0
     edits = 24 * edit_piece(limits.logit_rows, shard.arch.vocab_size)
     # Each slice's top logprobs are found on the device, and then copied to where the whole step's are kept.

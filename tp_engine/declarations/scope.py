@@ -67,6 +67,7 @@ class Scope:
     norm_offset: float
     adapters: Sequence[Adapter] = ()
     shares_routing: bool = False  # As in `Shard`.
+    norm_bias: bool = False  # Whether each norm is a LayerNorm with a bias.
     prefix: str = ""  # The prefix of the engine's weight names.
     source_prefix: str = ""  # The prefix of the Hugging Face tensor names.
     layer: int | None = None
@@ -102,10 +103,12 @@ class Scope:
         self._add(name, parts, role=role)
 
     def norm(self, name: str, module: str, size: int | None = None, rows: range | None = None) -> None:
-        """Declare an RMSNorm's weight. By default it has the hidden size, and the rank holds all its rows."""
+        """Declare a norm's weight. By default it has the hidden size, and the rank holds all its rows."""
         size = size or self.hidden_size
         part = Part(f"{module}.weight", rows or range(size), size)
         weight = self._add(name, [part], role=Role.SCALE, offset=self.norm_offset)
+        if self.norm_bias:
+            self._add(f"{name}.bias", [part.named(f"{module}.bias")], role=Role.BIAS)
         for replacements in lora.norm_updates(self.adapters, weight):
             self.declared.weights.append(replacements)
             self.buffer(activations.NORM_WEIGHTS, size)
@@ -116,6 +119,12 @@ class Scope:
         part = Part(f"{module}.weight", self.split(height), height)
         format = self.precision.format_of(self._declared_name(module), role)
         self._add(name, [part], role=role, columns=Columns.whole(width), format=format)
+
+    def replicated_table(self, name: str, module: str, height: int, first_row: int = 0) -> None:
+        """Declare a small embedding table, never quantized, which every rank holds from `first_row` on."""
+        part = Part(f"{module}.weight", range(first_row, height), height)
+        columns = Columns.whole(self.hidden_size)
+        self._add(name, [part], role=Role.LOOKUP, columns=columns, format=FORMATS[self.precision.dtype])
 
     def linear(
         self, name: str, modules: Sequence[Part], bias: bool = False, role: Role = Role.MATRIX

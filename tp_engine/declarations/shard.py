@@ -24,7 +24,7 @@ from tp_engine.layers.hyper_connections.spec import HEAD_CONNECTION
 
 def check_tp_size(arch: Architecture, tp_size: int) -> None:
     if not 1 <= tp_size <= arch.max_tp_size:
-        heads = min(attention.heads for attention in arch.all_attentions)
+        heads = min((attention.heads for attention in arch.all_attentions), default=arch.max_tp_size)
         recurrent = min((layer.max_tp_size for layer in arch.recurrent_layers), default=heads)
         fewest = f"{recurrent} heads in its recurrent layers" if recurrent < heads else f"{heads} query heads"
         raise InputError(
@@ -124,6 +124,7 @@ class Shard:
             arch.norm_offset,
             self.adapters,
             self.shares_routing,
+            norm_bias=arch.encoder is not None and arch.encoder.norm_bias,
         )
         _declare_stage(arch, stage, scope)
         for drafter in drafters_of(arch) if stage.is_last else ():
@@ -147,6 +148,8 @@ def _declare_stage(arch: Architecture, stage: Stage, scope: Scope) -> None:
     if stage.is_first:
         scope.adapted_embedding(arch.vocab_size)
         scope.all_reduce(RESIDUAL)
+        if arch.encoder:
+            arch.encoder.declare_embeddings(scope)
         for block in arch.input_blocks:
             block.declare(scope)
     for index in stage.layers:
@@ -162,7 +165,11 @@ def _declare_heads(arch: Architecture, scope: Scope) -> None:
     table_shape = arch.vocab_size, arch.hidden_size
     if arch.hyper_connections:
         arch.hyper_connections.declare(scope.within(source="model."), HEAD_CONNECTION)
-    scope.norm("final_norm", "model.norm")
+    if arch.encoder is None or arch.encoder.has_final_norm:
+        scope.norm("final_norm", "model.norm")
+    if arch.pooler:
+        arch.pooler.declare(scope)
+        return
     if not arch.tied:
         scope.table("head", "lm_head", table_shape, Role.HEAD)
     scope.adapted_head(arch.vocab_size)

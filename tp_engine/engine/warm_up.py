@@ -57,7 +57,8 @@ def _rehearsals(runner: ModelRunner, every_variant: bool) -> Iterator[tuple[Segm
     head_shapes = tuple(Shape(rows, rows, 1) for rows in doublings(limits.logit_rows))
     segments: list[tuple[Segment, tuple[Shape, ...]]] = []
     if runner.builder.head:
-        segments.append((runner.builder.head, ()))
+        batches = doublings(limits.max_batch_size) if limits.is_pooling else []
+        segments.append((runner.builder.head, tuple(Shape(rows, rows, 1) for rows in batches)))
     if drafter := runner.builder.drafter:
         shapes = draft_warm_up_shapes(drafter.spec, limits)
         segments += [(forward, shapes[name]) for name, forward in drafter.forwards.items()]

@@ -21,6 +21,7 @@ from tp_engine.checkpoints.tokenizers.files import tokenizer_files
 from tp_engine.config import EngineOptions, SamplingParams
 from tp_engine.config.compat.vllm_names import own_options
 from tp_engine.config.compat.vllm_python import MISSING_METHODS
+from tp_engine.config.pooling import PoolingParams
 from tp_engine.config.request_fields import UNSUPPORTED, refuse_unsupported
 from tp_engine.errors import InputError
 from tp_engine.frontend.adapters import adapter_name
@@ -30,6 +31,12 @@ from tp_engine.frontend.client import EngineClient
 from tp_engine.frontend.input_processor import Job, Prompt
 from tp_engine.frontend.models import make_options
 from tp_engine.frontend.outputs import CompletionOutput, RequestOutput
+from tp_engine.frontend.pooling.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    ScoringRequestOutput,
+)
+from tp_engine.frontend.pooling.processor import PoolingJobs, PoolingRequest
 from tp_engine.frontend.streaming import Shortcut, stream_batches
 from tp_engine.lora.request import LoRARequest
 from tp_engine.user_files.temporary import temporary_folder
@@ -144,6 +151,22 @@ def _tokenization_params(tokenization: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
+def _pooling_params(
+    pooling_params: PoolingParams | None = None,
+    tokenization_kwargs: Mapping[str, Any] | None = None,
+    **fields: Any,
+) -> PoolingParams:
+    """Merge the ways in which a call can give the settings of a pooling request."""
+    params = PoolingParams() if pooling_params is None else pooling_params
+    if not isinstance(params, PoolingParams):
+        raise InputError(f"pooling_params must be one PoolingParams, not {type(params).__name__}.")
+    fields = _tokenization_params(tokenization_kwargs or {}) | fields
+    fields = {name: value for name, value in fields.items() if value is not None}
+    if unknown := fields.keys() - vars(params).keys():
+        raise InputError(f"There is no setting {min(unknown)!r:.60}. These are: {', '.join(vars(params))}.")
+    return replace(params, **fields) if fields else params
+
+
 def _as_list(prompts: Any) -> list[Prompt]:
     """Normalize `prompts` to a list of prompts. A list of token ids counts as one prompt."""
     if isinstance(prompts, str | Mapping):
@@ -206,14 +229,7 @@ class LLM(EngineOwner):
         jobs = [
             self.engine.prepare(prompt, checked[id(own)]) for prompt, own in zip(batch, params, strict=True)
         ]
-        finished: SimpleQueue[Choice] = SimpleQueue()
-        choices = [choice for job in jobs for choice in job.choices]
-        self.engine.submit(jobs, on_finish=finished.put)
-        try:
-            for _ in tqdm(choices, "generating", unit="seq", disable=None if use_tqdm else True):
-                finished.get()
-        finally:
-            self.engine.cancel(jobs)
+        self._run(jobs, "generating" if use_tqdm else None)
         return [job.result() for job in jobs]
 
     def chat(
@@ -242,6 +258,47 @@ class LLM(EngineOwner):
             lora_request=lora_request,
             tokenization_kwargs=tokenization_kwargs,
         )
+
+    def embed(self, prompts: Any, *, use_tqdm: bool = True, **settings: Any) -> list[EmbeddingRequestOutput]:
+        """Embed a text or a list of texts, and return the results in their order.
+
+        `settings` are vLLM's `pooling_params` and `tokenization_kwargs`, or the fields of `PoolingParams`.
+        """
+        request = PoolingRequest("embed", _as_list(prompts), _pooling_params(**settings))
+        return self._pool(request, use_tqdm).embedding_outputs()
+
+    def classify(
+        self, prompts: Any, *, use_tqdm: bool = True, **settings: Any
+    ) -> list[ClassificationRequestOutput]:
+        """Return the probability of each label for each text. `settings` are as in `embed`."""
+        request = PoolingRequest("classify", _as_list(prompts), _pooling_params(**settings))
+        return self._pool(request, use_tqdm).classification_outputs()
+
+    def score(
+        self, queries: Any, documents: Any, /, *, use_tqdm: bool = True, **settings: Any
+    ) -> list[ScoringRequestOutput]:
+        """Score each document against one query, or against its own. `settings` are as in `embed`.
+
+        A reranker reads the two together, and an embedding model gives the cosine of their embeddings.
+        """
+        request = PoolingRequest("score", _as_list(documents), _pooling_params(**settings), _as_list(queries))
+        return self._pool(request, use_tqdm).scoring_outputs()
+
+    def _pool(self, request: PoolingRequest, use_tqdm: bool) -> PoolingJobs:
+        prepared = self.engine.prepare_pooling(request)
+        self._run(prepared.jobs, "pooling" if use_tqdm and len(prepared.jobs) > 1 else None)
+        return prepared
+
+    def _run(self, jobs: list[Job], activity: str | None) -> None:
+        """Run jobs to their end. If the `activity` is named, a terminal shows its progress."""
+        finished: SimpleQueue[Choice] = SimpleQueue()
+        choices = [choice for job in jobs for choice in job.choices]
+        self.engine.submit(jobs, on_finish=finished.put)
+        try:
+            for _ in tqdm(choices, activity, unit="seq", disable=None) if activity else choices:
+                finished.get()
+        finally:
+            self.engine.cancel(jobs)
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix that no open request holds."""

@@ -48,6 +48,9 @@ class Choice:
         self.first_token_at = 0.0  # Both times are from time.monotonic.
         self.finished_at = 0.0
         self.history = History()
+        self.pooled: bytes | None = (
+            None  # A pooling model's result, float32 [width]. It is set before `finish`.
+        )
         self._detokenizer = detokenizer
         self._eos_ids = eos_ids
         self._pieces: list[str] = []

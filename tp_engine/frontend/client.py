@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -23,6 +24,7 @@ from tp_engine.frontend.choice import Choice
 from tp_engine.frontend.input_processor import CheckedParams, InputProcessor, Job, Prompt
 from tp_engine.frontend.models import check_files, resolve, stats_output, world_size
 from tp_engine.frontend.outputs import CompletionOutput
+from tp_engine.frontend.pooling.processor import PoolingJobs, PoolingProcessor, PoolingRequest
 from tp_engine.frontend.profiles import Profiles
 from tp_engine.frontend.stats_logger import EngineCounts, StatsLogger
 from tp_engine.frontend.supervisor.supervisor import State, Supervisor
@@ -160,6 +162,17 @@ class EngineClient:
         with self._lock:
             self._unstarted.add(job.choices[0])
         return job
+
+    @cached_property
+    def _pooling(self) -> PoolingProcessor:
+        return PoolingProcessor(self.spec, self._inputs)
+
+    def prepare_pooling(self, request: PoolingRequest) -> PoolingJobs:
+        """Tokenize and validate a request to embed, classify or score, or raise InputError."""
+        prepared = self._pooling.prepare(request, self.plan.limits)
+        with self._lock:
+            self._unstarted.update(job.choices[0] for job in prepared.jobs)
+        return prepared
 
     def submit(
         self,

@@ -128,11 +128,23 @@ class InputProcessor:
     def tokenizer(self, needed_for: str) -> Tokenizer:
         return self._reader.tokenizer(needed_for)
 
+    def token_ids(self, field: str, values: object) -> list[int]:
+        return self._reader.token_ids(field, values)
+
+    def new_ids(self) -> tuple[int, int]:
+        """Return an unused id for a sequence, and one for its job."""
+        return next(self._sequence_ids), next(self._job_ids)
+
     def chat_text(self, chat: Mapping[str, Any], budget: RequestBudget) -> str:
         return self._reader.prepare_chat(chat, budget).text
 
     def check_params(self, params: SamplingParams) -> CheckedParams:
         """Validate the sampling parameters once, for any number of prompts."""
+        if self.spec.arch.pooler:
+            raise InputError(
+                f"{self.spec.name} generates no text. Use it to embed, score or classify.",
+                "model",
+            )
         params = self._with_defaults(params)
         if params.stop_strings:
             self.tokenizer("stop")

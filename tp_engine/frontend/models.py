@@ -122,6 +122,8 @@ def resolve(
         overrides=Overrides.of(options),
     )
     spec = with_generation_config(spec, options.generation_config, options.override_generation_config or {})
+    if spec.arch.pooler:
+        _check_pooling_options(options, spec)
     if options.speculative in AUX_DRAFTERS and options.draft_model:
         weightless = config_only or spec.kind == "random"
         spec = with_drafter(spec, str(options.speculative), options.draft_model, weightless, for_drafter)
@@ -170,6 +172,15 @@ def _with_drafters_method(options: EngineOptions, overrides: Overrides) -> Engin
             f"These are: {', '.join(AUX_DRAFTERS)}."
         )
     return replace(options, speculative=method) if method else options
+
+
+def _check_pooling_options(options: EngineOptions, spec: ModelSpec) -> None:
+    if options.speculative not in (None, "none") or options.num_draft_tokens:
+        raise InputError(f"{spec.name} generates no text, so it cannot use speculative decoding.")
+    if options.lora_modules:
+        raise InputError(
+            f"{spec.name} is a pooling model, and cannot take lora_modules. Merge the adapter first."
+        )
 
 
 def _check_aux_drafter(options: EngineOptions, spec: ModelSpec, shape: WorldShape) -> None:

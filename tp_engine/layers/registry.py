@@ -7,6 +7,7 @@ from tp_engine.layers import specs
 from tp_engine.layers.attention.layer import AttentionBlock
 from tp_engine.layers.base import BlockSpec
 from tp_engine.layers.compressed_attention.layer import CompressedAttentionBlock
+from tp_engine.layers.encoder.layer import EncoderAttentionBlock, EncoderMlpBlock
 from tp_engine.layers.gated_delta_net.layer import DeltaNetBlock
 from tp_engine.layers.mamba2.layer import Mamba2Block
 from tp_engine.layers.mla.layer import MLABlock
@@ -26,6 +27,8 @@ BLOCKS: dict[type[BlockSpec], Callable[[Any, Context], Block]] = {
     specs.MlpAndMoESpec: MlpAndMoEBlock,
     specs.LayerEmbeddingSpec: LayerEmbeddingBlock,
     specs.LayerInputSpec: LayerInputBlock,
+    specs.EncoderAttentionSpec: EncoderAttentionBlock,
+    specs.EncoderMlpSpec: EncoderMlpBlock,
 }
 # The blocks whose last step is to all-reduce their output in `UPDATE`. The residual stream may take that step
 # over, and fuse it with the next norm. A subclass is not among them unless it is listed.

@@ -5,6 +5,7 @@ A block reads the normed hidden states, and returns its complete output on every
 
 from tp_engine.layers.attention.spec import AttentionSpec
 from tp_engine.layers.compressed_attention.spec import CompressedAttentionSpec
+from tp_engine.layers.encoder.spec import EncoderAttentionSpec, EncoderMlpSpec
 from tp_engine.layers.gated_delta_net.spec import DeltaNetSpec
 from tp_engine.layers.mamba2.spec import Mamba2Spec
 from tp_engine.layers.mla.spec import MLASpec
@@ -23,6 +24,8 @@ AnyBlockSpec = (
     | MlpAndMoESpec
     | LayerEmbeddingSpec
     | LayerInputSpec
+    | EncoderAttentionSpec
+    | EncoderMlpSpec
 )
 
 __all__ = [
@@ -30,6 +33,8 @@ __all__ = [
     "AttentionSpec",
     "CompressedAttentionSpec",
     "DeltaNetSpec",
+    "EncoderAttentionSpec",
+    "EncoderMlpSpec",
     "LayerEmbeddingSpec",
     "LayerInputSpec",
     "MLASpec",

@@ -23,6 +23,13 @@ from tp_engine.model_executor.ranges import Ranges
 from tp_engine.model_executor.weights import Weights
 
 
+class EncoderInputs(NamedTuple):
+    """What an encoder needs to know of each token, beyond its id and its position."""
+
+    bounds: Tensor  # [tokens, 2] int32: the first and the end row of its sequence, or (0, 0) for padding
+    token_types: Tensor  # [tokens] int32: 1 in the second text of a pair
+
+
 class StepInputs(NamedTuple):
     """One step's token ids and attention metadata, in the form that the kernels read."""
 
@@ -31,6 +38,7 @@ class StepInputs(NamedTuple):
     batches: tuple[Batch, ...]  # One for each block table. A model with no paged cache has none.
     rope_rows: Tensor  # [tokens] int32: each token's row in the RoPE cos/sin tables
     states: StateBatch | None = None  # If the model has recurrent states.
+    encoder: EncoderInputs | None = None
 
     def rope_batch(self, table: int) -> Batch:
         """Return a block table's batch, with `rope_rows` as its positions."""

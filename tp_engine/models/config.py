@@ -6,12 +6,15 @@ A setting that would change the model's outputs, and that the engine does not im
 import json
 import math
 import re
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from tp_engine.config import check_number
 from tp_engine.declarations.architecture import Architecture, DraftLayerSpec, LayerSpec
+from tp_engine.declarations.pooling import Dense, Pooler
 from tp_engine.errors import InputError
 from tp_engine.models.common import Config
+from tp_engine.models.encoders import CLASS_ENDINGS, CLASSIFIER, ENCODERS, classifier
 from tp_engine.models.registry import ALIASES, FAMILIES, TOWERS, WRAPPERS, Family, Wrapper
 from tp_engine.models.rope import check_partial_rotary, check_rope_numbers, max_positions
 from tp_engine.models.unread_settings import Settings, declared_settings, without_unread_settings
@@ -37,6 +40,8 @@ def read_architecture(settings: Settings) -> Architecture:
     """Interpret a config.json. transformers supplies the defaults and reconciles the spellings."""
     if alias := ALIASES.get(str(settings.get("model_type"))):
         settings = settings | {"model_type": alias}
+    if str(settings.get("model_type")) in ENCODERS:
+        return _read_encoder(settings)
     wrapper = WRAPPERS.get(str(settings.get("model_type")))
     text_type = _text_type(wrapper, settings) if wrapper else str(settings.get("model_type"))
     _check_supported(settings, text_type)
@@ -79,7 +84,7 @@ def _wrapper_classes(text_type: str) -> list[str]:
 
 
 def _check_supported(settings: Settings, text_type: str) -> None:
-    """Refuse an unknown family, or a class that is not a causal language model, such as a classifier.
+    """Refuse an unknown family, or a class whose head the engine lacks, such as a tagger of tokens.
 
     Fine-tuning tools mix the names of a multimodal wrapper and of its text model, so either class will do.
     """
@@ -87,7 +92,7 @@ def _check_supported(settings: Settings, text_type: str) -> None:
     model_class = _model_class(settings)
     if family := FAMILIES.get(text_type):
         accepted = "|".join(("", "medusa.*", family.model_class, *_wrapper_classes(text_type)))
-        if re.fullmatch(accepted, model_class, re.IGNORECASE):
+        if re.fullmatch(accepted, model_class, re.IGNORECASE) or model_class in _pooling_classes(family):
             return
     usual_type = next((name for name, it in FAMILIES.items() if it.model_class == model_class), None)
     if usual_type and text_type not in FAMILIES:
@@ -96,18 +101,56 @@ def _check_supported(settings: Settings, text_type: str) -> None:
             f"{usual_type}, but its defaults may differ. To run it as one, set model_type in --hf_overrides."
         )
     supported = dict.fromkeys(it.model_class for table in (FAMILIES, WRAPPERS) for it in table.values())
+    supported |= {f"{it.class_prefix}Model": None for it in ENCODERS.values()}
     raise InputError(
         f"The architecture {model_class or 'of this model'} (model_type {model_type!r}) is not "
         f"supported. These are: {', '.join(supported)}."
     )
 
 
+def _pooling_classes(family: Family) -> tuple[str, ...]:
+    """Return the classes in which a decoder has no head, and in which it has a classifier's."""
+    prefix = family.model_class.removesuffix("ForCausalLM")
+    return (f"{prefix}Model", prefix + CLASSIFIER) if prefix != family.model_class else ()
+
+
+def _read_encoder(settings: Settings) -> Architecture:
+    family = ENCODERS[settings["model_type"]]
+    classes = [family.class_prefix + ending for ending in CLASS_ENDINGS]
+    model_class = _model_class(settings) or classes[0]
+    if model_class not in classes:
+        raise InputError(
+            f"The architecture {model_class:.80} is not supported. These are: {', '.join(classes)}."
+        )
+    settings = {key: value for key, value in settings.items() if key != "is_causal"}
+    # transformers saves ModernBERT's `sliding_window`, which follows from its `local_attention`.
+    settings.pop("sliding_window", None)
+    return _interpret(settings, (), lambda config: family.describe(config, model_class.endswith(CLASSIFIER)))
+
+
 def _read_text_model(settings: Settings) -> Architecture:
+    family = FAMILIES[settings["model_type"]]
+    model_class = _model_class(settings)
+
+    def describe(config: Config) -> Architecture:
+        arch = _describe(config, family)
+        if model_class not in _pooling_classes(family):
+            return arch
+        if not model_class.endswith(CLASSIFIER):
+            return arch.with_pooler(Pooler("embed", "last"))
+        return arch.with_pooler(classifier(config, "last", Dense("score", config.num_labels, bias=False)))
+
+    return _interpret(settings, family.also_known, describe)
+
+
+def _interpret(
+    settings: Settings, also_known: Collection[str], describe: Callable[[Config], Architecture]
+) -> Architecture:
+    """Check the settings, build transformers' config from them, and describe that."""
     from transformers import CONFIG_MAPPING
 
-    family = FAMILIES[settings["model_type"]]
     config_class = CONFIG_MAPPING[settings["model_type"]]
-    read = declared_settings(config_class) | set(family.also_known)
+    read = declared_settings(config_class) | set(also_known)
     settings = without_unread_settings(settings, read)
     settings = json.loads(json.dumps(settings), object_hook=_with_infinity)
     scaling = settings.get("rope_scaling")
@@ -117,7 +160,7 @@ def _read_text_model(settings: Settings) -> Architecture:
         _check_numbers({key: it for key, it in settings.items() if key in read or key in ALWAYS_READ})
         check_rope_numbers(settings)
         _check_causal(settings)
-        return _describe(config_class(**settings), family)
+        return describe(config_class(**settings))
     except InputError as error:
         raise InputError(f"{error} {HOW_TO_OVERRIDE}") from error
     except Exception as error:  # transformers' validators share no narrower base class.

@@ -171,10 +171,19 @@ class Fitter:
 
     def _wanted_context(self) -> int:
         most = self.spec.arch.max_positions
-        context = self.options.max_seq_len or most
+        pooler = self.spec.arch.pooler
+        context = self.options.max_seq_len or (pooler and pooler.max_length) or most
         if context > most:
             reason = self.spec.arch.length_limit_reason
             raise InputError(f"max_seq_len {context} is more than the model's {most}. {reason}".rstrip())
+        budget = self.options.max_num_tokens
+        if self.spec.arch.needs_whole_prompts and budget and budget < context:
+            if self.options.max_seq_len:
+                raise InputError(
+                    f"{self.spec.name} reads a whole text in one step, so max_num_tokens {budget} must be at "
+                    f"least max_seq_len {context}."
+                )
+            context = budget
         cap = self.options.max_tokens_in_paged_kvcache
         if cap is None:
             return context
@@ -232,7 +241,8 @@ class Fitter:
         options = self.options
         dtype = self.spec.precision.dtype
         tokens = options.max_num_tokens or max(step.tokens, options.max_batch_size or 0)
-        if not options.enable_chunked_context and not options.max_num_tokens:
+        arch = self.spec.arch
+        if (arch.needs_whole_prompts or not options.enable_chunked_context) and not options.max_num_tokens:
             tokens = max(tokens, context)
         long_rope_after = self.long_rope_after
         return Limits(
@@ -248,12 +258,15 @@ class Fitter:
             hashes_next_token=bool(self.drafter_spec and self.drafter_spec.reads_next_token),
             long_rope_after=long_rope_after if long_rope_after < context else 0,
             state_slots=step.state_slots if any(it.shard.states for it in self.ranks) else 0,
+            is_pooling=arch.pooler is not None,
+            is_encoder=arch.encoder is not None,
+            needs_whole_prompts=arch.needs_whole_prompts,
         )
 
     def _draft_tokens(self) -> int:
         """The maximum draft length, or 0 without speculation."""
         options = self.options
-        if options.speculative == "none":
+        if options.speculative == "none" or self.spec.arch.pooler:
             return 0
         if (drafter := self.drafter_spec) is None:
             return options.num_draft_tokens or MAX_DRAFT_TOKENS  # N-gram drafts need no memory of their own.

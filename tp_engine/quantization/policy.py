@@ -22,6 +22,8 @@ def rounded_precision(arch: Architecture, dtype: str, quantization: str | None) 
         formats |= _most_sensitive(arch)
     if quantization and arch.delta_nets:
         formats |= _delta_net_gates(arch, dtype)
+    if quantization and arch.pooler:  # Its layers are tiny, and their errors would go straight to the result.
+        formats |= {f"{dense.module}.weight": FORMATS[dtype] for dense in arch.pooler.dense}
     return Precision(dtype, quantization, formats=formats)
 
 

@@ -7,6 +7,9 @@ commit.
 
 from collections.abc import Collection
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tp_engine.declarations.buffers import Limits
 from tp_engine.kv_cache.coordinator import CacheCoordinator
 from tp_engine.kv_cache.managers import CachePolicy
@@ -16,7 +19,7 @@ from tp_engine.messages import NO_TOKEN_IS_ALLOWED, Finish, FinishReason, Progre
 from tp_engine.scheduler.drafting import DraftOrder, choose_drafting, pack_drafting
 from tp_engine.scheduler.queues import Queues
 from tp_engine.scheduler.sequence import Sequence
-from tp_engine.scheduler.step import CannotPlanAhead, Chunk, Step, count_accepted, pack
+from tp_engine.scheduler.step import CannotPlanAhead, Chunk, Step, count_accepted, pack, pack_pooling
 from tp_engine.scheduler.step_builder import MicroBatchBuilder, StepBuilder
 
 
@@ -48,7 +51,8 @@ class Scheduler:
         self.limits = limits
         self.pool = pool
         self.stats = stats
-        self.chunking = chunking
+        self.chunking = chunking and not limits.needs_whole_prompts
+        reuse = reuse and not limits.needs_whole_prompts
         self.stages = stages  # Pipeline stages. The work is divided into this many micro-batches.
         self.caches = CacheCoordinator(limits, pool, CachePolicy(reuse, reserve), host_state_slots)
         self.record = None if record_memory is None else PageRecord(record_memory, self.caches, stats)
@@ -126,6 +130,8 @@ class Scheduler:
         if draft_order:
             choose_drafting(builder.chunks, draft_order, self.caches)
         step = pack(builder.chunks)
+        if self.limits.is_pooling:
+            pack_pooling(step)
         if draft_order:
             pack_drafting(step, draft_order)
         step.has_new = self._has_new
@@ -159,6 +165,8 @@ class Scheduler:
         progress = Progress(cached_tokens=self._first_hits, preempted=self.queues.preempted)
         self._first_hits = {}
         self.queues.preempted = []
+        if result.pooled is not None:
+            return self._commit_pooling(step, result.pooled, progress)
         sampling_steps = 0
         for chunk in step.chunks:
             seq = chunk.seq
@@ -214,6 +222,21 @@ class Scheduler:
         seq.may_reuse = False
         self.queues.restart(seq)
         return True
+
+    def _commit_pooling(self, step: Step, pooled: NDArray[np.float32], progress: Progress) -> Progress:
+        """Commit a pooling model's step, in which a sequence ends with its prompt's last chunk."""
+        for chunk in step.chunks:
+            seq = chunk.seq
+            if seq.is_over:
+                continue
+            seq.computed = chunk.end
+            self.caches.commit(chunk)
+            if chunk.row >= 0:
+                progress.finished.append(
+                    Finish(seq.id, FinishReason.STOP, pooled=pooled[chunk.row].tobytes())
+                )
+                self.remove(seq.id)
+        return progress
 
     def _roll_back(self, seq: Sequence) -> None:
         seq.planned = seq.computed

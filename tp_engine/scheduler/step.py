@@ -91,6 +91,19 @@ def pack(chunks: list[Chunk]) -> Step:
     return Step(chunks, plan, SamplingBatch(b"".join(layout.settings), layout.extras), layout.late_chunks)
 
 
+def pack_pooling(step: Step) -> None:
+    """Tell the ranks where each sequence's pooled tokens begin, and where its second text does."""
+    plan = step.plan
+    requests = [chunk.seq.request for chunk in step.chunks]
+    pooled = [chunk for chunk in step.chunks if chunk.row >= 0]
+    counts = [chunk.end - max(chunk.start, chunk.seq.request.pool_from) for chunk in pooled]
+    plan.pool_starts = as_int32(
+        [last + 1 - it for last, it in zip(array("i", plan.rows), counts, strict=True)]
+    )
+    if any(request.second_segment for request in requests):
+        plan.second_segments = as_int32([request.second_segment for request in requests])
+
+
 def rope_positions(plan: StepPlan, sequences: list[Sequence]) -> bytes:
     """Return `StepPlan.rope_positions` for a plan of these sequences."""
     offsets = [seq.rope_offset for seq in sequences]

@@ -54,7 +54,7 @@ class StepBuilder:
 
     def _add_prompts(self, prefilling: list[Sequence]) -> None:
         """Continue the running prefills, and then admit waiting sequences."""
-        if prefilling and prefilling[0].remaining > self.left:
+        if prefilling and prefilling[0].remaining > self.left and not self.limits.needs_whole_prompts:
             prefilling = self._let_short_prompts_pass(prefilling)
         for seq in prefilling:
             self._add_prefill(seq)
@@ -120,6 +120,10 @@ class StepBuilder:
 
     def _add_prefill(self, seq: Sequence) -> None:
         """Chunked prefill: schedule as much of the sequence's remaining tokens as the budget allows."""
+        if self.limits.needs_whole_prompts and seq.remaining > self.left:
+            if self.chunks:
+                return
+            self.left = seq.remaining  # Recovery has cut the budget below this prompt, which then runs alone.
         end = min(len(seq.tokens), seq.planned + self.left)
         if self.left and self._allocate_or_preempt(seq, end):
             self.chunks.append(Chunk(seq, seq.planned, end, seq.drafts))

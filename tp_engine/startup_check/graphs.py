@@ -106,7 +106,7 @@ def _outputs(
     buffer = "normed" if runner.shard.stage.is_last else "residual"
     states = runner.buffers[buffer][: plan.num_tokens, : runner.shard.arch.hidden_size]
     outputs = [states.to("cpu", copy=True).float()]
-    if runner.shard.stage.is_last:
+    if runner.head:
         columns = [runner.buffers[name][: plan.num_rows].cpu().double() for name in ("sampled", "checks")]
         outputs.append(torch.stack(columns, dim=1))
     return [it.nan_to_num(0, 0, 0) for it in outputs]  # A token may overflow either way.

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tp_engine.declarations.activations import GATES
 from tp_engine.declarations.buffers import Limits, cache_layout
+from tp_engine.declarations.pooling import POOLER_PREFIX, Pooler
 from tp_engine.declarations.rope import QueryScale
 from tp_engine.declarations.shapes import DECODE_SIZES, doublings
 from tp_engine.declarations.shard import Shard
@@ -35,6 +36,8 @@ from tp_engine.layers.specs import (
     AttentionSpec,
     CompressedAttentionSpec,
     DeltaNetSpec,
+    EncoderAttentionSpec,
+    EncoderMlpSpec,
     LayerEmbeddingSpec,
     LayerInputSpec,
     Mamba2Spec,
@@ -163,13 +166,14 @@ class _Lister:
     def all(self) -> Iterator[Probe]:
         hidden = self.shard.arch.hidden_size
         yield _probe(Operation.REPLAY, "replay of two adds", Cases.replay, 2, hidden)
-        yield from self._norms(hidden)
+        yield from self._layer_norms(hidden) if self.shard.arch.encoder else self._norms(hidden)
         for tokens in ROW_TOKENS:
             yield _probe(Operation.ELEMENTWISE, f"add, {tokens} tokens", Cases.add, tokens, hidden)
         for weight in self.shard.weights:
             yield from self._matrix(weight)
         for layer, block in self._blocks():
             yield from self._block(block, layer)
+            yield from self._encoder_block(block)
             if block.indexer_shape:
                 yield from self._key_selection(block.indexer_shape)
         if connections := self.shard.arch.hyper_connections:
@@ -185,7 +189,8 @@ class _Lister:
                     is_head,
                 )
         if self.shard.stage.is_last:
-            yield from self._logits()
+            pooler = self.shard.arch.pooler
+            yield from self._pooler(pooler) if pooler else self._logits()
 
     def _blocks(self) -> Iterator[tuple[int | None, AnyBlockSpec]]:
         """Each block that this rank runs, with the number of its layer."""
@@ -257,6 +262,54 @@ class _Lister:
             arguments = (tokens, width, scale.beta, scale.interval)
             yield _probe(Operation.ELEMENTWISE, name, Cases.scale_by_position, *arguments)
 
+    # Encoders and poolers
+
+    def _encoder_block(self, block: AnyBlockSpec) -> Iterator[Probe]:
+        if isinstance(block, EncoderAttentionSpec):
+            yield from self._encoder_attention(block)
+        elif isinstance(block, EncoderMlpSpec):
+            width = len(tiled_share(block.width, self.shard.tp_size, self.shard.rank))
+            yield from self._activations(width, block.activation, block.is_gated)
+
+    def _layer_norms(self, width: int) -> Iterator[Probe]:
+        encoder = self.shard.arch.encoder
+        bias = encoder is not None and encoder.norm_bias
+        for tokens, residual in product(ROW_TOKENS, (None, "pre", "post")):
+            name = (
+                f"LayerNorm of {width}{f' with a {residual}-norm residual' * bool(residual)}, {tokens} tokens"
+            )
+            yield _probe(Operation.ENCODER, name, Cases.layer_norm, tokens, width, bias, residual)
+
+    def _activations(self, width: int, activation: str, is_gated: bool = False) -> Iterator[Probe]:
+        for tokens in ROW_TOKENS:
+            name = f"{'gated ' * is_gated}{activation} on {width}, {tokens} tokens"
+            yield _probe(Operation.ENCODER, name, Cases.activate, tokens, width, activation, is_gated)
+
+    def _encoder_attention(self, spec: EncoderAttentionSpec) -> Iterator[Probe]:
+        heads = len(spec.own_heads(self.shard.tp_size, self.shard.rank))
+        name = f"{heads} heads of {spec.head_dim}"
+        if spec.rope:
+            yield _probe(
+                Operation.ENCODER, f"RoPE on {name}", Cases.rope, ROW_TOKENS[-1], 2 * heads, spec.head_dim
+            )
+        lengths = (1, 3 * self.effort.max_prompt + 1, SHORT_TURN)
+        options = {"window": spec.window, "padding": PADDING}
+        name = f"bidirectional attention of {name}, window {spec.window}"
+        yield _probe(
+            Operation.ENCODER, name, Cases.encoder_attention, lengths, heads, spec.head_dim, **options
+        )
+
+    def _pooler(self, pooler: Pooler) -> Iterator[Probe]:
+        hidden = self.shard.arch.hidden_size
+        yield _probe(
+            Operation.ENCODER, f"pooling of {hidden}", Cases.pool, ROW_TOKENS, hidden, pooler.mode == "max"
+        )
+        for dense in pooler.dense:
+            if dense.activation:
+                yield from self._activations(dense.outputs, dense.activation)
+            if dense.norm:
+                yield from self._layer_norms(dense.outputs)
+
     # Matrices
 
     def _matrix(self, weight: Weight) -> Iterator[Probe]:
@@ -282,7 +335,7 @@ class _Lister:
         options = {
             "activation": self._mlp_activation(weight.layer) if weight.is_gated else None,
             "bias": self._has_bias(weight),
-            "logits": is_head or weight.name.endswith("router"),
+            "logits": is_head or weight.name.endswith("router") or weight.name.startswith(POOLER_PREFIX),
         }
         details = "".join(f", {name if value is True else value}" for name, value in options.items() if value)
         subject = f"GEMM of {rows} x {columns} in {_label(weight.format)}{details}"
@@ -302,6 +355,7 @@ class _Lister:
             weight.columns is not None
             and weight.columns.used == range(self.shard.arch.hidden_size)
             and not is_head
+            and not self.shard.arch.encoder  # Only an RMSNorm is ever fused.
         ):
             yield from self._fusions(weight, shape, options, details)
 

@@ -7,8 +7,10 @@ from collections.abc import Callable
 
 from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.shapes import Shape, graph_ladder
+from tp_engine.declarations.sharding import round_up
 
 MAX_RECORDINGS = 128
+ENCODER_SIZE_BITS = 5  # The significant bits in the size of an encoder's recording.
 
 Graph = Callable[[], None]
 
@@ -81,6 +83,10 @@ class ExactGraphs(Graphs):
 
     def shape_for(self, exact: Shape) -> Shape:
         tokens = exact.tokens
+        if self._limits.is_encoder:
+            # Its steps come in every size, too many to keep a recording of each. This pads by 2% on average.
+            unit = 2 ** max(0, tokens.bit_length() - ENCODER_SIZE_BITS)
+            tokens = min(round_up(tokens, unit), self._limits.max_num_tokens)
         return Shape(tokens, min(tokens, self._limits.max_batch_size), tokens)
 
     def graph_at(self, shape: Shape, capture: Callable[[Shape], None]) -> Graph:

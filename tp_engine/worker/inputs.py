@@ -30,7 +30,7 @@ from tp_engine.declarations.shapes import Shape
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kernels.ops import Batch, Sampling, StateBatch
 from tp_engine.messages import ROW_SETTINGS, StepPlan
-from tp_engine.model_executor.context import StepInputs
+from tp_engine.model_executor.context import EncoderInputs, StepInputs
 from tp_engine.worker.block_tables import NO_INDICES, RankTables
 from tp_engine.worker.transfer import upload_into
 
@@ -150,6 +150,14 @@ class Inputs:
         arrays = self._staged_forward(shape)
         if plan.rope_positions:
             arrays["rope_rows"][: plan.num_tokens] = words(plan.rope_positions)
+        if self.limits.is_encoder:
+            lens = words(plan.query_lens)
+            ends = lens.cumsum()
+            arrays["bounds"][0 : 2 * plan.num_tokens : 2] = (ends - lens).repeat(lens)
+            arrays["bounds"][1 : 2 * plan.num_tokens : 2] = ends.repeat(lens)
+        if plan.second_segments:
+            firsts = words(plan.second_segments).repeat(words(plan.query_lens))
+            arrays["token_types"][: plan.num_tokens] = (firsts > 0) & (positions >= firsts)
         if plan.state_sources:
             arrays["state_sources"][: plan.num_sequences] = words(plan.state_sources)
             indices, slots = words(plan.state_saves).reshape(-1, 2).T
@@ -259,8 +267,11 @@ class Inputs:
                 saves=arrays["state_saves"],
                 max_query=shape.max_query,
             )
+        encoder = None
+        if self.limits.is_encoder:
+            encoder = EncoderInputs(arrays["bounds"].view(-1, 2), arrays["token_types"])
         rope_rows = arrays.get("rope_rows", arrays["positions"])
-        return StepInputs(arrays["token_ids"], arrays["sequence_of"], batches, rope_rows, states)
+        return StepInputs(arrays["token_ids"], arrays["sequence_of"], batches, rope_rows, states, encoder)
 
 
 def _lay_out(sizes: dict[str, int], start: int) -> dict[str, slice]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,16 +25,19 @@ from tp_engine.model_executor.adapters import model_head
 from tp_engine.model_executor.context import Context
 from tp_engine.model_executor.decoder import Decoder
 from tp_engine.model_executor.drafter import Drafter
+from tp_engine.model_executor.encoder import Encoder
 from tp_engine.worker.fault_injection import inject_fault, injection_point
 from tp_engine.worker.graphs import Graphs
 from tp_engine.worker.inputs import Inputs, words
 from tp_engine.worker.passes import Call, DraftSegments, Forward, Head, Pass, PassBuilder, Segment, calls_of
+from tp_engine.worker.pooler import PoolingHead
 from tp_engine.worker.profiler import Profiler
 from tp_engine.worker.sampler import Sample, SamplingHead
 from tp_engine.worker.staging import StagedStep, Stager
 from tp_engine.worker.stopwatch import Stopwatch
 from tp_engine.worker.transfer import download
 
+NOT_FINITE = "the model's output is not finite"
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
@@ -88,9 +92,9 @@ class ModelRunner:
         for name in ("sampled", "guessed"):  # The collectives find their tensors by name.
             self.buffers[name] = self.inputs.result(name)
 
-        self.decoder = Decoder(context)
+        self.decoder = Encoder(context) if shard.arch.encoder else Decoder(context)
         self.drafter = drafter
-        self.head = model_head(context) if shard.stage.is_last else None
+        self.head = model_head(context) if shard.stage.is_last and not shard.arch.pooler else None
         self.builder = self._pass_builder(graphs)
         self.profiler = Profiler(context, self._record_again)
 
@@ -245,8 +249,10 @@ class ModelRunner:
         forward = Forward(
             self.decoder.forward, shard.collectives, self.inputs, self.ops, self.collectives, graphs
         )
-        head = None
-        if self.head:
+        head: Head | None = None
+        if shard.arch.pooler and shard.stage.is_last:
+            head = PoolingHead(self.context, shard.arch.pooler)
+        elif self.head:
             head = SamplingHead(self.context, self.head, self.inputs, self._head_graphs(graphs))
         return PassBuilder(forward, head, self._draft_segments(graphs), shard.receives, shard.sends)
 
@@ -309,11 +315,16 @@ class ModelRunner:
         if head and isinstance(head.segment, SamplingHead):
             launched.sample = Sample(sampling.extras if sampling else {}, bool(launched.plan.plain_settings))
             self._run(launched, head, partial(head.segment.sample, head.shape.tokens, launched.sample))
+        elif head and isinstance(head.segment, PoolingHead):
+            head.segment.load(launched.plan)
+            self._run(launched, head)
         elif head:
             self._run(launched, head)
         self.stager.accept(launched.staged)
         if self.head and self.shard.rank == 0:
             self._download_tokens(launched)
+        elif isinstance(self.builder.head, PoolingHead) and self.shard.rank == 0:
+            self._download_pooled(launched, self.builder.head)
         if launched.stopwatch:
             launched.stopwatch.mark()
 
@@ -413,17 +424,35 @@ class ModelRunner:
         launched.downloads["tokens"] = download(self.buffers["sampled"][:rows])
         launched.downloads["checks"] = download(checks)
 
+    def _download_pooled(self, launched: Launched, head: PoolingHead) -> None:
+        """Start copying the pooled vectors to the host, with each token's check if its KV may be reused."""
+        launched.downloads["pooled"] = download(head.results(launched.plan.num_rows))
+        if not self.limits.needs_whole_prompts:
+            peaks = self.context.buffer(UPDATE).view(-1)[: launched.plan.num_tokens]
+            torch.amax(self.decoder.states(len(peaks)), 1, out=peaks)
+            launched.downloads["checks"] = download(peaks)
+
+    def _pooled_result(self, launched: Launched) -> StepResult | Failure:
+        pooled = launched.downloads["pooled"].numpy()
+        bad = words(launched.plan.rows)[~np.isfinite(pooled).all(axis=1)].tolist()
+        if "checks" in launched.downloads:
+            bad += np.flatnonzero(~launched.downloads["checks"].isfinite().numpy()).tolist()
+        if bad:
+            return Failure(FailureKind.NAN, self.rank, NOT_FINITE, tokens=tuple(sorted(set(bad))))
+        return StepResult([], {}, [], pooled=pooled)
+
     def _result(self, launched: Launched) -> StepResult | Failure:
         """Build a finished step's result, or a NaN failure that names the tokens at fault."""
         downloads = launched.downloads
         if not downloads:
             return StepResult([], {}, [])
+        if "pooled" in downloads:
+            return self._pooled_result(launched)
         checks = downloads["checks"].tolist()
         if not math.isfinite(sum(checks)):
             indices = [*words(launched.plan.rows).tolist(), *range(launched.plan.num_tokens)]
             bad = {index for index, value in zip(indices, checks, strict=False) if not math.isfinite(value)}
-            cause = "the model's output is not finite"
-            return Failure(FailureKind.NAN, self.rank, cause, tokens=tuple(sorted(bad)))
+            return Failure(FailureKind.NAN, self.rank, NOT_FINITE, tokens=tuple(sorted(bad)))
         if "draft check" in downloads and not math.isfinite(downloads["draft check"].item()):
             return Failure(FailureKind.NAN, self.rank, "the drafter's output is not finite", is_drafters=True)
         return StepResult(

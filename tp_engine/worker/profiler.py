@@ -33,6 +33,10 @@ OPERATIONS = (
     "attend_to_latents",
     "delta_net",
     "mamba2",
+    "layer_norm",
+    "activate",
+    "rope",
+    "encoder_attention",
 )
 
 

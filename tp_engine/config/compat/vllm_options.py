@@ -273,7 +273,8 @@ TRANSLATED = (
 LIMITED = (
     *_only("distributed_executor_backend", "mp ray uni", "Ranks are started by mpirun"),
     *_only("scheduling_policy", "fcfs priority", "Requests go by their priority, and then in order"),
-    *_only("task runner convert", "auto generate none", "The engine only generates text"),
+    *_only("runner", "auto generate pooling", "The model's files say what it is for"),
+    *_only("task convert", "auto generate none embed classify score", "The model's files say what it is for"),
     *_only("model_impl", "auto vllm transformers", "Every model runs on the engine's own decoder"),
     *_only("config_format", "auto hf mistral", "The model is read from transformers' files"),
     *_only("logprobs_mode", "raw_logprobs", "Logprobs are from before temperature and penalties"),
@@ -401,8 +402,9 @@ REFUSED = (
         lists="logits_processors",
     ),
     *_refused(
-        "The engine only generates text", switches="mm_encoder_only", values="pooler_config diffusion_config"
+        "The engine runs only whole language models", switches="mm_encoder_only", values="diffusion_config"
     ),
+    *_refused("Pooling is read from the model's files", values="pooler_config"),
     *_refused(
         "The weights stay as they were loaded until the engine closes",
         switches="enable_sleep_mode checkpoint_prepare_on_startup",

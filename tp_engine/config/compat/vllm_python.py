@@ -5,22 +5,18 @@ def _each(names: str, reason: str) -> dict[str, str]:
     return dict.fromkeys(names.split(), reason)
 
 
-ONLY_GENERATES = "The engine only generates text."
+BY_TASK = "Use `embed`, `classify` or `score`, whichever the model is made for."
 
 # What `from vllm import ...` offers.
 MISSING_NAMES = {
-    **_each(
-        """PoolingParams PoolingOutput PoolingRequestOutput EmbeddingOutput EmbeddingRequestOutput
-        ClassificationOutput ClassificationRequestOutput ScoringOutput ScoringRequestOutput""",
-        ONLY_GENERATES,
-    ),
+    "PoolingOutput": BY_TASK,
     "ModelRegistry": "The engine loads no plugins. A family of models is added in its source.",
     "initialize_ray_cluster": "Ranks are started by mpirun, on the hosts of `hostfile`.",
 }
 
 # The methods and properties of vLLM's LLM, AsyncLLMEngine and LLMEngine.
 MISSING_METHODS = {
-    **_each("encode embed classify score get_supported_tasks", ONLY_GENERATES),
+    **_each("encode get_supported_tasks", BY_TASK),
     "beam_search": "The engine has no beam search.",
     **_each(
         "enqueue enqueue_chat wait_for_completion add_request llm_engine",

@@ -134,6 +134,8 @@ class OpenRequests:
                 stopped.append(id)
         self._send([Cancel(id) for id in stopped])
         for finish in progress.finished:
+            if finish.pooled and (choice := self.choices.get(finish.id)):
+                choice.pooled = finish.pooled
             self._finish(finish.id, finish.reason.value, finish.error)
 
     # Adding and removing requests.
@@ -208,7 +210,8 @@ class OpenRequests:
         """Return the commands that start a request. If it does not fit this world, fail it instead."""
         assert self._limits is not None
         if id == CANARY:
-            self.choices[id] = _canary(min(self._suspects.canary_tokens, self._limits.max_seq_len - 1))
+            room = 0 if self._limits.is_pooling else self._limits.max_seq_len - 1
+            self.choices[id] = _canary(min(self._suspects.canary_tokens, room))
         request = self._fitted(self.choices[id])
         if problem := self._problem_with(request):
             self._finish(id, "error", problem)

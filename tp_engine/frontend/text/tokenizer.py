@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property, lru_cache
 from itertools import chain
+from typing import NamedTuple
 
 import tokenizers
 
@@ -17,6 +18,15 @@ BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's fallback for a c
 REPLACEMENT_CHARACTER = "\ufffd"
 SPACES = (" ", "\u2581")  # SentencePiece writes a space as U+2581.
 LONG_TEXT = 10_000  # Characters.
+
+
+class SpecialTokens(NamedTuple):
+    """The special tokens that go before a text, between the two texts of a pair, and after the last."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    between_in_first: int  # How many of `between` have the first text's token type.
 
 
 class Tokenizer:
@@ -80,6 +90,26 @@ class Tokenizer:
 
         for window in windows_of(self._missing_prefix(text) + text, encode):
             yield window.encoding.ids[window.kept]
+
+    def encode_batch(self, texts: list[str], field: str) -> list[list[int]]:
+        """Encode short texts in parallel, with no special tokens added. `field` is their name in an error."""
+        for text in texts:
+            _check_unicode(text, field)
+        texts = [self._missing_prefix(text) + text for text in texts]
+        if len(texts) == 1 and len(texts[0]) < LONG_TEXT:  # Waking the library's threads would take longer.
+            return [self._backend.encode(texts[0], add_special_tokens=False).ids]
+        return [it.ids for it in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def special_tokens_around(self, is_pair: bool) -> SpecialTokens:
+        """Find the special tokens that the tokenizer adds to a text, or to a pair of texts."""
+        size = len(self._backend.encode("a", add_special_tokens=False))
+        sample = self._backend.encode("a", "a" if is_pair else None)
+        own = [place for place, is_added in enumerate(sample.special_tokens_mask) if not is_added]
+        between = slice(own[0] + size, own[-size]) if is_pair else slice(0)
+        ids = sample.ids
+        return SpecialTokens(
+            ids[: own[0]], ids[between], ids[own[-1] + 1 :], sample.type_ids[between].count(0)
+        )
 
     def text_offsets(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """For each token of `encode(text)`, the index in `text` at which it starts."""

@@ -1,0 +1,1 @@
+"""The front's part of embedding, reranking and classification."""
