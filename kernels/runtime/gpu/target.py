@@ -144,6 +144,9 @@ class Target:
             tiles.insert(0, self.tiles[f"matmul {kind}, {size} tokens"])
             if tokens <= size:
                 break
+        # GGUF's further planes of codes, scales and mins would spill under a limit that suits plain 4 bits.
+        if format.bits < 8 and (format.high_bits or format.block or format.offsets == "mins"):
+            tiles = [it._replace(registers=255) if it.registers and it.warps <= 8 else it for it in tiles]
         if has_fp8_inputs and format.group:
             max_rows = 64 if self.generation == BLACKWELL else 128  # With more, registers spill.
             tiles = [tile._replace(depth=format.group, rows=min(tile.rows, max_rows)) for tile in tiles]
