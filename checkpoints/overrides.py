@@ -27,6 +27,7 @@ class Overrides:
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
     chat_template: str | None = None
+    language_model_only: bool = False
 
     @classmethod
     def of(cls, options: EngineOptions) -> Self:

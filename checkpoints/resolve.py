@@ -5,7 +5,7 @@ For a converted checkpoint, this imports neither torch nor transformers.
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -16,9 +16,9 @@ import msgspec
 
 from tp_engine import declarations, models
 from tp_engine.checkpoints.cache import cached
-from tp_engine.checkpoints.entry import Entry
+from tp_engine.checkpoints.entry import AnyEntry, Entry
 from tp_engine.checkpoints.gguf import files as gguf_files
-from tp_engine.checkpoints.hf import drafters, published
+from tp_engine.checkpoints.hf import drafters, published, vision_names
 from tp_engine.checkpoints.hf.generation_config import read_generation_config
 from tp_engine.checkpoints.hf.names import declared_name
 from tp_engine.checkpoints.hf.sentence_transformers import with_pooling_files
@@ -42,6 +42,7 @@ from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.weights import Precision
 from tp_engine.errors import InputError
 from tp_engine.models.aux_drafters import drafter_method, read_drafter
+from tp_engine.quantization.encodings import Encoding
 from tp_engine.quantization.policy import with_drafters_formats
 
 log = logging.getLogger(__name__)
@@ -102,6 +103,8 @@ def resolve_model(
         )
     else:
         spec = _converted(model, path, weightless)
+    if overrides.language_model_only:
+        spec = replace(spec, arch=spec.arch.without_vision("It was loaded with language_model_only."))
     if draft_layer is False:
         spec = replace(spec, arch=replace(spec.arch, draft_layer=None))
     if not config_only:
@@ -211,7 +214,7 @@ def _published(
     else:
         listed = published.list_tensors(folder)
         arch = _match_tensors(arch, listed, folder)
-        tensors = published.checked_tensors(listed, arch, folder, encodings)
+        arch, tensors = _with_readable_tower(arch, listed, folder, encodings)
         if arch.medusa_heads:
             published.checked_tensors(listed, arch, folder, medusa=True)
         embedding = tensors[published.EMBEDDING]
@@ -223,6 +226,23 @@ def _published(
     return ModelSpec(
         name, "published", folder, arch, precision, encodings, eos_ids=eos_ids, sampling_defaults=defaults
     )
+
+
+def _with_readable_tower(
+    arch: Architecture, listed: dict[str, Entry], folder: Path, encodings: Sequence[Encoding]
+) -> tuple[Architecture, dict[str, AnyEntry]]:
+    """Return the model and its checked tensors, without its vision tower if only that is at fault."""
+    if arch.vision and not any(map(vision_names.declared_name, listed)):
+        arch = arch.without_vision("Its files hold only the text model.")
+    try:
+        return arch, published.checked_tensors(listed, arch, folder, encodings)
+    except InputError as error:
+        if arch.vision is None:
+            raise
+        arch = arch.without_vision(f"Its vision tower cannot be loaded. {error}")
+    tensors = published.checked_tensors(listed, arch, folder, encodings)
+    log.warning("The model takes no images. %s", arch.no_vision_reason)
+    return arch, tensors
 
 
 def _read_config(path: Path, overrides: Overrides) -> tuple[dict[str, Any], Architecture, Scheme | None]:

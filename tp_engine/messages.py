@@ -229,6 +229,7 @@ class Stats:
     sampling_steps: int = 0  # Summed over sequences: the steps in which each gained tokens.
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    encoded_images: int = 0  # Inputs of the vision tower. Each tile of an image is one.
     ranks_lost: int = 0
     tp_size: int = 0
     pp_size: int = 0
@@ -370,6 +371,34 @@ class Drafting(Struct):
         return len(self.sequences) // INT32_BYTES
 
 
+class TowerWork(Struct):
+    """Some layers of the vision tower for one image. The last layer is followed by the projector."""
+
+    key: bytes  # The image's content hash.
+    start: int
+    stop: int
+    cache_rows: bytes  # int32 [tokens]: where the image's embeddings go in the encoder cache
+    image: Pixels | None  # Only with the first layer. The tower holds its states for the later ones.
+
+
+class ImageBlock(NamedTuple):
+    """A run of a step's tokens that belong to one image, and all see each other."""
+
+    sequence: int  # Its index in the step.
+    start: int  # An index into the step's tokens.
+    stop: int
+    context_len: int  # The position after the image.
+
+
+class ImageTokens(Struct):
+    """The tokens of a step whose embeddings come from the encoder cache. Each `bytes` field is int32."""
+
+    indices: bytes  # [image tokens], into the step's tokens
+    cache_rows: bytes  # [image tokens]
+    mrope_positions: bytes  # [image tokens, 3]: time, row and column. It is empty without M-RoPE.
+    blocks: list[ImageBlock]
+
+
 class StepPlan(Struct):
     """A step's inputs for every rank, like vLLM's `SchedulerOutput`.
 
@@ -390,6 +419,8 @@ class StepPlan(Struct):
     drafting: Drafting | None = None
     # The step's parts of the requests' spans: an index into `token_ids`, and the embeddings from there on.
     embeddings: list[tuple[int, NDArray[np.float32]]] = field(default_factory=list)
+    tower: list[TowerWork] = field(default_factory=list)  # It runs before the model's forward.
+    images: ImageTokens | None = None
     # [tokens]: each token's row of the RoPE tables. If it is empty, that is the token's position.
     rope_positions: bytes = b""
     # Each sequence's LoRA adapter. If it is empty, all use the base model.

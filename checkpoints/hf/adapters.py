@@ -64,7 +64,9 @@ class Modules:
 
     def __init__(self, arch: Architecture) -> None:
         self.arch = arch
-        weights = Shard(replace(arch, draft_layer=None, encoded_drafter=None), Precision("float32")).weights
+        weights = Shard(
+            replace(arch, draft_layer=None, encoded_drafter=None, vision=None), Precision("float32")
+        ).weights
         layers = [it for it in weights if it.columns and it.role in (Role.MATRIX, Role.ROUTER)]
         # The shapes [outputs, inputs]. To LoRA, an embedding is a matrix whose inputs are the tokens.
         self.matrices = {

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator, Mapping
 
 from tp_engine.checkpoints.entry import AnyEntry, Entry
-from tp_engine.checkpoints.hf import deepseek_v4_names, hybrid_names
+from tp_engine.checkpoints.hf import deepseek_v4_names, hybrid_names, vision_names
+from tp_engine.declarations import vision
 from tp_engine.declarations.architecture import Architecture
 from tp_engine.models.config import MAX_EXPERTS
 
@@ -18,6 +19,7 @@ RENAMES = [
     for pattern, replacement in (
         # Multimodal wrappers. Some fine-tuning tools add the prefix again with each save, to every tensor.
         (r"^(model\.)?(language_model\.)+(model\.)?", "model."),
+        (r"^model\.text_model\.", "model."),
         (r"^model\.(?=(lm_head|mtp)\.)", ""),
         # Kimi K2.5, as transformers saves it
         (r"^model\.blocks\.", "model.layers."),
@@ -93,12 +95,15 @@ def first_part(name: str) -> str:
 
 
 def renamed(tensors: Mapping[str, AnyEntry], arch: Architecture) -> dict[str, AnyEntry]:
-    """Give tensors their declared names, unstack the experts, and drop what the text model does not use."""
+    """Give tensors their declared names, unstack the experts, and drop what the model does not use."""
     unused = re.compile("|".join((ROTARY_TABLES, *arch.unused_tensors)))
     drafts = re.compile(arch.draft_layer.modules.tensors if arch.draft_layer else "")
     inputs_first = _stacks_have_inputs_first(tensors, arch)
     result: dict[str, AnyEntry] = {}
     for published, entry in tensors.items():
+        if arch.vision and (in_tower := vision_names.declared_name(published)):
+            result[in_tower] = entry
+            continue
         name = declared_name(
             deepseek_v4_names.standard_name(published) if arch.family == "deepseek_v4" else published
         )
@@ -111,6 +116,9 @@ def unfused(tensors: Mapping[str, AnyEntry], arch: Architecture) -> dict[str, An
     """Split fused tensors, such as qkv_proj and gate_up_proj, into a view for each part."""
     result: dict[str, AnyEntry] = {}
     for name, entry in tensors.items():
+        if arch.vision and name.startswith(vision.PREFIX):
+            result |= vision_names.parts(name, entry, arch.vision)
+            continue
         family_parts = deepseek_v4_names.parts if arch.family == "deepseek_v4" else hybrid_names.parts
         result |= family_parts(name, entry, arch) or _parts(name, entry, arch)
     return result

@@ -63,10 +63,10 @@ def configured_precision(arch: Architecture, dtype: str, scheme: Scheme) -> Prec
 def _matrices(arch: Architecture) -> list[Weight]:
     """Return the matrices that may come quantized.
 
-    That excludes Medusa heads, which are never published quantized, and MLA's kv_b_proj, which is always
-    dequantized.
+    That excludes Medusa heads, which are never published quantized, and MLA's kv_b_proj and a vision
+    tower, which are always dequantized.
     """
-    whole = Shard(replace(arch, medusa_heads=0), Precision("float32"))
+    whole = Shard(replace(arch, medusa_heads=0, vision=None), Precision("float32"))
     return [weight for weight in whole.weights if weight.columns and weight.role is not Role.BY_HEAD]
 
 

@@ -71,6 +71,7 @@ class AttentionOps(Protocol):
         """Do the work that a step's `attend` calls on one block table share, such as finding prefixes.
 
         It is called once for each table, with one of its layers, before the step's first `attend`.
+        Attention that is not causal may also be given a batch that has not been prepared.
         """
 
     def rope_and_store(self, qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention) -> None:

@@ -120,6 +120,7 @@ class EngineOptions:
         metadata={"help": "for private hub models (default: $HF_TOKEN or the login)"},
     )
     hf_overrides: Mapping[str, Any] | None = option(None, "values to change in config.json", type=dict)
+    language_model_only: bool = option(False, "load no vision tower, and take no images", type=bool)
     tokenizer: str | None = option(None, "a folder or hub id whose tokenizer to use (default: the model's)")
     tokenizer_revision: str | None = option(None, "the tokenizer's branch, tag or commit on the hub")
     chat_template: str | None = option(None, "a Jinja file, or its text (default: the tokenizer's)")

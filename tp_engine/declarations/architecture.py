@@ -85,6 +85,7 @@ class Architecture:
     hyper_connections: HyperConnections | None = None  # If set, they replace the residual adds.
     length_limit_reason: str = ""  # Why `max_positions` is less than the model was trained for, if it is.
     vision: VisionSpec | None = None  # The vision tower, if the model takes images.
+    no_vision_reason: str = ""  # Why a multimodal model takes no images, if it does not.
     encoder: EncoderSpec | None = None  # If set, the model attends both ways, and has no cache.
     pooler: Pooler | None = (
         None  # If set, it takes the place of the LM head, and the model generates nothing.
@@ -98,6 +99,10 @@ class Architecture:
     def needs_whole_prompts(self) -> bool:
         """Whether a prompt must be computed in one step, with no chunks and no reused prefix."""
         return self.encoder is not None or (self.pooler is not None and self.pooler.mode != "last")
+
+    def without_vision(self, reason: str) -> "Architecture":
+        """Return the text model alone. `reason` is a sentence for anyone who sends it an image."""
+        return replace(self, vision=None, no_vision_reason=reason) if self.vision else self
 
     def with_drafter(self, drafter: DrafterSpec) -> "Architecture":
         """Return the model with a drafter that is not part of its checkpoint."""

@@ -12,6 +12,7 @@ from tp_engine.declarations.activations import NORMED, Buffer
 from tp_engine.declarations.drafters import FIRST_DRAFT, Chain, DrafterSpec
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.sharding import round_up
+from tp_engine.declarations.vision import VisionSpec
 from tp_engine.kv_cache.layout import CacheLayout
 from tp_engine.kv_cache.spec import CacheGroup
 from tp_engine.kv_cache.state_slots import slot_parts
@@ -45,6 +46,10 @@ class Limits:
     state_slots: int = 0  # For recurrent states. 0 if the model has none.
     hashes_next_token: bool = False  # Whether a page's KV depends on the token after the page.
     max_logprobs: int = DEFAULT_MAX_LOGPROBS  # The most top logprobs that a token can report.
+    vision: VisionSpec | None = None  # The model's vision tower, with the largest image that is planned for.
+    token_cost: int = (
+        1  # A token's multiply-adds in the decoder, by which a tower's work is counted as tokens.
+    )
     is_pooling: bool = False  # Whether a request ends with its prompt, in a pooled vector.
     is_encoder: bool = False
     needs_whole_prompts: bool = False  # As in `Architecture`.
@@ -57,7 +62,7 @@ class Limits:
     @property
     def has_rope_positions(self) -> bool:
         """Whether a token's RoPE position may differ from its position in its sequence."""
-        return self.long_rope_after > 0
+        return self.long_rope_after > 0 or bool(self.vision and self.vision.mrope_section)
 
     @property
     def has_kv_scales(self) -> bool:
@@ -184,6 +189,17 @@ def activation_buffers(shard: Shard, limits: Limits) -> Layout:
             if spec.scales_shape:
                 layout[kv_scales_buffer(id.layer)] = spec.scales_shape, "float32"
     return layout
+
+
+def vision_buffers(shard: Shard, limits: Limits) -> Layout:
+    """Return the layout of a vision tower's activations and encoder cache, which the first stage has."""
+    vision = limits.vision
+    if vision is None or not shard.stage.is_first:
+        return {}
+    share = vision.share(shard.tp_size, shard.rank)
+    return vision.buffers(
+        share, shard.arch.hidden_size, limits.max_num_tokens, limits.max_seq_len, limits.activation_dtype
+    )
 
 
 def kv_scales_buffer(layer: int) -> str:

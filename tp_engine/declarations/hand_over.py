@@ -10,6 +10,7 @@ from tp_engine.declarations.architecture import Architecture
 from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.scope import Declarations
 from tp_engine.declarations.stages import Stage
+from tp_engine.declarations.vision import DEEPSTACK
 from tp_engine.kv_cache.spec import CacheId, PagedKV
 from tp_engine.layers.hyper_connections.spec import STREAMS
 from tp_engine.layers.per_layer_embedding.spec import LAYER_INPUTS
@@ -58,6 +59,8 @@ def _crossing(arch: Architecture, cut: int, whole: Declarations) -> dict[Buffer,
     buffers = {hidden_states: whole.buffers[hidden_states]}
     if any(isinstance(block, LayerEmbeddingSpec) for block in arch.input_blocks):
         buffers[LAYER_INPUTS] = whole.buffers[LAYER_INPUTS]
+    if arch.vision and cut < len(arch.vision.deepstack):
+        buffers[DEEPSTACK] = whole.buffers[DEEPSTACK]
     for branch in arch.layers[cut].branches:
         buffers |= {buffer: whole.buffers[buffer] for buffer in branch.block.carried_buffers}
     for layer in borrowed_caches(arch, range(cut, len(arch.layers))):

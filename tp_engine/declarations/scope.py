@@ -167,6 +167,11 @@ class Scope:
         weight = self._matrix(name, [module], bias, role=Role.MATRIX, columns=columns, format=format)
         self.matmul_input(input_buffer(weight), len(columns.used), len(weight.stored_columns))
 
+    def tower_linear(self, module: Part, columns: Columns, bias: bool) -> None:
+        """Declare a linear layer of a vision tower, under its module's name and with no buffer."""
+        format = self._format([module], Role.TOWER)
+        self._matrix(module.source, [module], bias, role=Role.TOWER, columns=columns, format=format)
+
     def head_matrices(self, name: str, module: Part, width: int, head_rows: HeadRows) -> None:
         """Declare MLA's kv_b_proj, which is loaded as the per-head stacks `NAME.keys` and `NAME.values`."""
         self._add(

@@ -15,6 +15,7 @@ from tp_engine.declarations.own_drafters import drafters_of
 from tp_engine.declarations.scope import Declarations, Scope
 from tp_engine.declarations.sharding import tiled_share
 from tp_engine.declarations.stages import Stage
+from tp_engine.declarations.vision import DEEPSTACK, MROPE_ROWS, VisionSpec
 from tp_engine.declarations.weights import Columns, Precision, Role, Weight
 from tp_engine.errors import InputError
 from tp_engine.kv_cache.layout import CacheLayout
@@ -152,6 +153,8 @@ def _declare_stage(arch: Architecture, stage: Stage, scope: Scope) -> None:
             arch.encoder.declare_embeddings(scope)
         for block in arch.input_blocks:
             block.declare(scope)
+    if arch.vision:
+        _declare_vision(arch, arch.vision, stage, scope)
     for index in stage.layers:
         arch.layers[index].declare(scope.in_layer(index))
         if arch.hyper_connections:
@@ -159,6 +162,15 @@ def _declare_stage(arch: Architecture, stage: Stage, scope: Scope) -> None:
                 arch.hyper_connections.declare(scope.in_layer(index), branch.name)
     if stage.is_last:
         _declare_heads(arch, scope)
+
+
+def _declare_vision(arch: Architecture, vision: VisionSpec, stage: Stage, scope: Scope) -> None:
+    if stage.is_first:
+        vision.declare(scope)
+    if stage.layers.start < len(vision.deepstack):
+        scope.buffer(DEEPSTACK, len(vision.deepstack) * arch.hidden_size)
+    if vision.mrope_section:
+        scope.buffer(MROPE_ROWS, 2 * len(arch.attentions[0].rope.frequencies))
 
 
 def _declare_heads(arch: Architecture, scope: Scope) -> None:

@@ -20,6 +20,7 @@ class Role(Enum):
     # MLA's kv_b_proj. It stays unquantized, because its key half is used transposed, which scale groups do
     # not survive.
     BY_HEAD = auto()
+    TOWER = auto()  # A vision tower's. It is small and its time is all arithmetic, so it stays unquantized.
     # What adapters bring: a stack in which each adapter is an expert, their embedding tables or their norms.
     ADAPTER = auto()
     SCALE = auto()  # A vector that multiplies.
@@ -62,7 +63,7 @@ class Precision:
 
     def format_of(self, source: str, role: Role, expert: int | None = None) -> WeightFormat:
         """Return the storage format of a source matrix, or of one expert's."""
-        if role is Role.BY_HEAD:
+        if role in (Role.BY_HEAD, Role.TOWER):
             return FORMATS[self.dtype]
         if expert is not None and expert in self.odd_experts.get(source, ()):
             return self.odd_experts[source][expert] or FORMATS[self.dtype]

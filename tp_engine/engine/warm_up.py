@@ -3,12 +3,15 @@
 All ranks do this in lockstep.
 """
 
+import math
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 import numpy as np
 
+from tp_engine.declarations.buffers import Limits
 from tp_engine.declarations.shapes import Shape, doublings, draft_warm_up_shapes, warm_up_shapes
+from tp_engine.declarations.vision import COLOURS
 from tp_engine.distributed.control import Control
 from tp_engine.errors import EngineError
 from tp_engine.messages import (
@@ -17,9 +20,11 @@ from tp_engine.messages import (
     Failure,
     FailureKind,
     LogitEdits,
+    Pixels,
     RowExtras,
     SamplingBatch,
     StepPlan,
+    TowerWork,
 )
 from tp_engine.worker.model_runner import ModelRunner, failure_of
 from tp_engine.worker.passes import Segment
@@ -42,6 +47,8 @@ def warm_up(control: Control, runner: ModelRunner, every_variant: bool) -> None:
             f"rank {failure.rank} failed to run a head or a drafter before the first request: "
             f"{failure.cause}\n{failure.traceback}"
         )
+    for work in _dummy_images(runner.limits, every_variant):
+        _run_step(control, runner, ONE_TOKEN, tower=work)
     if not every_variant:
         return
     shapes = dict.fromkeys([*warm_up_shapes(runner.limits), *runner.graphs.ladder])
@@ -66,6 +73,21 @@ def _rehearsals(runner: ModelRunner, every_variant: bool) -> Iterator[tuple[Segm
     for segment, own in segments:
         for shape in dict.fromkeys([*own, *segment.graphs.ladder]) if every_variant else own[:1]:
             yield segment, shape
+
+
+def _dummy_images(limits: Limits, every_variant: bool) -> Iterator[TowerWork]:
+    """Yield black images for the vision tower: one of a single token, or one of each size that compiles."""
+    vision = limits.vision
+    if vision is None:
+        return
+    longest = math.isqrt(vision.max_tokens)
+    if vision.kind == "gemma4":
+        longest = min(longest, vision.position_side // vision.merge_size)
+    sides = doublings(longest) if every_variant else [1]
+    for rows, columns in dict.fromkeys([*zip(sides, sides, strict=True), *pairwise(sides)]):
+        shape = np.array([rows, columns]) * vision.patch_size * vision.merge_size
+        image = Pixels.of(np.zeros((*shape, COLOURS), np.uint8), [1] * COLOURS, [0] * COLOURS)
+        yield TowerWork(b"", 0, vision.layers, np.arange(rows * columns, dtype=np.int32).tobytes(), image)
 
 
 def _check_other_tokens(control: Control, runner: ModelRunner) -> None:
@@ -128,6 +150,7 @@ def _run_step(
     rows: int = 1,
     with_extras: bool = False,
     token: int = 0,
+    tower: TowerWork | None = None,
 ) -> bool:
     """Run a dummy step of one token on an unused page, and return whether its output was finite.
 
@@ -141,6 +164,7 @@ def _run_step(
         context_lens=one,
         tables=BlockTables.whole([[[0]] * len(runner.limits.cache_groups)]),
         rows=zero * rows,
+        tower=[tower] if tower else [],
     )
     settings = bytes(rows * ROW_SETTINGS.itemsize)
     if runner.shard.tp_size > 1 and not with_extras:

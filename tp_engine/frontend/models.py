@@ -21,6 +21,7 @@ from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.own_drafters import DraftModelSpec
 from tp_engine.declarations.shard import check_tp_size
 from tp_engine.declarations.stages import WorldShape, check_pp_size
+from tp_engine.declarations.vision import VisionSpec
 from tp_engine.errors import InputError
 from tp_engine.frontend.adapters import resolve_adapters
 from tp_engine.frontend.chat.request import check_parser_names
@@ -108,7 +109,9 @@ def resolve(
     """
     shape = WorldShape.of(ranks, options.pp_size)
     check_parser_names(None, options.reasoning_parser)
-    for_drafter = Overrides(download_dir=options.download_dir, hf_token=options.hf_token)
+    for_drafter = Overrides(
+        download_dir=options.download_dir, hf_token=options.hf_token, language_model_only=True
+    )
     options = _with_drafters_method(options, for_drafter)
     mtp_is_optional = options.speculative is None and shape.pp_size == 1  # The planner may leave it out.
     spec = resolve_model(
@@ -130,6 +133,8 @@ def resolve(
         _check_aux_drafter(options, spec, shape)
     _check_against_model(options, spec, shape)
     spec = replace(spec, adapters=resolve_adapters(options, spec))
+    if vision := spec.arch.vision:
+        spec = replace(spec, arch=replace(spec.arch, vision=_with_image_limit(vision, options)))
     if options.expert_parallel is not None:
         split: ExpertSplit = "expert" if options.expert_parallel else "tensor"
         spec = replace(spec, arch=spec.arch.with_expert_split(split, shape.tp_size))
@@ -159,6 +164,13 @@ def resolve(
         draft = with_quantization(draft, "int8")
     spec = replace(spec, arch=spec.arch.with_drafter(DraftModelSpec(spec.arch.vocab_size)))
     return for_ranks, spec, draft
+
+
+def _with_image_limit(vision: VisionSpec, options: EngineOptions) -> VisionSpec:
+    """Return the tower with the largest image that the options ask for and allow."""
+    if vision.bidirectional != "none" and options.max_num_tokens:
+        return vision.within(options.max_num_tokens)
+    return vision
 
 
 def _with_drafters_method(options: EngineOptions, overrides: Overrides) -> EngineOptions:

@@ -30,6 +30,22 @@ class EncoderInputs(NamedTuple):
     token_types: Tensor  # [tokens] int32: 1 in the second text of a pair
 
 
+class BidirectionalBlock(NamedTuple):
+    """The tokens of one image that all see each other, as a sequence of their own in each block table."""
+
+    rows: slice  # Of the step's tokens.
+    batches: tuple[Batch, ...]
+
+
+class ImageInputs(NamedTuple):
+    """What the images among a step's tokens change in the model's forward."""
+
+    indices: Tensor  # [image tokens] int64, into the step's tokens
+    embeddings: Tensor | None  # [image tokens, hidden], on the first pipeline stage
+    cos_sin: Tensor | None  # [tokens, rotary_dim]: with M-RoPE, it takes the place of the RoPE table
+    blocks: tuple[BidirectionalBlock, ...]
+
+
 class StepInputs(NamedTuple):
     """One step's token ids and attention metadata, in the form that the kernels read."""
 
@@ -39,6 +55,7 @@ class StepInputs(NamedTuple):
     rope_rows: Tensor  # [tokens] int32: each token's row in the RoPE cos/sin tables
     states: StateBatch | None = None  # If the model has recurrent states.
     encoder: EncoderInputs | None = None
+    images: ImageInputs | None = None  # A step that has them runs without a graph.
 
     def rope_batch(self, table: int) -> Batch:
         """Return a block table's batch, with `rope_rows` as its positions."""

@@ -12,6 +12,7 @@ from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.declarations.aux_drafter import AUX_STATES, AuxDrafterSpec
 from tp_engine.declarations.hand_over import borrowed_caches
 from tp_engine.declarations.rope import Rope
+from tp_engine.declarations.vision import DEEPSTACK
 from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.hyper_connections.interface import HyperConnection
 from tp_engine.layers.attention.borrowed_kv import BorrowedKV
@@ -191,6 +192,8 @@ class Decoder:
         self.final_norm = context.optional_vector("final_norm")
         self.head_connection = build_connection(context, HEAD_CONNECTION)
         self.aux_states = _aux_states(context)
+        deepstack = context.optional_buffer(DEEPSTACK)
+        self.deepstack = () if deepstack is None else deepstack.split(arch.hidden_size, dim=1)
 
     def forward(self, step: StepInputs, embeddings: Sequence[tuple[int, Tensor]] = ()) -> None:
         """Run one step, writing its KV cache entries and leaving the final hidden states in `states`.
@@ -209,6 +212,8 @@ class Decoder:
             context.all_reduce(RESIDUAL)
             for first, rows in embeddings:
                 stream.residual[first : first + len(rows)].copy_(rows, non_blocking=True)
+            if step.images and step.images.embeddings is not None:
+                stream.residual.index_copy_(0, step.images.indices, step.images.embeddings)
             stream.start()
         context.prepare_attention(step)
         for block in self.input_blocks:
@@ -220,6 +225,8 @@ class Decoder:
             with context.ranges.among_kernels(f"layer {index}"):
                 self._keep_aux_states(index, stream)
                 stream.pass_through(self.layers[index], step)
+                if step.images and index < len(self.deepstack):
+                    context.ops.add(self.deepstack[index][:tokens], stream.residual)
         self._keep_aux_states(self.stage.layers.stop, stream)
         if self.stage.is_last:
             stream.read(self.final_norm)

@@ -18,6 +18,7 @@ from tp_engine.models.encoders import CLASS_ENDINGS, CLASSIFIER, ENCODERS, class
 from tp_engine.models.registry import ALIASES, FAMILIES, TOWERS, WRAPPERS, Family, Wrapper
 from tp_engine.models.rope import check_partial_rotary, check_rope_numbers, max_positions
 from tp_engine.models.unread_settings import Settings, declared_settings, without_unread_settings
+from tp_engine.models.vision import with_vision
 
 SIZES = (
     "vocab_size",
@@ -55,7 +56,7 @@ def read_architecture(settings: Settings) -> Architecture:
     arch = _read_text_model(text_settings)
     if wrapper or _model_class(settings).lower() in _wrapper_classes(text_type):
         arch = replace(arch, unused_tensors=(*arch.unused_tensors, TOWERS))
-    return arch
+    return with_vision(arch, settings) if wrapper else arch
 
 
 def _text_type(wrapper: Wrapper, settings: Settings) -> str:

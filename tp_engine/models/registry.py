@@ -130,6 +130,8 @@ WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text"),
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text"),
     "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
+    "idefics3": Wrapper("Idefics3ForConditionalGeneration", "llama", ("mistral", "qwen2")),
+    "smolvlm": Wrapper("SmolVLMForConditionalGeneration", "llama", ("mistral", "qwen2")),
     "kimi_k25": Wrapper("KimiK25ForConditionalGeneration", "deepseek_v3"),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral", ("ministral3", "mistral4")),
     "qwen2_5_vl": Wrapper("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text"),
@@ -138,8 +140,8 @@ WRAPPERS = {
     "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
     "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
 }
-# The tensors of a multimodal model's vision and audio encoders, which are ignored.
+# The tensors of a multimodal model's vision and audio encoders. Those that no `VisionSpec` uses are ignored.
 TOWERS = (
     r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|mm_projector|embed_vision|embed_audio"
-    r"|vision_embedder)\..*"
+    r"|vision_embedder|vision_model|connector)\..*"
 )

@@ -16,6 +16,7 @@ from tp_engine.declarations.offload import Offload, spread
 from tp_engine.declarations.shapes import draft_ladders
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.stages import Stage, WorldShape, check_pp_size
+from tp_engine.declarations.weights import Role
 from tp_engine.errors import InputError
 from tp_engine.kv_cache.layout import choose_groups
 from tp_engine.kv_cache.spec import FULL, CacheGroup
@@ -76,6 +77,7 @@ class Fitter:
             shards += Shard.all_ranks(spec.arch, spec.precision, tp_size, spec.adapters, stage)
         self.ranks = [Footprint(it, device, self.triton) for it, device in zip(shards, devices, strict=True)]
         self.drafter_spec = shards[0].drafter
+        self.token_cost = _token_cost(shards[:tp_size]) if spec.arch.vision else 1
         self.draft_rank = len(devices) - tp_size  # The last stage's first rank runs any draft model.
         self.drafter = None
         if draft is not None:
@@ -244,6 +246,10 @@ class Fitter:
         arch = self.spec.arch
         if (arch.needs_whole_prompts or not options.enable_chunked_context) and not options.max_num_tokens:
             tokens = max(tokens, context)
+        vision = self.spec.arch.vision
+        vision = vision.within(context) if vision else None
+        if vision and vision.bidirectional != "none" and not options.max_num_tokens:
+            tokens = max(tokens, vision.max_tokens)  # Such an image is read in one step.
         long_rope_after = self.long_rope_after
         return Limits(
             max_batch_size=min(options.max_batch_size or step.sequences, tokens),
@@ -256,6 +262,8 @@ class Fitter:
             cache_groups=self.cache_groups,
             max_logprobs=options.most_logprobs(self.spec.arch.vocab_size),
             hashes_next_token=bool(self.drafter_spec and self.drafter_spec.reads_next_token),
+            vision=vision,
+            token_cost=self.token_cost,
             long_rope_after=long_rope_after if long_rope_after < context else 0,
             state_slots=step.state_slots if any(it.shard.states for it in self.ranks) else 0,
             is_pooling=arch.pooler is not None,
@@ -424,6 +432,15 @@ def as_planned(spec: ModelSpec, options: EngineOptions, plan: MemoryPlan) -> tup
 
 def _without_draft_layer(spec: ModelSpec) -> ModelSpec:
     return replace(spec, arch=replace(spec.arch, draft_layer=None))
+
+
+def _token_cost(shards: Sequence[Shard]) -> int:
+    """Return the multiply-adds of one token in the decoder's layers, given the ranks of one stage."""
+    weights = (it for shard in shards for it in shard.weights_of_all_stages if it.role is Role.MATRIX)
+    return sum(
+        it.rows * len(it.stored_columns) * it.count * it.sparsity.top_k // it.sparsity.experts
+        for it in weights
+    )
 
 
 def _pages_within(size: int, page_bytes: int) -> int:

@@ -121,7 +121,12 @@ class Footprint:
         shard = self.shard
         activations = total_bytes(buffers.activation_buffers(shard, limits))
         sampling = total_bytes(buffers.sampling_buffers(shard, limits))
+        images = {}
+        if limits.vision and shard.stage.is_first:
+            temporary = limits.vision.temporary_bytes(shard.arch.hidden_size, limits.max_num_tokens)
+            images["image buffers"] = total_bytes(buffers.vision_buffers(shard, limits)) + temporary
         return {
+            **images,
             "activations": activations + buffers.rope_bytes(shard, limits),
             "logits and sampling": sampling + buffers.temporary_bytes(shard, limits),
             "kernel workspace": self._workspace_bytes(Extents.of(shard, limits)),
@@ -162,6 +167,7 @@ def draft_limits(limits: Limits, draft: ModelSpec, triton: bool) -> Limits:
         draft_tokens=0,
         state_slots=0,
         long_rope_after=0,
+        vision=None,
         activation_dtype=activation_dtype,
         kv_dtype=dtype,
     )

@@ -17,6 +17,7 @@ from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.kv_cache.record import PageRecord
 from tp_engine.messages import NO_TOKEN_IS_ALLOWED, Finish, FinishReason, Progress, Stats, StepResult
 from tp_engine.scheduler.drafting import DraftOrder, choose_drafting, pack_drafting
+from tp_engine.scheduler.images import ImageScheduler
 from tp_engine.scheduler.queues import Queues
 from tp_engine.scheduler.sequence import Sequence
 from tp_engine.scheduler.step import CannotPlanAhead, Chunk, Step, count_accepted, pack, pack_pooling
@@ -57,6 +58,7 @@ class Scheduler:
         self.caches = CacheCoordinator(limits, pool, CachePolicy(reuse, reserve), host_state_slots)
         self.record = None if record_memory is None else PageRecord(record_memory, self.caches, stats)
         self.queues = Queues(self.caches, stats, self.record)
+        self.images = ImageScheduler(limits.vision, limits, stats) if limits.vision else None
         self.running = self.queues.running
         self.waiting = self.queues.waiting
         # Waiting sequences that the last plan skipped because their grammar masks were not ready.
@@ -112,11 +114,19 @@ class Scheduler:
         if ahead and self._must_preempt:
             return None
         if self.stages == 1:
-            builder = StepBuilder(self.queues, budget, chunking=self.chunking, only=only, ahead=ahead)
+            builder = StepBuilder(
+                self.queues, budget, chunking=self.chunking, only=only, ahead=ahead, images=self.images
+            )
         else:
             shares = 1 if is_retry else self.stages
             builder = MicroBatchBuilder(
-                self.queues, budget, shares, chunking=self.chunking, only=only, ahead=ahead
+                self.queues,
+                budget,
+                shares,
+                chunking=self.chunking,
+                only=only,
+                ahead=ahead,
+                images=self.images,
             )
         try:
             builder.build()
@@ -125,11 +135,13 @@ class Scheduler:
             return None
         finally:
             self._note_admissions(builder)
-        if not builder.chunks:
+        if not builder.chunks and not (self.images and self.images.has_work):
             return None
         if draft_order:
             choose_drafting(builder.chunks, draft_order, self.caches)
         step = pack(builder.chunks)
+        if self.images:
+            self.images.pack(step)
         if self.limits.is_pooling:
             pack_pooling(step)
         if draft_order:
@@ -167,6 +179,8 @@ class Scheduler:
         self.queues.preempted = []
         if result.pooled is not None:
             return self._commit_pooling(step, result.pooled, progress)
+        if self.images:
+            self.images.commit(step)
         sampling_steps = 0
         for chunk in step.chunks:
             seq = chunk.seq
@@ -202,6 +216,8 @@ class Scheduler:
         for seq in self.running.values():
             self._roll_back(seq)
             seq.drafted = 0  # The pass that was to catch up may never have run.
+        if self.images:
+            self.images.roll_back(self.running.values())
 
     def drop_cache(self) -> None:
         """Reset the prefix cache and preempt every running sequence, because no page can be trusted."""

@@ -10,6 +10,7 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tp_engine.declarations.buffers import Limits
 from tp_engine.messages import Request, RowExtras, Span
@@ -32,6 +33,9 @@ class SharedPrompt:
     def __init__(self, request: Request) -> None:
         self.tokens = array("i", request.tokens[: request.prompt_len])
         self.spans = request.spans
+        # With M-RoPE: the images' offsets, and how far text's RoPE positions lag before and after each.
+        self.rope_lags: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None
+        self.images_end = next((span.end for span in reversed(self.spans) if span.image), 0)
         self._logit_bias = request.params.logit_bias
         # The prefix hashes of the prompt's full pages, by `Sequence.rope_offset`.
         self.hashes: defaultdict[int, list[bytes]] = defaultdict(list)
@@ -74,6 +78,7 @@ class Sequence:
         self.tokens = self.prompt.tokens + array("i", request.tokens[request.prompt_len :])
         self.is_new = len(self.tokens) == request.prompt_len  # Until it is first admitted.
         self.is_over = False
+        self.images_end = self.prompt.images_end  # The position after its last image, or 0 without any.
         self.may_reuse = True  # False once its cached pages have been suspected of making steps fail.
         self.rope_offset = 0  # What is added to a token's position to give its RoPE position.
         self.rope_limit = sys.maxsize  # With more tokens, it needs another offset and must recompute its KV.

@@ -1,6 +1,7 @@
 """A scheduled step, and its packing into the flat `StepPlan` that the ranks run."""
 
 from array import array
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,10 +52,12 @@ class Step:
     late_chunks: list[Chunk]
     has_new: bool = False  # Whether a sequence joins the batch.
     launched_at: float = 0.0  # By `time.perf_counter`.
+    encoding_ids: Collection[int] = ()  # The requests for which the vision tower runs.
 
     @property
     def ids(self) -> list[int]:
-        return [chunk.seq.id for chunk in self.chunks]
+        ids = [chunk.seq.id for chunk in self.chunks]
+        return list(dict.fromkeys([*ids, *self.encoding_ids])) if self.encoding_ids else ids
 
     def owners(self, indices: tuple[int, ...]) -> list[int]:
         """The ids of the requests that own the tokens at these indices in the step."""
@@ -202,6 +205,8 @@ class _Layout:
         seq = chunk.seq
         first_index = len(self.token_ids)
         for span in seq.prompt.spans_in(chunk.start, chunk.end):
+            if span.image:  # `ImageScheduler.pack` adds those.
+                continue
             start = max(span.offset, chunk.start)
             rows = np.frombuffer(span.payload, np.float32).reshape(span.length, -1)
             in_chunk = rows[start - span.offset : chunk.end - span.offset]

@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import islice
 
 from tp_engine.kv_cache.coordinator import Hit
+from tp_engine.scheduler.images import ImageScheduler
 from tp_engine.scheduler.queues import Queues
 from tp_engine.scheduler.sequence import Sequence
 from tp_engine.scheduler.step import CannotPlanAhead, Chunk
@@ -27,7 +28,14 @@ class StepBuilder:
     """
 
     def __init__(
-        self, queues: Queues, budget: int, *, chunking: bool, only: Collection[int] | None, ahead: bool
+        self,
+        queues: Queues,
+        budget: int,
+        *,
+        chunking: bool,
+        only: Collection[int] | None,
+        ahead: bool,
+        images: ImageScheduler | None = None,
     ) -> None:
         """`only` restricts the step to these sequences. `ahead` says that another step is in flight."""
         self.queues = queues
@@ -37,9 +45,10 @@ class StepBuilder:
         self.chunking = chunking
         self.only = only
         self.ahead = ahead
+        self.images = images
 
         self.chunks: list[Chunk] = []
-        self.left = budget  # The tokens of the budget that are not yet spent.
+        self.left = budget  # The budget that is not yet spent. An image that cannot be cut may overdraw it.
         self.admitted: list[Sequence] = []
         self.awaiting_masks: list[Sequence] = []  # Would have been admitted, had their grammars been ready.
         # Set when fairness calls for a preemption, which must wait until no step is in flight.
@@ -48,6 +57,8 @@ class StepBuilder:
 
     def build(self) -> None:
         """Fill `chunks`, spending the budget in order of priority."""
+        if self.images:
+            self.images.begin_step()
         prefilling = self._add_decodes()
         self._add_prompts(prefilling)
         self._add_drafts()
@@ -75,7 +86,7 @@ class StepBuilder:
         for seq in self._allowed():
             start = seq.planned
             known = len(seq.tokens)
-            if start + 1 < known:
+            if start + 1 < known or start < seq.images_end:
                 prefilling.append(seq)
                 continue
             drafts = seq.drafts
@@ -124,8 +135,14 @@ class StepBuilder:
             if self.chunks:
                 return
             self.left = seq.remaining  # Recovery has cut the budget below this prompt, which then runs alone.
+        if self.left <= 0:
+            return
         end = min(len(seq.tokens), seq.planned + self.left)
-        if self.left and self._allocate_or_preempt(seq, end):
+        if self.images and seq.planned < seq.images_end and seq.id in self.queues.running:
+            capacity = self.limits.max_num_tokens - sum(it.end - it.start for it in self.chunks)
+            end, spent = self.images.reach(seq, self.left, capacity, self._allowed)
+            self.left -= spent
+        if end > seq.planned and self._allocate_or_preempt(seq, end):
             self.chunks.append(Chunk(seq, seq.planned, end, seq.drafts))
             self.left -= end - seq.planned
 
@@ -248,8 +265,9 @@ class MicroBatchBuilder(StepBuilder):
         chunking: bool,
         only: Collection[int] | None,
         ahead: bool,
+        images: ImageScheduler | None = None,
     ) -> None:
-        super().__init__(queues, budget, chunking=chunking, only=only, ahead=ahead)
+        super().__init__(queues, budget, chunking=chunking, only=only, ahead=ahead, images=images)
         self.shares = shares
 
     def _allowed(self) -> list[Sequence]:

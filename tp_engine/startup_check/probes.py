@@ -18,6 +18,7 @@ from tp_engine.declarations.rope import QueryScale
 from tp_engine.declarations.shapes import DECODE_SIZES, doublings
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.sharding import tiled_share
+from tp_engine.declarations.vision import VisionSpec
 from tp_engine.declarations.weights import Role, Weight
 from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.case import Case
@@ -176,6 +177,8 @@ class _Lister:
             yield from self._encoder_block(block)
             if block.indexer_shape:
                 yield from self._key_selection(block.indexer_shape)
+        if self.shard.arch.vision and self.shard.stage.is_first:
+            yield from self._vision_tower(self.shard.arch.vision)
         if connections := self.shard.arch.hyper_connections:
             for tokens, is_head in product(ROW_TOKENS, (False, True)):
                 name = f"hyper-connection{' of the head' * is_head}, {tokens} tokens"
@@ -231,6 +234,38 @@ class _Lister:
                 yield from self._norms(block.width)
             case LayerInputSpec():
                 yield from self._gates(block.width, "gelu_tanh")
+
+    def _vision_tower(self, vision: VisionSpec) -> Iterator[Probe]:
+        """What a tower does beside its GEMMs."""
+        share = vision.share(self.shard.tp_size, self.shard.rank)
+        heads, kv_heads = len(share.queries) // vision.head_dim, len(share.keys) // vision.head_dim
+        tokens = ROW_TOKENS[-1]
+        if vision.is_llama_like or vision.kind == "gemma3":
+            yield from self._norms(vision.width)
+        if not vision.is_llama_like:
+            name = f"tower's LayerNorm of {vision.width}"
+            yield _probe(Operation.ENCODER, name, Cases.layer_norm, tokens, vision.width, residual=None)
+        for activation, is_gated in (
+            (vision.activation, vision.is_llama_like),
+            (vision.projector_activation, False),
+        ):
+            name = f"tower's {'gated ' * is_gated}{activation}"
+            yield _probe(
+                Operation.ENCODER, name, Cases.activate, tokens, len(share.mlp), activation, is_gated
+            )
+        if vision.rope_theta:
+            yield _probe(Operation.ENCODER, "tower's RoPE", Cases.rope, tokens, heads, vision.head_dim)
+        patches = [min(vision.max_patches, 3 * self.effort.max_prompt)]
+        name = f"tower's attention, {heads} heads of {vision.head_dim}"
+        yield _probe(
+            Operation.ENCODER,
+            name,
+            Cases.encoder_attention,
+            patches,
+            heads,
+            vision.head_dim,
+            kv_heads=kv_heads,
+        )
 
     def _step_sizes(self, most: int) -> list[int]:
         sizes = self.effort.step_sizes or [size + more for size in doublings(most) for more in (0, 1)]
@@ -354,7 +389,7 @@ class _Lister:
         if (
             weight.columns is not None
             and weight.columns.used == range(self.shard.arch.hidden_size)
-            and not is_head
+            and weight.role not in (Role.HEAD, Role.TOWER)
             and not self.shard.arch.encoder  # Only an RMSNorm is ever fused.
         ):
             yield from self._fusions(weight, shape, options, details)

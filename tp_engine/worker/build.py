@@ -12,6 +12,7 @@ from tp_engine.declarations.buffers import (
     kv_scales_buffer,
     sampling_buffers,
     state_pool,
+    vision_buffers,
 )
 from tp_engine.declarations.shard import Shard
 from tp_engine.distributed.collectives import Collectives
@@ -94,6 +95,7 @@ def build_context(
         weights = load_weights(weights, shard, plan, backend)
     ops = _make_ops(shard, plan, backend)
     buffers = _allocate(activation_buffers(shard, limits) | sampling_buffers(shard, limits), ops.empty)
+    buffers |= _allocate(vision_buffers(shard, limits), ops.empty)
     caches = _allocate(
         kv_pool(shard, limits, plan.pages) | state_pool(shard, limits.state_slots),
         pools.empty if pools else ops.empty,

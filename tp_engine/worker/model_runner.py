@@ -28,6 +28,7 @@ from tp_engine.model_executor.drafter import Drafter
 from tp_engine.model_executor.encoder import Encoder
 from tp_engine.worker.fault_injection import inject_fault, injection_point
 from tp_engine.worker.graphs import Graphs
+from tp_engine.worker.images import Images
 from tp_engine.worker.inputs import Inputs, words
 from tp_engine.worker.passes import Call, DraftSegments, Forward, Head, Pass, PassBuilder, Segment, calls_of
 from tp_engine.worker.pooler import PoolingHead
@@ -93,6 +94,7 @@ class ModelRunner:
             self.buffers[name] = self.inputs.result(name)
 
         self.decoder = Encoder(context) if shard.arch.encoder else Decoder(context)
+        self.images = Images(limits.vision, context, limits) if limits.vision else None
         self.drafter = drafter
         self.head = model_head(context) if shard.stage.is_last and not shard.arch.pooler else None
         self.builder = self._pass_builder(graphs)
@@ -153,6 +155,9 @@ class ModelRunner:
         passes = self.builder.build(plan, sampling, shape, replays)
         model = passes[0]
         assert model.forward is not None
+        if plan.tower and self.images and self.images.tower:
+            tower = Call(None, model.forward.shape, self.images.collectives(plan.tower))
+            passes[0] = model._replace(tower=tower)
         is_timed = self.limits.draft_tokens and self.shard.stage.is_last
         launched = Launched(
             plan, passes, [*calls_of(passes)], Stopwatch(self.ops.device) if is_timed else None
@@ -167,7 +172,7 @@ class ModelRunner:
             except Exception as error:
                 launched.failure = failure_of(error, self.rank)
         if launched.failure is not None:
-            self._drain(launched, stop=2 if model.receive else 1)
+            self._drain(launched, stop=2 if model.receive or passes[0].tower else 1)
         self._launched.append(launched)
         if plan.samples_later:
             self._mark_end(launched)
@@ -297,15 +302,18 @@ class ModelRunner:
             self._maybe_inject_fault(launched, -1, 0)
         settings = plan.plain_settings or (sampling.settings if sampling else None)
         launched.staged = self.stager.load(plan, launched.passes, settings, self.shard.stage.is_last)
+        if self.images and (tower := launched.passes[0].tower):
+            self._run(launched, tower, partial(self.images.encode, plan.tower))
         if receive := launched.passes[0].receive:
             self._run(launched, receive)
         if launched.stopwatch:
             launched.stopwatch.mark()
-        if plan.embeddings:
+        if plan.embeddings or plan.images:
+            step = self.inputs.step(forward.shape)
+            if self.images and plan.images:
+                step = self.images.with_images(step, plan.images)
             embeddings = [(first, torch.tensor(rows)) for first, rows in plan.embeddings]
-            self._run(
-                launched, forward, partial(self.decoder.forward, self.inputs.step(forward.shape), embeddings)
-            )
+            self._run(launched, forward, partial(self.decoder.forward, step, embeddings))
         else:
             self._run(launched, forward)
 

@@ -115,6 +115,7 @@ class Pass(NamedTuple):
     receive: Call | None = None  # The hidden states of the stage before.
     tokens: StepTokens | Chain | CatchUp | None = None  # What a drafter's forward reads.
     drafts: int = 0  # How many drafts its head samples for each sequence.
+    tower: Call | None = None  # Layers of the vision tower, which come before the forward.
 
     @property
     def head_rows(self) -> int:
@@ -131,7 +132,7 @@ class Pass(NamedTuple):
 def calls_of(passes: list[Pass]) -> Iterator[Call]:
     """Yield all the calls of these passes, in order."""
     for it in passes:
-        yield from filter(None, (it.receive, it.forward, it.head))
+        yield from filter(None, (it.tower, it.receive, it.forward, it.head))
 
 
 class DraftSegments(NamedTuple):
@@ -175,7 +176,7 @@ class PassBuilder:
         if shape is None:
             replays = not plan.injection  # An injected fault changes what a segment does.
             exact = _exact_shape(plan.num_tokens, plan.query_lens)
-            forward = _forward_call(self.forward, exact, replays and not plan.embeddings)
+            forward = _forward_call(self.forward, exact, replays and not (plan.embeddings or plan.images))
         else:
             forward = Call(self.forward, shape, self.forward.declared, replays)
         head = _transfer(self.sends, plan, forward)

@@ -91,12 +91,12 @@ class PagedAttention:
         be done. They are fused into the decode pass if the plan allows it.
         """
         table = next((table for table in self.prepared if table.batch is batch), None)
-        if table is None:
+        if table is None and attention.is_causal:
             raise ValueError(
                 f"`attend` takes one of the last {self.prepared.maxlen} batches that were prepared."
             )
         plans = self._plan(batch, attention)
-        if plans != table.plans:  # This layer's heads or window differ from those of the prepared one.
+        if table is None or plans != table.plans:  # Its heads or window may differ from the prepared layer's.
             table = self._compute_metadata(batch, attention, plans, turn=-1)
         context, plan = plans
         if rotation is not None and not (plan and plan.may_fuse):

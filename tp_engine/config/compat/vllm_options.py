@@ -359,7 +359,7 @@ ACCEPTED = (
     ),
     *_accepted(
         "only the text model is loaded, and no media is ever fetched",
-        switches="""language_model_only enable_mm_embeds interleave_mm_strings skip_mm_profiling
+        switches="""enable_mm_embeds interleave_mm_strings skip_mm_profiling
             disable_chunked_mm_input mm_device_do_normalize mm_encoder_fp8_scale_save_every_wrap
             enable_mm_processor_stats""",
         values="""limit_mm_per_prompt allowed_local_media_path media_io_kwargs encoder_cache_size

@@ -1,5 +1,7 @@
 """The forward pass of grouped-query attention (GQA) on this rank's heads."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from tp_engine.declarations.activations import QKV, UPDATE
@@ -7,7 +9,7 @@ from tp_engine.declarations.hand_over import lent_buffer
 from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.ops import Attention
 from tp_engine.layers.attention.spec import QK_SQUARE_SUMS, AttentionSpec
-from tp_engine.model_executor.context import Context, StepInputs
+from tp_engine.model_executor.context import Context, ImageInputs, StepInputs
 from tp_engine.model_executor.input_norm import AppliesInputNorm
 
 
@@ -58,6 +60,10 @@ class AttentionBlock(AppliesInputNorm):
         self.attention, self.table = paged_attention(spec, context)
         # This is None unless a later pipeline stage reads this layer's KV cache.
         self.lent = context.optional_buffer(lent_buffer(context.layer))
+        vision = context.shard.arch.vision
+        self.within_images = None  # The attention of an image's tokens, if they see each other in this layer.
+        if vision and (vision.bidirectional == "all" or (vision.bidirectional == "window" and spec.window)):
+            self.within_images = replace(self.attention, is_causal=False)
 
     def forward(self, x: Tensor, step: StepInputs, norm: InputNorm | None = None) -> Tensor:
         context = self.context
@@ -78,12 +84,26 @@ class AttentionBlock(AppliesInputNorm):
             self.wide_norm(qkv)
         if self.lent is not None:
             context.copy(qkv[:, attended.shape[1] :], self.lent[:tokens])
-        context.ops.rope_and_attend(qkv, self.cos_sin, step.rope_rows, batch, self.attention, attended)
+        if step.images is None:
+            context.ops.rope_and_attend(qkv, self.cos_sin, step.rope_rows, batch, self.attention, attended)
+        else:
+            self._attend_with_images(qkv, step, step.images, attended)
         if gates is not None:
             context.ops.gate(gates, "sigmoid", attended)
         output = self.out(self.update[:tokens])
         context.all_reduce(UPDATE)
         return output
+
+    def _attend_with_images(self, qkv: Tensor, step: StepInputs, images: ImageInputs, out: Tensor) -> None:
+        """Attend causally, and then again for each image whose tokens see each other."""
+        ops = self.context.ops
+        queries = qkv[:, : out.shape[1]]
+        cos_sin = self.cos_sin if images.cos_sin is None else images.cos_sin
+        ops.rope_and_store(qkv, cos_sin, step.rope_batch(self.table), self.attention)
+        ops.attend(queries, step.batches[self.table], self.attention, out)
+        if self.within_images:
+            for rows, batches in images.blocks:
+                ops.attend(queries[rows], batches[self.table], self.within_images, out[rows])
 
     def store(self, x: Tensor, step: StepInputs) -> None:
         """Only write the keys and values of x [tokens, padded hidden] to the KV cache, as drafters do."""
