@@ -110,7 +110,7 @@ def test_vllms_flags_set_our_options(flags, expected):
         ("--quantization bitsandbytes", "must be one of"),
         ("--kv-cache-dtype fp8_e5m2", "must be one of"),
         ("--load-format tensorizer", "safetensors"),
-        ("--runner pooling", "only generates text"),
+        ("--runner draft", "files say what it is for"),
         ("--speculative-config.method eagle", "'eagle' is not supported"),
         ("--speculative-config.method ngram --speculative none", "disagree"),
         ("--hf-overrides [1]", "must be a JSON object"),
@@ -147,8 +147,8 @@ def test_serves_help_opens_with_an_example_and_the_main_options(capsys):
 def test_python_takes_the_same_names():
     given = {"max_model_len": "2k", "dtype": "half", "trust_remote_code": True, "block_size": 16}
     assert own_options(given) == {"max_seq_len": 2000, "dtype": "float16", "tokens_per_block": 16}
-    with pytest.raises(InputError, match="only generates text"):
-        LLM("m", runner="pooling")
+    with pytest.raises(InputError, match="files say what it is for"):
+        LLM("m", runner="draft")
     with pytest.raises(InputError, match="no option beam_width"):
         LLM("m", beam_width=2)
 

@@ -45,7 +45,7 @@ REQUESTS = {
     "batch chat": batch_line("/v1/chat/completions", messages=HI),
     "batch text": batch_line("/v1/completions", prompt=[[5, 6], [7]], max_tokens=3),
     "batch echo": batch_line("/v1/completions", prompt=f"a{TURN}b", echo=True, logprobs=0, max_tokens=0),
-    "batch url": batch_line("/v1/embeddings", input="a"),
+    "batch url": batch_line("/v1/moderations", input="a"),
     "batch value": batch_line("/v1/chat/completions", messages=HI, top_p=2),
     "unknown": {"messages": [HI[0] | {"mood": 1}], "new\n": 1, "user": "me"},
     "role": {"messages": [{"role": "User", "content": "Hi"}]},

@@ -76,7 +76,11 @@ def test_a_body_that_is_not_a_request_is_refused(server):
     for body in (b"{", b"[]", b"\xff\xfe\xfd", b"[" * 100_000):
         assert server.fetch("/v1/completions", body)[0] == 400
     assert server.fetch("/v1/completions", {"prompt": "x"}, {"Content-Type": "text/plain"})[0] == 415
-    assert server.fetch("/v1/embeddings", {})[1]["error"]["message"] == "Not Found: POST /v1/embeddings"
+    assert server.fetch("/v1/moderations", {})[1]["error"]["message"] == "Not Found: POST /v1/moderations"
+    assert (
+        "generates text, and cannot embed"
+        in server.fetch("/v1/embeddings", {"input": "a"})[1]["error"]["message"]
+    )
 
 
 def test_more_tokens_than_the_context_holds_run_to_its_end(server):

@@ -61,9 +61,12 @@ def _what_was_given_up(plan: MemoryPlan, spec: ModelSpec, options: EngineOptions
             f"The largest term is {largest}, at {show_bytes(rank.terms[largest])}."
         )
         return
-    wanted = options.max_seq_len or spec.arch.max_positions
+    wanted = (
+        options.max_seq_len or (spec.arch.pooler and spec.arch.pooler.max_length) or spec.arch.max_positions
+    )
     if plan.limits.max_seq_len < wanted:
-        yield f"max_seq_len is {plan.limits.max_seq_len}, not {wanted}, because the KV pool holds no more."
+        full = "one step" if spec.arch.needs_whole_prompts else "the KV pool"
+        yield f"max_seq_len is {plan.limits.max_seq_len}, not {wanted}, because {full} holds no more."
     pool = rank.terms["KV pool"] + rank.terms.get("recurrent states", 0)
     if (options.kv_cache_memory_bytes or 0) > rank.budget - rank.total + pool:
         yield f"The KV pool has {show_bytes(pool)}, less than kv_cache_memory_bytes, because no more is free."

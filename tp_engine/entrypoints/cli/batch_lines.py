@@ -9,7 +9,7 @@ from tp_engine.entrypoints.cli.options import LENGTH_NAMES, sampling_params
 from tp_engine.entrypoints.cli.result_files import Result
 from tp_engine.entrypoints.server.json_text import to_json
 from tp_engine.entrypoints.server.settings import ServerSettings
-from tp_engine.errors import InputError
+from tp_engine.errors import EngineError, InputError
 from tp_engine.frontend.budget import RequestBudget
 from tp_engine.frontend.client import EngineClient
 from tp_engine.frontend.outputs import CompletionOutput
@@ -27,8 +27,48 @@ def is_batch_line(request: dict[str, Any]) -> bool:
     return "body" in request or "url" in request
 
 
+def read_batch_line(
+    engine: EngineClient, line: dict[str, Any], id: str, defaults: dict[str, Any], settings: ServerSettings
+) -> "BatchRequest | PoolingBatchRequest":
+    """Validate one line of an OpenAI batch file and prepare its jobs, or raise InputError."""
+    require("OpenAI's batch lines", "fastapi", "prometheus_client", "pydantic")
+    from tp_engine.entrypoints.server.app import GENERATION_ROUTES
+    from tp_engine.entrypoints.server.protocols.pooling import POOLING_ROUTES
+
+    _check_line(line, urls=[*GENERATION_ROUTES, *POOLING_ROUTES])
+    if line["url"] in POOLING_ROUTES:
+        return PoolingBatchRequest(engine, line, id, settings)
+    return BatchRequest(engine, line, id, defaults, settings)
+
+
+class PoolingBatchRequest:
+    """A batch line that embeds, reranks, scores or classifies."""
+
+    def __init__(self, engine: EngineClient, line: dict[str, Any], id: str, settings: ServerSettings) -> None:
+        from tp_engine.entrypoints.server.protocols.pooling import POOLING_ROUTES
+
+        self._body = POOLING_ROUTES[line["url"]].parse(json.dumps(line["body"]).encode())
+        self.ignored = self._body.ignored
+        self.ignored.remove_unknown(line, BATCH_KEYS)
+        adapter_for(self._body.model, engine, settings, self.ignored)  # It notes another model's name.
+        self._prepared = engine.prepare_pooling(
+            self._body.request()._replace(cache_salt=self._body.cache_salt)
+        )
+        self.jobs = self._prepared.jobs
+        self._id = id
+        self._custom_id = line.get("custom_id")
+        self._model = settings.model_name
+
+    def result(self) -> Result:
+        try:
+            reply = self._body.reply(self._prepared, self._model, self._id)
+        except EngineError as error:
+            return failed_batch_line(self._id, self._custom_id, str(error), "server_error")
+        return _answered_batch_line(self._id, self._custom_id, reply)
+
+
 class BatchRequest:
-    """One line of an OpenAI batch file. The constructor validates it, or raises InputError."""
+    """A batch line that generates text."""
 
     def __init__(
         self,
@@ -38,11 +78,9 @@ class BatchRequest:
         defaults: dict[str, Any],
         settings: ServerSettings,
     ) -> None:
-        require("OpenAI's batch lines", "fastapi", "prometheus_client", "pydantic")
         from tp_engine.entrypoints.server.app import GENERATION_ROUTES
         from tp_engine.entrypoints.server.reply import ReplyContext
 
-        _check_line(line, urls=list(GENERATION_ROUTES))
         body = GENERATION_ROUTES[line["url"]].parse(json.dumps(_with_whole_numbers(line["body"])).encode())
         if body.stream:
             raise InputError("a batch line cannot stream")
@@ -79,14 +117,12 @@ class BatchRequest:
                 code = "invalid_request" if delta.error.startswith(GRAMMAR_FAILED) else "server_error"
                 return failed_batch_line(self._id, self._custom_id, delta.error, code)
             self._reply.advance(delta)
-        body = json.loads(to_json(self._reply.whole()))
-        response = {"status_code": 200, "request_id": self._id, "body": body}
-        return {
-            "id": f"batch_req_{self._id}",
-            "custom_id": self._custom_id,
-            "response": response,
-            "error": None,
-        }
+        return _answered_batch_line(self._id, self._custom_id, self._reply.whole())
+
+
+def _answered_batch_line(id: str, custom_id: object, reply: object) -> Result:
+    response = {"status_code": 200, "request_id": id, "body": json.loads(to_json(reply))}
+    return {"id": f"batch_req_{id}", "custom_id": custom_id, "response": response, "error": None}
 
 
 def adapter_for(

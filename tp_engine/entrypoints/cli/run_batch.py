@@ -22,10 +22,10 @@ from tp_engine.config.request_fields import (
 )
 from tp_engine.entrypoints.cli.batch_lines import (
     TOKEN_ID_LISTS,
-    BatchRequest,
     adapter_for,
     failed_batch_line,
     is_batch_line,
+    read_batch_line,
 )
 from tp_engine.entrypoints.cli.options import LENGTH_NAMES, sampling_params
 from tp_engine.entrypoints.cli.request_files import RequestFile
@@ -158,7 +158,9 @@ class _Feeder:
         try:
             request = self._requests.parse(index)
             if is_batch_line(request):
-                batch_request = BatchRequest(self._engine, request, batch_id, self._defaults, self._settings)
+                batch_request = read_batch_line(
+                    self._engine, request, batch_id, self._defaults, self._settings
+                )
                 return OpenRequest(index, batch_request.jobs, batch_request.result, batch_request.ignored)
             ignored = IgnoredFields()
             job = _job(self._engine, request, self._defaults, self._settings, ignored)

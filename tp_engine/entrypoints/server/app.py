@@ -16,14 +16,16 @@ from tp_engine.entrypoints.server.access import Access, read_body
 from tp_engine.entrypoints.server.bodies import GenerationBody
 from tp_engine.entrypoints.server.delivery import Delivery
 from tp_engine.entrypoints.server.errors import CLIENT_LEFT, ApiError, json_response
-from tp_engine.entrypoints.server.generation import Generation, ServedLLM, refusals_in_terms_of
+from tp_engine.entrypoints.server.generation import ServedLLM, refusals_in_terms_of
 from tp_engine.entrypoints.server.logs import IGNORED_HEADER, AccessLog, RequestRecord
 from tp_engine.entrypoints.server.metrics import Metrics
+from tp_engine.entrypoints.server.pooling import answer_pooling
 from tp_engine.entrypoints.server.preparation import Preparer
 from tp_engine.entrypoints.server.profiling import add_profile_routes
 from tp_engine.entrypoints.server.protocols.chat import ChatBody
 from tp_engine.entrypoints.server.protocols.completions import CompletionBody
 from tp_engine.entrypoints.server.protocols.messages import MessagesBody
+from tp_engine.entrypoints.server.protocols.pooling import POOLING_ROUTES, PoolingBody
 from tp_engine.entrypoints.server.protocols.response_items import NOTHING_IS_STORED
 from tp_engine.entrypoints.server.protocols.responses import ResponsesBody
 from tp_engine.entrypoints.server.protocols.tokens import (
@@ -34,12 +36,13 @@ from tp_engine.entrypoints.server.protocols.tokens import (
     TokensBody,
 )
 from tp_engine.entrypoints.server.reply import Json, Reply, ReplyContext
-from tp_engine.entrypoints.server.reply_size import json_within
+from tp_engine.entrypoints.server.reply_size import check_reply_size, json_within
 from tp_engine.entrypoints.server.settings import ServerSettings
 from tp_engine.entrypoints.server.shared_counts import IS_DRAINING, SharedCounts
 from tp_engine.entrypoints.server.traces import Tracer
 from tp_engine.errors import InputError
 from tp_engine.frontend.budget import RequestBudget
+from tp_engine.frontend.pooling.processor import PoolingJobs
 from tp_engine.frontend.stats_logger import EngineCounts
 from tp_engine.messages import Stats
 
@@ -102,6 +105,8 @@ class Service:
         routes.add_route("/v1/responses/{id:path}", self._stored_response, ["GET", "POST", "DELETE"])
         for path, generation_body in GENERATION_ROUTES.items():
             routes.add_route(path, partial(self._generate, generation_body), ["POST"])
+        for path, pooling_body in POOLING_ROUTES.items():
+            routes.add_route(path, partial(self._pool, pooling_body), ["POST"])
         for path, tokens_body in TOKEN_ROUTES.items():
             routes.add_route(path, partial(self._tokens, tokens_body), ["POST"])
         if self._may_profile:
@@ -208,7 +213,7 @@ class Service:
         with refusals_in_terms_of(body.parameters()):
             generation = body.generation().for_model(body.model, llm.engine)
             record.model = generation.params.lora or self.settings.model_name
-            self._admit(generation)
+            self._admit(generation.sequences, "n" if generation.params.n > 1 else "prompt")
             try:
                 jobs, size = generation.prepare(llm.engine, self.settings, tenant, budget)
                 context = ReplyContext(
@@ -224,6 +229,39 @@ class Service:
             except BaseException:
                 self.counts.release(generation.sequences)
                 raise
+
+    async def _pool(self, schema: type[PoolingBody], request: Request) -> Response:
+        arrived_at = time.monotonic()
+        tenant = self._access.tenant(request)
+        raw = await read_body(request, self.settings.max_body_size)
+        record: RequestRecord = request.state.record
+        admitted = 0
+
+        def prepare(budget: RequestBudget) -> tuple[ServedLLM, PoolingBody, PoolingJobs]:
+            nonlocal admitted
+            body = schema.parse(raw)
+            record.ignored_fields = body.ignored
+            self._check_model(body.model)
+            record.model = self.settings.model_name
+            llm = self._serving()
+            with refusals_in_terms_of(body.parameters()):
+                wanted = body.request()._replace(cache_salt=f"{tenant} {body.cache_salt}")
+                self._admit(len(wanted.inputs), "documents" if wanted.task == "score" else "input")
+                admitted = len(wanted.inputs)
+                prepared = llm.engine.prepare_pooling(wanted)
+                check_reply_size(body.reply_bytes(prepared), budget.reply_bytes)
+            return llm, body, prepared
+
+        try:
+            llm, body, prepared = await self._preparer.run(request, len(raw), prepare)
+            response = await answer_pooling(llm, request, body, prepared)
+        finally:
+            self.counts.release(admitted)
+        self._metrics.count_request(response.status_code)
+        self._metrics.record(prepared.jobs, arrived_at)
+        record.note_choices([job.choices[0] for job in prepared.jobs], arrived_at)
+        record.prompt_tokens = prepared.prompt_tokens
+        return response
 
     def _model_card(self, name: str) -> Json:
         return {
@@ -253,15 +291,14 @@ class Service:
             raise ApiError(503, f"The server takes no requests now: its state is {self.state}.")
         return self.llm
 
-    def _admit(self, generation: Generation) -> None:
+    def _admit(self, sequences: int, field: str) -> None:
         """Count the request's sequences against --max_queue, or raise a 413 or a 429."""
         limit = self.settings.max_queue
-        sequences = generation.sequences
         if sequences > limit:
             raise ApiError(
                 413,
                 f"The request has {sequences} sequences (prompts times n), but --max_queue is {limit}.",
-                "n" if generation.params.n > 1 else "prompt",
+                field,
             )
         if not self.counts.admit(sequences, limit):
             message = f"The queue is full: --max_queue is {limit}. Try again soon."

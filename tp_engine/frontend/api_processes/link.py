@@ -63,6 +63,7 @@ class Ending(NamedTuple):
     id: int
     reason: str
     error: str | None
+    pooled: bytes | None = None
 
 
 @dataclass

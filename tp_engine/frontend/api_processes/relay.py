@@ -74,7 +74,7 @@ class _RelayedChoice(Choice):
         del self._peer.choices[self._remote_id]
         outputs = self._peer.outputs()
         outputs.histories[self._remote_id] = self.history, self.output.cached_tokens
-        outputs.endings.append(Ending(self._remote_id, reason, error))
+        outputs.endings.append(Ending(self._remote_id, reason, error, self.pooled))
 
 
 class Relay:

@@ -16,6 +16,7 @@ from tp_engine.frontend.budget import RequestBudget
 from tp_engine.frontend.choice import Choice
 from tp_engine.frontend.input_processor import CheckedParams, InputProcessor, Job, Prompt
 from tp_engine.frontend.outputs import CompletionOutput
+from tp_engine.frontend.pooling.processor import PoolingJobs, PoolingProcessor, PoolingRequest
 from tp_engine.frontend.stats_logger import EngineCounts
 from tp_engine.frontend.streaming import OnDelta, Shortcut, stream_batches
 from tp_engine.frontend.supervisor.supervisor import State
@@ -39,6 +40,7 @@ class RemoteEngine:
         if options.seed is not None and number:  # Or two requests could draw the same seed.
             options = replace(options, seed=zlib.crc32(f"{options.seed} {number}".encode()))
         self._inputs = InputProcessor(self.spec, tokenizer, options)
+        self._pooling = PoolingProcessor(self.spec, self._inputs)
         self._link = link
         self._loop = asyncio.get_running_loop()
         self._choices: dict[int, Choice] = {}
@@ -85,6 +87,9 @@ class RemoteEngine:
     ) -> Job:
         return self._inputs.prepare(prompt, params, self.plan.limits, cache_salt, budget)
 
+    def prepare_pooling(self, request: PoolingRequest) -> PoolingJobs:
+        return self._pooling.prepare(request, self.plan.limits)
+
     def stream_batches(
         self, jobs: Sequence[Job], shortcut: Shortcut | None = None
     ) -> AsyncGenerator[list[CompletionOutput], None]:
@@ -121,8 +126,9 @@ class RemoteEngine:
                 stopped.append(id)
         if stopped:
             self._link.send(Cancel(stopped))
-        for id, reason, error in outputs.endings:
+        for id, reason, error, pooled in outputs.endings:
             if choice := choices.pop(id, None):
+                choice.pooled = pooled
                 choice.finish(reason, error)
 
     # Calls of the `EngineClient`'s methods

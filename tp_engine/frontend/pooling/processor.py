@@ -48,6 +48,7 @@ class PoolingJobs:
     jobs: list[Job]
     pooler: Pooler
     params: PoolingParams
+    width: int  # Of each job's result.
     queries: int = 0  # If an embedding model scores, this many first jobs are the queries.
 
     @property
@@ -61,7 +62,7 @@ class PoolingJobs:
                 raise EngineError(f"Input {index} failed: {choice.output.error or 'it was cancelled'}")
         packed = b"".join(job.choices[0].pooled or b"" for job in self.jobs)
         vectors: Vectors = np.frombuffer(packed, np.float32).reshape(len(self.jobs), -1)
-        vectors = vectors[:, : self.params.dimensions]
+        vectors = vectors[:, : self.width]
         match self._activation():
             case "normalize":
                 return _normalized(vectors)
@@ -145,7 +146,8 @@ class PoolingProcessor:
             encoded += self._encode(
                 request.inputs, self._prompting(for_documents, DOCUMENT_PROMPTS), context, "documents"
             )
-        return PoolingJobs(list(self._jobs(encoded, request)), pooler, params, queries)
+        width = params.dimensions or pooler.width(self._spec.arch.hidden_size)
+        return PoolingJobs(list(self._jobs(encoded, request)), pooler, params, width, queries)
 
     @cached_property
     def _texts(self) -> TextEncoder:

@@ -3,7 +3,7 @@
 import base64
 import time
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -13,6 +13,9 @@ from tp_engine.entrypoints.server.bodies import Body
 from tp_engine.entrypoints.server.reply import Json
 from tp_engine.errors import InputError
 from tp_engine.frontend.pooling.processor import PoolingJobs, PoolingRequest
+
+BYTES_PER_NUMBER = 24
+BYTES_PER_BASE64_NUMBER = 6
 
 
 class PoolingBody(Body):
@@ -33,7 +36,7 @@ class PoolingBody(Body):
     instruction: str | None = None
     add_special_tokens: bool = True
     priority: int = 0
-    cache_salt: str = ""
+    cache_salt: str = Field("", max_length=256)
     user: str | None = None  # It has no effect.
 
     @abstractmethod
@@ -44,6 +47,13 @@ class PoolingBody(Body):
     def results(self, done: PoolingJobs, request_id: str) -> Json:
         """Return the fields of the reply that this route does not share with the others."""
 
+    def reply_bytes(self, prepared: PoolingJobs) -> int:
+        """Estimate the size of the numbers in the reply."""
+        return len(prepared.jobs) * (1 if prepared.queries else prepared.width) * self._bytes_per_number()
+
+    def _bytes_per_number(self) -> int:
+        return BYTES_PER_NUMBER
+
     def reply(self, done: PoolingJobs, model: str, request_id: str) -> Json:
         usage = {"prompt_tokens": done.prompt_tokens, "total_tokens": done.prompt_tokens}
         return {**self.results(done, request_id), "model": model, "usage": usage}
@@ -53,7 +63,7 @@ class PoolingBody(Body):
         return PoolingParams(**{name: getattr(self, name) for name in names} | more)
 
 
-def _listed(id: str, data: list[Json]) -> Json:
+def _listed(id: str, data: Iterable[Json]) -> Json:
     return {"id": id, "object": "list", "created": int(time.time()), "data": data}
 
 
@@ -82,8 +92,11 @@ class EmbeddingsBody(PoolingBody):
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
         vectors = enumerate(done.vectors())
-        data = [{"index": index, "object": "embedding", "embedding": encoded(it)} for index, it in vectors]
+        data = ({"index": index, "object": "embedding", "embedding": encoded(it)} for index, it in vectors)
         return _listed(f"embd-{request_id}", data)
+
+    def _bytes_per_number(self) -> int:
+        return BYTES_PER_NUMBER if self.encoding_format == "float" else BYTES_PER_BASE64_NUMBER
 
 
 class ClassifyBody(PoolingBody):
