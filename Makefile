@@ -10,7 +10,7 @@ GPU_PROCESSOR ?= x86_64
 # The tests start hundreds of processes, and without bytecode each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: fuzz request-scaling stop-each-process families-under-faults overlapped-speculation kill-ranks bad-disks setup run test check lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
+.PHONY: real-images fuzz request-scaling stop-each-process families-under-faults overlapped-speculation kill-ranks bad-disks setup run test check lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
 
 setup: .venv/installed
 
@@ -76,6 +76,9 @@ overlapped-speculation: setup
 
 kill-ranks: setup
 	$(BIN)/python -m tests.manual.kill_ranks $(ARGS)
+
+real-images: setup
+	$(BIN)/python -m tests.manual.real_images $(ARGS)
 
 bad-disks: setup
 	$(BIN)/python -m tests.manual.bad_disks

@@ -16,6 +16,7 @@ from tp_engine.checkpoints.hf import sentence_transformers
 from tp_engine.checkpoints.hf.published import INDEX_SUFFIX, listed_files, weight_files
 from tp_engine.checkpoints.quantized.settings import SETTINGS_FILES
 from tp_engine.checkpoints.tokenizers.files import PUBLISHED, has_tokenizer, needed_among
+from tp_engine.checkpoints.tokenizers.processor_files import PROCESSOR_FILES
 from tp_engine.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -127,8 +128,10 @@ class _HubModel:
         commit = folder.name  # Missing files must come from the commit that the weights are of.
         listing = self._cached_listing(commit)
         if listing is not None:
-            is_whole = all((folder / name).is_file() for name in self._wanted(listing))
-            is_whole = is_whole and not self._missing_shards(folder, listing)
+            missing = {name for name in self._wanted(listing) if not (folder / name).is_file()}
+            missing.update(self._missing_shards(folder, listing))
+            # A model that lacks only its processor's files can still serve text.
+            is_whole = not missing or (missing <= set(PROCESSOR_FILES) and not self._hub_answers(commit))
             return folder if is_whole else self._download(commit)
         looks_whole = not self.tokenizer or has_tokenizer(folder)
         if looks_whole and not self._hub_answers(commit):
@@ -212,7 +215,7 @@ class _HubModel:
 
     def _wanted(self, listing: list[str]) -> list[str]:
         """Return the wanted small files that the repository has: configs, the tokenizer and any index."""
-        names = [*CONFIGS, *needed_among(listing)] if self.tokenizer else list(CONFIGS)
+        names = [*CONFIGS, *needed_among(listing), *PROCESSOR_FILES] if self.tokenizer else list(CONFIGS)
         names += [name.removesuffix(INDEX_SUFFIX) + INDEX_SUFFIX for name in self._first_weights(listing)]
         names += sentence_transformers.files_among(listing)
         return [name for name in names if name in listing]

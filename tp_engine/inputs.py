@@ -8,6 +8,8 @@ class TextPrompt(TypedDict):
     """Raw text, with no chat template."""
 
     prompt: str
+    multi_modal_data: NotRequired[Mapping[str, Any]]  # {"image": an image or a list}, one for each mark.
+    mm_processor_kwargs: NotRequired[Mapping[str, Any]]
     cache_salt: NotRequired[str]
 
 
@@ -16,6 +18,8 @@ class TokensPrompt(TypedDict):
 
     prompt_token_ids: list[int]
     prompt: NotRequired[str]  # Their text, which only comes back on the result.
+    multi_modal_data: NotRequired[Mapping[str, Any]]
+    mm_processor_kwargs: NotRequired[Mapping[str, Any]]
     cache_salt: NotRequired[str]
 
 

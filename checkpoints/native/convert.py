@@ -28,6 +28,7 @@ from tp_engine.checkpoints.native.manifest import (
 from tp_engine.checkpoints.native.shard_file import ShardWriter
 from tp_engine.checkpoints.sources import Source, open_source
 from tp_engine.checkpoints.tokenizers.files import CONVERTED, tokenizer_files
+from tp_engine.checkpoints.tokenizers.processor_files import converted_processor_files
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Weight
@@ -42,7 +43,7 @@ def convert(spec: ModelSpec, output_dir: Path, tp_size: int = 1, workers: int = 
     arch = spec.arch.with_expert_split(None, tp_size)
     shards = Shard.all_ranks(arch, spec.precision, tp_size)
     source = open_source(spec)
-    texts = tokenizer_files(spec)
+    texts = tokenizer_files(spec) | converted_processor_files(spec)
     conversion_id = uuid.uuid4().hex
     names = {MANIFEST, *texts, *map(shard_name, range(tp_size))}
     try:

@@ -11,6 +11,7 @@ from tp_engine.checkpoints.cache import cached
 from tp_engine.checkpoints.gguf.files import is_gguf
 from tp_engine.checkpoints.json_files import read_json
 from tp_engine.checkpoints.native.manifest import is_checkpoint, read_manifest
+from tp_engine.checkpoints.tokenizers.processor_files import processor_template
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import InputError
 from tp_engine.models.registry import WRAPPERS
@@ -62,12 +63,20 @@ def needed_among(names: Collection[str]) -> list[str]:
 def tokenizer_files(spec: ModelSpec) -> dict[str, str]:
     """Return the contents of each file in CONVERTED that this model has, by name."""
     files = _files_in(spec.tokenizer_path or spec.path, spec.arch.family)
+    if files and spec.arch.vision:
+        files = files | _processor_template_in(spec.tokenizer_path or spec.path)
     if spec.chat_template is None:
         return (_built_in_template(spec.arch.family) if files else {}) | files
     if not files:
         raise InputError(f"{spec.name} has no tokenizer files, which chat_template needs.")
     files.pop(TEMPLATES["tool_use"], None)
     return files | {TEMPLATES["default"]: spec.chat_template}
+
+
+def _processor_template_in(folder: Path) -> dict[str, str]:
+    """Return a vision model's chat_template.json by its converted name, unless it has a .jinja file too."""
+    template = None if (folder / TEMPLATES["default"]).is_file() else processor_template(folder)
+    return {TEMPLATES["default"]: template} if template else {}
 
 
 def _built_in_template(family: str) -> dict[str, str]:

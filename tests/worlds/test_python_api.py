@@ -159,7 +159,7 @@ def test_a_prompt_may_have_vllms_other_keys(llm):
 
     assert answer(prompt="its text", cache_salt="a", multi_modal_data=None).prompt == "its text"
     assert [answer(cache_salt=salt).num_cached_tokens for salt in "ab"] == [64, 0]
-    with pytest.raises(InputError, match="multi_modal_data is not supported"):
+    with pytest.raises(InputError, match="takes no images"):
         answer(multi_modal_data={"image": "a"})
 
 

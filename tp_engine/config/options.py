@@ -51,6 +51,7 @@ MAX_DRAFT_TOKENS = 15
 AUX_DRAFTERS = ("eagle3", "dflash")  # The speculative methods that read auxiliary hidden states.
 MAX_REPLICAS = 256
 DEFAULT_MAX_LOGPROBS = 20
+DEFAULT_MAX_IMAGES = 999
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,16 @@ class EngineOptions:
         "the most top logprobs that a request may ask for; -1 is the whole vocabulary",
         type=int,
         range=(-1, MAX_INT32),
+    )
+
+    allowed_media_domains: Sequence[str] = option(
+        (), "hosts from which image URLs are fetched (default: none)", type=list, each="HOST"
+    )
+    limit_mm_per_prompt: Mapping[str, Any] | None = option(
+        None, 'the most images in a prompt, such as {"image": 4} (default: 999)', type=object
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = option(
+        None, 'how images are resized, such as {"max_pixels": 1000000}', type=dict
     )
 
     tp_size: int | None = count_option(
@@ -291,6 +302,11 @@ class EngineOptions:
             raise InputError("Give a model: a hub id, a Hugging Face folder, a checkpoint or a built engine.")
         if self.tokens_per_block and self.tokens_per_block.bit_count() != 1:
             raise InputError(f"tokens_per_block must be a power of two, not {self.tokens_per_block}.")
+        self.max_images = _max_images(self.limit_mm_per_prompt or {})
+        if urls := [host for host in self.allowed_media_domains if re.search(r"[/*]|^[^:]*:\d+$", host)]:
+            raise InputError(
+                f"allowed_media_domains takes whole host names, with no scheme or port, not {urls[0]!r:.60}."
+            )
         self.faults = [Fault.parse(spec) for spec in self.inject_fault]
         if any((fault.replica or 0) >= self.dp_size for fault in self.faults):
             raise InputError(f"inject_fault needs a replica below dp_size, which is {self.dp_size}.")
@@ -314,6 +330,13 @@ class EngineOptions:
         return vocab_size if self.max_logprobs == -1 else self.max_logprobs
 
 
+def _max_images(limits: Mapping[str, Any]) -> int:
+    """Read the image count of `limit_mm_per_prompt`. No other kind of media is taken, whatever its limit."""
+    limit = limits.get("image", DEFAULT_MAX_IMAGES)
+    count = limit.get("count", DEFAULT_MAX_IMAGES) if isinstance(limit, Mapping) else limit
+    return plain_int("limit_mm_per_prompt's image", count, 0, MAX_INT32)
+
+
 def _parse_partition(text: str) -> tuple[int, ...]:
     counts = re.split(r"[,\s]+", text.strip("[], \t\r\n"))
     if not all(re.fullmatch(r"[1-9][0-9]{0,5}", count) for count in counts):
@@ -332,7 +355,12 @@ def _plain_option(name: str, value: Any, details: Mapping[str, Any]) -> Any:
         return plain_int(name, value, *details["range"])
     if kind is float:
         return plain_float(name, value, *details["range"])
-    if kind is dict:
+    if kind is object and isinstance(value, str):  # vLLM's older spelling, such as image=4,video=0.
+        pairs = (item.strip().partition("=") for item in value.split(","))
+        value = {key: int(count) if re.fullmatch("[0-9]{1,9}", count) else count for key, _, count in pairs}
+        if not all(isinstance(count, int) for count in value.values()):
+            raise InputError(f'{name} must be a JSON object, such as {{"image": 4}}.', name)
+    if kind in (dict, object):
         return plain_object(name, value)
     if kind is list and "each" in details and isinstance(value, Mapping):
         value = [f"{key}={path}" for key, path in value.items()]

@@ -28,7 +28,7 @@ NO_EFFECT = frozenset(
     {
         *("user", "safety_identifier", "prediction", "service_tier", "client_metadata", "session_id"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "stream_interval"),
-        *("media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"),
+        *("media_io_kwargs", "mm_payload", "return_mm_kwargs"),
         *("return_token_offsets", "routed_experts_prompt_start", "guided_decoding_backend"),
         "spaces_between_special_tokens",  # No space is ever put between them.
     }

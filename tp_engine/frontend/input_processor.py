@@ -119,7 +119,7 @@ class InputProcessor:
         self.options = options
         self._tokenizer = tokenizer
         workers = workers or WorkerPool()
-        self._reader = PromptReader(spec, tokenizer, workers)
+        self._reader = PromptReader(spec, tokenizer, workers, options)
         self._grammars = GrammarCache(self._reader, workers)
         self._sequence_ids = itertools.count()
         self._job_ids = itertools.count()
@@ -136,7 +136,7 @@ class InputProcessor:
         return next(self._sequence_ids), next(self._job_ids)
 
     def chat_text(self, chat: Mapping[str, Any], budget: RequestBudget) -> str:
-        return self._reader.prepare_chat(chat, budget).text
+        return self._reader.chat_text(chat, budget)
 
     def check_params(self, params: SamplingParams) -> CheckedParams:
         """Validate the sampling parameters once, for any number of prompts."""
@@ -180,7 +180,7 @@ class InputProcessor:
         if not isinstance(cache_salt, str):
             raise InputError("cache_salt must be a string.", "cache_salt")
         prompt, own_salt = split_cache_salt(prompt)
-        read = self._read(prompt, checked.params, limits, budget)
+        read = self._read(prompt, checked.params, limits, budget, cache_salt + own_salt)
         template = self._request(read, checked, limits, cache_salt + own_salt)
         reply_format = read.chat.reply if read.chat else None
         shown_ids = frozenset(read.chat.mark_tokens.values() if read.chat else ())
@@ -249,7 +249,7 @@ class InputProcessor:
         return replace(params, **defaults)
 
     def _read(
-        self, prompt: Prompt, params: SamplingParams, limits: Limits, budget: RequestBudget
+        self, prompt: Prompt, params: SamplingParams, limits: Limits, budget: RequestBudget, cache_salt: str
     ) -> ReadPrompt:
         if isinstance(prompt, Mapping) and "messages" in prompt:
             prompt = {"reasoning_parser": self.options.reasoning_parser, **prompt}
@@ -263,7 +263,9 @@ class InputProcessor:
                     "truncate_prompt_tokens of -1 would keep nothing of the prompt.",
                     "max_tokens",
                 )
-        reading = Reading(limits.max_seq_len, keep, params.is_constrained, params.add_special_tokens, budget)
+        reading = Reading(
+            limits.max_seq_len, keep, params.is_constrained, params.add_special_tokens, budget, cache_salt
+        )
         read = self._reader.read(prompt, reading)
         if params.is_constrained_to_json and read.chat and read.chat.continues_answer:
             raise InputError(
@@ -305,7 +307,7 @@ class InputProcessor:
             # A LoRA adapter changes the keys and values, so each adapter has its own cached prefixes.
             cache_salt=str.encode(f"{checked.adapter} {cache_salt}", errors="surrogatepass"),
             ends_with_user_turn=read.chat is not None and read.chat.ends_with_user_turn,
-            spans=() if read.embeddings is None else read.embeddings.spans(limits.page_size),
+            spans=read.image_spans if read.embeddings is None else read.embeddings.spans(limits.page_size),
             allowed_tokens=checked.allowed_tokens,
             bad_words=checked.bad_words,
         )

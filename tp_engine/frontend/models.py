@@ -25,6 +25,7 @@ from tp_engine.declarations.vision import VisionSpec
 from tp_engine.errors import InputError
 from tp_engine.frontend.adapters import resolve_adapters
 from tp_engine.frontend.chat.request import check_parser_names
+from tp_engine.frontend.images.families import IMAGE_FAMILIES
 from tp_engine.frontend.text import load_tokenizer
 from tp_engine.layers.base import ExpertSplit
 from tp_engine.user_files.replacing import FileKind, Output, check_outputs
@@ -168,6 +169,8 @@ def resolve(
 
 def _with_image_limit(vision: VisionSpec, options: EngineOptions) -> VisionSpec:
     """Return the tower with the largest image that the options ask for and allow."""
+    asked = IMAGE_FAMILIES[vision.kind].patches_asked_for(vision, options.mm_processor_kwargs or {})
+    vision = replace(vision, max_patches=max(vision.max_patches, asked))
     if vision.bidirectional != "none" and options.max_num_tokens:
         return vision.within(options.max_num_tokens)
     return vision

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from tp_engine.config import EngineOptions
 from tp_engine.config.request_fields import Unsupported, refuse_unsupported
 from tp_engine.config.values import plain_prompt, plain_str, plain_token_ids
 from tp_engine.declarations.model import ModelSpec
@@ -11,12 +12,15 @@ from tp_engine.errors import InputError
 from tp_engine.frontend.budget import RequestBudget
 from tp_engine.frontend.chat.processor import ChatProcessor, ChatPrompt
 from tp_engine.frontend.chat.request import ChatRequest
+from tp_engine.frontend.images.parts import TOKEN_BREAK, ImageSource, sources_in, take_images
+from tp_engine.frontend.images.reader import ImagePrompt, ImageReader, TooManyImageTokens
 from tp_engine.frontend.prompt_embeddings import PromptEmbeddings
 from tp_engine.frontend.rendering import render_within
 from tp_engine.frontend.text import Tokenizer
 from tp_engine.frontend.workers import WorkerFailure, WorkerPool
 from tp_engine.inputs import PromptType
 from tp_engine.layers.specs import MoESpec
+from tp_engine.messages import Span
 
 Prompt = PromptType
 FORMS = {"prompt", "prompt_token_ids", "prompt_embeds", "messages"}
@@ -25,9 +29,11 @@ MAX_CHARACTERS_PER_TOKEN = 64  # A longer text cannot fit, and is refused before
 TOO_DEEP = "messages nest their values too deeply."
 # What vLLM takes in a prompt beside its text or tokens.
 UNSUPPORTED_KEYS = dict.fromkeys(
-    ("multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "media_io_kwargs", "token_type_ids"),
-    Unsupported("A prompt holds only text, token ids or embeddings."),
+    ("media_io_kwargs", "token_type_ids"),
+    Unsupported("A prompt holds only text, token ids, images or embeddings."),
 )
+# The ids in `multi_modal_uuids` are not read, because an image is always known by its content.
+IMAGE_KEYS = ("multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs")
 
 
 class TooLong(InputError):
@@ -67,6 +73,7 @@ class Reading(NamedTuple):
     # By default text gets the tokenizer's special tokens, and a chat does not: its template writes its own.
     add_special_tokens: bool | None
     budget: RequestBudget
+    cache_salt: str = ""
 
 
 class ReadPrompt(NamedTuple):
@@ -76,11 +83,18 @@ class ReadPrompt(NamedTuple):
     text: str | None = None
     embeddings: PromptEmbeddings | None = None
     chat: ChatPrompt | None = None
+    image_spans: tuple[Span, ...] = ()
 
     def last(self, count: int | None) -> "ReadPrompt":
         """Return the prompt truncated to its last `count` tokens. None keeps them all."""
         if count is None or len(self.tokens) <= count:
             return self
+        if self.image_spans:
+            raise TooLong(
+                f"The prompt is too long: {len(self.tokens)} tokens > {count} maximum, and "
+                "truncate_prompt_tokens does not cut a prompt that has images.",
+                "truncate_prompt_tokens",
+            )
         embeddings = None if self.embeddings is None else self.embeddings.last(count)
         return self._replace(tokens=self.tokens[-count:], text=None, embeddings=embeddings)
 
@@ -88,10 +102,17 @@ class ReadPrompt(NamedTuple):
 class PromptReader:
     """Tokenizes and validates prompts for one model."""
 
-    def __init__(self, spec: ModelSpec, tokenizer: Tokenizer | None, workers: WorkerPool) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        tokenizer: Tokenizer | None,
+        workers: WorkerPool,
+        options: EngineOptions | None = None,
+    ) -> None:
         self.spec = spec
         self._tokenizer = tokenizer
         self._workers = workers
+        self._options = options or EngineOptions(model=spec.name)
 
     def tokenizer(self, needed_for: str) -> Tokenizer:
         """Return the tokenizer, or raise an InputError that says which field needs one."""
@@ -106,6 +127,8 @@ class PromptReader:
         """Validate a prompt in any form, tokenize it and truncate it."""
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        if "messages" not in prompt and not prompt.keys().isdisjoint(IMAGE_KEYS):
+            return self._read_with_image_data(prompt, reading)
         forms = prompt.keys() & FORMS if "messages" in prompt else prompt.keys()
         if forms == {"prompt", "prompt_token_ids"}:  # As in vLLM, the text only comes back on the result.
             read = self.read({"prompt_token_ids": prompt["prompt_token_ids"]}, reading._replace(keep=None))
@@ -165,13 +188,25 @@ class PromptReader:
                 del tokens[: -(reading.keep + 1)]
         return self.token_ids(field, tokens)
 
-    def prepare_chat(
-        self, chat: Mapping[str, Any], budget: RequestBudget, is_constrained: bool = False
+    def chat_text(self, chat: Mapping[str, Any], budget: RequestBudget) -> str:
+        """Return a conversation's prompt, with the tokens of its images written out."""
+        messages, sources = take_images(chat.get("messages"))
+        text = self._prepare_chat({**chat, "messages": messages}, bool(sources), budget).text
+        if not sources:
+            return text
+        reading = Reading(self.spec.arch.max_positions, None, False, None, budget)
+        return self._expand("messages", text, sources, chat, reading).text.replace(TOKEN_BREAK, "")
+
+    def _prepare_chat(
+        self, chat: Mapping[str, Any], has_images: bool, budget: RequestBudget, is_constrained: bool = False
     ) -> ChatPrompt:
-        """Check and render a conversation, which has the fields of `ChatRequest`."""
+        """Check and render a conversation, which has the fields of `ChatRequest` and anchors for images."""
+        marks = self._images.marks if has_images else None
         renderer = partial(render_within, self._workers, budget)
         try:
-            return self._chat_processor.prepare(ChatRequest.from_mapping(chat), is_constrained, renderer)
+            return self._chat_processor.prepare(
+                ChatRequest.from_mapping(chat), is_constrained, renderer, marks
+            )
         except RecursionError as error:
             raise InputError(TOO_DEEP, "messages") from error
         except WorkerFailure as failure:
@@ -187,17 +222,76 @@ class PromptReader:
         return self._chat_processor.continuing(text)
 
     def _read_chat(self, prompt: Mapping[str, Any], reading: Reading) -> ReadPrompt:
+        messages, sources = take_images(prompt["messages"])
         try:
-            _check_characters("messages", len(str(prompt["messages"])), reading)
+            _check_characters("messages", len(str(messages)), reading)
         except RecursionError as error:
             raise InputError(TOO_DEEP, "messages") from error
-        chat = self.prepare_chat(prompt, reading.budget, reading.is_constrained)
+        prompt = {**prompt, "messages": messages}
+        chat = self._prepare_chat(prompt, bool(sources), reading.budget, reading.is_constrained)
+        if sources:
+            expanded = self._expand("messages", chat.text, sources, prompt, reading)
+            read = self._tokenize_images("messages", expanded, reading.add_special_tokens is True, reading)
+            return read._replace(chat=chat)
         tokens = self._tokenize("messages", chat.text, reading.add_special_tokens is True, reading)
         return ReadPrompt(tokens, chat=chat)
 
     @cached_property
     def _chat_processor(self) -> ChatProcessor:
         return ChatProcessor(self.tokenizer("messages"))
+
+    @cached_property
+    def _images(self) -> ImageReader:
+        return ImageReader(self.spec, self.tokenizer, self._options, self._workers)
+
+    def _read_with_image_data(self, prompt: Mapping[str, Any], reading: Reading) -> ReadPrompt:
+        """Read vLLM's form of a raw prompt, which has one mark for each image of its `multi_modal_data`."""
+        sources = sources_in(prompt.get("multi_modal_data", {}))
+        plain = {name: value for name, value in prompt.items() if name not in IMAGE_KEYS}
+        if not sources:
+            return self.read(plain, reading)
+        marks = self._images.marks
+        read = self.read(plain, reading._replace(keep=None))
+        if read.embeddings is not None:
+            raise InputError("A prompt cannot have both prompt_embeds and images.", "multi_modal_data")
+        # The images' text is tokenized with its neighbours, as in transformers, since tokens may span both.
+        is_text = "prompt_token_ids" not in plain
+        text = (
+            read.text if is_text else self.tokenizer("prompt").decode(read.tokens, skip_special_tokens=False)
+        )
+        anchored = marks.anchored(text or "", list(range(len(sources))), "prompt")
+        expanded = self._expand("multi_modal_data", anchored, sources, prompt, reading)
+        add_special_tokens = is_text and reading.add_special_tokens is not False
+        with_images = self._tokenize_images("prompt", expanded, add_special_tokens, reading)
+        return with_images._replace(text=read.text).last(reading.keep)
+
+    def _expand(
+        self, field: str, text: str, sources: list[ImageSource], prompt: Mapping[str, Any], reading: Reading
+    ) -> ImagePrompt:
+        try:
+            return self._images.expand(
+                text,
+                sources,
+                prompt.get("mm_processor_kwargs"),
+                field=field,
+                max_tokens=reading.max_seq_len,
+                cache_salt=reading.cache_salt,
+                budget=reading.budget,
+            )
+        except TooManyImageTokens as tokens:
+            size = f"{tokens} tokens > {reading.max_seq_len} maximum, in its images alone"
+            raise TooLong(too_long_message(size, reading.max_seq_len), field) from None
+
+    def _tokenize_images(
+        self, field: str, prompt: ImagePrompt, add_special_tokens: bool, reading: Reading
+    ) -> ReadPrompt:
+        _check_characters(field, len(prompt.text), reading._replace(keep=None))
+        tokens: list[int] = []
+        for piece in prompt.text.split(TOKEN_BREAK):
+            tokens += self._tokenize(
+                field, piece, add_special_tokens and not tokens, reading._replace(keep=None)
+            )
+        return ReadPrompt(tokens, image_spans=self._images.place(prompt.spans, tokens, field))
 
     def _read_mixed(self, prompt: Mapping[str, Any]) -> ReadPrompt:
         """Read a prompt in which `prompt_is_token_ids` chooses each position's id or its embedding."""

@@ -36,7 +36,9 @@ Result = TypeVar("Result")
 QUICK_PLACES = 4
 SLOW_PLACES = 2
 QUICK_CPU_SECONDS = 0.5
-MAX_IDLE_BYTES = 128 * 2**20  # A worker that has grown beyond this is not kept for another call.
+# A worker that has grown beyond this is not kept for another call. One that has been given a larger call,
+# such as an image, may keep a quarter of that call's memory, since it holds libraries that load slowly.
+MAX_IDLE_BYTES = 128 * 2**20
 MAX_ATTEMPTS = 3  # For a call whose workers are killed or stopped from outside.
 NICENESS = 5
 LENGTH_BYTES = 8  # A message is its length, and then a pickle.
@@ -86,7 +88,12 @@ class WorkerPool:
         self._is_closed = False
 
     def run(
-        self, function: Callable[..., Result], *arguments: Any, budget: RequestBudget, cpu_seconds: float
+        self,
+        function: Callable[..., Result],
+        *arguments: Any,
+        budget: RequestBudget,
+        cpu_seconds: float,
+        memory_bytes: int | None = None,
     ) -> Result:
         """Return `function(*arguments)`, computed in a worker.
 
@@ -95,7 +102,7 @@ class WorkerPool:
         An InputError passes through. This raises WorkerFailure for a crash or a spent budget, and Abandoned
         if the request ends first.
         """
-        call = _Call(function, arguments, cpu_seconds, budget.worker_bytes)
+        call = _Call(function, arguments, cpu_seconds, memory_bytes or budget.worker_bytes)
         is_slow = False
         losses = 0
         while losses < MAX_ATTEMPTS:
@@ -240,13 +247,17 @@ def main() -> None:
     connection = become_expendable(NICENESS)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    idle_bytes = MAX_IDLE_BYTES
     with suppress(ConnectionError), connection.makefile("rb") as calls:
         while length := int.from_bytes(calls.read(LENGTH_BYTES)):
-            connection.sendall(_frame(_answer(pickle.loads(calls.read(length)))))
+            call = pickle.loads(calls.read(length))
+            idle_bytes = max(idle_bytes, call.memory_bytes // 4)
+            connection.sendall(_frame(_answer(call, idle_bytes)))
+            del call
     os._exit(0)
 
 
-def _answer(call: _Call) -> _Outcome:
+def _answer(call: _Call, idle_bytes: int) -> _Outcome:
     value = None
     error: Exception | None = None
     try:
@@ -261,7 +272,7 @@ def _answer(call: _Call) -> _Outcome:
     except BaseException as failure:  # A panic in Rust is no Exception.
         traceback.print_exc(limit=-20)
         error = WorkerFailure(f"could not be checked: {failure!r:.200}")
-    is_reusable = not isinstance(error, WorkerFailure) and data_bytes() < MAX_IDLE_BYTES
+    is_reusable = not isinstance(error, WorkerFailure) and data_bytes() < idle_bytes
     return _Outcome(value, error, is_reusable)
 
 

@@ -358,17 +358,16 @@ ACCEPTED = (
             lora_split_k_reduction default_mm_loras""",
     ),
     *_accepted(
-        "only the text model is loaded, and no media is ever fetched",
+        "images are resized and encoded in one way, and no local file, audio or video is read",
         switches="""enable_mm_embeds interleave_mm_strings skip_mm_profiling
             disable_chunked_mm_input mm_device_do_normalize mm_encoder_fp8_scale_save_every_wrap
             enable_mm_processor_stats""",
-        values="""limit_mm_per_prompt allowed_local_media_path media_io_kwargs encoder_cache_size
-            ec_manager_config mm_processor_kwargs mm_processor_cache_gb mm_processor_cache_type
+        values="""allowed_local_media_path media_io_kwargs encoder_cache_size
+            ec_manager_config mm_processor_cache_gb mm_processor_cache_type
             mm_processor_device mm_hasher_algorithm mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name
             mm_tensor_ipc mm_ipc_gpu_memory_gb mm_encoder_tp_mode mm_encoder_attn_backend
             mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path
             mm_encoder_fp8_scale_save_margin video_pruning_rate video_pruning_method""",
-        lists="allowed_media_domains",
     ),
     *_accepted(
         "Python always takes token ids and embeddings", switches="skip_tokenizer_init enable_prompt_embeds"

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from importlib import import_module
+from pathlib import Path
+from typing import Any
 
 from tp_engine.config import SamplingParams
 from tp_engine.entrypoints.cli.options import (
@@ -23,9 +25,11 @@ from tp_engine.frontend.choice import Choice
 from tp_engine.frontend.input_processor import Job, TooLong
 
 HELP = "Ctrl-C stops an answer, /reset starts over, and /exit or Ctrl-D leaves."
+IMAGE_HELP = "/image FILE adds an image to your next message."
+MAX_IMAGE_BYTES = 256 * 2**20
 ANSWER_ROOM = 256  # Tokens kept free for an answer of no set length.
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
-Turn = dict[str, str]
+Turn = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,14 +48,19 @@ def run(args: argparse.Namespace) -> int:
         if not llm.engine.tokenizer or not llm.engine.tokenizer.has_chat_template:
             raise InputError(f"{options.model} has no chat template. Use generate --prompt to continue text.")
         conversation = Conversation(llm, params, args.system)
-        for line in _lines():
+        for line in _lines(f"{HELP} {IMAGE_HELP}" if llm.engine.spec.arch.vision else HELP):
             if line == "/exit":
                 break
             if line == "/reset":
                 conversation.turns.clear()
+                conversation.images.clear()
             elif line:
                 try:
-                    conversation.answer(line)
+                    command, _, argument = line.partition(" ")
+                    if command == "/image":
+                        conversation.images.append(_read_image(argument.strip()))
+                    else:
+                        conversation.answer(line)
                 except (InputError, EngineError) as error:
                     if llm.engine.state == "failed":
                         raise
@@ -65,13 +74,17 @@ class Conversation:
 
     def __init__(self, llm: LLM, params: SamplingParams, system: str | None) -> None:
         self.turns: list[Turn] = []  # The user's and the assistant's, in pairs.
+        self.images: list[bytes] = []  # The files that go with the next question.
         self._llm = llm
         self._params = params
         self._context = llm.engine.plan.limits.max_seq_len
         self._system = [] if system is None else [{"role": "system", "content": system}]
 
     def answer(self, question: str) -> None:
-        turns, job = self._fit([*self.turns, {"role": "user", "content": question}])
+        images = [{"type": "image", "image": file} for file in self.images]
+        self.images.clear()
+        content = [*images, question] if images else question
+        turns, job = self._fit([*self.turns, {"role": "user", "content": content}])
         asked_at = time.monotonic()
         text = ""
         was_stopped = False
@@ -127,6 +140,20 @@ class Conversation:
         return turns, job
 
 
+def _read_image(name: str) -> bytes:
+    """Read the file that /image names. A terminal puts quotes around a path that is dragged into it."""
+    if not name:
+        raise InputError(IMAGE_HELP)
+    try:
+        with Path(name.strip("'\"")).expanduser().open("rb") as file:
+            content = file.read(MAX_IMAGE_BYTES + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"Cannot read the image: {error}.") from error
+    if len(content) > MAX_IMAGE_BYTES:
+        raise InputError(f"{name} is larger than the limit of {MAX_IMAGE_BYTES // 2**20} MiB.")
+    return content
+
+
 def _speed(choice: Choice, asked_at: float) -> list[str]:
     tokens = len(choice.output.token_ids)
     ended_at = choice.finished_at or time.monotonic()
@@ -142,12 +169,12 @@ def _escape_controls(text: str) -> str:
     return CONTROL_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def _lines() -> Iterator[str]:
+def _lines(help: str) -> Iterator[str]:
     """The user's messages, one a line."""
     is_typed = sys.stdin.isatty()
     if is_typed:
         import_module("readline")  # Gives input() editing and history.
-        _note(HELP)
+        _note(help)
     while True:
         try:
             if is_typed and not sys.stdout.isatty():

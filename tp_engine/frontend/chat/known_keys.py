@@ -12,9 +12,18 @@ STRUCTURED_OUTPUTS_KEYS = known_keys(
 SCHEMA_KEYS = known_keys("name", "description", "schema", "strict")
 RESPONSE_FORMAT_KEYS = known_keys("type", "format", "structures", "triggers", json_schema=SCHEMA_KEYS)
 
-# A part that is not text is refused later, by its type.
+# A part that is neither text nor an image is refused later, by its type.
 PART_KEYS = known_keys(
-    "type", "text", "refusal", "thinking", "annotations", "cache_control", "name", "tool_name"
+    "type",
+    "text",
+    "refusal",
+    "thinking",
+    "annotations",
+    "cache_control",
+    "name",
+    "tool_name",
+    "uuid",
+    image_url=known_keys("url", "detail"),
 )
 CALL_KEYS = known_keys(
     "id", "type", "index", function=known_keys("name", "arguments"), custom=known_keys("name", "input")

@@ -28,6 +28,7 @@ from tp_engine.frontend.chat.tool_calls.formats import (
     ReasoningFormat,
 )
 from tp_engine.frontend.chat.tools import read_tool_choice, read_tools
+from tp_engine.frontend.images.parts import ImageMarks
 from tp_engine.frontend.text import Tokenizer
 from tp_engine.frontend.text.chat import Message, render_chat
 
@@ -60,9 +61,16 @@ class ChatProcessor:
         self._tokens_in = lru_cache(maxsize=64)(self._find_tokens_in)
 
     def prepare(
-        self, request: ChatRequest, answer_is_constrained: bool = False, renderer: Renderer = render_chat
+        self,
+        request: ChatRequest,
+        answer_is_constrained: bool = False,
+        renderer: Renderer = render_chat,
+        image_marks: ImageMarks | None = None,
     ) -> ChatPrompt:
-        """Validate a chat request, adapt its messages to the chat template, and render the prompt."""
+        """Validate a chat request, adapt its messages to the chat template, and render the prompt.
+
+        `image_marks` is given if the messages have anchors in place of images. The prompt then has them too.
+        """
         messages = read_messages(request.messages)
         functions = read_tools(request.tools, request.unlisted_tools)
         choice = read_tool_choice(request.tool_choice, functions)
@@ -88,7 +96,11 @@ class ChatProcessor:
         messages = adapter.adapt(messages, opens_turn=bool(request.add_generation_prompt))
         opens_reasoning = reasoning_format is not None and probe.opens_reasoning(reasoning_format)
         hide_quoted_marks(messages, reasoning_format, opens_reasoning, request.continue_final_message)
-        text = replace_surrogates(restore_marks(self._render(renderer, request, probe, messages, tools)))
+        if image_marks is None:
+            text = self._render(renderer, request, probe, messages, tools)
+        else:
+            text = self._render_with_images(renderer, request, probe, messages, tools, image_marks)
+        text = replace_surrogates(restore_marks(text))
 
         reply = ReplyFormat(
             reasoning_format=HARMONY_THINK if support.format is HARMONY else reasoning_format,
@@ -179,6 +191,25 @@ class ChatProcessor:
             if complete == tools:
                 raise
             return render(complete)
+
+    def _render_with_images(
+        self,
+        renderer: Renderer,
+        request: ChatRequest,
+        probe: TemplateProbe,
+        messages: list[Message],
+        tools: list[Any],
+        marks: ImageMarks,
+    ) -> str:
+        request = replace(request, documents=marks.quoted(request.documents))
+        messages, tools = marks.quoted(messages), marks.quoted(tools)
+
+        def takes_parts(message: Message) -> bool:
+            is_continued = request.continue_final_message and message is messages[-1]
+            return not is_continued and probe.writes_images(message["role"], marks.mark)
+
+        numbers = marks.restore_parts(messages, takes_parts)
+        return marks.anchored(self._render(renderer, request, probe, messages, tools), numbers, "messages")
 
     def _mark_tokens(self, reply: ReplyFormat) -> dict[str, int]:
         """Return the added tokens that occur in the reply's reasoning and tool-call marks."""

@@ -32,6 +32,7 @@ class ChatRequest:
     documents: Sequence[Mapping[str, Any]] | None = None
     add_generation_prompt: bool | None = None  # None is true, unless the final message is continued.
     continue_final_message: bool = False
+    mm_processor_kwargs: Mapping[str, Any] | None = None  # How its images are resized.
     chat_template: str | None = None  # In place of the model's.
     tool_call_parser: str | None = None  # This and the next are found from the template if they are None.
     reasoning_parser: str | None = None

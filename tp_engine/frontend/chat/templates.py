@@ -118,6 +118,7 @@ class TemplateProbe:
         self._variables = variables
         self._parser = tool_call_parser
         self.takes = cache(self._takes)
+        self.writes_images = cache(self._writes_images)
 
     @cached_property
     def needs_content_parts(self) -> bool:
@@ -160,6 +161,15 @@ class TemplateProbe:
         }
         function = {"name": "probe", "description": DESCRIPTION, "parameters": parameters}
         return "probe_inner" in self._render([ASKED], [{"type": "function", "function": function}])
+
+    def _writes_images(self, role: str, mark: str) -> bool:
+        """Whether the template writes `mark` for an image part in a turn of this role, and keeps the text."""
+        if role not in ("user", "tool"):
+            return False
+        messages, _ = self._trial_conversation("user" if role == "user" else "user call result")
+        messages[-1]["content"] = [{"type": "image"}, {"type": "text", "text": RESULT}]
+        prompt = self._render(messages)
+        return prompt.count(mark) == 1 and RESULT in prompt
 
     def opens_reasoning(self, reasoning_format: ReasoningFormat) -> bool:
         """Whether the prompt can end with the opening mark, so that a reply has only the closing one."""

@@ -19,6 +19,7 @@ TEXT_FIELDS = {
     **dict.fromkeys(("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"),
     "refusal": "refusal",
 }
+IMAGE_TYPES = ("image_url", "input_image", "image", "image_pil")
 CONTINUE_HERE = "TP_ENGINE_CONTINUES_HERE"
 
 
@@ -34,7 +35,7 @@ def render_chat(
 ) -> str:
     """Render a conversation as a prompt. `variables` are the template's other names, such as bos_token.
 
-    With `as_parts`, the template is given each message's content as a list of one text part.
+    With `as_parts`, the template is given each message's text as a list of one text part.
     """
     conversation = list(messages)
     if continue_final_message:
@@ -42,7 +43,10 @@ def render_chat(
         conversation[-1] = conversation[-1] | {"content": f"{begun}{CONTINUE_HERE} "}
     if as_parts:
         conversation = [
-            turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in conversation
+            turn
+            if isinstance(turn["content"], list)
+            else turn | {"content": [{"type": "text", "text": turn["content"]}]}
+            for turn in conversation
         ]
     try:
         text = _compile(template).render(
@@ -126,8 +130,22 @@ def text_of(content: object, where: str, field: str) -> str:
     return "\n".join(part_text(part, f"{where}[{index}]", field) for index, part in enumerate(content))
 
 
+def is_image_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in IMAGE_TYPES
+
+
+def content_of(content: object, where: str, field: str) -> str | list[Any]:
+    """As `text_of`, but content that has images stays a list, of texts and image parts."""
+    if not isinstance(content, list) or not any(map(is_image_part, content)):
+        return text_of(content, where, field)
+    return [
+        part if is_image_part(part) else part_text(part, f"{where}[{index}]", field)
+        for index, part in enumerate(content)
+    ]
+
+
 def part_text(part: object, where: str, field: str) -> str:
-    """Return the text of one content part, or raise InputError for a part such as an image."""
+    """Return the text of one content part, or raise InputError for a part that has none, such as audio."""
     if isinstance(part, str):
         return part
     if not isinstance(part, Mapping):
@@ -143,8 +161,8 @@ def part_text(part: object, where: str, field: str) -> str:
     kind = str(part.get("type", "text"))
     if kind not in TEXT_FIELDS:
         raise InputError(
-            f"{where} has the type {kind!r:.40}, but this engine reads only text parts: "
-            "no images, audio, video or files.",
+            f"{where} has the type {kind!r:.40}, but only text parts are read there. The engine takes "
+            "images from users and tools, and no audio, video or files.",
             field,
         )
     text = part.get(TEXT_FIELDS[kind])

@@ -10,7 +10,7 @@ from tp_engine.entrypoints.server.protocols.catalog import ToolCatalog, function
 from tp_engine.entrypoints.server.reply import Json
 from tp_engine.errors import InputError
 from tp_engine.frontend.chat.tool_calls.call_writer import to_json
-from tp_engine.frontend.text.chat import Message, part_text
+from tp_engine.frontend.text.chat import Message, is_image_part, part_text
 
 # Claude Code begins its system prompt with this line for Anthropic's billing. It can hold a hash that changes
 # with every request, and then no request would find its prefix in the cache.
@@ -85,11 +85,13 @@ class MessagesReader:
             self._ignored.add(f"tools[].{tool['type']}")
 
     def _system_text(self, content: Any, where: str, field: str) -> str:
-        texts = (BILLING_HEADER.sub("", text) for text in self._texts(content, where, field))
+        parts = self._parts(content, where, field)
+        texts = (BILLING_HEADER.sub("", part_text(part, where, field)) for part in parts)
         return "\n".join(filter(None, texts))
 
     def _spoken_turn(self, role: str, blocks: Iterable[tuple[Any, str]]) -> Message:
-        texts, reasoning_parts, calls = [], [], []
+        parts: list[str | Json] = []
+        reasoning_parts, calls = [], []
         for block, place in blocks:
             match role, block:
                 case "assistant", {"type": "thinking", "thinking": str(reasoning)}:
@@ -109,8 +111,8 @@ class MessagesReader:
                         f"{place} is a {kind} block that lacks a field or has the wrong role.", "messages"
                     )
                 case _:
-                    texts.append(self._text(block, place, "messages"))
-        turn: Message = {"role": role, "content": "\n".join(texts)}
+                    parts += self._block_parts(block, place, "messages")
+        turn: Message = {"role": role, "content": _content(parts)}
         if reasoning_parts:
             turn["reasoning_content"] = "".join(reasoning_parts)
         if calls:
@@ -120,18 +122,34 @@ class MessagesReader:
     def _result(self, block: Json, place: str) -> Message:
         content = block.get("content") or ""
         if block["type"] == "tool_result":
-            text = "\n".join(self._texts(content, f"{place}.content", "messages"))
+            parts = self._parts(content, f"{place}.content", "messages")
         else:  # The result of a hosted tool, from a conversation that was begun with another server.
-            text = to_json(content)
-        text = f"Error: {text}" if block.get("is_error") else text
-        return {"role": "tool", "tool_call_id": block["tool_use_id"], "content": text}
+            parts = [to_json(content)]
+        result = _content(parts)
+        if block.get("is_error"):
+            result = f"Error: {result}" if isinstance(result, str) else ["Error:", *result]
+        return {"role": "tool", "tool_call_id": block["tool_use_id"], "content": result}
 
-    def _texts(self, content: Any, where: str, field: str) -> list[str]:
+    def _parts(self, content: Any, where: str, field: str) -> list[str | Json]:
         if isinstance(content, str):
             return [content]
         if not isinstance(content, list):
             raise InputError(f"{where} must be a string or a list of blocks.", field)
-        return [self._text(block, f"{where}[{index}]", field) for index, block in enumerate(content)]
+        blocks = (self._block_parts(block, f"{where}[{index}]", field) for index, block in enumerate(content))
+        return list(chain.from_iterable(blocks))
+
+    def _block_parts(self, block: Any, place: str, field: str) -> list[str | Json]:
+        """Return a content block's texts and images."""
+        match block:
+            case (
+                {"type": "document", "source": {"type": "text", "data": content}}
+                | {"type": "document", "source": {"type": "content", "content": content}}
+                | {"type": "search_result", "content": content}
+            ):
+                labels = [name for name in ("title", "source", "context") if isinstance(block.get(name), str)]
+                lines = [f"{name.capitalize()}: {block[name]}" for name in labels]
+                return [*lines, *self._parts(content, f"{place}.content", field)] or [""]
+        return [block if is_image_part(block) else self._text(block, place, field)]
 
     def _text(self, block: Any, place: str, field: str) -> str:
         """Render a content block as text. A block that refers to a deferred tool also loads that tool."""
@@ -148,15 +166,13 @@ class MessagesReader:
                 return summary or ""
             case {"type": "tool_removal", "tool": {"name": str(name)}}:
                 return f"The function {name} can no longer be called."
-            case (
-                {"type": "document", "source": {"type": "text", "data": content}}
-                | {"type": "document", "source": {"type": "content", "content": content}}
-                | {"type": "search_result", "content": content}
-            ):
-                labels = [name for name in ("title", "source", "context") if isinstance(block.get(name), str)]
-                lines = [f"{name.capitalize()}: {block[name]}" for name in labels]
-                return "\n".join(lines + self._texts(content, f"{place}.content", field))
         return part_text(block, place, field)
+
+
+def _content(parts: list[str | Json]) -> str | list[str | Json]:
+    """Return a chat message's content, which is one text unless it has images."""
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else parts
 
 
 def _is_result(block: Any) -> bool:

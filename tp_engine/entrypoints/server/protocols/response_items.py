@@ -8,14 +8,14 @@ from tp_engine.entrypoints.server.protocols.response_tools import TOOL_KEYS, Res
 from tp_engine.entrypoints.server.reply import Json
 from tp_engine.errors import InputError
 from tp_engine.frontend.chat.tool_calls.call_writer import to_json
-from tp_engine.frontend.text.chat import Message, text_of
+from tp_engine.frontend.text.chat import Message, content_of, text_of
 
 NOTHING_IS_STORED = "This server stores no responses. Send the whole conversation as input each time."
 # Where the calls of OpenAI's built-in tools keep what was asked, and what came of it.
 BUILT_IN_ARGUMENTS = ("action", "operation", "queries", "code", "arguments")
 BUILT_IN_RESULTS = ("output", "outputs", "results")
 
-PART_KEYS = known_keys("type", "text", "refusal", "annotations", "logprobs")
+PART_KEYS = known_keys("type", "text", "refusal", "annotations", "logprobs", "image_url", "file_id", "detail")
 ITEM_KEYS = known_keys(
     *("type", "id", "status", "role", "phase", "encrypted_content"),
     *("call_id", "name", "namespace", "input", "execution", *BUILT_IN_ARGUMENTS, *BUILT_IN_RESULTS),
@@ -63,7 +63,9 @@ class ItemReader:
     def _read(self, item: Any, where: str) -> None:
         match item:
             case {"role": "system" | "developer" | "user" as role, "content": content}:
-                self._turns.append({"role": role, "content": text_of(content, f"{where}.content", "input")})
+                self._turns.append(
+                    {"role": role, "content": content_of(content, f"{where}.content", "input")}
+                )
             case {"role": "assistant", "content": content}:
                 self._reply(is_call=False).texts.append(text_of(content, f"{where}.content", "input"))
             case {"type": "reasoning"}:
@@ -83,7 +85,9 @@ class ItemReader:
             case {"type": str(kind)} if kind.endswith("_output"):
                 self._read_output(item, where)
             case {"type": str(kind), "content": content} if kind != "message":  # Such as another agent's.
-                self._turns.append({"role": "user", "content": text_of(content, f"{where}.content", "input")})
+                self._turns.append(
+                    {"role": "user", "content": content_of(content, f"{where}.content", "input")}
+                )
             case {"type": str(kind)} if kind != "message":
                 self._ignored.add(f"input[].{kind}")
             case _:
@@ -113,15 +117,18 @@ class ItemReader:
             self._turns.append({"role": "tool", "tool_call_id": id, "content": to_json(results)})
 
     def _read_output(self, item: Json, where: str) -> None:
+        content: str | list[Any]
         match item:
             case {"type": "tool_search_output", "tools": tools}:
-                text = self._tools.load(tools)
+                content = self._tools.load(tools)
             case {"type": "function_call_output" | "custom_tool_call_output"} | {"output": str()}:
-                text = text_of(item.get("output"), f"{where}.output", "input")
+                content = content_of(item.get("output"), f"{where}.output", "input")
+            case {"output": {"type": "computer_screenshot", "image_url": str(url)}}:
+                content = [{"type": "input_image", "image_url": url}]
             case _:
-                text = to_json(item.get("output"))
+                content = to_json(item.get("output"))
         id = item.get("call_id") or item.get("id")
-        self._turns.append({"role": "tool", "tool_call_id": id, "content": text})
+        self._turns.append({"role": "tool", "tool_call_id": id, "content": content})
 
     def _reply(self, is_call: bool) -> _AssistantTurn:
         """Return the assistant turn that the next item joins. An answer with no tool calls ends its turn."""

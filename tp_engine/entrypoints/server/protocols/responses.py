@@ -76,6 +76,7 @@ class ResponsesBody(GenerationBody):
     stream_options: StreamOptions = StreamOptions()
     include_reasoning: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     _client_tools: dict[str, ClientTool] = PrivateAttr()
 
     @classmethod
@@ -101,6 +102,7 @@ class ResponsesBody(GenerationBody):
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning.effort,
             "chat_template_kwargs": switches | (self.chat_template_kwargs or {}),
+            "mm_processor_kwargs": self.mm_processor_kwargs,
         }
         format = self.text.format
         if format and format.get("type") == "json_schema":
