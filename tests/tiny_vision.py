@@ -32,7 +32,7 @@ VISION_FAMILIES = {
         {"vision_config": _VIT | {"image_size": 12}, "mm_tokens_per_image": 9, "image_token_index": IMAGE},
         [(12, 12)] * 2,
     ),
-    "qwen3_vl": (_text("qwen3_vl"), _QWEN3_VL, [(12, 20), (16, 8)]),
+    "qwen3_vl": (_text("qwen3_vl", num_hidden_layers=3), _QWEN3_VL, [(12, 20), (16, 8)]),
     "qwen3_vl_moe": (
         _text("qwen3_vl", num_experts=7, num_experts_per_tok=3, moe_intermediate_size=52),
         _QWEN3_VL,

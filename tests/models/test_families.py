@@ -7,6 +7,7 @@ import torch
 
 from tests.checkpoints.reference import load_reference
 from tests.tiny import FAMILIES, RANDOM_BUFFERS, SIZES, tiny_config, tiny_model
+from tests.tiny_vision import VISION_FAMILIES
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.declarations.parameters import count_parameters
 from tp_engine.declarations.rope import NO_ROPE
@@ -25,7 +26,7 @@ LLAMA = SIZES | {"model_type": "llama"}
 def test_every_family_has_a_tiny_model():
     configs = [tiny_config(**keywords) for keywords in FAMILIES.values()]
     covered = {it.model_type for config in configs for it in (config, config.get_text_config())}
-    assert covered == {*TEXT_MODELS, *WRAPPERS}
+    assert covered | {*VISION_FAMILIES} == {*TEXT_MODELS, *WRAPPERS}
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -71,7 +72,8 @@ def test_the_architecture_is_that_of_the_modules_that_transformers_builds(tmp_pa
             torch.testing.assert_close(cos_sin_table(ours.rope, length)[-length:], expected)
     tables = {id(it): it.numel() for it in [*reference.parameters(), model.lm_head.weight]}
     buffers = sum(it.numel() for name, it in reference.named_buffers() if name.endswith(RANDOM_BUFFERS))
-    assert count_parameters(Shard(spec.arch, spec.precision)).total == sum(tables.values()) + buffers
+    text_model = Shard(spec.arch.without_vision(""), spec.precision)
+    assert count_parameters(text_model).total == sum(tables.values()) + buffers
 
 
 @pytest.mark.parametrize(
