@@ -30,6 +30,7 @@ from tp_engine.kernels.runtime.gpu.workspace import SMALL_BATCH
 from tp_engine.kernels.tuning.launches import Launch, record_launches
 from tp_engine.kernels.tuning.machine_code import inspect
 from tp_engine.models import FAMILIES
+from tp_engine.models.encoders import ENCODERS
 
 A100 = Target(80, num_sms=108)
 A10G = Target(86, num_sms=80)
@@ -64,6 +65,7 @@ SUBSET = [
     Job(H100, Model("glm-5", "fp8", tp_size=8), kernels="index|sparse"),
     Job(H100, Model("qwen3.5-27b", tp_size=3), kernels="delta"),
     Job(H100, Model("nemotron_h", tp_size=3), kernels="mamba"),
+    Job(H100, Model("modernbert"), kernels="layer_norm|activate|encoder|pool"),
 ]
 
 
@@ -79,13 +81,14 @@ def every_card() -> Iterator[Job]:
 
 def every_job() -> Iterator[Job]:
     for target in CARDS:
-        for name in (*FAMILIES, *sorted(folder.name for folder in SHAPES.iterdir())):
+        for name in (*FAMILIES, *ENCODERS, *sorted(folder.name for folder in SHAPES.iterdir())):
             yield Job(target, Model(name))
         yield Job(target, Model("llama-3.1-70b", tp_size=8))
         for name in ("llama-3.1-8b", "gemma4_text"):
             yield Job(target, Model(name, dtype="float16"))
             yield Job(target, Model(name, dtype="float32"))
             yield Job(target, Model(name, "fp8", cache="fp8"))
+        yield Job(target, Model("bert", dtype="float32", tp_size=5))
         yield Job(target, Model("qwen3.5-27b", dtype="float16", tp_size=3), kernels="delta")
         yield Job(target, Model("nemotron_h", dtype="float16", tp_size=12), kernels="mamba")
         for format in ("int8", "int4", "fp8", *GROUPED_FORMATS):  # This model has dense matrices and experts.

@@ -28,6 +28,7 @@ from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.tuning.launches import Launch, LibraryCall, Pointer, record_launches
 from tp_engine.model_executor.decoder import ResidualStream
 from tp_engine.models import FAMILIES, read_architecture
+from tp_engine.models.encoders import CLASSIFIER, ENCODERS
 from tp_engine.planner.fit import Fitter
 from tp_engine.planner.footprint import Device
 from tp_engine.quantization.formats import FORMATS, WeightFormat
@@ -159,7 +160,9 @@ def _spec_of(model: Model) -> ModelSpec:
 @cache
 def _architecture(name: str) -> Architecture:
     """Without the later layers, which only repeat launches. The first has no update for its norm to add."""
-    if name in FAMILIES:
+    if name in ENCODERS:  # As a classifier, which launches all that an embedding model does.
+        config = {"model_type": name, "architectures": [ENCODERS[name].class_prefix + CLASSIFIER]}
+    elif name in FAMILIES:
         config = {"model_type": name, **PUBLISHED_SIZES.get(name, {})}
     else:
         config = json.loads((SHAPES / name / "config.json").read_text())
@@ -197,6 +200,9 @@ def _step(runner: ModelRunner, shape: Shape) -> None:
     rows = min(shape.tokens, runner.limits.logit_rows)
     runner.collectives.begin(runner.shard.collectives, shape.tokens)
     runner.decoder.forward(runner.inputs.step(shape))
+    if runner.limits.is_pooling:
+        runner.builder.head.run(Shape(shape.sequences, shape.sequences, 1))
+        return
     indices, sampling = runner.inputs.head(rows, range(rows))
     own_logits = runner.head.logits(indices)
     logits = buffers["logits"][:rows, : runner.shard.arch.vocab_size]
