@@ -110,7 +110,7 @@ def test_yarn_extends_the_context_and_dynamic_stops_at_the_original(scaling, len
             {"model_type": "jamba", "architectures": ["JambaForCausalLM"]},
             "JambaForCausalLM.*LlamaForCausalLM",
         ),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"model_type": "my_llama", "architectures": ["LlamaForCausalLM"]}, "that of llama.*--hf_overrides"),
         ({"rope_scaling": {"rope_type": "spiral", "factor": 2.0}}, "spiral"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 1.0, "alpha": 1000.0}}, "alpha.*--hf_overrides"),
