@@ -71,7 +71,9 @@ def main() -> None:
     images = photo(320, 64, seed=0), photo(640, 480, seed=1)
 
     first, second = time_the_engine(args.model, args.device, *images)
-    print(f"tp-engine: {first:.2f} s, and {second:.3f} s for a second question ({first / second:.0f}x sooner)")
+    print(
+        f"tp-engine: {first:.2f} s, and {second:.3f} s for a second question ({first / second:.0f}x sooner)"
+    )
     for dtype in args.dtypes:
         theirs = time_transformers(args.model, args.device, dtype, *images)
         print(f"transformers in {dtype}: {theirs:.2f} s ({theirs / first:.2f}x as long)", flush=True)

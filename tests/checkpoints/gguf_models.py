@@ -216,6 +216,7 @@ def assert_same_architecture(actual, expected):
         return {key: leaf for name, item in items for key, leaf in leaves(item, f"{path}.{name}").items()}
 
     def flat(arch):
+        arch = replace(arch, vision=None, no_vision_reason="")  # GGUF has a tower in a file of its own.
         return leaves(
             msgspec.to_builtins(replace(arch, norm_offset=0.0, unused_tensors=(), draft_layer=None))
         )

@@ -99,7 +99,8 @@ def models(tiny):
 
 def features(tiny):
     """What changes a step's kernels or its graphs, each against transformers."""
-    return [
+    images = [] if tiny else [Job("images", mpirun.command(1, ["tests.gpu_check.images", "full"]))]
+    return images + [
         Job(f"features {index + 1}", _variants_on_ranks(variant.options.get("tp_size", 1), "full", [variant]))
         for index, variant in enumerate([] if tiny else FEATURES)
     ]

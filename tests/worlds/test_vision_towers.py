@@ -1,18 +1,18 @@
 """Every family's vision tower against transformers, under real mpirun."""
 
+import shutil
 from functools import cache
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from tests.draft_layers import QWEN_NAMES
 from tests.tiny_vision import (
     VISION_FAMILIES,
-    prompt_with,
-    random_images,
-    reference_logprobs,
     tiny_vision_model,
 )
-from tests.worlds.image_jobs import ALLOWED, answer
+from tests.worlds.image_jobs import answer, check, rounds_of
 from tests.worlds.jobs import SMALL, run_jobs
 from tp_engine import LLM
 from tp_engine.checkpoints.native.convert import convert
@@ -21,20 +21,23 @@ from tp_engine.checkpoints.resolve import resolve_model
 # Steps of 14 tokens would cut the images, and spread each tower over several steps.
 OPTIONS = SMALL | {"device": "cpu", "max_num_tokens": 14, "speculative": "ngram", "num_draft_tokens": 2}
 FAULTS = {"inject_fault": "kind=error,rank=1,rate=0.15"}
+DRAFTS = {"num_draft_tokens": 2, "overlap_steps": True}
 PIPELINED = ["qwen3_vl", "gemma4"]
 
 
-def images_of(family):
-    """The images of five prompts. The third differs from the first only in one pixel of its last image."""
-    first, second = random_images(family)
-    changed = second.copy()
-    changed[-1, -1] ^= 128
-    return [[first, second], [second, first], [first, changed], [first, second], []]
-
-
-def rounds_of(family):
-    prompts = [prompt_with(family, images) for images in images_of(family)]
-    return [prompts[:2], prompts[2:]]
+def with_mtp(folder):
+    """Copy a Qwen3.5 model, and give it an MTP layer that is its own attention layer."""
+    copy = shutil.copytree(folder, folder.with_name("with MTP"))
+    tensors = load_file(copy / "model.safetensors")
+    layer = next(name for name in tensors if "self_attn" in name).partition("self_attn")[0]
+    draft = {
+        name.replace(layer, "mtp.layers.0."): it.clone() for name, it in tensors.items() if layer in name
+    }
+    draft |= {f"{name}.weight": torch.zeros(100) for name in QWEN_NAMES} | {
+        "mtp.fc.weight": torch.eye(100, 200)
+    }
+    save_file(tensors | draft, copy / "model.safetensors")
+    return copy
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +55,10 @@ def outcomes(models):
     def run(ranks):
         jobs = {family: job(family, FAULTS if ranks > 1 else {}) for family in VISION_FAMILIES}
         if ranks == 1:
-            jobs["overlapped"] = job("qwen3_5", {"overlap_steps": True})
+            jobs["ngram"] = job("qwen3_5", DRAFTS)
+            jobs["mtp"] = job("qwen3_5", DRAFTS | {"speculative": "mtp"}, with_mtp(models["qwen3_5"][0]))
+            itself = {"speculative": "draft", "draft_model": str(models["qwen3_vl"][0])}
+            jobs["draft"] = job("qwen3_vl", DRAFTS | itself)
             jobs["bfloat16"] = job("idefics3", {"dtype": "bfloat16"})
         else:
             for family in PIPELINED:
@@ -63,18 +69,6 @@ def outcomes(models):
         return run_jobs(ranks, jobs, "tests.worlds.image_jobs")
 
     return run
-
-
-def check(model, outputs, tolerance=1e-3):
-    family = model.config.model_type
-    for images, output in zip(images_of(family), outputs, strict=False):
-        prompt, _ = prompt_with(family, images)
-        tokens = output.token_ids
-        assert len(tokens) == 10, output
-        expected = reference_logprobs(model, prompt + tokens[:-1], images)[len(prompt) - 1 :]
-        ours = torch.tensor([it[token].logprob for it, token in zip(output.logprobs, tokens, strict=True)])
-        assert (ours - expected[range(10), tokens]).abs().max() < tolerance
-        assert (ours - expected[:, ALLOWED].amax(1)).abs().max() < tolerance
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
@@ -98,9 +92,12 @@ def test_pipelines_and_converted_checkpoints_take_images(models, outcomes, famil
     check(models[family][1], outcomes(3)[f"{family} {way}"].outputs)
 
 
-def test_drafts_follow_mrope_in_overlapped_steps(models, outcomes):
-    outcome = outcomes(1)["overlapped"]
-    check(models["qwen3_5"][1], outcome.outputs)
+@pytest.mark.parametrize(
+    ("method", "family"), [("ngram", "qwen3_5"), ("mtp", "qwen3_5"), ("draft", "qwen3_vl")]
+)
+def test_drafts_follow_mrope_in_overlapped_steps(models, outcomes, method, family):
+    outcome = outcomes(1)[method]
+    check(models[family][1], outcome.outputs)
     assert outcome.stats["overlapped_steps"] > 0
     assert outcome.stats["draft_tokens"] > 0
 

@@ -56,7 +56,7 @@ def _missing_positions(chunk: Chunk) -> range | None:
     last, and the host must know the tokens there. It has that KV for the drafts that it made itself.
     """
     seq = chunk.seq
-    if seq.request.spans:
+    if seq.request.spans and not seq.images_end:  # A drafter reads past images, but not prompt_embeds.
         return None
     if seq.pending and seq.pending.drafting_end:
         return range(0)
