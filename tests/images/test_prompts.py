@@ -205,6 +205,20 @@ def test_limits(tmp_path):
     assert front.workers.images == 5
 
 
+def test_small_files_cannot_be_resized_to_any_size(tmp_path, monkeypatch):
+    front = Front(tmp_path, "idefics3")
+    image = part(noise(2, 2))  # It becomes 10 squares of 32x32 pixels.
+    monkeypatch.setattr("tp_engine.frontend.images.reader.MAX_RESIZED_BYTES", 25 * 32 * 32 * 3)
+    assert len(front.ask(image, image).spans) == 20
+    with pytest.raises(InputError, match="resized images take more than"):
+        front.ask(image, image, image)
+    with pytest.raises(InputError, match="for 3 choices"):
+        front.request({"messages": [{"role": "user", "content": [image]}]}, n=3)
+    monkeypatch.setattr("tp_engine.frontend.images.preprocessing.MAX_RESIZED_PIXELS", 20_000)
+    with pytest.raises(InputError, match="more than 20,000 pixels"):
+        front.ask(image, mm_processor_kwargs={"size": {"longest_edge": 256}})
+
+
 def test_each_api_carries_images_from_users_and_tools(tmp_path):
     front = Front(tmp_path, "qwen3_vl")
     urls = list(map(data_url, IMAGES))

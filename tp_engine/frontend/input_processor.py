@@ -25,6 +25,7 @@ from tp_engine.frontend.chat.tool_calls.parser import AnswerSplitter, parse_repl
 from tp_engine.frontend.choice import Choice
 from tp_engine.frontend.grammar_builder import BuiltGrammar
 from tp_engine.frontend.grammars import GrammarCache, with_argument_types
+from tp_engine.frontend.images.reader import check_resized_size
 from tp_engine.frontend.outputs import RequestOutput
 from tp_engine.frontend.prompts import (
     Prompt,
@@ -292,6 +293,8 @@ class InputProcessor:
                 "of an fp8 KV cache. Leave out --kv_cache_dtype fp8.",
                 "prompt_embeds",
             )
+        if read.image_spans:
+            check_resized_size(read.image_spans, params.n, "n")
         max_len = self._max_len(len(read.tokens), params, limits)
         return Request(
             id=-1,

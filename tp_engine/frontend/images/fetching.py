@@ -33,9 +33,11 @@ async def _fetch_in_time(url: str, hosts: set[str], budget: RequestBudget) -> by
         await asyncio.wait([download], timeout=POLL_SECONDS)
     try:
         return download.result()
+    except InputError:
+        raise
     except TimeoutError as error:
         raise InputError(f"was not downloaded within {MAX_SECONDS:g} seconds") from error
-    except (httpx2.HTTPError, httpx2.InvalidURL, OSError, UnicodeError, OverflowError) as error:
+    except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
         raise InputError(f"cannot be downloaded ({type(error).__name__}: {error!s:.200})") from error
 
 

@@ -10,6 +10,8 @@ from tp_engine.errors import InputError
 from tp_engine.frontend.images.families import ImageFamily
 from tp_engine.messages import Pixels, Span
 
+MAX_RESIZED_PIXELS = 2**25  # Over all the tiles or crops of one image, unless the tower takes more at once.
+
 
 class PickledImage(NamedTuple):
     """A PIL image that a Python caller gave. No request over HTTP can make one."""
@@ -49,8 +51,11 @@ def preprocess(family: ImageFamily, options: Mapping[str, Any], data: ImageData)
     try:
         processor = family.processor(options)
         inputs, text = family.resize(processor, image)
+        limit = max(MAX_RESIZED_PIXELS, family.vision.max_pixels)
+        if sum(planes[0].size for planes in inputs) > limit:
+            raise ValueError(f"It would have more than {limit:,} pixels.")
         spans = tuple(_span(family, processor, planes) for planes in inputs)
-    except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
+    except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
         settings = "these mm_processor_kwargs" if options else "the model's preprocessor_config.json"
         raise InputError(f"cannot be resized with {settings}: {str(error).rstrip('.'):.300}") from error
     return ProcessedImage(text, spans, image.width * image.height)

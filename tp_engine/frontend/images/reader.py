@@ -6,7 +6,7 @@ import pickle
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -34,6 +34,7 @@ MAX_CPU_SECONDS = 30.0
 MAX_WORKER_BYTES = 3 * 2**30
 # The limits for all the images of one prompt.
 MAX_DECODED_PIXELS = 2**31
+MAX_RESIZED_BYTES = 2**30  # Each of a request's choices takes a copy to the ranks, so each counts.
 MAX_DOWNLOAD_SECONDS = 60.0
 
 
@@ -46,6 +47,15 @@ class ImagePrompt(NamedTuple):
 
     text: str
     spans: list[Span]
+
+
+def check_resized_size(spans: Iterable[Span], choices: int, field: str) -> None:
+    """Raise InputError if a request would carry too many pixels. Even a tiny file may be resized to many."""
+    if choices * sum(len(span.image.values) for span in spans if span.image) > MAX_RESIZED_BYTES:
+        copies = f" for {choices} choices" if choices > 1 else ""
+        raise InputError(
+            f"The resized images take more than {MAX_RESIZED_BYTES // 2**20} MiB{copies}.", field
+        )
 
 
 class ImageCache:
@@ -144,6 +154,7 @@ class ImageReader:
             pixels += image.decoded_pixels
             if tokens > max_tokens:
                 raise TooManyImageTokens(tokens)
+            check_resized_size((span for it in images for span in it.spans), 1, field)
             if pixels > MAX_DECODED_PIXELS:
                 raise InputError(f"The images have more than {MAX_DECODED_PIXELS:,} pixels in all.", field)
             if download_seconds > MAX_DOWNLOAD_SECONDS:
