@@ -78,8 +78,8 @@ def test_every_method_exists_or_is_refused_with_a_reason(kind):
     cls = getattr(tp_engine, kind)
     missing = [name for name in NAMES[kind] if not hasattr(cls, name)]
     assert set(missing) - MISSING_METHODS.keys() == set()
-    with pytest.raises(AttributeError, match="weights stay as they were loaded"):
-        cls.__new__(cls).sleep()
+    with pytest.raises(AttributeError, match="has no beam search"):
+        cls.__new__(cls).beam_search()
 
 
 @pytest.mark.parametrize("kind", ["SamplingParams", "StructuredOutputsParams", "LoRARequest"])

@@ -23,6 +23,7 @@ from tp_engine.config.compat.vllm_names import own_options
 from tp_engine.config.compat.vllm_python import MISSING_METHODS
 from tp_engine.config.pooling import PoolingParams
 from tp_engine.config.request_fields import UNSUPPORTED, refuse_unsupported
+from tp_engine.entrypoints.admin import AdminMethods, AsyncAdminMethods
 from tp_engine.errors import InputError
 from tp_engine.frontend.adapters import adapter_name
 from tp_engine.frontend.budget import RequestBudget
@@ -190,7 +191,7 @@ def _for_each_prompt(name: str, values: Any, count: int) -> list[Any]:
     return list(values)
 
 
-class LLM(EngineOwner):
+class LLM(EngineOwner, AdminMethods):
     """The synchronous API for offline inference, like vLLM's `LLM`.
 
     The constructor starts the ranks and waits for them. Under the user's own mpirun it uses those ranks, and
@@ -300,11 +301,6 @@ class LLM(EngineOwner):
         finally:
             self.engine.cancel(jobs)
 
-    def reset_prefix_cache(self) -> bool:
-        """Forget every cached prefix that no open request holds."""
-        self.engine.clear_prefix_cache()
-        return True
-
     def get_world_size(self, include_dp: bool = True) -> int:
         """The number of ranks: those of all the replicas, or of one."""
         replicas = self.engine.options.dp_size if include_dp else 1
@@ -334,7 +330,7 @@ class LLM(EngineOwner):
             self.engine.cancel([job])
 
 
-class AsyncLLM(EngineOwner):
+class AsyncLLM(EngineOwner, AsyncAdminMethods):
     """The asyncio API, which the HTTP server uses too.
 
     The constructor returns while the ranks are still loading, and requests wait until they are ready.

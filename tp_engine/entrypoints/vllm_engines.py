@@ -1,6 +1,5 @@
 """vLLM's `AsyncLLMEngine` and `LLMEngine`, whose callers name each request and get its `RequestOutput`s."""
 
-import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable, Mapping
@@ -11,6 +10,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from tp_engine.config import RequestOutputKind, SamplingParams
+from tp_engine.entrypoints.admin import AdminMethods, AsyncAdminMethods
 from tp_engine.entrypoints.llm import AsyncLLM, EngineOwner
 from tp_engine.errors import EngineError, InputError
 from tp_engine.frontend.input_processor import Job, Prompt
@@ -86,7 +86,7 @@ class NamedRequests(EngineOwner):
         return replace(self._request_params(params, priority or None, **given), request_id=request_id)
 
 
-class AsyncLLMEngine(NamedRequests):
+class AsyncLLMEngine(NamedRequests, AsyncAdminMethods):
     """vLLM's engine for event loops. The constructor returns while the ranks load."""
 
     def __init__(self, model: Any, **options: Any) -> None:
@@ -143,11 +143,6 @@ class AsyncLLMEngine(NamedRequests):
         if self.is_stopped:
             raise self.engine.error or EngineError("The engine is closed.")
 
-    async def reset_prefix_cache(self) -> bool:
-        await asyncio.to_thread(self.engine.wait_until_ready)
-        self.engine.clear_prefix_cache()
-        return True
-
     async def start_profile(self, profile_prefix: str | None = None) -> None:
         await self._llm.start_profile(profile_prefix)
 
@@ -170,7 +165,7 @@ class AsyncLLMEngine(NamedRequests):
         return not self.is_stopped
 
 
-class LLMEngine(NamedRequests):
+class LLMEngine(NamedRequests, AdminMethods):
     """vLLM's synchronous engine, for callers that write their own `step` loop.
 
     A request runs from the moment that it is added. `step` only collects the outputs.
@@ -233,10 +228,6 @@ class LLMEngine(NamedRequests):
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._open)
-
-    def reset_prefix_cache(self) -> bool:
-        self.engine.clear_prefix_cache()
-        return True
 
 
 def _as_ids(ids: str | Iterable[str]) -> set[str]:

@@ -16,8 +16,10 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from tp_engine.config import EngineOptions, SamplingParams
+from tp_engine.declarations.model import ModelSpec
 from tp_engine.engine.handshake import Start
 from tp_engine.errors import EngineError, InputError
+from tp_engine.frontend.admin.operations import Admin
 from tp_engine.frontend.api_processes.relay import Relay
 from tp_engine.frontend.budget import RequestBudget
 from tp_engine.frontend.choice import Choice
@@ -49,6 +51,8 @@ class EngineClient:
     A request is first checked by `prepare` and then started by `submit`. A forked child cannot use the
     client.
     """
+
+    _admin: Admin | None = None  # Until it is first needed.
 
     def __init__(self, options: EngineOptions) -> None:
         """Check the options and the model. The ranks go on loading; `wait_until_ready` waits for them."""
@@ -119,6 +123,21 @@ class EngineClient:
         """The memory plan. Reading it blocks until the engine is ready."""
         self.wait_until_ready()
         return self._supervisor.plan
+
+    @property
+    def admin(self) -> Admin:
+        """The operations that change the running engine. Reading it blocks until the engine is ready."""
+        self.wait_until_ready()
+        with self._lock:
+            if self._admin is None:
+                self._admin = Admin(
+                    self._supervisor, self._run_on_loop, self.options, self.spec, self._use_spec
+                )
+            return self._admin
+
+    def administer(self, method: str, *arguments: Any) -> Any:
+        """Call a method of `admin` by its name, as an API process can."""
+        return getattr(self.admin, method)(*arguments)
 
     def counts(self) -> EngineCounts:
         logger = self.stats_logger
@@ -260,8 +279,14 @@ class EngineClient:
             self._loop.run_until_complete(asyncio.wait([self._task]))
         self._loop.close()
         self._workers.close()
+        if self._admin:
+            self._admin.close()
         if self._stats_path and self._supervisor.has_started:
             self._write_stats(self._stats_path)
+
+    def _use_spec(self, spec: ModelSpec) -> None:
+        self._inputs.spec = spec
+        self.spec = spec
 
     def _write_stats(self, path: Path) -> None:
         """Write the statistics to `path`, or log them if that fails.

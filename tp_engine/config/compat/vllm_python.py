@@ -23,11 +23,9 @@ MISSING_METHODS = {
         "Use `generate`, or queue requests on an `LLMEngine`.",
     ),
     **_each(
-        """sleep wake_up is_sleeping release_kv_cache_memory checkpoint_prepare checkpoint_restore
-        checkpoint_state init_weight_transfer_engine shutdown_weight_transfer_engine start_weight_update
-        start_draft_weight_update update_weights finish_weight_update update_weight_version
-        set_weight_version get_weight_version compute_weight_checksums""",
-        "The weights stay as they were loaded until the engine closes.",
+        """release_kv_cache_memory checkpoint_prepare checkpoint_restore checkpoint_state
+        start_draft_weight_update update_weight_version set_weight_version compute_weight_checksums""",
+        "Use `sleep` to free memory, and give a version with each update of the model's weights.",
     ),
     **_each(
         "add_lora remove_lora pin_lora list_loras", "Adapters are given at the start, as `lora_modules`."
@@ -43,7 +41,7 @@ MISSING_METHODS = {
         "Use `stats`, or `check_health` on an `AsyncLLMEngine`.",
     ),
     **_each(
-        """pause_generation resume_generation is_paused wait_for_requests_to_drain check_admission
+        """wait_for_requests_to_drain check_admission
         has_unfinished_requests_dp scale_elastic_ep get_external_elastic_ep_status handle_fault""",
         "The engine admits requests and replaces lost ranks by itself.",
     ),

@@ -44,6 +44,7 @@ def _add_access_flags(group: argparse._ArgumentGroup) -> None:
     keys = f"keys that clients may send (also ${KEY_VARIABLES[0]}, separated by commas)"
     add_flag(group, ["api_key"], list, keys, metavar="KEY", **SEVERAL)
     add_flag(group, ["allow_no_api_key"], bool, "serve anyone who can reach --host, by any name")
+    add_flag(group, ["enable_admin_routes"], bool, "let any key pause the server and change its weights")
     add_flag(
         group, ["allowed_origins"], list, "web pages that may call the server (default: none)", **SEVERAL
     )

@@ -69,6 +69,15 @@ class Access:
             code="invalid_api_key",
         )
 
+    def check_operator(self, request: Request) -> None:
+        """Authenticate a request that changes or profiles the server, and refuse browsers.
+
+        Any web page could post to a route that takes no body, but its browser would send an Origin header.
+        """
+        self.tenant(request)
+        if "origin" in request.headers:
+            raise ApiError(403, "A web page may not use this route.")
+
 
 async def read_body(request: Request, limit: int) -> bytearray:
     """Read a JSON request body of at most `limit` bytes."""

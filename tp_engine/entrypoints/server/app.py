@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tp_engine import __version__
 from tp_engine.entrypoints.server.access import Access, read_body
+from tp_engine.entrypoints.server.admin import AdminRoutes
 from tp_engine.entrypoints.server.bodies import GenerationBody
 from tp_engine.entrypoints.server.delivery import Delivery
 from tp_engine.entrypoints.server.errors import CLIENT_LEFT, ApiError, json_response
@@ -111,6 +112,8 @@ class Service:
             routes.add_route(path, partial(self._tokens, tokens_body), ["POST"])
         if self._may_profile:
             add_profile_routes(routes, self._access, self._serving)
+        if settings.enable_admin_routes:
+            AdminRoutes(settings, self._access, self._serving).add_to(routes)
         for kind in (ApiError, InputError, HTTPException, ClientDisconnect, Exception):
             routes.add_exception_handler(kind, self._refuse)
 
@@ -132,7 +135,7 @@ class Service:
 
     async def _health(self, request: Request) -> Response:
         state = self.state
-        return json_response({"status": state}, 200 if state in ("ready", "degraded") else 503)
+        return json_response({"status": state}, 200 if state in ("ready", "degraded", "sleeping") else 503)
 
     async def _live(self, request: Request) -> Response:
         state = self.state

@@ -21,7 +21,7 @@ from tp_engine.frontend.input_processor import Job
 from tp_engine.frontend.stats_logger import EngineCounts
 
 PREFIX = "tp_engine"
-STATES = ("starting", "ready", "recovering", "degraded", "draining", "failed")
+STATES = ("starting", "ready", "recovering", "degraded", "sleeping", "draining", "failed")
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5)]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 # By the names of the fields of Stats.

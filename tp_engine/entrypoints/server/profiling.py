@@ -18,27 +18,17 @@ def add_profile_routes(routes: FastAPI, access: Access, serving: Callable[[], Se
     """Add the two routes. `serving` returns the engine, or raises if it takes no requests."""
 
     async def start_profile(request: Request) -> Response:
-        _check_caller(request, access)
+        access.check_operator(request)
         await _or_503(serving().engine.start_profile)
         return json_response({})
 
     async def stop_profile(request: Request) -> Response:
-        _check_caller(request, access)
+        access.check_operator(request)
         traces = await _or_503(serving().engine.stop_profile)
         return json_response({"traces": [trace.name for trace in traces]})
 
     routes.add_route("/start_profile", start_profile, ["POST"])
     routes.add_route("/stop_profile", stop_profile, ["POST"])
-
-
-def _check_caller(request: Request, access: Access) -> None:
-    """Authenticate the caller, and refuse browsers.
-
-    Any web page could post to a route that takes no body, but its browser would send an Origin header.
-    """
-    access.tenant(request)
-    if "origin" in request.headers:
-        raise ApiError(403, "A web page may not start or stop a profile.")
 
 
 async def _or_503(call: Callable[[], T]) -> T:

@@ -25,6 +25,7 @@ class ServerSettings:
     max_reply_size: int = MAX_REPLY_BYTES
     max_queue: int = 4096  # Sequences, running or waiting.
     drain_timeout: float = 30  # Seconds.
+    enable_admin_routes: bool = False
 
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None

@@ -147,6 +147,9 @@ class RemoteEngine:
         self._loop.call_soon_threadsafe(send)
         return answer.result()
 
+    def administer(self, method: str, *arguments: Any) -> Any:
+        return self.call("administer", method, *arguments)
+
     def counts(self) -> EngineCounts:
         counts: EngineCounts = self.call("counts")
         return counts

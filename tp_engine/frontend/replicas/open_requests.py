@@ -69,7 +69,12 @@ class OpenRequests:
         self._limits: Limits | None = None  # Of the latest world.
         self._world_has_vocabulary = False
         self._is_withdrawing = False
+        self._is_recalling = False
         self._cache_resets = 0
+
+    @property
+    def users_choices(self) -> list[Choice]:
+        return [choice for id, choice in self.choices.items() if id != CANARY]
 
     # The connection to the world.
 
@@ -97,7 +102,7 @@ class OpenRequests:
 
     def release(self) -> None:
         """Send the world the held requests, except those that must wait while suspects are tried."""
-        if self._world is None:
+        if self._world is None or self._is_recalling:
             return
         commands: list[Command] = []
         while released := self._suspects.release():
@@ -161,7 +166,7 @@ class OpenRequests:
 
     def withdraw_unstarted(self, most: int, is_wanted: Callable[[Bundle], bool]) -> None:
         """Ask the leader to give back up to `most` of the newest choices that it has not scheduled yet."""
-        if self._is_withdrawing:
+        if self._is_withdrawing or self._is_recalling:
             return
         newest = islice(filter(self._suspects.is_queued, reversed(self._bundles)), most)
         bundles = filter(is_wanted, self._whole_bundles(set(newest)))
@@ -174,11 +179,28 @@ class OpenRequests:
         self._is_withdrawing = False
         return [self._take(bundle) for bundle in self._whole_bundles(set(ids))]
 
-    def cancel(self, choices: Iterable[Choice]) -> None:
+    def recall(self) -> bool:
+        """Ask the leader to give back every request, and return whether no more tokens can come.
+
+        Call it until that is so, and then call `take_recalled`. Nothing is sent to the world in between.
+        """
+        if self._world is None:
+            return True
+        if not (self._is_recalling or self._is_withdrawing):
+            self._is_recalling = True
+            self._is_withdrawing = True
+            self._send([Withdraw(sorted(self._suspects.in_world - {CANARY}))])
+        return not self._is_withdrawing
+
+    def take_recalled(self) -> list[Bundle]:
+        self._is_recalling = False
+        return [self._take(bundle) for bundle in self._bundles_of(self._bundles)]
+
+    def cancel(self, choices: Iterable[Choice], reason: str = "cancelled") -> None:
         own = [choice.id for choice in choices if choice.id in self.choices]
         self._send([Cancel(id) for id in own if id in self._suspects.in_world])
         for id in own:
-            self._finish(id, "cancelled")
+            self._finish(id, reason)
 
     def fail(self, ids: Iterable[int], error: str) -> None:
         """Fail these choices, and every other choice in their bundles."""

@@ -40,6 +40,7 @@ class State(StrEnum):
     READY = "ready"
     RECOVERING = "recovering"
     DEGRADED = "degraded"  # Serving on fewer ranks than at first.
+    SLEEPING = "sleeping"  # It has no ranks, because it was put to sleep or is loading new weights.
     FAILED = "failed"
     CLOSED = "closed"
 
@@ -100,6 +101,11 @@ class Replica:
     def plan(self) -> MemoryPlan:
         assert self._ready is not None
         return self._ready.plan
+
+    @property
+    def is_on_gpus(self) -> bool:
+        assert self._ready is not None
+        return "cpu" not in self._ready.devices
 
     @property
     def world_size(self) -> int:
@@ -171,6 +177,14 @@ class Replica:
         self._leaving = why
         self._report_change()
         self.after_requests_changed()
+
+    def fall_asleep(self) -> None:
+        """Let go of the world, once `run` has been cancelled. `begin` wakes the replica again."""
+        if self._world:
+            self._stop_serving()
+        self.state = State.SLEEPING
+        self._leaving = None
+        self._avoid = frozenset()
 
     def after_requests_changed(self) -> None:
         """Release held requests, report any change of state, and end a draining world that is idle.

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tp_engine.config import EngineOptions
+from tp_engine.declarations.model import ModelSpec
 from tp_engine.engine.handshake import NOT_KEPT, Ready, Seat, Start
-from tp_engine.errors import EngineError, TpEngineError
+from tp_engine.errors import EngineError, InputError, TpEngineError
 from tp_engine.frontend.choice import Choice
 from tp_engine.frontend.input_processor import Job
 from tp_engine.frontend.replicas.dispatcher import Dispatcher
+from tp_engine.frontend.replicas.gate import Gate
 from tp_engine.frontend.replicas.open_requests import Bundle
 from tp_engine.frontend.replicas.replica import Leaving, Replica, State
 from tp_engine.frontend.stats_logger import StatsLogger
@@ -24,7 +26,7 @@ from tp_engine.frontend.supervisor.keeper import Keeper
 from tp_engine.frontend.supervisor.spare import Spare
 from tp_engine.frontend.supervisor.suspects import KnownCulprits
 from tp_engine.frontend.supervisor.world import World
-from tp_engine.frontend.supervisor.world_starter import WorldStarter
+from tp_engine.frontend.supervisor.world_starter import WeightsChanged, WorldStarter
 from tp_engine.launch.launcher import Launcher
 from tp_engine.planner.plan import MemoryPlan
 from tp_engine.planner.spare import keeps_memory
@@ -55,15 +57,17 @@ class Supervisor:
         self.has_started = False
         self.culprits = KnownCulprits()
         self.read_tokenizer: Callable[[], str] = str  # The engine sets it, once it has the tokenizer.
-        self._size = size
+        self.size = size
         self._launchers = launchers
         self._has_ended = False
         self._keeper = Keeper()
         self._spares: dict[Spare, int] = {}  # The number of the first replica that each one serves.
         self._dispatcher = Dispatcher()
+        self.gate = Gate(self._dispatcher)
         self._tasks = asyncio.TaskGroup()
+        self._replica_tasks: set[asyncio.Task[None]] = set()  # All that may start or end a replica's world.
         self._starters: list[WorldStarter] = []
-        digests: dict[Path, str] = {}
+        self.digests: dict[Path, str] = {}  # Of the files that the weights came from.
         spares_of_hosts = {launcher: Spare() for launcher in launchers}
         for number, launcher in enumerate(launchers):
             seat = Seat(index=launchers[:number].count(launcher), count=launchers.count(launcher))
@@ -77,7 +81,7 @@ class Supervisor:
                 seat=seat,
                 launcher=launcher,
                 spare=spare,
-                digests=digests,
+                digests=self.digests,
                 keeper=keeper,
             )
             self._starters.append(starter)
@@ -97,6 +101,8 @@ class Supervisor:
         if not self.has_started:
             return State.STARTING
         states = [replica.state for replica in self.replicas]
+        if State.SLEEPING in states:
+            return State.SLEEPING
         if states.count(State.READY) >= len(self._starters):
             return State.READY
         return State.DEGRADED if any(state.is_serving for state in states) else State.RECOVERING
@@ -108,7 +114,15 @@ class Supervisor:
 
     @property
     def open_sequences(self) -> int:
-        return sum(replica.load for replica in self.replicas)
+        return sum(replica.load for replica in self.replicas) + len(self.gate.choices)
+
+    @property
+    def can_restart(self) -> bool:
+        return self._starters[0].can_restart
+
+    @property
+    def is_on_gpus(self) -> bool:
+        return self.replicas[0].is_on_gpus
 
     @property
     def ready_spares(self) -> int:
@@ -120,6 +134,7 @@ class Supervisor:
             async with self._tasks:
                 await self._start(model)
                 on_ready()
+                await asyncio.Future()  # The group must stay open while the engine sleeps.
         except ExceptionGroup as errors:
             self.error = _for_the_user(errors.exceptions[0])
         finally:
@@ -144,9 +159,10 @@ class Supervisor:
             else:
                 admitted.append(bundle)
         if admitted:
-            self._dispatcher.place(admitted)
+            self.gate.admit(admitted)
 
     def cancel(self, choices: list[Choice]) -> None:
+        self.gate.finish(choices, "cancelled")
         for replica in self.replicas:
             replica.requests.cancel(choices)
         for replica in self.replicas:
@@ -163,6 +179,70 @@ class Supervisor:
             if self.open_sequences or not self.state.is_serving:
                 return
             await asyncio.sleep(0.01)
+
+    # Calls from the admin operations.
+
+    async def while_running(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Return the result of `work`, or cancel it and raise if the engine ends first."""
+
+        async def outcome() -> T | TpEngineError:
+            try:
+                return await work()
+            except TpEngineError as error:
+                return error
+
+        try:
+            task = self._spawn(outcome())
+        except RuntimeError:  # The task group is ending.
+            raise EngineError(self._why_ended()) from None
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise EngineError(self._why_ended())
+        result = task.result()
+        if isinstance(result, TpEngineError):
+            raise result
+        return result
+
+    async def stop_worlds(self) -> None:
+        """End every replica's world, whatever it is doing, and free all kept memory. The gate is closed."""
+        for task in self._replica_tasks:
+            task.cancel()
+        await asyncio.gather(*self._replica_tasks, return_exceptions=True)
+        for replica in self.replicas:
+            is_retiring = replica.is_retiring
+            replica.fall_asleep()
+            if is_retiring:
+                self._remove_replica(replica)
+        await asyncio.gather(*(starter.close() for starter in self._starters))
+        await asyncio.gather(*(starter.forget_memory() for starter in self._starters))
+
+    async def start_worlds(self, spec: ModelSpec, is_new: bool, tries: int) -> None:
+        """After `stop_worlds`, start every replica with the model `spec`, or start none and raise.
+
+        Only a model that `is_new` may have files that were not loaded last, and no file may have changed.
+        """
+        known = dict(self.digests)
+        for tries_left in reversed(range(tries)):
+            if is_new:
+                self.digests.clear()
+            starts = [it.starter.start_afresh(spec, it.stats_logger.stats) for it in self.replicas]
+            outcomes = await asyncio.gather(*starts, return_exceptions=True)
+            error = next((it for it in outcomes if isinstance(it, BaseException)), None)
+            changed = [path for path, digest in self.digests.items() if known.get(path, digest) != digest]
+            if changed:
+                error = WeightsChanged(f"{changed[0]} has changed since this job loaded it.")
+            if error is None:
+                break
+            await self.stop_worlds()
+            self.digests.clear()
+            self.digests.update(known)
+            if isinstance(error, OSError):
+                error = EngineError(f"The ranks could not start: {error}")
+            if not tries_left or isinstance(error, InputError | WeightsChanged):
+                raise error
+            log.warning("the new ranks did not start, so they are tried again: %s", error)
+        self.culprits = KnownCulprits()
+        self._serve_with([it for it in outcomes if not isinstance(it, BaseException)])
 
     # Calls from the replicas: the `Owner` protocol.
 
@@ -183,7 +263,7 @@ class Supervisor:
 
     async def _start(self, model: Awaitable[Start]) -> None:
         try:
-            worlds = [await starter.launch(self._size) for starter in self._starters]
+            worlds = [await starter.launch(self.size) for starter in self._starters]
         except OSError as error:
             raise EngineError(f"The ranks could not start: {error}") from error
         self._open_keeper()
@@ -194,17 +274,20 @@ class Supervisor:
         ]
         loaded = [await load for load in loads]
         readies = [ready for _, ready in loaded]
-        for replica, (world, ready) in zip(self.replicas, loaded, strict=True):
-            replica.begin(world, ready)
-            self._spawn(self._run_replica(replica))
-            self._spawn(grow_back(replica, self._succeed))
+        self._serve_with(loaded)
         self.has_started = True
 
         for launcher in filter(None, dict.fromkeys(self._launchers)):
             launcher.warn_if_exposed()
         for spare, number in self._spares.items():
             if (its_launcher := self._launchers[number]) and readies[number].plan.spare_bytes:
-                self._spawn(spare.keep(self._size, its_launcher, self.options, readies[number].preload))
+                self._spawn(spare.keep(self.size, its_launcher, self.options, readies[number].preload))
+
+    def _serve_with(self, loaded: list[tuple[World, Ready]]) -> None:
+        for replica, (world, ready) in zip(self.replicas, loaded, strict=True):
+            replica.begin(world, ready)
+            self._spawn_for_replica(self._run_replica(replica))
+            self._spawn_for_replica(grow_back(replica, self._succeed))
 
     def _keeps_memory(self, launcher: Launcher | None) -> bool:
         return keeps_memory(self.options) and launcher is not None and not launcher.spans_hosts
@@ -234,7 +317,7 @@ class Supervisor:
         """Replace a shrunken or failed replica with a new one that runs the full-size `world`."""
         whole = self._add_replica(shrunken.starter)
         whole.begin(world, ready)
-        self._spawn(self._run_replica(whole))
+        self._spawn_for_replica(self._run_replica(whole))
         shrunken.leave(Leaving.RETIRING)
         if shrunken.state is State.FAILED:
             self._remove_replica(shrunken)
@@ -254,6 +337,11 @@ class Supervisor:
         """Start a task in the supervisor's task group. If the task raises, the engine fails."""
         return self._tasks.create_task(work)
 
+    def _spawn_for_replica(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._spawn(work)
+        self._replica_tasks.add(task)
+        task.add_done_callback(self._replica_tasks.discard)
+
     def _why_refused(self, bundle: Bundle) -> str | None:
         if self.error or self._has_ended:
             return self._why_ended()
@@ -264,6 +352,7 @@ class Supervisor:
         return str(self.error or "the engine was closed")
 
     def _fail_open_requests(self) -> None:
+        self.gate.finish(list(self.gate.choices.values()), "error", self._why_ended())
         for replica in self.replicas:
             replica.requests.detach()
             replica.requests.fail(replica.requests.choices, self._why_ended())

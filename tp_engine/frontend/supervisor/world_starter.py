@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from tp_engine.checkpoints.fingerprints import changed_files
 from tp_engine.config import EngineOptions, Fault
+from tp_engine.declarations.model import ModelSpec
 from tp_engine.engine.handshake import (
     Fatal,
     Keep,
@@ -155,6 +156,12 @@ class WorldStarter:
             log.info("the new world has taken over %s", found)
         await self._note_memory(keep, ready)
         return world, ready
+
+    async def start_afresh(self, spec: ModelSpec, stats: Stats) -> tuple[World, Ready]:
+        """Launch and load a full-size world from the files of `spec`, which all later worlds then run."""
+        assert self._start is not None
+        self._start = replace(self._start, spec=spec)
+        return await self.start(self.size, stats, frozenset(), Trust.NOTHING)
 
     async def forget_memory(self) -> None:
         """Free this replica's kept memory, once no world of its own is using it."""

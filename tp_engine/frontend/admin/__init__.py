@@ -1,0 +1,1 @@
+"""What changes a running engine: pausing, sleeping, new weights, and loading LoRA adapters."""

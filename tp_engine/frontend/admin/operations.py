@@ -1,0 +1,292 @@
+"""The operations that change a running engine, which the admin routes and the Python methods both call.
+
+Sleep is having no world. New weights are a new `ModelSpec`, which is proved by starting every replica's world
+with it, while requests wait at the gate. If any fails, the old one is started again. So an update takes
+effect everywhere or nowhere, and no cache survives it.
+"""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from tp_engine.checkpoints.hf.published import declared_shapes
+from tp_engine.config import EngineOptions
+from tp_engine.declarations.model import ModelSpec
+from tp_engine.errors import EngineError, InputError, TpEngineError
+from tp_engine.frontend.admin.private_files import PrivateFiles
+from tp_engine.frontend.admin.trainer import InitInfo, Trainer, UpdateInfo, checked
+from tp_engine.frontend.replicas.gate import PauseMode
+from tp_engine.frontend.supervisor.supervisor import Supervisor
+
+log = logging.getLogger("tp_engine")
+
+SLEEP_TAGS = frozenset({"weights", "kv_cache"})
+START_TRIES = 3  # A rank may be lost while it loads, through no fault of the weights.
+# Besides twice the model's own, for what a trainer has and the engine does not load, such as an audio tower.
+SPARE_ELEMENTS = 2**30
+Run = Callable[[Callable[[], Coroutine[Any, Any, Any]]], Any]  # Runs a coroutine on the supervisor's loop.
+
+
+class Version(NamedTuple):
+    """One version of the weights, with the label that the trainer gave it."""
+
+    spec: ModelSpec
+    label: str
+
+
+@dataclass
+class Transfer:
+    """An update from a trainer that has been started and not finished."""
+
+    folder: Path
+    files: list[Path] = field(default_factory=list)
+
+
+class Admin:
+    """Changes a running engine. Any thread may call its methods, which block, and take turns."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        run: Run,
+        options: EngineOptions,
+        spec: ModelSpec,
+        on_new_spec: Callable[[ModelSpec], None],
+    ) -> None:
+        self._supervisor = supervisor
+        self._run_on_loop = run
+        self._options = options
+        self._on_new_spec = on_new_spec
+        self._files = PrivateFiles()
+        self._lock = threading.RLock()
+        self._version = Version(spec, "default")
+        self._unproved: Version | None = None  # An update that came while the engine slept.
+        self._is_paused = False
+        self._sleeping: frozenset[str] = frozenset()  # The tags that have not been woken.
+        self._trainer_lock = threading.RLock()  # It is taken before `_lock`.
+        self._trainer: Trainer | None = None
+        self._transfer: Transfer | None = None
+
+    def close(self) -> None:
+        if trainer := self._trainer:
+            trainer.close()
+        self._files.close()
+
+    # Pausing
+
+    def is_paused(self) -> bool:
+        return self._is_paused
+
+    def pause(self, mode: str = "abort", clear_cache: bool = True) -> None:
+        with self._requests_held(checked("mode", mode, PauseMode)):
+            self._is_paused = True
+            if clear_cache:
+                self._call(self._supervisor.clear_prefix_cache)
+
+    def resume(self) -> None:
+        with self._lock:
+            self._is_paused = False
+            self._open_gate_unless_held()
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> None:
+        if not reset_running_requests:
+            self._call(self._supervisor.clear_prefix_cache)
+            return
+        with self._requests_held(PauseMode.KEEP):
+            self._call(self._supervisor.clear_prefix_cache)
+
+    # Sleeping
+
+    def is_sleeping(self) -> bool:
+        return bool(self._sleeping)
+
+    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        if level not in (1, 2):
+            raise InputError("level must be 1 or 2. To stop generating and keep the memory, pause instead.")
+        self._check_replaceable()
+        with self._requests_held(checked("mode", mode, PauseMode)):
+            self._sleeping = SLEEP_TAGS
+            self._run(self._supervisor.stop_worlds)
+        log.info("the engine is asleep, and requests wait until it is woken")
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> bool:
+        """Wake what the tags name, and return whether all is awake. Nothing is loaded before then."""
+        woken = set(checked("tags", tags or [], list[Literal["weights", "kv_cache"]])) or SLEEP_TAGS
+        with self._lock:
+            if not self._sleeping or self._sleeping - woken:
+                self._sleeping -= woken
+                return not self._sleeping
+            with self._requests_held(PauseMode.WAIT):
+                unproved, self._unproved = self._unproved, None
+                if unproved:
+                    self._switch_to(unproved)
+                else:
+                    self._start(self._version.spec, is_new=False)
+            return True
+
+    # New weights
+
+    def weight_version(self) -> str:
+        return self._version.label
+
+    def update_weights_from_disk(self, model_path: str, weight_version: str | None = None) -> None:
+        self._check_replaceable()
+        label = checked("weight_version", weight_version or "", str)
+        with self._lock:
+            path = checked("model_path", model_path, str)
+            spec = self._files.copy_of_model(path, self._newest.spec, self._options, self._supervisor.size)
+            self._update(spec, label)
+
+    def init_weight_transfer_engine(self, init_info: Any) -> None:
+        self._check_replaceable()
+        info = checked("init_info", init_info, InitInfo)
+        if (info.rank_offset, info.world_size) != (1, 2):
+            raise InputError(
+                "rank_offset must be 1 and world_size 2. One process receives the weights for all the ranks, "
+                "so the group has only that process and the trainer."
+            )
+        if self._version.spec.precision.published:
+            raise InputError("The model's files are quantized, so it cannot take a trainer's tensors.")
+        info.backend = info.backend or ("nccl" if self._supervisor.is_on_gpus else "gloo")
+        self.shutdown_weight_transfer_engine()
+        with self._trainer_lock, self._leaving_on_error():
+            self._trainer = Trainer()
+            self._trainer.join(info)
+
+    def shutdown_weight_transfer_engine(self) -> None:
+        if trainer := self._trainer:
+            trainer.close()  # This ends a call that is waiting for a trainer that has gone.
+        with self._trainer_lock:
+            self._trainer = None
+            self._drop_transfer()
+
+    def start_weight_update(self) -> None:
+        with self._trainer_lock:
+            if self._trainer is None:
+                raise InputError("No trainer has joined. Call init_weight_transfer_engine first.")
+            self._drop_transfer()
+            with self._files.new_folder() as folder:
+                self._transfer = Transfer(folder)
+
+    def update_weights(self, update_info: Any) -> None:
+        with self._trainer_lock, self._leaving_on_error():
+            transfer = self._started_transfer()
+            assert self._trainer is not None
+            info = checked("update_info", update_info, UpdateInfo)
+            stem = transfer.folder / str(len(transfer.files))
+            transfer.files += self._trainer.receive(info, stem, self._max_elements)
+
+    def finish_weight_update(self, weight_version: str | None = None) -> None:
+        label = checked("weight_version", weight_version or "", str)
+        with self._trainer_lock, self._lock:
+            transfer = self._started_transfer()
+            try:
+                if transfer.files:
+                    digests = self._supervisor.digests
+                    self._update(self._files.with_tensors(transfer.files, self._newest.spec, digests), label)
+            finally:
+                self._drop_transfer()
+
+    @property
+    def _newest(self) -> Version:
+        return self._unproved or self._version
+
+    @cached_property
+    def _max_elements(self) -> int:
+        shapes = declared_shapes(replace(self._version.spec.arch, encoded_drafter=None))
+        return 2 * sum(map(math.prod, shapes.values())) + SPARE_ELEMENTS
+
+    def _started_transfer(self) -> Transfer:
+        if self._transfer is None:
+            raise InputError("No update is under way. Call start_weight_update first.")
+        return self._transfer
+
+    def _drop_transfer(self) -> None:
+        if self._transfer:
+            self._files.remove(self._transfer.folder)
+        self._transfer = None
+
+    @contextmanager
+    def _leaving_on_error(self) -> Iterator[None]:
+        """Leave the trainer's group if the block fails, so that half an update can never be finished."""
+        try:
+            yield
+        except BaseException:
+            self.shutdown_weight_transfer_engine()
+            raise
+
+    def _update(self, spec: ModelSpec, label: str) -> None:
+        version = Version(spec, label or self._newest.label)
+        if self._sleeping:
+            if self._unproved:
+                self._files.remove(self._unproved.spec.path)
+            self._unproved = version
+            return
+        with self._requests_held(PauseMode.WAIT):
+            self._switch_to(version)
+
+    # Replacing the worlds
+
+    def _switch_to(self, new: Version) -> None:
+        """Start every replica with a new version, or else with the old one again, and raise why."""
+        old = self._version
+        self._run(self._supervisor.stop_worlds)
+        try:
+            self._start(new.spec, is_new=True)
+        except TpEngineError as error:
+            if new.spec.path != old.spec.path:
+                self._files.remove(new.spec.path)
+            problem = f"The change was not made: {str(error).rstrip('.')}."
+            try:
+                self._start(old.spec, is_new=False)
+            except TpEngineError as second:
+                self._sleeping = SLEEP_TAGS
+                raise EngineError(
+                    f"{problem} The engine is asleep, since it failed again: {second}"
+                ) from error
+            raise (InputError if isinstance(error, InputError) else EngineError)(problem) from error
+        self._version = new
+        self._on_new_spec(new.spec)
+        if new.spec.path != old.spec.path:
+            self._files.remove(old.spec.path)
+            log.info("every replica has the new weights, of version %r", new.label)
+
+    def _start(self, spec: ModelSpec, is_new: bool) -> None:
+        self._run(lambda: self._supervisor.start_worlds(spec, is_new, START_TRIES))
+        self._sleeping = frozenset()
+
+    def _check_replaceable(self) -> None:
+        if not self._supervisor.can_restart:
+            raise InputError(
+                "This starts new ranks, and ranks under your own mpirun cannot be replaced. "
+                "Leave out mpirun, and give tp_size."
+            )
+
+    @contextmanager
+    def _requests_held(self, mode: PauseMode) -> Iterator[None]:
+        """Run a block while no replica has a request."""
+        with self._lock:
+            try:
+                self._run(lambda: self._supervisor.gate.close(mode))
+                yield
+            finally:
+                self._open_gate_unless_held()
+
+    def _open_gate_unless_held(self) -> None:
+        if not (self._is_paused or self._sleeping):
+            self._call(self._supervisor.gate.open)
+
+    def _run(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+        return self._run_on_loop(lambda: self._supervisor.while_running(work))
+
+    def _call(self, function: Callable[[], Any]) -> Any:
+        async def work() -> Any:
+            return function()
+
+        return self._run(work)
