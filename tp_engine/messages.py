@@ -374,7 +374,7 @@ class Drafting(Struct):
 class TowerWork(Struct):
     """Some layers of the vision tower for one image. The last layer is followed by the projector."""
 
-    key: bytes  # The image's content hash.
+    key: bytes  # The image's, in the encoder cache.
     start: int
     stop: int
     cache_rows: bytes  # int32 [tokens]: where the image's embeddings go in the encoder cache

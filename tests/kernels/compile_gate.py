@@ -18,7 +18,15 @@ import torch
 import triton
 
 from tests.kernels import launch_report
-from tests.kernels.model_launches import META, SHAPES, Model, build_runner, launches_of
+from tests.kernels.model_launches import (
+    META,
+    SHAPES,
+    TOWERS,
+    Model,
+    build_runner,
+    image_launches,
+    launches_of,
+)
 from tp_engine.declarations.shapes import Shape, warm_up_shapes
 from tp_engine.kernels.all_reduce.gpu import OneShot
 from tp_engine.kernels.attention.gpu.cudnn_attention import CudnnPrefill
@@ -66,6 +74,7 @@ SUBSET = [
     Job(H100, Model("qwen3.5-27b", tp_size=3), kernels="delta"),
     Job(H100, Model("nemotron_h", tp_size=3), kernels="mamba"),
     Job(H100, Model("modernbert"), kernels="layer_norm|activate|encoder|pool"),
+    Job(H100, Model("qwen3_vl", tp_size=3), kernels="encoder"),
 ]
 
 
@@ -81,7 +90,7 @@ def every_card() -> Iterator[Job]:
 
 def every_job() -> Iterator[Job]:
     for target in CARDS:
-        for name in (*FAMILIES, *ENCODERS, *sorted(folder.name for folder in SHAPES.iterdir())):
+        for name in (*FAMILIES, *ENCODERS, *TOWERS, *sorted(folder.name for folder in SHAPES.iterdir())):
             yield Job(target, Model(name))
         yield Job(target, Model("llama-3.1-70b", tp_size=8))
         for name in ("llama-3.1-8b", "gemma4_text"):
@@ -114,7 +123,7 @@ class Gate:
 
     def run(self, job: Job) -> None:
         runner = build_runner(job.model, job.target)
-        launches = launches_of(runner, warm_up_shapes(runner.limits))
+        launches = launches_of(runner, warm_up_shapes(runner.limits)) + image_launches(runner)
         variants = {launch.variant for launch in launches}
         unmet = {launch.name for launch in launches_of(runner, ODD_SHAPES) if launch.variant not in variants}
         for name in sorted(unmet):

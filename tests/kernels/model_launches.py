@@ -21,11 +21,13 @@ from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.shapes import Shape
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.weights import Role, Weight
+from tp_engine.engine.warm_up import dummy_images
 from tp_engine.kernels.backends import Backend
 from tp_engine.kernels.gemm.cases import GROUPED_FORMATS
 from tp_engine.kernels.ops import Draws, torch_dtype
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.tuning.launches import Launch, LibraryCall, Pointer, record_launches
+from tp_engine.messages import ImageBlock, ImageTokens
 from tp_engine.model_executor.decoder import ResidualStream
 from tp_engine.models import FAMILIES, read_architecture
 from tp_engine.models.encoders import CLASSIFIER, ENCODERS
@@ -50,6 +52,16 @@ PUBLISHED_SIZES = {
         "num_experts_per_tok": 10,
         "intermediate_size": 768,
         "num_key_value_heads": 8,
+    },
+}
+# The published towers. Their heads of 72 values are no power of two.
+_SO400M = {"hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16}
+_SIGLIP = _SO400M | {"num_attention_heads": 16, "num_hidden_layers": 1}
+TOWERS = {
+    "gemma3": {"vision_config": _SIGLIP | {"patch_size": 14, "image_size": 896}},
+    "gemma4": {"vision_config": _SIGLIP | {"num_key_value_heads": 16, "head_dim": 72}},
+    "qwen3_vl": {
+        "vision_config": _SO400M | {"depth": 1, "out_hidden_size": 4096, "deepstack_visual_indexes": [0]}
     },
 }
 META = torch.device("meta")
@@ -138,6 +150,28 @@ def launches_of(runner: ModelRunner, shapes: Iterable[Shape]) -> list[Launch]:
     return launches
 
 
+def image_launches(runner: ModelRunner) -> list[Launch]:
+    """Triton's, for a vision tower's warm-up and for attention within an image."""
+    if runner.images is None:
+        return []
+    with (
+        record_launches(runner.ops.target) as calls,
+        mock.patch(
+            "tp_engine.worker.images.upload", lambda values, device: torch.from_numpy(values).to(device)
+        ),
+    ):
+        for work in dummy_images(runner.limits, every_variant=True):
+            runner.collectives.begin(runner.images.collectives([work]), tokens=1)
+            runner.images.encode([work])
+        places = bytes(4 * 256)
+        tokens = ImageTokens(
+            places, places, b"", [ImageBlock(sequence=0, start=3, stop=259, context_len=259)]
+        )
+        runner.collectives.begin(runner.shard.collectives, tokens=300)
+        runner.decoder.forward(runner.images.with_images(runner.inputs.step(Shape(300, 1, 300)), tokens))
+    return [call for call in calls if isinstance(call, Launch)]
+
+
 def _pointers(arguments: Iterable) -> Iterator[Pointer]:
     for argument in arguments:
         if isinstance(argument, tuple):
@@ -162,6 +196,8 @@ def _architecture(name: str) -> Architecture:
     """Without the later layers, which only repeat launches. The first has no update for its norm to add."""
     if name in ENCODERS:  # As a classifier, which launches all that an embedding model does.
         config = {"model_type": name, "architectures": [ENCODERS[name].class_prefix + CLASSIFIER]}
+    elif name in TOWERS:
+        config = {"model_type": name, **TOWERS[name]}
     elif name in FAMILIES:
         config = {"model_type": name, **PUBLISHED_SIZES.get(name, {})}
     else:

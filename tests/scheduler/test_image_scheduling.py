@@ -32,7 +32,7 @@ def scheduler_of(vision=VISION, pages=40, stages=1):
     return Scheduler(limits, PagePool(pages), Stats(), stages=stages)
 
 
-def sequence(id, parts, new_tokens=3):
+def sequence(id, parts, new_tokens=3, salt=b""):
     """Each part is a number of text tokens, or an image's (rows, columns, colour)."""
     tokens, spans = [], []
     for part in parts:
@@ -44,7 +44,11 @@ def sequence(id, parts, new_tokens=3):
         spans.append(Span.of_image(len(tokens), rows * columns, image))
         tokens += [MARK] * (rows * columns)
     length = len(tokens)
-    return Sequence(Request(id, tokens, length, length + new_tokens, RequestParams(), 0, spans=tuple(spans)))
+    return Sequence(
+        Request(
+            id, tokens, length, length + new_tokens, RequestParams(), 0, cache_salt=salt, spans=tuple(spans)
+        )
+    )
 
 
 class Ranks:
@@ -66,8 +70,9 @@ class Ranks:
         expected, first = {}, 0
         for chunk in step.chunks:
             for span in chunk.seq.request.spans:
+                key = span.content_hash + chunk.seq.request.cache_salt
                 for position in range(max(span.offset, chunk.start), min(span.end, chunk.end)):
-                    expected[first + position - chunk.start] = span.content_hash, position - span.offset
+                    expected[first + position - chunk.start] = key, position - span.offset
                 assert self.vision.bidirectional == "none" or not span.offset < chunk.end < span.end
             first += chunk.end - chunk.start
         read = (
@@ -145,6 +150,9 @@ def test_only_the_same_image_shares_a_prefix_and_it_is_encoded_once():
     finish(scheduler, ranks)
     assert counts == [(0, 1), (4, 2), (8, 3), (24, 3)]
     assert scheduler.stats.encoded_images == 3
+    scheduler.add(sequence(5, [3, (3, 4, 1), 1], salt=b"another client"))
+    finish(scheduler, ranks)
+    assert scheduler.stats.encoded_images == 4
 
 
 def test_after_a_failure_an_image_is_encoded_in_one_step_that_names_its_request():

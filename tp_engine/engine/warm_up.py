@@ -47,7 +47,7 @@ def warm_up(control: Control, runner: ModelRunner, every_variant: bool) -> None:
             f"rank {failure.rank} failed to run a head or a drafter before the first request: "
             f"{failure.cause}\n{failure.traceback}"
         )
-    for work in _dummy_images(runner.limits, every_variant):
+    for work in dummy_images(runner.limits, every_variant):
         _run_step(control, runner, ONE_TOKEN, tower=work)
     if not every_variant:
         return
@@ -75,7 +75,7 @@ def _rehearsals(runner: ModelRunner, every_variant: bool) -> Iterator[tuple[Segm
             yield segment, shape
 
 
-def _dummy_images(limits: Limits, every_variant: bool) -> Iterator[TowerWork]:
+def dummy_images(limits: Limits, every_variant: bool) -> Iterator[TowerWork]:
     """Yield black images for the vision tower: one of a single token, or one of each size that compiles."""
     vision = limits.vision
     if vision is None:

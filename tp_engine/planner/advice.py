@@ -121,6 +121,9 @@ def _alternatives(asked: Fitter) -> Iterator[tuple[str, MemoryPlan]]:
     if given:
         yield f"Leaving out {flags}", asked.with_limits(relaxed).fit()
 
+    if spec.arch.vision:
+        yield attempt("--language_model_only", replace(spec, arch=spec.arch.without_vision("")), devices)
+
     precision = spec.precision
     of_what = " of the original model" if precision.quantization or precision.published else ""
     for format in SUGGESTED_FORMATS:

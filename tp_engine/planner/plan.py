@@ -10,7 +10,7 @@ from tp_engine.declarations.parameters import ParameterCount
 from tp_engine.declarations.stages import Stage, WorldShape
 from tp_engine.kv_cache.state_slots import max_sequences
 
-TEMPORARY = ("activations", "logits and sampling", "kernel workspace", "offload staging")
+TEMPORARY = ("activations", "image buffers", "logits and sampling", "kernel workspace", "offload staging")
 BAR = 40
 UNCOUNTED = ParameterCount(total=0, active=0)
 
@@ -40,7 +40,7 @@ class RankPlan:
 
     @property
     def temporary(self) -> int:
-        return sum(self.terms[name] for name in TEMPORARY)
+        return sum(self.terms.get(name, 0) for name in TEMPORARY)
 
 
 @dataclass(frozen=True)

@@ -100,9 +100,7 @@ class ImageScheduler:
 
     def roll_back(self, running: Iterable[Sequence]) -> None:
         """Forget every image, after the sequences have been rolled back."""
-        wanted = {
-            span.content_hash for seq in running for span in _images_in(seq, seq.planned, seq.images_end)
-        }
+        wanted = {_key(seq, span) for seq in running for span in _images_in(seq, seq.planned, seq.images_end)}
         self._interrupted = wanted.intersection([*self._interrupted, *self._cache])
         for key in list(self._cache):
             self._evict(key)
@@ -115,14 +113,14 @@ class ImageScheduler:
         self, seq: Sequence, span: Span, room: int, peers: Callable[[], Iterable[Sequence]]
     ) -> tuple[int, bool]:
         """Work towards an image's embeddings within `room`. Return the cost, and whether they are ready."""
-        key = span.content_hash
+        key = _key(seq, span)
         spent = 0
         while key not in self._cache or self._cache[key] is self._in_tower:
             if self._in_tower is None or self._in_tower.key != key:
                 awaited = self._in_step.union(_next_images(peers()))
                 if self._in_tower and self._in_tower.key not in awaited:
                     self._evict(self._in_tower.key)
-                if self._in_tower is None and (spent == room or not self._admit(span, awaited)):
+                if self._in_tower is None and (spent == room or not self._admit(key, span, awaited)):
                     return spent, False
             spent += self._advance(seq, room - spent)  # Another sequence's image is finished first.
             if self._in_tower:
@@ -131,7 +129,7 @@ class ImageScheduler:
         self._in_step.add(key)
         return spent, True
 
-    def _admit(self, span: Span, awaited: set[bytes]) -> bool:
+    def _admit(self, key: bytes, span: Span, awaited: set[bytes]) -> bool:
         """Give an image the tower and rows of the cache, unless the cache is full of `awaited` images."""
         assert span.image is not None
         tokens = math.prod(self.vision.token_grid(span.image.height, span.image.width))
@@ -141,8 +139,8 @@ class ImageScheduler:
                 return False
             self._evict(victim)
         rows, self._free = self._free[:tokens].copy(), self._free[tokens:]
-        self._in_tower = self._cache[span.content_hash] = Encoding(span.content_hash, rows, span.image)
-        self._in_step.add(span.content_hash)
+        self._in_tower = self._cache[key] = Encoding(key, rows, span.image)
+        self._in_step.add(key)
         return True
 
     def _advance(self, seq: Sequence, room: int) -> int:
@@ -193,9 +191,7 @@ class ImageScheduler:
                 start, end = max(span.offset, chunk.start), min(span.end, chunk.end)
                 places, rows, columns = self._places(span, start, end)
                 indices.append(first + places - chunk.start)
-                cache_rows.append(
-                    self._cache[span.content_hash].rows.reshape(self._grid(span))[rows, columns]
-                )
+                cache_rows.append(self._cache[_key(seq, span)].rows.reshape(self._grid(span))[rows, columns])
                 if vision.mrope_section:
                     origin = self._text_positions(seq, np.array([span.offset - 1])) + 1
                     mrope_positions.append(origin + np.stack([0 * rows, rows, columns], axis=1))
@@ -235,15 +231,20 @@ class ImageScheduler:
         return positions - lags[offsets.searchsorted(positions, side="right")]
 
 
+def _key(seq: Sequence, span: Span) -> bytes:
+    """Return an image's key in the cache. With the salt, no client can time what another has sent."""
+    return span.content_hash + seq.request.cache_salt
+
+
 def _images_in(seq: Sequence, start: int, end: int) -> Iterator[Span]:
     return (span for span in seq.prompt.spans_in(start, end) if span.image)
 
 
 def _next_images(sequences: Iterable[Sequence]) -> Iterator[bytes]:
-    """Yield the hash of the image that each sequence is reading, or will read next."""
+    """Yield the key of the image that each sequence is reading, or will read next."""
     for seq in sequences:
         if span := next(_images_in(seq, seq.planned, seq.images_end), None):
-            yield span.content_hash
+            yield _key(seq, span)
 
 
 def _packed(arrays: Iterable[Integers]) -> bytes:
