@@ -16,7 +16,7 @@ def rounded_precision(arch: Architecture, dtype: str, quantization: str | None) 
     if this policy changes.
     """
     formats: dict[str, WeightFormat] = {}
-    if quantization == "int8":
+    if quantization == "int8" and not arch.encoder:
         formats |= _in_groups(arch, dtype)
     if quantization == "int4":
         formats |= _most_sensitive(arch)
