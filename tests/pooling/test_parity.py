@@ -17,6 +17,7 @@ from tp_engine.frontend.text import load_tokenizer
 from tp_engine.kernels.backends import Backend
 from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.messages import Stats
+from tp_engine.models import read_architecture
 from tp_engine.planner.fit import Fitter
 from tp_engine.planner.footprint import Device
 from tp_engine.scheduler.scheduler import Scheduler
@@ -227,3 +228,9 @@ def test_the_start_up_check_probes_every_encoder_kernel(tmp_path):
     for probe in probes:
         case = probe.build(make_cases("numba-float32"))
         assert case.error() <= case.tolerance, probe.name
+
+
+def test_the_class_of_a_multimodal_models_text_model_does_not_make_it_an_embedder():
+    text = {"model_type": "mistral", "architectures": ["MistralModel"], "num_hidden_layers": 1}
+    assert read_architecture({"model_type": "mistral3", "text_config": text}).pooler is None
+    assert read_architecture(text).pooler.mode == "last"

@@ -93,7 +93,8 @@ class Architecture:
 
     def with_pooler(self, pooler: Pooler) -> "Architecture":
         """Return the model with a pooler in place of its LM head and of whatever drafts for that."""
-        return replace(self, pooler=pooler, tied=False, draft_layer=None)
+        text_model = self.without_vision("A pooling model reads only text.")
+        return replace(text_model, pooler=pooler, tied=False, draft_layer=None)
 
     @property
     def needs_whole_prompts(self) -> bool:

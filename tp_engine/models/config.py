@@ -53,10 +53,10 @@ def read_architecture(settings: Settings) -> Architecture:
     text_settings = text_settings | {"model_type": text_type}
     if "tie_word_embeddings" in settings:  # The head belongs to the wrapper.
         text_settings["tie_word_embeddings"] = settings["tie_word_embeddings"]
-    arch = _read_text_model(text_settings)
+    arch = _read_text_model(text_settings, _model_class(settings))
     if wrapper or _model_class(settings).lower() in _wrapper_classes(text_type):
         arch = replace(arch, unused_tensors=(*arch.unused_tensors, TOWERS))
-    return with_vision(arch, settings) if wrapper else arch
+    return with_vision(arch, settings) if wrapper and not arch.pooler else arch
 
 
 def _text_type(wrapper: Wrapper, settings: Settings) -> str:
@@ -129,9 +129,9 @@ def _read_encoder(settings: Settings) -> Architecture:
     return _interpret(settings, (), lambda config: family.describe(config, model_class.endswith(CLASSIFIER)))
 
 
-def _read_text_model(settings: Settings) -> Architecture:
+def _read_text_model(settings: Settings, model_class: str) -> Architecture:
+    """Describe a decoder. `model_class` is that of the whole model, which decides what head it has."""
     family = FAMILIES[settings["model_type"]]
-    model_class = _model_class(settings)
 
     def describe(config: Config) -> Architecture:
         arch = _describe(config, family)

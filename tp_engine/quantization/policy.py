@@ -16,6 +16,7 @@ def rounded_precision(arch: Architecture, dtype: str, quantization: str | None) 
     if this policy changes.
     """
     formats: dict[str, WeightFormat] = {}
+    # An encoder is bound by arithmetic, which is faster with one scale for each row.
     if quantization == "int8" and not arch.encoder:
         formats |= _in_groups(arch, dtype)
     if quantization == "int4":
@@ -50,7 +51,7 @@ def _in_groups(arch: Architecture, dtype: str) -> dict[str, WeightFormat]:
 
 def _most_sensitive(arch: Architecture) -> dict[str, WeightFormat]:
     """Keep the LM head and the V projections in int8, where the extra bits buy the most accuracy."""
-    head = "model.embed_tokens" if arch.tied else "lm_head"
+    head = "model.embed_tokens" if arch.tied or arch.pooler else "lm_head"
     values = [f"model.layers.{layer}.self_attn.v_proj" for layer in range(len(arch.layers))]
     return {f"{module}.weight": INT8 for module in (head, *values)}
 
