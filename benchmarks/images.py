@@ -48,7 +48,7 @@ def time_the_engine(model: str, device: str, warm_up: bytes, image: bytes) -> li
 def time_transformers(name: str, device: str, dtype: str, warm_up: bytes, image: bytes) -> float:
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
-    processor: Any = AutoProcessor.from_pretrained(name)  # type: ignore[no-untyped-call]
+    processor: Any = AutoProcessor.from_pretrained(name)
     model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
     model.to(device)
 
