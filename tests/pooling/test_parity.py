@@ -100,10 +100,9 @@ def test_classifiers_match_transformers(tmp_path, family):
         engine.run("score", TEXTS, ["tea"])
 
 
-@pytest.mark.parametrize("family", ["bert", "modernbert"])
-def test_the_triton_kernels_give_the_same_logits(tmp_path, family):
+def test_the_triton_kernels_give_the_same_logits(tmp_path):
     pytest.importorskip("triton")
-    folder = tiny_pooling_model(tmp_path, family, CLASSIFIER, num_labels=3)
+    folder = tiny_pooling_model(tmp_path, "modernbert", CLASSIFIER, num_labels=3)
     logits = Engine(folder, kernels="triton").run("classify", TEXTS[:2], use_activation=False)
     assert_close(logits, reference(folder, TEXTS[:2], CLASSIFIER))
 

@@ -97,6 +97,11 @@ class Architecture:
         return replace(text_model, pooler=pooler, tied=False, draft_layer=None)
 
     @property
+    def default_context(self) -> int:
+        """The max_seq_len to aim for. A pooling model's files may give less than its positions allow."""
+        return (self.pooler and self.pooler.max_length) or self.max_positions
+
+    @property
     def needs_whole_prompts(self) -> bool:
         """Whether a prompt must be computed in one step, with no chunks and no reused prefix."""
         return self.encoder is not None or (self.pooler is not None and self.pooler.mode != "last")

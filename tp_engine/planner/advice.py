@@ -61,9 +61,7 @@ def _what_was_given_up(plan: MemoryPlan, spec: ModelSpec, options: EngineOptions
             f"The largest term is {largest}, at {show_bytes(rank.terms[largest])}."
         )
         return
-    wanted = (
-        options.max_seq_len or (spec.arch.pooler and spec.arch.pooler.max_length) or spec.arch.max_positions
-    )
+    wanted = options.max_seq_len or spec.arch.default_context
     if plan.limits.max_seq_len < wanted:
         full = "one step" if spec.arch.needs_whole_prompts else "the KV pool"
         yield f"max_seq_len is {plan.limits.max_seq_len}, not {wanted}, because {full} holds no more."

@@ -173,8 +173,7 @@ class Fitter:
 
     def _wanted_context(self) -> int:
         most = self.spec.arch.max_positions
-        pooler = self.spec.arch.pooler
-        context = self.options.max_seq_len or (pooler and pooler.max_length) or most
+        context = self.options.max_seq_len or self.spec.arch.default_context
         if context > most:
             reason = self.spec.arch.length_limit_reason
             raise InputError(f"max_seq_len {context} is more than the model's {most}. {reason}".rstrip())
