@@ -27,7 +27,7 @@ METHODS = {
     Operation.NORM: ("norm", "square_sums", "norm_by"),
     Operation.ELEMENTWISE: ("add", "gate", "scale_by_position"),
     Operation.EMBEDDING: ("embed",),
-    Operation.GEMM: ("pack", "pack_stack", "linear", "gated_linear"),
+    Operation.GEMM: ("pack", "pack_stack", "pack_into", "linear", "gated_linear"),
     Operation.ROUTING: ("route",),
     Operation.MOE: ("experts", "routed_linear"),
     Operation.ATTENTION: ("prepare", "rope_and_store", "attend", "rope_and_attend"),

@@ -16,6 +16,7 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from tp_engine.config import Fault
+from tp_engine.declarations.adapters import Adapter
 
 INT32_BYTES = 4
 # A sequence's error starts with this if its own grammar is at fault. Any other error is the engine's.
@@ -56,6 +57,7 @@ class RequestParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_logprobs: int | None = None
     min_tokens: int = 0
     priority: int = 0
+    processed_logprobs: bool = False  # From the engine's `logprobs_mode`.
 
     @property
     def has_penalties(self) -> bool:
@@ -114,6 +116,7 @@ class Request(Message):
     seed: int  # 64 bits, drawn from the user's seed and the choice's index.
     stop_ids: frozenset[int] = frozenset()
     adapter: int = 0  # The LoRA adapter's number, or 0 for the base model.
+    adapter_load: int = 0  # That adapter's `load_id`.
     cache_salt: bytes = b""  # Only requests with the same salt share cached prefixes.
     # Whether the prompt ends with a user's turn. A template may rewrite what follows it in the next turn.
     ends_with_user_turn: bool = False
@@ -175,6 +178,15 @@ class ClearCache(Message):
     number: int
 
 
+class LoadAdapter(Message):
+    """Write an adapter into a slot that no request is using, and answer with `AdapterAnswer`."""
+
+    number: int
+    adapter: Adapter
+    # Whether it restores what an earlier world had. There is then no answer, and a failure ends the world.
+    is_replay: bool = False
+
+
 class StartProfile(Message):
     """Start every rank's profiler, and answer with `ProfilerAnswer`."""
 
@@ -190,7 +202,7 @@ def trace_path(stem: Path, rank: int) -> Path:
     return Path(f"{stem}-rank{rank}.pt.trace.json")
 
 
-Command = Request | Cancel | Withdraw | Vocabulary | ClearCache | StartProfile | StopProfile
+Command = Request | Cancel | Withdraw | Vocabulary | ClearCache | LoadAdapter | StartProfile | StopProfile
 
 
 # From the leader to the front.
@@ -257,7 +269,7 @@ class FailureRecord:
 
 
 class Logprob(NamedTuple):
-    """A token's logprob, before temperature and penalties."""
+    """A token's logprob, which by default is from before temperature and penalties."""
 
     value: float
     top: list[tuple[int, float]]  # (token id, logprob), likeliest first
@@ -305,6 +317,12 @@ class Withdrawn(Message):
     """The leader's answer to `Withdraw`. No token of these sequences follows it."""
 
     ids: list[int]
+
+
+class AdapterAnswer(Message):
+    """The leader's answer to `LoadAdapter`."""
+
+    error: str | None = None
 
 
 class ProfilerAnswer(Message):
@@ -522,6 +540,8 @@ class RowExtras(Struct):
     allowed: bytes | None = None  # A bit for each token id, lowest first.
     top_logprobs: int | None = None  # If set, report the row's logprob and this many of the likeliest.
     target: int | None = None  # Report on this token, not the sampled one.
+    # If set, the logprobs are those of the distribution that is sampled with these settings.
+    processed_with: RequestParams | None = None
 
 
 class SamplingBatch(Struct):

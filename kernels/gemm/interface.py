@@ -129,6 +129,9 @@ class GemmOps(Protocol):
     def pack_stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
         """Pack `count` plain matrices of one format and shape into a stack, holding one at a time."""
 
+    def pack_into(self, stack: Matrix, index: int, matrix: Matrix) -> None:
+        """Overwrite one matrix of a stack from `pack_stack` with an unpacked one of that shape and format."""
+
     def repack(self, *matrices: Matrix) -> tuple[Matrix, ...]:
         """Give packed matrices the layout of a library, if the start-up check has chosen one for them.
 

@@ -140,6 +140,9 @@ class TorchGemm(TorchFallback):
     def pack_stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
         return packing.pack_stack(matrices, count, self.device)
 
+    def pack_into(self, stack: Matrix, index: int, matrix: Matrix) -> None:
+        packing.pack_into(stack, index, matrix)
+
     @enqueued
     def embed(self, ids: Tensor, table: Matrix, first_id: int, scale: float, out: Tensor) -> None:
         for tokens in slices(len(ids), table.columns):

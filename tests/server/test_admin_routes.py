@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 import torch
 
@@ -48,6 +49,24 @@ def test_the_routes_need_the_key_refuse_browsers_and_name_bad_input(server):
     ]:
         status, reply = server.fetch(route, body)
         assert (status, cause in reply["error"]["message"]) == (400, True), reply
+
+
+def test_an_adapter_is_a_model_from_its_load_to_its_unload(server, folder, tmp_path):
+    config = peft.LoraConfig(init_lora_weights=False, r=2, target_modules=["q_proj", "lm_head"])
+    model = peft.get_peft_model(load_reference(folder), config)
+    model.save_pretrained(tmp_path)
+    adapter = {"lora_name": "sql", "lora_path": str(tmp_path)}
+    post(server, "v1/load_lora_adapter", adapter)
+    assert server.fetch("/v1/load_lora_adapter", adapter)[0] == 400
+    assert server.fetch("/v1/load_lora_adapter", adapter | {"lora_name": "tiny"})[0] == 400
+    assert [it.id for it in server.client.models.list()] == ["tiny", "sql"]
+    body = {"model": "sql", "prompt": PROMPT, "max_tokens": 1, "temperature": 0, "logprobs": 0}
+    (logprob,) = post(server, "v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"]
+    expected = model(torch.tensor([PROMPT])).logits[0, -1].log_softmax(0).max().item()
+    assert logprob == pytest.approx(expected, abs=1e-3)
+    post(server, "v1/unload_lora_adapter", {"lora_name": "sql"})
+    assert server.fetch("/v1/completions", body)[0] == 404
+    assert server.fetch("/v1/unload_lora_adapter", {"lora_name": "sql"})[0] == 404
 
 
 def test_a_request_waits_for_an_update_of_one_tensor(server, folder):

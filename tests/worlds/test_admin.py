@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
+import peft
 import psutil
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints.reference import assert_matches, edit_json, load_reference
@@ -16,7 +18,7 @@ from tests.tiny import tiny_model
 from tests.worlds.jobs import SMALL, Outcome
 from tests.worlds.processes import is_gone, ranks_of, wait_until
 from tests.worlds.trainer import Trainer
-from tp_engine import LLM, InputError, SamplingParams
+from tp_engine import LLM, InputError, LoRARequest, SamplingParams
 from tp_engine.frontend.admin.receiver import nccl_id_in, unpacked
 
 PROMPT = list(range(5, 35))
@@ -26,7 +28,9 @@ LONG = replace(GREEDY, max_tokens=200)
 
 @pytest.fixture(scope="module")
 def llm(tiny):
-    with LLM(tiny, tp_size=2, device="cpu", spare_world=True, **SMALL) as llm:
+    with LLM(
+        tiny, tp_size=2, device="cpu", spare_world=True, logprobs_mode="processed_logprobs", **SMALL
+    ) as llm:
         yield llm
 
 
@@ -85,6 +89,77 @@ def test_a_pause_keeps_finishes_or_aborts_the_running_requests(llm):
     llm.resume_generation()
     with pytest.raises(InputError, match="mode"):
         llm.pause_generation(mode="later")
+
+
+def test_processed_logprobs_are_those_of_the_distribution_that_is_sampled(llm, tiny):
+    settings = {"temperature": 0.7, "top_k": 8, "top_p": 0.8, "repetition_penalty": 1.3}
+    params = SamplingParams(max_tokens=8, ignore_eos=True, logprobs=10, prompt_logprobs=0, seed=1, **settings)
+    output = complete(llm, params)
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(1.3),
+            transformers.TemperatureLogitsWarper(0.7),
+            transformers.TopKLogitsWarper(8),
+            transformers.TopPLogitsWarper(0.8),
+        ]
+    )
+    tokens = torch.tensor([PROMPT + output.token_ids])
+    logits = load_reference(tiny)(tokens).logits.detach()
+    assert output.prompt_logprobs[1].value == pytest.approx(
+        logits[0, 0].log_softmax(0)[PROMPT[1]].item(), abs=1e-3
+    )
+    for at, logprob in enumerate(output.logprobs, len(PROMPT)):
+        expected = processors(tokens[:, :at], logits[:, at - 1])[0].log_softmax(0)
+        assert logprob.value == pytest.approx(expected[tokens[0, at]].item(), abs=1e-3)
+        possible = {id: value for id, value in logprob.top if value > -1e30}
+        assert possible == pytest.approx(
+            {id: it for id, it in enumerate(expected.tolist()) if it > -1e30}, abs=1e-3
+        )
+
+
+def save_adapter(tiny, folder, seed, **settings):
+    torch.manual_seed(seed)
+    model = peft.get_peft_model(load_reference(tiny), peft.LoraConfig(init_lora_weights=False, **settings))
+    model.save_pretrained(folder)
+    return model
+
+
+def test_a_hundred_adapters_come_and_go_under_traffic(llm, tiny, tmp_path):
+    shapes = [{"r": 8, "target_modules": "all-linear"}, {"r": 3, "target_modules": ["v_proj", "down_proj"]}]
+    models = [save_adapter(tiny, tmp_path / str(seed), seed, **shapes[seed % 2]) for seed in range(3)]
+    alone = complete(llm, LONG)
+    streams = [start_stream(llm)]
+    for turn in range(100):
+        llm.add_lora(LoRARequest("a", lora_path=str(tmp_path / str(turn % 3))))
+        assert_runs(llm, models[turn % 3], replace(GREEDY, lora="a", max_tokens=2))
+        assert llm.remove_lora("a")
+        if not streams[-1].open_choices:
+            streams.append(start_stream(llm))
+        if turn == 10:
+            memory = {rank: rank.memory_info().rss for rank in own_ranks(llm).values()}
+    for stream in map(finished, streams):
+        assert (stream.token_ids, stream.logprobs) == (alone.token_ids, alone.logprobs)
+    assert all(rank.memory_info().rss < before + 2**23 for rank, before in memory.items())
+    assert len(list(llm.engine.admin._files._root.iterdir())) <= 2
+
+    # An open request keeps its slot, and a rank that is replaced needs none of the user's files.
+    llm.add_lora(LoRARequest("a", lora_path=str(tmp_path / "1")))
+    llm.pause_generation()
+    params = replace(GREEDY, lora="a")
+    open_job, late_job = (llm.engine.prepare(PROMPT, params) for _ in range(2))
+    llm.engine.submit([open_job])
+    llm.remove_lora("a")
+    llm.add_lora(LoRARequest("b", lora_path=str(tmp_path / "2")))
+    llm.engine.submit([late_job])
+    assert "unloaded" in finished(late_job).error
+    shutil.rmtree(tmp_path)
+    own_ranks(llm)[1].kill()
+    llm.resume_generation()
+    assert_matches(models[1], Outcome([finished(open_job)]), [(PROMPT, params)])
+    assert_runs(llm, models[2], replace(GREEDY, lora="b"))
+    assert llm.list_loras() == {"b"}
+    with pytest.raises(InputError, match="no adapter named 'a'"):
+        complete(llm, params)
 
 
 def test_an_update_from_disk_is_all_or_nothing_and_outlives_its_files(llm, tiny, tmp_path):

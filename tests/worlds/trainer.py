@@ -12,24 +12,32 @@ import torch.distributed as dist
 from tests.worlds.processes import PATIENCE
 
 
+def reserve_port():
+    return socket.create_server(("127.0.0.1", 0))
+
+
+def open_group(listener):
+    """Be rank 0 of two, at the listener's port, and wait for the engine to join."""
+    timeout = timedelta(seconds=PATIENCE)
+    store = dist.TCPStore(*listener.getsockname(), 2, True, timeout, master_listen_fd=listener.detach())
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        return dist.ProcessGroupGloo(store, 0, 2, timeout)
+
+
 class Trainer:
     """`call(name, body)` stands for a method of the engine, or for a route."""
 
     def __init__(self, call, chunk_bytes=None):
         self.call = call
         self.chunk_bytes = chunk_bytes
-        listener = socket.create_server(("127.0.0.1", 0))
+        listener = reserve_port()
         port = listener.getsockname()[1]
         info = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "world_size": 2}
         if chunk_bytes:
             info |= {"packed": True, "packed_buffer_size_bytes": chunk_bytes}
-        timeout = timedelta(seconds=PATIENCE)
-        with ThreadPoolExecutor(1) as pool, mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        with ThreadPoolExecutor(1) as pool:
             joined = pool.submit(call, "init_weight_transfer_engine", {"init_info": info})
-            self.store = dist.TCPStore(
-                "127.0.0.1", port, 2, True, timeout, master_listen_fd=listener.detach()
-            )
-            self.group = dist.ProcessGroupGloo(self.store, 0, 2, timeout)
+            self.group = open_group(listener)
             joined.result()
 
     def send(self, tensors):

@@ -133,6 +133,11 @@ class EngineOptions:
     seed: int | None = option(
         None, "seeds the requests that have no seed, in their order", type=int, range=(-(2**63), 2**64 - 1)
     )
+    logprobs_mode: str = option(
+        "raw_logprobs",
+        "processed_logprobs are from after penalties, masks, temperature, top_k, top_p and min_p",
+        choices=("raw_logprobs", "processed_logprobs"),
+    )
     max_logprobs: int = option(
         DEFAULT_MAX_LOGPROBS,
         "the most top logprobs that a request may ask for; -1 is the whole vocabulary",

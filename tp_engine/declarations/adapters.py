@@ -5,7 +5,7 @@ An adapted matrix W computes W x + scale * B A x. An adapter may also replace a 
 an expert, and each token is routed to its request's adapter.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from tp_engine.declarations.weights import EXPERT, Columns, Part, Role, Sparsity
 from tp_engine.quantization.formats import WeightFormat
 
 BASE_MODEL = 0  # The adapter id that means no adapter. Adapters count from 1, in the order given.
+NOT_LOADED = -1  # The `load_id` at an id whose adapter has been unloaded.
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 HEAD_UPDATE = "lm_head.lora0"  # The name of the adapters' changes to the LM head, even if it is tied.
@@ -40,9 +41,20 @@ class Adapter:
     path: Path
     matrices: dict[str, LowRank]
     replaced: tuple[str, ...] = ()  # The matrices, biases and norms that it brings whole.
+    is_slot: bool = False  # Whether a running rank may overwrite it with another adapter.
+    # For an adapter that was loaded while the engine ran: what tells it from others that had the same id, and
+    # the user's folder, of which `path` is a copy.
+    load_id: int = 0
+    origin: Path | None = None
 
     def changes(self, name: str) -> bool:
         return name in self.matrices or name in self.replaced
+
+
+def widened(adapter: Adapter, ranks: Mapping[str, int]) -> Adapter:
+    """Return the adapter with these matrices and LoRA ranks, which include its own. The rest is zeros."""
+    scales = {matrix: low_rank.scale for matrix, low_rank in adapter.matrices.items()}
+    return replace(adapter, matrices={it: LowRank(rank, scales.get(it, 1.0)) for it, rank in ranks.items()})
 
 
 def factor_source(adapter: int | str, factor: str, matrix: str) -> str:

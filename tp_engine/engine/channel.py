@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from tp_engine.engine.handshake import Fatal, Preload, Ready, Start, Status, TakeOver
 from tp_engine.messages import (
     SETTINGS,
+    AdapterAnswer,
     Began,
     Command,
     ProfilerAnswer,
@@ -27,7 +28,7 @@ from tp_engine.messages import (
 ToLeader = Preload | Start | TakeOver | list[Command]
 Abbreviated = Command | Sibling | SameSettings
 OnWire = Preload | Start | TakeOver | list[Abbreviated]
-ToFront = Status | Ready | Fatal | Began | Progress | Withdrawn | ProfilerAnswer
+ToFront = Status | Ready | Fatal | Began | Progress | Withdrawn | AdapterAnswer | ProfilerAnswer
 
 MAX_LINE_BYTES = 2**40  # For the front's `asyncio.StreamReader`, whose own limit is 64 KiB.
 READ_BYTES = 2**16

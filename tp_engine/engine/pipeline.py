@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from tp_engine.distributed.control import Control
 from tp_engine.distributed.links import COMMAND_VOTE_TAG, STEP_VOTE_TAG, Links
-from tp_engine.engine.ranks import Ranks, Stop, follow, unknown_command
+from tp_engine.engine.adapter_slots import WriteAdapter
+from tp_engine.engine.ranks import BetweenSteps, Ranks, Stop, follow, unknown_command
 from tp_engine.messages import (
     Failure,
     FailureKind,
@@ -47,7 +48,7 @@ class Pipeline(Ranks):
         causes = [failure for failure in failures if failure.kind is not FailureKind.NAN]
         return causes or failures or outcomes[-1]
 
-    def run(self, command: PageMoves | ProfilerCommand) -> list[Failure]:
+    def run(self, command: BetweenSteps) -> list[Failure]:
         self.links.pass_on(command)
         own = super().run(command)
         return own + [failure for vote in self.links.votes(COMMAND_VOTE_TAG) for failure in vote]
@@ -86,7 +87,7 @@ def _drive_later_stage(stage: Ranks, links: Links) -> None:
             case Launch(plan, sampling):
                 stage.launch(plan, sampling)
                 links.vote(stage.collect(), STEP_VOTE_TAG)
-            case PageMoves() | ProfilerCommand():
+            case PageMoves() | ProfilerCommand() | WriteAdapter():
                 links.vote(stage.run(command), COMMAND_VOTE_TAG)
             case Rest():
                 stage.rest()

@@ -5,6 +5,7 @@ loop.
 from typing import NamedTuple
 
 from tp_engine.distributed.control import Control
+from tp_engine.engine.adapter_slots import WriteAdapter, write_adapter
 from tp_engine.messages import (
     Failure,
     FailureKind,
@@ -29,14 +30,19 @@ class Stop(NamedTuple):
     """Tells a rank to leave its loop, because the front is done with this engine."""
 
 
-def run_between_steps(command: PageMoves | ProfilerCommand, runner: ModelRunner) -> Failure | None:
-    """Execute a page copy or a profiler command on this rank, and return any failure.
+BetweenSteps = PageMoves | ProfilerCommand | WriteAdapter
+
+
+def run_between_steps(command: BetweenSteps, runner: ModelRunner) -> Failure | None:
+    """Execute a page copy, a profiler command or an adapter's load on this rank, and return any failure.
 
     These commands run no collective, so a rank that fails leaves no other waiting.
     """
     try:
         if isinstance(command, ProfilerCommand):
             runner.profiler.run(command)
+        elif isinstance(command, WriteAdapter):
+            write_adapter(command, runner.context)
         else:
             runner.cache.move([move for move in command.moves if not move.is_state])
             runner.states.move([move for move in command.moves if move.is_state])
@@ -59,7 +65,7 @@ def follow(control: Control, runner: ModelRunner) -> None:
                 control.vote(outcome if isinstance(outcome, Failure) else None)
             case Stop():
                 return
-            case PageMoves() | ProfilerCommand():
+            case PageMoves() | ProfilerCommand() | WriteAdapter():
                 control.vote(run_between_steps(command, runner))
             case _:
                 raise unknown_command(command)
@@ -107,7 +113,7 @@ class Ranks:
             return followers_failures
         return [outcome, *followers_failures]
 
-    def run(self, command: PageMoves | ProfilerCommand) -> list[Failure]:
+    def run(self, command: BetweenSteps) -> list[Failure]:
         """Execute a command between steps on every rank, and return any failures."""
         self.control.send(command)
         return self._failures(own=run_between_steps(command, self.runner))

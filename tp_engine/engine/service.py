@@ -4,8 +4,10 @@ When there is no work, it lets the followers sleep.
 """
 
 import gc
+from dataclasses import replace
 from weakref import WeakValueDictionary
 
+from tp_engine.engine.adapter_slots import WriteAdapter
 from tp_engine.engine.channel import Channel
 from tp_engine.engine.handshake import Start
 from tp_engine.engine.leader import Leader
@@ -13,11 +15,14 @@ from tp_engine.engine.pipeline import all_ranks
 from tp_engine.engine.profiling import Profile
 from tp_engine.engine.ranks import unknown_command
 from tp_engine.engine.startup import Loaded
+from tp_engine.errors import EngineError
 from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.messages import (
+    AdapterAnswer,
     Cancel,
     ClearCache,
     Command,
+    LoadAdapter,
     ProfilerAction,
     ProfilerAnswer,
     ProfilerCommand,
@@ -112,6 +117,8 @@ class Service:
                     self.leader.grammars = Grammars(setup, self.scheduler)
                 case ClearCache(number):
                     self.scheduler.reset_prefix_cache(number)
+                case LoadAdapter():
+                    self._load_adapter(command)
                 case StartProfile(stem):
                     self._profile = Profile(self.ranks, self.leader.stats, self.options, stem)
                     self.channel.send(ProfilerAnswer(self._profile.error))
@@ -121,6 +128,16 @@ class Service:
                     raise unknown_command(command)
         if self.leader.is_idle:  # No step will tell the front that the pages have returned.
             self.leader.report(Progress())
+
+    def _load_adapter(self, command: LoadAdapter) -> None:
+        failures = self.ranks.run(
+            WriteAdapter(command.number, replace(self.spec, adapters=(command.adapter,)))
+        )
+        error = failures[0].cause if failures else None
+        if not command.is_replay:
+            self.channel.send(AdapterAnswer(error))
+        elif error:
+            raise EngineError(f"the adapter {command.adapter.name} could not be loaded again: {error}")
 
     def _stop_profile(self) -> str | None:
         """End the profile, and return the reason if its traces are missing."""

@@ -6,7 +6,9 @@ import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from tp_engine.errors import InputError
 from tp_engine.frontend.client import EngineClient
+from tp_engine.lora.request import LoRARequest
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -21,6 +23,22 @@ class AdminMethods:
         """Forget every cached prefix that no request holds, or also compute the running requests again."""
         self.engine.admin.reset_prefix_cache(reset_running_requests)
         return True
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Load the adapter at the request's `lora_path`, under its `lora_name`."""
+        if not isinstance(lora_request, LoRARequest):
+            raise InputError(f"lora_request must be a LoRARequest, not {type(lora_request).__name__}.")
+        self.engine.admin.load_adapter(lora_request.lora_name, os.fspath(lora_request.lora_path))
+        return True
+
+    def remove_lora(self, lora_name: str) -> bool:
+        """Unload an adapter, and return whether it was loaded. Its open requests still finish."""
+        if not isinstance(lora_name, str):
+            raise InputError("remove_lora takes the adapter's name. The engine does not use lora_int_id.")
+        return self.engine.admin.unload_adapter(lora_name)
+
+    def list_loras(self) -> set[str]:
+        return {adapter.name for adapter in self.engine.spec.adapters if adapter.name}
 
     def pause_generation(self, *, mode: str = "abort", clear_cache: bool = True) -> None:
         """Make new requests wait. `mode` is "abort", "wait" or "keep", for the requests that are running."""
@@ -85,6 +103,9 @@ class AsyncAdminMethods:
     """The same methods as coroutines."""
 
     reset_prefix_cache = _on_a_thread(AdminMethods.reset_prefix_cache)
+    add_lora = _on_a_thread(AdminMethods.add_lora)
+    remove_lora = _on_a_thread(AdminMethods.remove_lora)
+    list_loras = _on_a_thread(AdminMethods.list_loras)
     pause_generation = _on_a_thread(AdminMethods.pause_generation)
     resume_generation = _on_a_thread(AdminMethods.resume_generation)
     is_paused = _on_a_thread(AdminMethods.is_paused)

@@ -61,11 +61,11 @@ def adapter_name(request: LoRARequest, adapters: Sequence[Adapter]) -> str:
     folder = Path(request.lora_path).expanduser()
     if not request.lora_path or not folder.exists():
         return request.lora_name
-    for adapter in adapters:
-        if folder.samefile(adapter.path):
+    for adapter in sorted(adapters, key=lambda it: it.name != request.lora_name):
+        if adapter.name and folder.resolve() == (adapter.origin or adapter.path).resolve():
             return adapter.name
     raise InputError(
-        f"{request.lora_path} is not loaded. The plan counts every adapter before the engine starts, so "
-        f"start it with lora_modules={{{request.lora_name!r}: {request.lora_path!r}}}.",
+        f"{request.lora_path} is not loaded. Call add_lora first, or start the engine with "
+        f"lora_modules={{{request.lora_name!r}: {request.lora_path!r}}}.",
         "lora",
     )

@@ -87,7 +87,13 @@ class CheckedParams:
     allowed_tokens: bytes | None
     bad_words: list[list[int]]
     adapter: int
+    adapter_load: int
     grammar: BuiltGrammar | None = None  # For prompts that are not chats, once one has been prepared.
+
+    @property
+    def adapter_key(self) -> str:
+        """What tells the adapter from all others, including those that had its id before."""
+        return f"{self.adapter}.{self.adapter_load}" if self.adapter_load else str(self.adapter)
 
 
 def why_it_cannot_fit(prompt_len: int, max_len: int, limits: Limits, options: EngineOptions) -> str | None:
@@ -150,9 +156,13 @@ class InputProcessor:
         if params.stop_strings:
             self.tokenizer("stop")
         self._reader.token_ids("logit_bias", list(params.logit_bias or ()))
-        values = {name: getattr(params, name) for name in RequestParams.__struct_fields__}
+        values: dict[str, Any] = {"processed_logprobs": self.options.logprobs_mode == "processed_logprobs"}
+        values |= {
+            name: getattr(params, name) for name in RequestParams.__struct_fields__ if name not in values
+        }
         values |= {name: self._top_count(name, values[name]) for name in ("logprobs", "prompt_logprobs")}
         stop_ids = frozenset(self._reader.token_ids("stop_token_ids", params.stop_token_ids))
+        adapter, adapter_load = self._adapter_ids(params.lora)
         return CheckedParams(
             params=params,
             for_leader=RequestParams(**{name: value for name, value in values.items() if value is not None}),
@@ -160,7 +170,8 @@ class InputProcessor:
             stop_and_eos_ids=stop_ids | frozenset(self.spec.eos_ids),
             allowed_tokens=self._allowed_tokens(params),
             bad_words=self._bad_words(params),
-            adapter=self._adapter_number(params.lora),
+            adapter=adapter,
+            adapter_load=adapter_load,
         )
 
     def prepare(
@@ -307,25 +318,28 @@ class InputProcessor:
             seed=0,
             stop_ids=checked.stop_ids if params.ignore_eos else checked.stop_and_eos_ids,
             adapter=checked.adapter,
+            adapter_load=checked.adapter_load,
             # A LoRA adapter changes the keys and values, so each adapter has its own cached prefixes.
-            cache_salt=str.encode(f"{checked.adapter} {cache_salt}", errors="surrogatepass"),
+            cache_salt=str.encode(f"{checked.adapter_key} {cache_salt}", errors="surrogatepass"),
             ends_with_user_turn=read.chat is not None and read.chat.ends_with_user_turn,
             spans=read.image_spans if read.embeddings is None else read.embeddings.spans(limits.page_size),
             allowed_tokens=checked.allowed_tokens,
             bad_words=checked.bad_words,
         )
 
-    def _adapter_number(self, name: str | None) -> int:
+    def _adapter_ids(self, name: str | None) -> tuple[int, int]:
+        """Return the id and the `load_id` of the adapter with this name."""
         if name is None:
-            return BASE_MODEL
-        names = [adapter.name for adapter in self.spec.adapters]
-        if name not in names:
+            return BASE_MODEL, 0
+        adapters = enumerate(self.spec.adapters, start=1)
+        ids = {adapter.name: (number, adapter.load_id) for number, adapter in adapters if adapter.name}
+        if name not in ids:
             raise InputError(
-                f"There is no adapter named {name!r:.200}. This engine has {', '.join(names) or 'none'}: "
-                "give each when it starts, as lora_modules NAME=PATH.",
+                f"There is no adapter named {name!r:.200}. This engine has {', '.join(ids) or 'none'}: "
+                "give each when it starts, as lora_modules NAME=PATH, or load it with add_lora.",
                 "lora",
             )
-        return 1 + names.index(name)
+        return ids[name]
 
     def _max_len(self, prompt_len: int, params: SamplingParams, limits: Limits) -> int:
         """Return the total length at which the sequence ends. `max_tokens` is clipped to the context."""

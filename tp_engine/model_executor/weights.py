@@ -82,9 +82,7 @@ def _placed(matrix: Matrix, residence: Residence, arena: WeightArena | None) -> 
         return matrix.with_planes(to_host) if is_offloaded else matrix
     if is_offloaded:  # The bias and other small tensors are saved with the arena's description.
         return matrix.with_planes(partial(arena.keep, on_host=True))
-    kept: dict[str, Any] = {
-        name: arena.keep(it) for name, it in vars(matrix).items() if isinstance(it, Tensor)
-    }
+    kept: dict[str, Any] = {name: arena.keep(it) for name, it in _tensors_of(matrix).items()}
     return replace(matrix, **kept)
 
 
@@ -96,6 +94,21 @@ class Weights:
         self.vectors = packed.vectors
         self.staging = LayerStaging(packed.staged, ops)
         self.matrices = packed.matrices | self.staging.matrices
+        if any(adapter.is_slot for adapter in shard.adapters):  # Kept weights are read-only, and shared.
+            for weight in shard.weights:
+                if weight.role is Role.ADAPTER and weight.columns:
+                    self.matrices[weight.name] = _copy_of(self.matrices[weight.name], ops)
+
+
+def _copy_of(matrix: Matrix, ops: Ops) -> Matrix:
+    copies: dict[str, Any] = {
+        name: ops.empty(it.shape, it.dtype).copy_(it) for name, it in _tensors_of(matrix).items()
+    }
+    return replace(matrix, **copies)
+
+
+def _tensors_of(matrix: Matrix) -> dict[str, Tensor]:
+    return {name: it for name, it in vars(matrix).items() if isinstance(it, Tensor)}
 
 
 class _Reader:

@@ -79,6 +79,7 @@ class Footprint:
         return {
             "weights": self.all_weights - self.offloaded(offload),
             "adapters": self.adapters,
+            **({"adapter slots": self.adapters} if any(it.is_slot for it in self.shard.adapters) else {}),
             "offload staging": min(STAGING_SLOTS, len(staged_layers)) * slot,
             **self._buffers(limits),
             "recurrent states": self.state_bytes(limits.state_slots),

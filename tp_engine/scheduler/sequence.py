@@ -156,7 +156,10 @@ class Sequence:
 
     def extras(self, drafts: list[int], position: int) -> RowExtras:
         """The mask, logit edits and logprob settings for sampling the token at `position`, after `drafts`."""
-        extras = RowExtras(top_logprobs=self.request.params.logprobs)
+        params = self.request.params
+        extras = RowExtras(top_logprobs=params.logprobs)
+        if params.processed_logprobs and params.logprobs is not None:
+            extras.processed_with = params
         extras.allowed = self.request.allowed_tokens
         if self.has_grammar:
             extras.allowed = self._within_allowed_tokens(self.masks[len(drafts)])

@@ -1,6 +1,6 @@
 """The sampler, which turns each rank's vocabulary shard of the logits into tokens and logprobs.
 
-Nothing here waits for the device.
+Nothing here waits for the device, except `processed_logprobs` with top-p.
 """
 
 import math
@@ -19,7 +19,8 @@ from tp_engine.declarations.collectives import Collective, Exchange
 from tp_engine.declarations.drafters import DrafterSpec
 from tp_engine.declarations.shapes import Shape
 from tp_engine.kernels.ops import Draws, Sampling
-from tp_engine.messages import LogitEdits, Logprob, RowExtras, SamplingBatch, StepPlan
+from tp_engine.kernels.sampling.reference import distribution
+from tp_engine.messages import LogitEdits, Logprob, RequestParams, RowExtras, SamplingBatch, StepPlan
 from tp_engine.model_executor.context import Context
 from tp_engine.model_executor.head import LogitsHead
 from tp_engine.worker.graphs import Graphs
@@ -237,6 +238,10 @@ class SamplingHead(Head):
             self._apply_masks(edited, masks)
         self.ops.sample(edited, sampling, out)
         out.scores.copy_(normalizers)
+        for index, extra in extras.items():
+            if extra.processed_with:  # `Sample.logprobs` subtracts the normalizer again.
+                processed = _processed(edited[index], extra.processed_with, out.ids[index : index + 1])
+                logits[index] = processed + normalizers[index]
         if top_counts:
             sample.scores.append(_score(logits, spare, out.ids, rows, extras, top_count=max(top_counts)))
 
@@ -283,6 +288,19 @@ def _edit(flat_logits: Tensor, edits: LogitEdits) -> None:
     positive_part = values.clamp(min=0).div_(penalties)
     values.clamp_(max=0).mul_(penalties).add_(positive_part)
     flat_logits.scatter_(0, indices, values.add_(addends))
+
+
+def _processed(logits: Tensor, params: RequestParams, drawn: Tensor) -> Tensor:
+    """Return the logprobs of the distribution from which a row's token was `drawn`.
+
+    As in vLLM, a greedy row gets those of its edited logits.
+    """
+    scores = logits.double() / (params.temperature or 1)
+    if params.temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p > 0):
+        is_cut = distribution(logits, params.temperature, params.top_k, params.top_p, params.min_p) == 0
+        is_cut.index_fill_(0, drawn.long(), False)  # The kernel may round a token at the edge the other way.
+        scores.masked_fill_(is_cut, -math.inf)
+    return scores.log_softmax(0)
 
 
 def _score(

@@ -163,6 +163,9 @@ class Packer:
         assert stack is not None
         return stack
 
+    def overwrite(self, stack: Matrix, index: int, matrix: Matrix) -> None:
+        self._fill(sort_columns(matrix), pick(stack, index))
+
     def _allocate(self, matrix: Matrix, count: int) -> Matrix:
         format = matrix.format
         rows = round_up(matrix.rows, ROW_ALIGNMENT)

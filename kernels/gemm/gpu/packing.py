@@ -19,6 +19,18 @@ def pack(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> Matrix:
     return replace(packed, bias=None if matrix.bias is None else moved(matrix.bias.to(dtype)))
 
 
+def pack_into(stack: Matrix, index: int, matrix: Matrix) -> None:
+    _copy_into(stack, index, sort_columns(matrix))
+
+
+def _copy_into(stack: Matrix, index: int, matrix: Matrix) -> None:
+    for name, plane in matrix.planes.items():
+        stack.planes[name][index].copy_(plane)
+    if stack.bias is not None:
+        assert matrix.bias is not None
+        stack.bias[index].copy_(matrix.bias)
+
+
 def pack_stack(matrices: Iterable[Matrix], count: int, device: torch.device) -> Matrix:
     """Copy `count` matrices of one format and shape into a stack on the device, one at a time."""
 
@@ -30,11 +42,7 @@ def pack_stack(matrices: Iterable[Matrix], count: int, device: torch.device) -> 
         if stack is None:
             bias = None if matrix.bias is None else stack_of(matrix.bias)
             stack = replace(matrix.with_planes(stack_of), bias=bias)
-        for name, plane in matrix.planes.items():
-            stack.planes[name][place].copy_(plane)
-        if stack.bias is not None:
-            assert matrix.bias is not None
-            stack.bias[place].copy_(matrix.bias)
+        _copy_into(stack, place, matrix)
     if stack is None:
         raise ValueError("A stack needs at least one matrix.")
     return stack

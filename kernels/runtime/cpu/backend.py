@@ -122,6 +122,9 @@ class NumbaOps:
     def pack_stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
         return Packer(self._weight_memory or self.empty, self._run, self._dots).stack(matrices, count)
 
+    def pack_into(self, stack: Matrix, index: int, matrix: Matrix) -> None:
+        Packer(self.empty, self._run, self._dots).overwrite(stack, index, matrix)
+
     def prepare(self, batch: Batch, attention: Attention) -> None:
         """Do nothing, since `attend` finds shared pages as it goes."""
 

@@ -143,6 +143,9 @@ class TritonOps:
     def pack_stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
         return packing.pack_stack(matrices, count, self.device)
 
+    def pack_into(self, stack: Matrix, index: int, matrix: Matrix) -> None:
+        packing.pack_into(stack, index, matrix)
+
     def repack(self, *matrices: Matrix) -> tuple[Matrix, ...]:
         is_chosen = self.selection.fastest.get(humming.layout_key(matrices)) == HUMMING.name
         if not (is_chosen and self.selection.allows(HUMMING) and humming.may_repack(matrices, self.dtype)):

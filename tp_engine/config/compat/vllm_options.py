@@ -277,7 +277,6 @@ LIMITED = (
     *_only("task convert", "auto generate none embed classify score", "The model's files say what it is for"),
     *_only("model_impl", "auto vllm transformers", "Every model runs on the engine's own decoder"),
     *_only("config_format", "auto hf mistral", "The model is read from transformers' files"),
-    *_only("logprobs_mode", "raw_logprobs", "Logprobs are from before temperature and penalties"),
     *_only("mamba_cache_dtype mamba_ssm_cache_dtype", "auto float32", "Recurrent states are kept in float32"),
     *_only("nnodes", "1", "One command starts the ranks of every host, from `--hostfile`"),
     *_only(
@@ -381,9 +380,9 @@ ACCEPTED = (
             custom_histogram_buckets jit_monitor_mode""",
     ),
     *_accepted(
-        "they tune the sleep mode, which is refused",
-        switches="sleep_mode_offload_cudagraph enable_nccl_comm_suspend",
-        values="sleep_mode_backend",
+        "sleep and weight updates need no switch, and a trainer names its own back end",
+        switches="enable_sleep_mode sleep_mode_offload_cudagraph enable_nccl_comm_suspend",
+        values="sleep_mode_backend weight_transfer_config",
         lists="sleep_preserve_parameter_names",
     ),
     *_accepted(
@@ -405,9 +404,9 @@ REFUSED = (
     ),
     *_refused("Pooling is read from the model's files", values="pooler_config"),
     *_refused(
-        "The weights stay as they were loaded until the engine closes",
-        switches="enable_sleep_mode checkpoint_prepare_on_startup",
-        values="weight_transfer_config model_share_config",
+        "The engine takes no snapshot of its processes, and shares no weights with other servers",
+        switches="checkpoint_prepare_on_startup",
+        values="model_share_config",
     ),
     *_refused(
         "The engine does not share its cache or its requests with other servers",

@@ -27,9 +27,7 @@ MISSING_METHODS = {
         start_draft_weight_update update_weight_version set_weight_version compute_weight_checksums""",
         "Use `sleep` to free memory, and give a version with each update of the model's weights.",
     ),
-    **_each(
-        "add_lora remove_lora pin_lora list_loras", "Adapters are given at the start, as `lora_modules`."
-    ),
+    "pin_lora": "An adapter stays on the device until it is unloaded.",
     **_each(
         "collective_rpc apply_model get_model_inspection get_kv_cache_group_metadata from_vllm_config",
         "The engine has none of vLLM's workers, modules or configs.",

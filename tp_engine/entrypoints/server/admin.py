@@ -10,12 +10,14 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 from msgspec import Struct
 
+from tp_engine.checkpoints.hf.adapters import MAX_RANK
 from tp_engine.entrypoints.server.access import Access, read_body
 from tp_engine.entrypoints.server.errors import ApiError, json_response
 from tp_engine.entrypoints.server.generation import ServedLLM
 from tp_engine.entrypoints.server.reply import Json
 from tp_engine.entrypoints.server.settings import ServerSettings
 from tp_engine.errors import EngineError
+from tp_engine.frontend.adapters import MAX_ADAPTERS
 
 T = TypeVar("T")
 THREADS = 32  # A call can block for minutes, so it does not take a thread that other routes need.
@@ -67,6 +69,20 @@ class FinishBody(Struct):
     weight_version: str | None = None
 
 
+class LoadBody(Struct):
+    """The body of /v1/load_lora_adapter."""
+
+    lora_name: str
+    lora_path: str
+    load_inplace: bool = False  # Whether it may replace an adapter of the same name.
+
+
+class UnloadBody(Struct):
+    """The body of /v1/unload_lora_adapter."""
+
+    lora_name: str
+
+
 class AdminRoutes:
     """Translates each route to a method of the engine's `Admin`, which may be in another process."""
 
@@ -88,6 +104,21 @@ class AdminRoutes:
         for method, handlers in (("GET", reads), ("POST", changes)):
             for handler in handlers:
                 routes.add_route(f"/{handler.__name__}", partial(self._answer, handler), [method])
+        for handler in (self.load_lora_adapter, self.unload_lora_adapter):
+            routes.add_route(f"/v1/{handler.__name__}", partial(self._answer, handler), ["POST"])
+
+    async def load_lora_adapter(self, request: Request) -> Json:
+        body = await self._body(request, LoadBody)
+        if body.lora_name in self._settings.served_model_name:
+            raise ApiError(400, f"{body.lora_name} is the model's own name.", "lora_name")
+        await self._call("load_adapter", body.lora_name, body.lora_path, body.load_inplace)
+        return {"message": "Adapter loaded"}
+
+    async def unload_lora_adapter(self, request: Request) -> Json:
+        name = (await self._body(request, UnloadBody)).lora_name
+        if not await self._call("unload_adapter", name):
+            raise ApiError(404, f"There is no adapter named {name!r:.200}.", "lora_name")
+        return {"message": "Adapter unloaded"}
 
     async def pause(self, request: Request) -> Json:
         query = _query(request, PauseQuery)
@@ -173,7 +204,7 @@ class AdminRoutes:
                 "data_parallel_size": engine.options.dp_size,
             },
             "weight_transfer_config": {"backend": "nccl"},
-            "lora_config": None,
+            "lora_config": {"max_lora_rank": MAX_RANK, "max_loras": MAX_ADAPTERS},
         }
         return {"vllm_config": config}
 

@@ -214,7 +214,7 @@ class Service:
         self._check_model(body.model)
         llm = self._serving()
         with refusals_in_terms_of(body.parameters()):
-            generation = body.generation().for_model(body.model, llm.engine)
+            generation = body.generation().for_model(body.model, self.settings)
             record.model = generation.params.lora or self.settings.model_name
             self._admit(generation.sequences, "n" if generation.params.n > 1 else "prompt")
             try:
@@ -272,7 +272,7 @@ class Service:
             "object": "model",
             "created": self._created,
             "owned_by": "tp-engine",
-            "parent": self.settings.model_name if name in self.settings.adapter_names else None,
+            "parent": None if name in self.settings.served_model_name else self.settings.model_name,
             "max_model_len": self._serving().engine.plan.limits.max_seq_len,
         }
 
@@ -280,7 +280,10 @@ class Service:
         return self.state, self.llm.engine.counts() if self.llm else EngineCounts(Stats(), [Stats()])
 
     def _model_names(self) -> list[str]:
-        return [*self.settings.served_model_name, *self.settings.adapter_names]
+        adapters = (
+            [it.name for it in self.llm.engine.spec.adapters] if self.llm else self.settings.adapter_names
+        )
+        return [*self.settings.served_model_name, *filter(None, adapters)]
 
     def _check_model(self, name: str | None) -> None:
         served = self._model_names()

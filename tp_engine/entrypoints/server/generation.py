@@ -32,9 +32,9 @@ class Generation:
     def sequences(self) -> int:
         return len(self.prompts) * self.params.n
 
-    def for_model(self, name: str | None, engine: ServedEngine) -> "Generation":
+    def for_model(self, name: str | None, settings: ServerSettings) -> "Generation":
         """Select the LoRA adapter that the request names as its model, if it names one."""
-        if all(adapter.name != name for adapter in engine.spec.adapters):
+        if name is None or name in settings.served_model_name:
             return self
         return replace(self, params=replace(self.params, lora=name))
 

@@ -15,10 +15,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from tp_engine.checkpoints.hf.adapters import CONFIG, WEIGHT_FILES
 from tp_engine.checkpoints.hf.published import declared_shapes
+from tp_engine.checkpoints.hub import locate_files
 from tp_engine.config import EngineOptions
+from tp_engine.declarations.adapters import Adapter
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import EngineError, InputError, TpEngineError
+from tp_engine.frontend.admin import adapter_slots
 from tp_engine.frontend.admin.private_files import PrivateFiles
 from tp_engine.frontend.admin.trainer import InitInfo, Trainer, UpdateInfo, checked
 from tp_engine.frontend.replicas.gate import PauseMode
@@ -27,6 +31,7 @@ from tp_engine.frontend.supervisor.supervisor import Supervisor
 log = logging.getLogger("tp_engine")
 
 SLEEP_TAGS = frozenset({"weights", "kv_cache"})
+MAX_NAME_LENGTH = 256
 START_TRIES = 3  # A rank may be lost while it loads, through no fault of the weights.
 # Besides twice the model's own, for what a trainer has and the engine does not load, such as an audio tower.
 SPARE_ELEMENTS = 2**30
@@ -67,6 +72,8 @@ class Admin:
         self._lock = threading.RLock()
         self._version = Version(spec, "default")
         self._unproved: Version | None = None  # An update that came while the engine slept.
+        self._adapters = dict(enumerate(spec.adapters, start=1))  # Those that requests may name, by id.
+        self._adapter_copies: set[Path] = set()
         self._is_paused = False
         self._sleeping: frozenset[str] = frozenset()  # The tags that have not been woken.
         self._trainer_lock = threading.RLock()  # It is taken before `_lock`.
@@ -231,6 +238,73 @@ class Admin:
         with self._requests_held(PauseMode.WAIT):
             self._switch_to(version)
 
+    # Adapters
+
+    def load_adapter(self, name: str, path: str, may_replace: bool = False) -> None:
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME_LENGTH):
+            raise InputError(f"lora_name must be 1 to {MAX_NAME_LENGTH} printable characters.")
+        source = locate_files(
+            checked("lora_path", path, str), [CONFIG, WEIGHT_FILES[0]], self._options.download_dir, None
+        )
+        with self._lock:
+            if self._sleeping:
+                raise InputError("The engine is asleep. Wake it before you load an adapter.")
+            if not may_replace and len(self._without(name)) < len(self._adapters):
+                raise InputError(
+                    f"An adapter named {name} is loaded already. Unload it, or give load_inplace."
+                )
+            adapter = self._files.copy_of_adapter(name, source, self._version.spec)
+            self._adapter_copies.add(adapter.path)
+            try:
+                self._adapters = self._without(name) | {self._place(adapter): adapter}
+                self._publish()
+            finally:
+                self._remove_unused_copies()
+
+    def unload_adapter(self, name: str) -> bool:
+        """Return whether there was such an adapter. Its open requests finish, and then its id is free."""
+        with self._lock:
+            was_loaded = len(self._without(name)) < len(self._adapters)
+            self._adapters = self._without(name)
+            self._publish()
+            return was_loaded
+
+    def _without(self, name: str) -> dict[int, Adapter]:
+        return {number: adapter for number, adapter in self._adapters.items() if adapter.name != name}
+
+    def _place(self, adapter: Adapter) -> int:
+        """Give the adapter to every rank, and return its id."""
+        supervisor = self._supervisor
+        spec = self._version.spec
+        taken = self._adapters.keys() | self._call(supervisor.adapters_in_use)
+        free = [number for number in range(1, len(spec.adapters) + 1) if number not in taken]
+        if number := adapter_slots.fitting_slot(spec, adapter, free):
+            self._run(lambda: supervisor.write_adapter(number, adapter))
+            return number
+        self._check_replaceable()
+        # The scales of a quantized KV cache are computed from the weights, including the adapters'.
+        may_be_slot = not supervisor.plan.limits.has_kv_scales
+        spec, numbers = adapter_slots.with_room_for(spec, adapter, free, may_be_slot)
+        with self._requests_held(PauseMode.KEEP):
+            written = supervisor.written_adapters
+            supervisor.written_adapters = {slot: it for slot, it in written.items() if slot not in numbers}
+            self._switch_to(self._version._replace(spec=spec))
+        return numbers[0]
+
+    def _remove_unused_copies(self) -> None:
+        needed = (*self._version.spec.adapters, *self._supervisor.written_adapters.values())
+        for folder in self._adapter_copies - {adapter.path for adapter in needed}:
+            self._adapter_copies.remove(folder)
+            self._files.remove(folder)
+
+    def _publish(self) -> None:
+        """Show requests the present weights and adapters. The supervisor refuses those that name others."""
+        spec = adapter_slots.as_requests_see_it(self._version.spec, self._adapters)
+        self._supervisor.adapter_loads = {
+            number: it.load_id for number, it in enumerate(spec.adapters, start=1)
+        }
+        self._on_new_spec(spec)
+
     # Replacing the worlds
 
     def _switch_to(self, new: Version) -> None:
@@ -252,7 +326,7 @@ class Admin:
                 ) from error
             raise (InputError if isinstance(error, InputError) else EngineError)(problem) from error
         self._version = new
-        self._on_new_spec(new.spec)
+        self._publish()
         if new.spec.path != old.spec.path:
             self._files.remove(old.spec.path)
             log.info("every replica has the new weights, of version %r", new.label)

@@ -15,9 +15,10 @@ from pathlib import Path
 from safetensors import safe_open
 
 from tp_engine.checkpoints import fingerprints
-from tp_engine.checkpoints.hf import published
+from tp_engine.checkpoints.hf import adapters, published
 from tp_engine.checkpoints.hf.names import declared_name
 from tp_engine.config import EngineOptions
+from tp_engine.declarations.adapters import Adapter
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.errors import EngineError, InputError
 from tp_engine.frontend.models import resolve
@@ -115,6 +116,15 @@ class PrivateFiles:
             except InputError as error:
                 raise InputError(str(error).replace(str(folder), "the update")) from error
             return _moved(base, folder)
+
+    def copy_of_adapter(self, name: str, source: Path, spec: ModelSpec) -> Adapter:
+        """Check a PEFT folder against the model, and return it as an adapter with a new `load_id`."""
+        files = safetensors_in(source, adapters.WEIGHT_FILES)
+        adapter = adapters.read_adapter(name, source, spec)
+        with self.new_folder() as folder:
+            for file in (source / adapters.CONFIG, *files):
+                shutil.copyfile(file, folder / file.name)
+            return replace(adapter, path=folder, load_id=int(folder.name), origin=source)
 
     def _gather(self, files: list[Path], folder: Path) -> None:
         """Make a model's folder of these files. Where two have a tensor, the loader takes the later one's."""

@@ -7,6 +7,7 @@ from enum import Enum, StrEnum, auto
 from functools import partial
 from typing import Protocol
 
+from tp_engine.declarations.adapters import Adapter
 from tp_engine.engine.handshake import Fatal, Ready
 from tp_engine.engine.recovery import Action
 from tp_engine.errors import EngineError, TpEngineError
@@ -18,8 +19,10 @@ from tp_engine.frontend.supervisor.suspects import Blame, KnownCulprits
 from tp_engine.frontend.supervisor.world import Loss, World, WorldLost
 from tp_engine.frontend.supervisor.world_starter import WeightsChanged, WorldStarter
 from tp_engine.messages import (
+    AdapterAnswer,
     Began,
     FailureKind,
+    LoadAdapter,
     ProfilerAnswer,
     Progress,
     Request,
@@ -60,6 +63,7 @@ class Owner(Protocol):
     """The supervisor, as a replica sees it."""
 
     culprits: KnownCulprits
+    written_adapters: dict[int, Adapter]  # By slot. Each new world needs them before any request.
 
     def tokenizer_json(self) -> str: ...
 
@@ -96,6 +100,7 @@ class Replica:
         self.resumes_at_once = False
         self._took_requests = False  # `takes_requests` when the owner was last notified.
         self._profiler_answer: asyncio.Future[str | None] | None = None  # Of the last command.
+        self._adapter_answer: asyncio.Future[AdapterAnswer | None] | None = None
 
     @property
     def plan(self) -> MemoryPlan:
@@ -106,6 +111,10 @@ class Replica:
     def is_on_gpus(self) -> bool:
         assert self._ready is not None
         return "cpu" not in self._ready.devices
+
+    @property
+    def world(self) -> World | None:
+        return self._world
 
     @property
     def world_size(self) -> int:
@@ -154,6 +163,8 @@ class Replica:
         self.state = State.READY if world.size == self.starter.size else State.DEGRADED
         world.mark_ready()
         self.stats_logger.begin_world(ready)
+        if written := self._owner.written_adapters:
+            world.send([LoadAdapter(number, adapter, is_replay=True) for number, adapter in written.items()])
         self.requests.attach(world, plan.limits, prefixes)
 
     async def run(self) -> None:
@@ -210,6 +221,17 @@ class Replica:
             self._settle_profiler_answer(PROFILE_LOST)
         return answer
 
+    def write_adapter(self, number: int, adapter: Adapter) -> asyncio.Future[AdapterAnswer | None]:
+        """Have the world write an adapter into a slot. The result is None if the world is lost first."""
+        assert self._world is not None
+        self._adapter_answer = asyncio.Future()
+        self._world.send([LoadAdapter(number, adapter)])
+        return self._adapter_answer
+
+    def _settle_adapter_answer(self, answer: AdapterAnswer | None) -> None:
+        if self._adapter_answer and not self._adapter_answer.done():
+            self._adapter_answer.set_result(answer)
+
     def _settle_profiler_answer(self, error: str | None) -> None:
         if self._profiler_answer and not self._profiler_answer.done():
             self._profiler_answer.set_result(error)
@@ -265,6 +287,7 @@ class Replica:
         world.is_ready = False
         self.requests.detach()
         self._settle_profiler_answer(PROFILE_LOST)
+        self._settle_adapter_answer(None)
         self.stats_logger.end_world()
         return world
 
@@ -283,6 +306,8 @@ class Replica:
                     case Withdrawn(ids):
                         self._owner.on_withdrawn(self.requests.take_withdrawn(ids))
                         self.after_requests_changed()
+                    case AdapterAnswer() as answer:
+                        self._settle_adapter_answer(answer)
                     case ProfilerAnswer(error):
                         self._settle_profiler_answer(error)
                     case Fatal() as fatal:

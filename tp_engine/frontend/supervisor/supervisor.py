@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tp_engine.config import EngineOptions
+from tp_engine.declarations.adapters import Adapter
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.engine.handshake import NOT_KEPT, Ready, Seat, Start
 from tp_engine.errors import EngineError, InputError, TpEngineError
@@ -35,6 +36,7 @@ __all__ = ["State", "Supervisor"]
 
 log = logging.getLogger("tp_engine")
 SETTLE_SECONDS = 3  # The longest wait in `settle`, which normally takes one step.
+MAX_LOST_WRITES = 3  # The times that a world may be lost while it loads one adapter.
 T = TypeVar("T")
 
 
@@ -56,6 +58,8 @@ class Supervisor:
         self.error: TpEngineError | None = None
         self.has_started = False
         self.culprits = KnownCulprits()
+        self.written_adapters: dict[int, Adapter] = {}
+        self.adapter_loads: dict[int, int] = {}  # The `load_id` at each adapter id, once any has changed.
         self.read_tokenizer: Callable[[], str] = str  # The engine sets it, once it has the tokenizer.
         self.size = size
         self._launchers = launchers
@@ -244,6 +248,30 @@ class Supervisor:
         self.culprits = KnownCulprits()
         self._serve_with([it for it in outcomes if not isinstance(it, BaseException)])
 
+    def adapters_in_use(self) -> set[int]:
+        open_choices = [self.gate.choices, *(replica.requests.choices for replica in self.replicas)]
+        return {choice.request.adapter for choices in open_choices for choice in choices.values()}
+
+    async def write_adapter(self, number: int, adapter: Adapter) -> None:
+        """Write an adapter into a free slot of every world, and of those to come."""
+        self.written_adapters.pop(number, None)
+        have_it: set[World | None] = set()
+        losses = 0
+        while losses < MAX_LOST_WRITES:
+            lacking = [it for it in self.replicas if it.world and it.world not in have_it]
+            if have_it and not lacking:
+                self.written_adapters[number] = adapter
+                return
+            worlds = [replica.world for replica in lacking]
+            answers = await asyncio.gather(*(replica.write_adapter(number, adapter) for replica in lacking))
+            if error := next((it.error for it in answers if it and it.error), None):
+                raise InputError(f"The adapter {adapter.name} could not be loaded: {error}")
+            have_it |= {world for world, answer in zip(worlds, answers, strict=True) if answer}
+            losses += None in answers
+            if not lacking:  # Every replica is recovering.
+                await asyncio.sleep(0.05)
+        raise EngineError(f"The ranks were lost {losses} times while they loaded the adapter {adapter.name}.")
+
     # Calls from the replicas: the `Owner` protocol.
 
     def tokenizer_json(self) -> str:
@@ -345,6 +373,11 @@ class Supervisor:
     def _why_refused(self, bundle: Bundle) -> str | None:
         if self.error or self._has_ended:
             return self._why_ended()
+        requests = (job.choices[0].request for job in bundle.jobs)
+        if self.adapter_loads and any(
+            self.adapter_loads.get(it.adapter, 0) != it.adapter_load for it in requests
+        ):
+            return "its adapter was unloaded or replaced before the request could start"
         errors = (self.culprits.error_of(job.choices[0].request) for job in bundle.jobs)
         return next(filter(None, errors), None)
 
