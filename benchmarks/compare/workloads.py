@@ -196,7 +196,11 @@ class Workload:
 
 
 def _multiplied(spec: ModelSpec) -> list[Weight]:
-    return [weight for weight in Shard(spec.arch, spec.precision).weights if weight.role is not Role.LOOKUP]
+    return [
+        weight
+        for weight in Shard(spec.arch, spec.precision).weights
+        if weight.role not in (Role.LOOKUP, Role.TOWER)
+    ]
 
 
 def _attended(window: int, positions: range) -> int:

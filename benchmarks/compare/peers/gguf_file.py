@@ -41,7 +41,7 @@ def write_gguf(spec: ModelSpec, path: Path, file_type: str) -> None:
 
     precision = Precision(DTYPES[file_type])
     source = open_source(replace(spec, precision=precision))
-    whole = Shard(arch, precision)
+    whole = Shard(arch.without_vision(""), precision)
     names = gguf.TensorNameMap(architecture, len(arch.layers))
     for weight in whole.weights:
         is_float32 = weight.columns is None or weight.role is Role.ROUTER  # As llama.cpp's converter has it.
