@@ -264,3 +264,20 @@ def test_each_api_carries_images_from_users_and_tools(tmp_path):
 def test_the_front_does_not_import_pillow():
     code = "import sys, tp_engine.frontend.input_processor; sys.exit('PIL' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_vision_model_takes_a_larger_body_by_default(tmp_path):
+    front = Front(tmp_path, "qwen3_vl")
+    messages = [{"role": "user", "content": [part(file_of(IMAGES[0]) + bytes(7 * 2**20))]}]
+    with scripted_server(max_body_size=None) as server:
+        llm = server.load(front.template, "Noise.")
+        headers = {"Authorization": "Bearer key"}
+        assert (
+            server.http.post("/v1/chat/completions", json={"messages": messages}, headers=headers).status_code
+            == 413
+        )
+        llm.spec, llm._processor = front.spec, front.inputs
+        assert (
+            server.http.post("/v1/chat/completions", json={"messages": messages}, headers=headers).status_code
+            == 200
+        )

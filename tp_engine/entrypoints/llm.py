@@ -247,8 +247,8 @@ class LLM(EngineOwner, AdminMethods):
         **options: Any,
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each of a list of them. `options` are those of `ChatRequest`."""
-        if chat_template_content_format not in ("auto", "string"):
-            raise InputError("chat_template_content_format must be auto or string: content is one string.")
+        if chat_template_content_format not in ("auto", "string", "openai"):  # The template is probed for it.
+            raise InputError("chat_template_content_format must be auto, string or openai.")
         conversations = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         prompts = [{**options, "messages": turns, "tools": tools} for turns in conversations]
         return self.generate(

@@ -461,7 +461,11 @@ SERVER_TABLE = (
     VllmOption("enable_auto_tool_choice", bool, "A model may always choose a tool", allowed=("True",)),
     VllmOption("enable_reasoning", bool, "Reasoning is always told apart from the answer", allowed=("True",)),
     *_only("response_role", "assistant", "A reply's role is always assistant"),
-    *_only("chat_template_content_format", "auto string", "A template gets content as one string"),
+    *_only(
+        "chat_template_content_format",
+        "auto string openai",
+        "A template is probed for the form of content that it takes",
+    ),
     *_only(
         "tool_strict_level",
         "auto function",

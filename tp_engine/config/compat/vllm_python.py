@@ -32,7 +32,9 @@ MISSING_METHODS = {
         "collective_rpc apply_model get_model_inspection get_kv_cache_group_metadata from_vllm_config",
         "The engine has none of vLLM's workers, modules or configs.",
     ),
-    **_each("reset_mm_cache reset_encoder_cache", "Only the text model is loaded."),
+    **_each(
+        "reset_mm_cache reset_encoder_cache", "Images are cached by their content, so no entry goes stale."
+    ),
     **_each(
         """get_metrics get_status get_num_queued_tokens do_log_stats_with_interval is_tracing_enabled
         dead_error check_health_generate should_keep_api_server_alive""",

@@ -59,7 +59,13 @@ def _add_access_flags(group: argparse._ArgumentGroup) -> None:
 
 
 def _add_service_flags(group: argparse._ArgumentGroup) -> None:
-    add_flag(group, ["max_body_size"], str, "a larger one gets 413 (default: 8MiB)", metavar="SIZE")
+    add_flag(
+        group,
+        ["max_body_size"],
+        str,
+        "a larger one gets 413 (default: 8MiB, or 32MiB for a vision model)",
+        metavar="SIZE",
+    )
     add_flag(group, ["max_reply_size"], str, "a larger one gets 400 (default: 256MiB)", metavar="SIZE")
     add_flag(
         group,

@@ -221,7 +221,8 @@ class AdminRoutes:
 
     async def _body(self, request: Request, kind: type[T]) -> T:
         try:
-            return msgspec.json.decode(await read_body(request, self._settings.max_body_size), type=kind)
+            limit = self._settings.body_limit(takes_images=False)
+            return msgspec.json.decode(await read_body(request, limit), type=kind)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise ApiError(400, f"The body is not valid: {error!s:.300}.") from error
 

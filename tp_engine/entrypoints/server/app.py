@@ -165,7 +165,7 @@ class Service:
 
     async def _tokens(self, schema: type[TokensBody], request: Request) -> Response:
         self._access.tenant(request)
-        raw = await read_body(request, self.settings.max_body_size)
+        raw = await read_body(request, self._body_limit)
 
         def answer(budget: RequestBudget) -> Response:
             body = schema.parse(raw)
@@ -180,7 +180,7 @@ class Service:
     async def _generate(self, schema: type[GenerationBody], request: Request) -> Response:
         arrived_at = time.monotonic()
         tenant = self._access.tenant(request)
-        raw = await read_body(request, self.settings.max_body_size)
+        raw = await read_body(request, self._body_limit)
         record: RequestRecord = request.state.record
         prepare = partial(self._prepare, schema, raw, tenant, record)
         llm, reply = await self._preparer.run(request, len(raw), prepare)
@@ -236,7 +236,7 @@ class Service:
     async def _pool(self, schema: type[PoolingBody], request: Request) -> Response:
         arrived_at = time.monotonic()
         tenant = self._access.tenant(request)
-        raw = await read_body(request, self.settings.max_body_size)
+        raw = await read_body(request, self._body_limit)
         record: RequestRecord = request.state.record
         admitted = 0
 
@@ -290,6 +290,11 @@ class Service:
         if name is not None and name not in served:
             names = ", ".join(map(repr, served))
             raise ApiError(404, f"This server has {names}, not {name!r:.200}.", "model", "model_not_found")
+
+    @property
+    def _body_limit(self) -> int:
+        # Until the model is loaded, a request that may turn out to fit must get 503 and not 413.
+        return self.settings.body_limit(self.llm is None or self.llm.engine.spec.arch.vision is not None)
 
     def _serving(self) -> ServedLLM:
         """Return the engine, or raise a 503 if it is loading, draining or stopped."""

@@ -21,7 +21,7 @@ class ServerSettings:
 
     served_model_name: Sequence[str]  # Requests may give any. Replies give the first.
     adapter_names: Sequence[str] = ()
-    max_body_size: int = 8 * 2**20  # Bytes.
+    max_body_size: int | None = None  # Bytes. The default depends on the model: see `body_limit`.
     max_reply_size: int = MAX_REPLY_BYTES
     max_queue: int = 4096  # Sequences, running or waiting.
     drain_timeout: float = 30  # Seconds.
@@ -76,6 +76,10 @@ class ServerSettings:
     @property
     def scheme(self) -> str:
         return "https" if self.ssl_certfile else "http"
+
+    def body_limit(self, takes_images: bool) -> int:
+        """Return the most bytes in a request's body. One photo from a phone may pass the limit for text."""
+        return self.max_body_size or (32 if takes_images else 8) * 2**20
 
     def with_chat_defaults(self, chat: Mapping[str, Any]) -> dict[str, Any]:
         """Fill in the server's parsers and template variables wherever a chat request sets none."""
