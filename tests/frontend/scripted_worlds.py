@@ -59,7 +59,9 @@ class ScriptedWorld(World):
         return False
 
     def ready(self):
-        limits = SimpleNamespace(max_seq_len=self.context, max_batch_size=self.batch, page_size=PAGE)
+        limits = SimpleNamespace(
+            max_seq_len=self.context, max_batch_size=self.batch, page_size=PAGE, is_pooling=False
+        )
         plan = Mock(limits=limits, pages=1000, host_pages=0, advice=[], shape=WorldShape(self.size, 1))
         plan.ranks = [SimpleNamespace(budget=10, total=4, terms={"KV pool": 1})]
         plan.spare_bytes = 1 if self.start.options.spare_world else 0

@@ -6,6 +6,7 @@ update.
 """
 
 import argparse
+import importlib
 import sys
 import tempfile
 import time
@@ -35,9 +36,7 @@ def import_client(listener):
         for chunk in packed.split(2**30):
             group.gloo.broadcast(chunk, src).wait()
 
-    import trl.import_utils
-
-    trl.import_utils.is_vllm_available = lambda **_: True
+    importlib.import_module("trl.import_utils").is_vllm_available = lambda **_: True
     stand_ins = {
         "vllm.utils.network_utils": SimpleNamespace(get_ip=lambda: "127.0.0.1"),
         "vllm.distributed.weight_transfer.nccl_common": SimpleNamespace(trainer_init=trainer_init),
@@ -64,6 +63,13 @@ def largest_gap(ours, samples):
     return (torch.cat(ours).detach() - theirs).abs().max().item()
 
 
+def check_other_calls(client):
+    reply = client.chat([[{"role": "user", "content": "Hello"}]], n=2, max_tokens=2)
+    assert len(reply["completion_ids"]) == 2
+    scored = client.get_sequence_logprobs([[5, 6, 7, 8]], [2], top_logprobs=2)
+    assert scored["actual_token_ids"] == [[[7], [8]]]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -80,6 +86,7 @@ def main():
             f"http://127.0.0.1:{server.port}", group_port=listener.getsockname()[1]
         )
         client.init_communicator(device="cuda")  # The client only checks the device's name.
+        check_other_calls(client)
         for step in range(args.steps + 1):
             samples = client.generate(PROMPTS, n=GROUP, temperature=TEMPERATURE, max_tokens=12)
             logprobs = list(trainers_logprobs(model, samples))

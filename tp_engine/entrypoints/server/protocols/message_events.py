@@ -100,7 +100,7 @@ class MessageReply(Reply):
 
     def _ending(self) -> Json:
         output = self.choices[0].output
-        if output.finish_reason == "length":
+        if output.finish_reason in ("length", "abort"):
             return {"stop_reason": "max_tokens", "stop_sequence": None}
         if self._transcript.has_whole_calls:
             return {"stop_reason": "tool_use", "stop_sequence": None}

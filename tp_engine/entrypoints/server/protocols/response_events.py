@@ -96,7 +96,7 @@ class ResponseReply(Reply):
 
     @property
     def _is_cut_short(self) -> bool:
-        return self.choices[0].output.finish_reason == "length"
+        return self.choices[0].output.finish_reason in ("length", "abort")
 
     def _response(self, status: str) -> Json:
         return {
