@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct, field
@@ -117,6 +117,7 @@ class Request(Message):
     stop_ids: frozenset[int] = frozenset()
     adapter: int = 0  # The LoRA adapter's number, or 0 for the base model.
     adapter_load: int = 0  # That adapter's `load_id`.
+    adapter_name: str | None = None  # For KV events.
     cache_salt: bytes = b""  # Only requests with the same salt share cached prefixes.
     # Whether the prompt ends with a user's turn. A template may rewrite what follows it in the next turn.
     ends_with_user_turn: bool = False
@@ -285,6 +286,29 @@ class Finish(Struct):
     pooled: bytes | None = None  # float32 [width]: a pooling model's result
 
 
+class PageContents(Struct, array_like=True, gc=False):
+    """What a cached page holds, from which another program can derive a hash of its own."""
+
+    parent: bytes | None  # The hash of the page before it, if there is one.
+    tokens: bytes  # As 32-bit integers.
+    adapter_name: str | None
+
+
+class CachedPage(Struct, array_like=True, gc=False):
+    """Where the page with a prefix hash is now."""
+
+    hash: bytes
+    tier: Literal["device", "host"] | None  # None once it has left the prefix cache.
+    contents: PageContents | None = None  # Sent when the page is first cached, if events are published.
+
+
+class CacheChanges(Struct, array_like=True):
+    """The pages that have entered, left or moved within the prefix cache since the last report."""
+
+    pages: list[CachedPage]
+    is_whole: bool = False  # Whether these are all the pages that are cached.
+
+
 class Progress(Message):
     """The output of a committed step, like vLLM's `EngineCoreOutputs`.
 
@@ -298,6 +322,7 @@ class Progress(Message):
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     cached_tokens: dict[int, int] = field(default_factory=dict)  # By request id.
     preempted: list[int] = field(default_factory=list)  # The requests preempted since the last step.
+    cache_changes: CacheChanges | None = None
     finished: list[Finish] = field(default_factory=list)
     failure: FailureRecord | None = None
     stats: Stats = field(default_factory=Stats)

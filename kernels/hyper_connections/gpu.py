@@ -206,4 +206,5 @@ def write_streams(update: Tensor, mixing: Tensor, streams: Tensor) -> None:
         COUNT=count,
         PADDED=next_power_of_2(count),
         BLOCK_HIDDEN=BLOCK_HIDDEN,
+        num_warps=2,
     )

@@ -7,11 +7,14 @@ from itertools import count
 from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
+from msgspec.structs import replace
+
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.stages import WorldShape
 from tp_engine.engine.handshake import Preload, Ready, Start, Status
 from tp_engine.frontend.choice import Choice
 from tp_engine.frontend.input_processor import Job
+from tp_engine.frontend.replicas.router import prefix_hashes
 from tp_engine.frontend.stats_logger import StatsLogger
 from tp_engine.frontend.supervisor import growth, restart_policy, spare, world_starter
 from tp_engine.frontend.supervisor.supervisor import Supervisor
@@ -19,6 +22,8 @@ from tp_engine.frontend.supervisor.suspects import Origin
 from tp_engine.frontend.supervisor.world import Loss, World, WorldLost
 from tp_engine.messages import (
     Began,
+    CacheChanges,
+    CachedPage,
     Cancel,
     FailureKind,
     Finish,
@@ -34,6 +39,7 @@ from tp_engine.messages import (
 POISON = 295
 LENGTH = 300
 PAGE = 4
+HASHING = SimpleNamespace(page_size=PAGE, hashes_next_token=False, long_rope_after=0)
 _ids = count()
 
 
@@ -60,7 +66,7 @@ class ScriptedWorld(World):
 
     def ready(self):
         limits = SimpleNamespace(
-            max_seq_len=self.context, max_batch_size=self.batch, page_size=PAGE, is_pooling=False
+            max_seq_len=self.context, max_batch_size=self.batch, is_pooling=False, **vars(HASHING)
         )
         plan = Mock(limits=limits, pages=1000, host_pages=0, advice=[], shape=WorldShape(self.size, 1))
         plan.ranks = [SimpleNamespace(budget=10, total=4, terms={"KV pool": 1})]
@@ -124,7 +130,7 @@ class ScriptedWorld(World):
         return Began(1, list(self.requests)[: self.batch]) if self.has_announced else self.step()
 
     def step(self):
-        progress = Progress()
+        progress = Progress(cache_changes=CacheChanges([]))
         for id, request in list(self.requests.items())[: self.batch]:
             position = len(request.tokens) + self.gained[id]
             progress.ids.append(id)
@@ -133,6 +139,9 @@ class ScriptedWorld(World):
             if position + 1 == request.max_len:
                 progress.finished.append(Finish(id, FinishReason.LENGTH))
                 del self.requests[id]
+                whole = replace(request, tokens=[*request.tokens, *range(len(request.tokens), position)])
+                hashes = prefix_hashes(whole, HASHING)
+                progress.cache_changes.pages += [CachedPage(hash, "device") for hash in hashes]
         self.stats.output_tokens += len(progress.tokens)
         self.stats.waiting = max(0, len(self.requests) - self.batch)
         progress.stats = copy(self.stats)

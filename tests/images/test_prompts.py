@@ -16,7 +16,7 @@ from tp_engine.errors import InputError
 from tp_engine.frontend.images.preprocessing import ProcessedImage
 from tp_engine.frontend.images.reader import ImageCache
 from tp_engine.frontend.prompts import TooLong
-from tp_engine.frontend.replicas.router import page_keys
+from tp_engine.frontend.replicas.router import prefix_hashes
 
 IMAGES = [noise(83, 50), noise(30, 71, seed=1)]
 CALL = {"id": "call12345", "type": "function", "function": {"name": "look", "arguments": "{}"}}
@@ -182,7 +182,8 @@ def test_the_router_tells_images_apart(tmp_path):
     front = Front(tmp_path, "qwen3_vl")
     one, other = (front.ask("Some words first. " * 4, part(noise(64, 64, seed))) for seed in (0, 1))
     assert one.tokens == other.tokens
-    shared = set(page_keys(one, one.tokens, 8)) & set(page_keys(other, other.tokens, 8))
+    limits = SimpleNamespace(page_size=8, hashes_next_token=False, long_rope_after=0)
+    shared = set(prefix_hashes(one, limits)) & set(prefix_hashes(other, limits))
     assert len(shared) == one.spans[0].offset // 8
 
 

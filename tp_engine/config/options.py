@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from tp_engine.config.kv_events import parse_kv_events
 from tp_engine.config.values import (
     MAX_INT32,
     check_number,
@@ -222,6 +223,9 @@ class EngineOptions:
     max_tokens_in_paged_kvcache: int | None = count_option("most tokens in the KV pool")
     kv_cache_memory_bytes: int | None = option(None, "the size of each rank's KV pool", type=parse_bytes)
     device_memory: int | None = option(None, "memory to plan for, such as 24GiB", type=parse_bytes)
+    kv_events_config: Mapping[str, Any] | None = option(
+        None, "publish the prefix cache's changes over ZeroMQ, for a router", type=dict
+    )
     kv_host_cache_bytes: int = option(0, "host memory, a rank, for evicted prefix pages", type=parse_bytes)
 
     enable_kv_cache_reuse: bool = option(
@@ -312,6 +316,7 @@ class EngineOptions:
             raise InputError(
                 f"allowed_media_domains takes whole host names, with no scheme or port, not {urls[0]!r:.60}."
             )
+        self.kv_events = parse_kv_events(self.kv_events_config)
         self.faults = [Fault.parse(spec) for spec in self.inject_fault]
         if any((fault.replica or 0) >= self.dp_size for fault in self.faults):
             raise InputError(f"inject_fault needs a replica below dp_size, which is {self.dp_size}.")

@@ -99,6 +99,8 @@ class Leader:
         self.stats.running = len(self.scheduler.running)
         self.stats.waiting = len(self.scheduler.waiting)
         progress.stats = self.stats
+        if changes := self.scheduler.pool.changes:
+            progress.cache_changes = changes.take()
         self.send(progress)
 
     def _plan(self) -> Step | None:

@@ -16,6 +16,7 @@ from tp_engine.engine.profiling import Profile
 from tp_engine.engine.ranks import unknown_command
 from tp_engine.engine.startup import Loaded
 from tp_engine.errors import EngineError
+from tp_engine.kv_cache.events import ChangeLog
 from tp_engine.kv_cache.page_pool import PagePool
 from tp_engine.messages import (
     AdapterAnswer,
@@ -54,9 +55,12 @@ class Service:
         self.spec = start.spec
         self.options = options
         self.channel = channel
+        pool = PagePool(plan.pages, plan.host_pages)
+        if options.kv_events or options.dp_size > 1:
+            pool.changes = ChangeLog(pool, with_contents=options.kv_events is not None)
         self.scheduler = Scheduler(
             plan.limits,
-            PagePool(plan.pages, plan.host_pages),
+            pool,
             start.stats,
             host_state_slots=plan.host_state_slots,
             reuse=options.enable_kv_cache_reuse,

@@ -319,6 +319,7 @@ class InputProcessor:
             stop_ids=checked.stop_ids if params.ignore_eos else checked.stop_and_eos_ids,
             adapter=checked.adapter,
             adapter_load=checked.adapter_load,
+            adapter_name=params.lora if checked.adapter else None,
             # A LoRA adapter changes the keys and values, so each adapter has its own cached prefixes.
             cache_salt=str.encode(f"{checked.adapter_key} {cache_salt}", errors="surrogatepass"),
             ends_with_user_turn=read.chat is not None and read.chat.ends_with_user_turn,

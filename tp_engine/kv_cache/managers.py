@@ -127,6 +127,8 @@ class PagedManager(CacheManager):
         for entry in entries:
             for table in self.tables:
                 self.pool.cache(seq.tables[table][entry], self._key(hashes, table, entry))
+            if self.pool.changes and self.tables[0] == 0:
+                self.pool.changes.describe(seq, hashes, entry // self.pages_per_hash, self.limits.page_size)
 
     def _pages(self, seq: Sequence, start: int) -> list[int]:
         """Return the pages from this entry on, by position, so that a prefix is evicted from its end."""

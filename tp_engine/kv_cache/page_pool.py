@@ -4,8 +4,9 @@ The pool is also the prefix cache: a cached page that no sequence uses keeps its
 """
 
 from collections import Counter, OrderedDict
-from typing import Protocol
+from typing import Literal, Protocol
 
+from tp_engine.kv_cache.events import ChangeLog
 from tp_engine.messages import PageMove
 
 KeyedPages = list[tuple[int, bytes]]  # Pages with their keys, the least recently used first.
@@ -41,6 +42,7 @@ class PagePool:
         self.host_size = host_pages
         self.listener: PoolListener | None = None
         self.host_listener: PoolListener | None = None
+        self.changes: ChangeLog | None = None  # For the router and the KV events.
         self._moves: list[PageMove] = []
         self._ref_counts: Counter[int] = Counter()
         # Pages from this number on have never been used, so on a CPU they take no physical memory yet.
@@ -72,6 +74,14 @@ class PagePool:
 
     def is_cached(self, key: bytes) -> bool:
         return key in self._page_of or key in self._on_host
+
+    def tier_of(self, key: bytes) -> Literal["device", "host"] | None:
+        if key in self._page_of:
+            return "device"
+        return "host" if key in self._on_host else None
+
+    def cached_keys(self) -> list[bytes]:
+        return [*self._page_of, *self._on_host]
 
     def is_in_use(self, key: bytes) -> bool:
         """Whether the page with this key is in use, so that reusing it leaves `available` unchanged."""
@@ -121,6 +131,8 @@ class PagePool:
         self._key_of[page] = key
         if self.listener:
             self.listener.cached(page, key, is_copy)
+        if self.changes:
+            self.changes.touch(key)
         if key in self._on_host:
             self._host_free.append(self._take_from_host(key))
 
@@ -192,6 +204,8 @@ class PagePool:
         host_page = self._on_host.pop(key)
         if self.host_listener:
             self.host_listener.evicted(host_page, key)
+        if self.changes:
+            self.changes.touch(key)
         return host_page
 
     def _uncache(self, page: int) -> bytes:
@@ -200,6 +214,8 @@ class PagePool:
         del self._page_of[key]
         if self.listener:
             self.listener.evicted(page, key)
+        if self.changes:
+            self.changes.touch(key)
         return key
 
     def _evict_to_host(self, page: int) -> None:

@@ -92,6 +92,8 @@ class Scheduler:
             if seq.has_grammar:
                 self.awaiting_masks.append(seq)
         self.record.write_rows(self.running.values())
+        if self.pool.changes:
+            self.pool.changes.resend_all()
 
     def reset_prefix_cache(self, number: int) -> None:
         """Carry out the front's reset of this number, unless an earlier leader has done so."""

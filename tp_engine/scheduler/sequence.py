@@ -19,6 +19,7 @@ from tp_engine.scheduler.edits import Bias, LogitEditor
 if TYPE_CHECKING:
     from tp_engine.scheduler.step import Chunk
 
+HASH_BYTES = 20  # Of a prefix hash.
 GREEDY_BELOW = 1e-5  # Any temperature up to this means greedy sampling.
 
 
@@ -197,7 +198,7 @@ class Sequence:
         for page in range(len(hashes), count):
             before = hashes[-1] if hashes else self._root_hash()
             start = page * page_size
-            digest = blake2b(before, digest_size=20)
+            digest = blake2b(before, digest_size=HASH_BYTES)
             end = start + page_size + self.hash_overlap
             digest.update(self.tokens[start:end])
             if self.prompt.spans:

@@ -411,7 +411,7 @@ REFUSED = (
     *_refused(
         "The engine does not share its cache or its requests with other servers",
         switches="tokens_only",
-        values="kv_transfer_config kv_events_config ec_transfer_config ec_events_config",
+        values="kv_transfer_config ec_transfer_config ec_events_config",
     ),
     *_refused(
         "One front starts and routes to all the replicas. Use `dp_size` and `hostfile`",

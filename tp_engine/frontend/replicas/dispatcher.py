@@ -69,10 +69,11 @@ class Dispatcher:
         if len(self.replicas) == 1:
             return self.replicas[0]
         candidates = self._candidates(bundle)
-        keys = candidates[0].requests.prefixes.keys_of(bundle.open_choices[0])
-        matches = [router.Candidate(it.requests.prefixes.match(keys), it.load) for it in candidates]
+        first = bundle.open_choices[0]
+        hashes = candidates[0].requests.prefix_hashes(first)
+        matches = [router.Candidate(it.requests.prefixes.match(hashes), it.load) for it in candidates]
         chosen = candidates[router.choose(matches)]
-        chosen.requests.prefixes.add_prompt(keys)
+        chosen.requests.prefixes.add_prompt(first.id, hashes)
         return chosen
 
     def _candidates(self, bundle: Bundle) -> list[Replica]:

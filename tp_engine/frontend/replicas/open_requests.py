@@ -11,7 +11,7 @@ from tp_engine.config import EngineOptions
 from tp_engine.declarations.buffers import Limits
 from tp_engine.frontend.choice import Choice
 from tp_engine.frontend.input_processor import Job, why_it_cannot_fit
-from tp_engine.frontend.replicas.router import PrefixIndex
+from tp_engine.frontend.replicas.router import PrefixIndex, prefix_hashes
 from tp_engine.frontend.supervisor.restart_policy import RestartPolicy
 from tp_engine.frontend.supervisor.suspects import CANARY
 from tp_engine.frontend.supervisor.world import World
@@ -59,7 +59,7 @@ class OpenRequests:
         self, options: EngineOptions, policy: RestartPolicy, tokenizer_json: Callable[[], str]
     ) -> None:
         self.choices: dict[int, Choice] = {}
-        self.prefixes = PrefixIndex()  # What the world has probably cached.
+        self.prefixes = PrefixIndex()
         self._options = options
         self._policy = policy
         self._suspects = policy.suspects
@@ -78,9 +78,8 @@ class OpenRequests:
 
     # The connection to the world.
 
-    def attach(self, world: World, limits: Limits, prefixes: PrefixIndex) -> None:
+    def attach(self, world: World, limits: Limits) -> None:
         """Start using a new world. `release` then sends it the held requests."""
-        self.prefixes = prefixes
         self._world = world
         self._limits = limits
         self._world_has_vocabulary = False
@@ -89,7 +88,7 @@ class OpenRequests:
             self._send([ClearCache(self._cache_resets)])
 
     def detach(self) -> None:
-        """Forget the world. The estimate of its prefix cache stays, since the next world may inherit it."""
+        """Forget the world. The mirror of its prefix cache stays, since the next world may inherit it."""
         self._world = None
         self.choices.pop(CANARY, None)
         for choice in self.choices.values():
@@ -98,7 +97,7 @@ class OpenRequests:
     def clear_cache(self) -> None:
         self._cache_resets += 1
         self._send([ClearCache(self._cache_resets)])
-        self.prefixes.clear()
+        self.prefixes.mirror.clear()
 
     def release(self) -> None:
         """Send the world the held requests, except those that must wait while suspects are tried."""
@@ -121,6 +120,8 @@ class OpenRequests:
     def apply(self, progress: Progress) -> None:
         """Give each choice its output from a committed step, and cancel those that hit a stop string."""
         self._policy.stepped(progress.ids)
+        if progress.cache_changes:
+            self.prefixes.mirror.apply(progress.cache_changes)
         for id, count in progress.cached_tokens.items():
             if choice := self.choices.get(id):
                 choice.output.cached_tokens = count
@@ -157,6 +158,11 @@ class OpenRequests:
         """Return whether the bundle fits this replica's context without any output being cut short."""
         firsts = (choice for job in bundle.jobs for choice in job.open_choices[:1])
         return all(self._problem_with(choice.request) is None for choice in firsts)
+
+    def prefix_hashes(self, choice: Choice) -> list[bytes]:
+        """Return the hashes of the pages that a choice could find in this replica's prefix cache."""
+        assert self._limits is not None
+        return prefix_hashes(choice.resumed(), self._limits) if self._options.enable_kv_cache_reuse else []
 
     def take_held(self, suspects_too: bool) -> list[Bundle]:
         """Remove and return the bundles that have no choice in the world."""
@@ -225,6 +231,7 @@ class OpenRequests:
         for id in ids:
             del self.choices[id]
             del self._bundles[id]
+            self.prefixes.remove_prompt(id)
             self._suspects.remove(id)
         return bundle
 
@@ -269,8 +276,7 @@ class OpenRequests:
         if choice := self.choices.pop(id, None):
             self._bundles.pop(id, None)
             self._policy.ended(id, is_complete=reason in ("stop", "length"))
-            if reason != "error":
-                self.prefixes.add_answer(choice)
+            self.prefixes.remove_prompt(id)
             choice.finish(reason, error)
 
 

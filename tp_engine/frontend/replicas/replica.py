@@ -5,14 +5,13 @@ import logging
 import time
 from enum import Enum, StrEnum, auto
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from tp_engine.declarations.adapters import Adapter
 from tp_engine.engine.handshake import Fatal, Ready
 from tp_engine.engine.recovery import Action
 from tp_engine.errors import EngineError, TpEngineError
 from tp_engine.frontend.replicas.open_requests import Bundle, OpenRequests
-from tp_engine.frontend.replicas.router import PrefixIndex
 from tp_engine.frontend.stats_logger import ReplicaStatsLogger
 from tp_engine.frontend.supervisor.restart_policy import Attempt, RestartPolicy, Trust
 from tp_engine.frontend.supervisor.suspects import Blame, KnownCulprits
@@ -31,6 +30,9 @@ from tp_engine.messages import (
     Withdrawn,
 )
 from tp_engine.planner.plan import MemoryPlan
+
+if TYPE_CHECKING:
+    from tp_engine.frontend.replicas.kv_events import KvEventPublisher
 
 log = logging.getLogger("tp_engine")
 PROFILE_LOST = "the ranks that held it were lost"
@@ -63,6 +65,7 @@ class Owner(Protocol):
     """The supervisor, as a replica sees it."""
 
     culprits: KnownCulprits
+    publishers: dict[int, "KvEventPublisher"]  # By the replica's number, if KV events are published.
     written_adapters: dict[int, Adapter]  # By slot. Each new world needs them before any request.
 
     def tokenizer_json(self) -> str: ...
@@ -149,13 +152,12 @@ class Replica:
 
     def begin(self, world: World, ready: Ready) -> None:
         """Adopt a world that has loaded the model. `run` then handles its messages."""
-        options = self.starter.options
         plan = ready.plan
-        prefixes = PrefixIndex()
-        if ready.has_old_cache:
-            prefixes = self.requests.prefixes
-        elif options.dp_size > 1 and options.enable_kv_cache_reuse:
-            prefixes = PrefixIndex(plan.pages + plan.host_pages, plan.limits.page_size)
+        mirror = self.requests.prefixes.mirror
+        if publisher := self._owner.publishers.get(self.starter.number):
+            publisher.follow(mirror, plan.limits.page_size)
+        if not ready.has_old_cache:
+            mirror.clear()
         self._world = world
         self._ready = ready
         self._has_failed_to_start = False
@@ -165,7 +167,7 @@ class Replica:
         self.stats_logger.begin_world(ready)
         if written := self._owner.written_adapters:
             world.send([LoadAdapter(number, adapter, is_replay=True) for number, adapter in written.items()])
-        self.requests.attach(world, plan.limits, prefixes)
+        self.requests.attach(world, plan.limits)
 
     async def run(self) -> None:
         """Serve and replace lost worlds until the replica retires. Raises if a world cannot be replaced."""
@@ -179,6 +181,7 @@ class Replica:
                 await self._replace_world(loss)
         except TpEngineError:
             self.state = State.FAILED
+            self.requests.prefixes.mirror.clear()
             raise
         finally:  # The engine may be closing.
             self._settle_profiler_answer(PROFILE_LOST)
@@ -194,6 +197,7 @@ class Replica:
         if self._world:
             self._stop_serving()
         self.state = State.SLEEPING
+        self.requests.prefixes.mirror.clear()
         self._leaving = None
         self._avoid = frozenset()
 

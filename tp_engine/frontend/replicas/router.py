@@ -1,13 +1,15 @@
 """Prefix-aware routing: a request goes to the replica with its longest cached prefix, unless that is busy."""
 
-from collections import OrderedDict, defaultdict
+from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
-from tp_engine.frontend.choice import Choice
-from tp_engine.messages import Request
+from tp_engine.declarations.buffers import Limits
+from tp_engine.frontend.replicas.cache_mirror import CacheMirror
+from tp_engine.messages import CachedPage, Request
+from tp_engine.scheduler.sequence import Sequence as SequenceState
 
-MAX_REMEMBERED_PAGES = 2**17  # For each replica, at about 100 bytes each.
 # A conversation continues each of its prefixes once. One that has had this many continuations is common to
 # many requests, as a system prompt is, and is worth computing on another replica too.
 COMMON_AFTER = 2
@@ -15,7 +17,7 @@ OWN_PREFIX_SLACK = 8  # In sequences. See `is_much_busier`.
 
 
 class Match(NamedTuple):
-    """The longest prefix of a prompt that a replica has seen."""
+    """The longest prefix of a prompt that a replica has, or soon will have."""
 
     pages: int = 0
     is_common: bool = False
@@ -46,65 +48,58 @@ def is_much_busier(load: int, other_load: int) -> bool:
     return load > 2 * other_load + OWN_PREFIX_SLACK
 
 
-def page_keys(request: Request, tokens: list[int], page_size: int) -> list[int]:
-    """Return a chained prefix hash for each full page of `tokens`.
-
-    A collision only misroutes a request, so Python's own hash is good enough.
-    """
-    span_hashes: defaultdict[int, list[bytes]] = defaultdict(list)  # By the page in which each begins.
-    for span in request.spans:
-        span_hashes[span.offset // page_size].append(span.content_hash)
-    keys: list[int] = []
-    key = hash(request.cache_salt)
-    for end in range(page_size, len(tokens) + 1, page_size):
-        key = hash((key, *tokens[end - page_size : end]))
-        if len(keys) in span_hashes:
-            key = hash((key, *span_hashes[len(keys)]))
-        keys.append(key)
-    return keys
+def prefix_hashes(request: Request, limits: Limits) -> list[bytes]:
+    """Return the hashes under which a leader with these limits caches the full pages of a request."""
+    seq = SequenceState(request)
+    seq.hash_overlap = int(limits.hashes_next_token)
+    seq.choose_rope(limits)
+    return seq.page_hashes(seq.hashable_pages(limits.page_size), limits.page_size)
 
 
 class PrefixIndex:
-    """The frontend's estimate of one replica's prefix cache: an LRU set of the page hashes sent to it.
+    """The prefixes of one replica: those in its cache, and those of the open requests that were routed to it.
 
-    It holds as many pages as the replica's cache, up to a limit. With a capacity of 0 it costs nothing, which
-    is how a single replica uses it.
+    The latter may not have been computed yet, but a request that follows them there will find them.
     """
 
-    def __init__(self, pages: int = 0, page_size: int = 1) -> None:
-        self.capacity = min(pages, MAX_REMEMBERED_PAGES)
-        self.page_size = page_size
-        self._continuations: OrderedDict[int, int] = OrderedDict()  # A count by page hash, in LRU order.
+    def __init__(self) -> None:
+        self.mirror = CacheMirror()
+        self.mirror.listeners.append(self)
+        self._prompts: dict[int, list[bytes]] = {}  # The hashes of each routed prompt, by its choice's id.
+        self._expected: Counter[bytes] = Counter()
+        self._continuations: Counter[bytes] = Counter()  # How many prompts' matches have ended at a page.
 
-    def keys_of(self, choice: Choice) -> list[int]:
-        if not self.capacity:
-            return []
-        return page_keys(choice.request, choice.request.tokens + choice.output.token_ids, self.page_size)
-
-    def match(self, keys: list[int]) -> Match:
-        pages = 0
-        while pages < len(keys) and keys[pages] in self._continuations:
-            pages += 1
+    def match(self, hashes: list[bytes]) -> Match:
+        pages = sum(1 for _ in takewhile(self._has, hashes))
         if not pages:
             return Match()
-        return Match(pages, is_common=self._continuations[keys[pages - 1]] >= COMMON_AFTER)
+        return Match(pages, is_common=self._continuations[hashes[pages - 1]] >= COMMON_AFTER)
 
-    def add_prompt(self, keys: list[int]) -> None:
+    def add_prompt(self, id: int, hashes: list[bytes]) -> None:
         """Record a prompt that was routed here, and count it as a continuation of its matched prefix."""
-        if pages := self.match(keys).pages:
-            self._continuations[keys[pages - 1]] += 1
-        self._touch(keys)
+        if pages := self.match(hashes).pages:
+            self._continuations[hashes[pages - 1]] += 1
+        self._prompts[id] = hashes
+        self._expected.update(hashes)
 
-    def add_answer(self, choice: Choice) -> None:
-        """Record a finished sequence, since the conversation's next prompt will begin with it."""
-        if choice.output.token_ids:
-            self._touch(self.keys_of(choice))
+    def remove_prompt(self, id: int) -> None:
+        """Expect nothing more of a choice that has ended or left. Its cached pages still count."""
+        for hash in self._prompts.pop(id, ()):
+            self._expected[hash] -= 1
+            if not self._expected[hash]:
+                del self._expected[hash]
+                self._forget_if_gone(hash)
 
-    def clear(self) -> None:
+    def changed(self, mirror: CacheMirror, left: list[CachedPage], arrived: list[CachedPage]) -> None:
+        for page in left:
+            self._forget_if_gone(page.hash)
+
+    def cleared(self, mirror: CacheMirror) -> None:
         self._continuations.clear()
 
-    def _touch(self, keys: list[int]) -> None:
-        for key in reversed(keys):  # As in the page pool, a prefix's end is forgotten before its start.
-            self._continuations[key] = self._continuations.pop(key, 0)
-        while len(self._continuations) > self.capacity:
-            self._continuations.popitem(last=False)
+    def _has(self, hash: bytes) -> bool:
+        return hash in self.mirror.pages or hash in self._expected
+
+    def _forget_if_gone(self, hash: bytes) -> None:
+        if not self._has(hash):
+            self._continuations.pop(hash, None)

@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.adapters import Adapter
@@ -31,6 +31,9 @@ from tp_engine.frontend.supervisor.world_starter import WeightsChanged, WorldSta
 from tp_engine.launch.launcher import Launcher
 from tp_engine.planner.plan import MemoryPlan
 from tp_engine.planner.spare import keeps_memory
+
+if TYPE_CHECKING:
+    from tp_engine.frontend.replicas.kv_events import KvEventPublisher
 
 __all__ = ["State", "Supervisor"]
 
@@ -58,6 +61,7 @@ class Supervisor:
         self.error: TpEngineError | None = None
         self.has_started = False
         self.culprits = KnownCulprits()
+        self.publishers: dict[int, KvEventPublisher] = {}
         self.written_adapters: dict[int, Adapter] = {}
         self.adapter_loads: dict[int, int] = {}  # The `load_id` at each adapter id, once any has changed.
         self.read_tokenizer: Callable[[], str] = str  # The engine sets it, once it has the tokenizer.
@@ -146,6 +150,8 @@ class Supervisor:
             self._fail_open_requests()
             await asyncio.gather(*(starter.close() for starter in self._starters))
             self._keeper.close()
+            for publisher in self.publishers.values():
+                publisher.close()
 
     # Calls from the engine client.
 
@@ -290,6 +296,7 @@ class Supervisor:
     # Starting and replacing replicas.
 
     async def _start(self, model: Awaitable[Start]) -> None:
+        self._open_publishers()
         try:
             worlds = [await starter.launch(self.size) for starter in self._starters]
         except OSError as error:
@@ -319,6 +326,15 @@ class Supervisor:
 
     def _keeps_memory(self, launcher: Launcher | None) -> bool:
         return keeps_memory(self.options) and launcher is not None and not launcher.spans_hosts
+
+    def _open_publishers(self) -> None:
+        if config := self.options.kv_events:
+            from tp_engine.frontend.replicas.kv_events import KvEventPublisher  # It imports ZeroMQ.
+
+            for number in range(len(self._starters)):
+                publisher = self.publishers[number] = KvEventPublisher(config, number)
+                publisher.open()
+                self._spawn(publisher.serve_replays())
 
     def _open_keeper(self) -> None:
         if any(map(self._keeps_memory, self._launchers)):
