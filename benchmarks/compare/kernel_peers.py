@@ -1,4 +1,4 @@
-"""torch's own way to do each kernel's job."""
+"""The PyTorch baselines against which the kernel benchmark times each of the engine's kernels."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +17,10 @@ Call = Callable[[], object]
 
 
 class Peers:
-    """Each method makes inputs of the given shapes, and returns the call to time."""
+    """The baselines. Each method makes random inputs of the given shapes, and returns the call to time.
+
+    In a GEMM, the activations are [tokens, columns] and the weights are [rows, columns].
+    """
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -46,7 +49,7 @@ class Peers:
         return call
 
     def fp8(self, tokens: int, rows: int, columns: int) -> Call:
-        """Its activations are already fp8, while our time includes rounding them."""
+        """An fp8 GEMM on activations that are already fp8. The engine's time includes quantizing them."""
         x = self.random(tokens, columns).to(torch.float8_e4m3fn)
         weights = self.random(rows, columns).to(torch.float8_e4m3fn)
         one = torch.ones((), device=self.device)
@@ -64,7 +67,7 @@ class Peers:
         return partial(torch._weight_int4pack_mm, x, packed, INT4.group, scales)
 
     def attention(self, backend: SDPBackend, layer: Layer, sequences: int, new: int, context: int) -> Call:
-        """Over contiguous K and V, with no pages to look up."""
+        """SDPA of `new` queries for each sequence over contiguous K and V, with no block table to look up."""
         queries = self.random(sequences, layer.heads, new, layer.head_dim)
         keys = self.random(sequences, layer.kv_heads, context, layer.head_dim)
         values = self.random(*keys.shape)
@@ -78,13 +81,13 @@ class Peers:
         return call
 
     def mla(self, shape: MLAShape, sequences: int, new: int, context: int) -> Call:
-        """The weight-absorbed form over contiguous latents. Our time also includes its two projections."""
+        """Weight-absorbed MLA over contiguous latents. The engine's time also includes W_UK and W_UV."""
         queries = self.random(sequences, new * shape.heads, shape.cached_dim)
         latents = self.random(sequences, context, shape.cached_dim)
         return lambda: (queries @ latents.mT).softmax(dim=2) @ latents[:, :, : shape.kv_lora_rank]
 
     def experts(self, mixture: Mixture, tokens: int) -> Call:
-        """In 16 bits, on tokens that are already sorted and evenly routed. Our time includes the sort."""
+        """An unquantized MoE on presorted, evenly routed tokens. The engine's time includes sorting."""
         x = self.random(mixture.experts, -(-tokens * mixture.top_k // mixture.experts), mixture.hidden)
         gate_up = self.random(mixture.experts, 2 * mixture.width, mixture.hidden)
         down = self.random(mixture.experts, mixture.hidden, mixture.width)

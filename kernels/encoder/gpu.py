@@ -1,4 +1,7 @@
-"""The Triton kernels of encoders. Each host function implements the `Ops` method of the same name."""
+"""The Triton kernels of encoders: LayerNorm, activations, RoPE, bidirectional attention and pooling.
+
+Each host function implements the `EncoderOps` method of the same name. interface.py gives the shapes.
+"""
 
 import triton
 import triton.language as tl
@@ -10,7 +13,8 @@ from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, locate, parts_of_rows, rows_of, whole_rows
 
 QUERY_TILE = 64
-KV_TILE_BYTES = 8192  # Of a tile of keys. Two stages of keys and values fit in any card's shared memory.
+# The size of one tile of keys. It lets two pipeline stages of keys and values fit in any GPU's shared memory.
+KV_TILE_BYTES = 8192
 POOL_TOKENS = tl.constexpr(32)
 POOL_COLUMNS = tl.constexpr(64)
 
@@ -64,6 +68,7 @@ def layer_norm(
 
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """Return the sigmoid, with the exponent clamped so that it cannot overflow float32."""
     return 1 / (1 + tl.exp(tl.where(x < -80.0, 80.0, -x)))
 
 
@@ -83,7 +88,7 @@ def activate_kernel(
         value *= _sigmoid(value)
     elif ACTIVATION == "relu":
         value = tl.where(value < 0, 0.0, value)
-    else:
+    else:  # tanh
         value = 2 * _sigmoid(2 * value) - 1
     if up is not None:
         value *= tl.load(up.base + token * up.stride + column, mask, other=0.0).to(tl.float32)
@@ -100,8 +105,8 @@ def activate(x: Tensor, activation: str, out: Tensor, up: Tensor | None) -> None
 @triton.jit(do_not_specialize=["positions", "tokens"])
 def encoder_rope_kernel(
     pairs: Rows,  # The activations, with half their width: a column for each pair.
-    cos_sin: tl.tensor,
-    positions: tl.tensor,
+    cos_sin: tl.tensor,  # [positions, 2 * HALF] float32: the cosines, and then the sines
+    positions: tl.tensor,  # [tokens] int32
     tokens: tl.tensor,
     HALF: tl.constexpr,
     TILE: tl.constexpr,
@@ -132,14 +137,14 @@ def rope(x: Tensor, head_dim: int, cos_sin: Tensor, positions: Tensor) -> None:
 
 @triton.jit(do_not_specialize=["bounds", "tokens"])
 def encoder_attention_kernel(
-    queries: Rows,
-    keys: Rows,
-    values: Rows,
-    out: Rows,
-    bounds: tl.tensor,
+    queries: Rows,  # [tokens, heads * HEAD_DIM]
+    keys: Rows,  # [tokens, kv_heads * HEAD_DIM]
+    values: Rows,  # [tokens, kv_heads * HEAD_DIM]
+    out: Rows,  # [tokens, heads * HEAD_DIM]
+    bounds: tl.tensor,  # [tokens, 2] int32: the first row and the end row of each token's sequence
     tokens: tl.tensor,
     scale: tl.tensor,
-    GROUP: tl.constexpr,
+    GROUP: tl.constexpr,  # The query heads for each KV head (GQA).
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -174,7 +179,7 @@ def encoder_attention_kernel(
         readable = (position < end)[:, None] & (dim < HEAD_DIM)
         key = tl.load(keys.base + kv_row * keys.stride + kv_column, readable, other=0.0)
         value = tl.load(values.base + kv_row * values.stride + kv_column, readable, other=0.0)
-        # A weight of 0 would not keep another sequence's NaN out.
+        # Zero the values that are not finite. 0 * NaN is NaN, so masking would let one reach other sequences.
         value = tl.where(tl.abs(value) < float("inf"), value, 0.0).to(key.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * (scale * LOG2_E)
         is_visible = (position[None, :] >= low[:, None]) & (position[None, :] < high[:, None])
@@ -186,7 +191,7 @@ def encoder_attention_kernel(
         denominator = denominator * rescale + tl.sum(weights, 1)
         acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision="ieee")
     acc /= tl.where(is_real, denominator, 1.0)[:, None]
-    # A token whose own value is not finite must not pass for a good one.
+    # The loop zeroed such values, so write NaN to the token that owns one. That keeps the fault visible.
     own = tl.load(
         values.base + row * values.stride + kv_column, is_real[:, None] & (dim < HEAD_DIM), other=0.0
     )
@@ -222,6 +227,7 @@ def encoder_attention(
 
 @triton.jit(do_not_specialize=["ranges"])
 def pool_kernel(x: Rows, ranges: tl.tensor, out: Rows, USE_MAX: tl.constexpr) -> None:
+    """Mean or max pooling of one sequence's rows of x [tokens, width], for POOL_COLUMNS of the columns."""
     sequence = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * POOL_COLUMNS + tl.arange(0, POOL_COLUMNS)
     first, end = tl.load(ranges + 2 * sequence), tl.load(ranges + 2 * sequence + 1)

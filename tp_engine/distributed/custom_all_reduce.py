@@ -1,4 +1,4 @@
-"""The all-reduces that skip NCCL, on GPUs that NVLink joins. They work on torch's symmetric memory.
+"""The custom all-reduce, which bypasses NCCL on GPUs that NVLink joins. It uses torch's symmetric memory.
 
 A small tensor takes the one-shot kernel of kernels/all_reduce, which can do the following RMSNorm too. A
 larger one takes torch's multimem all-reduce, which adds in the NVSwitch, or else torch's two-shot all-reduce.
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
 
 # torch's in-place operators, by the names that the log gives them.
 OPERATORS = {"multimem": "multimem_all_reduce_", "two-shot": "two_shot_all_reduce_"}
-OPERATOR_DTYPES = (torch.bfloat16, torch.float32)  # They have no others.
-TWO_SHOT_BYTES = 2**23  # The largest tensor for them. Above it, NCCL's latency matters less than copies.
-WORD_BYTES = 4  # They need a size that is a multiple of this.
+OPERATOR_DTYPES = (torch.bfloat16, torch.float32)  # The only dtypes that those operators support.
+TWO_SHOT_BYTES = 2**23  # The operators' largest tensor. Above it, their copies cost more than NCCL's latency.
+WORD_BYTES = 4  # The operators need a tensor's size in bytes to be a multiple of this.
 MIN_MULTIMEM_RANKS = 4  # With fewer, adding in the switch saves no traffic.
-TRIAL_ROUNDS = 4  # Back to back, each with new numbers, so that a stale read shows.
+TRIAL_ROUNDS = 4  # The rounds run back to back with new numbers, so that a stale read gives a wrong sum.
 TRIAL_SECONDS = 30
 TRIAL_EPS = 1e-5
 
@@ -107,7 +107,10 @@ class CustomAllReduce:
         return f"all-reduces of up to {ONE_SHOT_BYTES >> 10} KiB take one shot, fused with the next RMSNorm"
 
     def _first_objection(self, control: Control, *stages: Callable[[], None]) -> str | None:
-        """Run the stages on every rank in step, until one raises on some rank. Give all ranks that error."""
+        """Run the stages in lockstep on all ranks, and stop after the first that raises on any rank.
+
+        Every rank returns that error's text, or None if all the stages passed.
+        """
         for stage in stages:
             own = None
             try:

@@ -1,4 +1,8 @@
-"""Allocators that put a rank's weights and cache pools in regions, which the next world can map again."""
+"""Allocators that put a rank's weights and KV cache in shared memory, so that they survive a crash.
+
+A world is one launch of all the MPI ranks. The keeper process holds the memory's file descriptors, so the
+world that replaces a lost one maps the same memory and loads nothing. regions.py does the mapping.
+"""
 
 import io
 import math
@@ -13,7 +17,7 @@ from tp_engine.declarations.sharding import round_up
 from tp_engine.keeper import CACHE_STAND_IN_BYTES
 from tp_engine.keeper.regions import HUGE_PAGE_BYTES, CudaRegion, HostRegion, PinnedRegion, Region, new_region
 
-ALIGNMENT = 256  # Of each tensor, as cudaMalloc gives.
+ALIGNMENT = 256  # Each tensor is aligned to this many bytes, as with cudaMalloc.
 PADDING_BYTES = 2**14 * ALIGNMENT  # Room for aligning a model's tensors, which the plan does not count.
 OVERREAD_BYTES = 256  # A CPU kernel reads whole vectors, also at the end of a tensor.
 
@@ -125,8 +129,9 @@ class WeightArena:
 class CacheArena:
     """The shared memory of one rank's cache pools, each in a region of its own.
 
-    The pools begin on stand-in memory. A spare world therefore warms up and captures its graphs at the pools'
-    final addresses, and cannot touch the cache that another world is using. `attach` brings the real memory.
+    At first the pools' addresses are backed by throwaway "stand-in" memory. A spare world, which is a hot
+    standby, can therefore warm up and capture its CUDA graphs at the final addresses, without touching the
+    cache that the serving world uses. `attach` later maps the real memory at the same addresses.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -158,7 +163,10 @@ class CacheArena:
         return region.view[:size]
 
     def attach(self, descriptors: list[int] | None) -> list[int]:
-        """Put an earlier world's memory behind the pools, or with None new memory. Return its descriptors."""
+        """Map real memory behind the pools, and return its file descriptors.
+
+        `descriptors` are those of an earlier world's cache. If it is None, new memory is allocated.
+        """
         self.unmap()
         if descriptors is None:
             descriptors = [region.allocate() for region in self._regions]
@@ -169,7 +177,10 @@ class CacheArena:
         return descriptors
 
     def lock_host_pools(self, descriptors: list[int]) -> None:
-        """Map and lock a GPU's host cache ahead of `attach`, which then need not. No step writes to it."""
+        """Map and pin a GPU's host cache early, so that `attach` can skip that slow work.
+
+        The serving world may still be using that memory, but this world's warm-up steps never write to it.
+        """
         for region, descriptor in zip(self._regions, descriptors, strict=True):
             if isinstance(region, PinnedRegion):
                 region.map(descriptor)

@@ -1,7 +1,8 @@
-"""Regions: fixed address ranges of a rank, behind which lies memory that other processes can map too.
+"""Regions: fixed virtual address ranges in a rank, backed by memory that other processes can map too.
 
-That memory is a memfd on the host, and an exported allocation on a GPU. Neither has a name in any file
-system, so it can be reached only through a file descriptor, and is freed when its last holder has gone.
+That memory is a memfd on the host, and an exported CUDA virtual memory (VMM) allocation on a GPU. Neither
+has a name in any file system, so it can be reached only through a file descriptor, and is freed when its last
+holder has gone.
 """
 
 import ctypes
@@ -51,7 +52,7 @@ class Region(Protocol):
         """Map this memory for reading and writing, in place of whatever was mapped."""
 
     def map_read_only(self, descriptor: int) -> None:
-        """Map this memory for reading, which will all be read at every step."""
+        """Map this memory read-only. It is meant for weights, all of which every step reads."""
 
     def prepare_to_fill(self, end: int) -> None:
         """Announce that the bytes up to `end` are about to be written."""
@@ -92,13 +93,13 @@ class HostRegion:
         self._map(descriptor, mmap.PROT_READ | mmap.PROT_WRITE)
 
     def map_read_only(self, descriptor: int) -> None:
-        """Also seal the memfd against all writers, and fill the page table now and not in the first step."""
+        """Seal the memfd against writes and map it. It is prefaulted, to spare the first step that cost."""
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, F_SEAL_FUTURE_WRITE)
         self._map(descriptor, mmap.PROT_READ)
         _libc.madvise(self._address, os.lseek(descriptor, 0, os.SEEK_HOLE), MADV_POPULATE_READ)
 
     def prepare_to_fill(self, end: int) -> None:
-        """Ask for huge pages, which stream faster, and which a rank maps and unmaps in no time.
+        """Ask for transparent huge pages, which are faster to read, to map and to unmap.
 
         Most systems give a memfd none by default. Linux 6.1 and later do on request, for a range that is not
         wholly empty.
@@ -143,7 +144,7 @@ class PinnedRegion(HostRegion):
     _locked: int | None = None  # The descriptor of the memory that is mapped and locked.
 
     def map(self, descriptor: int) -> None:
-        """Locking takes time for each page, so it is skipped if this memory is mapped already."""
+        """Map and pin the memory, unless it is mapped already, since pinning takes time for each page."""
         if self._locked is not None and os.path.sameopenfile(self._locked, descriptor):
             return
         self._unlock()

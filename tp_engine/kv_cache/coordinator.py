@@ -42,10 +42,11 @@ class CacheCoordinator:
         groups = limits.cache_groups
         self.policy = policy if groups or limits.state_slots else policy._replace(reuse=False)
         tables = {group: [table for table, it in enumerate(groups) if it == group] for group in groups}
+        # One manager for each KV cache group, such as full attention or a sliding window. See managers.py.
         self.paged = [MANAGERS[group.kind](own, limits, pool, policy) for group, own in tables.items()]
         self.states = StateManager(limits, policy.reuse, host_state_slots) if limits.state_slots else None
         self.managers: list[CacheManager] = [*self.paged, *filter(None, [self.states])]
-        self._free_rows = list(reversed(range(limits.max_batch_size)))  # Of the ranks' block tables.
+        self._free_rows = list(reversed(range(limits.max_batch_size)))  # Unused rows of the block tables.
 
     @property
     def states_in_use(self) -> int:
@@ -71,7 +72,7 @@ class CacheCoordinator:
         first_needed = len(seq.tokens) if seq.prompt.is_scored else seq.prompt.score_from
         max_hit = (first_needed - 1) // self.limits.page_size
         hashes = seq.page_hashes(max_hit, self.limits.page_size)
-        # A cache that keeps every page has every prefix of its hit too, so it is asked only once.
+        # Full attention has every prefix of its hit too, so it is asked only once. A sliding window may not.
         hit = _common_hit([it for it in self.paged if not it.group.window], hashes, max_hit)
         windows = [it for it in self.paged if it.group.window]
         hit = paged = _common_hit(windows, hashes, hit)
@@ -191,7 +192,7 @@ class CacheCoordinator:
 
     def release(self, seq: Sequence) -> None:
         """Release all that a running sequence holds."""
-        # Windows come last among the groups. Releasing them first has them evicted before full attention.
+        # Sliding windows are the last groups. Their pages are freed first, so that they are evicted first.
         for manager in reversed(self.managers):
             manager.release(seq)
         self._free_rows.append(seq.table_row)

@@ -13,4 +13,8 @@ class AppliesInputNorm(ABC):
 
     @abstractmethod
     def forward(self, x: Tensor, step: StepInputs, norm: InputNorm | None = None) -> Tensor:
-        """Run the block. With a `norm`, x is not written yet, and that `Linear` must be given the norm."""
+        """Run the block on x [tokens, hidden].
+
+        If `norm` is given, the residual add and RMSNorm that produce x have not run yet. The block must pass
+        `norm` to its first `Linear`, which computes them along with its GEMM.
+        """

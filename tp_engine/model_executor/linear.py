@@ -1,6 +1,7 @@
 """The linear layers, which hide from a block whether a matrix is in pieces, padded or adapted by LoRA.
 
 LoRA runs on the MoE kernels: each adapter is an expert, and each token is routed to its request's adapter.
+So multi-LoRA batches need no counterpart of vLLM's Punica kernels (SGMV and BGMV).
 """
 
 from collections.abc import Sequence

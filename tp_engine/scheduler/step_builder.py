@@ -1,7 +1,7 @@
 """The scheduling policy for one step: chunked prefill, admission and preemption.
 
 The token budget goes first to decodes, then to running prefills, then to waiting sequences, and last to draft
-tokens.
+tokens. Preemption is by recomputation, as in vLLM: the victim frees its pages and waits to be admitted again.
 """
 
 import math
@@ -91,7 +91,8 @@ class StepBuilder:
                 continue
             drafts = seq.drafts
             unsettled = 0
-            if seq.pending:  # A step in flight is sampling. Plan as if it will accept all its drafts.
+            if seq.pending:
+                # Async scheduling: a step in flight is sampling. Plan as if it will accept all its drafts.
                 drafts = seq.later_drafts
                 unsettled = len(seq.pending.drafts)
                 start += unsettled
@@ -134,7 +135,7 @@ class StepBuilder:
         if self.limits.needs_whole_prompts and seq.remaining > self.left:
             if self.chunks:
                 return
-            self.left = seq.remaining  # Recovery has cut the budget below this prompt, which then runs alone.
+            self.left = seq.remaining  # Fault recovery cut the budget below this prompt, so it runs alone.
         if self.left <= 0:
             return
         end = min(len(seq.tokens), seq.planned + self.left)
@@ -226,7 +227,10 @@ class StepBuilder:
         return True
 
     def _is_open(self) -> bool:
-        """Whether the step takes new sequences. After a lack of pages, one would only be preempted again."""
+        """Whether the step may admit new sequences.
+
+        It may not once it has run out of pages, since a new sequence would only be preempted again.
+        """
         return self._has_batch_room() and not self._is_short_of_pages
 
     def _has_batch_room(self) -> bool:

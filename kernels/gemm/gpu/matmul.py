@@ -3,6 +3,9 @@
 It computes weights @ x.T, because the tensor-core instructions want 64 rows on the left and accept few
 columns on the right. If there are too few tiles to fill the SMs, K is split: each thread block stores a
 partial sum and increments an atomic counter, and a tile's last block reduces them.
+
+In the usual GEMM terms, `tokens` is M, the weights' `rows` are N, their `columns` are K, and `TILE.depth` is
+BLOCK_K. A tile whose `per_sm` is 0 never uses split-K.
 """
 
 from typing import NamedTuple
@@ -32,7 +35,7 @@ from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.runtime.gpu.tiles import MatmulTile
 from tp_engine.kernels.runtime.gpu.workspace import K_SPLITS
 
-FEW_SPLITS = 4  # A matrix that needs more to fill the card takes a smaller tile.
+FEW_SPLITS = 4  # If a tile would need more K splits than this to fill the SMs, a smaller tile is chosen.
 # The partial sums that a warp loads at once in the reduction. They take 64 registers of each thread.
 SUMS_AT_ONCE = tl.constexpr(2048)
 
@@ -65,7 +68,7 @@ def multiply_tiles(
     accumulator = tl.full([TILE.rows, TILE.tokens], 0.0, tl.float32)
     steps = (weights.columns + TILE.depth - 1) // TILE.depth
     IS_BLOCK_FP8: tl.constexpr = x_scales is not None and weights.GROUP > 0
-    # Unless the loop names its stages, only the loads that a dot reads are copied ahead.
+    # Triton pipelines only the loads that feed a dot, unless the loop sets num_stages. Scales need that.
     STAGES: tl.constexpr = TILE.stages if IS_BLOCK_FP8 else None
     for step in tl.range(steps * split // splits, steps * (split + 1) // splits, num_stages=STAGES):
         start = step * TILE.depth
@@ -120,6 +123,7 @@ def matmul_kernel(
     tokens: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
+    """Compute one output tile over one split of K. The grid is (token tiles, weight row tiles, K splits)."""
     token = tl.program_id(0) * TILE.tokens + tl.arange(0, TILE.tokens)
     tile = tl.program_id(1)
     split = tl.program_id(2)

@@ -58,6 +58,7 @@ def head_matmul_kernel(
     COLUMNS: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
 ) -> None:
+    """Compute one tile of a batched GEMM. The grid is (token tiles, heads, tiles of output features)."""
     wait_for_previous_kernel()
     token = tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
     head = tl.program_id(1)
@@ -147,9 +148,9 @@ def absorbed_attention_kernel(  # noqa: PLR0915
     item = item_at(tl.program_id(0), work.starts, work, sequences)
     start, query_len = tokens_within(query_starts, item.sequence, first_token, tokens)
     first_row = item.tile * BLOCK_M
-    rows = query_len * LAYER.heads - first_row  # From there to the sequence's end.
-    # Rows past the end repeat the last query. With the stores' own mask and offsets, the compiler would keep
-    # those in registers throughout the loop.
+    rows = query_len * LAYER.heads - first_row  # The (token, head) rows left in the sequence.
+    # Rows past the end repeat the last query, so these loads need no mask. If they shared a mask and offsets
+    # with the final stores, the compiler would keep those in registers throughout the loop.
     row = first_row + tl.minimum(tl.arange(0, BLOCK_M), rows - 1)
     every_row = tl.full([BLOCK_M], True, tl.int1)
     token = (start + row // LAYER.heads).to(tl.int64)

@@ -2,6 +2,9 @@
 
 A program holds whole rows of logits, and takes the best remaining expert top_k times. Experts are selected by
 their scores plus the optional bias, but weighted by the scores alone.
+
+This one kernel does the work of vLLM's `fused_topk` and `grouped_topk`. `choice_bias` is DeepSeek's
+`e_score_correction_bias`, and `token_experts` is the table of hash routing.
 """
 
 import triton
@@ -58,7 +61,8 @@ def route_kernel(
     selection_scores = scores
     if choice_bias is not None:
         selection_scores += tl.load(choice_bias + expert, expert < logits.width, other=0.0)
-    if token_experts is not None:  # Each expert is ranked by how often the token's row of the table names it.
+    if token_experts is not None:
+        # Hash routing: each expert is ranked by how often it appears in the table's row for the token id.
         named = token_experts + tl.load(token_ids + token, token < tokens, other=0) * TOP_K
         selection_scores = tl.full(row.shape, 0.0, tl.float32)
         for choice in tl.static_range(TOP_K):
@@ -78,13 +82,13 @@ def route_kernel(
         weights = tl.where(k == turn, tl.sum(tl.where(expert == best, scores, 0.0), 1)[:, None], weights)
 
     if NORMALIZE:
-        weights /= tl.sum(weights, 1)[:, None] + 1e-20  # Every sigmoid may be 0.
+        weights /= tl.sum(weights, 1)[:, None] + 1e-20  # All the selected sigmoids may underflow to 0.
     weights *= scale
     if expert_scales is not None:
         weights *= tl.load(expert_scales + experts)
     # A NaN in any logit, selected or not, makes all of the token's weights NaN.
     weights += tl.sum(tl.where(row != row, row, 0.0), 1)[:, None]
-    # Padding chooses no expert, since each expert that is chosen must be read.
+    # A padding token gets expert -1, so that it causes no expert's weights to be read.
     experts = tl.where(tl.load(sequence_of + token, token < tokens, other=-1) >= 0, experts, -1)
     in_output = (token < tokens) & (k < TOP_K)
     tl.store(topk_ids + token * TOP_K + k, experts, in_output)

@@ -1,4 +1,7 @@
-"""Records a forward as a CUDA graph."""
+"""CUDA graph capture.
+
+engine/warm_up.py captures every graph at start-up, and worker/graphs.py chooses the one that a step replays.
+"""
 
 from collections.abc import Callable
 from weakref import WeakSet

@@ -1,4 +1,4 @@
-"""The lines of OpenAI's batch files. Each is answered as the server would answer its body."""
+"""Runs the lines of an OpenAI Batch API file. Each is answered as the server would answer its body."""
 
 import json
 from dataclasses import replace
@@ -50,7 +50,7 @@ class PoolingBatchRequest:
         self._body = POOLING_ROUTES[line["url"]].parse(json.dumps(line["body"]).encode())
         self.ignored = self._body.ignored
         self.ignored.remove_unknown(line, BATCH_KEYS)
-        adapter_for(self._body.model, engine, settings, self.ignored)  # It notes another model's name.
+        adapter_for(self._body.model, engine, settings, self.ignored)  # This only checks the model's name.
         self._prepared = engine.prepare_pooling(
             self._body.request()._replace(cache_salt=self._body.cache_salt)
         )
@@ -128,9 +128,10 @@ def _answered_batch_line(id: str, custom_id: object, reply: object) -> Result:
 def adapter_for(
     model: object, engine: EngineClient, settings: ServerSettings, ignored: IgnoredFields
 ) -> str | None:
-    """The adapter that a line's `model` names, or None for the base model.
+    """Return the LoRA adapter that a line's `model` names, or None for the base model.
 
-    Without adapters a name chooses nothing, so a file that was written for another model can be run.
+    An unknown name is an error if adapters are loaded. Otherwise it is only added to `ignored`, so that a
+    file that was written for another model can be run.
     """
     adapters = settings.adapter_names
     if model in adapters:

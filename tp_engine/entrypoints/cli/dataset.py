@@ -24,7 +24,7 @@ log = logging.getLogger("tp_engine")
 DISTRIBUTIONS = {"token-norm-dist": ("mean", "stdev"), "token-unif-dist": ("min", "max")}
 SIDES = ("input", "output")
 MAX_REQUESTS = 5_000_000
-MAX_TOKENS = 200_000_000  # At 8 bytes an id, the file is one that bench reads.
+MAX_TOKENS = 200_000_000  # At 8 bytes for each id, the file stays within the size that `bench` reads.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     if total > MAX_TOKENS:
         raise InputError(f"That is {total:,} input tokens, and the limit is {MAX_TOKENS:,}. Ask for fewer.")
 
-    # The tokenizer's files, and no weights.
+    # With random weights, only the config and the tokenizer's files are needed.
     options = make_options({"model": model, "revision": args.revision, "random_weights": True})
     spec = resolve_model(model, random_weights=True, overrides=Overrides.of(options))
     output = Output("--output", args.output, datasets.DATASET, overwrite=bool(args.overwrite))
@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _settings(args: argparse.Namespace) -> dict[str, int]:
-    """What the dataset is drawn from: all of its distribution's flags, and none of the other's."""
+    """Check and return the dataset's settings. A distribution needs all its own flags, and no others."""
     check_number("num_requests", args.num_requests, 1, MAX_REQUESTS, whole=True)
     check_number("prefix_len", args.prefix_len, 0, MAX_TOKENS, whole=True)
     check_number("random_seed", args.random_seed, 0, whole=True)

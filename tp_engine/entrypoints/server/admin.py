@@ -151,7 +151,7 @@ class AdminRoutes:
         return {"success": True}
 
     async def reset_encoder_cache(self, request: Request) -> Json:
-        """Do nothing. Trainers call it after an update, which no cache of any kind survives here."""
+        """Do nothing. RL trainers call this after a weight update, which has already cleared every cache."""
         return {}
 
     async def update_weights_from_disk(self, request: Request) -> Json:
@@ -185,7 +185,7 @@ class AdminRoutes:
         return {"weight_version": await self._call("weight_version")}
 
     async def get_world_size(self, request: Request) -> Json:
-        """Trainers size their process group by this, and one process receives for all the ranks."""
+        """Report 1. Trainers size their process group by this, and one process receives for all ranks."""
         return {"world_size": 1}
 
     async def server_info(self, request: Request) -> Json:

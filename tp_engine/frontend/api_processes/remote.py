@@ -1,4 +1,7 @@
-"""An API process's end: an engine whose supervisor is in another process."""
+"""The engine as an API server process sees it: a proxy for the supervisor, which is in another process.
+
+relay.py is the other end of the link.
+"""
 
 import asyncio
 import itertools
@@ -26,7 +29,7 @@ CLOSED = "the engine was closed"
 
 
 class RemoteEngine:
-    """Offers the server what it uses of `AsyncLLM` and its `EngineClient`.
+    """A proxy with those methods of `AsyncLLM` and of its `EngineClient` that the HTTP server uses.
 
     It prepares requests and detokenizes in this process. Methods that change or ask the engine block until
     the supervisor answers, so they must be called on a thread other than the event loop's.
@@ -37,7 +40,7 @@ class RemoteEngine:
         self.state, self.options, self.spec, self.plan = status
         self.tokenizer = tokenizer
         options = self.options
-        if options.seed is not None and number:  # Or two requests could draw the same seed.
+        if options.seed is not None and number:  # Each process must draw different request seeds.
             options = replace(options, seed=zlib.crc32(f"{options.seed} {number}".encode()))
         self._inputs = InputProcessor(self.spec, tokenizer, options)
         self._pooling = PoolingProcessor(self.spec, self._inputs)
@@ -111,6 +114,7 @@ class RemoteEngine:
                 self._choices.pop(id).finish("cancelled")
 
     def _apply(self, outputs: Outputs) -> None:
+        """Pass a message's tokens and endings to their choices, and cancel those that hit a stop string."""
         choices = self._choices
         for id, (history, cached_tokens) in outputs.histories.items():
             if choice := choices.get(id):

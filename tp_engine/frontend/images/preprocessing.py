@@ -1,4 +1,7 @@
-"""Turns one image into the tower's inputs and the text that stands for them. It runs in a worker process."""
+"""Image preprocessing: turns one image into the vision tower's inputs and the prompt's placeholder text.
+
+It runs in a worker process.
+"""
 
 import pickle
 from collections.abc import Mapping
@@ -25,7 +28,7 @@ ImageData = str | bytes | PickledImage  # A string is a data: URL, and bytes are
 class ProcessedImage(NamedTuple):
     """An image that is ready to be put into any prompt."""
 
-    text: str  # It replaces the image's mark.
+    text: str  # The expanded placeholder text, which replaces the image's mark in the prompt.
     spans: tuple[Span, ...]  # One for each input of the tower. Their offsets are not set yet.
     decoded_pixels: int
 
@@ -39,7 +42,10 @@ class ProcessedImage(NamedTuple):
 
 
 def preprocess(family: ImageFamily, options: Mapping[str, Any], data: ImageData) -> ProcessedImage:
-    """Decode and resize an image. An InputError's message is a predicate, such as "is damaged"."""
+    """Decode and resize an image.
+
+    An InputError's message has no subject, as in "is damaged", so that the caller can say which image it was.
+    """
     from tp_engine.frontend.images import decoding  # It imports Pillow, which the front does not need.
 
     if isinstance(data, PickledImage):
@@ -62,6 +68,10 @@ def preprocess(family: ImageFamily, options: Mapping[str, Any], data: ImageData)
 
 
 def _span(family: ImageFamily, processor: Any, planes: Any) -> Span:
+    """Return the span of one resized tile, from uint8 `planes` [3, height, width].
+
+    The pixels stay uint8. Rescaling and normalizing are folded into a scale and a shift for each colour.
+    """
     _, height, width = planes.shape
     length = family.vision.span_length(height, width)
     family.vision.check(height, width, length)

@@ -1,4 +1,4 @@
-"""The gate in front of the replicas, at which requests wait while the engine is paused or has no world."""
+"""Pause and resume: the gate at which requests wait while the engine is paused or its ranks are stopped."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ class Gate:
     """Passes requests on to the dispatcher, or parks them while it is closed."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
-        self.choices: dict[int, Choice] = {}  # The parked ones, by id.
+        self.choices: dict[int, Choice] = {}  # The parked requests' sequences, by id.
         self._bundles: list[Bundle] = []
         self._is_open = True
         self._dispatcher = dispatcher

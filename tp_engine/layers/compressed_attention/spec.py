@@ -16,7 +16,10 @@ PROJECTED = Buffer("projected")
 
 
 class CompressorSpec(Struct, frozen=True):
-    """Pools each group of `ratio` tokens into one entry. With `overlaps`, it also reads the group before."""
+    """The KV compressor, which pools each group of `ratio` tokens into one cache entry [head_dim].
+
+    The pooling is a softmax over the group, by learned gates. With `overlaps`, the group before joins in too.
+    """
 
     head_dim: int
     ratio: int
@@ -24,7 +27,7 @@ class CompressorSpec(Struct, frozen=True):
 
     @property
     def width(self) -> int:
-        """The number of a token's values, which is also the number of its gates."""
+        """The output width of `kv_proj` (the values to pool), which is also that of `gate_proj`."""
         return (1 + self.overlaps) * self.head_dim
 
     def inputs(self, scope: Scope, module: str) -> list[Part]:
@@ -59,9 +62,12 @@ class PooledIndexerSpec(Struct, frozen=True):
 class CompressedAttentionSpec(BlockSpec, frozen=True):
     """Multi-query attention in which one cached vector is both key and value, with a sink for each head.
 
-    A token sees a sliding window and, with a `compressor`, the entries of all finished groups (HCA). With an
-    `indexer` too, it sees only the entries that the indexer picks (CSA). The heads' outputs pass through one
-    low-rank matrix for each of `o_groups` runs of heads, and then a joint one.
+    Every token sees a sliding window. With a `compressor`, it also sees the entries of all finished groups,
+    which is heavily compressed attention (HCA). With an `indexer` too, it sees only the entries that the
+    indexer picks, which is compressed sparse attention (CSA).
+
+    The output projection is low-rank. The heads form `o_groups` groups, `o_a_proj` maps each group's outputs
+    to `o_lora_rank` columns, and `o_b_proj` maps those of all groups to the hidden size.
     """
 
     heads: int
@@ -138,7 +144,11 @@ class CompressedAttentionSpec(BlockSpec, frozen=True):
         indexer.shape.declare_buffers(scope)
 
     def _declare_output(self, scope: Scope) -> None:
-        """Both matrices are linear, so ranks that share a group pass on partial sums, for one all-reduce."""
+        """Declare the output projection.
+
+        Ranks that share a group each compute a partial sum of its `o_a_proj`. Since `o_b_proj` is linear,
+        they can apply it to those partial sums, and one all-reduce at the end is enough.
+        """
         groups = self.own_groups(scope.tp_size, scope.rank)
         group_width = self.heads // self.o_groups * self.head_dim
         for group, heads in groups.items():

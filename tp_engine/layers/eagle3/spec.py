@@ -10,22 +10,23 @@ from tp_engine.declarations.drafters import FIRST_DRAFT, Chain, DraftPass, StepT
 from tp_engine.declarations.scope import Scope
 from tp_engine.declarations.weights import Columns, Role
 
-ATTENTION_INPUTS = Buffer(
-    "eagle3_inputs"
-)  # [tokens, 2 * hidden]: the normed embedding, then the normed state
+# [tokens, 2 * hidden]: each token's normed embedding, and then its normed hidden state.
+ATTENTION_INPUTS = Buffer("eagle3_inputs")
 
 
 class Eagle3Spec(AuxDrafterSpec, frozen=True):
-    """EAGLE-3: a decoder layer whose attention reads a position's state beside the next token's embedding.
+    """EAGLE-3: a decoder layer that drafts from a position's hidden state and the next token's embedding.
 
-    In its first pass, the states are the model's, mixed by `fc`. In each later pass, the state is the output
-    of the pass before.
+    In the "first" pass, the hidden states are the target model's auxiliary hidden states, which `fc` projects
+    to one vector. In each "later" pass, they are the output of the pass before. The "store" pass only writes
+    the drafter's KV cache, in a step that wants no drafts.
     """
 
     implementation = "tp_engine.layers.eagle3.layer:Eagle3"
 
     norm_before_residual: bool = False  # Whether the residual stream starts from the normed state.
-    # What an RMSNorm before `fc` spans. Configs call these `fc_norm` and `norm_before_fc`.
+    # The RMSNorm before `fc`, if any: one for each auxiliary state (`fc_norm` in configs), or one over their
+    # concatenation (`norm_before_fc`).
     aux_norm: Literal["each state", "all states"] | None = None
     norm_output: bool = False  # Whether a later pass reads the output after the final norm.
 

@@ -1,4 +1,4 @@
-"""OpenAI's /v1/chat/completions."""
+"""The request body and the reply of OpenAI's chat completions API, /v1/chat/completions."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
@@ -20,7 +20,7 @@ from tp_engine.frontend.input_processor import Job
 from tp_engine.frontend.outputs import CompletionOutput
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-# vLLM's clients read the first, and its older ones and DeepSeek's the second.
+# A reply has both fields. vLLM's clients read the first, while older ones and DeepSeek's read the second.
 REASONING_FIELDS = ("reasoning", "reasoning_content")
 
 
@@ -50,7 +50,7 @@ class ChatFields(Strict):
 
 
 class ChatBody(ChoicesBody, ChatFields):
-    """A conversation to reply to."""
+    """The body of a chat completion request, like vLLM's `ChatCompletionRequest`."""
 
     NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {"echo": [False], "best_of": [1]}
     NESTED_KEYS: ClassVar[KnownKeys] = {**ChoicesBody.NESTED_KEYS, **CONVERSATION_KEYS}
@@ -86,7 +86,7 @@ class ChatBody(ChoicesBody, ChatFields):
 
 
 class ChatReply(ChoicesReply):
-    """Each choice is a message, or the deltas of one."""
+    """Builds a chat completion. Each choice is one whole message, or a stream of that message's deltas."""
 
     id_prefix = "chatcmpl"
     whole_kind = "chat.completion"
@@ -98,9 +98,8 @@ class ChatReply(ChoicesReply):
         self._custom_tools = {
             tool["custom"]["name"] for tool in body.tools or () if tool.get("type") == "custom"
         }
-        self._custom_inputs: dict[tuple[int, int], CustomInput] = defaultdict(
-            CustomInput
-        )  # By choice and call.
+        # The streamed input of each custom tool call, by the choice's index and the call's number.
+        self._custom_inputs: dict[tuple[int, int], CustomInput] = defaultdict(CustomInput)
         if not body.include_reasoning and (body.logprobs or body.return_token_ids):
             self.hide_reasoning_tokens()
         tokens = context.jobs[0].prompt_token_ids
@@ -132,6 +131,7 @@ class ChatReply(ChoicesReply):
         return choice
 
     def only_text(self, output: CompletionOutput, deltas: list[Delta]) -> tuple[Hashable, str] | None:
+        """Return (key, text) if the chunk only adds text to an open part, so that its JSON can be reused."""
         if not deltas:
             return None, ""
         part, text, opens_part = deltas[0]
