@@ -23,9 +23,9 @@ SVG = FileKind(
 
 def to_svg(results: Results) -> str:
     svg = Element("svg", {"xmlns": NAMESPACE, "font-family": "sans-serif"})
-    background = _draw(svg, "rect", width=WIDTH, fill="white")
+    background = draw(svg, "rect", width=WIDTH, fill="white")
     y = MARGIN + 12
-    _draw(svg, "text", results.title, x=MARGIN, y=y, font_size=15, font_weight="bold")
+    draw(svg, "text", results.title, x=MARGIN, y=y, font_size=15, font_weight="bold")
     for row in results.rows.values():
         y = _draw_panel(svg, row, y + 2 * LINE - 4)
     height = y + MARGIN
@@ -39,7 +39,7 @@ def _draw_panel(svg: Element, row: Row, y: int) -> int:
     heading = f"{row.name}, {row.unit}"
     if row.lower_is_better:
         heading += " (lower is better)"
-    _draw(svg, "text", heading, x=MARGIN, y=y, font_size=13, font_weight="bold")
+    draw(svg, "text", heading, x=MARGIN, y=y, font_size=13, font_weight="bold")
     bars = {column: cell.value for column, cell in row.cells.items()}
     if row.limit:
         bars[LIMIT] = row.limit
@@ -48,13 +48,14 @@ def _draw_panel(svg: Element, row: Row, y: int) -> int:
         y += LINE
         length = round((value or 0) * scale, 1)
         style = STYLES.get(column, PEER_STYLE)
-        _draw(svg, "text", column, x=BARS_LEFT - 8, y=y, font_size=12, text_anchor="end")
-        _draw(svg, "rect", x=BARS_LEFT, y=y - 12, width=length, height=LINE - 5, **style)
-        _draw(svg, "text", spell(value), x=BARS_LEFT + length + 6, y=y, font_size=12)
+        draw(svg, "text", column, x=BARS_LEFT - 8, y=y, font_size=12, text_anchor="end")
+        draw(svg, "rect", x=BARS_LEFT, y=y - 12, width=length, height=LINE - 5, **style)
+        draw(svg, "text", spell(value), x=BARS_LEFT + length + 6, y=y, font_size=12)
     return y
 
 
-def _draw(svg: Element, tag: str, text: str = "", **attributes: object) -> Element:
+def draw(svg: Element, tag: str, text: str = "", **attributes: object) -> Element:
+    """Add an element to the chart. An underscore in an attribute's name stands for a hyphen."""
     element = SubElement(svg, tag, {name.replace("_", "-"): str(value) for name, value in attributes.items()})
     element.text = "".join(letter if letter.isprintable() else " " for letter in text)
     return element
