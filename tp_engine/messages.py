@@ -22,6 +22,7 @@ INT32_BYTES = 4
 # A sequence's error starts with this if its own grammar is at fault. Any other error is the engine's.
 GRAMMAR_FAILED = "the grammar failed"
 NO_TOKEN_IS_ALLOWED = f"{GRAMMAR_FAILED}: it can go on with none of allowed_token_ids"
+NEEDS_NEW_SCALES = "the adapter could overflow the KV cache under its present scales"
 
 
 class Message(Struct, tag=True, omit_defaults=True):

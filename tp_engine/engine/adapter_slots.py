@@ -10,7 +10,10 @@ from tp_engine.checkpoints.stores import RandomStore
 from tp_engine.declarations.adapters import ranks_for, widened
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.weights import Role
+from tp_engine.errors import EngineError
 from tp_engine.kernels.ops import Matrix
+from tp_engine.kv_cache.scales import fits_kv_scales
+from tp_engine.messages import NEEDS_NEW_SCALES
 from tp_engine.model_executor.context import Context
 
 
@@ -30,6 +33,9 @@ def write_adapter(command: WriteAdapter, context: Context) -> None:
     (adapter,) = command.spec.adapters
     # Only the adapter is read, so the model's own files are not opened.
     source = Source(replace(command.spec, adapters=(widened(adapter, ranks),)), RandomStore(), RandomStore())
+    scales = {id.layer: it for id in shard.caches if (it := context.kv_scales(id.layer)) is not None}
+    if scales and not fits_kv_scales(source.read, shard, command.number, context.weights.vectors, scales):
+        raise EngineError(NEEDS_NEW_SCALES)
     for stack in shard.weights:
         # In the stacks of routed experts, an id stands for an adapter and an expert together.
         is_by_adapter = stack.role is Role.ADAPTER and stack.sparsity.experts == 1 + len(shard.adapters)

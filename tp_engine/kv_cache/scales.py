@@ -12,7 +12,7 @@ A channel's scale depends only on that channel's weights. So it is the same at a
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -30,6 +30,8 @@ from tp_engine.model_executor.weights import Read, read_vector
 
 # What a channel's bound is scaled to. The room above it covers the rounding of the activations.
 MAX_STORED = {"fp8": 400.0, "float16": 2.0**14}
+# What an adapter that is loaded later may add to a channel of a float16 cache, whose range is 65,504.
+MAX_STORED_UPDATE = 2.0**15
 MIN_SCALE = 2.0**-80  # Queries are multiplied by the scales, and subnormal floats are slow on a CPU.
 DECODED_AT_ONCE = 2**18  # The number of weights to dequantize at a time.
 
@@ -54,6 +56,17 @@ def find_kv_scales(
             found = published * (least / published).log2().ceil().clamp(min=0).exp2()
         scales[layer] = found.float()
     return scales
+
+
+def fits_kv_scales(
+    read: Read, shard: Shard, slot: int, vectors: Mapping[str, Tensor], scales: Mapping[int, Tensor]
+) -> bool:
+    """Whether a float16 cache with these scales has room for the LoRA terms of a new adapter in a slot.
+
+    `read` has the adapter's factors under the id 1, and `vectors` are the rank's. No other weight is needed.
+    """
+    bounds = _UpdateBounds(read, shard, slot, vectors)
+    return all((bounds.of_cache(layer) <= MAX_STORED_UPDATE * it.cpu()).all() for layer, it in scales.items())
 
 
 def own_embedding_peaks(read: Read, shard: Shard) -> Tensor:
@@ -230,3 +243,26 @@ class _Bounds:
             others = read_vector(self._read, replacements, self._shard).view(-1, len(vector))
             return torch.maximum(vector.abs(), others.abs().amax(dim=0))
         return vector
+
+
+class _UpdateBounds(_Bounds):
+    """Bounds only what one adapter's LoRA terms add to each channel. Attention must have an input norm."""
+
+    def __init__(self, read: Read, shard: Shard, slot: int, vectors: Mapping[str, Tensor]) -> None:
+        super().__init__(read, shard, embedding_peaks=torch.empty(0))
+        self._slot = slot
+        self._vectors = vectors
+
+    def _projected(self, layer: int, module: str, first_row: int = 0) -> Tensor:
+        weight, index = self._projections[layer, module]
+        stacks = [self._weights.get(f"{update_name(weight.name, index)}.{factor}") for factor in "ab"]
+        factors = [it.of_expert(1) for it in stacks if it and self._slot in it.experts]
+        if not factors:
+            return torch.zeros(len(weight.parts[index].rows) - first_row, dtype=torch.float64)
+        a, b = (torch.cat(list(_decoded(self._read, self._shard, factor))) for factor in factors)
+        gains = self._input_gains(layer)
+        lengths: Tensor = torch.linalg.vector_norm(b[first_row:] @ a * gains, dim=1, dtype=torch.float64)
+        return lengths * math.sqrt(len(gains))
+
+    def _vector(self, name: str) -> Tensor:
+        return self._vectors[name]

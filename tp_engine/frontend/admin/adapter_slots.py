@@ -60,6 +60,15 @@ def with_room_for(
     return replace(spec, adapters=tuple(places)), numbers
 
 
+def with_written(spec: ModelSpec, written: dict[int, Adapter]) -> ModelSpec:
+    """Return the model with these adapters in their slots from the start, so its KV scales cover them."""
+    places = list(spec.adapters)
+    for number, adapter in written.items():
+        ranks = {matrix: low_rank.rank for matrix, low_rank in places[number - 1].matrices.items()}
+        places[number - 1] = replace(widened(adapter, ranks), is_slot=True)
+    return replace(spec, adapters=tuple(places))
+
+
 def as_requests_see_it(spec: ModelSpec, loaded: dict[int, Adapter]) -> ModelSpec:
     """Return the model with the `loaded` adapters at their ids. A free place has no name."""
     adapters = [

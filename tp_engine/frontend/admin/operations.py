@@ -27,6 +27,7 @@ from tp_engine.frontend.admin.private_files import PrivateFiles
 from tp_engine.frontend.admin.trainer import InitInfo, Trainer, UpdateInfo, checked
 from tp_engine.frontend.replicas.gate import PauseMode
 from tp_engine.frontend.supervisor.supervisor import Supervisor
+from tp_engine.messages import NEEDS_NEW_SCALES
 
 log = logging.getLogger("tp_engine")
 
@@ -279,11 +280,18 @@ class Admin:
         taken = self._adapters.keys() | self._call(supervisor.adapters_in_use)
         free = [number for number in range(1, len(spec.adapters) + 1) if number not in taken]
         if number := adapter_slots.fitting_slot(spec, adapter, free):
-            self._run(lambda: supervisor.write_adapter(number, adapter))
-            return number
+            try:
+                self._run(lambda: supervisor.write_adapter(number, adapter))
+            except InputError as error:
+                if NEEDS_NEW_SCALES not in str(error):
+                    raise
+            else:
+                return number
         self._check_replaceable()
-        # The scales of a quantized KV cache are computed from the weights, including the adapters'.
-        may_be_slot = not supervisor.plan.limits.has_kv_scales
+        # New ranks compute the KV cache's scales from all the weights. Those of fp8 leave no room for more.
+        limits = supervisor.plan.limits
+        has_room = limits.kv_dtype == "float16" and not spec.arch.attends_without_a_norm
+        may_be_slot = has_room or not limits.has_kv_scales
         spec, numbers = adapter_slots.with_room_for(spec, adapter, free, may_be_slot)
         with self._requests_held(PauseMode.KEEP):
             written = supervisor.written_adapters
@@ -311,9 +319,12 @@ class Admin:
         """Start every replica with a new version, or else with the old one again, and raise why."""
         old = self._version
         self._run(self._supervisor.stop_worlds)
+        written, self._supervisor.written_adapters = self._supervisor.written_adapters, {}
+        new = new._replace(spec=adapter_slots.with_written(new.spec, written))
         try:
             self._start(new.spec, is_new=True)
         except TpEngineError as error:
+            self._supervisor.written_adapters = written
             if new.spec.path != old.spec.path:
                 self._files.remove(new.spec.path)
             problem = f"The change was not made: {str(error).rstrip('.')}."
