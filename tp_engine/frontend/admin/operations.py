@@ -1,8 +1,8 @@
 """The operations that change a running engine, which the admin routes and the Python methods both call.
 
-Sleep is having no world. New weights are a new `ModelSpec`, which is proved by starting every replica's world
-with it, while requests wait at the gate. If any fails, the old one is started again. So an update takes
-effect everywhere or nowhere, and no cache survives it.
+Sleep mode stops every replica's world, which is all of its ranks. A weight update makes a new `ModelSpec` and
+starts every replica's world with it, while requests wait at the gate. If any fails to start, the old spec is
+started again. So an update takes effect everywhere or nowhere, and no cache survives it.
 """
 
 import logging
