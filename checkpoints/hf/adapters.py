@@ -63,9 +63,9 @@ class Modules:
     """The parts of a model that an adapter may change, by declared name."""
 
     def __init__(self, arch: Architecture) -> None:
-        self.arch = arch
+        self.arch = replace(arch, vision=None)  # So that an adapter's tensors for the tower are left out.
         weights = Shard(
-            replace(arch, draft_layer=None, encoded_drafter=None, vision=None), Precision("float32")
+            replace(self.arch, draft_layer=None, encoded_drafter=None), Precision("float32")
         ).weights
         layers = [it for it in weights if it.columns and it.role in (Role.MATRIX, Role.ROUTER)]
         # The shapes [outputs, inputs]. To LoRA, an embedding is a matrix whose inputs are the tokens.
@@ -88,11 +88,12 @@ class Modules:
         }
         self.norms = {it.parts[0].source: (it.rows,) for it in weights if it.name in norms}
 
-    def read(self, folder: Path) -> Contents:
+    def read(self, folder: Path, arch: Architecture | None = None) -> Contents:
+        """Sort the adapter's tensors for the text model, or for `arch` if that is given."""
         if not published.weight_files(folder, WEIGHT_FILES):
             raise InputError(f"it has neither {' nor '.join(WEIGHT_FILES)}.")
         listed = published.list_tensors(folder, WEIGHT_FILES)
-        return contents_of(listed, read_json(folder / CONFIG), self.arch, self.experts)
+        return contents_of(listed, read_json(folder / CONFIG), arch or self.arch, self.experts)
 
     def expert_count(self, matrix: str) -> int:
         """Return the number of routed experts that share this declared name, or 0 if it is not theirs."""
@@ -118,9 +119,13 @@ def read_adapter(name: str, folder: Path, spec: ModelSpec) -> Adapter:
         matrices = _low_ranks(contents.factors, modules, config)
         _check_replacements(contents.whole, modules, spec)
         replaced = contents.whole.keys() - _unchanged_tables(contents.whole, folder, spec)
+        with_tower = modules.read(folder, spec.arch) if spec.arch.vision else contents
     except InputError as error:
         raise InputError(f"The adapter {name} ({folder}): {error}") from error
-    return Adapter(name, folder, matrices, tuple(sorted(replaced)))
+    adapts_tower = len(with_tower.factors) + len(with_tower.whole) > len(contents.factors) + len(
+        contents.whole
+    )
+    return Adapter(name, folder, matrices, tuple(sorted(replaced)), adapts_tower=adapts_tower)
 
 
 def check_expert_factors(adapters: Sequence[Adapter], arch: Architecture) -> None:

@@ -53,7 +53,9 @@ def configured_precision(arch: Architecture, dtype: str, scheme: Scheme) -> Prec
         assert weight.columns is not None
         if is_beside_mlp:
             name = name.replace(".mlp.experts.", ".experts.").replace(".mlp.gate.", ".router.proj.")
-        encoding = scheme.encoding_of(name.removesuffix(".weight"), weight.role is Role.MATRIX)
+        # Quantizers take the indexer's key projection for an ordinary linear layer.
+        is_linear = weight.role is Role.MATRIX or name.endswith(".indexer.wk.weight")
+        encoding = scheme.encoding_of(name.removesuffix(".weight"), is_linear)
         return kernel_format(encoding, weight.columns.width, scale_type) if encoding else None
 
     experts_differ = any(rule.modules.tells_experts_apart for rule in scheme.rules)

@@ -237,8 +237,10 @@ def pool_kernel(x: Rows, ranges: tl.tensor, out: Rows, USE_MAX: tl.constexpr) ->
         token = (start + tl.arange(0, POOL_TOKENS)).to(tl.int64)[:, None]
         mask = (token < end) & (column < x.width)[None, :]
         states = tl.load(x.base + token * x.stride + column[None, :], mask, other=IDENTITY).to(tl.float32)
-        acc = tl.maximum(acc, states) if USE_MAX else acc + states
+        acc = tl.maximum(acc, states, tl.PropagateNan.ALL) if USE_MAX else acc + states
     pooled = tl.max(acc, 0) if USE_MAX else tl.sum(acc, 0) / tl.maximum(end - first, 1)
+    if USE_MAX:
+        pooled += tl.sum(tl.where(acc == acc, 0.0, acc), 0)  # `tl.max` drops a NaN, which must fail the step.
     tl.store(out.base + sequence * out.stride + column, tl.where(first < end, pooled, 0.0), column < x.width)
 
 

@@ -56,7 +56,7 @@ def route_with_margins(logits: Tensor, router: Router) -> tuple[TopK, Tensor]:
     chosen = best(ranks, rule.top_k)
     topk_weights = scores.gather(1, chosen)
     if rule.normalize:
-        topk_weights = topk_weights / topk_weights.sum(dim=1, keepdim=True)
+        topk_weights = topk_weights / (topk_weights.sum(dim=1, keepdim=True) + 1e-20)
     topk_weights = topk_weights * rule.scale
     if router.expert_scales is not None:
         topk_weights = topk_weights * router.expert_scales[chosen]

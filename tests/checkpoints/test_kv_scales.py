@@ -115,7 +115,7 @@ def test_a_quantized_model_has_the_scales_of_the_weights_that_it_decodes_to(publ
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next"])
 def test_a_draft_layers_cache_has_scales_too(tmp_path, family):
     folder = with_draft_layer(tmp_path, family).folder
-    (plain,) = scales_of(folder)
+    (plain,) = scales_of(folder, speculative="none")
     (drafting,) = scales_of(folder, speculative="mtp")
     (draft_layer,) = drafting.keys() - plain.keys()
     assert drafting[draft_layer].shape == plain[1].shape

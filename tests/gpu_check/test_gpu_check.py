@@ -61,7 +61,9 @@ def test_the_tiny_form_passes_every_stage_without_the_servers_packages(tmp_path)
 def test_one_wrong_kernel_fails_it_and_the_other_checks_still_run(tmp_path):
     checkout = tmp_path / "checkout"
     checkout.mkdir()
-    subprocess.run(["cp", "-rL", "Makefile", "tests", "tp_engine", checkout], cwd=ROOT, check=True)
+    subprocess.run(
+        ["cp", "-rL", "Makefile", "pyproject.toml", "tests", "tp_engine", checkout], cwd=ROOT, check=True
+    )
     with (checkout / "tp_engine/kernels/runtime/gpu/backend.py").open("a") as backend:
         backend.write(A_NORM_WITHOUT_EPSILON)
     with (checkout / "tp_engine/kernels/cases/standard.py").open("a") as checks:

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from copy import deepcopy
+from dataclasses import replace
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.images.front import MODELS, Front, data_url, file_of, noise, part, pixels
 from tests.server.scripted import scripted_server
+from tp_engine.declarations.adapters import Adapter
 from tp_engine.errors import InputError
 from tp_engine.frontend.images.preprocessing import ProcessedImage
 from tp_engine.frontend.images.reader import ImageCache
@@ -185,6 +187,14 @@ def test_the_router_tells_images_apart(tmp_path):
     limits = SimpleNamespace(page_size=8, hashes_next_token=False, long_rope_after=0)
     shared = set(prefix_hashes(one, limits)) & set(prefix_hashes(other, limits))
     assert len(shared) == one.spans[0].offset // 8
+
+
+def test_an_adapter_that_changes_the_tower_takes_text_but_no_image(tmp_path):
+    front = Front(tmp_path, "gemma3")
+    front.inputs.spec = replace(front.spec, adapters=(Adapter("tuned", tmp_path, {}, adapts_tower=True),))
+    assert front.request("Hello", lora="tuned").adapter == 1
+    with pytest.raises(InputError, match="vision tower"):
+        front.request({"messages": [{"role": "user", "content": [part(noise(64, 64))]}]}, lora="tuned")
 
 
 def test_limits(tmp_path):

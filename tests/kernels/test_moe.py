@@ -58,6 +58,12 @@ def test_broken_logits_give_distinct_valid_experts_and_a_nan_reaches_the_weights
     assert choices.weights[:2].isnan().all()
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_sigmoids_that_all_underflow_give_weights_of_zero(each_back_end):
+    choices = route(each_back_end, [[-200.0] * 6], Routing(top_k=2, scoring="sigmoid", normalize=True))
+    assert choices.weights.abs().max() < 1e-10
+
+
 @pytest.mark.parametrize("format", ["dense", "int8", "fp8", "int4"])
 @pytest.mark.parametrize("tokens", [1, 45])
 def test_experts_match_the_reference_at_ragged_sizes(each_back_end, format, tokens):

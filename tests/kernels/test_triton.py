@@ -78,6 +78,7 @@ def test_a_model_runners_launches_compile_for_real_cards_without_spills_or_races
     assert result.returncode == 0, result.stdout + result.stderr
     lines = [line for path in source_files("gpu") for line in path.read_text().splitlines()]
     kernels = {line[4:].split("(")[0] for line in lines if line.startswith("def ") and "_kernel(" in line}
+    kernels.remove("wait_for_previous_kernel")  # Kernels call it. It is never launched.
     assert kernels and all(f" {name}:" in result.stdout for name in kernels)
 
 

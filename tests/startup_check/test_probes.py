@@ -142,6 +142,9 @@ def test_a_fault_on_a_cpu_rejects_only_what_has_it(
         Operation.INDEXER,
         Operation.DELTA_NET,
         Operation.MAMBA2,
+        Operation.HYPER_CONNECTIONS,
+        Operation.COMPRESSED_ATTENTION,
+        Operation.ENCODER,
     }
 
 

@@ -34,6 +34,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stages")
     models = {name: tiny_model(folder / name, **FAMILIES[name]) for name in STAGED_FAMILIES}
     models["five"] = tiny_model(folder / "five", num_hidden_layers=5, tie_word_embeddings=True)
+    models["untied"] = tiny_model(folder / "untied", num_hidden_layers=5, tie_word_embeddings=False)
     models["deep"] = tiny_model(folder / "deep", num_hidden_layers=12, intermediate_size=400)
     models["converted"] = folder / "converted"
     convert(resolve_model(str(models["five"])), models["converted"], tp_size=2)
@@ -43,8 +44,8 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tuned(models):
     """The reference for an adapter, which is written beside the model."""
-    model = copy.deepcopy(reference_model(models["five"]))
-    write_and_merge_adapter(models["five"].with_name("tuned"), model)
+    model = copy.deepcopy(reference_model(models["untied"]))
+    write_and_merge_adapter(models["untied"].with_name("tuned"), model)
     return model
 
 
@@ -72,7 +73,7 @@ def world(models, tuned):
         "clean": job(MANY),
         "faulty": job(MANY, inject_fault=FAULTS, **small_pool),
         "gloo": job(MANY[:4], collectives="torch", inject_fault=FAULTS),
-        "adapter": job(TUNED, lora_modules={"tuned": models["five"].with_name("tuned")}),
+        "adapter": job(TUNED, "untied", lora_modules={"tuned": models["untied"].with_name("tuned")}),
         "offload": job(FEW, "deep", device_memory=memory_that_needs_offload(models["deep"])),
         "poisoned": job([*MANY[:4], ([POISON], GREEDY)], inject_fault=f"kind=error,rank=3,token={POISON}"),
         "three stages": job(FEW, pp_size=3),

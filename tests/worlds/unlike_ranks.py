@@ -22,9 +22,10 @@ def init_with_another_router(block, spec, context):
     router = block.router_matrix
     errors = torch.linspace(-0.1, 0.1, spec.count)
 
-    def multiply(x, logits):
-        router(x, logits)
+    def multiply(*arguments):
+        logits = router(*arguments)
         context.ops.enqueue(lambda: logits.add_(errors))
+        return logits
 
     multiply.rows = router.rows
     block.router_matrix = multiply

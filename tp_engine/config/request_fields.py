@@ -58,7 +58,7 @@ UNSUPPORTED = {
     "logprob_token_ids": Unsupported("Ask for more of the likeliest tokens' logprobs instead."),
     "prompt_embeds": Unsupported("Only the Python API takes embeddings."),
     "chat_template": Unsupported("The server's template is set with --chat_template."),
-    "return_weight_versions": Unsupported("The weights never change while the engine runs."),
+    "return_weight_versions": Unsupported("Replies do not name the weights that made them."),
     "kv_transfer_params": Unsupported(NO_TRANSFER),
     "ec_transfer_params": Unsupported(NO_TRANSFER),
     "vllm_xargs": Unsupported("The engine has no plugins to pass them to."),

@@ -46,6 +46,7 @@ class Adapter:
     # the user's folder, of which `path` is a copy.
     load_id: int = 0
     origin: Path | None = None
+    adapts_tower: bool = False  # Its part for the vision tower is not applied, so it takes no images.
 
     def changes(self, name: str) -> bool:
         return name in self.matrices or name in self.replaced

@@ -306,6 +306,12 @@ class InputProcessor:
             )
         if read.image_spans:
             check_resized_size(read.image_spans, params.n, "n")
+            if checked.adapter and self.spec.adapters[checked.adapter - 1].adapts_tower:
+                raise InputError(
+                    f"The adapter {params.lora} changes the vision tower, which the engine cannot adapt, "
+                    "so it takes only text. Merge it into the model with PEFT's merge_and_unload.",
+                    "lora",
+                )
         max_len = self._max_len(len(read.tokens), params, limits)
         return Request(
             id=-1,

@@ -148,7 +148,7 @@ def _route(
         for routed in routed_ids:
             weight = scores[topk_ids[routed]]
             if rule.normalize:
-                weight /= total
+                weight /= total + np.float32(1e-20)  # All the selected sigmoids may underflow to 0.
             weight *= rule.scale
             if is_given(rule.expert_scales):
                 weight *= rule.expert_scales[topk_ids[routed]]

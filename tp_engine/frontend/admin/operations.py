@@ -308,9 +308,9 @@ class Admin:
     def _publish(self) -> None:
         """Show requests the present weights and adapters. The supervisor refuses those that name others."""
         spec = adapter_slots.as_requests_see_it(self._version.spec, self._adapters)
-        self._supervisor.adapter_loads = {
-            number: it.load_id for number, it in enumerate(spec.adapters, start=1)
-        }
+        loads = {number: it.load_id for number, it in enumerate(spec.adapters, start=1)}
+        # On the supervisor's thread, so that a request that was submitted earlier is still admitted.
+        self._call(lambda: setattr(self._supervisor, "adapter_loads", loads))
         self._on_new_spec(spec)
 
     # Replacing the worlds
