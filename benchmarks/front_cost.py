@@ -28,16 +28,7 @@ CONFIG = {
     "max_position_embeddings": 1024,
 }
 FLAGS = [
-    *(
-        "--random_weights",
-        "--tokenizer",
-        TOKENIZER,
-        "--speculative",
-        "none",
-        "--no_spare_world",
-        "--threads",
-        "1",
-    ),
+    *("--random_weights", "--tokenizer", TOKENIZER, "--speculative", "none", "--no_spare_world"),
     *("--max_batch_size", "256", "--reasoning_parser", "qwen3", "--tool_call_parser", "hermes"),
 ]
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]

@@ -142,10 +142,12 @@ def test_preempted_streams_resume_with_the_same_tokens(server):
     prompts = [[10 + i] * 200 for i in range(10)]  # They fit the pool at first, and then outgrow it.
     before = server.metrics()["preemptions_total"]
     streamed = [[] for _ in prompts]
-    for chunk in server.complete(prompts, max_tokens=80, stream=True):
+    # Greedy text repeats itself, so drafts would finish the first prompts before the last ones had begun.
+    settings = {"max_tokens": 80, "temperature": 2, "seed": 1}
+    for chunk in server.complete(prompts, stream=True, **settings):
         streamed[chunk.choices[0].index] += chunk.choices[0].token_ids
     assert server.metrics()["preemptions_total"] > before
-    halves = [server.complete(half, max_tokens=80).choices for half in (prompts[:5], prompts[5:])]
+    halves = [server.complete(half, **settings).choices for half in (prompts[:5], prompts[5:])]
     assert streamed == [choice.token_ids for half in halves for choice in half]
 
 
