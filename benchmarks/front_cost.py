@@ -32,6 +32,7 @@ FLAGS = [
     *("--max_batch_size", "256", "--reasoning_parser", "qwen3", "--tool_call_parser", "hermes"),
 ]
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+NO_EOS = {"2": -100}  # `ignore_eos` does not hold where a grammar guards the tool calls.
 STREAMS = 256
 SHORT = 8
 LONG = 208
@@ -57,7 +58,7 @@ def seconds_for_each_request(
     server: OwnServer, front: list[psutil.Process], tokens: int, stream: bool
 ) -> list[float]:
     """Return the processor time of each of the front's processes."""
-    body = {"tools": TOOLS, "max_tokens": tokens, "temperature": 1, "ignore_eos": True, "stream": stream}
+    body = {"tools": TOOLS, "max_tokens": tokens, "temperature": 1, "logit_bias": NO_EOS, "stream": stream}
     bodies = [
         body | {"messages": [{"role": "user", "content": f"{seed}"}], "seed": seed} for seed in range(STREAMS)
     ]
