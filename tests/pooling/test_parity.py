@@ -91,6 +91,15 @@ def test_embeddings_match_transformers_whatever_the_token_budget(tmp_path, famil
     assert bool(engine.scheduler.stats.cached_tokens) == (mode == "lasttoken")
 
 
+def test_a_pad_token_inside_a_text_takes_no_position_in_roberta(tmp_path):
+    folder = tiny_pooling_model(tmp_path, "xlm-roberta", files=modules(Pooling={"pooling_mode": "mean"}))
+    engine = Engine(folder)
+    pad = engine.inputs.tokenizer("test").decode([engine.limits.padding_id], skip_special_tokens=False)
+    assert pad
+    texts = [f"One {pad} and {pad}{pad} more", "None", f"{pad} first"]
+    assert_close(engine.run("embed", texts), [states.mean(0) for states in reference(folder, texts)])
+
+
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta", "modernbert", "qwen3"])
 def test_classifiers_match_transformers(tmp_path, family):
     folder = tiny_pooling_model(tmp_path, family, CLASSIFIER, num_labels=3)

@@ -52,6 +52,7 @@ class Limits:
     )
     is_pooling: bool = False  # Whether a request ends with its prompt, in a pooled vector.
     is_encoder: bool = False
+    padding_id: int | None = None  # As in `EncoderSpec`.
     needs_whole_prompts: bool = False  # As in `Architecture`.
 
     @property
@@ -62,7 +63,8 @@ class Limits:
     @property
     def has_rope_positions(self) -> bool:
         """Whether a token's RoPE position may differ from its position in its sequence."""
-        return self.long_rope_after > 0 or bool(self.vision and self.vision.mrope_section)
+        has_mrope = bool(self.vision and self.vision.mrope_section)
+        return self.long_rope_after > 0 or has_mrope or self.padding_id is not None
 
     @property
     def has_kv_scales(self) -> bool:

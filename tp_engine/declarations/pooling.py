@@ -27,13 +27,14 @@ class EncoderSpec:
     norm_bias: bool
     has_final_norm: bool = False
     learned_positions: int = 0  # The rows of the table of position embeddings, if there is one.
-    first_position: int = 0  # The row of that table for a sequence's first token.
+    # RoBERTa's pad token. It takes the row of its own id in that table, and the others count on from there.
+    padding_id: int | None = None
     token_types: int = 0  # The rows of the table of token type embeddings, if there is one.
 
     def declare_embeddings(self, scope: Scope) -> None:
         """Declare what follows the lookup of the token ids. Every rank holds these small tables whole."""
         if rows := self.learned_positions:
-            scope.replicated_table("positions", "model.embed_positions", rows, self.first_position)
+            scope.replicated_table("positions", "model.embed_positions", rows, self.padding_id or 0)
         if self.token_types:
             scope.replicated_table("token_types", "model.embed_types", self.token_types)
         scope.norm("embedding_norm", "model.embed_norm")

@@ -67,9 +67,10 @@ def _attention(config: Config) -> EncoderAttentionSpec:
     return EncoderAttentionSpec(config.num_attention_heads, head_dim)
 
 
-def _post_norm(config: Config, first_position: int, head: Pooler | None) -> Architecture:
+def _post_norm(config: Config, padding_id: int | None, head: Pooler | None) -> Architecture:
     """Build BERT, whose norms follow the residual adds."""
     require(config, position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
+    first_position = 0 if padding_id is None else padding_id + 1
     check_number("type_vocab_size", config.type_vocab_size, 1, whole=True)
     check_number("max_position_embeddings", config.max_position_embeddings, first_position + 1, whole=True)
     mlp = EncoderMlpSpec(config.intermediate_size, _activation(config, "hidden_act"))
@@ -87,7 +88,7 @@ def _post_norm(config: Config, first_position: int, head: Pooler | None) -> Arch
         encoder=EncoderSpec(
             norm_bias=True,
             learned_positions=config.max_position_embeddings,
-            first_position=first_position,
+            padding_id=padding_id,
             token_types=config.type_vocab_size,
         ),
         pooler=head or Pooler("embed", "mean"),
@@ -99,7 +100,7 @@ def bert(config: Config, is_classifier: bool) -> Architecture:
         Dense("pooler.dense", config.hidden_size, activation="tanh"),
         Dense("classifier", config.num_labels),
     )
-    return _post_norm(config, 0, classifier(config, "cls", *dense) if is_classifier else None)
+    return _post_norm(config, None, classifier(config, "cls", *dense) if is_classifier else None)
 
 
 def roberta(config: Config, is_classifier: bool) -> Architecture:
@@ -108,7 +109,7 @@ def roberta(config: Config, is_classifier: bool) -> Architecture:
         Dense("classifier.out_proj", config.num_labels),
     )
     head = classifier(config, "cls", *dense) if is_classifier else None
-    return _post_norm(config, config.pad_token_id + 1, head)
+    return _post_norm(config, config.pad_token_id, head)
 
 
 def modernbert(config: Config, is_classifier: bool) -> Architecture:

@@ -267,6 +267,7 @@ class Fitter:
             state_slots=step.state_slots if any(it.shard.states for it in self.ranks) else 0,
             is_pooling=arch.pooler is not None,
             is_encoder=arch.encoder is not None,
+            padding_id=arch.encoder.padding_id if arch.encoder else None,
             needs_whole_prompts=arch.needs_whole_prompts,
         )
 

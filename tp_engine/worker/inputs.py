@@ -155,6 +155,11 @@ class Inputs:
             ends = lens.cumsum()
             arrays["bounds"][0 : 2 * plan.num_tokens : 2] = (ends - lens).repeat(lens)
             arrays["bounds"][1 : 2 * plan.num_tokens : 2] = ends.repeat(lens)
+            if self.limits.padding_id is not None:  # A pad token takes row 0, and no place in the count.
+                is_counted = words(plan.token_ids) != self.limits.padding_id
+                counts = is_counted.cumsum()
+                before = (counts - is_counted)[ends - lens].repeat(lens)
+                arrays["rope_rows"][: plan.num_tokens] = (counts - before) * is_counted
         if plan.second_segments:
             firsts = words(plan.second_segments).repeat(words(plan.query_lens))
             arrays["token_types"][: plan.num_tokens] = (firsts > 0) & (positions >= firsts)
