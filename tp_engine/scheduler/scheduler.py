@@ -69,8 +69,7 @@ class Scheduler:
         self._must_preempt = False
 
     def add(self, seq: Sequence) -> None:
-        seq.choose_rope(self.limits)
-        seq.hash_overlap = int(self.limits.hashes_next_token)
+        seq.apply_limits(self.limits)
         self.queues.add(seq)
 
     def remove(self, id: int) -> None:
@@ -204,7 +203,7 @@ class Scheduler:
                 self.remove(seq.id)
             elif len(seq.tokens) > seq.rope_limit:
                 self.queues.restart(seq)
-                seq.choose_rope(self.limits)
+                seq.apply_limits(self.limits)
             elif seq.pending is chunk and not (chunk.drafts or seq.later_drafts or seq.drafted):
                 seq.pending = None
             elif chunk.row >= 0 and self.limits.draft_tokens:

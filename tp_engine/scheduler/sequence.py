@@ -127,8 +127,8 @@ class Sequence:
         """The number of known tokens that no step has been planned for."""
         return len(self.tokens) - self.planned
 
-    def choose_rope(self, limits: Limits) -> None:
-        """Set the RoPE offset and limit for the sequence's present length.
+    def apply_limits(self, limits: Limits) -> None:
+        """Set what the model decides: the RoPE offset and limit at the present length, and the hash overlap.
 
         LongRoPE rotates all of a long sequence by other frequencies, whose rows follow the short ones'.
         """
@@ -136,6 +136,7 @@ class Sequence:
         is_long = 0 < threshold < len(self.tokens)
         self.rope_offset = threshold if is_long else 0
         self.rope_limit = threshold if threshold and not is_long else sys.maxsize
+        self.hash_overlap = int(limits.hashes_next_token)
         self._hashes = []
 
     def hashable_pages(self, page_size: int) -> int:

@@ -51,8 +51,7 @@ def is_much_busier(load: int, other_load: int) -> bool:
 def prefix_hashes(request: Request, limits: Limits) -> list[bytes]:
     """Return the hashes under which a leader with these limits caches the full pages of a request."""
     seq = SequenceState(request)
-    seq.hash_overlap = int(limits.hashes_next_token)
-    seq.choose_rope(limits)
+    seq.apply_limits(limits)
     return seq.page_hashes(seq.hashable_pages(limits.page_size), limits.page_size)
 
 
