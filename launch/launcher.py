@@ -79,16 +79,18 @@ class Launcher:
             command = mpirun.python_command(module)
             environment = environment | ONLY_RANK
 
-        # systemd sends SIGTERM to every process of a service, and mpirun would end the ranks in the middle of
-        # the drain. It inherits this thread's mask.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         lifeline = Lifeline()
+        # systemd sends SIGTERM to every process of a service, and mpirun would end the ranks in the middle of
+        # the drain. It inherits this thread's mask, which the thread's later children must not.
+        already_blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         try:
             process = await self._spawn(command, environment, lifeline)
         except BaseException:
             os.close(lifeline.far_end)
             lifeline.cut()
             raise
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM} - already_blocked)
         lifeline.tie(-process.pid)
         return process, lifeline
 

@@ -46,6 +46,14 @@ async def starting_world(size):
     assert all(map(is_gone, processes.values()))
 
 
+def test_launching_a_world_leaves_sigterm_unblocked_for_the_threads_later_children():
+    async def run():
+        async with starting_world(1):
+            return signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+    assert signal.SIGTERM not in asyncio.run(run())
+
+
 @pytest.mark.parametrize("name", ["mpirun", "rank 1"])
 def test_a_stopped_process_of_a_starting_world_is_named_and_ended(name):
     async def run():

@@ -124,7 +124,11 @@ def test_a_killed_front_leaves_no_rank_and_resume_completes_its_file(long_job):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_while_loading_leaves_no_process(long_job, ending):
-    front = start(*long_job[0], "--tp_size", 2)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # The command inherits it.
+    try:
+        front = start(*long_job[0], "--tp_size", 2)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     wait_until(lambda: len(ranks_of(front)) == 2)
     family = [front, *front.children(recursive=True)]
     front.send_signal(ending)

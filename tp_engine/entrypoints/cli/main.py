@@ -55,6 +55,7 @@ def _run(argv: list[str]) -> int:
     _start_logging(LOG_LEVELS[args.log_level])
     if not is_under_mpirun:
         signal.signal(signal.SIGTERM, _terminate)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # A parent's mask is inherited.
     return int(args.run(args))
 
 
