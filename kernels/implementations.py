@@ -115,7 +115,7 @@ TRITON = (
 
 # On a CPU the weights are packed for one kind of tile, so all operations that read them switch together.
 READERS_OF_WEIGHTS = (Operation.EMBEDDING, Operation.GEMM, Operation.MOE, Operation.MLA)
-INTEGER_TILES = Implementation("Numba integer tiles", READERS_OF_WEIGHTS)
+INTEGER_TILES = Implementation("Numba integer tiles", (*READERS_OF_WEIGHTS, Operation.ATTENTION))
 
 NUMBA = (
     Implementation("Numba RMSNorm", (Operation.NORM,)),

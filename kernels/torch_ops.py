@@ -30,7 +30,7 @@ METHODS = {
     Operation.GEMM: ("pack", "pack_stack", "pack_into", "linear", "gated_linear"),
     Operation.ROUTING: ("route",),
     Operation.MOE: ("experts", "routed_linear"),
-    Operation.ATTENTION: ("prepare", "rope_and_store", "attend", "rope_and_attend"),
+    Operation.ATTENTION: ("prepare", "rope_and_store", "attend", "rope_and_attend", "holds_int16"),
     Operation.MLA: ("store_latents", "attend_to_latents"),
     Operation.INDEXER: ("store_index_keys", "select_keys"),
     Operation.DELTA_NET: ("delta_net",),

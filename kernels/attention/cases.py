@@ -145,7 +145,15 @@ class AttentionCases(Inputs):
             ops.rope_and_attend(qkv, cos_sin, batch.positions, batch, attention, out)
 
         run = rope_and_attend if with_rope else partial(ops.attend, queries, batch, attention, out)
-        expected = partial(_expected, spans, histories, cos_sin, attention)
+        is_int16 = hasattr(ops, "holds_int16") and ops.holds_int16(attention)  # Only a CPU has the method.
+        attend = reference.rope_and_attend_in_int16 if is_int16 else reference.rope_and_attend
+
+        def expected() -> Tensor:
+            pairs = zip(spans, histories, strict=True)
+            return torch.cat(
+                [attend(qkv, cos_sin[: len(qkv)], attention, span.cached) for span, qkv in pairs]
+            )
+
         return AttentionCase(ops, run, out, expected, tolerance, batch, attention, queries)
 
     def batch(
@@ -243,8 +251,9 @@ class AttentionCases(Inputs):
 
 def _cached_values(cos_sin: Tensor, attention: Attention, qkv: Tensor, first_position: int) -> Tensor:
     """The keys and values that these tokens will store, before they are rounded to the cache's type."""
-    unrounded = replace(attention, keys=torch.empty((0, *attention.keys.shape[1:]), dtype=torch.float64))
-    _, keys, values = reference.rope(qkv, cos_sin[first_position:][: len(qkv)], unrounded)
+    _, keys, values = reference.rope(
+        qkv, cos_sin[first_position:][: len(qkv)], reference.unrounded(attention)
+    )
     if attention.key_scales is not None and attention.value_scales is not None:
         keys, values = keys / attention.key_scales, values / attention.value_scales
     return torch.cat([keys, values], dim=1).flatten(1)
@@ -258,16 +267,6 @@ def _on_an_edge(values: Tensor, dtype: torch.dtype) -> Tensor:
     slack = EDGE_SLACK * (values.abs() + values.std())
     below, above = (gemm_reference.as_stored(values + it, torch.float8_e4m3fn) for it in (-slack, slack))
     return ((below != above) & (values.to(dtype) != values)).any(dim=1)
-
-
-def _expected(
-    spans: Sequence[Span], histories: list[Tensor], cos_sin: Tensor, attention: Attention
-) -> Tensor:
-    results = []
-    for span, history in zip(spans, histories, strict=True):
-        rotated, keys, values = reference.rope(history, cos_sin[: len(history)], attention)
-        results.append(reference.attend(rotated[span.cached :], keys, values, attention))
-    return torch.cat(results)
 
 
 def _free_pages_behind_the_window(layer: Layer, spans: Sequence[Span], tables: list[list[int]]) -> None:

@@ -3,7 +3,7 @@
 It is slow, and meant to be obvious.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -44,7 +44,64 @@ def rope(qkv: Tensor, cos_sin: Tensor, attention: Attention) -> tuple[Tensor, Te
     return rotate(queries, attention.q_norm), keys, values
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention, later: int = 0) -> Tensor:
+def rope_and_attend(qkv: Tensor, cos_sin: Tensor, attention: Attention, cached: int) -> Tensor:
+    """Return attention for one whole sequence's tokens after the first `cached`."""
+    queries, keys, values = rope(qkv, cos_sin, attention)
+    return attend(queries[cached:], keys, values, attention)
+
+
+def rope_and_attend_in_int16(qkv: Tensor, cos_sin: Tensor, attention: Attention, cached: int) -> Tensor:
+    """Like `rope_and_attend`, with the roundings of the CPU's int16 attention (cpu/int16.py)."""
+    queries, keys, values = rope(qkv, cos_sin, unrounded(attention))
+    key_scales, value_scales = (
+        torch.ones(keys.shape[1:]) if it is None else it
+        for it in (attention.key_scales, attention.value_scales)
+    )
+    query_factors = key_scales.repeat_interleave(attention.heads // keys.shape[1], dim=0) * attention.scale
+
+    def in_steps(x: Tensor, largest_code: int, largest_norm: float) -> tuple[Tensor, Tensor]:
+        for_largest = x.abs().amax(dim=2, keepdim=True) / largest_code
+        least = torch.maximum(for_largest, x.norm(dim=2, keepdim=True) / largest_norm)
+        steps = least.clamp(min=2.0**-60).log2().ceil().exp2()
+        return x / steps, steps
+
+    queries, query_steps = in_steps(queries * query_factors, 32767, 46000)
+    keys, key_steps = in_steps(keys / key_scales, 32766, 46000)
+    values, value_steps = in_steps(values / value_scales, 8191, torch.inf)
+    # The lowest bits of a key's first 16 numbers are those of the two steps' float32 exponents, in turn.
+    exponents = torch.cat([value_steps, key_steps], dim=2).log2().round().long() + 127
+    bits = torch.cat([exponents >> place & 1 for place in range(8)], dim=2)
+    keys = torch.cat([((keys[..., :16] - bits) / 2).round() * 2 + bits, keys[..., 16:].round()], dim=2)
+
+    def round_weights(probabilities: Tensor) -> Tensor:
+        scales = value_steps.permute(1, 2, 0)[:, None]  # [kv_heads, 1, 1, positions]
+        tiles = []
+        for tile in (probabilities * scales).split(512, dim=3):
+            for_sum = tile.sum(dim=3, keepdim=True) / (2**18 - 512)
+            steps = torch.maximum(for_sum, tile.amax(dim=3, keepdim=True) / 32766).clamp(min=1e-300)
+            tiles.append((tile / steps).round() * steps)
+        return torch.cat(tiles, dim=3) / scales
+
+    queries = queries.round() * query_steps / query_factors
+    keys = keys * key_steps * key_scales
+    values = values.round() * value_steps * value_scales
+    return attend(queries[cached:], keys, values, attention, round_weights=round_weights)
+
+
+def unrounded(attention: Attention) -> Attention:
+    """The same layer, for which `rope` rounds nothing."""
+    return replace(attention, keys=torch.empty((0, *attention.keys.shape[1:]), dtype=torch.float64))
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    attention: Attention,
+    later: int = 0,
+    *,
+    round_weights: Callable[[Tensor], Tensor] = lambda weights: weights,
+) -> Tensor:
     """Return attention [tokens, heads * head_dim] for the tokens before one sequence's last `later` keys."""
     grouped = queries.unflatten(1, (keys.shape[1], -1))
     scores = torch.einsum("tkgd,pkd->kgtp", grouped, keys) * attention.scale
@@ -60,7 +117,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention, 
         sinks = attention.sinks.double().view(*scores.shape[:2], 1, 1)
         scores = torch.cat([scores, sinks.expand(-1, -1, len(queries), 1)], dim=-1)
     probabilities = scores.softmax(dim=-1)[..., : len(keys)]
-    return torch.einsum("kgtp,pkd->tkgd", probabilities, values).flatten(1)
+    return torch.einsum("kgtp,pkd->tkgd", round_weights(probabilities), values).flatten(1)
 
 
 class TorchAttention(TorchFallback):
@@ -68,6 +125,9 @@ class TorchAttention(TorchFallback):
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         """Sequences share no work here."""
+
+    def holds_int16(self, attention: Attention) -> bool:
+        return False
 
     @enqueued
     def rope_and_store(self, qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention) -> None:

@@ -39,6 +39,12 @@ def on_host(matrix: Matrix) -> Matrix:
     return replace(matrix.with_planes(Tensor.cpu), bias=None if matrix.bias is None else matrix.bias.cpu())
 
 
+def as_held(plain: Matrix, packed: Matrix) -> Matrix:
+    """Round an unpacked matrix as the back end did when it made this packed one, or this stack."""
+    is_rewritten = (plain.format.codes, packed.format.codes) == ("fp8", "int8")
+    return replace(plain, data=reference.fp8_through_int8(plain.data)) if is_rewritten else plain
+
+
 def as_multiplied(x: Tensor, packed: Matrix, in_fp8: bool = False) -> Tensor:
     """Round inputs [tokens, columns] as the kernel rounds them for this packed matrix."""
     if in_fp8 and packed.format in FP8_GEMM_FORMATS:
@@ -115,12 +121,13 @@ class MatrixCases(Inputs):
     ) -> tuple[Matrix, Matrix]:
         """Return a random unpacked matrix and its packed form."""
         plain = self.plain_matrix(format, rows, columns, bias, is_gated)
-        return plain, self.ops.pack(on_host(plain))
+        packed = self.ops.pack(on_host(plain))
+        return as_held(plain, packed), packed
 
     def matmul_tolerance(self, format: WeightFormat) -> float:
         if format in FP8_GEMM_FORMATS and self.ops.device.type == "cuda" and self.dtype == "float16":
             return TOLERANCE["bfloat16"]  # Hopper's fp8 tensor cores keep only about 14 bits of a sum.
-        if self.model_dtype == self.dtype or format.codes in ("float32", "fp8"):
+        if self.model_dtype == self.dtype or format.codes == "float32":
             return self.tolerance
         return INT8_TOLERANCE if format.is_quantized else INT16_TOLERANCE
 
@@ -146,6 +153,7 @@ class MatrixCases(Inputs):
         run = partial(ops.embed, ids, packed, first_id, 1.5, out)
         expected = reference.embed(ids, plain, first_id, 1.5)[:, :width]
         may_round_table = self.model_dtype != self.dtype and not plain.format.is_quantized
+        may_round_table |= plain.format.codes != packed.format.codes  # Its scales are now float16.
         return Case(ops, run, out, lambda: expected, INT16_TOLERANCE if may_round_table else self.tolerance)
 
     def linear(
@@ -270,7 +278,8 @@ class MatrixCases(Inputs):
         sources = torch.cat(
             [torch.arange(rows // halves) % distinct + half * distinct for half in range(halves)]
         )
-        return plain, self.ops.pack(select_rows(on_host(plain), sources))
+        packed = self.ops.pack(select_rows(on_host(plain), sources))
+        return as_held(plain, packed), packed
 
 
 def _codes(format: WeightFormat, values: Tensor) -> tuple[list[Tensor], float]:

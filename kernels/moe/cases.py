@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tp_engine.declarations.routing import Routing
 from tp_engine.kernels.cases.case import DISTINCT_TOKENS, TOLERANCE, Case, repeated
-from tp_engine.kernels.gemm.cases import MatrixCases, as_multiplied, format_for, on_host
+from tp_engine.kernels.gemm.cases import MatrixCases, as_held, as_multiplied, format_for, on_host
 from tp_engine.kernels.gemm.planes import of_stack
 from tp_engine.kernels.gemm.reference import linear
 from tp_engine.kernels.moe import reference
@@ -196,7 +196,8 @@ class MoECases(MatrixCases):
 
         def make_stack() -> tuple[list[Matrix], Matrix]:
             plain = [self.plain_matrix(*shape, bias=bias) for _ in range(held)]
-            return plain, ops.pack_stack(map(on_host, plain), held)
+            stack = ops.pack_stack(map(on_host, plain), held)
+            return [as_held(matrix, stack) for matrix in plain], stack
 
         plain, stack = self.weights_for((shape, held, bias), make_stack)
         expert_map = self.integers([expert - 1 if expert <= held else -1 for expert in range(experts)])
@@ -248,7 +249,7 @@ class MoECases(MatrixCases):
             limit=mixture.limit,
             first_column=mixture.first_column,
         )
-        return plain, experts
+        return [(as_held(first, gate_up), as_held(second, down)) for first, second in plain], experts
 
 
 def _stored_and_multiplied(dtype: torch.dtype, down: Matrix, in_fp8: bool, gated: Tensor) -> Tensor:

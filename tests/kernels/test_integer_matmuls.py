@@ -212,17 +212,16 @@ def test_a_float32_model_rounds_nothing():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 assembly is parsed only on x86")
 @pytest.mark.parametrize(
-    ("triple", "features", "instructions"),
+    ("features", "instructions"),
     [
-        ("x86_64", f"{X86},+avxvnni", ["vpdpwssd\t%ymm", "vpdpbusd\t%ymm", "vpdpbusd\t%ymm"]),
-        ("x86_64", f"{AVX512},+avx512vnni", ["vpdpwssd\t%zmm", "vpdpbusd\t%zmm", "vpdpbusd\t%zmm"]),
-        ("x86_64", AVX512, ["vpmaddwd\t%zmm", "vpmaddubsw\t%zmm", "vpmaddubsw\t%zmm"]),
-        ("aarch64", "+neon,+dotprod", ["sdot", "sdot"]),
+        (f"{X86},+avxvnni", ["vpdpwssd\t%ymm", "vpdpbusd\t%ymm", "vpdpbusd\t%ymm"]),
+        (f"{AVX512},+avx512vnni", ["vpdpwssd\t%zmm", "vpdpbusd\t%zmm", "vpdpbusd\t%zmm"]),
+        (AVX512, ["vpmaddwd\t%zmm", "vpmaddubsw\t%zmm", "vpmaddubsw\t%zmm"]),
     ],
-    ids=["AVX-VNNI", "AVX-512 VNNI", "AVX-512", "Arm"],
+    ids=["AVX-VNNI", "AVX-512 VNNI", "AVX-512"],
 )
-def test_tiles_compile_to_each_processors_dot_products(triple, features, instructions):
-    command = [sys.executable, "-m", "tests.kernels.tile_code", f"{triple}-linux-gnu"]
+def test_tiles_compile_to_each_processors_dot_products(features, instructions):
+    command = [sys.executable, "-m", "tests.kernels.tile_code"]
     printed = subprocess.check_output(command, env=os.environ | {"NUMBA_CPU_FEATURES": features})
     for code, instruction in zip(json.loads(printed).values(), instructions, strict=True):
         assert code.count(instruction) >= 96

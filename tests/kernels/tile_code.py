@@ -1,6 +1,6 @@
-"""Prints the machine code of the integer tiles for a processor that need not be this one.
+"""Prints the machine code of the integer tiles for an x86 processor that need not be this one.
 
-NUMBA_CPU_FEATURES=+avx2,+fma,+f16c,+avxvnni python -m tests.kernels.tile_code x86_64-linux-gnu
+NUMBA_CPU_FEATURES=+avx2,+fma,+f16c,+avxvnni python -m tests.kernels.tile_code
 """
 
 import json
@@ -41,9 +41,10 @@ def largest_tile(packing):
     return binding.parse_assembly(str(module))
 
 
-def main(triple):
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+def main():
+    triple = binding.get_process_triple()
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
     machine = binding.Target.from_triple(triple).create_target_machine(
         features=os.environ["NUMBA_CPU_FEATURES"]
     )
@@ -60,4 +61,4 @@ def main(triple):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

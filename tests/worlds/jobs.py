@@ -29,12 +29,14 @@ class Outcome:
         return [(o.token_ids, o.logprobs, o.prompt_logprobs, o.text, o.finish_reason) for o in self.outputs]
 
 
-def run_jobs(ranks, jobs, program="tests.worlds.jobs"):
+def run_jobs(ranks, jobs, program="tests.worlds.jobs", python=sys.executable, timeout=900):
     """Each job is (model, options, [(prompt, params)]). Gives an Outcome under each job's key."""
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(pickle.dumps(jobs))
-        command = [word for word in mpirun.command(ranks, [program, file.name]) if word != "-P"]
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
+        module = [program, file.name]
+        launcher = mpirun.command(ranks, module)[: -len(mpirun.python_command(module))]
+        command = [*launcher, python, "-m", *module]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=timeout)
         assert done.returncode == 0, done.stderr[-3000:]
         return {key: Outcome(*value) for key, value in pickle.loads(Path(file.name).read_bytes()).items()}
 

@@ -10,6 +10,8 @@ which run it is in.
 
 When there are too few tasks for the threads, each task's KV tiles are split among several (split-KV), and the
 last split to finish merges them.
+
+Both GEMMs multiply float32, or integers if the cache is int16. int16.py has that arithmetic.
 """
 
 import math
@@ -18,7 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tp_engine.kernels.attention.cpu.cache import Cache, cache_of, cache_pointer_type
+from tp_engine.kernels.attention.cpu import int16
+from tp_engine.kernels.attention.cpu.cache import Cache, cache_of, numbers_in_item
 from tp_engine.kernels.attention.cpu.rope import multiply_by_scales
 from tp_engine.kernels.attention.cpu.softmax import (
     ACCUMULATOR,
@@ -28,6 +31,7 @@ from tp_engine.kernels.attention.cpu.softmax import (
     exponentiate,
     merge,
 )
+from tp_engine.kernels.gemm.cpu.dots import Dots
 from tp_engine.kernels.gemm.cpu.float_tile import multiply_page, put_in_order
 from tp_engine.kernels.gemm.cpu.panels import PANEL
 from tp_engine.kernels.gemm.cpu.tile import STREAMS, WIDEST, NextPages, Operand, Shape
@@ -98,6 +102,7 @@ class KVTile(NamedTuple):
 
     start: int  # Its first position.
     scores: Rows  # [rows, SPAN], which become the softmax's weights in place.
+    exponents: Rows  # [tokens, SPAN] the scales of each token's keys and values, for an int16 cache.
     runs: Runs
     run_count: int
     run_length: int
@@ -167,7 +172,7 @@ def _pages_after(kv_tile: KVTile, cache: Cache, visit: int) -> tuple[Bytes, Byte
 
     They are the last quarter of the next visit's page, the third quarter of the one after it, and so on.
     """
-    quarter = kv_tile.run_length * cache.head_dim // STREAMS
+    quarter = kv_tile.run_length * cache.head_dim // (STREAMS * numbers_in_item(cache.keys))
     return (
         recast(_visited_page(kv_tile, cache, visit + 1) + 3 * quarter, np.uint8),
         recast(_visited_page(kv_tile, cache, visit + 2) + 2 * quarter, np.uint8),
@@ -208,7 +213,7 @@ def _multiply_qk(kv_tile: KVTile, queries: Rows, cache: Cache, group: int) -> No
         keys = Visit(
             data=cache.keys + (runs.page[run] * cache.page_stride + in_page),
             depth_stride=cache.page_size,
-            depth=cache.head_dim,
+            depth=cache.head_dim // numbers_in_item(cache.keys),
             width=kv_tile.run_length,
             step_bytes=kv_tile.run_length * cache.item_bytes,
             ahead=_pages_after(kv_tile, cache, run),
@@ -217,6 +222,12 @@ def _multiply_qk(kv_tile: KVTile, queries: Rows, cache: Cache, group: int) -> No
         run_queries = Rows(row_of(queries, row), queries.stride)
         run_scores = Rows(row_of(kv_tile.scores, row) + (runs.position[run] - kv_tile.start), SCORE_STRIDE)
         multiply_visit(runs.end_token[run] * group - row, run_queries, keys, run_scores)
+        if numbers_in_item(cache.keys) == 2:
+            first = runs.first_token[run]
+            exponents = row_of(kv_tile.exponents, first) + (runs.position[run] - kv_tile.start)
+            words = recast(keys.data, np.float32)
+            tokens = runs.end_token[run] - first
+            int16.copy_exponents(words, cache.page_size, keys.width, exponents, tokens, SCORE_STRIDE)
 
 
 @inlined
@@ -224,6 +235,7 @@ def _multiply_pv(kv_tile: KVTile, tokens: Tokens, cache: Cache, scoring: Scoring
     """Add P @ V for each run to the rows' accumulators, where P is the exponentiated scores."""
     group = scoring.group
     runs = kv_tile.runs
+    per_item = numbers_in_item(cache.values)
     for run in range(kv_tile.run_count):
         row = runs.first_token[run] * group
         in_page = runs.position[run] & (cache.page_size - 1)
@@ -232,15 +244,16 @@ def _multiply_pv(kv_tile: KVTile, tokens: Tokens, cache: Cache, scoring: Scoring
             seen = _last_seen(tokens, token, scoring) + 1 - runs.position[run]
             written = max(written, min(kv_tile.run_length, seen))
         values = Visit(
-            data=cache.values + (runs.page[run] * cache.page_stride + in_page * cache.head_dim),
+            data=cache.values + (runs.page[run] * cache.page_stride + in_page // per_item * cache.head_dim),
             depth_stride=cache.head_dim,
-            depth=written,
+            depth=ceil_div(written, per_item),
             width=cache.head_dim,
             step_bytes=cache.head_dim * cache.item_bytes,
             ahead=_pages_after(kv_tile, cache, kv_tile.run_count + run),
             carries=True,
         )
-        run_weights = Rows(row_of(kv_tile.scores, row) + (runs.position[run] - kv_tile.start), SCORE_STRIDE)
+        first_weight = (runs.position[run] - kv_tile.start) // per_item
+        run_weights = Rows(row_of(kv_tile.scores, row) + first_weight, SCORE_STRIDE)
         run_sums = Rows(row_of(states, row) + ACCUMULATOR, states.stride)
         multiply_visit(runs.end_token[run] * group - row, run_weights, values, run_sums)
 
@@ -255,21 +268,41 @@ def _attend_to_kv_tile(
     """
     group = scoring.group
     scores = Rows(scratch, SCORE_STRIDE)
-    lists = recast(row_of(scores, tokens.size * group), np.int32)
+    exponents = Rows(row_of(scores, tokens.size * group), SCORE_STRIDE)
+    lists = recast(row_of(exponents, tokens.size), np.int32)
     runs = Runs(lists, lists + RUN_ROOM, lists + 2 * RUN_ROOM, lists + 3 * RUN_ROOM)
     run_count = _find_runs(runs, start, tokens, cache.page_size, scoring)
-    kv_tile = KVTile(start, scores, runs, run_count, run_length=min(cache.page_size, SPAN))
+    unit = min(cache.page_size, SPAN)
+    kv_tile = KVTile(start, scores, exponents, runs, run_count, run_length=unit)
+    is_int16 = numbers_in_item(cache.keys) == 2
 
     clear(states, tokens.size * group)
     _multiply_qk(kv_tile, queries, cache, group)
     for token in range(tokens.size):
         low = max(0, tokens.positions[token] - scoring.window + 1 - start)
         high = min(SPAN, _last_seen(tokens, token, scoring) + 1 - start)
-        if tokens.sequence_of[token] >= 0 and low < high:
-            for row in range(token * group, (token + 1) * group):
-                state = row_of(states, row)
-                exponentiate(row_of(scores, row), low, high, kv_tile.run_length, state, scoring.softcap)
+        is_seen = tokens.sequence_of[token] >= 0 and low < high
+        own_exponents = row_of(exponents, token)
+        if is_int16 and is_seen:
+            int16.hide_unseen(own_exponents, low, high, unit)
+        for row in range(token * group, (token + 1) * group):
+            own = row_of(scores, row)
+            state = row_of(states, row)
+            if not is_seen:
+                own[int16.WEIGHT_SCALE] = 0
+            elif is_int16:
+                query_scale = row_of(queries, row)[cache.head_dim // 2]
+                int16.round_softmax(
+                    own, own_exponents, query_scale, (low, high, unit), state, scoring.softcap
+                )
+            else:
+                exponentiate(own, low, high, unit, state, scoring.softcap)
     _multiply_pv(kv_tile, tokens, cache, scoring, states)
+    if is_int16:
+        for row in range(tokens.size * group):
+            state = row_of(states, row)
+            for i in range(ACCUMULATOR, states.stride, LANES):
+                store(state, i, int16.load_sums(state, i) * row_of(scores, row)[int16.WEIGHT_SCALE])
 
 
 class Work(NamedTuple):
@@ -297,7 +330,7 @@ def _kv_tiles_seen(tokens: Tokens, scoring: Scoring) -> tuple[int, int]:
 @subroutine
 def _one_head(cache: Cache, head: int) -> Cache:
     """The cache, with its pointers moved to one KV head."""
-    start = head * cache.page_size * cache.head_dim
+    start = head * cache.page_size * cache.head_dim // numbers_in_item(cache.keys)
     return Cache(
         keys=cache.keys + start,
         values=cache.values + start,
@@ -320,6 +353,8 @@ def _scale_queries(queries: Rows, tokens: int, cache: Cache, scoring: Scoring, s
             target = row_of(scaled, token * scoring.group + member)
             for i in range(0, scaled.stride, LANES):
                 store(target, i, load_upto(source, i, cache.head_dim) * factor)
+            if numbers_in_item(cache.keys) == 2:
+                int16.round_query(target, cache.head_dim)
 
 
 @subroutine
@@ -409,15 +444,16 @@ def _attend(
 class AttentionRunner:
     """Builds the launches of `Ops.attend`, and owns the counters and partial states that split-KV needs."""
 
-    def __init__(self, arrivals: Tensor, partials: Tensor, threads: int) -> None:
+    def __init__(self, arrivals: Tensor, partials: Tensor, threads: int, dots: Dots) -> None:
         self._arrivals = arrivals.zero_()
         self._partials = partials
         self._threads = threads
+        self._dots = dots
 
     def launch(self, queries: Tensor, batch: Batch, attention: Attention, out: Tensor) -> Launch:
         """Divide one layer's attention into tasks and splits, and return the launch."""
         tokens = len(queries)
-        cache = cache_of(attention)
+        cache, items = cache_of(attention, self._dots)
         group = attention.heads // cache.kv_heads
         # Make the blocks as large as possible while each thread still gets a few tasks.
         blocks_that_fit = ceil_div(tokens, max(1, TASK_ROWS // group))
@@ -426,7 +462,7 @@ class AttentionRunner:
         tasks = ceil_div(tokens, block) * cache.kv_heads
         may_split = block == 1 and tasks <= len(self._arrivals)
         splits = self._threads // math.gcd(self._threads, tasks) if may_split else 1
-        return _attend.reading(cache_pointer_type(attention))(
+        return _attend.reading(items)(
             tasks * splits,
             queries=rows(queries),
             out=rows(out),

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tp_engine.kernels.attention.cpu.cache import Cache, cache_of, cache_pointer_type
+from tp_engine.kernels.attention.cpu.cache import Cache, cache_of, numbers_in_item
+from tp_engine.kernels.attention.cpu.int16 import store_token
+from tp_engine.kernels.gemm.cpu.dots import Dots
 from tp_engine.kernels.norm.cpu import normalize
 from tp_engine.kernels.ops import Attention, Batch
 from tp_engine.kernels.runtime.cpu.intrinsics import (
@@ -18,6 +20,7 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
     Rows,
     ceil_div,
     is_given,
+    recast,
     row_of,
     subroutine,
 )
@@ -85,7 +88,15 @@ def _rotate(head: Floats, cos_sin: Floats, pairs: int) -> None:
 
 @Kernel
 def _rope_and_store(
-    task: int, _: Floats, qkv: Rows, cos_sin: Rows, step: Step, heads: Heads, cache: Cache, scales: Scales
+    task: int,
+    scratch: Floats,
+    *,
+    qkv: Rows,
+    cos_sin: Rows,
+    step: Step,
+    heads: Heads,
+    cache: Cache,
+    scales: Scales,
 ) -> None:
     """Process one block of tokens. A padding token, whose slot is -1, writes nothing to the cache."""
     head_dim = cache.head_dim
@@ -112,7 +123,12 @@ def _rope_and_store(
             if is_given(scales.keys):
                 divide_by_scales(key, scales.keys + head * head_dim, head_dim)
                 divide_by_scales(value, scales.values + head * head_dim, head_dim)
-            head_start = page * cache.page_stride + head * page_size * head_dim
+            head_start = page * cache.page_stride + head * page_size * head_dim // numbers_in_item(cache.keys)
+            if numbers_in_item(cache.keys) == 2:
+                keys = recast(cache.keys + head_start, np.float32)
+                values = recast(cache.values + head_start, np.float32)
+                store_token(key, value, keys, values, (in_page, page_size, head_dim), scratch)
+                continue
             key_column = cache.keys + (head_start + in_page)
             value_row = cache.values + (head_start + in_page * head_dim)
             for i in range(0, head_dim, LANES):
@@ -120,11 +136,13 @@ def _rope_and_store(
                 store_upto(value_row, i, head_dim, load_upto(value, i, head_dim))
 
 
-def rope_and_store(qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention, threads: int) -> Launch:
+def rope_and_store(
+    qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention, threads: int, dots: Dots
+) -> Launch:
     """Build the launch of `Ops.rope_and_store`."""
     tokens = len(qkv)
     block = min(MAX_TASK_TOKENS, max(MIN_TASK_TOKENS, ceil_div(tokens, threads)))
-    cache = cache_of(attention)
+    cache, items = cache_of(attention, dots)
     heads = Heads(
         queries=attention.heads,
         keys=cache.kv_heads if attention.writes_cache else 0,
@@ -135,7 +153,7 @@ def rope_and_store(qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attent
         normalizes_values=attention.normalizes_values,
         eps=attention.norm_eps,
     )
-    return _rope_and_store.reading(cache_pointer_type(attention))(
+    return _rope_and_store.reading(items)(
         ceil_div(tokens, block),
         qkv=rows(qkv),
         cos_sin=rows(cos_sin),

@@ -4,14 +4,20 @@ Every operand is a vector of 32-bit words. A word of codes or inputs holds a pai
 and the products within a word are added to that lane's sum.
 """
 
+import ctypes
 import math
+import platform
 from typing import Any
 
 from llvmlite import binding, ir
+from numba.extending import models, register_model
 
-from tp_engine.kernels.runtime.cpu.intrinsics import CPU_FEATURES, I8, I32, LANES, WORDS, call, every
+from tp_engine.kernels.runtime.cpu.intrinsics import CPU_FEATURES, I32, LANES, WORDS, Numbers, every
 
 ZEROS = every(WORDS, 0)
+# The entry of Linux's auxiliary vector that lists a processor's features, and its bit for `sdot`.
+AT_HWCAP = 16
+HWCAP_ASIMDDP = 1 << 20
 
 binding.initialize_native_asmparser()
 
@@ -102,14 +108,30 @@ class ArmDotProduct(Dots):
 
     def add_quads(self, b: Any, sums: Any, codes: Any, inputs: Any) -> Any:
         register = ir.VectorType(I32, 4)
-        register_bytes = ir.VectorType(I8, 16)
+        kind = ir.FunctionType(register, [register] * 3)
+        # LLVM's own intrinsic would compile only for a processor that LLVM knows by name.
+        sdot = ".arch_extension dotprod\nsdot $0.4s, $2.16b, $3.16b"
         halves = []
         for first in (0, 4):
             lanes = register(list(range(first, first + 4)))
-            own_sums, *factors = (b.shuffle_vector(words, words, lanes) for words in (sums, codes, inputs))
-            factors = [b.bitcast(factor, register_bytes) for factor in factors]
-            halves.append(call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", register, own_sums, *factors))
+            operands = [b.shuffle_vector(words, words, lanes) for words in (sums, codes, inputs)]
+            halves.append(b.asm(kind, sdot, "=w,0,w,w", operands, side_effect=False))
         return b.shuffle_vector(*halves, WORDS(list(range(LANES))))
+
+
+class Int16Pairs(Numbers):
+    """The Numba type of a pointer to words of two int16, which a tile multiplies with these dot products.
+
+    Anything else reads and writes the words as if they were float32.
+    """
+
+    def __init__(self, dots: Dots) -> None:
+        super().__init__("float32")
+        self.dots = dots
+        self.name = f"int16_pairs_{type(dots).__name__}"
+
+
+register_model(Int16Pairs)(models.PointerModel)
 
 
 def _assembly(b: Any, instruction: str, constraints: str, *operands: Any) -> Any:
@@ -119,12 +141,12 @@ def _assembly(b: Any, instruction: str, constraints: str, *operands: Any) -> Any
 
 
 def _of_this_processor() -> Dots:
+    if platform.machine() == "aarch64":  # LLVM's list of the host's features leaves out the dot products.
+        return ArmDotProduct() if ctypes.CDLL(None).getauxval(AT_HWCAP) & HWCAP_ASIMDDP else Dots()
     vnni, plain = ("+avx512vnni", "+avx512bw") if LANES == 16 else ("+avxvnni", "+avx2")
     if vnni in CPU_FEATURES:
         return Vnni()
-    if plain in CPU_FEATURES:
-        return Avx2()
-    return ArmDotProduct() if "+dotprod" in CPU_FEATURES else Dots()
+    return Avx2() if plain in CPU_FEATURES else Dots()
 
 
 HOST_DOTS = _of_this_processor()

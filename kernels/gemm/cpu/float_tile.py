@@ -9,6 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from tp_engine.kernels.gemm.cpu.dots import Int16Pairs
 from tp_engine.kernels.gemm.cpu.inputs import group_sums
 from tp_engine.kernels.gemm.cpu.panels import PANEL, Packed
 from tp_engine.kernels.gemm.cpu.readers import GroupReader, turn_columns
@@ -157,9 +158,12 @@ class FloatTile(Tile):
             for row, variables in enumerate(sums):
                 x = spread(b, b.load(offset(b, self._row(row), (k, 1))))
                 for variable, vector in zip(variables[2 * first :], vectors, strict=False):
-                    b.store(fused(b, x, vector, b.load(variable)), variable)
+                    b.store(self._multiply_add(x, vector, b.load(variable)), variable)
             if is_crowded:
                 self._forget()
+
+    def _multiply_add(self, x: Any, vector: Any, total: Any) -> Any:
+        return fused(self.b, x, vector, total)
 
     def _forget(self) -> None:
         """Make LLVM read again what it has read: there are loads to spare, and no registers."""
@@ -198,6 +202,15 @@ class FloatTile(Tile):
             b.store(place, stream)
 
 
+class PairTile(FloatTile):
+    """A tile for an int16 KV page. It moves words as a float tile does, and its sums in c are int32."""
+
+    def _multiply_add(self, x: Any, vector: Any, total: Any) -> Any:
+        b = self.b
+        words = (b.bitcast(operand, WORDS) for operand in (total, vector, x))
+        return b.bitcast(self.operand.data.kind.dots.add_pairs(b, *words), FLOATS)
+
+
 def _in_order(b: Any, operand: Typed, low: Any, high: Any) -> list[Any]:
     if operand.kind.number_type != "bfloat16":
         return [low, high]
@@ -222,4 +235,5 @@ def multiply_page(
     b: Any, shape: Shape, a: Rows, page: Operand, c: Rows, ahead: NextPages, carry: Any
 ) -> None:
     """Multiply rows of `a` by one page of keys or values. With `carry`, add the result to `c`."""
-    FloatTile(b, shape, a, page, c, ahead, carry).emit_all()
+    tile = PairTile if isinstance(page.data.kind, Int16Pairs) else FloatTile
+    tile(b, shape, a, page, c, ahead, carry).emit_all()

@@ -175,12 +175,12 @@ def round_to_int16(b: Any, numbers: Any, number_type: str, count: Any, factors: 
         x = read_chunk(chunk.index)
         b.store(_max_magnitude(b, b.load(magnitudes), _abs(b, x)), magnitudes)
         b.store(fused(b, x, x, b.load(squares)), squares)
-    largest = _fold(b, b.load(magnitudes), _max_magnitude)
-    scale = _power_of_two_for(b, largest, _fold(b, b.load(squares), ir.IRBuilder.fadd))
+    largest = fold(b, b.load(magnitudes), _max_magnitude)
+    scale = _power_of_two_for(b, largest, fold(b, b.load(squares), ir.IRBuilder.fadd))
 
     inverse = spread(b, b.fdiv(FLOAT(1), scale), CHUNK)
     with cgutils.for_range(b, chunks) as chunk:
-        codes = _nearest(b, read_chunk(chunk.index), inverse)
+        codes = nearest_integers(b, read_chunk(chunk.index), inverse)
         write(
             b,
             offset(b, out, (INT16_HEADER_WORDS, 1), (chunk.index, CHUNK // 2)),
@@ -195,7 +195,7 @@ def round_to_int8(b: Any, packing: Packing, numbers: Any, out: Any) -> None:
     floats = ir.VectorType(FLOAT, span)
     x = read(b, numbers, floats)
     magnitudes = _abs(b, x)
-    largest = _fold(b, _max_magnitude(b, magnitudes, every(floats, MIN_MAGNITUDE)), _max_magnitude)
+    largest = fold(b, _max_magnitude(b, magnitudes, every(floats, MIN_MAGNITUDE)), _max_magnitude)
     scale = b.fmul(largest, FLOAT(1 / (MAX_MULTIPLIED if packing.has_multipliers else INT8_MAX)))
     inverse = spread(b, b.fdiv(FLOAT(1), scale), span)
 
@@ -203,15 +203,15 @@ def round_to_int8(b: Any, packing: Packing, numbers: Any, out: Any) -> None:
         scaled = b.fmul(magnitudes, inverse)
         pair_sums = b.fadd(scaled, _lanes(b, scaled, [lane ^ 1 for lane in range(span)]))
         just_above = fused(b, pair_sums, every(floats, 1 / INT8_MAX), every(floats, 0.51))
-        multipliers = _nearest(b, just_above, every(floats, 1.0))
+        multipliers = nearest_integers(b, just_above, every(floats, 1.0))
         as_floats = b.sitofp(multipliers, floats)
-        codes = _nearest(b, x, b.fdiv(inverse, as_floats))
-        total = _fold(b, b.fmul(b.sitofp(codes, floats), as_floats), ir.IRBuilder.fadd)
+        codes = nearest_integers(b, x, b.fdiv(inverse, as_floats))
+        total = fold(b, b.fmul(b.sitofp(codes, floats), as_floats), ir.IRBuilder.fadd)
         for_pairs = b.trunc(_lanes(b, multipliers, list(range(0, span, 2))), ir.VectorType(I16, span // 2))
         write(b, offset(b, out, (packing.header_words + packing.steps, 1)), for_pairs)
     else:
-        codes = _nearest(b, x, inverse)
-        total = b.sitofp(_fold(b, codes, ir.IRBuilder.add), FLOAT)
+        codes = nearest_integers(b, x, inverse)
+        total = b.sitofp(fold(b, codes, ir.IRBuilder.add), FLOAT)
 
     codes = b.trunc(codes, ir.VectorType(I8, span))
     if packing.has_even_columns_first:
@@ -249,7 +249,7 @@ def _power_of_two_for(b: Any, largest: Any, squares: Any) -> Any:
     return b.bitcast(rounded_up, FLOAT)
 
 
-def _nearest(b: Any, x: Any, factor: Any) -> Any:
+def nearest_integers(b: Any, x: Any, factor: Any) -> Any:
     """Round x * factor to the nearest int32. Unlike a conversion, this is defined for NaN too."""
     words = ir.VectorType(I32, x.type.count)
     raised = fused(b, x, factor, every(x.type, ROUNDER))
@@ -275,7 +275,7 @@ def _lanes(b: Any, x: Any, lanes: list[int]) -> Any:
     return b.shuffle_vector(x, x, ir.VectorType(I32, len(lanes))(lanes))
 
 
-def _fold(b: Any, x: Any, combine: Any) -> Any:
+def fold(b: Any, x: Any, combine: Any) -> Any:
     """Combine a vector's halves until one number is left."""
     while (half := x.type.count // 2) > 0:
         x = combine(b, _lanes(b, x, list(range(half))), _lanes(b, x, list(range(half, 2 * half))))

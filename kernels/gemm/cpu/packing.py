@@ -9,7 +9,7 @@ from numba import types
 from torch import Tensor
 
 from tp_engine.declarations.sharding import round_up
-from tp_engine.kernels.gemm.cpu import balance
+from tp_engine.kernels.gemm.cpu import balance, fp8
 from tp_engine.kernels.gemm.cpu.dots import NO_DOTS, Dots
 from tp_engine.kernels.gemm.cpu.inputs import round_to_int16
 from tp_engine.kernels.gemm.cpu.panels import (
@@ -41,6 +41,7 @@ from tp_engine.kernels.runtime.cpu.workspace import (
     INT16_SPAN,
     ROW_ALIGNMENT,
     WORD_BYTES,
+    becomes_int8,
     integer_row_bytes,
 )
 from tp_engine.quantization.formats import FLOAT32
@@ -155,8 +156,8 @@ class Packer:
     def stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
         """Pack `count` matrices of one format and shape into a stack, one at a time."""
         stack = None
-        for index, unsorted in zip(range(count), matrices, strict=True):
-            matrix = sort_columns(unsorted)
+        for index, given in zip(range(count), matrices, strict=True):
+            matrix = self._in_final_format(given)
             if stack is None:
                 stack = self._allocate(matrix, count)
             self._fill(matrix, pick(stack, index))
@@ -164,7 +165,12 @@ class Packer:
         return stack
 
     def overwrite(self, stack: Matrix, index: int, matrix: Matrix) -> None:
-        self._fill(sort_columns(matrix), pick(stack, index))
+        self._fill(self._in_final_format(matrix), pick(stack, index))
+
+    def _in_final_format(self, matrix: Matrix) -> Matrix:
+        if self.dots.has_quads and becomes_int8(matrix.format, matrix.columns):
+            return fp8.as_int8(matrix, self.run)
+        return sort_columns(matrix)
 
     def _allocate(self, matrix: Matrix, count: int) -> Matrix:
         format = matrix.format

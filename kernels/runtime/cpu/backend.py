@@ -13,6 +13,7 @@ from torch import Tensor
 from tp_engine.declarations.sharding import round_up
 from tp_engine.kernels.attention.cpu import rope
 from tp_engine.kernels.attention.cpu.attention import AttentionRunner
+from tp_engine.kernels.attention.cpu.cache import holds_int16
 from tp_engine.kernels.compressed_attention import cpu as compressed
 from tp_engine.kernels.compressed_attention.interface import (
     CompressedAttention,
@@ -90,7 +91,9 @@ class NumbaOps:
         self._recording: list[Launch | Callable[[], None]] | None = None
         self._scratch = self.empty((threads, scratch_floats(extents)), torch.float32).numpy()
         parked = self.empty(parked_shape(extents, threads), torch.float32)
-        self._attention = AttentionRunner(self.empty((len(parked),), torch.int64), parked, threads)
+        self._attention = AttentionRunner(
+            self.empty((len(parked),), torch.int64), parked, threads, self._dots
+        )
         self._latents = MLARunner(self.empty((absorbed_floats(extents),), torch.float32))
         self._selector = KeySelector(self.empty(cpu_scores_shape(extents), torch.float32), threads)
         integers, floats = expert_buffers(extents)
@@ -142,8 +145,12 @@ class NumbaOps:
     def gated_linear(self, x: Tensor, matrix: Matrix, activation: str, out: Tensor) -> None:
         self._run(matmul.linear(x, matrix, out, self.threads, activation))
 
+    def holds_int16(self, attention: Attention) -> bool:
+        """Whether this layer's float16 pages hold int16, which the check's reference must then round to."""
+        return holds_int16(attention, self._dots)
+
     def rope_and_store(self, qkv: Tensor, cos_sin: Tensor, batch: Batch, attention: Attention) -> None:
-        self._run(rope.rope_and_store(qkv, cos_sin, batch, attention, self.threads))
+        self._run(rope.rope_and_store(qkv, cos_sin, batch, attention, self.threads, self._dots))
 
     def attend(self, queries: Tensor, batch: Batch, attention: Attention, out: Tensor) -> None:
         self._run(self._attention.launch(queries, batch, attention, out))

@@ -15,12 +15,13 @@ ROW_ALIGNMENT = 32  # A packed matrix has a multiple of this many rows: whole pa
 LINE_FLOATS = 16  # The floats in a cache line, and in the widest vector.
 
 WORD_BYTES = 4
-FLOAT_CODES = ("float32", "fp8")  # Never multiplied as integers: they span too many powers of two.
+FLOAT_CODES = ("float32", "fp8")  # These span too many powers of two to be read as integers.
 INT16_SPAN = 256  # The most columns of int16 that share a scale.
 INT16_HEADER_WORDS = 1  # A span of int16 begins with its float32 scale.
 INT16_TURN = 16  # The columns in one iteration of a tile's loop over int16.
 INT8_SPAN = 32
 CHUNK = 32  # This many numbers of a span are rounded side by side.
+FP8_AS_INT8 = WeightFormat("int8", scales="float16", group=INT8_SPAN, has_row_scales=True)
 
 SPAN = 512  # Positions whose scores attention holds at once.
 SCORE_STRIDE = SPAN + 48  # A tile may write one panel past the span.
@@ -57,6 +58,12 @@ def integer_row_bytes(format: WeightFormat, columns: int) -> int:
     return 2 * round_up(columns, INT16_TURN) + header_bytes
 
 
+def becomes_int8(format: WeightFormat, columns: int) -> bool:
+    """Whether a matrix is rewritten as FP8_AS_INT8 for integer tiles, as gemm/cpu/fp8.py describes."""
+    is_plain_fp8 = format.codes == "fp8" and format.scales == "float32" and not format.has_row_scales
+    return is_plain_fp8 and not format.block and math.gcd(format.group, columns) % INT8_SPAN == 0
+
+
 def packed_bytes(format: WeightFormat, rows: int, columns: int, is_exact: bool) -> int:
     """Return the bytes of a matrix after `pack`.
 
@@ -64,6 +71,8 @@ def packed_bytes(format: WeightFormat, rows: int, columns: int, is_exact: bool) 
     """
     format, columns = format.with_sorted_columns(columns)
     rows = round_up(rows, ROW_ALIGNMENT)
+    if not is_exact and becomes_int8(format, columns):
+        return max(FP8_AS_INT8.size(rows, columns), format.size(rows, columns))
     if is_exact or format.group or format.codes in FLOAT_CODES:
         return format.size(rows, columns)
     column_scales = 0 if format.is_quantized else WORD_BYTES * round_up(columns, CHUNK)
@@ -94,7 +103,7 @@ def expert_buffers(extents: Extents) -> tuple[int, int]:
 def scratch_floats(extents: Extents) -> int:
     """Return the size of each thread's scratch, which the kernels use in turn."""
     rows = max(TASK_ROWS, _query_group(extents))
-    attention = rows * (SCORE_STRIDE + 3 * _softmax_state_floats(extents)) + 4 * RUN_ROOM
+    attention = rows * (2 * SCORE_STRIDE + 3 * _softmax_state_floats(extents)) + 4 * RUN_ROOM
     sampling = extents.vocab + LINE_FLOATS
     needs = [attention, sampling, *(shared_kv_scratch_floats(it.cached_dim) for it in extents.latents)]
     needs += [shared_kv_scratch_floats(head_dim) for _, head_dim in extents.shared_kv]
