@@ -18,7 +18,7 @@ from tp_engine.kernels.attention import reference
 from tp_engine.kernels.cases.case import TOLERANCE, Case, Inputs
 from tp_engine.kernels.gemm import reference as gemm_reference
 from tp_engine.kernels.norm.cases import EPS
-from tp_engine.kernels.ops import Attention, Batch, torch_dtype
+from tp_engine.kernels.ops import Attention, Batch, Ops, torch_dtype
 
 EDGE_SLACK = 3e-7  # A few roundings of float32.
 
@@ -145,15 +145,7 @@ class AttentionCases(Inputs):
             ops.rope_and_attend(qkv, cos_sin, batch.positions, batch, attention, out)
 
         run = rope_and_attend if with_rope else partial(ops.attend, queries, batch, attention, out)
-        is_int16 = hasattr(ops, "holds_int16") and ops.holds_int16(attention)  # Only a CPU has the method.
-        attend = reference.rope_and_attend_in_int16 if is_int16 else reference.rope_and_attend
-
-        def expected() -> Tensor:
-            pairs = zip(spans, histories, strict=True)
-            return torch.cat(
-                [attend(qkv, cos_sin[: len(qkv)], attention, span.cached) for span, qkv in pairs]
-            )
-
+        expected = partial(_expected, ops, spans, histories, cos_sin, attention)
         return AttentionCase(ops, run, out, expected, tolerance, batch, attention, queries)
 
     def batch(
@@ -267,6 +259,15 @@ def _on_an_edge(values: Tensor, dtype: torch.dtype) -> Tensor:
     slack = EDGE_SLACK * (values.abs() + values.std())
     below, above = (gemm_reference.as_stored(values + it, torch.float8_e4m3fn) for it in (-slack, slack))
     return ((below != above) & (values.to(dtype) != values)).any(dim=1)
+
+
+def _expected(
+    ops: Ops, spans: Sequence[Span], histories: list[Tensor], cos_sin: Tensor, attention: Attention
+) -> Tensor:
+    is_int16 = hasattr(ops, "holds_int16") and ops.holds_int16(attention)  # Only a CPU has the method.
+    attend = reference.rope_and_attend_in_int16 if is_int16 else reference.rope_and_attend
+    pairs = zip(spans, histories, strict=True)
+    return torch.cat([attend(qkv, cos_sin[: len(qkv)], attention, span.cached) for span, qkv in pairs])
 
 
 def _free_pages_behind_the_window(layer: Layer, spans: Sequence[Span], tables: list[list[int]]) -> None:

@@ -1,20 +1,20 @@
 """Causal paged attention on the CPU. One kernel serves prefill, decode and shared prefixes.
 
-queries and out are [tokens, heads * head_dim]. A task takes one KV head and a block of consecutive tokens,
-and its rows are those tokens' query heads. It walks the context in KV tiles of SPAN positions, which begin at
-multiples of SPAN. Each KV tile gives a softmax state for each row, and softmax.py merges them in order.
+queries and out are [tokens, heads * head_dim]. The unit of work is a patch: some consecutive tokens and some
+consecutive KV heads, whose rows are those tokens' query heads. It walks the context in KV tiles of SPAN
+positions, which begin at multiples of SPAN. Each KV tile gives a softmax state for each row, and softmax.py
+merges them in order.
 
-Within a KV tile, consecutive tokens that read the same page form a run and share one GEMM, whether they are
-one sequence's prefill chunk or several sequences with a common prefix. A row's result does not depend on
-which run it is in.
+Within a KV tile, consecutive tokens that read the same page form a run and share one GEMM for each head,
+whether they are one sequence's prefill chunk or several sequences with a common prefix. The heads of a page
+lie end to end and are read in that order, since memory is far faster in long runs than in pieces of 4 KiB.
 
-When there are too few tasks for the threads, each task's KV tiles are split among several (split-KV), and the
-last split to finish merges them.
-
-Both GEMMs multiply float32, or integers if the cache is int16. int16.py has that arithmetic.
+The tokens are cut into blocks, and each block is shared among some tasks in one of the ways in `Cut`. A row's
+result depends on none of this. Both GEMMs multiply float32, or integers if the cache is int16 (int16.py).
 """
 
 import math
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ from tp_engine.kernels.attention.cpu.softmax import (
 from tp_engine.kernels.gemm.cpu.dots import Dots
 from tp_engine.kernels.gemm.cpu.float_tile import multiply_page, put_in_order
 from tp_engine.kernels.gemm.cpu.panels import PANEL
-from tp_engine.kernels.gemm.cpu.tile import STREAMS, WIDEST, NextPages, Operand, Shape
+from tp_engine.kernels.gemm.cpu.tile import WIDEST, NextPage, Operand, Shape
 from tp_engine.kernels.ops import Attention, Batch
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     LANES,
@@ -95,6 +95,15 @@ class Runs(NamedTuple):
     position: Ints  # The run's first. A page that is larger than a KV tile is in several runs.
     first_token: Ints
     end_token: Ints
+    written: Ints  # The positions that some token of the run sees. The slots after these may hold NaN.
+
+
+class Patch(NamedTuple):
+    """Some consecutive tokens and KV heads. Its rows are [heads, tokens, group]."""
+
+    tokens: Tokens
+    first_head: int
+    heads: int
 
 
 class KVTile(NamedTuple):
@@ -102,7 +111,7 @@ class KVTile(NamedTuple):
 
     start: int  # Its first position.
     scores: Rows  # [rows, SPAN], which become the softmax's weights in place.
-    exponents: Rows  # [tokens, SPAN] the scales of each token's keys and values, for an int16 cache.
+    exponents: Rows  # [heads * tokens, SPAN] the scales of each token's keys and values, for an int16 cache.
     runs: Runs
     run_count: int
     run_length: int
@@ -116,7 +125,7 @@ class Visit(NamedTuple):
     depth: int
     width: int
     step_bytes: int  # Bytes read for each step along `depth`, which is the GEMM's K.
-    ahead: tuple[Bytes, Bytes, Bytes, Bytes]  # What to prefetch meanwhile: a quarter of a page from each.
+    ahead: Bytes  # What to prefetch meanwhile.
     carries: bool  # Whether to accumulate into the output instead of overwriting it.
 
 
@@ -145,40 +154,19 @@ def _find_runs(runs: Runs, tile_start: int, tokens: Tokens, page_size: int, scor
             page = -1
             sequence = tokens.sequence_of[token]
             is_in_window = tokens.positions[token] < position + length + scoring.window - 1
-            if sequence >= 0 and is_in_window and position <= _last_seen(tokens, token, scoring):
+            seen = min(length, _last_seen(tokens, token, scoring) + 1 - position)
+            if sequence >= 0 and is_in_window and seen > 0:
                 page = tokens.pages[tokens.page_starts[sequence] + table_index]
                 if page != previous_page:
                     runs.page[count] = page
                     runs.position[count] = position
                     runs.first_token[count] = token
+                    runs.written[count] = 0
                     count += 1
+                runs.written[count - 1] = max(runs.written[count - 1], seen)
                 runs.end_token[count - 1] = token + 1
             previous_page = page
     return count
-
-
-@subroutine
-def _visited_page(kv_tile: KVTile, cache: Cache, visit: int) -> Any:
-    """The page that GEMM number `visit` reads. A KV tile visits all its runs' keys, then their values."""
-    if visit < kv_tile.run_count:
-        return cache.keys + kv_tile.runs.page[visit] * cache.page_stride
-    run = min(visit - kv_tile.run_count, kv_tile.run_count - 1)
-    return cache.values + kv_tile.runs.page[run] * cache.page_stride
-
-
-@subroutine
-def _pages_after(kv_tile: KVTile, cache: Cache, visit: int) -> tuple[Bytes, Bytes, Bytes, Bytes]:
-    """The addresses to prefetch during a visit: a quarter of the page of each of the next four visits.
-
-    They are the last quarter of the next visit's page, the third quarter of the one after it, and so on.
-    """
-    quarter = kv_tile.run_length * cache.head_dim // (STREAMS * numbers_in_item(cache.keys))
-    return (
-        recast(_visited_page(kv_tile, cache, visit + 1) + 3 * quarter, np.uint8),
-        recast(_visited_page(kv_tile, cache, visit + 2) + 2 * quarter, np.uint8),
-        recast(_visited_page(kv_tile, cache, visit + 3) + quarter, np.uint8),
-        recast(_visited_page(kv_tile, cache, visit + 4), np.uint8),
-    )
 
 
 @subroutine
@@ -186,133 +174,193 @@ def multiply_visit(rows: int, a: Rows, visit: Visit, c: Rows) -> None:
     """Compute c[rows, width] (+)= a[rows, depth] @ page[depth, width], in register tiles."""
     panels = ceil_div(visit.width, PANEL)
     widest = WIDEST[min(rows, TILE_ROWS)]
-    # The prefetches are spread over the register tiles, since issuing them all would stall the first.
-    pace = ceil_div(visit.step_bytes, ceil_div(panels, widest) * ceil_div(rows, TILE_ROWS))
-    first, second, third, fourth = visit.ahead
-    done = 0
-    for panel in range(0, panels, widest):
+    pace = visit.step_bytes
+    if rows > TILE_ROWS or panels > widest:  # Issuing all the prefetches in the first tile would stall it.
+        pace = ceil_div(pace, ceil_div(panels, widest) * ceil_div(rows, TILE_ROWS))
+    ahead = visit.ahead
+    panel = 0
+    while panel < panels:
         for row in range(0, rows, TILE_ROWS):
             multiply_page(
                 Shape(min(TILE_ROWS, rows - row), min(widest, panels - panel), visit.depth),
                 Rows(row_of(a, row), a.stride),
                 Operand(visit.data + panel * PANEL, visit.depth_stride, PANEL),
                 Rows(row_of(c, row) + panel * PANEL, c.stride),
-                NextPages(first + done, second + done, third + done, fourth + done, pace),
+                NextPage(ahead, pace),
                 visit.carries,
             )
-            done += pace * visit.depth // STREAMS
+            ahead = ahead + pace * visit.depth
+        panel += widest
+
+
+@subroutine
+def _head_in_page(cache: Cache, runs: Runs, run: int, head: int, is_values: bool) -> Any:
+    """The address of one KV head's keys or values, from a run's first position on."""
+    per_item = numbers_in_item(cache.keys)
+    start = runs.page[run] * cache.page_stride + head * cache.page_size * cache.head_dim // per_item
+    in_page = runs.position[run] & (cache.page_size - 1)
+    if is_values:
+        return cache.values + (start + in_page // per_item * cache.head_dim)
+    return cache.keys + (start + in_page)
+
+
+@subroutine
+def _visited_next(kv_tile: KVTile, patch: Patch, cache: Cache, run: int, head: int, is_values: bool) -> Any:
+    """What the GEMM after this one reads. A KV tile visits each run's keys, and then each run's values."""
+    if head + 1 < patch.heads:
+        head += 1
+    elif run + 1 < kv_tile.run_count:
+        run, head = run + 1, 0
+    elif not is_values:
+        run, head, is_values = 0, 0, True
+    return recast(_head_in_page(cache, kv_tile.runs, run, patch.first_head + head, is_values), np.uint8)
 
 
 @inlined
-def _multiply_qk(kv_tile: KVTile, queries: Rows, cache: Cache, group: int) -> None:
-    """Compute Q @ K.T for each run, into the KV tile's scores."""
+def _multiply_qk(kv_tile: KVTile, patch: Patch, queries: Rows, cache: Cache, group: int) -> None:
+    """Compute Q @ K.T for each run and head, into the KV tile's scores."""
     runs = kv_tile.runs
     for run in range(kv_tile.run_count):
-        row = runs.first_token[run] * group
-        in_page = runs.position[run] & (cache.page_size - 1)
-        keys = Visit(
-            data=cache.keys + (runs.page[run] * cache.page_stride + in_page),
-            depth_stride=cache.page_size,
-            depth=cache.head_dim // numbers_in_item(cache.keys),
-            width=kv_tile.run_length,
-            step_bytes=kv_tile.run_length * cache.item_bytes,
-            ahead=_pages_after(kv_tile, cache, run),
-            carries=False,
-        )
-        run_queries = Rows(row_of(queries, row), queries.stride)
-        run_scores = Rows(row_of(kv_tile.scores, row) + (runs.position[run] - kv_tile.start), SCORE_STRIDE)
-        multiply_visit(runs.end_token[run] * group - row, run_queries, keys, run_scores)
-        if numbers_in_item(cache.keys) == 2:
-            first = runs.first_token[run]
-            exponents = row_of(kv_tile.exponents, first) + (runs.position[run] - kv_tile.start)
-            words = recast(keys.data, np.float32)
-            tokens = runs.end_token[run] - first
-            int16.copy_exponents(words, cache.page_size, keys.width, exponents, tokens, SCORE_STRIDE)
+        tokens = runs.end_token[run] - runs.first_token[run]
+        column = runs.position[run] - kv_tile.start
+        for head in range(patch.heads):
+            keys = Visit(
+                data=_head_in_page(cache, runs, run, patch.first_head + head, False),
+                depth_stride=cache.page_size,
+                depth=cache.head_dim // numbers_in_item(cache.keys),
+                width=kv_tile.run_length,
+                step_bytes=kv_tile.run_length * cache.item_bytes,
+                ahead=_visited_next(kv_tile, patch, cache, run, head, False),
+                carries=False,
+            )
+            first = head * patch.tokens.size + runs.first_token[run]
+            run_queries = Rows(row_of(queries, first * group), queries.stride)
+            run_scores = Rows(row_of(kv_tile.scores, first * group) + column, SCORE_STRIDE)
+            multiply_visit(tokens * group, run_queries, keys, run_scores)
+            if numbers_in_item(cache.keys) == 2:
+                exponents = Rows(row_of(kv_tile.exponents, first) + column, SCORE_STRIDE)
+                words = recast(keys.data, np.float32)
+                int16.copy_exponents(words, cache.page_size, keys.width, exponents, tokens)
 
 
 @inlined
-def _multiply_pv(kv_tile: KVTile, tokens: Tokens, cache: Cache, scoring: Scoring, states: Rows) -> None:
-    """Add P @ V for each run to the rows' accumulators, where P is the exponentiated scores."""
-    group = scoring.group
+def _multiply_pv(kv_tile: KVTile, patch: Patch, cache: Cache, group: int, states: Rows) -> None:
+    """Add P @ V for each run and head to the rows' accumulators, where P is the exponentiated scores."""
     runs = kv_tile.runs
     per_item = numbers_in_item(cache.values)
     for run in range(kv_tile.run_count):
-        row = runs.first_token[run] * group
-        in_page = runs.position[run] & (cache.page_size - 1)
-        written = 0  # The slots after these may hold NaN.
-        for token in range(runs.first_token[run], runs.end_token[run]):
-            seen = _last_seen(tokens, token, scoring) + 1 - runs.position[run]
-            written = max(written, min(kv_tile.run_length, seen))
-        values = Visit(
-            data=cache.values + (runs.page[run] * cache.page_stride + in_page // per_item * cache.head_dim),
-            depth_stride=cache.head_dim,
-            depth=ceil_div(written, per_item),
-            width=cache.head_dim,
-            step_bytes=cache.head_dim * cache.item_bytes,
-            ahead=_pages_after(kv_tile, cache, kv_tile.run_count + run),
-            carries=True,
-        )
-        first_weight = (runs.position[run] - kv_tile.start) // per_item
-        run_weights = Rows(row_of(kv_tile.scores, row) + first_weight, SCORE_STRIDE)
-        run_sums = Rows(row_of(states, row) + ACCUMULATOR, states.stride)
-        multiply_visit(runs.end_token[run] * group - row, run_weights, values, run_sums)
+        tokens = runs.end_token[run] - runs.first_token[run]
+        column = (runs.position[run] - kv_tile.start) // per_item
+        for head in range(patch.heads):
+            values = Visit(
+                data=_head_in_page(cache, runs, run, patch.first_head + head, True),
+                depth_stride=cache.head_dim,
+                depth=ceil_div(runs.written[run], per_item),
+                width=cache.head_dim,
+                step_bytes=cache.head_dim * cache.item_bytes,
+                ahead=_visited_next(kv_tile, patch, cache, run, head, True),
+                carries=True,
+            )
+            row = (head * patch.tokens.size + runs.first_token[run]) * group
+            run_weights = Rows(row_of(kv_tile.scores, row) + column, SCORE_STRIDE)
+            run_sums = Rows(row_of(states, row) + ACCUMULATOR, states.stride)
+            multiply_visit(tokens * group, run_weights, values, run_sums)
+
+
+@inlined
+def _exponentiate_rows(
+    kv_tile: KVTile, patch: Patch, queries: Rows, cache: Cache, scoring: Scoring, states: Rows
+) -> None:
+    """Turn each row's scores into the softmax's weights, and give its state their max and their sum."""
+    tokens = patch.tokens
+    unit = kv_tile.run_length
+    is_int16 = numbers_in_item(cache.keys) == 2
+    for token in range(tokens.size):
+        low = max(0, tokens.positions[token] - scoring.window + 1 - kv_tile.start)
+        high = min(SPAN, _last_seen(tokens, token, scoring) + 1 - kv_tile.start)
+        is_seen = tokens.sequence_of[token] >= 0 and low < high
+        for head in range(patch.heads):
+            first = head * tokens.size + token
+            exponents = row_of(kv_tile.exponents, first)
+            if is_int16 and is_seen:
+                int16.hide_unseen(exponents, low, high, unit)
+            for row in range(first * scoring.group, (first + 1) * scoring.group):
+                scores = row_of(kv_tile.scores, row)
+                state = row_of(states, row)
+                if not is_seen:
+                    scores[int16.WEIGHT_SCALE] = 0
+                elif is_int16:
+                    scale = row_of(queries, row)[cache.head_dim // 2]
+                    int16.round_softmax(scores, exponents, scale, (low, high, unit), state, scoring.softcap)
+                else:
+                    exponentiate(scores, low, high, unit, state, scoring.softcap)
 
 
 @inlined
 def _attend_to_kv_tile(
-    start: int, queries: Rows, tokens: Tokens, cache: Cache, scoring: Scoring, states: Rows, scratch: Floats
+    start: int, queries: Rows, patch: Patch, cache: Cache, scoring: Scoring, states: Rows, scratch: Floats
 ) -> None:
-    """Compute each row's softmax state for the KV tile at `start`.
-
-    `cache` points at one KV head, and `queries` are already scaled.
-    """
-    group = scoring.group
+    """Compute each row's softmax state for the KV tile at `start`. `queries` are already scaled."""
+    row_count = patch.heads * patch.tokens.size * scoring.group
     scores = Rows(scratch, SCORE_STRIDE)
-    exponents = Rows(row_of(scores, tokens.size * group), SCORE_STRIDE)
-    lists = recast(row_of(exponents, tokens.size), np.int32)
-    runs = Runs(lists, lists + RUN_ROOM, lists + 2 * RUN_ROOM, lists + 3 * RUN_ROOM)
-    run_count = _find_runs(runs, start, tokens, cache.page_size, scoring)
-    unit = min(cache.page_size, SPAN)
-    kv_tile = KVTile(start, scores, exponents, runs, run_count, run_length=unit)
-    is_int16 = numbers_in_item(cache.keys) == 2
+    exponents = Rows(row_of(scores, row_count), SCORE_STRIDE)
+    lists = recast(row_of(exponents, patch.heads * patch.tokens.size), np.int32)
+    runs = Runs(lists, lists + RUN_ROOM, lists + 2 * RUN_ROOM, lists + 3 * RUN_ROOM, lists + 4 * RUN_ROOM)
+    run_count = _find_runs(runs, start, patch.tokens, cache.page_size, scoring)
+    kv_tile = KVTile(start, scores, exponents, runs, run_count, run_length=min(cache.page_size, SPAN))
 
-    clear(states, tokens.size * group)
-    _multiply_qk(kv_tile, queries, cache, group)
-    for token in range(tokens.size):
-        low = max(0, tokens.positions[token] - scoring.window + 1 - start)
-        high = min(SPAN, _last_seen(tokens, token, scoring) + 1 - start)
-        is_seen = tokens.sequence_of[token] >= 0 and low < high
-        own_exponents = row_of(exponents, token)
-        if is_int16 and is_seen:
-            int16.hide_unseen(own_exponents, low, high, unit)
-        for row in range(token * group, (token + 1) * group):
-            own = row_of(scores, row)
-            state = row_of(states, row)
-            if not is_seen:
-                own[int16.WEIGHT_SCALE] = 0
-            elif is_int16:
-                query_scale = row_of(queries, row)[cache.head_dim // 2]
-                int16.round_softmax(
-                    own, own_exponents, query_scale, (low, high, unit), state, scoring.softcap
-                )
-            else:
-                exponentiate(own, low, high, unit, state, scoring.softcap)
-    _multiply_pv(kv_tile, tokens, cache, scoring, states)
-    if is_int16:
-        for row in range(tokens.size * group):
+    clear(states, row_count)
+    _multiply_qk(kv_tile, patch, queries, cache, scoring.group)
+    _exponentiate_rows(kv_tile, patch, queries, cache, scoring, states)
+    _multiply_pv(kv_tile, patch, cache, scoring.group, states)
+    if numbers_in_item(cache.keys) == 2:
+        for row in range(row_count):
             state = row_of(states, row)
             for i in range(ACCUMULATOR, states.stride, LANES):
                 store(state, i, int16.load_sums(state, i) * row_of(scores, row)[int16.WEIGHT_SCALE])
 
 
-class Work(NamedTuple):
-    """How a launch is divided into tasks, and the memory that the splits of a task share."""
+class Cut(IntEnum):
+    """How a block's tasks share it. It is a list of pieces, each with every KV head, cut into equal parts."""
 
-    block: int  # Tokens in a task.
-    splits: int  # The maximum number of splits of a task.
-    arrivals: Longs  # An atomic count of finished splits for each task that may be split. 0 between launches.
-    partials: Floats  # For each such task, the softmax states of its KV tiles.
+    BY_HEAD = 0  # The block is one piece, so that tokens which read the same pages share their GEMMs.
+    BY_TOKEN = 1  # Its tokens share nothing, and each is a piece.
+    BY_KV_TILE = 2  # Split-KV: each KV tile of its one token is a piece. The last to finish merges them.
+
+
+class Work(NamedTuple):
+    """How a launch is divided into tasks, and the memory that split-KV needs."""
+
+    block: int  # Tokens in a block.
+    parts: int  # The tasks of a block.
+    # For each token and KV head, an atomic count of finished KV tiles, which is 0 between launches. It is
+    # absent if the launch has too many tokens for split-KV.
+    arrivals: Longs
+    partials: Floats  # For each token and KV head, the softmax states of its KV tiles.
     partials_stride: int
+
+
+@subroutine
+def _some_of(tokens: Tokens, first: int, size: int) -> Tokens:
+    return Tokens(
+        size, tokens.positions + first, tokens.sequence_of + first, tokens.page_starts, tokens.pages
+    )
+
+
+@subroutine
+def _any_share_pages(tokens: Tokens, page_size: int, scoring: Scoring) -> bool:
+    """Whether some token reads the same page as the one before it, half way through what it sees."""
+    for token in range(1, tokens.size):
+        own, other = tokens.sequence_of[token], tokens.sequence_of[token - 1]
+        middle = tokens.positions[token] - min(tokens.positions[token], scoring.window) // 2
+        if own >= 0 and (own == other or middle <= tokens.positions[token - 1]):
+            index = middle // page_size
+            if (
+                tokens.pages[tokens.page_starts[own] + index]
+                == tokens.pages[tokens.page_starts[other] + index]
+            ):
+                return True
+    return False
 
 
 @subroutine
@@ -325,22 +373,6 @@ def _kv_tiles_seen(tokens: Tokens, scoring: Scoring) -> tuple[int, int]:
         latest = max(latest, _last_seen(tokens, token, scoring))
     first = max(0, earliest - scoring.window + 1) // SPAN
     return first, latest // SPAN + 1 - first
-
-
-@subroutine
-def _one_head(cache: Cache, head: int) -> Cache:
-    """The cache, with its pointers moved to one KV head."""
-    start = head * cache.page_size * cache.head_dim // numbers_in_item(cache.keys)
-    return Cache(
-        keys=cache.keys + start,
-        values=cache.values + start,
-        page_stride=cache.page_stride,
-        kv_heads=cache.kv_heads,
-        page_size=cache.page_size,
-        head_dim=cache.head_dim,
-        item_bytes=cache.item_bytes,
-        gain=cache.gain,
-    )
 
 
 @subroutine
@@ -381,64 +413,80 @@ def _write_outputs(
                 multiply_by_scales(target, scoring.value_scales + head * cache.head_dim, cache.head_dim)
 
 
+@subroutine
+def _park(states: Rows, rows: int, work: Work, slot: int, kv_tile: int, kv_tiles: int) -> bool:
+    """Leave one head's states for a KV tile in its slot. The last to do so gets them all merged, and True."""
+    partials = Rows(work.partials + slot * work.partials_stride, states.stride)
+    for i in range(0, rows * states.stride, LANES):
+        store(row_of(partials, kv_tile * rows), i, load(states.data, i))
+    if fetch_add(work.arrivals + slot, 1) < kv_tiles - 1:
+        return False
+    work.arrivals[slot] = 0
+    for i in range(0, rows * states.stride, LANES):
+        store(states.data, i, load(partials.data, i))
+    for later in range(1, kv_tiles):
+        merge(states, Rows(row_of(partials, later * rows), partials.stride), rows)
+    return True
+
+
 @Kernel
 def _attend(
-    ticket: int,
+    task: int,
     scratch: Floats,
     *,
     queries: Rows,
     out: Rows,
     batch: Tokens,
-    layer: Cache,
+    cache: Cache,
     scoring: Scoring,
     work: Work,
 ) -> None:
-    """Run one split of one task. Only the last of a task's splits to finish writes the output."""
-    blocks = ceil_div(batch.size, work.block)
-    split, task = divmod(ticket, blocks * layer.kv_heads)
-    blocks_after, head = divmod(task, layer.kv_heads)  # Late tokens have the most KV, and go first.
-    first_token = (blocks - 1 - blocks_after) * work.block
-    tokens = Tokens(
-        size=min(work.block, batch.size - first_token),
-        positions=batch.positions + first_token,
-        sequence_of=batch.sequence_of + first_token,
-        page_starts=batch.page_starts,
-        pages=batch.pages,
-    )
-    first_kv_tile, kv_tiles = _kv_tiles_seen(tokens, scoring)
-    splits = min(work.splits, kv_tiles)
-    if split >= splits:
-        return
+    """Run one part of one block, as one patch after another."""
+    blocks_after, part = divmod(task, work.parts)  # Late tokens have the most KV, and go first.
+    block_start = (ceil_div(batch.size, work.block) - 1 - blocks_after) * work.block
+    block = _some_of(batch, block_start, min(work.block, batch.size - block_start))
+    cut, pieces = Cut.BY_HEAD, 1
+    if is_given(work.arrivals):
+        cut, pieces = Cut.BY_KV_TILE, _kv_tiles_seen(block, scoring)[1]
+    elif not _any_share_pages(block, cache.page_size, scoring):
+        cut, pieces = Cut.BY_TOKEN, block.size
 
-    cache = _one_head(layer, head)
-    first_column = head * scoring.group * cache.head_dim
-    row_count = tokens.size * scoring.group
-    scaled = Rows(scratch, ceil_div(cache.head_dim, PANEL) * PANEL)
-    merged = Rows(row_of(scaled, row_count), ACCUMULATOR + scaled.stride)
-    latest = Rows(row_of(merged, row_count), merged.stride)
-    partials = Rows(work.partials + task * work.partials_stride, merged.stride)
-    own_queries = Rows(row_of(queries, first_token) + first_column, queries.stride)
-    _scale_queries(own_queries, tokens.size, cache, scoring, scaled)
+    done = pieces * cache.kv_heads * part // work.parts
+    end = pieces * cache.kv_heads * (part + 1) // work.parts
+    head_columns = scoring.group * cache.head_dim
+    while done < end:
+        piece, first_head = divmod(done, cache.kv_heads)
+        first_token = block_start + piece if cut == Cut.BY_TOKEN else block_start
+        tokens = _some_of(batch, first_token, 1 if cut == Cut.BY_TOKEN else block.size)
+        head_rows = tokens.size * scoring.group
+        heads = min(end - done, cache.kv_heads - first_head, max(1, TASK_ROWS // head_rows))
+        done += heads
 
-    for kv_tile in range(kv_tiles * split // splits, kv_tiles * (split + 1) // splits):
-        if splits > 1:
-            states = Rows(row_of(partials, kv_tile * row_count), partials.stride)
-        else:
+        scaled = Rows(scratch, ceil_div(cache.head_dim, PANEL) * PANEL)
+        merged = Rows(row_of(scaled, heads * head_rows), ACCUMULATOR + scaled.stride)
+        latest = Rows(row_of(merged, heads * head_rows), merged.stride)
+        for head in range(heads):
+            source = Rows(row_of(queries, first_token) + (first_head + head) * head_columns, queries.stride)
+            _scale_queries(
+                source, tokens.size, cache, scoring, Rows(row_of(scaled, head * head_rows), scaled.stride)
+            )
+
+        first_kv_tile, kv_tiles = _kv_tiles_seen(tokens, scoring)
+        is_split = cut == Cut.BY_KV_TILE and kv_tiles > 1
+        for kv_tile in range(1 if is_split else kv_tiles):
+            start = (first_kv_tile + (piece if is_split else kv_tile)) * SPAN
             states = latest if kv_tile > 0 else merged
-        start = (first_kv_tile + kv_tile) * SPAN
-        _attend_to_kv_tile(start, scaled, tokens, cache, scoring, states, row_of(latest, row_count))
-        if splits == 1 and kv_tile > 0:
-            merge(merged, latest, row_count)
+            rest = row_of(latest, heads * head_rows)
+            _attend_to_kv_tile(start, scaled, Patch(tokens, first_head, heads), cache, scoring, states, rest)
+            if kv_tile > 0:
+                merge(merged, latest, heads * head_rows)
 
-    if splits > 1:
-        if fetch_add(work.arrivals + task, 1) < splits - 1:
-            return
-        work.arrivals[task] = 0
-        merged = partials
-        for kv_tile in range(1, kv_tiles):
-            merge(merged, Rows(row_of(partials, kv_tile * row_count), partials.stride), row_count)
-    own_out = Rows(row_of(out, first_token) + first_column, out.stride)
-    _write_outputs(merged, tokens, cache, scoring, head, own_out)
+        for head in range(first_head, first_head + heads):
+            states = Rows(row_of(merged, (head - first_head) * head_rows), merged.stride)
+            slot = first_token * cache.kv_heads + head
+            if not is_split or _park(states, head_rows, work, slot, piece, kv_tiles):
+                target = Rows(row_of(out, first_token) + head * head_columns, out.stride)
+                _write_outputs(states, tokens, cache, scoring, head, target)
 
 
 class AttentionRunner:
@@ -451,7 +499,7 @@ class AttentionRunner:
         self._dots = dots
 
     def launch(self, queries: Tensor, batch: Batch, attention: Attention, out: Tensor) -> Launch:
-        """Divide one layer's attention into tasks and splits, and return the launch."""
+        """Divide one layer's attention into tasks, and return the launch."""
         tokens = len(queries)
         cache, items = cache_of(attention, self._dots)
         group = attention.heads // cache.kv_heads
@@ -459,15 +507,22 @@ class AttentionRunner:
         blocks_that_fit = ceil_div(tokens, max(1, TASK_ROWS // group))
         blocks_wanted = min(tokens, ceil_div(TASKS_PER_THREAD * self._threads, cache.kv_heads))
         block = ceil_div(tokens, max(blocks_that_fit, blocks_wanted))
-        tasks = ceil_div(tokens, block) * cache.kv_heads
-        may_split = block == 1 and tasks <= len(self._arrivals)
-        splits = self._threads // math.gcd(self._threads, tasks) if may_split else 1
+        blocks = ceil_div(tokens, block)
+        may_split = block == 1 and tokens * cache.kv_heads <= len(self._arrivals)
+        if may_split or (tokens == 1 and cache.kv_heads % self._threads == 0):
+            parts = self._threads // math.gcd(self._threads, blocks)  # One long stream for each thread.
+        else:
+            parts_that_fit = ceil_div(cache.kv_heads, max(1, TASK_ROWS // (block * group)))
+            parts = max(
+                parts_that_fit, min(cache.kv_heads, ceil_div(TASKS_PER_THREAD * self._threads, blocks))
+            )
+        arrivals = self._arrivals if may_split else None
         return _attend.reading(items)(
-            tasks * splits,
+            blocks * parts,
             queries=rows(queries),
             out=rows(out),
             batch=Tokens(tokens, batch.positions, batch.sequence_of, batch.page_starts, batch.pages),
-            layer=cache,
+            cache=cache,
             scoring=Scoring(
                 group=group,
                 window=attention.window or NO_WINDOW,
@@ -477,5 +532,5 @@ class AttentionRunner:
                 scale=attention.scale,
                 softcap=attention.softcap,
             ),
-            work=Work(block, splits, self._arrivals, self._partials, self._partials.stride(0)),
+            work=Work(block, parts, arrivals, self._partials, self._partials.stride(0)),
         )

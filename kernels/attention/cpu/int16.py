@@ -30,12 +30,14 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
     LANES,
     WORDS,
     Floats,
+    Rows,
     call,
     every,
     instruction,
     offset,
     read,
     recast,
+    row_of,
     subroutine,
     vector,
     write,
@@ -165,12 +167,12 @@ def store_token(
 
 
 @subroutine
-def copy_exponents(keys: Floats, page_size: int, count: int, out: Floats, rows: int, stride: int) -> None:
+def copy_exponents(keys: Floats, page_size: int, count: int, out: Rows, rows: int) -> None:
     """Copy the scales of `count` consecutive tokens from their keys to each of some rows."""
     for i in range(0, count, LANES):
         exponents = _load_exponents(keys + i, page_size)
         for row in range(rows):
-            store(out, row * stride + i, exponents)
+            store(row_of(out, row), i, exponents)
 
 
 @subroutine

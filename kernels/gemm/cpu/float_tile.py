@@ -15,9 +15,10 @@ from tp_engine.kernels.gemm.cpu.panels import PANEL, Packed
 from tp_engine.kernels.gemm.cpu.readers import GroupReader, turn_columns
 from tp_engine.kernels.gemm.cpu.tile import (
     LINE_BYTES,
+    PREFETCHES_IN_ORDER,
     REGISTERS,
     STREAMS,
-    NextPages,
+    NextPage,
     NextPanels,
     Operand,
     Shape,
@@ -48,6 +49,7 @@ from tp_engine.kernels.runtime.cpu.number_types import decode, decode_fp8
 from tp_engine.quantization.formats import ITEM_BYTES
 
 THIN_ROWS = 2  # Up to this many rows, a tile is bound by memory alone.
+LIGHT_ROWS = 4  # With AVX-512, the hardware prefetches best for up to this many rows.
 PREFETCH_COLUMNS = 4  # In a format with groups, there is one prefetch for this many columns.
 
 
@@ -60,7 +62,7 @@ class FloatTile(Tile):
         if isinstance(self.ahead, NextPanels):
             self._pace = divide_up(b, self.ahead.size, self.shape.depth)  # Bytes for each step along K.
         else:
-            self._streams = [cgutils.alloca_once_value(b, place) for place in self.ahead[:STREAMS]]
+            self._pace = self.ahead.pace
         sums = self._variables([every(FLOATS, 0.0)] * rows, panels)
         outputs = [
             (variable, offset(b, self.c.data, (row, self.c.stride), (place, LANES)))
@@ -76,6 +78,9 @@ class FloatTile(Tile):
             self._add_numbers(sums, panels)
         for variable, address in outputs:
             write(b, address, b.load(variable))
+
+    def _prefetches_panels(self, rows: int) -> bool:
+        return super()._prefetches_panels(rows) and not (PREFETCHES_IN_ORDER and rows <= LIGHT_ROWS)
 
     def _add_numbers(self, sums: Sums, panels: int) -> None:
         b = self.b
@@ -173,8 +178,8 @@ class FloatTile(Tile):
         return offset(self.b, self.a.data, (row, self.a.stride))
 
     def _prefetch(self, rows: int, panels: int, steps: int) -> None:
-        if isinstance(self.ahead, NextPages):
-            self._prefetch_pages(self.ahead, panels)
+        if isinstance(self.ahead, NextPage):
+            self._prefetch_page(self.ahead, panels)
             return
         if not self._prefetches_panels(rows):
             return
@@ -183,23 +188,20 @@ class FloatTile(Tile):
         for panel in range(panels):
             self._fetch(offset(b, self.ahead.data.address, (panel, self.operand.panel_stride)), done)
         advance = b.mul(self._pace, I64(steps))
-        # Take the quarters of the share in turn, as four streams, wrapping around at its end.
+        # Take the parts of the share in turn, as STREAMS streams, wrapping around at its end.
         share = b.mul(self.shape.depth, self._pace)
-        following = b.add(done, b.lshr(b.add(b.add(share, advance), I64(3)), I64(2)))
+        following = b.add(done, divide_up(b, b.add(share, advance), I64(STREAMS)))
         b.store(call(b, "llvm.umin.i64", I64, following, b.sub(following, share)), self._prefetched)
 
-    def _prefetch_pages(self, ahead: NextPages, panels: int) -> None:
-        """Prefetch once for each cache line that a step reads. The streams take turns."""
+    def _prefetch_page(self, ahead: NextPage, panels: int) -> None:
+        """Prefetch once for each cache line that a step reads."""
         b = self.b
         step_bytes = panels * PANEL * ITEM_BYTES[self.operand.data.kind.number_type]
         lines = math.ceil(step_bytes / LINE_BYTES)
-        places = [b.load(stream) for stream in self._streams]
-        for _ in range(lines):
-            place = places.pop(0)
-            self._fetch(place, 0)
-            places.append(b.gep(place, [divide_up(b, ahead.pace, I64(lines))]))
-        for place, stream in zip(places, self._streams, strict=True):
-            b.store(place, stream)
+        done = b.load(self._prefetched)
+        for line in range(lines):
+            self._fetch(ahead.data, b.add(done, b.udiv(b.mul(self._pace, I64(line)), I64(lines))))
+        b.store(b.add(done, self._pace), self._prefetched)
 
 
 class PairTile(FloatTile):
@@ -230,10 +232,8 @@ def put_in_order(b: Any, sums: Any, operand: Typed) -> None:
         write(b, address, value)
 
 
-@instruction(types.void, Shape, Rows, Operand, Rows, NextPages, bool)
-def multiply_page(
-    b: Any, shape: Shape, a: Rows, page: Operand, c: Rows, ahead: NextPages, carry: Any
-) -> None:
+@instruction(types.void, Shape, Rows, Operand, Rows, NextPage, bool)
+def multiply_page(b: Any, shape: Shape, a: Rows, page: Operand, c: Rows, ahead: NextPage, carry: Any) -> None:
     """Multiply rows of `a` by one page of keys or values. With `carry`, add the result to `c`."""
     tile = PairTile if isinstance(page.data.kind, Int16Pairs) else FloatTile
     tile(b, shape, a, page, c, ahead, carry).emit_all()

@@ -19,7 +19,15 @@ from tp_engine.kernels.gemm.cpu.dots import ZEROS, Avx2
 from tp_engine.kernels.gemm.cpu.inputs import SCALE, START, TOTAL
 from tp_engine.kernels.gemm.cpu.panels import PANEL, Operands, Packing
 from tp_engine.kernels.gemm.cpu.readers import SpanReader
-from tp_engine.kernels.gemm.cpu.tile import LINE_BYTES, REGISTERS, STREAMS, NextPanels, Sums, Tile
+from tp_engine.kernels.gemm.cpu.tile import (
+    LINE_BYTES,
+    PREFETCHES_IN_ORDER,
+    REGISTERS,
+    STREAMS,
+    NextPanels,
+    Sums,
+    Tile,
+)
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     FLOATS,
     I32,
@@ -36,7 +44,6 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
 )
 from tp_engine.kernels.runtime.cpu.workspace import INT16_TURN
 
-LIGHT_ROWS = 4
 WORKING_REGISTERS = 4  # Two of codes, one of inputs and one of products.
 
 
@@ -54,12 +61,9 @@ class IntegerTile(Tile):
         return INT16_TURN if self._packing.operands is Operands.INT16 else self._packing.span
 
     def _prefetches_panels(self, rows: int) -> bool:
-        """With AVX-512, a few rows of 16-bit weights are also left to the hardware's prefetcher.
-
-        Such a tile verifies drafts, and on Zen 5 it takes about a sixth less time that way.
-        """
-        is_light = LANES == 16 and self._packing.operands is Operands.INT16 and rows <= LIGHT_ROWS
-        return super()._prefetches_panels(rows) and not is_light
+        """A block of more planes than codes and scales is read out of order, which confuses the hardware."""
+        is_out_of_order = len(self._packing.block.sections) > 2
+        return super()._prefetches_panels(rows) or (PREFETCHES_IN_ORDER and is_out_of_order)
 
     def emit(self, rows: int, panels: int) -> None:
         b = self.b
@@ -146,6 +150,7 @@ class IntegerTile(Tile):
         packing = self._packing
         for panel, reader in enumerate(readers):
             scales = [reader.scale(half) for half in (0, 1)]
+            shifts = [reader.shift(half, scales[half]) for half in (0, 1) if packing.format.offsets]
             for row, variables in enumerate(sums):
                 addresses = (offset(b, inputs[row], (word, 1)) for word in range(packing.header_words))
                 header = [spread(b, b.load(address)) for address in addresses]
@@ -154,8 +159,8 @@ class IntegerTile(Tile):
                     address = self._sum_at(row, 2 * panel + half, len(readers))
                     total = read(b, address, FLOATS)
                     total = b.fadd(value, total) if scale is None else fused(b, value, scale, total)
-                    if packing.format.offsets:
-                        total = fused(b, header[TOTAL], reader.shift(half, scale), total)
+                    if shifts:
+                        total = fused(b, header[TOTAL], shifts[half], total)
                     write(b, address, total)
 
     def _as_floats(self, sums: Any, header: list[Any]) -> Any:

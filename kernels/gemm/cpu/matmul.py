@@ -18,10 +18,9 @@ from tp_engine.kernels.gemm.cpu.float_tile import FloatTile
 from tp_engine.kernels.gemm.cpu.inputs import prepare_inputs
 from tp_engine.kernels.gemm.cpu.integer_tile import IntegerTile
 from tp_engine.kernels.gemm.cpu.panels import PANEL, Packed, Panels, packing_of, panel_count, panels_of
-from tp_engine.kernels.gemm.cpu.tile import WIDEST, NextPanels, Operand, Shape
+from tp_engine.kernels.gemm.cpu.tile import PREFETCHES_IN_ORDER, WIDEST, NextPanels, Operand, Shape
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.cpu.intrinsics import (
-    CPU_FEATURES,
     I32,
     LANES,
     Floats,
@@ -39,9 +38,7 @@ from tp_engine.kernels.runtime.cpu.simd import load, load_upto, store, store_upt
 from tp_engine.kernels.runtime.cpu.workspace import BLOCK_TOKENS, TILE_FLOATS, TILE_ROWS, block_tokens
 
 PART_PANELS = 128  # This many panels take far longer to multiply than their inputs take to prepare.
-# Whether a task of one tile of 16-bit or wider weights, as in a step that verifies a few drafts, leaves
-# prefetching to the hardware. That is about 15% faster on an AMD core with AVX-512. Only AMD has SSE4a.
-TRUSTS_HARDWARE_PREFETCH = LANES == 16 and "+sse4a" in CPU_FEATURES
+STREAM_LEAD = 4096  # How many bytes ahead of itself a task's only tile prefetches, with PREFETCHES_IN_ORDER.
 
 
 class Work(NamedTuple):
@@ -152,8 +149,9 @@ def _matmul(
     # A panel's tiles each prefetch a share of the next one.
     share = ceil_div(weights.panel_size, tile_count)
     share_bytes = ceil_div(weights.panel_bytes, tile_count)
-    if TRUSTS_HARDWARE_PREFETCH and tile_count == 1 and weights.panel_bytes >= 2 * PANEL * weights.columns:
-        share_bytes = 0
+    lead = weights.panel_size
+    if PREFETCHES_IN_ORDER and tile_count == 1:
+        lead = STREAM_LEAD * weights.panel_size // weights.panel_bytes
     for panel in range(first_panel, first_panel + gap):
         panels = ceil_div(end_panel - panel, gap)
         operand = Operand(weights.data + panel * weights.panel_size, PANEL, gap * weights.panel_size)
@@ -161,7 +159,7 @@ def _matmul(
         for tile in range(tile_count):
             start = _tile_start(tile, tiles)
             shape = Shape(_tile_start(tile + 1, tiles) - start, panels, weights.columns)
-            ahead = NextPanels(operand.data + (weights.panel_size + tile * share), share_bytes)
+            ahead = NextPanels(operand.data + (lead + tile * share), share_bytes)
             _multiply(shape, Rows(row_of(inputs, start), inputs.stride), operand, sums, ahead)
             own_out = Rows(row_of(out, first_token + start), out.stride)
             _finish(sums, shape, weights, activation, panel, gap, own_out)

@@ -35,7 +35,10 @@ REGISTERS = 2 * LANES
 # The most panels for each count of rows: as many sums as fit in the registers.
 WIDEST = (0, 4, 4, 2, 2, 2, 2) if LANES == 16 else (0, 4, 2, 2, 1, 1, 1)
 LINE_BYTES = 64
-STREAMS = 4  # A core that is also multiplying reads memory fastest if it prefetches this many at once.
+# As timed on AMD's cores: one with AVX-512 reads memory fastest if each panel is prefetched in order. One
+# with AVX2 does so if it prefetches four streams at once.
+PREFETCHES_IN_ORDER = LANES == 16
+STREAMS = 1 if PREFETCHES_IN_ORDER else 4
 
 Sums = list[list[Any]]  # For each row, and for each of its vectors.
 
@@ -66,14 +69,11 @@ class NextPanels(NamedTuple):
     size: int  # The bytes to prefetch for each panel.
 
 
-class NextPages(NamedTuple):
-    """The memory that an attention tile prefetches: STREAMS addresses in the KV pages after its own."""
+class NextPage(NamedTuple):
+    """The memory that an attention tile prefetches, which is in the KV page after its own."""
 
-    first: Bytes
-    second: Bytes
-    third: Bytes
-    fourth: Bytes
-    pace: int  # The bytes to prefetch for each step along K, over all the streams together.
+    data: Bytes
+    pace: int  # The bytes to prefetch for each step along K.
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Tile(ABC):
     a: Rows
     operand: Operand
     c: Rows
-    ahead: NextPanels | NextPages
+    ahead: NextPanels | NextPage
     # For KV pages: whether to add to c, whose columns then await `put_in_order`.
     carry: Any = cgutils.false_bit
 
@@ -103,7 +103,7 @@ class Tile(ABC):
                 block = b.append_basic_block()
                 switch.add_case(8 * rows + panels, block)
                 b.position_at_end(block)
-                if isinstance(self.ahead, NextPages):  # A page is too little work to pay for a call.
+                if isinstance(self.ahead, NextPage):  # A page is too little work to pay for a call.
                     self.emit(rows, panels)
                 else:
                     self._emit_apart(rows, panels)

@@ -95,14 +95,13 @@ def as_operand(matrix: Rows, depth: int, width: int, carries: bool) -> Visit:
 
     The matrix is in the thread's own scratch, so there is nothing to prefetch.
     """
-    start = recast(matrix.data, np.uint8)
     return Visit(
         data=_as_numbers(matrix.data),
         depth_stride=matrix.stride,
         depth=depth,
         width=width,
         step_bytes=0,
-        ahead=(start, start, start, start),
+        ahead=recast(matrix.data, np.uint8),
         carries=carries,
     )
 

@@ -26,7 +26,7 @@ FP8_AS_INT8 = WeightFormat("int8", scales="float16", group=INT8_SPAN, has_row_sc
 SPAN = 512  # Positions whose scores attention holds at once.
 SCORE_STRIDE = SPAN + 48  # A tile may write one panel past the span.
 TASK_ROWS = 96  # (token, query head) pairs in one attention task.
-RUN_ROOM = SPAN * TASK_ROWS + 4 * LINE_FLOATS  # For the most runs in a span, and to stagger their four lists.
+RUN_ROOM = SPAN * TASK_ROWS + 4 * LINE_FLOATS  # For the most runs in a span, and to stagger their five lists.
 TASKS_PER_THREAD = 3  # Attention aims for this many tasks for each thread, to balance the load.
 
 TILE_ROWS = 6  # The most tokens in a tile.
@@ -82,7 +82,7 @@ def packed_bytes(format: WeightFormat, rows: int, columns: int, is_exact: bool) 
 def parked_shape(extents: Extents, threads: int) -> tuple[int, int]:
     """Return the shape of the buffer for split attention's partial results.
 
-    It has a row for each task that may be split among threads, with the floats of one token's softmax states.
+    It has a row for each token and KV head that may be split among threads, with its softmax states.
     """
     spans = math.ceil(extents.context / SPAN) if threads > 1 else 1
     return TASKS_PER_THREAD * threads, spans * _query_group(extents) * _softmax_state_floats(extents)
@@ -103,7 +103,7 @@ def expert_buffers(extents: Extents) -> tuple[int, int]:
 def scratch_floats(extents: Extents) -> int:
     """Return the size of each thread's scratch, which the kernels use in turn."""
     rows = max(TASK_ROWS, _query_group(extents))
-    attention = rows * (2 * SCORE_STRIDE + 3 * _softmax_state_floats(extents)) + 4 * RUN_ROOM
+    attention = rows * (2 * SCORE_STRIDE + 3 * _softmax_state_floats(extents)) + 5 * RUN_ROOM
     sampling = extents.vocab + LINE_FLOATS
     needs = [attention, sampling, *(shared_kv_scratch_floats(it.cached_dim) for it in extents.latents)]
     needs += [shared_kv_scratch_floats(head_dim) for _, head_dim in extents.shared_kv]
