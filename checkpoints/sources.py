@@ -3,9 +3,12 @@
 Conversion, direct loading and resharding all go through this module.
 """
 
+import weakref
 from collections.abc import Iterator
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tp_engine.checkpoints.gguf.files import is_gguf
@@ -24,6 +27,30 @@ from tp_engine.errors import InputError
 from tp_engine.kernels.ops import torch_dtype
 
 BLOCK_ITEMS = 2**21  # Weights to cast or quantize at a time.
+# malloc itself reuses smaller blocks, and a larger one is too much to keep while other matrices load.
+BUFFER_BYTES = range(2**20, 2**28)
+
+
+class _Buffers:
+    """Memory in which matrices are assembled. A buffer is used again once no tensor refers to it.
+
+    Each layer has matrices of the same few sizes, and fresh memory costs more to fault in than to fill.
+    """
+
+    def __init__(self) -> None:
+        self._free: dict[int, NDArray[np.uint8]] = {}  # By size. Several threads may read at once.
+
+    def like(self, piece: Tensor, rows: int) -> Tensor:
+        """Return an uninitialised plane with this many rows, and the columns and type of a piece of it."""
+        size = rows * piece.shape[1] * piece.itemsize
+        if size not in BUFFER_BYTES:
+            return piece.new_empty(rows, piece.shape[1])
+        buffer = self._free.pop(size, None)
+        if buffer is None:
+            buffer = np.empty(size, np.uint8)  # Unlike torch, NumPy asks for huge pages.
+        view = buffer.reshape(rows, -1)
+        weakref.finalize(view, self._free.__setitem__, size, buffer)
+        return torch.from_numpy(view).view(piece.dtype)
 
 
 class Source:
@@ -35,6 +62,7 @@ class Source:
         self._model = model
         self._drafter = drafter
         self._adapters = PublishedStore(spec.path, adapter_tensors(spec.adapters, spec.arch))
+        self._buffers = _Buffers()
 
     def read(self, weight: Weight, shard: Shard) -> dict[str, Tensor]:
         """Return the contiguous host tensors that `weight.tensors()` lists. They may be views of a file.
@@ -45,7 +73,7 @@ class Source:
         if ready := store.ready_made(weight, shard):
             return ready
         blocks = (block for part in weight.parts for block in self._blocks(store, weight, part, shard))
-        tensors = zip(weight.tensors().items(), _assemble(weight, blocks), strict=True)
+        tensors = zip(weight.tensors().items(), _assemble(weight, blocks, self._buffers), strict=True)
         return {name: tensor.view(shape) for (name, (shape, _)), tensor in tensors}
 
     def _store_of(self, weight: Weight) -> Store:
@@ -97,7 +125,7 @@ class Source:
             )
 
 
-def _assemble(weight: Weight, blocks: Iterator[Block]) -> list[Tensor]:
+def _assemble(weight: Weight, blocks: Iterator[Block], buffers: _Buffers) -> list[Tensor]:
     """Concatenate chunks of rows as they arrive, so that only one is in memory beside the result."""
     planes = weight.format.planes
     tensors: list[Tensor] = []
@@ -108,7 +136,7 @@ def _assemble(weight: Weight, blocks: Iterator[Block]) -> list[Tensor]:
             return [piece.contiguous() for piece in block]
         if not tensors:
             heights = [plane.height(weight.rows) for plane in planes]
-            tensors = [it.new_empty(height, it.shape[1]) for it, height in zip(block, heights, strict=True)]
+            tensors = [buffers.like(it, height) for it, height in zip(block, heights, strict=True)]
         targets = codecs.cut_rows(tuple(tensors), weight.format, slice(top, top + rows))
         for target, piece in zip(targets, block, strict=True):
             target.copy_(piece)
