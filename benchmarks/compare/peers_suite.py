@@ -22,6 +22,7 @@ from tp_engine.benchmarks.compare.peers.process import Process
 from tp_engine.benchmarks.compare.race import MEASURE_TIMEOUT, Contender, Track
 from tp_engine.benchmarks.compare.results import OURS
 from tp_engine.benchmarks.compare.workloads import Workload
+from tp_engine.checkpoints.gguf.files import is_gguf
 from tp_engine.config import EngineOptions
 from tp_engine.declarations.model import ModelSpec
 from tp_engine.declarations.shard import Shard
@@ -58,6 +59,7 @@ PEERS = (
     "vllm-float32",
     "vllm-bfloat16",
 )
+GGUF_PEERS = ("llama.cpp", "ik_llama.cpp")
 COMPILED_PEERS = ("compiled-float32", "compiled-bfloat16")  # transformers again. They run only if named.
 LAUNCH_RANKS = 2
 VLLM_CACHE_GIB = "4"
@@ -82,7 +84,7 @@ class Peers:
         chosen = [name for name in (*PEERS, *COMPILED_PEERS) if name.startswith(beginnings)]
         if "ik_llama.cpp" in chosen and not _has_programs(self.ik_llama_cpp, BENCH):
             raise InputError(f"ik_llama.cpp needs --ik_llama_cpp, a folder with {BENCH}.")
-        for fork in ("llama.cpp", "ik_llama.cpp"):  # Both read the files that llama.cpp quantizes.
+        for fork in GGUF_PEERS:  # Both read the files that llama.cpp quantizes.
             if fork in chosen:
                 if not _has_programs(self.llama_cpp, BENCH, QUANTIZE):
                     raise InputError(f"{fork} needs --llama_cpp, a folder with {BENCH} and {QUANTIZE}.")
@@ -93,7 +95,13 @@ class Peers:
             )
         if any(name.startswith("vllm") for name in chosen) and not _is_program(self.vllm_python):
             raise InputError("vLLM needs --vllm_python, the Python program of an environment that has it.")
-        if chosen and not (spec.path / "config.json").is_file():
+        if is_gguf(spec.path):
+            if not set(chosen) <= set(GGUF_PEERS) or (chosen and spec.precision.quantization):
+                raise InputError(
+                    f"A GGUF file is raced as it is, and only beside {' and '.join(GGUF_PEERS)}. "
+                    "Leave out the other peers, and --quantization."
+                )
+        elif chosen and not (spec.path / "config.json").is_file():
             raise InputError(
                 f"The peers cannot read {spec.name}. Give the Hugging Face model itself, or --peers none."
             )
@@ -106,6 +114,8 @@ class Peers:
             "openvino": self.openvino_python,
         }
         names = [name for name, place in places.items() if place]
+        if is_gguf(spec.path):
+            return [name for name in names if name in GGUF_PEERS]
         if spec.precision.quantization:  # Only these quantize as we do.
             return names
         names.append("transformers")
@@ -166,6 +176,8 @@ def run(
 def _targets(spec: ModelSpec) -> dict[str, str]:
     if any(weight.experts for weight in Shard(spec.arch, spec.precision).weights):
         return TARGETS | EXPERTS_TARGETS
+    if is_gguf(spec.path):
+        return TARGETS
     return TARGETS | INT4_TARGETS if nominal_bits(spec) == 4 else TARGETS
 
 

@@ -9,6 +9,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from torch import Tensor
 
@@ -21,6 +22,9 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
     Ints,
     Longs,
     Rows,
+    instruction,
+    mask,
+    read,
     row_of,
     subroutine,
 )
@@ -88,14 +92,22 @@ def log_normalizer(logits: Tensor, out: Tensor) -> Launch:
     return _log_normalizer(len(logits), all_logits=rows(logits), vocab=logits.shape[1], out=out)
 
 
+@instruction(mask, Bytes)
+def _lanes_from_bits(b: Any, bits: Any) -> Any:
+    return b.bitcast(read(b, bits, ir.IntType(LANES)), mask.llvm_type)
+
+
 @Kernel
 def _mask_logits(
     index: int, scratch: Floats, all_logits: Rows, vocab: int, masked: Ints, masks: Bytes, mask_stride: int
 ) -> None:
     logits = row_of(all_logits, masked[index])
-    mask = masks + index * mask_stride
-    for token in range(vocab):
-        is_allowed = (mask[token >> 3] >> (token & 7)) & 1 == 1
+    bits = masks + index * mask_stride
+    in_vectors = vocab - vocab % LANES
+    for token in range(0, in_vectors, LANES):
+        store(logits, token, where(_lanes_from_bits(bits + token // 8), load(logits, token), -math.inf))
+    for token in range(in_vectors, vocab):
+        is_allowed = (bits[token >> 3] >> (token & 7)) & 1 == 1
         logits[token] = logits[token] if is_allowed else np.float32(-math.inf)
 
 

@@ -18,16 +18,18 @@ from tp_engine.benchmarks import leader
 from tp_engine.benchmarks.compare import gpu_suite, quality, race
 from tp_engine.benchmarks.compare.chart import to_svg
 from tp_engine.benchmarks.compare.machine import Machine, measure
+from tp_engine.benchmarks.compare.peers.gguf_file import write_gguf
 from tp_engine.benchmarks.compare.peers.llama_cpp import IK_LLAMA_CPP, LLAMA_CPP, GgufFiles, LlamaCpp
 from tp_engine.benchmarks.compare.peers.model_files import ModelFiles
 from tp_engine.benchmarks.compare.peers.openvino import OpenVino
 from tp_engine.benchmarks.compare.peers.process import Process
+from tp_engine.benchmarks.compare.peers_suite import Peers
 from tp_engine.benchmarks.compare.results import OURS, Results
 from tp_engine.benchmarks.compare.workloads import Prompts, Workload
 from tp_engine.checkpoints.resolve import resolve_model
 from tp_engine.config import EngineOptions
 from tp_engine.entrypoints.cli.main import main
-from tp_engine.errors import EngineError
+from tp_engine.errors import EngineError, InputError
 from tp_engine.planner.advice import plan_memory
 from tp_engine.planner.footprint import Device
 
@@ -211,6 +213,23 @@ def test_ik_llama_cpp_has_equal_bits_and_no_flash_attention_on_a_batch(model: Pa
         assert peer.seconds(Workload("shared", 4, 16, 8, prefix_len=64), [], []) == 1
     (call,) = (tmp_path / "calls").read_text().splitlines()
     assert call.startswith("Q4_0 ") and call.endswith("-npp 64 -ntg 7 -npl 4 -fa off -rtr -pps")
+
+
+def test_a_gguf_model_is_raced_on_that_very_file(model: Path, tmp_path: Path) -> None:
+    file = tmp_path / "model.gguf"
+    write_gguf(resolve_model(str(model)), file, "F16")
+    for program in ("llama-batched-bench", "llama-quantize"):
+        script(tmp_path / program, f'echo "$2" > {tmp_path}/read; {bench_row(1)}')
+    spec = resolve_model(str(file))
+    assert Peers(None, llama_cpp=tmp_path, openvino_python=tmp_path).chosen(spec) == ["llama.cpp"]
+    with pytest.raises(InputError, match="only beside llama"):
+        Peers(["transformers"]).chosen(spec)
+    with closing(ModelFiles(spec)) as files:
+        assert files.bits == 16
+        assert (
+            LlamaCpp(LLAMA_CPP, tmp_path, GgufFiles(files, tmp_path), threads=1).seconds(STREAM, [], []) == 1
+        )
+    assert (tmp_path / "read").read_text().strip() == str(file)
 
 
 def test_a_failed_export_is_reported_and_leaves_no_model(model: Path, tmp_path: Path) -> None:

@@ -32,6 +32,17 @@ def test_a_rank_gets_its_heads_columns_and_vocabulary_rows(model):
     assert torch.equal(mine["head"], files["lm_head.weight"][128:256])
 
 
+def test_a_matrix_is_assembled_in_an_earlier_ones_memory_only_once_nothing_refers_to_it():
+    buffers = sources._Buffers()
+    piece = torch.empty(1, 1024, dtype=torch.bfloat16)
+    view = buffers.like(piece, 1024)[3:]
+    address = view.untyped_storage().data_ptr()
+    other = buffers.like(piece, 1024)
+    assert other.data_ptr() != address
+    del view
+    assert buffers.like(piece, 1024).data_ptr() == address
+
+
 def test_fused_published_tensors_are_cut_part_by_part(tmp_path):
     model = tiny_model(tmp_path, "phi3", tokenizer=False)
     files, mine = load_file(model / "model.safetensors"), load(model, 2, 1)

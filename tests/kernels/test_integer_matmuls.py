@@ -122,6 +122,24 @@ def test_a_row_may_end_anywhere_in_a_span(format, columns):
     assert case.error() <= case.tolerance
 
 
+@pytest.mark.parametrize("format", ["fp8", "fp8-block"])
+def test_fp8_weights_keep_their_larger_codes_and_gain_little_error(format):
+    exact = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)) * 100
+    exact[0] = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
+    exact[1] = 0
+    matrix = random_matrix(format, 64, 256)
+    matrix = replace(matrix, data=exact.to(torch.float8_e4m3fn), scales=torch.ones_like(matrix.scales))
+    cases = integer_cases()
+    ops = cases.start(tokens=64)
+    held = cases.blank(64, 256)
+    ops.embed(cases.integers(range(64)), ops.pack(matrix), 0, 1.0, held)
+    codes = matrix.data.float()
+    assert torch.equal(held, reference.fp8_through_int8(matrix.data).float())
+    is_large = codes.abs() >= codes.abs().view(64, -1, 32).amax(2).repeat_interleave(32, dim=1) / 8
+    assert torch.equal(held[is_large], codes[is_large])
+    assert (held - codes)[2:].square().sum() < 0.03 * (codes - exact)[2:].square().sum()
+
+
 @pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])
 @pytest.mark.parametrize("format", ["bfloat16", "int8", "q8_0", "int4", "mxfp4", "q5_0", "q6_k", "iq4_nl"])
 def test_no_sum_overflows_with_the_largest_codes_and_inputs(format, size):

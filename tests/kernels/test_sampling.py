@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tp_engine.kernels.sampling import reference
+from tp_engine.worker.sampler import top_logits
 
 INF = math.inf
 NAN = math.nan
@@ -170,3 +171,13 @@ def test_the_cases_fail_a_wrong_sampler(numba_cases, monkeypatch, filters, fault
     monkeypatch.setattr(type(numba_cases.start()), "sample", sample)
     for case in (numba_cases.frequencies(**filters), numba_cases.sample(2, 300, 2.0, **filters)):
         assert case.error() > case.tolerance
+
+
+@pytest.mark.parametrize(("vocab", "count"), [(50_003, 5), (8192, 8), (8192, 0), (300, 20)])
+def test_the_top_logits_are_those_of_a_full_search(vocab, count):
+    logits = torch.randn(3, vocab + 5, generator=torch.Generator().manual_seed(0))[:, :vocab]
+    logits[0, -3:] += 9
+    logits[1, 128:140] += 9  # All of them lie in one run.
+    values, ids = top_logits(logits, count)
+    assert torch.equal(values, logits.topk(count).values)
+    assert torch.equal(logits.gather(1, ids), values)

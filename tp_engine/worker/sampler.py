@@ -29,6 +29,7 @@ from tp_engine.worker.passes import Call, Head
 from tp_engine.worker.transfer import download, upload
 
 LOWEST_LOGPROB = float(np.finfo(np.float32).min)  # JSON has no -inf.
+TOP_RUN = 128  # The ids in a run of `top_logits`.
 
 
 def noise_of(seeds: NDArray[np.uint64], positions: NDArray[Any]) -> NDArray[np.uint64]:
@@ -303,6 +304,24 @@ def _processed(logits: Tensor, params: RequestParams, drawn: Tensor) -> Tensor:
     return scores.log_softmax(0)
 
 
+def top_logits(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return `logits.topk(count)` for [rows, vocab].
+
+    On a CPU that is slow, so it is given only the `count` runs of ids with the highest maxima, and the ids
+    after the last whole run.
+    """
+    rows, vocab = logits.shape
+    runs = vocab // TOP_RUN
+    if logits.is_cuda or not 0 < 8 * count <= runs:
+        values, ids = logits.topk(count)
+        return values, ids
+    best_runs = logits[:, : runs * TOP_RUN].unflatten(1, (runs, TOP_RUN)).amax(2).topk(count).indices
+    in_runs = (best_runs[:, :, None] * TOP_RUN + torch.arange(TOP_RUN)).flatten(1)
+    candidates = torch.cat([in_runs, torch.arange(runs * TOP_RUN, vocab).expand(rows, -1)], dim=1)
+    values, places = logits.gather(1, candidates).topk(count)
+    return values, candidates.gather(1, places)
+
+
 def _score(
     logits: Tensor, spare: Tensor, tokens: Tensor, rows: range, extras: dict[int, RowExtras], top_count: int
 ) -> Scores:
@@ -317,5 +336,5 @@ def _score(
     given = upload(targets, logits.device)
     chosen = logits.gather(1, torch.where(given < 0, tokens, given)[:, None])[:, 0]
     likelier = torch.gt(logits, chosen[:, None], out=spare).sum(1)  # float32 counts exactly up to 2^24.
-    top_values, top_ids = logits.topk(min(top_count, logits.shape[1]))
+    top_values, top_ids = top_logits(logits, min(top_count, logits.shape[1]))
     return Scores(rows, download(chosen), download(likelier), download(top_values), download(top_ids))

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from tp_engine.benchmarks.compare.peers.model_files import ModelFiles, run_program
 from tp_engine.benchmarks.compare.peers.process import last_error
 from tp_engine.benchmarks.compare.workloads import Prompts, Workload
+from tp_engine.checkpoints.gguf.files import is_gguf
 from tp_engine.declarations.sharding import round_up
 from tp_engine.errors import EngineError
 
@@ -21,6 +22,7 @@ BENCH = "llama-batched-bench"
 QUANTIZE = "llama-quantize"
 PLAIN_TYPES = ("F16", "BF16")
 QUANTIZED_TYPES = {8: "Q8_0", 4: "Q4_0"}  # By bits.
+SAME_FILE = "the same file"  # In place of a type, when the model is itself a GGUF file.
 ATTEMPTS = 4  # It does not flush its log as it exits, so it sometimes loses its result.
 CONTEXT_STEP = 256  # llama.cpp sizes each sequence's cache in these.
 STILL_IN_THE_RUNNING = 1.2  # A setting this much slower than the best is not tried in later rounds.
@@ -73,9 +75,13 @@ class GgufFiles:
     @property
     def types(self) -> Sequence[str]:
         """Those with as many bits as the engine's format."""
+        if is_gguf(self.files.spec.path):
+            return [SAME_FILE]
         return self.plain_types if self.files.bits == 16 else [QUANTIZED_TYPES[self.files.bits]]
 
     def path(self, file_type: str) -> Path:
+        if file_type == SAME_FILE:
+            return self.files.spec.path.absolute()
         return self.files.path(f"{file_type}.gguf", partial(self._write, file_type))
 
     def _write(self, file_type: str, path: Path) -> None:
@@ -100,7 +106,8 @@ class LlamaCpp:
         self._program = folder / BENCH
         self._gguf = gguf
         self._threads = threads
-        self.label = f"{fork.name} {QUANTIZED_TYPES.get(gguf.files.bits, '16-bit')}"
+        file_type = QUANTIZED_TYPES.get(gguf.files.bits, "16-bit")
+        self.label = fork.name if SAME_FILE in gguf.types else f"{fork.name} {file_type}"
         self._settings: dict[Workload, list[Setting]] = {}  # The best first.
 
     def skips(self, workload: Workload) -> bool:

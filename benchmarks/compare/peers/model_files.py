@@ -7,22 +7,25 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tp_engine.benchmarks.compare.peers.process import BATCH_TIMEOUT, last_error
+from tp_engine.checkpoints.gguf.files import is_gguf
 from tp_engine.checkpoints.identity import digest, weights_digest
 from tp_engine.declarations.model import ModelSpec
+from tp_engine.declarations.shard import Shard
+from tp_engine.declarations.weights import Role
 from tp_engine.errors import EngineError
-from tp_engine.quantization.formats import FORMATS
 
-NEAREST_TO_8_BITS = 6.5  # Bits for each weight, with its share of a scale.
+BITS_WITH_SCALES = {4: 4.5, 8: 8.5, 16: 16}  # What a weight takes in each of the peers' formats.
 
 
 def nominal_bits(spec: ModelSpec) -> int:
     """16, 8 or 4: the width of the peers' formats that is nearest to the engine's."""
-    quantization = spec.precision.quantization
-    if not quantization:
+    if not (spec.precision.quantization or is_gguf(spec.path)):
         return 16
-    columns = 4096
-    bits = 8 * FORMATS[quantization].size(1, columns) / columns
-    return 8 if bits > NEAREST_TO_8_BITS else 4
+    matrices = [it for it in Shard(spec.arch, spec.precision).weights if it.role is Role.MATRIX]
+    sizes = [(it.format, it.count * it.rows, len(it.stored_columns)) for it in matrices]
+    total_bytes = sum(format.size(rows, columns) for format, rows, columns in sizes)
+    bits = 8 * total_bytes / sum(rows * columns for _, rows, columns in sizes)
+    return min(BITS_WITH_SCALES, key=lambda nominal: abs(BITS_WITH_SCALES[nominal] - bits))
 
 
 class ModelFiles:

@@ -334,7 +334,7 @@ class Work(NamedTuple):
     block: int  # Tokens in a block.
     parts: int  # The tasks of a block.
     # For each token and KV head, an atomic count of finished KV tiles, which is 0 between launches. It is
-    # absent if the launch has too many tokens for split-KV.
+    # absent if the launch does not use split-KV.
     arrivals: Longs
     partials: Floats  # For each token and KV head, the softmax states of its KV tiles.
     partials_stride: int
@@ -516,7 +516,7 @@ class AttentionRunner:
             parts = max(
                 parts_that_fit, min(cache.kv_heads, ceil_div(TASKS_PER_THREAD * self._threads, blocks))
             )
-        arrivals = self._arrivals if may_split else None
+        arrivals = self._arrivals if may_split and parts > 1 else None
         return _attend.reading(items)(
             blocks * parts,
             queries=rows(queries),

@@ -3,7 +3,7 @@
 No CPU multiplies fp8, and widening each code to float32 is several times slower than an int8 dot product.
 Each group's step is a power of two, under which its largest code is from 64 to 120. An fp8 code has four
 significant bits, so every code of at least an eighth of that keeps its value. The smaller ones are rounded
-to the step, which adds about 1% to the variance of the error that fp8 has already.
+to the step, which adds under 3% to the variance of the error that fp8 has already.
 """
 
 from collections.abc import Callable
