@@ -10,7 +10,7 @@ GPU_PROCESSOR ?= x86_64
 # The tests start hundreds of processes, and without bytecode each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: real-images fuzz request-scaling stop-each-process families-under-faults overlapped-speculation kill-ranks grpo bad-disks real-embeddings setup run test check lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
+.PHONY: arm real-images fuzz request-scaling stop-each-process families-under-faults overlapped-speculation kill-ranks grpo bad-disks real-embeddings setup run test check lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
 
 setup: .venv/installed
 
@@ -82,6 +82,9 @@ real-images: setup
 
 real-embeddings: setup
 	$(BIN)/python -m tests.manual.real_embeddings
+
+arm: setup
+	$(BIN)/python -m tests.manual.arm $(ARGS)
 
 grpo: setup
 	$(BIN)/python -m tests.manual.grpo $(ARGS)

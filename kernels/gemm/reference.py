@@ -122,7 +122,8 @@ def fp8_through_int8(codes: Tensor) -> Tensor:
     """Round fp8 codes [rows, columns] as the CPU does for its int8 tiles. Each is still an fp8 number."""
     groups = codes.double().unflatten(1, (-1, 32))
     steps = groups.abs().amax(dim=2, keepdim=True).clamp(min=1e-30).log2().floor().exp2() / 64
-    return ((groups / steps).round() * steps).flatten(1).to(codes.dtype)
+    rounded: Tensor = (groups / steps).round() * steps
+    return rounded.flatten(1).to(codes.dtype)
 
 
 def as_stored(x: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:

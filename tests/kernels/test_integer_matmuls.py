@@ -22,7 +22,7 @@ from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.cpu.backend import NumbaOps
 from tp_engine.kernels.runtime.cpu.intrinsics import I8, I32, LANES, WORDS
 from tp_engine.kernels.sizes import MatrixShape
-from tp_engine.quantization.formats import FORMATS
+from tp_engine.quantization.formats import FORMATS, WeightFormat
 
 INTEGER_FORMATS = ["int8", "int4", *(name for name in GROUPED_FORMATS if name != "fp8-block")]
 EACH_TILE = ["bfloat16", "int8", "q8_0", "int4"]
@@ -138,6 +138,12 @@ def test_fp8_weights_keep_their_larger_codes_and_gain_little_error(format):
     is_large = codes.abs() >= codes.abs().view(64, -1, 32).amax(2).repeat_interleave(32, dim=1) / 8
     assert torch.equal(held[is_large], codes[is_large])
     assert (held - codes)[2:].square().sum() < 0.03 * (codes - exact)[2:].square().sum()
+
+
+def test_mxfp8_is_multiplied_as_int8_too():
+    case = integer_cases().linear(WeightFormat("fp8", scales="e8m0", group=32), 5, 40, 256)
+    assert case.matrix.format.codes == "int8"
+    assert case.error() <= case.tolerance
 
 
 @pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])

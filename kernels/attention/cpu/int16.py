@@ -61,7 +61,7 @@ HEAD_UNIT = 2 * EXPONENT_BITS  # head_dim must be a multiple of this, which is a
 MAX_KEY = INT16_MAX - 1  # Setting the lowest bit may add one.
 MAX_VALUE = 2**13 - 1
 MAX_WEIGHT_SUM = 2**31 // (MAX_VALUE + 1) - SPAN  # Rounding may raise each weight by a half.
-MIN_SCALE = np.float32(2.0**-60)  # A number whose square is lost in float32 then rounds to zero.
+MIN_SCALE = 2.0**-60  # A number whose square is lost in float32 then rounds to zero.
 WEIGHT_SCALE = SPAN // 2  # Where a row of rounded weights has its scale: just after their words.
 LOWER_HALF = 2**16 - 1
 

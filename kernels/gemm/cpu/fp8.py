@@ -70,6 +70,8 @@ def as_int8(matrix: Matrix, run: Callable[[Launch], None]) -> Matrix:
 
     # A row keeps the largest of its scales in float32, and its groups' scales are relative to that.
     scales: Tensor = matrix.scales.float()  # [rows, 1], or [rows, blocks]
+    if matrix.format.scales == "e8m0":
+        scales = torch.exp2(scales - 127)
     largest = scales.abs().amax(dim=1, keepdim=True)
     shares = torch.where(largest == 0, 0, scales / largest) * HEADROOM
     group_scales = steps.view(matrix.rows, shares.shape[1], -1) * shares[:, :, None]

@@ -60,8 +60,8 @@ def integer_row_bytes(format: WeightFormat, columns: int) -> int:
 
 def becomes_int8(format: WeightFormat, columns: int) -> bool:
     """Whether a matrix is rewritten as FP8_AS_INT8 for integer tiles, as gemm/cpu/fp8.py describes."""
-    is_plain_fp8 = format.codes == "fp8" and format.scales == "float32" and not format.has_row_scales
-    return is_plain_fp8 and not format.block and math.gcd(format.group, columns) % INT8_SPAN == 0
+    is_plain_fp8 = format.codes == "fp8" and not (format.block or format.has_row_scales)
+    return is_plain_fp8 and math.gcd(format.group, columns) % INT8_SPAN == 0
 
 
 def packed_bytes(format: WeightFormat, rows: int, columns: int, is_exact: bool) -> int:
