@@ -22,6 +22,7 @@ from tp_engine.kernels.compressed_attention.interface import (
 from tp_engine.kernels.mla.gpu.common import load_rows, online_softmax_step, store_rows
 from tp_engine.kernels.runtime.gpu.conversions import narrow
 from tp_engine.kernels.runtime.gpu.host import cdiv, constant, next_power_of_2
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
 from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.kernels.runtime.gpu.workspace import KV_SPLITS
@@ -107,6 +108,7 @@ def _rotated(head: tl.tensor, position: tl.tensor, rotation: Rotation) -> tl.ten
 
 @triton.jit(do_not_specialize=["positions"])
 def rotate_heads_kernel(x: Rows, positions: tl.tensor, rotation: Rotation, out: Rows) -> None:
+    wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     dim = tl.arange(0, rotation.PADDED_DIM)
     in_head = dim < rotation.HEAD_DIM
@@ -117,15 +119,21 @@ def rotate_heads_kernel(x: Rows, positions: tl.tensor, rotation: Rotation, out: 
     )
 
 
-def rotate_heads(x: Tensor, positions: Tensor, rotation: HeadRotation, out: Tensor) -> None:
+def rotate_heads(target: Target, x: Tensor, positions: Tensor, rotation: HeadRotation, out: Tensor) -> None:
     """Run `Ops.rotate_heads`, with one warp for each head of each token."""
     rotate_heads_kernel[x.shape[0], x.shape[1] // rotation.head_dim](
-        x=rows_of(x), positions=positions, rotation=_rotation_of(rotation), out=rows_of(out), num_warps=1
+        x=rows_of(x),
+        positions=positions,
+        rotation=_rotation_of(rotation),
+        out=rows_of(out),
+        num_warps=1,
+        launch_pdl=target.uses_pdl,
     )
 
 
 @triton.jit(do_not_specialize=["slots"])
 def store_rows_kernel(x: Rows, slots: tl.tensor, cache: Cache, BLOCK: tl.constexpr) -> None:
+    wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token)
     if slot >= 0:
@@ -134,11 +142,11 @@ def store_rows_kernel(x: Rows, slots: tl.tensor, cache: Cache, BLOCK: tl.constex
         _write_row(cache, slot, column, values.to(tl.float32))
 
 
-def store_in_cache(x: Tensor, cache: PagedRows) -> None:
+def store_in_cache(target: Target, x: Tensor, cache: PagedRows) -> None:
     """Run `Ops.store_rows`."""
     block = min(STORED_COLUMNS, next_power_of_2(x.shape[1]))
     store_rows_kernel[x.shape[0], cdiv(x.shape[1], block)](
-        x=rows_of(x), slots=cache.batch.slots, cache=_cache_of(cache), BLOCK=block
+        x=rows_of(x), slots=cache.batch.slots, cache=_cache_of(cache), BLOCK=block, launch_pdl=target.uses_pdl
     )
 
 
@@ -155,6 +163,7 @@ def compress_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Pool a group with an online softmax for each channel, if this token is the group's last."""
+    wait_for_previous_kernel()
     GATES: tl.constexpr = inputs.WIDTH // 2
     token = tl.program_id(0)
     slot = tl.load(slots + token)
@@ -187,7 +196,7 @@ def compress_kernel(
     _write_row(entries, slot, tl.arange(0, rotation.PADDED_DIM), entry)
 
 
-def compress(inputs: PagedRows, compressor: Compressor, entries: PagedRows) -> None:
+def compress(target: Target, inputs: PagedRows, compressor: Compressor, entries: PagedRows) -> None:
     """Run `Ops.compress`."""
     batch = entries.batch
     compress_kernel[(batch.slots.shape[0],)](
@@ -202,6 +211,7 @@ def compress(inputs: PagedRows, compressor: Compressor, entries: PagedRows) -> N
         BLOCK_N=POOLED_TOKENS,
         num_warps=8,
         maxnreg=255,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -264,6 +274,7 @@ def attend_to_entries_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Attend for BLOCK_H heads of one token, over one split of its window and one split of its entries."""
+    wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
     split = tl.program_id(2)
@@ -314,6 +325,7 @@ def merge_entries_kernel(
     MAX_SPLITS: tl.constexpr,
 ) -> None:
     """Merge the splits' partial results for one token and head, weighting each by its LSE."""
+    wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     split = tl.arange(0, MAX_SPLITS)
@@ -372,6 +384,7 @@ def attend_to_entries(
         num_warps=8,
         num_stages=1 if has_float32 else 2,
         maxnreg=255,
+        launch_pdl=target.uses_pdl,
     )
     if splits > 1:
         merge_entries_kernel[tokens, layer.heads](
@@ -382,4 +395,5 @@ def attend_to_entries(
             LAYER=layer,
             MAX_SPLITS=KV_SPLITS,
             num_warps=8,
+            launch_pdl=target.uses_pdl,
         )

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from tp_engine.kernels.hyper_connections.interface import HyperConnection
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
+from tp_engine.kernels.runtime.gpu.target import Target
 from tp_engine.layers.hyper_connections.spec import PROJECTION_SPLITS
 
 BLOCK_M = tl.constexpr(16)
@@ -41,6 +43,7 @@ def project_streams_kernel(
     SIZES: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     WIDTH: tl.constexpr = SIZES.streams * SIZES.hidden
     token = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
     split = tl.program_id(1)
@@ -102,6 +105,7 @@ def collapse_streams_kernel(
     BLOCK_HIDDEN: tl.constexpr,
 ) -> None:
     """Collapse one block of a token's columns. The token's first program also writes `post` and `comb`."""
+    wait_for_previous_kernel()
     COUNT: tl.constexpr = SIZES.streams
     PADDED: tl.constexpr = SIZES.padded_streams
     token = tl.program_id(0).to(tl.int64)
@@ -135,7 +139,9 @@ def collapse_streams_kernel(
         tl.store(mixing.base + token * mixing.stride + cells, comb, in_matrix)
 
 
-def read_streams(streams: Tensor, connection: HyperConnection, mixing: Tensor, out: Tensor) -> None:
+def read_streams(
+    target: Target, streams: Tensor, connection: HyperConnection, mixing: Tensor, out: Tensor
+) -> None:
     """Run `Ops.read_streams`. The splits depend on the model alone, so no batch changes a token's sums."""
     tokens, width = streams.shape
     split_width = cdiv(width, PROJECTION_SPLITS * BLOCK_K.value) * BLOCK_K.value
@@ -154,6 +160,7 @@ def read_streams(streams: Tensor, connection: HyperConnection, mixing: Tensor, o
         tokens=tokens,
         SIZES=sizes,
         BLOCK_N=max(16, next_power_of_2(sizes.logits + 1)),
+        launch_pdl=target.uses_pdl,
     )
     collapse_streams_kernel[tokens, cdiv(sizes.hidden, BLOCK_HIDDEN)](
         streams=rows_of(streams),
@@ -168,6 +175,7 @@ def read_streams(streams: Tensor, connection: HyperConnection, mixing: Tensor, o
         SIZES=sizes,
         BLOCK_HIDDEN=BLOCK_HIDDEN,
         num_warps=1,
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -180,6 +188,7 @@ def write_streams_kernel(
     PADDED: tl.constexpr,
     BLOCK_HIDDEN: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK_HIDDEN + tl.arange(0, BLOCK_HIDDEN)[None, :]
     in_row = column < update.width
@@ -195,7 +204,7 @@ def write_streams_kernel(
     tl.store(row + target * update.width, total, (target < COUNT) & in_row)
 
 
-def write_streams(update: Tensor, mixing: Tensor, streams: Tensor) -> None:
+def write_streams(target: Target, update: Tensor, mixing: Tensor, streams: Tensor) -> None:
     """Run `Ops.write_streams`."""
     tokens, hidden = update.shape
     count = streams.shape[1] // hidden
@@ -207,4 +216,5 @@ def write_streams(update: Tensor, mixing: Tensor, streams: Tensor) -> None:
         PADDED=next_power_of_2(count),
         BLOCK_HIDDEN=BLOCK_HIDDEN,
         num_warps=2,
+        launch_pdl=target.uses_pdl,
     )

@@ -72,7 +72,7 @@ def test_a_dense_layer_decodes_a_token_in_at_most_six_launches(model):
     assert 5 <= len(last_layer(steps_of(model)[DECODES[0]])) <= MAX_LAUNCHES == 6
 
 
-@pytest.mark.parametrize("model", MODELS, ids=str)
+@pytest.mark.parametrize("model", [*MODELS, Model("deepseek_v4")], ids=str)
 def test_every_kernel_of_a_decode_step_is_launched_with_pdl(model):
     """The compile gate then checks that each of them waits before it touches memory."""
     decodes = [launch for shape in DECODES for launch in launches(steps_of(model)[shape], "")]

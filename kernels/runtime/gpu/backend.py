@@ -245,13 +245,13 @@ class TritonOps:
         mamba2(self.target, inputs, batch, layer, out)
 
     def rotate_heads(self, x: Tensor, positions: Tensor, rotation: HeadRotation, out: Tensor) -> None:
-        compressed.rotate_heads(x, positions, rotation, out)
+        compressed.rotate_heads(self.target, x, positions, rotation, out)
 
     def store_rows(self, x: Tensor, cache: PagedRows) -> None:
-        compressed.store_in_cache(x, cache)
+        compressed.store_in_cache(self.target, x, cache)
 
     def compress(self, inputs: PagedRows, compressor: Compressor, entries: PagedRows) -> None:
-        compressed.compress(inputs, compressor, entries)
+        compressed.compress(self.target, inputs, compressor, entries)
 
     def attend_to_entries(
         self,
@@ -274,10 +274,10 @@ class TritonOps:
         )
 
     def read_streams(self, streams: Tensor, connection: HyperConnection, mixing: Tensor, out: Tensor) -> None:
-        read_streams(streams, connection, mixing, out)
+        read_streams(self.target, streams, connection, mixing, out)
 
     def write_streams(self, update: Tensor, mixing: Tensor, streams: Tensor) -> None:
-        write_streams(update, mixing, streams)
+        write_streams(self.target, update, mixing, streams)
 
     def layer_norm(
         self,
