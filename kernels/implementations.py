@@ -61,6 +61,9 @@ FP8_GEMM = Implementation("Triton fp8 GEMM", (Operation.GEMM,), is_special=True)
 BLOCK_SCALED_MM = Implementation("torch._scaled_mm with block scales", (Operation.GEMM,), is_special=True)
 BLOCK_FP8_GEMM = Implementation("Triton block-fp8 GEMM", (Operation.GEMM,), is_special=True)
 NORM_GEMV = Implementation("Triton GEMV with its RMSNorm", (Operation.GEMM,), is_special=True)
+# The two ways to run a small batch from one block's projection to the next block's first GEMM.
+FOLDED_NORM = Implementation("Triton GEMMs with the RMSNorm between", (Operation.GEMM,), is_special=True)
+SEPARATE_NORM = Implementation("GEMMs with a separate RMSNorm", (Operation.GEMM,), is_special=True)
 # Without it, a norm or an activation is launched before the quantizer of an fp8 GEMM.
 FUSED_QUANTIZATION = Implementation("Triton fused fp8 quantization", (Operation.GEMM,), is_special=True)
 CUBLAS = Implementation("cuBLAS", (Operation.GEMM,), is_special=True)
@@ -87,6 +90,8 @@ TRITON = (
     BLOCK_SCALED_MM,
     BLOCK_FP8_GEMM,
     NORM_GEMV,
+    FOLDED_NORM,
+    SEPARATE_NORM,
     FUSED_QUANTIZATION,
     HUMMING,
     CUBLAS,

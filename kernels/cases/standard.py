@@ -11,6 +11,7 @@ from tp_engine.kernels.compressed_attention.cases import CompressedAttentionCase
 from tp_engine.kernels.encoder.cases import EncoderCases
 from tp_engine.kernels.gated_delta_net.cases import DeltaNetCases
 from tp_engine.kernels.gemm.cases import format_for
+from tp_engine.kernels.gemm.folded_norm_cases import FoldedNormCases
 from tp_engine.kernels.hyper_connections.cases import HyperConnectionCases
 from tp_engine.kernels.indexer.cases import IndexerCases, IndexerLayer
 from tp_engine.kernels.mamba2.cases import Mamba2Cases
@@ -36,6 +37,7 @@ class Cases(
     Mamba2Cases,
     EncoderCases,
     MoECases,
+    FoldedNormCases,
     RowCases,
     SamplingCases,
 ):

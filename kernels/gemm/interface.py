@@ -73,6 +73,14 @@ class Matrix:
         return cls(format, rows, items * format.planes[0].columns_per_item, **named)
 
 
+class GemmOperands(NamedTuple):
+    """The arguments of `Ops.linear`: out [tokens, rows] = x [tokens, columns] @ matrix.T + bias."""
+
+    x: Tensor
+    matrix: Matrix
+    out: Tensor
+
+
 class InputNorm(NamedTuple):
     """A residual add and RMSNorm that has yet to write a GEMM's input, with the arguments of `Ops.norm`."""
 
@@ -80,6 +88,8 @@ class InputNorm(NamedTuple):
     weight: Tensor  # [hidden] float32
     eps: float
     residual: Tensor  # [tokens, hidden]
+    # The GEMM that has yet to write `update`, if there is one. Only `FusedOps.across_norm` takes such a norm.
+    projection: GemmOperands | None = None
 
     def of_tokens(self, tokens: slice) -> "InputNorm":
         return self._replace(update=self.update[tokens], residual=self.residual[tokens])
@@ -88,7 +98,7 @@ class InputNorm(NamedTuple):
 class FusedOps(Protocol):
     """Runs of operations that a back end can do in fewer launches than it would one by one.
 
-    In both, x is [tokens, matrix.columns]. The norm writes its first `hidden` columns, and any others are 0.
+    In each, x is [tokens, matrix.columns]. The norm writes its first `hidden` columns, and any others are 0.
     """
 
     def norm_linear(
@@ -109,6 +119,18 @@ class FusedOps(Protocol):
         """Apply any `norm` into x, run `gated_linear` into `gated`, and run `linear` from there into `out`.
 
         What `gated` [tokens, down.columns] holds afterwards is unspecified. `out` may be `norm.update`.
+        """
+
+    def may_fold_norm(self, tokens: int, matrix: Matrix) -> bool:
+        """Whether `across_norm` can save a launch in a step of this size, with this matrix on either side."""
+
+    def across_norm(
+        self, norm: InputNorm, linears: Sequence[GemmOperands], activation: str | None = None
+    ) -> None:
+        """Run `norm.projection`, apply `norm`, and multiply it by the pieces of one linear layer.
+
+        Each piece's x starts at the same column of one buffer, and only a single piece may be gated. What
+        the norm's columns of x and `norm.update` hold afterwards is unspecified.
         """
 
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from tp_engine.kernels.gemm.gpu.formats import is_in_words
+from tp_engine.kernels.gemm.gpu.formats import Weights, is_in_words
 from tp_engine.kernels.runtime.gpu.target import BLACKWELL, Target
+from tp_engine.kernels.runtime.gpu.tiles import MatmulTile
 from tp_engine.kernels.tuning.launches import Launch, gpu_target
 from tp_engine.kernels.tuning.pdl_hazard import find_early_instructions
 from tp_engine.kernels.tuning.wgmma_hazard import find_register_hazards, find_shared_memory_hazards
@@ -26,8 +27,13 @@ WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg\.shared\
 ARRIVAL = re.compile(
     r"bar\.sync(?:(?!st\.global).)*atom\.global\.gpu\.acq_rel(?:(?!ld\.global).)*bar\.sync", re.S
 )
-GEMM_KERNELS = {"matmul_kernel": "weights", "expert_matmul_kernel": "stack"}  # With their weights' argument.
-JOINING_KERNELS = ("matmul_kernel", "norm_gemv_kernel", "decode_attention_kernel")
+# Each has the names of its weights' arguments, one for each main loop.
+GEMM_KERNELS = {
+    "matmul_kernel": ("weights",),
+    "matmul_pair_kernel": ("weights", "second_weights"),
+    "expert_matmul_kernel": ("stack",),
+}
+JOINING_KERNELS = ("matmul_kernel", "matmul_pair_kernel", "norm_gemv_kernel", "decode_attention_kernel")
 ATTENTION_KERNELS = ("context_attention_kernel", "prefix_attention_kernel", "decode_attention_kernel")
 # These read only tables or scattered elements, so they need no wide load.
 NARROW_KERNELS = {
@@ -111,10 +117,15 @@ def inspect(launch: Launch, target: Target) -> Findings:
     if launch.name in ATTENTION_KERNELS and not _prefetches(kernel, launch):
         problems.append("does not load K and V ahead")
     if launch.name in GEMM_KERNELS and instruction:
-        problems += _main_loop_problems(kernel.asm["ttgir"], launch, target)
+        problems += _gemm_problems(kernel.asm["ttgir"], launch, target)
     if launch.name in JOINING_KERNELS and "atom." in ptx and not ARRIVAL.search(ptx):
         problems.append("counts its arrival outside a pair of barriers")
     return Findings(int(usage[1]), kernel.metadata.shared, problems)
+
+
+def weights_of(launch: Launch) -> list[Weights]:
+    """Return the matrices that a launch of one of GEMM_KERNELS multiplies by."""
+    return [launch.arguments[name] for name in GEMM_KERNELS[launch.name]]
 
 
 def wgmma_races(kernel: Any) -> list[str]:
@@ -160,11 +171,19 @@ def _prefetches(kernel: Any, launch: Launch) -> bool:
     return min(map(int, buffers), default=0) >= (3 if reads_in_place else 2)
 
 
-def _main_loop_problems(ttgir: str, launch: Launch, target: Target) -> list[str]:
+def _gemm_problems(ttgir: str, launch: Launch, target: Target) -> list[str]:
+    """Check the main loop of each of a GEMM's matrices."""
+    loops = re.findall(r"scf\.for.*?scf\.yield", ttgir, re.S)
+    main_loops = [loop for loop in loops if "cacheModifier = cg" not in loop]  # The others add up parts.
+    return [
+        problem
+        for loop, weights in zip(main_loops, weights_of(launch), strict=True)
+        for problem in _main_loop_problems(loop, weights, launch.arguments["TILE"], target)
+    ]
+
+
+def _main_loop_problems(loop: str, weights: Weights, tile: MatmulTile, target: Target) -> list[str]:
     """Check that a GEMM on tensor cores copies its codes ahead, and unpacks small ones in registers."""
-    tile = launch.arguments["TILE"]
-    weights = launch.arguments[GEMM_KERNELS[launch.name]]
-    loop = ttgir[ttgir.index("scf.for") : ttgir.index("scf.yield")]
     is_packed = is_in_words(weights.CODES.value)
     codes = f"{tile.rows}x{tile.depth // 8 if is_packed else tile.depth}x"
     problems = []
@@ -183,7 +202,7 @@ def _matrix_instruction(launch: Launch, target: Target) -> str | None:
     arguments = launch.arguments
     operands: tuple[Any, ...]
     if launch.name in GEMM_KERNELS:
-        operands = (arguments["x"].base, arguments[GEMM_KERNELS[launch.name]].codes)
+        operands = (arguments["x"].base, *(it.codes for it in weights_of(launch)))
         rows = arguments["TILE"].rows
     elif launch.name in ATTENTION_KERNELS:
         operands = (arguments["queries"].base, arguments["cache"].k)

@@ -13,10 +13,12 @@ from tp_engine.kernels.attention.cases import Span
 from tp_engine.kernels.backends import make_ops
 from tp_engine.kernels.cases.standard import Cases, standard_cases
 from tp_engine.kernels.cases.verdict import check_kernel
+from tp_engine.kernels.gemm.cases import format_for
+from tp_engine.kernels.gemm.folded_norm_cases import BiasedShape
 from tp_engine.kernels.indexer.cases import IndexerLayer
 from tp_engine.kernels.mla.cases import MLALayer
 from tp_engine.kernels.ops import torch_dtype
-from tp_engine.kernels.sizes import MLAShape
+from tp_engine.kernels.sizes import MatrixShape, MLAShape
 from tp_engine.layers.gated_delta_net.spec import DeltaNetShape
 from tp_engine.layers.indexer.spec import IndexerShape
 from tp_engine.layers.mamba2.spec import Mamba2Shape
@@ -26,7 +28,13 @@ def fused_cases(cases):
     """Launches in which programs hand each other their parts, on every processor at once."""
     attention = partial(cases.attention, LLAMA_8B.layer, with_rope=True)
     sharing = [Span(4000, 1), *[Span(2100, 1, shared=2048)] * 15]
+    out, qk, v = (
+        BiasedShape(MatrixShape(format_for(format), rows, 4096))
+        for format, rows in (("int4", 4096), ("int4", 5120), ("int8", 1024))
+    )
     return {
+        "a folded norm, int4, 32 tokens": partial(cases.across_norm, out, [qk, v], 32),
+        "a folded norm, int4, gated, 5 tokens": partial(cases.across_norm, out, [qk], 5, "silu"),
         "decode with RoPE, 1 x 8192": partial(attention, [Span(8191, 1)]),
         "decode with RoPE, 1 x 16384 among 31 x 100": partial(
             attention, [Span(16383, 1), *[Span(99, 1)] * 31]

@@ -65,6 +65,7 @@ class Job:
 SUBSET = [
     Job(H100, Model("gpt_oss", "mxfp4")),
     Job(H100, Model("llama-3.2-1b", "fp8"), kernels="^matmul|quantize|norm_gemv"),
+    Job(H100, Model("llama-3.2-1b", "int4"), kernels="pair"),
     Job(H100, Model("qwen3_moe", "iq4_xs"), kernels="^gemv"),
     Job(A100, Model("gemma4_text", cache="fp8"), kernels="rope|context|add"),
     Job(A100, Model("olmo2", "act-order", tp_size=2), kernels="square|norm_by|gather|^gemv"),
@@ -111,7 +112,8 @@ def _kind_of(launch: Launch) -> tuple:
     """A quick run compiles one launch of each kind. Of a matmul's tiles, it takes a small and a large one."""
     tile = launch.arguments.get("TILE")
     if isinstance(tile, MatmulTile):
-        return launch.name, tile.tokens > SMALL_BATCH, launch.arguments["x_scales"] is None
+        options = [launch.arguments.get(name) is None for name in ("x_scales", "scale", "add")]
+        return launch.name, tile.tokens > SMALL_BATCH, *options
     return launch.name, tile, launch.arguments.get("FUSED")
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from tests.kernels.model_launches import LAYER_EDGE, Model, build_runner, calls_of
 from tp_engine.declarations.shapes import Shape
 from tp_engine.kernels.runtime.gpu.target import Target
+from tp_engine.kernels.runtime.gpu.workspace import MIN_FP8_TOKENS, SMALL_BATCH
 from tp_engine.kernels.tuning.launches import Launch, LibraryCall
 from tp_engine.kernels.tuning.machine_code import ATTENTION_KERNELS, inspect
 
@@ -26,11 +27,8 @@ MODELS = [
 STEPS = [Shape(1, 1, 1), Shape(32, 32, 1), Shape(256, 256, 1), Shape(4096, 1, 4096)]
 CONTEXT = 4096  # Of each sequence.
 LARGE = 4 << 20  # Bytes of weights or cache. An H100 reads fewer in less than the time of a launch.
-MAX_LAUNCHES = 6  # In a dense layer that decodes one token, besides its all-reduces.
-# In a small batch the norms are launches of their own, and so is the pass over shared prefixes. The engine's
-# int4 keeps V in int8, which is a GEMM of its own. fp8 quantizes the inputs of the two output projections.
-MAX_BATCH_LAUNCHES = {None: 8, "int4": 9, "fp8": 10}
-SMALL_DECODE = 32  # Sequences.
+MAX_LAUNCHES = 6  # In a dense layer of a small decode step, besides its all-reduces.
+MAX_FP8_LAUNCHES = 10  # With fp8 activations, a quantizer comes before each of the four GEMMs.
 FEWEST_TO_EXPAND = 257  # Tokens.
 
 
@@ -51,9 +49,10 @@ def work_of(launch: Launch, shape: Shape) -> Work | None:
     """None for a launch that is no matmul or attention, or that finds nothing to do in such a step."""
     arguments = launch.arguments
     programs = math.prod(launch.grid)
-    if launch.name in ("gemv_kernel", "norm_gemv_kernel", "matmul_kernel"):
-        codes = arguments["weights"].codes
-        return Work(f"{codes.shape[0]} x {arguments['weights'].columns}", codes.nbytes, programs)
+    if launch.name in ("gemv_kernel", "norm_gemv_kernel", "matmul_kernel", "matmul_pair_kernel"):
+        matrices = [arguments[name] for name in ("weights", "second_weights") if name in arguments]
+        subject = " and ".join(f"{it.codes.shape[0]} x {it.columns}" for it in matrices)
+        return Work(subject, sum(it.codes.nbytes for it in matrices), programs)
     if launch.name in ("expert_gemv_kernel", "expert_matmul_kernel"):
         codes = arguments["stack"].codes
         experts, rows, _ = codes.shape
@@ -128,11 +127,22 @@ def problems_of(model: Model) -> list[str]:
     ]
 
 
+def max_launches(model: Model, sequences: int) -> int:
+    """The most launches of a dense layer that decodes up to SMALL_BATCH sequences."""
+    if model.format == "fp8" and sequences >= MIN_FP8_TOKENS:
+        return MAX_FP8_LAUNCHES
+    if model.tp_size == 1 or sequences == 1:
+        return MAX_LAUNCHES
+    # An all-reduce comes between the GEMMs, so no norm is folded, and int4's V is a launch of its own. These
+    # runners have no peers. Over NVLink, the all-reduce's kernel applies the two norms that are counted here.
+    return MAX_LAUNCHES + 2 + (model.format == "int4")
+
+
 def _layer_problems(model: Model, layer: list[Launch | LibraryCall], shape: Shape) -> list[str]:
     names = [call.name for call in layer]
-    most = MAX_LAUNCHES if shape.tokens == 1 else MAX_BATCH_LAUNCHES[model.format]
+    most = max_launches(model, shape.tokens)
     problems = []
-    if "route_kernel" not in names and shape.tokens <= SMALL_DECODE and len(layer) > most:
+    if "route_kernel" not in names and shape.tokens <= SMALL_BATCH and len(layer) > most:
         problems.append(f"takes over {most} launches")
     if "embed_kernel" in names and shape.tokens < FEWEST_TO_EXPAND:
         problems.append("expands a matrix")

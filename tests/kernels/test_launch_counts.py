@@ -6,12 +6,12 @@ from functools import cache
 import pytest
 import torch
 
-from tests.kernels.launch_report import H100, LARGE, MAX_LAUNCHES, last_layer, work_of
+from tests.kernels.launch_report import H100, LARGE, MAX_LAUNCHES, last_layer, max_launches, work_of
 from tests.kernels.model_launches import Model, build_runner, calls_of
 from tp_engine.declarations.shapes import Shape
-from tp_engine.kernels.runtime.gpu.workspace import MIN_FP8_TOKENS
+from tp_engine.kernels.runtime.gpu.workspace import MIN_FP8_TOKENS, SMALL_BATCH
 from tp_engine.kernels.tuning.launches import Launch
-from tp_engine.kernels.tuning.machine_code import GEMM_KERNELS
+from tp_engine.kernels.tuning.machine_code import GEMM_KERNELS, weights_of
 
 DENSE = [Model(name, format) for name in ("llama-3.1-8b", "llama-3.2-1b") for format in (None, "fp8", "int4")]
 MODELS = [
@@ -61,15 +61,18 @@ def test_every_fp8_gemm_of_a_large_step_runs_on_fp8_tensor_cores(model):
         layer = last_layer(calls)
         assert not launches(layer, "embed"), "a matrix is expanded to 16 bits"
         ours = [it for it in layer if it.name in GEMM_KERNELS]
-        in_fp8 = [it for it in ours if it.arguments[GEMM_KERNELS[it.name]].codes.dtype == torch.float8_e4m3fn]
+        in_fp8 = [it for it in ours if weights_of(it)[0].codes.dtype == torch.float8_e4m3fn]
         assert all(it.arguments["x"].base.dtype == torch.float8_e4m3fn for it in in_fp8)
         assert all(it in in_fp8 for it in ours if it.name == "expert_matmul_kernel")
         assert len(in_fp8) + sum(it.name == "_scaled_mm" for it in layer) >= 4
 
 
 @pytest.mark.parametrize("model", DENSE, ids=str)
-def test_a_dense_layer_decodes_a_token_in_at_most_six_launches(model):
-    assert 5 <= len(last_layer(steps_of(model)[DECODES[0]])) <= MAX_LAUNCHES == 6
+def test_a_dense_layer_decodes_a_small_batch_in_six_launches_unless_its_inputs_are_fp8(model):
+    for shape in (it for it in DECODES if it.tokens <= SMALL_BATCH):
+        names = [call.name for call in last_layer(steps_of(model)[shape])]
+        assert len(names) <= max_launches(model, shape.tokens)
+        assert 5 <= len(names) - names.count("quantize_kernel") <= MAX_LAUNCHES == 6
 
 
 @pytest.mark.parametrize("model", [*MODELS, Model("deepseek_v4")], ids=str)

@@ -60,6 +60,11 @@ def split_k_loses_a_part(patch, module):
     patch(module, "matmul", spoiled)
 
 
+def folded_norm_misses_a_tile(patch, module):
+    scale = module.RmsScale
+    patch(module, "RmsScale", lambda squares, tiles, *others: scale(squares, tiles - 1, *others))
+
+
 def fp8_scale_5_percent_off(patch, module):
     quantize = module.quantize
 
@@ -168,6 +173,7 @@ MODULES = {
     cpu_products_4_percent_off: [CPU_BACK_END],
     triton_products_4_percent_off: ["tp_engine.kernels.gemm.gpu.dispatch"],
     split_k_loses_a_part: ["tp_engine.kernels.gemm.gpu.dispatch"],
+    folded_norm_misses_a_tile: ["tp_engine.kernels.gemm.gpu.dispatch"],
     fp8_scale_5_percent_off: ["tp_engine.kernels.gemm.gpu.dispatch", "tp_engine.kernels.moe.gpu.dispatch"],
     garbage_in_the_last_moe_rows: [CPU_BACK_END, GPU_BACK_END],
     sampler_ignores_probabilities: [CPU_BACK_END, GPU_BACK_END],

@@ -13,7 +13,7 @@ from tp_engine.declarations.aux_drafter import AUX_STATES, AuxDrafterSpec
 from tp_engine.declarations.hand_over import borrowed_caches
 from tp_engine.declarations.rope import Rope
 from tp_engine.declarations.vision import DEEPSTACK
-from tp_engine.kernels.gemm.interface import InputNorm
+from tp_engine.kernels.gemm.interface import GemmOperands, InputNorm
 from tp_engine.kernels.hyper_connections.interface import HyperConnection
 from tp_engine.layers.attention.borrowed_kv import BorrowedKV
 from tp_engine.layers.hyper_connections.layer import build_connection
@@ -21,7 +21,7 @@ from tp_engine.layers.hyper_connections.spec import HEAD_CONNECTION, MIXING, STR
 from tp_engine.layers.registry import END_WITH_ALL_REDUCE, build_block
 from tp_engine.model_executor.adapters import adapted_embedding
 from tp_engine.model_executor.context import Block, Context, StepInputs
-from tp_engine.model_executor.input_norm import AppliesInputNorm
+from tp_engine.model_executor.input_norm import AppliesInputNorm, DenseBlock
 
 
 class BuiltBranch(NamedTuple):
@@ -45,7 +45,8 @@ class ResidualStream:
     """A step's hidden states as they pass through the layers.
 
     A block's output waits in `update`, so that the residual add can be fused with the next RMSNorm. Where
-    one kernel can do the block's all-reduce too, that waits as well.
+    one kernel can do the block's all-reduce too, that waits as well. On a single rank there is nothing to
+    all-reduce, so in a small batch even a dense block's last GEMM waits, and the norm is folded into it.
     """
 
     def __init__(self, context: Context, tokens: int) -> None:
@@ -56,6 +57,9 @@ class ResidualStream:
         self.update: Tensor | None = None  # [tokens, hidden]: an output that has not been added yet
         self.is_partial = False  # Whether `update` is still only this rank's part.
         self.fuses_all_reduce = context.collectives.fuses_norm(self.residual)
+        self.projection: GemmOperands | None = None  # The GEMM that has yet to write `update`.
+        # An offloaded layer's weights may be overwritten as soon as the next layer begins.
+        self.may_defer = context.shard.tp_size == 1 and not context.weights.staging.matrices
 
     def start(self) -> None:
         """Begin from the embeddings, which are in `residual`."""
@@ -86,7 +90,10 @@ class ResidualStream:
         self.is_partial = True
 
     def _finish_update(self) -> None:
-        """Run the update's all-reduce by itself, if it is pending."""
+        """Run the update's projection or its all-reduce by itself, if either is pending."""
+        if self.projection is not None:
+            self.context.ops.linear(*self.projection)
+            self.projection = None
         if self.is_partial:
             self.is_partial = False
             self.context.all_reduce(UPDATE)
@@ -103,8 +110,30 @@ class ResidualStream:
             or self.update is None
             or arch.residual_scale != 1
         ):
-            return block.forward(self.read(weight), step)
-        return block.forward(self.padded, step, InputNorm(self.update, weight, arch.norm_eps, self.residual))
+            x = self.read(weight)
+            return (
+                self._run_dense(block, x, step) if isinstance(block, DenseBlock) else block.forward(x, step)
+            )
+        norm = InputNorm(self.update, weight, arch.norm_eps, self.residual)
+        if not isinstance(block, DenseBlock):
+            self._finish_update()
+            return block.forward(self.padded, step, norm)
+        if self.projection is not None and block.first and block.first.may_fold_norm(len(self.residual)):
+            norm, self.projection = norm._replace(projection=self.projection), None
+        self._finish_update()
+        return self._run_dense(block, self.padded, step, norm)
+
+    def _run_dense(
+        self, block: DenseBlock, x: Tensor, step: StepInputs, norm: InputNorm | None = None
+    ) -> Tensor:
+        """Run a dense block, and leave its projection pending if the next norm could be folded into it."""
+        update = self.context.buffer(UPDATE)[: len(x)]
+        self.projection = block.last.deferred(update) if self.may_defer else None
+        if self.projection is None:
+            return block.forward(x, step, norm)
+        block.until_projection(x, step, norm)
+        self.context.all_reduce(UPDATE)  # With one rank, this only counts the declared collective off.
+        return update
 
     def read(self, norm: Tensor | None) -> Tensor:
         """Add any pending update, apply the norm if there is one, and return the next block's input."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tp_engine.declarations.weights import Weight
-from tp_engine.kernels.gemm.interface import InputNorm
+from tp_engine.kernels.gemm.interface import GemmOperands, InputNorm
 from tp_engine.kernels.ops import Experts, Matrix, Ops, TopK
 
 
@@ -73,11 +73,25 @@ class Linear:
             for weight, matrix, offset in zip(weights, matrices, offsets, strict=False)
         ]
 
+    def may_fold_norm(self, tokens: int) -> bool:
+        """Whether it takes a norm whose projection is pending. That leaves no x for LoRA to read."""
+        fused = self._ops.fused
+        if fused is None or self._updates:
+            return False
+        return all(fused.may_fold_norm(tokens, matrix) for matrix, _, _ in self._pieces)
+
     def __call__(self, x: Tensor, out: Tensor, norm: InputNorm | None = None) -> Tensor:
         """Multiply x [tokens, padded hidden] into out [tokens, at least `rows`], and return `out`.
 
         A `norm` is applied into x first. Only a back end with fused operations is given one.
         """
+        if norm is not None and norm.projection is not None:
+            assert self._ops.fused is not None
+            pieces = [
+                GemmOperands(x[:, :columns], it, out[:, outputs]) for it, columns, outputs in self._pieces
+            ]
+            self._ops.fused.across_norm(norm, pieces)
+            return out
         for matrix, columns, outputs in self._pieces:
             if norm is None:
                 self._ops.linear(x[:, :columns], matrix, out[:, outputs])
@@ -92,21 +106,29 @@ class Linear:
     def mlp(
         self, x: Tensor, activation: str, down: "Projection", out: Tensor, norm: InputNorm | None = None
     ) -> Tensor:
-        """Compute down(activation(gate(x)) * up(x)) into `out`, with this as the gate-up projection.
+        """Compute down(activation(gate(x)) * up(x)) into `out`, with this as the gate-up projection."""
+        ((matrix, columns, _),) = self._pieces
+        fused = self._ops.fused
+        gated = down.input(len(x))
+        if fused is not None and down.plain_matrix is not None and (norm is None or norm.projection is None):
+            fused.mlp(norm, x[:, :columns], matrix, activation, gated, down.plain_matrix, out)
+            return out
+        self.gated(x, activation, gated, norm)
+        return down(out)
+
+    def gated(self, x: Tensor, activation: str, out: Tensor, norm: InputNorm | None = None) -> None:
+        """Compute activation(gate(x)) * up(x) into out [tokens, rows / 2].
 
         A fused gate-up matrix is always one piece, and never has a LoRA update.
         """
         ((matrix, columns, _),) = self._pieces
         fused = self._ops.fused
-        gated = down.input(len(x))
-        if fused is not None and down.plain_matrix is not None:
-            fused.mlp(norm, x[:, :columns], matrix, activation, gated, down.plain_matrix, out)
-            return out
-        if fused is not None and norm is not None:
-            fused.norm_linear(norm, x[:, :columns], matrix, gated, activation)
+        if fused is None or norm is None:
+            self._ops.gated_linear(x[:, :columns], matrix, activation, out)
+        elif norm.projection is None:
+            fused.norm_linear(norm, x[:, :columns], matrix, out, activation)
         else:
-            self._ops.gated_linear(x[:, :columns], matrix, activation, gated)
-        return down(out)
+            fused.across_norm(norm, [GemmOperands(x[:, :columns], matrix, out)], activation)
 
 
 class Projection:
@@ -129,6 +151,13 @@ class Projection:
     def input(self, tokens: int) -> Tensor:
         """Return the view [tokens, this rank's columns] that the block must write the input to."""
         return self._written[:tokens]
+
+    def deferred(self, out: Tensor) -> GemmOperands | None:
+        """Return the GEMM into out [tokens, rows], if the back end could fold the next norm into it."""
+        fused = self._ops.fused
+        if fused is None or self._updates or not fused.may_fold_norm(len(out), self._matrix):
+            return None
+        return GemmOperands(self._read[: len(out)], self._matrix, out)
 
     def __call__(self, out: Tensor) -> Tensor:
         """Multiply the input that the block has written into out [tokens, rows], and return `out`."""

@@ -8,13 +8,15 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import count, pairwise, product, takewhile
 from typing import Any, NamedTuple
 
 from tp_engine.declarations.activations import GATES
+from tp_engine.declarations.architecture import LayerSpec
 from tp_engine.declarations.buffers import Limits, cache_layout
 from tp_engine.declarations.pooling import POOLER_PREFIX, Pooler
 from tp_engine.declarations.rope import QueryScale
+from tp_engine.declarations.scope import piece_name
 from tp_engine.declarations.shapes import DECODE_SIZES, doublings
 from tp_engine.declarations.shard import Shard
 from tp_engine.declarations.sharding import tiled_share
@@ -24,11 +26,24 @@ from tp_engine.kernels.attention.cases import Layer, Span
 from tp_engine.kernels.cases.case import Case
 from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.compressed_attention.cases import CompressedLayer
-from tp_engine.kernels.implementations import FUSED_QUANTIZATION, NORM_GEMV, Implementation, Operation
+from tp_engine.kernels.gemm.folded_norm_cases import BiasedShape
+from tp_engine.kernels.implementations import (
+    FOLDED_NORM,
+    FUSED_QUANTIZATION,
+    NORM_GEMV,
+    Implementation,
+    Operation,
+)
 from tp_engine.kernels.indexer.cases import IndexerLayer
 from tp_engine.kernels.mla.cases import MLALayer
 from tp_engine.kernels.moe.cases import Mixture
-from tp_engine.kernels.runtime.gpu.workspace import FP8_GEMM_FORMATS, MIN_FP8_TOKENS, suits_humming
+from tp_engine.kernels.runtime.gpu.workspace import (
+    FOLDED_NORM_DTYPES,
+    FP8_GEMM_FORMATS,
+    MIN_FP8_TOKENS,
+    SMALL_BATCH,
+    suits_humming,
+)
 from tp_engine.kernels.sizes import MatrixShape, mla_shape
 from tp_engine.kv_cache.spec import MAIN_CACHE, CacheId
 from tp_engine.layers.indexer.spec import INDEX_CACHE, IndexerShape
@@ -57,6 +72,8 @@ PROBED_TOP_K = 64  # An indexer's real budget exceeds most probes' contexts, and
 SHARING_SEQUENCES = 8  # The fewest whose common prefix a GPU attends to in a pass of its own.
 SHORT_TURN = 20  # Tokens. They are too many for a GPU's decode pass, so its context pass splits them.
 PADDING = 3  # Tokens, and as many sequences.
+# The blocks that run as a `DenseBlock`, with the names of their first and their last matrix.
+DENSE_ENDS: dict[type, tuple[str, str]] = {AttentionSpec: ("qkv", "out"), MlpSpec: ("gate_up", "down")}
 
 
 @dataclass(frozen=True)
@@ -172,6 +189,7 @@ class _Lister:
             yield _probe(Operation.ELEMENTWISE, f"add, {tokens} tokens", Cases.add, tokens, hidden)
         for weight in self.shard.weights:
             yield from self._matrix(weight)
+        yield from self._folded_norms()
         for layer, block in self._blocks():
             yield from self._block(block, layer)
             yield from self._encoder_block(block)
@@ -195,16 +213,18 @@ class _Lister:
             pooler = self.shard.arch.pooler
             yield from self._pooler(pooler) if pooler else self._logits()
 
-    def _blocks(self) -> Iterator[tuple[int | None, AnyBlockSpec]]:
-        """Each block that this rank runs, with the number of its layer."""
+    def _layers(self) -> dict[int, LayerSpec]:
+        """Each layer that this rank runs, by its number."""
         arch = self.shard.arch
         stage = self.shard.stage
         layers = {number: arch.layers[number] for number in stage.layers}
-        if stage.is_last:
-            layers |= arch.draft_layers
-        if stage.is_first:
-            yield from ((None, block) for block in arch.input_blocks)
-        for number, layer in layers.items():
+        return layers | arch.draft_layers if stage.is_last else layers
+
+    def _blocks(self) -> Iterator[tuple[int | None, AnyBlockSpec]]:
+        """Each block that this rank runs, with the number of its layer."""
+        if self.shard.stage.is_first:
+            yield from ((None, block) for block in self.shard.arch.input_blocks)
+        for number, layer in self._layers().items():
             yield from ((number, branch.block) for branch in layer.branches)
 
     def _block(self, block: AnyBlockSpec, layer: int | None) -> Iterator[Probe]:
@@ -362,10 +382,18 @@ class _Lister:
         if not weight.is_only_looked_up and not weight.experts:
             yield from self._gemms(weight)
 
-    def _gemms(self, weight: Weight) -> Iterator[Probe]:
+    def _shape(self, weight: Weight) -> MatrixShape:
+        """A dense matrix at the size that the check can afford."""
         most = self.effort.max_width
         rows = 2 * _shrunk(weight.rows // 2, most) if weight.is_gated else _shrunk(weight.rows, most)
-        columns = _shrunk(len(weight.stored_columns), most)
+        return MatrixShape(weight.format, rows, _shrunk(len(weight.stored_columns), most))
+
+    def _is_timed(self, tokens: int) -> bool:
+        """Whether a step is the largest of those that share one choice of GEMM."""
+        return tokens.bit_count() == 1 or tokens == self.limits.max_num_tokens
+
+    def _gemms(self, weight: Weight) -> Iterator[Probe]:
+        shape = self._shape(weight)
         is_head = weight.role is Role.HEAD
         options = {
             "activation": self._mlp_activation(weight.layer) if weight.is_gated else None,
@@ -373,16 +401,14 @@ class _Lister:
             "logits": is_head or weight.name.endswith("router") or weight.name.startswith(POOLER_PREFIX),
         }
         details = "".join(f", {name if value is True else value}" for name, value in options.items() if value)
-        subject = f"GEMM of {rows} x {columns} in {_label(weight.format)}{details}"
-        shape = MatrixShape(weight.format, rows, columns)
+        subject = f"GEMM of {shape.rows} x {shape.columns} in {_label(weight.format)}{details}"
         humming_group = subject if self._suits_humming(weight, shape) else None
         for tokens in self._step_sizes(self.limits.logit_rows if is_head else self.limits.max_num_tokens):
             name = f"{subject}, {tokens} tokens"
-            probe = _probe(
-                Operation.GEMM, name, Cases.linear, weight.format, tokens, rows, columns, **options
-            )
+            arguments = (weight.format, tokens, shape.rows, shape.columns)
+            probe = _probe(Operation.GEMM, name, Cases.linear, *arguments, **options)
             yield probe._replace(
-                is_contiguous=tokens.bit_count() == 1 or tokens == self.limits.max_num_tokens,
+                is_contiguous=self._is_timed(tokens),
                 tokens=tokens,
                 humming_group=humming_group,
             )
@@ -417,6 +443,39 @@ class _Lister:
                     Operation.GEMM, step, Cases.after_norm, tokens=tokens, down=second, **arguments
                 )
                 yield probe._replace(is_contiguous=True, fusion=FUSED_QUANTIZATION)
+
+    def _folded_norms(self) -> Iterator[Probe]:
+        """Each dense block's projection, with the norm and the first linear layer of the next one."""
+        if self.shard.tp_size > 1 or self.limits.activation_dtype not in FOLDED_NORM_DTYPES:
+            return
+        branches = [(number, it) for number, layer in self._layers().items() for it in layer.branches]
+        for (number, before), (next_number, after) in pairwise(branches):
+            if type(before.block) not in DENSE_ENDS or type(after.block) not in DENSE_ENDS:
+                continue
+            projection = self.weights[f"layers.{number}.{DENSE_ENDS[type(before.block)][1]}"]
+            first = DENSE_ENDS[type(after.block)][0]
+            first = "up" if isinstance(after.block, MlpSpec) and not after.block.is_gated else first
+            names = (piece_name(f"layers.{next_number}.{first}", index) for index in count())
+            pieces = [self.weights[name] for name in takewhile(self.weights.__contains__, names)]
+            if pieces and pieces[0].columns and pieces[0].columns.width == projection.rows:
+                yield from self._across_norm(projection, pieces)
+
+    def _across_norm(self, projection: Weight, pieces: list[Weight]) -> Iterator[Probe]:
+        first, *others = (BiasedShape(self._shape(it), self._has_bias(it)) for it in (projection, *pieces))
+        hidden = min(first.shape.rows, *(it.shape.columns for it in others))
+        first = first._replace(shape=first.shape._replace(rows=hidden))
+        activation = self._mlp_activation(pieces[0].layer) if pieces[0].is_gated else None
+        before, *after = (
+            f"{shape.rows} x {shape.columns} in {_label(shape.format)}{', bias' * has_bias}"
+            for shape, has_bias in (first, *others)
+        )
+        subject = f"GEMM of {before}, RMSNorm, and GEMM of {' and '.join(after)}"
+        subject += f", {activation}" if activation else ""
+        for tokens in self._step_sizes(self.limits.max_num_tokens):
+            if 1 < tokens <= SMALL_BATCH:
+                name = f"{subject}, {tokens} tokens"
+                probe = _probe(Operation.GEMM, name, Cases.across_norm, first, others, tokens, activation)
+                yield probe._replace(is_contiguous=self._is_timed(tokens), fusion=FOLDED_NORM, tokens=tokens)
 
     def _suits_humming(self, weight: Weight, shape: MatrixShape) -> bool:
         return weight.role is Role.MATRIX and suits_humming(shape, self.limits.activation_dtype)
@@ -671,9 +730,9 @@ class _Lister:
 
         steps = {"one long context": [span(context, 1)]}
         most_sequences = min(limits.max_batch_size, limits.max_num_tokens)
-        for count in doublings(most_sequences)[1:] if self.effort.step_sizes is None else [2]:
-            steps[f"{count} decoding"] = [
-                span(index * 37 % 90 if index else 600, 1) for index in range(count)
+        for batch in doublings(most_sequences)[1:] if self.effort.step_sizes is None else [2]:
+            steps[f"{batch} decoding"] = [
+                span(index * 37 % 90 if index else 600, 1) for index in range(batch)
             ]
         prefix = (min(context, 200) - 1) // page * page
         if can_share and prefix:

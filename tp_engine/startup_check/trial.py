@@ -25,8 +25,10 @@ from tp_engine.kernels.cases.case import MARGIN, Case
 from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.cases.verdict import check_kernel, describe
 from tp_engine.kernels.gemm.cases import LinearCase
+from tp_engine.kernels.gemm.folded_norm_cases import AcrossNormCase
 from tp_engine.kernels.implementations import (
     CUDNN_ATTENTION,
+    FOLDED_NORM,
     FP8_MOE,
     FUSED_QUANTIZATION,
     HUMMING,
@@ -103,6 +105,8 @@ class Trial:
                 continue
             if probe.fusion is FUSED_QUANTIZATION:
                 yield from self._try(probe, build, FUSED_QUANTIZATION)
+            elif probe.fusion is FOLDED_NORM:
+                yield from self._try_folded_norm(probe, build)
             elif is_chosen_by_call and probe.operation is Operation.GEMM:
                 yield from self._try_gemm(probe, build)
             elif is_chosen_by_call and probe.operation is Operation.MOE and cast(MoECase, build()).is_in_fp8:
@@ -125,7 +129,6 @@ class Trial:
         yield Proof(probe.operation, implementation.name, probe.name, check.share_of_tolerance)
 
     def _try_gemm(self, probe: Probe, build: Callable[[], Case]) -> Iterator[Report]:
-        """Check each implementation that the timer may choose, and time them on contiguous activations."""
         from tp_engine.kernels.gemm.gpu.dispatch import Gemm
         from tp_engine.kernels.gemm.gpu.epilogue import Activation
 
@@ -133,6 +136,27 @@ class Trial:
         activation = Activation(case.activation) if case.activation else None
         gemm = Gemm(case.x, case.matrix, case.product, activation, case.norm)
         candidates = cast("TritonOps", self._ops).matmuls.candidates(gemm)
+        yield from self._rank(probe, build, case.call, gemm.description, candidates)
+
+    def _try_folded_norm(self, probe: Probe, build: Callable[[], Case]) -> Iterator[Report]:
+        """Rank the folded norm against a separate one, between GEMMs that have been ranked already."""
+        from tp_engine.kernels.gemm.gpu.dispatch import NormedGemms
+
+        case = cast(AcrossNormCase, build())
+        call = NormedGemms.of(case.norm, case.linears, case.activation)
+        candidates = cast("TritonOps", self._ops).matmuls.candidates_across_norm(call)
+        if FOLDED_NORM in candidates:
+            yield from self._rank(probe, build, case.call, call.description, candidates)
+
+    def _rank(
+        self,
+        probe: Probe,
+        build: Callable[[], Case],
+        call: Callable[[], None],
+        description: str,
+        candidates: list[Implementation],
+    ) -> Iterator[Report]:
+        """Check each implementation that the timer may choose, and time them on contiguous activations."""
         if not self._job.may_time:
             yield from self._try(probe, build, candidates[0])
             return
@@ -140,16 +164,16 @@ class Trial:
         is_timed = probe.is_contiguous and len(candidates) > 1 and can_replay
         times = {}
         for candidate in candidates:
-            self._selection.fastest[gemm.description] = candidate.name
+            self._selection.fastest[description] = candidate.name
             yield from self._try(probe, build, candidate)
             if is_timed:
-                times[candidate.name] = yield from self._time(probe, case.call, candidate)
-        del self._selection.fastest[gemm.description]
+                times[candidate.name] = yield from self._time(probe, call, candidate)
+        del self._selection.fastest[description]
         if is_timed:
             fastest = min(times, key=times.__getitem__)
             if times[fastest] < (1 - TIMING_MARGIN) * times[candidates[0].name]:
-                self._selection.fastest[gemm.description] = fastest
-                yield Faster(gemm.description, fastest)
+                self._selection.fastest[description] = fastest
+                yield Faster(description, fastest)
 
     def _time(
         self, probe: Probe, call: Callable[[], None], implementation: Implementation

@@ -1,6 +1,6 @@
 """Chooses and runs an implementation for each dense GEMM on a GPU: a Triton kernel, cuBLAS or torch's fp8."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -12,22 +12,25 @@ from tp_engine.kernels import implementations
 from tp_engine.kernels.gemm.gpu import humming
 from tp_engine.kernels.gemm.gpu.embed import dequantize
 from tp_engine.kernels.gemm.gpu.epilogue import Activation, epilogue
+from tp_engine.kernels.gemm.gpu.folded_norm import SQUARES_STRIDE, ResidualAdd, RmsScale
 from tp_engine.kernels.gemm.gpu.formats import suits_fp8_instructions
 from tp_engine.kernels.gemm.gpu.gather_inputs import gather_inputs
 from tp_engine.kernels.gemm.gpu.gemv import MAX_NORMED_COLUMNS, gemv, norm_gemv
-from tp_engine.kernels.gemm.gpu.matmul import SplitRoom, choose_tile, matmul
+from tp_engine.kernels.gemm.gpu.matmul import SplitRoom, choose_tile, matmul, matmul_pair
 from tp_engine.kernels.gemm.gpu.quantize import Fp8Inputs, Gating, quantize
 from tp_engine.kernels.gemm.gpu.vendor import cublas, is_plain, scaled_mm, suits_scaled_mm
-from tp_engine.kernels.gemm.interface import InputNorm
+from tp_engine.kernels.gemm.interface import GemmOperands, InputNorm
 from tp_engine.kernels.implementations import Implementation, Selection
 from tp_engine.kernels.norm.gpu import norm
-from tp_engine.kernels.ops import Matrix
-from tp_engine.kernels.runtime.gpu.host import next_power_of_2
+from tp_engine.kernels.ops import Matrix, torch_dtype
+from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
+from tp_engine.kernels.runtime.gpu.row_tiles import rows_of
 from tp_engine.kernels.runtime.gpu.scratch import Scratch
 from tp_engine.kernels.runtime.gpu.target import HOPPER, IS_INTERPRETED, Fusion, Target
 from tp_engine.kernels.runtime.gpu.workspace import (
     ALIGNMENT,
     BLOCK_TOKEN_UNIT,
+    FOLDED_NORM_DTYPES,
     MIN_FP8_TOKENS,
     SMALL_BATCH,
     fp8_token_bytes,
@@ -58,7 +61,7 @@ class Gemm(NamedTuple):
         return self.matrix.data.dtype == self.x.dtype
 
     @property
-    def may_fold_norm(self) -> bool:
+    def suits_norm_gemv(self) -> bool:
         """Whether the GEMV could apply this call's norm itself."""
         is_narrow = self.matrix.columns <= MAX_NORMED_COLUMNS
         return (
@@ -75,10 +78,29 @@ class Gemm(NamedTuple):
         kind = (
             "gated" if self.activation else "float32 results" if self.out.dtype != self.x.dtype else "plain"
         )
-        if self.may_fold_norm:
+        if self.suits_norm_gemv:
             kind += " after a norm"
         weights = f"{matrix.format.codes} in groups of {matrix.format.group or matrix.columns}"
         return f"{matrix.rows} x {matrix.columns}, {weights}, {kind}, {next_power_of_2(self.tokens)} tokens"
+
+
+class NormedGemms(NamedTuple):
+    """One call of `FusedOps.across_norm`: a projection, a residual add and RMSNorm, and the GEMMs after."""
+
+    projection: Gemm
+    norm: InputNorm
+    linears: list[Gemm]
+
+    @staticmethod
+    def of(norm: InputNorm, linears: Sequence[GemmOperands], activation: str | None) -> "NormedGemms":
+        assert norm.projection is not None
+        gemms = [Gemm(*it, Activation(activation) if activation else None) for it in linears]
+        return NormedGemms(Gemm(*norm.projection), norm._replace(projection=None), gemms)
+
+    @property
+    def description(self) -> str:
+        """The call's key in `Selection.fastest`."""
+        return "; ".join([self.projection.description, "RMSNorm", *(it.description for it in self.linears)])
 
 
 @dataclass(frozen=True)
@@ -99,7 +121,7 @@ class Linear:
         """Run a call on the first of its candidates."""
         implementation = self.candidates(gemm)[0]
         if isinstance(gemm.prologue, InputNorm) and not self._fuses_prologue(implementation):
-            update, weight, eps, residual = gemm.prologue
+            update, weight, eps, residual, _ = gemm.prologue
             norm(self.target, update, weight, eps, gemm.x[:, : update.shape[1]], residual)
             gemm = gemm._replace(prologue=None)
         if gemm.matrix.order is not None:
@@ -135,6 +157,49 @@ class Linear:
             self.multiply(first)
             self.multiply(second)
 
+    def may_fold_norm(self, tokens: int, matrix: Matrix) -> bool:
+        """Whether the Triton GEMM can do half of a norm in its epilogue.
+
+        A single token's GEMV applies the whole norm, and so does the quantizer of fp8 inputs.
+        """
+        dtype = self.gate_up.dtype
+        return (
+            1 < tokens <= SMALL_BATCH
+            and dtype in map(torch_dtype, FOLDED_NORM_DTYPES)
+            and self.selection.allows(implementations.FOLDED_NORM)
+            and self.selection.allows(implementations.SPLIT_K_GEMM)
+            and not self._rounds_to_fp8(tokens, matrix, dtype)
+            and not isinstance(matrix, humming.HummingMatrix)
+            and matrix.order is None
+        )
+
+    def across_norm(
+        self, norm: InputNorm, linears: Sequence[GemmOperands], activation: str | None = None
+    ) -> None:
+        call = NormedGemms.of(norm, linears, activation)
+        if self.candidates_across_norm(call)[0] is implementations.FOLDED_NORM:
+            self.run_folded_norm(call)
+            return
+        first, *others = call.linears
+        for gemm in (call.projection, first._replace(prologue=call.norm), *others):
+            self.multiply(gemm)
+
+    def candidates_across_norm(self, call: NormedGemms) -> list[Implementation]:
+        """Return the ways to run a call, best first. With a separate norm, each GEMM takes its own best."""
+        if not all(self.may_fold_norm(it.tokens, it.matrix) for it in (call.projection, *call.linears)):
+            return [implementations.SEPARATE_NORM]
+        found = filter(self.selection.allows, (implementations.FOLDED_NORM, implementations.SEPARATE_NORM))
+        return self._fastest_first(list(found), call)
+
+    def _fastest_first(self, found: list[Implementation], call: Gemm | NormedGemms) -> list[Implementation]:
+        if self.selection.fastest:
+            fastest = self.selection.fastest.get(call.description)
+            found.sort(key=lambda it: it.name != fastest)
+        return found
+
+    def _rounds_to_fp8(self, tokens: int, matrix: Matrix, dtype: torch.dtype) -> bool:
+        return tokens >= MIN_FP8_TOKENS and suits_fp8_instructions(self.target, matrix, dtype)
+
     def _fuses_prologue(self, implementation: Implementation) -> bool:
         if implementation in (*TORCH_FP8, *TRITON_FP8):
             return self.selection.allows(implementations.FUSED_QUANTIZATION)
@@ -154,15 +219,11 @@ class Linear:
         allows = self.selection.allows
         found = list(filter(allows, self._with_fp8_inputs(gemm)))
         found = found or list(filter(allows, self._with_exact_inputs(gemm)))
-        found = found or [implementations.UNSPLIT_GEMM]
-        if self.selection.fastest:
-            fastest = self.selection.fastest.get(gemm.description)
-            found.sort(key=lambda it: it.name != fastest)
-        return found
+        return self._fastest_first(found or [implementations.UNSPLIT_GEMM], gemm)
 
     def _with_fp8_inputs(self, gemm: Gemm) -> list[Implementation]:
         matrix = gemm.matrix
-        if gemm.tokens < MIN_FP8_TOKENS or not suits_fp8_instructions(self.target, matrix, gemm.x.dtype):
+        if not self._rounds_to_fp8(gemm.tokens, matrix, gemm.x.dtype):
             return []
         has_blocks = matrix.format.group > 0
         ours = implementations.BLOCK_FP8_GEMM if has_blocks else implementations.FP8_GEMM
@@ -183,7 +244,7 @@ class Linear:
         A single token takes the GEMV. The card's crossovers decide between the Triton GEMM and cuBLAS.
         """
         first = [implementations.GEMV] if gemm.tokens == 1 else []
-        if gemm.may_fold_norm:
+        if gemm.suits_norm_gemv:
             first.insert(0, implementations.NORM_GEMV)
         ours = implementations.SPLIT_K_GEMM
         library, fusion = self._cublas_for(gemm)
@@ -223,6 +284,27 @@ class Linear:
         matmul(
             self.target, x, matrix, activation, out, tile=tile, room=SplitRoom(self.scratch, self.counters)
         )
+
+    def run_folded_norm(self, call: NormedGemms) -> None:
+        """Run the Triton GEMM on both sides of a norm. A linear layer of two pieces takes one launch."""
+        projection, norm, linears = call
+        hidden = projection.matrix.rows
+        tile = choose_tile(self.target, projection.tokens, projection.x.dtype, projection.matrix)
+        scratch = Scratch(self.scratch)
+        squares = scratch.take((cdiv(hidden, tile.rows), SQUARES_STRIDE.value), torch.float32)
+        room = SplitRoom(scratch.rest, self.counters)
+
+        add = ResidualAdd(rows_of(norm.residual), norm.weight, squares)
+        weighted = linears[0].x[:, :hidden]
+        matmul(self.target, projection.x, projection.matrix, None, weighted, tile=tile, room=room, add=add)
+        scale = RmsScale(squares, len(squares), hidden, float(norm.eps))
+        if len(linears) == 2:
+            first, second = (GemmOperands(it.x, it.matrix, it.out) for it in linears)
+            matmul_pair(self.target, first, second, room=room, scale=scale)
+            return
+        for x, matrix, out, activation, _ in linears:
+            tile = choose_tile(self.target, len(x), x.dtype, matrix)
+            matmul(self.target, x, matrix, activation, out, tile=tile, room=room, scale=scale)
 
     def run_fp8_tiles(self, gemm: Gemm) -> None:
         """Run the Triton GEMM on fp8 inputs, as many tokens at a time as the scratch holds."""

@@ -188,7 +188,7 @@ def norm_gemv(
     # All the blocks fit the card at once, and each takes about as many tiles as any other.
     tiles_per_block = cdiv(tiles, target.num_sms * blocks_per_sm)
     norm_gemv_kernel[(cdiv(tiles, tiles_per_block),)](
-        norm=norm_arguments(*norm),
+        norm=norm_arguments(norm.update, norm.weight, norm.eps, norm.residual),
         x=rows_of(x),
         weights=weights_of(matrix, target),
         out=output_of(out, activation),

@@ -6,9 +6,13 @@ partial sum and increments an atomic counter, and a tile's last block reduces th
 
 In the usual GEMM terms, `tokens` is M, the weights' `rows` are N, their `columns` are K, and `TILE.depth` is
 BLOCK_K. A tile whose `per_sm` is 0 never uses split-K.
+
+In a small batch, the epilogue may also do half of a residual add and RMSNorm. folded_norm.py explains how.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,6 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_engine.kernels.gemm.gpu.epilogue import Activation, Output, finish, output_of, store_tile, tile_rows
+from tp_engine.kernels.gemm.gpu.folded_norm import ResidualAdd, RmsScale, add_and_store, inverse_rms
 from tp_engine.kernels.gemm.gpu.formats import (
     Weights,
     load_codes,
@@ -25,15 +30,16 @@ from tp_engine.kernels.gemm.gpu.formats import (
     weights_of,
     within,
 )
+from tp_engine.kernels.gemm.interface import GemmOperands
 from tp_engine.kernels.ops import Matrix
 from tp_engine.kernels.runtime.gpu.arrivals import is_last_to_arrive, load_part
 from tp_engine.kernels.runtime.gpu.conversions import widen
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
-from tp_engine.kernels.runtime.gpu.target import Target
+from tp_engine.kernels.runtime.gpu.target import FLOAT32_MATMUL, Target
 from tp_engine.kernels.runtime.gpu.tiles import MatmulTile
-from tp_engine.kernels.runtime.gpu.workspace import K_SPLITS
+from tp_engine.kernels.runtime.gpu.workspace import FLOAT32_BYTES, K_SPLITS, MIN_TILE_ROWS
 
 FEW_SPLITS = 4  # If a tile would need more K splits than this to fill the SMs, a smaller tile is chosen.
 # The partial sums that a warp loads at once in the reduction. They take 64 registers of each thread.
@@ -120,12 +126,54 @@ def matmul_kernel(
     weights: Weights,
     out: Output,
     room: SplitRoom,
+    scale: RmsScale,
+    add: ResidualAdd,
     tokens: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """Compute one output tile over one split of K. The grid is (token tiles, weight row tiles, K splits)."""
+    """Multiply by one matrix. The grid is (token tiles, weight row tiles, K splits)."""
+    _compute_tile(x, x_scales, weights, out, room, scale, add, tokens, tl.program_id(1), TILE)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def matmul_pair_kernel(
+    x: Rows,
+    weights: Weights,
+    out: Output,
+    second_weights: Weights,
+    second_out: Output,
+    room: SplitRoom,
+    scale: RmsScale,
+    tokens: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """Multiply by two matrices that differ in format. In the grid, the second's row tiles come last."""
+    first_tiles = tl.cdiv(out.width, TILE.rows)
+    if tl.program_id(1) < first_tiles:
+        _compute_tile(x, None, weights, out, room, scale, None, tokens, tl.program_id(1), TILE)
+        return  # An `else` would keep the compiler from inlining a function that returns early.
+    rest = SplitRoom(
+        room.parts + tl.num_programs(2) * tokens * out.width, room.counters + first_tiles * tl.num_programs(0)
+    )
+    tile = tl.program_id(1) - first_tiles
+    _compute_tile(x, None, second_weights, second_out, rest, scale, None, tokens, tile, TILE)
+
+
+@triton.jit
+def _compute_tile(
+    x: Rows,
+    x_scales: tl.tensor,
+    weights: Weights,
+    out: Output,
+    room: SplitRoom,
+    scale: RmsScale,  # None, unless a folded norm comes before this GEMM.
+    add: ResidualAdd,  # None, unless one comes after it.
+    tokens: tl.tensor,
+    tile: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """Compute one output tile over this thread block's split of K."""
     token = tl.program_id(0) * TILE.tokens + tl.arange(0, TILE.tokens)
-    tile = tl.program_id(1)
     split = tl.program_id(2)
     splits = tl.num_programs(2)
     live = token < tokens
@@ -145,7 +193,13 @@ def matmul_kernel(
             return
         sums = _reduce_partials(first_partial, exists, tokens * all_rows, splits, TILE)
 
-    store_tile(out, finish(sums, rows, weights.row_scales, weights.bias, out), tile, token, live)
+    if scale is not None:
+        sums *= inverse_rms(scale, token, live, TILE.warps)[:, None]
+    results = finish(sums, rows, weights.row_scales, weights.bias, out)
+    if add is None:
+        store_tile(out, results, tile, token, live)
+    else:
+        add_and_store(add, out, results, tile, token, live)
 
 
 @triton.jit
@@ -189,27 +243,78 @@ def matmul(
     tile: MatmulTile,
     room: SplitRoom,
     x_scales: Tensor | None = None,
+    scale: RmsScale | None = None,
+    add: ResidualAdd | None = None,
 ) -> None:
     """Launch the GEMM, with split-K if the tile allows it. An fp8 `x` comes with its `x_scales`."""
-    tokens = x.shape[0]
-    tiles = (cdiv(tokens, tile.tokens), cdiv(matrix.rows, tile.rows))
-    room = room._replace(parts=room.parts.view(torch.float32))
-    splits = 1
-    if tile.per_sm:
-        with_two_steps_each = matrix.columns // (2 * tile.depth)
-        that_fit = room.parts.shape[0] // (tokens * matrix.rows)
-        max_splits = min(K_SPLITS, with_two_steps_each, that_fit)
-        splits = target.splits(tiles[0] * tiles[1], max_splits, tile.per_sm)
-    matmul_kernel[(*tiles, splits)](
-        x=rows_of(x),
+    matmul_kernel[_grid(target, len(x), [matrix], tile, room)](
         x_scales=x_scales,
         weights=weights_of(matrix, target, pair_table(x.device)),
         out=output_of(out, activation),
-        room=room,
-        tokens=tokens,
-        TILE=tile,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        maxnreg=tile.registers,
-        launch_pdl=target.uses_pdl,
+        scale=scale,
+        add=add,
+        **_common_arguments(target, x, tile, room),
     )
+
+
+def matmul_pair(
+    target: Target, first: GemmOperands, second: GemmOperands, *, room: SplitRoom, scale: RmsScale
+) -> None:
+    """Launch two ungated GEMMs on the same input as one, such as those of int4's Q and K and its int8 V."""
+    x = first.x
+    matrices = first.matrix, second.matrix
+    tile = _pair_tile(target, len(x), x.dtype, matrices)
+    matmul_pair_kernel[_grid(target, len(x), matrices, tile, room)](
+        weights=weights_of(first.matrix, target, pair_table(x.device)),
+        out=output_of(first.out, None),
+        second_weights=weights_of(second.matrix, target, pair_table(x.device)),
+        second_out=output_of(second.out, None),
+        scale=scale,
+        **_common_arguments(target, x, tile, room),
+    )
+
+
+def _pair_tile(target: Target, tokens: int, dtype: torch.dtype, matrices: Sequence[Matrix]) -> MatmulTile:
+    """Return a tile that is no larger in any way than either format's own, and so fits in shared memory.
+
+    Two main loops take more registers than one. With a single warpgroup, two blocks still share an SM.
+    """
+    rows = sum(it.rows for it in matrices)
+    tiles = [choose_tile(target, tokens, dtype, replace(it, rows=rows)) for it in matrices]
+    return MatmulTile(
+        rows=MIN_TILE_ROWS,
+        tokens=min(it.tokens for it in tiles),
+        depth=min(it.depth for it in tiles),
+        warps=FLOAT32_MATMUL.warps if FLOAT32_MATMUL in tiles else 4,
+        stages=min(it.stages for it in tiles),
+        registers=255,
+        per_sm=2,
+        has_wgmma=any(it.has_wgmma for it in tiles),
+    )
+
+
+def _grid(
+    target: Target, tokens: int, matrices: Sequence[Matrix], tile: MatmulTile, room: SplitRoom
+) -> tuple[int, int, int]:
+    """Return the numbers of token tiles, of weight row tiles and of K splits."""
+    token_tiles = cdiv(tokens, tile.tokens)
+    row_tiles = sum(cdiv(it.rows, tile.rows) for it in matrices)
+    if not tile.per_sm:
+        return token_tiles, row_tiles, 1
+    with_two_steps_each = min(it.columns for it in matrices) // (2 * tile.depth)
+    that_fit = room.parts.nbytes // (tokens * sum(it.rows for it in matrices) * FLOAT32_BYTES)
+    max_splits = min(K_SPLITS, with_two_steps_each, that_fit)
+    return token_tiles, row_tiles, target.splits(token_tiles * row_tiles, max_splits, tile.per_sm)
+
+
+def _common_arguments(target: Target, x: Tensor, tile: MatmulTile, room: SplitRoom) -> dict[str, Any]:
+    return {
+        "x": rows_of(x),
+        "room": room._replace(parts=room.parts.view(torch.float32)),
+        "tokens": len(x),
+        "TILE": tile,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        "maxnreg": tile.registers,
+        "launch_pdl": target.uses_pdl,
+    }

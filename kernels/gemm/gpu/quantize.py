@@ -125,7 +125,9 @@ def quantize(
     padded_tokens = cdiv(tokens, token_unit) * token_unit
     codes = scratch.take((padded_tokens, columns), torch.uint8)
     scales = scratch.take((columns // group if group else 1, padded_tokens), torch.float32)
+    norm = None
     if isinstance(prologue, InputNorm):
+        norm = norm_arguments(prologue.update, prologue.weight, prologue.eps, prologue.residual)
         tile = whole_rows(x)
     elif group:
         tile = parts_of_rows(x)
@@ -135,7 +137,7 @@ def quantize(
     token_tiles, column_tiles = tile.grid(x)
     quantize_kernel[token_tiles, column_tiles if group else 1](
         x=rows_of(prologue.product[:, :columns] if isinstance(prologue, Gating) else x),
-        norm=norm_arguments(*prologue) if isinstance(prologue, InputNorm) else None,
+        norm=norm,
         codes=codes,
         scales=scales,
         scale_stride=padded_tokens,

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 import triton
 
+from tp_engine.kernels.runtime.gpu.workspace import MIN_TILE_ROWS
 from tp_engine.kernels.runtime.sources import source_bytes
 from tp_engine.user_files.cache import read_entry
 
@@ -132,7 +133,7 @@ def may_replace(name: str, shipped: Entry, entry: Entry) -> bool:
         return 16 <= entry.rows <= 256
     # The experts' share of the workspace depends on the tokens in a tile.
     has_same_tokens = isinstance(shipped, MatmulTile) and entry.tokens == shipped.tokens
-    return has_same_tokens and 64 <= entry.rows <= 256 and not entry.has_wgmma
+    return has_same_tokens and MIN_TILE_ROWS <= entry.rows <= 256 and not entry.has_wgmma
 
 
 class ChosenFile(NamedTuple):

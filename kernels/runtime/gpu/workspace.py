@@ -23,8 +23,11 @@ SMALL_BATCH = 64  # Up to this many tokens, a GEMM is bound by reading its weigh
 # These weights run on fp8 tensor cores, with fp8 activations, in any step of at least MIN_FP8_TOKENS.
 FP8_GEMM_FORMATS = (FP8, PUBLISHED_FORMATS["fp8-block"])
 MIN_FP8_TOKENS = 17
+# The activations' types in which a small batch's norms may be folded into GEMMs. float16 lacks the range.
+FOLDED_NORM_DTYPES = ("bfloat16", "float32")
 BLOCK_TOKEN_UNIT = 4  # cuBLAS's block-fp8 GEMM takes only multiples of this many tokens.
 K_SPLITS = 8  # The most parts that split-K cuts a GEMM into.
+MIN_TILE_ROWS = 64  # The fewest rows of the weights that a GEMM's tile may have.
 PAIR_TILES = (16, 32, 64, 128)  # The numbers of routed tokens that a tile of an MoE GEMM may have.
 MAX_PAIR_TILE = 256  # The most that one of Humming's may have.
 HUMMING_TILE = (256, 128)  # Humming would pad a matrix to multiples of this many rows and columns.
@@ -131,6 +134,8 @@ def _matmul_bytes(extents: Extents, matrix: MatrixShape) -> int:
     split_sums = K_SPLITS * min(extents.tokens, SMALL_BATCH) * matrix.rows * FLOAT32_BYTES
     if suits_humming(matrix, extents.dtype):  # It may need contiguous copies of a token's inputs and results.
         split_sums = max(split_sums, (matrix.rows + matrix.columns) * ITEM_BYTES[extents.dtype])
+    # A folded norm's sums of squares lie before the partial sums, with a row for each tile of the matrix.
+    split_sums += math.ceil(matrix.rows / MIN_TILE_ROWS) * SMALL_BATCH * FLOAT32_BYTES
     wanted = split_sums + _fp8_input_bytes(round_up(extents.tokens, BLOCK_TOKEN_UNIT), matrix)
     if matrix.format in FP8_GEMM_FORMATS and matrix.format.group:  # cuBLAS reads a transposed copy of these.
         wanted += matrix.rows * (matrix.columns // matrix.format.group) * FLOAT32_BYTES

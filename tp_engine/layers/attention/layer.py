@@ -10,7 +10,7 @@ from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.kernels.ops import Attention
 from tp_engine.layers.attention.spec import QK_SQUARE_SUMS, AttentionSpec
 from tp_engine.model_executor.context import Context, ImageInputs, StepInputs
-from tp_engine.model_executor.input_norm import AppliesInputNorm
+from tp_engine.model_executor.input_norm import DenseBlock
 
 
 def paged_attention(spec: AttentionSpec, context: Context) -> tuple[Attention, int]:
@@ -42,7 +42,7 @@ def paged_attention(spec: AttentionSpec, context: Context) -> tuple[Attention, i
     return attention, table
 
 
-class AttentionBlock(AppliesInputNorm):
+class AttentionBlock(DenseBlock):
     """Projects Q, K and V, writes K and V to the paged KV cache, attends, and all-reduces the output."""
 
     def __init__(self, spec: AttentionSpec, context: Context) -> None:
@@ -50,6 +50,7 @@ class AttentionBlock(AppliesInputNorm):
         self.context = context
         self.qkv_proj = context.linear("qkv")
         self.out = context.projection("out")
+        self.first, self.last = self.qkv_proj, self.out
         # The shape is [tokens, (heads + 2 * kv_heads) * head_dim], and any output gates follow.
         self.qkv = context.buffer(QKV)[:, : self.qkv_proj.rows]
         self.update = context.buffer(UPDATE)
@@ -66,6 +67,12 @@ class AttentionBlock(AppliesInputNorm):
             self.within_images = replace(self.attention, is_causal=False)
 
     def forward(self, x: Tensor, step: StepInputs, norm: InputNorm | None = None) -> Tensor:
+        self.until_projection(x, step, norm)
+        output = self.out(self.update[: len(x)])
+        self.context.all_reduce(UPDATE)
+        return output
+
+    def until_projection(self, x: Tensor, step: StepInputs, norm: InputNorm | None = None) -> None:
         context = self.context
         tokens = len(x)
         batch = step.batches[self.table]
@@ -90,9 +97,6 @@ class AttentionBlock(AppliesInputNorm):
             self._attend_with_images(qkv, step, step.images, attended)
         if gates is not None:
             context.ops.gate(gates, "sigmoid", attended)
-        output = self.out(self.update[:tokens])
-        context.all_reduce(UPDATE)
-        return output
 
     def _attend_with_images(self, qkv: Tensor, step: StepInputs, images: ImageInputs, out: Tensor) -> None:
         """Attend causally, and then again for each image whose tokens see each other."""

@@ -6,10 +6,10 @@ from tp_engine.declarations.activations import GATES, UPDATE
 from tp_engine.kernels.gemm.interface import InputNorm
 from tp_engine.layers.specs import MlpSpec
 from tp_engine.model_executor.context import Context, StepInputs
-from tp_engine.model_executor.input_norm import AppliesInputNorm
+from tp_engine.model_executor.input_norm import DenseBlock
 
 
-class MlpBlock(AppliesInputNorm):
+class MlpBlock(DenseBlock):
     """Computes down(activation(gate(x)) * up(x)) or down(relu(up(x)) ** 2), and all-reduces it."""
 
     def __init__(self, spec: MlpSpec, context: Context) -> None:
@@ -21,6 +21,8 @@ class MlpBlock(AppliesInputNorm):
         self.linears = [context.linear(name) for name in (names if spec.is_gated else ["up"])]
         self.is_gated = spec.is_gated
         self.down = context.projection("down")
+        self.first = self.linears[0] if len(self.linears) == 1 else None
+        self.last = self.down
         self.gates = context.optional_buffer(GATES)
         self.update = context.buffer(UPDATE)
 
@@ -29,18 +31,27 @@ class MlpBlock(AppliesInputNorm):
         self.context.all_reduce(UPDATE)
         return output
 
+    def until_projection(self, x: Tensor, step: StepInputs, norm: InputNorm | None = None) -> None:
+        self._activate(x, norm)
+
     def partial_sums(self, x: Tensor, out: Tensor, norm: InputNorm | None = None) -> Tensor:
         """Write this rank's part of the output to `out`, and leave the all-reduce to the caller."""
-        if self.is_gated and len(self.linears) == 1:
-            return self.linears[0].mlp(x, self.activation, self.down, out, norm)
+        if self.is_gated and self.first is not None:
+            return self.first.mlp(x, self.activation, self.down, out, norm)
+        self._activate(x, norm)
+        return self.down(out)
+
+    def _activate(self, x: Tensor, norm: InputNorm | None) -> None:
+        """Write the down projection's input."""
         gated = self.down.input(len(x))
-        if not self.is_gated:
-            self.linears[0](x, gated, norm)
-            self.context.ops.gate(gated, "relu", gated)
-        else:
+        if self.first is None:
             assert self.gates is not None
             gate, up = self.linears
             gates = gate(x, self.gates[: len(x), : gate.rows], norm)
             up(x, gated)
             self.context.ops.gate(gates, self.activation, gated, self.limit)
-        return self.down(out)
+        elif self.is_gated:
+            self.first.gated(x, self.activation, gated, norm)
+        else:
+            self.first(x, gated, norm)
+            self.context.ops.gate(gated, "relu", gated)
