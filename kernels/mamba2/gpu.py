@@ -50,6 +50,8 @@ CONV_CHANNELS = tl.constexpr(128)  # Channels in each program of the convolution
 # The rows of a head's state that one program holds.
 RECURRENT_ROWS = tl.constexpr(32)
 CHUNKED_ROWS = tl.constexpr(16)
+CHUNKED_WARPS = tl.constexpr(8)
+MAX_UNCUT_STATE = tl.constexpr(128)  # The largest state_size that one dot takes whole.
 
 
 class Scan(NamedTuple):
@@ -162,6 +164,23 @@ def mamba_recurrence_kernel(
 
 
 @triton.jit
+def _times_transposed(c: tl.tensor, other: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return c @ other.T in float32, for two tiles whose columns are the padded state_size.
+
+    Every warp holds the whole left operand of a dot, which at a state size of 256 spills. So the columns of
+    such a state are cut into a batch of parts, which the warps share out.
+    """
+    PARTS: tl.constexpr = CHUNKED_WARPS
+    if c.shape[1] <= MAX_UNCUT_STATE:
+        product = dot(c, tl.trans(other), dtype)
+    else:
+        left = tl.permute(tl.reshape(c, [c.shape[0], PARTS, c.shape[1] // PARTS]), 1, 0, 2)
+        right = tl.permute(tl.reshape(other, [other.shape[0], PARTS, c.shape[1] // PARTS]), 1, 2, 0)
+        product = tl.sum(dot(left, right, dtype), 0)
+    return product
+
+
+@triton.jit
 def _chunked_sequence(
     scan: Scan, states: Matrices, start: tl.tensor, end: tl.tensor, source: tl.tensor
 ) -> None:
@@ -192,8 +211,8 @@ def _chunked_sequence(
         between = decay_matrix(log_decay) * steps[None, :]  # The weight of token j's update, as i sees it.
 
         since_start = tl.exp(tl.cumsum(log_decay, 0))[:, None]
-        scores = dot(c, tl.trans(b), dtype) * between
-        y = since_start * dot(c, tl.trans(state.to(dtype)), dtype) + dot(scores, x, dtype)
+        y = since_start * _times_transposed(c, state.to(dtype), dtype)
+        y += dot(_times_transposed(c, b, dtype) * between, x, dtype)
         _store_gated(scan, y, x, token[:, None], column, live_columns)
 
         is_last = tl.arange(0, CHUNK)[:, None] == CHUNK - 1
@@ -281,7 +300,7 @@ def mamba2(target: Target, inputs: Tensor, batch: StateBatch, layer: Mamba2, out
     mamba_recurrence_kernel[grid](**arguments, num_warps=4)
     if batch.max_query > MAX_RECURRENT.value:
         grid = chunked_grid(batch, shape.heads, shape.head_dim, CHUNKED_ROWS.value)
-        mamba_chunks_kernel[grid](**arguments, num_warps=8)
+        mamba_chunks_kernel[grid](**arguments, num_warps=CHUNKED_WARPS.value)
 
     if layer.norm is not None:
         group_width = shape.width // shape.groups

@@ -46,7 +46,8 @@ PUBLISHED_SIZES = {
     | {"topk_method": "group_limited_greedy"},
     "nemotron_h": {"n_routed_experts": 512, "num_experts_per_tok": 22, "moe_intermediate_size": 2688}
     | {"moe_latent_size": 1024, "moe_shared_expert_intermediate_size": 5376, "num_key_value_heads": 2},
-    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"], "mamba_d_state": 128}
+    # Its state keeps the default size of 256, the largest that the kernels take. Nemotron-H's has 128.
+    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]}
     | {
         "num_local_experts": 72,
         "num_experts_per_tok": 10,

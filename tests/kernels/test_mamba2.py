@@ -23,6 +23,11 @@ def test_heads_wider_than_a_tile_with_no_bias_and_no_norm(each_back_end):
     assert case.error() < case.tolerance
 
 
+def test_a_state_of_over_128_elements_is_multiplied_in_parts(triton_cases):
+    case = triton_cases.mamba2(ODD._replace(groups=1, heads=1, state_size=200), [Span(0, 20)])
+    assert case.error() < case.tolerance
+
+
 def test_a_head_that_forgets_everything_at_one_token_stays_exact(each_back_end):
     case = each_back_end.mamba2(ODD, [Span(0, 20), Span(3, 3)])
     inputs, *_ = case.run.args
