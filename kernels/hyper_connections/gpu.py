@@ -15,7 +15,7 @@ from tp_engine.kernels.hyper_connections.interface import HyperConnection
 from tp_engine.kernels.runtime.gpu.host import cdiv, next_power_of_2
 from tp_engine.kernels.runtime.gpu.pdl import wait_for_previous_kernel
 from tp_engine.kernels.runtime.gpu.row_tiles import Rows, rows_of
-from tp_engine.kernels.runtime.gpu.target import Target
+from tp_engine.kernels.runtime.gpu.target import ROW_KERNEL_REGISTERS, Target
 from tp_engine.layers.hyper_connections.spec import PROJECTION_SPLITS
 
 BLOCK_M = tl.constexpr(16)
@@ -160,6 +160,7 @@ def read_streams(
         tokens=tokens,
         SIZES=sizes,
         BLOCK_N=max(16, next_power_of_2(sizes.logits + 1)),
+        maxnreg=ROW_KERNEL_REGISTERS,
         launch_pdl=target.uses_pdl,
     )
     collapse_streams_kernel[tokens, cdiv(sizes.hidden, BLOCK_HIDDEN)](
