@@ -9,6 +9,7 @@ import pytest
 from tests.startup_check import planted
 from tests.startup_check.subjects import INTERPRETER, job_for, planned
 from tp_engine.checkpoints.sources import open_source
+from tp_engine.config import Fault
 from tp_engine.declarations.offload import Offload
 from tp_engine.declarations.shapes import Shape
 from tp_engine.declarations.shard import Shard
@@ -17,7 +18,15 @@ from tp_engine.kernels.cases.standard import Cases
 from tp_engine.kernels.gemm.gpu.dispatch import Linear, NormedGemms
 from tp_engine.kernels.implementations import FOLDED_NORM, SEPARATE_NORM
 from tp_engine.kernels.runtime.gpu.target import IS_INTERPRETED
-from tp_engine.messages import ROW_SETTINGS, BlockTables, Failure, SamplingBatch, StepPlan
+from tp_engine.messages import (
+    ROW_SETTINGS,
+    BlockTables,
+    Failure,
+    FailureKind,
+    Injection,
+    SamplingBatch,
+    StepPlan,
+)
 from tp_engine.startup_check import judge, probes, trial
 from tp_engine.worker.build import build_model_runner
 
@@ -49,6 +58,25 @@ def folded_among(listed):
     return [probe for probe in listed if probe.fusion is FOLDED_NORM]
 
 
+def runner_of(folder, quantization, offload):
+    spec, plan = planned(folder, INTERPRETER, "float32", quantization)
+    shard = Shard(spec.arch, spec.precision)
+    return build_model_runner(open_source(spec).read, shard, replace(plan, offload=offload), INTERPRETER)
+
+
+def run_prompt(runner, injection=None):
+    prompt = StepPlan(
+        token_ids=np.arange(5, 5 + TOKENS, dtype=np.int32).tobytes(),
+        query_lens=np.int32(TOKENS).tobytes(),
+        context_lens=np.int32(TOKENS).tobytes(),
+        tables=BlockTables.whole([[[0]] * len(runner.limits.cache_groups)]),
+        rows=np.int32(0).tobytes(),
+        injection=injection,
+    )
+    runner.launch(prompt, SamplingBatch(bytes(ROW_SETTINGS.itemsize), {}), Shape(TOKENS, 1, TOKENS))
+    return runner.collect()
+
+
 @pytest.mark.parametrize(
     ("family", "quantization", "offload", "count"),
     [
@@ -61,20 +89,10 @@ def folded_among(listed):
 def test_a_model_gives_the_same_states_with_folds_that_were_all_probed(
     config_of, folds, family, quantization, offload, count
 ):
-    spec, plan = planned(config_of(family), INTERPRETER, "float32", quantization)
-    shard = Shard(spec.arch, spec.precision)
-    runner = build_model_runner(open_source(spec).read, shard, replace(plan, offload=offload), INTERPRETER)
-    prompt = StepPlan(
-        token_ids=np.arange(5, 5 + TOKENS, dtype=np.int32).tobytes(),
-        query_lens=np.int32(TOKENS).tobytes(),
-        context_lens=np.int32(TOKENS).tobytes(),
-        tables=BlockTables.whole([[[0]] * len(plan.limits.cache_groups)]),
-        rows=np.int32(0).tobytes(),
-    )
+    runner = runner_of(config_of(family), quantization, offload)
 
     def states():
-        runner.launch(prompt, SamplingBatch(bytes(ROW_SETTINGS.itemsize), {}), Shape(TOKENS, 1, TOKENS))
-        assert not isinstance(runner.collect(), Failure)
+        assert not isinstance(run_prompt(runner), Failure)
         return runner.decoder.states(TOKENS).clone()
 
     folded = states()
@@ -84,9 +102,18 @@ def test_a_model_gives_the_same_states_with_folds_that_were_all_probed(
     assert (folded - separate).abs().max() <= TOLERANCE["float32"] * separate.abs().max()
 
     cases = Cases(lambda _: runner.ops, "float32")
-    built = [probe.build(cases) for probe in folded_among(probes.probes_of(shard, plan.limits, TWO_TOKENS))]
+    built = [
+        it.build(cases) for it in folded_among(probes.probes_of(runner.shard, runner.limits, TWO_TOKENS))
+    ]
     probed = {NormedGemms.of(it.norm, it.linears, it.activation).description for it in built}
     assert {call.args[1].description for call in folds.call_args_list} <= probed
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_drills_nan_is_not_lost_in_a_projection_that_has_yet_to_run(config_of):
+    runner = runner_of(config_of("llama"), None, Offload())
+    outcome = run_prompt(runner, Injection(Fault("nan", layer=0), draw=0))
+    assert isinstance(outcome, Failure) and outcome.kind is FailureKind.NAN
 
 
 @pytest.mark.parametrize(("rivals_time", "chosen"), [(0.97, []), (0.9, [SEPARATE_NORM.name] * 2)])

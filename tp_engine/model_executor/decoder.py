@@ -58,8 +58,11 @@ class ResidualStream:
         self.is_partial = False  # Whether `update` is still only this rank's part.
         self.fuses_all_reduce = context.collectives.fuses_norm(self.residual)
         self.projection: GemmOperands | None = None  # The GEMM that has yet to write `update`.
-        # An offloaded layer's weights may be overwritten as soon as the next layer begins.
-        self.may_defer = context.shard.tp_size == 1 and not context.weights.staging.matrices
+        self.may_defer = (
+            context.shard.tp_size == 1
+            and not context.weights.staging.matrices  # The next layer may overwrite an offloaded one's.
+            and context.collectives.before is None  # A drill spoils a block's output at its all-reduce.
+        )
 
     def start(self) -> None:
         """Begin from the embeddings, which are in `residual`."""
