@@ -6,22 +6,14 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 from tests.gpu_check import stages
 from tests.gpu_check.jobs import Report, run_job
+from tests.gpu_check.schedule import SHARES, SPEED_MARGIN, Schedule
 
-TIME_LIMIT = 570  # Seconds.
+TIME_LIMIT = 580  # Seconds.
 TINY_TIME_LIMIT = 3600  # The interpreter is slow, and nothing is timed there.
-SIDE_BY_SIDE_SHARE = 0.5  # Of the time limit, at most, if speed is to follow.
-WHOLE_CARD_SECONDS = 60
-RANKING_SECONDS = 90
-SPEED_SECONDS = 400  # For the headline rows and the kernels, if other stages are to follow.
-RECOVERY_SECONDS = 150
-PROFILE_SECONDS = 90
-SPECULATION_SECONDS = 120
-SPEED_MARGIN = 20  # Seconds for the suite's imports and its report.
 FIND_GPU = "import torch; print(torch.cuda.get_device_name(), 'with torch', torch.__version__)"
 
 
@@ -43,53 +35,50 @@ def describe_gpu():
     return probe.stdout.strip()
 
 
+def run_side_by_side(args, report, schedule):
+    """The candidates are queued first, so they have the cores before any other check does."""
+    jobs = []
+    if "candidates" in schedule.stages:
+        candidates = stages.candidates(args.tiny, args.output_dir)
+        jobs += [("candidates", job, schedule.candidates_end) for job in candidates]
+    for stage, jobs_of in stages.SIDE_BY_SIDE.items():
+        if stage in schedule.stages:
+            jobs += [(stage, job, schedule.checks_end) for job in jobs_of(args.tiny)]
+    with ThreadPoolExecutor(1 if args.tiny else len(os.sched_getaffinity(0))) as pool:
+        runs = [pool.submit(run_job, job, report, report.started + end, stage) for stage, job, end in jobs]
+    for run in runs:
+        run.result()
+
+
+def run_alone(args, report, schedule):
+    """Run what is timed or measured, one stage after another."""
+    tiny, folder = args.tiny, args.output_dir
+    # Each is made only when its turn comes, since it depends on the ranking and on the time that is left.
+    job_within = {
+        "candidates": lambda _: stages.ranking(tiny, folder),
+        "speed": lambda seconds: stages.speed(tiny, seconds - SPEED_MARGIN, folder),
+        "recovery": lambda _: None if tiny else stages.recovery(folder),
+        "speculation": lambda _: None if tiny else stages.speculation(folder),
+        "memory": lambda _: None if tiny else stages.whole_card(),
+        "profile": lambda _: stages.kernel_times(tiny),
+    }
+    for stage in (name for name in SHARES if name in schedule.stages):
+        now = time.monotonic() - report.started
+        end = schedule.end_of(stage, now)
+        if job := job_within[stage](end - now):
+            run_job(job, report, report.started + end, stage)
+
+
 def main():
     args = parse_arguments()
     report = Report(args.output_dir)
     time_limit = args.time_limit or (TINY_TIME_LIMIT if args.tiny else TIME_LIMIT)
-    deadline = report.started + time_limit
+    schedule = Schedule(time_limit, tuple(args.stages or stages.NAMES))
     report.write("Tiny sizes on the CPU: this says nothing of a GPU." if args.tiny else describe_gpu())
-
-    are_named = args.stages is not None
-    args.stages = args.stages or stages.NAMES
     (args.output_dir / stages.SELECTION_FILE).unlink(missing_ok=True)
-
-    jobs = stages.candidates(args.tiny, args.output_dir) if "candidates" in args.stages else []
-    for name, stage in stages.SIDE_BY_SIDE.items():
-        if name in args.stages:
-            jobs += stage(args.tiny)
-    share = SIDE_BY_SIDE_SHARE if "speed" in args.stages else 1
-    with ThreadPoolExecutor(1 if args.tiny else len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(lambda job: run_job(job, report, report.started + share * time_limit), jobs))
-
-    def run_alone(job, seconds):
-        run_job(job, report, deadline if args.tiny else min(deadline, time.monotonic() + seconds))
-
-    if "memory" in args.stages and not args.tiny:
-        run_alone(stages.whole_card(), WHOLE_CARD_SECONDS)
-    if "candidates" in args.stages:
-        run_alone(stages.ranking(args.tiny, args.output_dir), RANKING_SECONDS)
-    later = {"profile": (stages.kernel_times(args.tiny), PROFILE_SECONDS)}
-    if not args.tiny:
-        later = {
-            "recovery": (stages.recovery(), RECOVERY_SECONDS),
-            "speculation": (stages.speculation(), SPECULATION_SECONDS),
-            **later,
-        }
-    later = {name: stage for name, stage in later.items() if name in args.stages}
-    if "speed" in args.stages:
-        left = deadline - time.monotonic() - SPEED_MARGIN
-        spare = left - sum(seconds for _, seconds in later.values())
-        run_job(
-            stages.speed(args.tiny, min(left, max(SPEED_SECONDS, spare)), args.output_dir), report, deadline
-        )
-    for name, (job, seconds) in later.items():
-        if not are_named and deadline - time.monotonic() < seconds:
-            job = replace(job, skipped_because=f'There was no time left. Run it with ARGS="--stages {name}"')
-        run_alone(job, seconds)
-
-    report.write(f"{report.passed} passed and {report.failed} failed. See {report.path}.")
-    return 1 if report.failed else 0
+    run_side_by_side(args, report, schedule)
+    run_alone(args, report, schedule)
+    return report.finish()
 
 
 if __name__ == "__main__":

@@ -90,7 +90,9 @@ def rank(is_tiny, folder):
     seen = set()
 
     def is_timed(probe):
-        return (probe.operation is Operation.GEMM or probe.humming_group) and probe.name not in seen
+        has_rivals = probe.operation is Operation.GEMM and probe.is_contiguous
+        suits_humming = probe.humming_group and probe.tokens.bit_count() == 1
+        return (has_rivals or suits_humming) and probe.name not in seen
 
     for race in gpu_suite.HEADLINES[: 1 if is_tiny else None]:
         job = replace(job_of(race, is_tiny, selection), proved=Everything())

@@ -5,6 +5,7 @@ import re
 import subprocess
 import threading
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import psutil
 
 VERDICT = re.compile(r"(ok|FAIL) {2,}(.*)")  # As `Check` prints itself.
 LOG_TAIL = 600  # Characters.
+FAILED, UNFINISHED = 1, 2  # Exit statuses.
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Report:
         self.path.write_text("")
         self.passed = 0
         self.failed = 0
+        self.skipped = []  # The names of the jobs that this machine cannot run.
+        self.unfinished = defaultdict(list)  # The names of the jobs that lacked time, by their stage.
         self.started = time.monotonic()
         self._lock = threading.RLock()
 
@@ -48,17 +52,48 @@ class Report:
                 self.passed += 1
             else:
                 self.failed += 1
-            seconds = time.monotonic() - self.started
-            self.write(f"{'ok' if passed else 'FAIL':<6}{seconds:4.0f} s  {job.name}: {text}")
+            self._write_result("ok" if passed else "FAIL", job, text)
+
+    def add_unfinished(self, job, stage, text):
+        with self._lock:
+            self.unfinished[stage].append(job.name)
+            self._write_result("LATE", job, text)
+
+    def finish(self):
+        """Sum up, name everything that was not checked, and return the exit status."""
+        if self.skipped:
+            self.write(f"Skipped on this machine: {'; '.join(self.skipped)}.")
+        for stage, names in self.unfinished.items():
+            self.write(f"Not finished in {stage}: {'; '.join(names)}.")
+        if self.unfinished:
+            self.write(f'To finish them, run it again with ARGS="--stages {" ".join(self.unfinished)}".')
+        late = sum(map(len, self.unfinished.values()))
+        self.write(f"{self.passed} passed, {self.failed} failed and {late} lacked time. See {self.path}.")
+        return FAILED if self.failed else UNFINISHED if late else 0
+
+    def _write_result(self, mark, job, text):
+        self.write(f"{mark:<6}{time.monotonic() - self.started:4.0f} s  {job.name}: {text}")
 
 
-def run_job(job, report, deadline):
-    """A job that exits badly, says nothing or meets the deadline has failed."""
+def run_job(job, report, deadline, stage=None):
+    """A job that exits badly or says nothing has failed.
+
+    One that meets the deadline is unfinished if it shares the time with other stages. Without a `stage`, the
+    deadline is its own and is ample, so it has failed.
+    """
+
+    def lacks_time(text):
+        if stage:
+            report.add_unfinished(job, stage, text)
+        else:
+            report.add(job, False, text)
+
     if job.skipped_because:
+        report.skipped.append(job.name)
         report.write(f"skip  {job.name}: not checked. {job.skipped_because}")
         return
     if time.monotonic() >= deadline:
-        report.add(job, False, "there was no time left to start it")
+        lacks_time("there was no time left to start it")
         return
     log_path = report.folder / f"{re.sub(r'[^a-z0-9]+', '-', job.name.lower())}.log"
     verdicts = []
@@ -79,7 +114,7 @@ def run_job(job, report, deadline):
         timer.cancel()
 
     if process.returncode != 0 and time.monotonic() >= deadline:
-        report.add(job, False, f"out of time. See {log_path}")
+        lacks_time(f"it ran out of time, or hangs. See {log_path}")
     elif process.returncode != 0:
         tail = " ".join(log_path.read_text("utf-8")[-LOG_TAIL:].split())
         report.add(job, False, f"exit status {process.returncode}. {log_path} ends: {tail}")

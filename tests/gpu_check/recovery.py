@@ -30,8 +30,9 @@ class Lines(logging.Handler):
         self.text += f"{record.getMessage()}\n"
 
 
-def main(size):
+def main(size, more_options="{}"):
     changes, options, streams, context = SIZES[size]
+    options = options | json.loads(more_options)
     config = json.loads((gpu_suite.SHAPES / gpu_suite.LARGE / "config.json").read_text()) | changes
     log = Lines()
     logging.getLogger("tp_engine").addHandler(log)

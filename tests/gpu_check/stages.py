@@ -1,5 +1,6 @@
 """What `make gpu-check` runs. A family joins through tests/tiny.py, and a kernel through kernels/cases."""
 
+import json
 from importlib.util import find_spec
 
 from tests.gpu_check.jobs import Job
@@ -172,9 +173,17 @@ def whole_card():
     return Job("memory, whole card", mpirun.command(1, ["tests.gpu_check.memory", "whole", "none"]))
 
 
-def recovery():
+def _ranked_options(folder):
+    """An engine's options, as JSON. The stages `candidates` and `doctor` do the start-up check's work."""
+    selection = folder / SELECTION_FILE
+    return json.dumps(
+        {"startup_check": False, "kernel_selection": str(selection) if selection.exists() else None}
+    )
+
+
+def recovery(folder):
     """The pause after a killed rank, which needs the card to itself."""
-    return Job("recovery", _python("tests.gpu_check.recovery", "full"))
+    return Job("recovery", _python("tests.gpu_check.recovery", "full", _ranked_options(folder)))
 
 
 def kernel_times(tiny):
@@ -184,10 +193,10 @@ def kernel_times(tiny):
     )
 
 
-def speculation():
+def speculation(folder):
     """A step that verifies 3 of EAGLE-3's drafts and makes 3 more. The target is 1.25x a plain step."""
     model = str(gpu_suite.SHAPES / "llama-3.1-8b")
-    flags = ["--steps", "128", "--apart", "--options", '{"startup_check": false}']  # `doctor` has run that.
+    flags = ["--steps", "128", "--apart", "--options", _ranked_options(folder)]
     command = _python("tp_engine.benchmarks.drafter_cost", model, *flags)
     return Job("EAGLE-3 for Llama-3.1-8B", command, shows_output=True)
 

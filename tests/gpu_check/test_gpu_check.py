@@ -9,8 +9,11 @@ import time
 import pytest
 
 from tests.absent import absent_on_a_gpu_machine, without
+from tests.gpu_check import stages
+from tests.gpu_check.__main__ import TIME_LIMIT
 from tests.gpu_check.environment import ROOT
-from tests.gpu_check.jobs import Job, Report, run_job
+from tests.gpu_check.jobs import UNFINISHED, Job, Report, run_job
+from tests.gpu_check.schedule import SHARES, Schedule
 from tp_engine.benchmarks.compare.results import OURS
 
 A_NORM_WITHOUT_EPSILON = """
@@ -23,8 +26,8 @@ standard_cases = lambda cases: {name: all_cases(cases)[name] for name in ("embed
 """
 
 
-def gpu_check(checkout, output_dir, environment=None, stages=""):
-    arguments = f"ARGS=--tiny --output_dir {output_dir} {stages}"
+def gpu_check(checkout, output_dir, environment=None, flags=""):
+    arguments = f"ARGS=--tiny --output_dir {output_dir} {flags}"
     command = ["make", "-C", checkout, "gpu-check", f"PYTHON={sys.executable}", arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     return done, (output_dir / "report.txt").read_text()
@@ -69,7 +72,7 @@ def test_one_wrong_kernel_fails_it_and_the_other_checks_still_run(tmp_path):
     with (checkout / "tp_engine/kernels/cases/standard.py").open("a") as checks:
         checks.write(THREE_CASES_ONLY)  # The test above has run the rest.
 
-    done, report = gpu_check(checkout, tmp_path, stages="--stages kernels")
+    done, report = gpu_check(checkout, tmp_path, flags="--stages kernels")
     assert done.returncode != 0
     failures = [line for line in report.splitlines() if line.startswith("FAIL")]
     assert len(failures) == 1
@@ -91,3 +94,31 @@ def test_a_part_that_does_not_finish_its_checks_fails(tmp_path, program, seconds
     run_job(Job("part", [sys.executable, "-c", program]), report, time.monotonic() + seconds)
     assert (report.passed, report.failed) == (passed, 1)
     assert verdict in report.path.read_text().splitlines()[-1]
+
+
+def test_stages_that_lack_time_are_named_and_keep_the_run_from_passing(tmp_path):
+    report = Report(tmp_path)
+    run_job(Job("models 3", []), report, report.started, "models")
+    run_job(Job("cpu", [], skipped_because="Numba is missing"), report, report.started, "cpu")
+    assert report.finish() == UNFINISHED
+    for words in ("Not finished in models: models 3.", '--stages models"', "Skipped on this machine: cpu."):
+        assert words in report.path.read_text()
+
+
+@pytest.mark.parametrize("are_candidates_slow", [False, True])
+def test_no_stage_can_take_the_time_of_a_more_important_one(are_candidates_slow):
+    """Every stage here runs until its deadline."""
+    schedule = Schedule(TIME_LIMIT, tuple(stages.NAMES))
+    now = schedule.candidates_end if are_candidates_slow else schedule.checks_end
+    served = []
+    for stage, share in SHARES.items():
+        end = schedule.end_of(stage, now)
+        served += [stage] * (end - now >= share)
+        now = end
+    assert served == ["candidates", "speed", *["recovery", "speculation"] * (not are_candidates_slow)]
+    assert now == TIME_LIMIT < 600
+
+
+def test_a_stage_that_runs_alone_gets_all_the_time():
+    assert Schedule(TIME_LIMIT, ("models",)).checks_end == TIME_LIMIT
+    assert all(Schedule(TIME_LIMIT, (stage,)).end_of(stage, now=3) == TIME_LIMIT for stage in SHARES)
