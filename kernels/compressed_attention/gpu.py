@@ -30,6 +30,7 @@ from tp_engine.kernels.runtime.gpu.workspace import KV_SPLITS
 BLOCK_H = tl.constexpr(16)
 POOLED_TOKENS = 8  # The compressor reads at most this many tokens at a time.
 STORED_COLUMNS = 1024
+COLUMNS_PER_WARP = 256  # In 16 bits, that is one load of 16 bytes for each thread.
 
 
 class Cache(NamedTuple):
@@ -146,7 +147,12 @@ def store_in_cache(target: Target, x: Tensor, cache: PagedRows) -> None:
     """Run `Ops.store_rows`."""
     block = min(STORED_COLUMNS, next_power_of_2(x.shape[1]))
     store_rows_kernel[x.shape[0], cdiv(x.shape[1], block)](
-        x=rows_of(x), slots=cache.batch.slots, cache=_cache_of(cache), BLOCK=block, launch_pdl=target.uses_pdl
+        x=rows_of(x),
+        slots=cache.batch.slots,
+        cache=_cache_of(cache),
+        BLOCK=block,
+        num_warps=cdiv(block, COLUMNS_PER_WARP),
+        launch_pdl=target.uses_pdl,
     )
 
 
@@ -179,7 +185,8 @@ def compress_kernel(
     for start in range(tl.maximum(first - OVERLAPS * entries.RATIO, 0), end, BLOCK_N):
         position = start + tl.arange(0, BLOCK_N)
         live = position < end
-        half = tl.where(position >= first, OVERLAPS * rotation.HEAD_DIM, 0)
+        # Triton 3.8 sees that this product keeps the rows aligned, but not that a `tl.where` would.
+        half = (position >= first).to(tl.int32) * (OVERLAPS * rotation.HEAD_DIM)
         own_values = _rows_of_groups(inputs, sequence, position, live) + half
         own_bias = position_bias + position % entries.RATIO * GATES + half
         values = load_rows(own_values, live, rotation.HEAD_DIM, rotation.PADDED_DIM).to(tl.float32)

@@ -106,6 +106,8 @@ def inspect(launch: Launch, target: Target) -> Findings:
     is_narrow = any(getattr(it, "CODES", None) in ("int2", "int3") for it in launch.arguments.values())
     # The second half of a head of 72 values, as vision towers have, does not start on 16 bytes.
     is_narrow |= launch.name == "encoder_rope_kernel" and launch.arguments["HALF"] % 8 != 0
+    # One warp takes a head, so an indexer's head of 128 values has only 8 bytes for each thread.
+    is_narrow |= launch.name == "rotate_heads_kernel" and launch.arguments["rotation"].HEAD_DIM.value <= 128
     if launch.name not in NARROW_KERNELS and not is_narrow and not WIDE_LOAD.search(ptx):
         problems.append("has no 16-byte load")
     if kernel.metadata.launch_pdl and (early := find_early_instructions(_dump(kernel, "-sass"))):
