@@ -133,6 +133,8 @@ def test_torchs_fp8_matmul_is_given_each_scale_in_its_place(triton_cases):
     triton_cases.start()
     if triton_cases.ops.device.type == "cuda" and not triton_cases.ops.target.has_fp8:
         pytest.skip("needs fp8 instructions")
+    if triton_cases.ops.device.type == "cpu" and torch.__version__ < "2.14":
+        pytest.skip("on a CPU, torch 2.11 takes only one scale for each tensor")
     matrix = triton_cases.plain_matrix("fp8", 32, 48, bias=True)
     matrix = replace(matrix, bias=matrix.bias.bfloat16())
     x = triton_cases.random(32, 48).to(torch.float8_e4m3fn)
