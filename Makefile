@@ -10,7 +10,7 @@ GPU_PROCESSOR ?= x86_64
 # The tests start hundreds of processes, and without bytecode each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: arm real-images fuzz request-scaling stop-each-process families-under-faults overlapped-speculation kill-ranks grpo bad-disks real-embeddings setup run test check lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
+.PHONY: arm slow-tests real-images fuzz request-scaling stop-each-process families-under-faults overlapped-speculation kill-ranks grpo bad-disks real-embeddings setup run test check lint pytest compile-gate compile-gate-oldest parity launch-report gpu-wheels gpu-check gpu-tune
 
 setup: .venv/installed
 
@@ -42,7 +42,10 @@ lint: setup
 	$(BIN)/lint-imports
 
 pytest: setup
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m 'not slow' $(ARGS)
+
+slow-tests: setup
+	$(BIN)/pytest -q -m slow
 
 compile-gate: compile-gate-oldest
 	$(BIN)/python -m tests.kernels.compile_gate $(GATE)

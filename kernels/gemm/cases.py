@@ -138,7 +138,7 @@ class MatrixCases(Inputs):
         round them. The reference then reads what the kernel does, and the 16-bit tolerance applies.
         """
         distinct = self.random(min(tokens, DISTINCT_TOKENS), columns)
-        if format in FP8_GEMM_FORMATS:
+        if format in FP8_GEMM_FORMATS and self.model_dtype == self.dtype:  # They would tie in a CPU's int8.
             distinct = reference.through_fp8(distinct, format.group)
         return self.blank(tokens, columns).copy_(repeated(distinct.to(torch_dtype(self.dtype)), tokens))
 

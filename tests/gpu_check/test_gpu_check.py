@@ -33,6 +33,7 @@ def gpu_check(checkout, output_dir, environment=None, flags=""):
     return done, (output_dir / "report.txt").read_text()
 
 
+@pytest.mark.slow
 def test_the_tiny_form_passes_every_stage_without_the_servers_packages(tmp_path):
     environment = without(absent_on_a_gpu_machine() - {"numba"}, tmp_path)  # `speed` takes the CPU's kernels.
     done, report = gpu_check(ROOT, tmp_path, environment)
@@ -70,7 +71,7 @@ def test_one_wrong_kernel_fails_it_and_the_other_checks_still_run(tmp_path):
     with (checkout / "tp_engine/kernels/runtime/gpu/backend.py").open("a") as backend:
         backend.write(A_NORM_WITHOUT_EPSILON)
     with (checkout / "tp_engine/kernels/cases/standard.py").open("a") as checks:
-        checks.write(THREE_CASES_ONLY)  # The test above has run the rest.
+        checks.write(THREE_CASES_ONLY)
 
     done, report = gpu_check(checkout, tmp_path, flags="--stages kernels")
     assert done.returncode != 0

@@ -178,6 +178,6 @@ def test_the_top_logits_are_those_of_a_full_search(vocab, count):
     logits = torch.randn(3, vocab + 5, generator=torch.Generator().manual_seed(0))[:, :vocab]
     logits[0, -3:] += 9
     logits[1, 128:140] += 9  # All of them lie in one run.
-    values, ids = top_logits(logits, count)
+    values, ids = top_logits(logits, count, torch.empty(logits.shape))
     assert torch.equal(values, logits.topk(count).values)
     assert torch.equal(logits.gather(1, ids), values)

@@ -31,8 +31,8 @@ class Processor(NamedTuple):
 PROCESSORS = {
     # The Cortex-A76 is in the Orange Pi 5 and the Raspberry Pi 5, and a Jetson Orin has its successor.
     "dotprod": Processor("cortex-a76", "0xd0b", f"{BASE_FEATURES} atomics fphp asimdhp asimdrdm asimddp"),
-    # PyPI's later builds of torch for Arm are for CUDA, and their BLAS has instructions that this one lacks.
-    "plain": Processor("cortex-a72", "0xd08", BASE_FEATURES, torch="2.10.0"),
+    # PyPI's later builds of torch for Arm have instructions that this processor lacks.
+    "plain": Processor("cortex-a72", "0xd08", BASE_FEATURES, torch="2.9.1"),
 }
 
 

@@ -105,7 +105,7 @@ def test_the_probes_make_every_call_that_a_model_makes(config_of, family, monkey
         monkeypatch.setattr(NumbaOps, method, recorded)
 
     for method in {name for names in METHODS.values() for name in names}:
-        if method not in ("pack", "pack_stack", "pack_into", "bind", "capture"):
+        if method not in ("pack", "pack_stack", "pack_into", "bind", "capture", "holds_int16"):
             record(method, getattr(NumbaOps, method))
     job = job_for(config_of(family), NUMBA)
     spec, plan = planned(config_of(family), NUMBA)

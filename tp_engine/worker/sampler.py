@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tp_engine.declarations.buffers import edit_piece, mask_bytes
 from tp_engine.declarations.collectives import Collective, Exchange
@@ -304,22 +305,25 @@ def _processed(logits: Tensor, params: RequestParams, drawn: Tensor) -> Tensor:
     return scores.log_softmax(0)
 
 
-def top_logits(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return `logits.topk(count)` for [rows, vocab].
+def top_logits(logits: Tensor, count: int, spare: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `logits.topk(count)` for [rows, vocab]. `spare` is as large, contiguous, and overwritten.
 
-    On a CPU that is slow, so it is given only the `count` runs of ids with the highest maxima, and the ids
+    On a CPU `topk` is slow, so it is given only the `count` runs of ids with the highest maxima, and the ids
     after the last whole run.
     """
     rows, vocab = logits.shape
-    runs = vocab // TOP_RUN
+    runs, rest = divmod(vocab, TOP_RUN)
     if logits.is_cuda or not 0 < 8 * count <= runs:
         values, ids = logits.topk(count)
         return values, ids
-    best_runs = logits[:, : runs * TOP_RUN].unflatten(1, (runs, TOP_RUN)).amax(2).topk(count).indices
-    in_runs = (best_runs[:, :, None] * TOP_RUN + torch.arange(TOP_RUN)).flatten(1)
-    candidates = torch.cat([in_runs, torch.arange(runs * TOP_RUN, vocab).expand(rows, -1)], dim=1)
-    values, places = logits.gather(1, candidates).topk(count)
-    return values, candidates.gather(1, places)
+    by_run = logits[:, : runs * TOP_RUN].unflatten(1, (runs, TOP_RUN))
+    maxima = torch.amax(by_run, 2, out=spare.view(-1)[: rows * runs].view(rows, runs))
+    chosen = pad(maxima.topk(count).indices, (0, 1), value=runs)  # [rows, count + 1]
+    candidates = spare.view(-1)[: rows * (count + 1) * TOP_RUN].view(rows, count + 1, TOP_RUN)
+    torch.gather(by_run, 1, chosen[:, :count, None].expand(-1, -1, TOP_RUN), out=candidates[:, :count])
+    candidates[:, count, :rest] = logits[:, runs * TOP_RUN :]
+    values, places = candidates.flatten(1)[:, : count * TOP_RUN + rest].topk(count)
+    return values, chosen.gather(1, places // TOP_RUN).mul_(TOP_RUN).add_(places % TOP_RUN)
 
 
 def _score(
@@ -336,5 +340,5 @@ def _score(
     given = upload(targets, logits.device)
     chosen = logits.gather(1, torch.where(given < 0, tokens, given)[:, None])[:, 0]
     likelier = torch.gt(logits, chosen[:, None], out=spare).sum(1)  # float32 counts exactly up to 2^24.
-    top_values, top_ids = top_logits(logits, min(top_count, logits.shape[1]))
+    top_values, top_ids = top_logits(logits, min(top_count, logits.shape[1]), spare)
     return Scores(rows, download(chosen), download(likelier), download(top_values), download(top_ids))
