@@ -14,10 +14,12 @@ from tp_engine.benchmarks.compare.results import OURS
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 MODEL = "135M"
-FORMATS = ("16 bits", "int8", "int4")
+FORMATS = ("16 bits", "int8", "int4", "Q4_K_M")
 WORKLOADS = {
     "single": "One stream",
     "prefill": "A prompt of 512 tokens",
+    "prefill=1x3000/1": "A prompt of 3,000 tokens",
+    "decode": "One stream after 4,097",
     "batch=16x96/32": "16 requests",
     "shared=16x512+16/32": "16 that share 512 tokens",
 }
@@ -25,9 +27,9 @@ WORKLOADS = {
 CELL = re.compile(r"([\d,.]+), ([\d.]+)x( \(O\))?")
 
 # In pixels. A peer's bar is always PEER_BAR long, so that ours shows the ratio.
-WIDTH, HEIGHT, MARGIN = 880, 318, 16
-LEFT, TOP, COLUMN, ROW = 190, 84, 226, 58
-PEER_BAR, BAR_HEIGHT = 72, 19
+WIDTH, HEIGHT, MARGIN = 940, 434, 16
+LEFT, TOP, COLUMN, ROW = 190, 84, 160, 58
+PEER_BAR, BAR_HEIGHT = 48, 19
 
 
 def read_table(page: str) -> dict[str, list[str]]:
