@@ -53,18 +53,21 @@ def test_the_servers_and_the_grammars_packages_are_among_the_absent():
     assert absent_on_a_gpu_machine() >= {"fastapi", "uvicorn", "prometheus_client", "llguidance", "numba"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["convert", "dataset", "bench"])
 def test_the_main_job_runs(outcomes, command):
     status, errors = outcomes[command]
     assert status == 0, errors
 
 
+@pytest.mark.slow
 def test_token_ids_are_answered_beside_a_request_that_needs_a_grammar(outcomes, folder):
     plain, constrained = map(json.loads, (folder / "out.jsonl").read_text().splitlines())
     assert len(plain["output_ids"]) == 2, outcomes["generate"]
     assert "pip install llguidance" in constrained["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "package"), [("serve", "fastapi"), ("CPU kernels", "numba"), ("int4", "numba")]
 )

@@ -75,6 +75,7 @@ def test_a_sound_engine_passes_with(verdict, name):
     assert verdict(SOUND[name]).startswith("ok"), verdict(SOUND[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", SOUND_ON_TWO_RANKS, ids=str)
 def test_a_sound_engine_passes_on_two_ranks(verdict_on_two_ranks, variant):
     assert verdict_on_two_ranks(variant).startswith("ok"), verdict_on_two_ranks(variant)
@@ -89,6 +90,7 @@ def test_a_graph_that_replays_a_stale_input_is_caught(verdict):
     assert re.match("FAIL.*graph replays DIFFER from eager", verdict(STALE_GRAPH)), verdict(STALE_GRAPH)
 
 
+@pytest.mark.slow
 def test_a_wrong_all_reduce_is_caught(verdict_on_two_ranks):
     assert re.match(r"FAIL.*mean in prompt \S+ \(OVER", verdict_on_two_ranks(WRONG_SUMS))
 

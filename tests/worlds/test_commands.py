@@ -204,6 +204,7 @@ def test_build_refuses_what_the_engine_cannot_do(tiny, tmp_path, flags):
     )
 
 
+@pytest.mark.slow
 def test_doctor_checks_the_collectives_and_the_kernels():
     done = run("doctor", "--device", "cpu")
     assert done.returncode == 0, done.stdout + done.stderr
