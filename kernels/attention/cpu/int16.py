@@ -21,7 +21,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from tp_engine.kernels.attention.cpu.softmax import exponentiate
+from tp_engine.kernels.attention.cpu.softmax import exponentiate, whole_units
 from tp_engine.kernels.gemm.cpu.inputs import INT16_MAX, MAX_NORM, nearest_integers
 from tp_engine.kernels.runtime.cpu.intrinsics import (
     FLOATS,
@@ -43,7 +43,6 @@ from tp_engine.kernels.runtime.cpu.intrinsics import (
     write,
 )
 from tp_engine.kernels.runtime.cpu.simd import (
-    EXP_BLOCK,
     first_lanes,
     fma,
     lane_max,
@@ -176,16 +175,9 @@ def copy_exponents(keys: Floats, page_size: int, count: int, out: Rows, rows: in
 
 
 @subroutine
-def _whole_units(low: int, high: int, unit: int) -> tuple[int, int]:
-    """The range that `exponentiate` writes for the scores in [low, high)."""
-    unit = max(unit, EXP_BLOCK)
-    return low & -unit, (high + unit - 1) & -unit
-
-
-@subroutine
 def hide_unseen(exponents: Floats, low: int, high: int, unit: int) -> None:
     """Zero the scales on either side of [low, high), since a slot that is not written may have any."""
-    start, stop = _whole_units(low, high, unit)
+    start, stop = whole_units(low, high, unit)
     for i in range(start, low, LANES):
         store(exponents, i, where(first_lanes(low - i), 0, load(exponents, i)))
     for i in range(high & -LANES, stop, LANES):
@@ -201,7 +193,7 @@ def round_softmax(
     `seen` is `low`, `high` and `unit`. Those, `state` and the soft cap are as in `exponentiate`.
     """
     low, high, unit = seen
-    start, stop = _whole_units(low, high, unit)
+    start, stop = whole_units(low, high, unit)
     for i in range(start, stop, LANES):
         store(row, i, load_sums(row, i) * (_key_scales(load(exponents, i)) * query_scale))
     exponentiate(row, low, high, unit, state, cap)

@@ -51,15 +51,20 @@ def clear(states: Rows, rows: int) -> None:
 
 
 @subroutine
+def whole_units(low: int, high: int, unit: int) -> tuple[int, int]:
+    """Widen [low, high) to the range of scores that `exponentiate` writes."""
+    unit = max(unit, EXP_BLOCK)
+    return low & -unit, (high + unit - 1) & -unit
+
+
+@subroutine
 def exponentiate(scores: Floats, low: int, high: int, unit: int, state: Floats, softcap: float) -> None:
     """Replace one row's scores in [low, high) with exp(score - max), after any soft cap.
 
     The max and the denominator go into `state`. The scores on either side become 0, out to multiples of
     `unit`, which is a power of two.
     """
-    unit = max(unit, EXP_BLOCK)
-    start = low & -unit
-    stop = (high + unit - 1) & -unit
+    start, stop = whole_units(low, high, unit)
     if softcap:
         for i in range(start, stop, LANES):
             store(scores, i, softcap - 2 * softcap / (exp(load(scores, i) * (2 / softcap)) + 1))
